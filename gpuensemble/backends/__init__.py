@@ -1,0 +1,53 @@
+"""The backends, and the choice among them. Their kernels are imported on first use."""
+
+import re
+
+import numpy as np
+from array_api_compat import array_namespace
+from array_api_compat import device as device_of
+
+from gpuensemble.backends import cuda
+from gpuensemble.backends.portable import PortableBackend
+from gpuensemble.backends.protocol import Array, Backend
+
+# Cells times trees from which host data moves to a GPU under device="auto". It is an estimate:
+# about half a second of work for a few cores, which is what starting CUDA costs.
+GPU_WORTHWHILE = 2 * 10**9
+
+
+def backend_of(x: Array, n_jobs: int | None = None) -> Backend:
+    """The backend on which an array already lives."""
+    if isinstance(x, np.ndarray):
+        from gpuensemble.backends.cpu import CpuBackend
+
+        return CpuBackend(n_jobs)
+    if cuda.owns(x):
+        return cuda.backend_of(x)
+    return PortableBackend(array_namespace(x), device_of(x))
+
+
+def choose_backend(device: str, X: Array, n_trees: int, n_jobs: int | None) -> Backend:
+    """The backend on which to fit that many trees to X."""
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {device!r}.")
+    if device == "cpu":
+        return backend_of(np.empty(0), n_jobs)
+    if device.startswith("cuda:"):
+        return cuda.backend(int(device.removeprefix("cuda:")))
+    if device == "cuda" and not cuda.owns(X):
+        return cuda.backend(None)
+    if isinstance(X, np.ndarray) and X.size * n_trees >= GPU_WORTHWHILE and cuda.usable():
+        return cuda.backend(None)
+    return backend_of(X, n_jobs)
+
+
+def move(x: Array, backend: Backend) -> Array:
+    """x on a backend's device: itself if it is there already."""
+    if isinstance(x, np.ndarray):
+        return backend.from_host(x)
+    home = backend_of(x)
+    if home.name == backend.name:
+        return x
+    if home.xp is backend.xp:
+        return backend.xp.asarray(x, device=backend.device, copy=True)
+    return backend.from_host(home.to_host(x))

@@ -1,0 +1,60 @@
+"""The primitives in the Array API standard alone: their definition, and the tests' oracle."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.portable import binning
+from gpuensemble.backends.portable.boosting import PortableBoosting
+from gpuensemble.backends.portable.predict import PortablePredictor
+from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
+from gpuensemble.backends.rules.elementary import exp
+
+
+class PortableBackend:
+    """Runs on any Array API library with float64 and writable arrays."""
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        self.xp = xp
+        self.device = device
+        self.name = f"{xp.__name__.removeprefix('array_api_compat.')}:{device}"
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def from_host(self, x: np.ndarray) -> Array:
+        return self.xp.asarray(x, device=self.device, copy=True)
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return np.from_dlpack(x, device="cpu", copy=True)
+
+    def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
+        return rule(x)
+
+    def softmax(self, raw: Array) -> Array:
+        odds = exp(raw - self.xp.max(raw, axis=0))
+        total = odds[0, :]
+        for output in range(1, raw.shape[0]):
+            total = total + odds[output, :]
+        return odds / total
+
+    def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+        return binning.find_cuts(self, X, weights, n_bins)
+
+    def encode(self, X: Array, edges: np.ndarray) -> Codes:
+        return binning.encode(self, X, edges)
+
+    def boosting_workspace(
+        self,
+        codes: Codes,
+        raw: Array,
+        objective: Objective,
+        limits: Limits,
+        validation: tuple[Codes, Array] | None,
+    ) -> PortableBoosting:
+        return PortableBoosting(self, codes, raw, objective, limits, validation)
+
+    def predictor(self, nodes: Nodes) -> PortablePredictor:
+        return PortablePredictor(self, nodes)

@@ -1,0 +1,56 @@
+"""Cuts and bins, a column at a time."""
+
+import numpy as np
+
+from gpuensemble.backends.portable.sums import sum_by_key
+from gpuensemble.backends.protocol import Array, Backend, Cuts
+from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.splits import MISSING_BIN
+
+
+def find_cuts(backend: Backend, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+    xp = backend.xp
+    n_rows, n_features = X.shape
+    if weights is None:
+        weights = xp.ones(n_rows, dtype=xp.int64, device=backend.device)
+    below, above = np.zeros((2, n_features, n_bins - 1))
+    count = np.zeros(n_features, dtype=np.int64)
+    for feature in range(n_features):
+        column = to_float(X[:, feature])
+        present = ~xp.isnan(column)
+        values = xp.sort(xp.unique_values(column[present]))
+        keys = xp.searchsorted(values, column[present])
+        value_weights = sum_by_key(keys, weights[present][:, None], values.shape[0])[:, 0]
+        cut_after = _cut_positions(backend, value_weights, n_bins)
+        count[feature] = n_cuts = cut_after.shape[0]
+        below[feature, :n_cuts] = backend.to_host(xp.take(values, cut_after))
+        above[feature, :n_cuts] = backend.to_host(xp.take(values, cut_after + 1))
+    return Cuts(below, above, count)
+
+
+def _cut_positions(backend: Backend, weights: Array, n_bins: int) -> Array:
+    xp = backend.xp
+    n_values = weights.shape[0]
+    if n_values <= n_bins:
+        return xp.arange(max(n_values - 1, 0), device=backend.device)
+    heavy = xp.zeros_like(weights, dtype=xp.bool)
+    for _ in range(CAP_ROUNDS):
+        cap = weight_cap(xp.sum(weights[~heavy]), xp.sum(to_int(heavy)), n_bins)
+        heavy = weights >= cap
+    running = xp.cumulative_sum(xp.minimum(weights, cap))
+    wanted = quantile_weight(xp.arange(1, n_bins, device=backend.device), running[-1], n_bins)
+    positions = xp.sort(xp.unique_values(xp.searchsorted(running, wanted)))
+    return positions[positions < n_values - 1]
+
+
+def encode(backend: Backend, X: Array, edges: np.ndarray) -> Array:
+    """Codes are uint8 of the shape of X."""
+    xp = backend.xp
+    table = backend.from_host(edges)
+    codes = xp.empty(X.shape, dtype=xp.uint8, device=backend.device)
+    for feature in range(X.shape[1]):
+        column = to_float(X[:, feature])
+        code = xp.searchsorted(table[feature, :], column) + 1
+        codes[:, feature] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint8)
+    return codes

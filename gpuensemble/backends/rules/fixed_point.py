@@ -1,0 +1,77 @@
+"""From per-row floats to integers whose sums are exact in any order.
+
+Each round, a statistic is weighted and stored as float32, its exponents are counted, the count
+decides the size of the integer unit, and every row is rounded to that unit.
+"""
+
+from gpuensemble.backends.rules.ops import (
+    Number,
+    exponent_of,
+    maximum,
+    minimum,
+    power_of_two,
+    rint,
+    to_float,
+    to_int,
+    to_single,
+)
+
+N_MAGNITUDES = 256
+MAGNITUDE_BIAS = 127
+# Keeps a diverging fit finite.
+LARGEST_STATISTIC = 2.0**100
+
+# Bits kept below the mean value, and below the value that one row in SMALL_SHARE falls short of.
+MEAN_BITS = 12
+SMALL_BITS = 6
+SMALL_SHARE = 64
+# Sums of this many bits cost no more than shorter ones, so small tables get finer units.
+FREE_SUM_BITS = 30
+MAX_SUM_BITS = 61
+
+
+def to_statistic(derivative: Number, factor: Number) -> Number:
+    """A row's weighted derivative, as float32."""
+    return to_single(minimum(maximum(derivative * factor, -LARGEST_STATISTIC), LARGEST_STATISTIC))
+
+
+def magnitude(statistic: Number) -> Number:
+    """The biased exponent of a float32, below N_MAGNITUDES; 0 for zero and subnormals."""
+    return maximum(exponent_of(to_float(statistic)) + MAGNITUDE_BIAS, 0)
+
+
+def choose_unit(counts: Number, start: Number, extra_bits: Number) -> Number:
+    """The power of two that stands for 1 (a table rule).
+
+    `counts[start + m]` is the number of rows of magnitude m. The unit resolves the mean value
+    and, by up to `extra_bits` more, the small ones. The rounded values' absolute sum stays below
+    2**62.
+    """
+    n_rows = 0
+    total = 0.0
+    for m in range(1, N_MAGNITUDES):
+        n_rows += counts[start + m]
+        total += to_float(counts[start + m]) * power_of_two(m - MAGNITUDE_BIAS)
+    if n_rows == 0:
+        return 1.0
+    small = 0
+    n_smaller = 0
+    while n_smaller * SMALL_SHARE <= n_rows:
+        small += 1
+        n_smaller += counts[start + small]
+    # `total` counted each value at the bottom of its octave: the true sum is less than twice it.
+    sum_exponent = exponent_of(total) + 2
+    for_mean = exponent_of(total / to_float(n_rows)) - MEAN_BITS
+    for_small = maximum(small - MAGNITUDE_BIAS - SMALL_BITS, for_mean - extra_bits)
+    wanted = minimum(minimum(for_mean, for_small), sum_exponent - FREE_SUM_BITS)
+    return power_of_two(maximum(wanted, sum_exponent - MAX_SUM_BITS))
+
+
+def fixed_gradient(statistic: Number, inverse_unit: Number) -> Number:
+    """A gradient in whole units."""
+    return to_int(rint(to_float(statistic) * inverse_unit))
+
+
+def fixed_hessian(statistic: Number, inverse_unit: Number) -> Number:
+    """A Hessian in whole units. It is at least 1, so only an empty set of rows sums to 0."""
+    return maximum(fixed_gradient(statistic, inverse_unit), 1)

@@ -1,0 +1,78 @@
+"""The operations that rules need beyond operators, for Array API arrays and host scalars.
+
+The CPU and CUDA backends supply their own version of each.
+"""
+
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+# A scalar, an array or a SIMD vector, depending on who runs the rule.
+Number = Any
+
+_POWERS_OF_TWO = np.ldexp(1.0, np.arange(-1022, 1024))
+
+
+def _namespace(*values: Number) -> Any:
+    arrays = [v for v in values if not isinstance(v, int | float | np.generic | np.ndarray)]
+    return array_namespace(*arrays) if arrays else np
+
+
+def _cast(x: Number, dtype: str) -> Number:
+    xp = _namespace(x)
+    return xp.astype(xp.asarray(x), getattr(xp, dtype))[()]
+
+
+def _powers_beside(x: Number) -> tuple[Any, Number, Number]:
+    xp = _namespace(x)
+    x = xp.asarray(x)
+    return xp, xp.reshape(x, (-1,)), xp.asarray(_POWERS_OF_TWO, device=device(x))
+
+
+def where(condition: Number, if_true: Number, if_false: Number) -> Number:
+    """Choose without branching. At least one of the two choices is not a literal."""
+    return _namespace(condition, if_true, if_false).where(condition, if_true, if_false)[()]
+
+
+def minimum(a: Number, b: Number) -> Number:
+    """The smaller of two values, neither of them NaN."""
+    return _namespace(a, b).minimum(a, b)
+
+
+def maximum(a: Number, b: Number) -> Number:
+    """The larger of two values, neither of them NaN."""
+    return _namespace(a, b).maximum(a, b)
+
+
+def rint(x: Number) -> Number:
+    """The nearest whole float, ties to even."""
+    return _namespace(x).round(x)
+
+
+def to_float(x: Number) -> Number:
+    """Convert to float64."""
+    return _cast(x, "float64")
+
+
+def to_single(x: Number) -> Number:
+    """Round to float32."""
+    return _cast(x, "float32")
+
+
+def to_int(x: Number) -> Number:
+    """Truncate to int64."""
+    return _cast(x, "int64")
+
+
+def power_of_two(exponent: Number) -> Number:
+    """Exactly 2.0 ** exponent, for integers from -1022 to 1023."""
+    xp, flat, powers = _powers_beside(exponent)
+    return xp.reshape(xp.take(powers, flat + 1022), getattr(exponent, "shape", ()))[()]
+
+
+def exponent_of(x: Number) -> Number:
+    """floor(log2(|x|)) of a finite float64; -1023 for zero and subnormals."""
+    xp, flat, powers = _powers_beside(x)
+    position = to_int(xp.searchsorted(powers, abs(flat), side="right"))
+    return xp.reshape(position - 1023, getattr(x, "shape", ()))[()]

@@ -1,0 +1,77 @@
+"""Checks of parameters, whose messages give the valid choices."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from gpuensemble.backends.rules.sampling import DRAW_RANGE
+
+
+class Valid(NamedTuple):
+    """A set of values, and its description."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+    def __or__(self, other: "Valid") -> "Valid":
+        return Valid(f"{self.text} or {other.text}", lambda x: self.holds(x) or other.holds(x))
+
+
+def is_integer(x: Any) -> bool:
+    return isinstance(x, Integral) and not isinstance(x, bool)
+
+
+def integer(low: int, high: float = math.inf) -> Valid:
+    text = f"an integer from {low} " + ("up" if high == math.inf else f"to {high}")
+    return Valid(text, lambda x: is_integer(x) and low <= x <= high)
+
+
+def number(interval: str, low: float, high: float) -> Valid:
+    """A real number in an interval whose brackets are given, such as "(]"."""
+
+    def holds(x: Any) -> bool:
+        if not isinstance(x, Real) or isinstance(x, bool):
+            return False
+        at_end = (x == low and interval[0] == "[") or (x == high and interval[1] == "]")
+        return at_end or low < float(x) < high
+
+    return Valid(f"a number in {interval[0]}{low}, {high}{interval[1]}", holds)
+
+
+def one_of(*choices: str) -> Valid:
+    return Valid(" or ".join(map(repr, choices)), lambda x: isinstance(x, str) and x in choices)
+
+
+NONE = Valid("None", lambda x: x is None)
+NON_NEGATIVE = number("[)", 0, math.inf)
+POSITIVE = number("()", 0, math.inf)
+SHARE = number("(]", 0, 1)
+N_JOBS = NONE | Valid("an integer other than 0", lambda x: is_integer(x) and x != 0)
+RANDOM_STATE = (
+    NONE
+    | integer(0, DRAW_RANGE - 1)
+    | Valid(
+        "a NumPy RandomState or Generator",
+        lambda x: isinstance(x, np.random.RandomState | np.random.Generator),
+    )
+)
+
+
+def check_parameters(estimator: Any, valid: Mapping[str, Valid]) -> None:
+    for name, values in valid.items():
+        value = getattr(estimator, name)
+        if not values.holds(value):
+            raise ValueError(f"{name} must be {values.text}; got {value!r}.")
+
+
+def draw_seed(random_state: Any) -> int:
+    """The key from which every random draw of a fit is hashed."""
+    if is_integer(random_state):
+        return int(random_state)
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(DRAW_RANGE))
+    return int(check_random_state(random_state).randint(DRAW_RANGE, dtype=np.int64))

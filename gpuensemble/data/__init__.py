@@ -1,0 +1,1 @@
+"""The one door for user input: features, targets, labels and weights."""

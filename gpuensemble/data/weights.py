@@ -1,0 +1,74 @@
+"""Sample weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from array_api_compat import array_namespace
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.rules.cuts import WEIGHT_BITS
+from gpuensemble.data.arrays import as_finite
+
+MAX_REPEATS = 2**31
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Positive row weights: none, whole `repeats`, or `values` below 2 in units of `scale`."""
+
+    values: Array | None = None
+    repeats: Array | None = None
+    scale: float = 1.0
+
+    def as_integers(self) -> Array | None:
+        """Positive int64 weights in proportion, summing to less than 2**WEIGHT_BITS."""
+        if self.values is None:
+            return self.repeats
+        xp = array_namespace(self.values)
+        factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values)
+        return xp.maximum(xp.astype(self.values * factor, xp.int64), 1)
+
+    def spread_bits(self) -> int:
+        """About how many binary orders of magnitude the values span."""
+        if self.values is None:
+            return 0
+        return 1 - math.frexp(float(array_namespace(self.values).min(self.values)))[1]
+
+    def mean(self, x: Array) -> float:
+        """The weighted mean of a float64 vector."""
+        xp = array_namespace(x)
+        weights = self.values if self.repeats is None else xp.astype(self.repeats, xp.float64)
+        if weights is None:
+            return exact_sum(x) / x.shape[0]
+        return exact_sum(x * weights) / exact_sum(weights)
+
+
+def read_weights(
+    sample_weight: Any, name: str, n_rows: int, backend: Backend
+) -> tuple[Weights, Array | None]:
+    """The positive weights, and the indices of their rows unless that is all of them."""
+    if sample_weight is None:
+        return Weights(), None
+    xp = backend.xp
+    weights = as_finite(sample_weight, name, n_rows, backend)
+    smallest, largest = float(xp.min(weights)), float(xp.max(weights))
+    if smallest < 0.0:
+        raise ValueError(f"Negative values in {name} are not allowed.")
+    if largest == 0.0:
+        raise ValueError(f"{name} is all zero: at least one weight must be positive.")
+    rows = None
+    if smallest == 0.0:
+        rows = xp.nonzero(weights)[0]
+        weights = xp.take(weights, rows)
+    # Dividing by the largest first makes equal weights exactly 1.
+    relative = weights / largest
+    relative_mean = Weights().mean(relative)
+    if relative_mean * largest < 1.0:
+        weights, largest = relative / relative_mean, 1.0 / relative_mean
+    total = relative_mean * largest * weights.shape[0]
+    if total < MAX_REPEATS and xp.all(weights == xp.floor(weights)):
+        return Weights(repeats=None if largest == 1.0 else xp.astype(weights, xp.int64)), rows
+    scale = math.ldexp(0.5, math.frexp(largest)[1])
+    return Weights(values=weights / scale, scale=scale), rows
