@@ -21,7 +21,9 @@ def _namespace(*values: Number) -> Any:
 
 def _cast(x: Number, dtype: str) -> Number:
     xp = _namespace(x)
-    return xp.astype(xp.asarray(x), getattr(xp, dtype))[()]
+    if xp is np:
+        return np.asarray(x).astype(dtype)[()]
+    return xp.astype(x, getattr(xp, dtype))
 
 
 def _powers_beside(x: Number) -> tuple[Any, Number, Number]:
@@ -32,7 +34,7 @@ def _powers_beside(x: Number) -> tuple[Any, Number, Number]:
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     """Choose without branching. At least one of the two choices is not a literal."""
-    return _namespace(condition, if_true, if_false).where(condition, if_true, if_false)[()]
+    return _namespace(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
 def minimum(a: Number, b: Number) -> Number:
@@ -68,11 +70,11 @@ def to_int(x: Number) -> Number:
 def power_of_two(exponent: Number) -> Number:
     """Exactly 2.0 ** exponent, for integers from -1022 to 1023."""
     xp, flat, powers = _powers_beside(exponent)
-    return xp.reshape(xp.take(powers, flat + 1022), getattr(exponent, "shape", ()))[()]
+    return xp.reshape(xp.take(powers, flat + 1022), getattr(exponent, "shape", ()))
 
 
 def exponent_of(x: Number) -> Number:
     """floor(log2(|x|)) of a finite float64; -1023 for zero and subnormals."""
     xp, flat, powers = _powers_beside(x)
     position = to_int(xp.searchsorted(powers, abs(flat), side="right"))
-    return xp.reshape(position - 1023, getattr(x, "shape", ()))[()]
+    return xp.reshape(position - 1023, getattr(x, "shape", ()))
