@@ -1,0 +1,56 @@
+"""The primitives as Numba kernels, for NumPy arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.cpu import cuts, encoding, pointwise
+from gpuensemble.backends.cpu.boosting import CpuBoosting
+from gpuensemble.backends.cpu.encoding import Codes
+from gpuensemble.backends.cpu.predict import CpuPredictor
+from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.protocol import Cuts, Limits, Nodes, Objective
+
+
+class CpuBackend:
+    xp: Any = np
+    device: Any = "cpu"
+    name = "cpu"
+
+    def __init__(self, n_jobs: int | None) -> None:
+        self.team = Team(n_jobs)
+
+    def active(self) -> Team:
+        return self.team
+
+    def from_host(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def to_host(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def map(self, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
+        return pointwise.map_rule(self.team, rule, x)
+
+    def softmax(self, raw: np.ndarray) -> np.ndarray:
+        return pointwise.softmax(self.team, raw)
+
+    def find_cuts(self, X: np.ndarray, weights: np.ndarray | None, n_bins: int) -> Cuts:
+        return cuts.find_cuts(X, weights, n_bins, self.team.size)
+
+    def encode(self, X: np.ndarray, edges: np.ndarray) -> Codes:
+        return encoding.encode(self.team, X, edges)
+
+    def boosting_workspace(
+        self,
+        codes: Codes,
+        raw: np.ndarray,
+        objective: Objective,
+        limits: Limits,
+        validation: tuple[Codes, np.ndarray] | None,
+    ) -> CpuBoosting:
+        return CpuBoosting(self.team, codes, raw, objective, limits, validation)
+
+    def predictor(self, nodes: Nodes) -> CpuPredictor:
+        return CpuPredictor(nodes)

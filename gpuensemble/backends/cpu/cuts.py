@@ -1,0 +1,144 @@
+"""Cutting columns into bins: NumPy's SIMD sort, then a pass over the sorted values."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.records import Record, Strided
+from gpuensemble.backends.protocol import Cuts
+from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
+from gpuensemble.backends.rules.ops import minimum, where
+
+# Columns are copied out together, since each pass over a row-major X reads whole cache lines.
+MAX_BATCH = 16
+ROW_BLOCK = 256
+CELLS_PER_THREAD = 50_000
+
+
+class Batch(NamedTuple):
+    X: Any  # (n_rows, n_columns)
+    values: np.ndarray  # (n_columns, n_rows)
+
+
+class Sorted(NamedTuple):
+    values: np.ndarray  # (n_columns, n_rows): ascending, then NaN
+    weights: np.ndarray  # of the same shape, in the same order; empty if all are 1
+    totals: np.ndarray  # (n_rows,), scratch: the weight of each distinct value
+    n_bins: int
+    below: np.ndarray
+    above: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
+
+
+@Kernel
+def copy_columns(batch: Batch, task: int, thread: int) -> int:
+    n_columns, n_rows = batch.values.shape
+    for begin in range(0, n_rows, ROW_BLOCK):
+        for column in range(n_columns):
+            for row in range(begin, minimum(begin + ROW_BLOCK, n_rows)):
+                put(batch.values, column * n_rows + row, batch.X[np.uint64(row), column])
+    return 0
+
+
+@Kernel
+def cut_column(batch: Sorted, column: int, thread: int) -> int:
+    values, totals, n_bins = batch.values[column], batch.totals, batch.n_bins
+    weighted = batch.weights.size > 0
+
+    # Gather the distinct values at the front, each with its weight.
+    n_values = 0
+    previous = np.nan
+    total = 0
+    for row in range(len(values)):
+        value = get(values, row)
+        if value != value:
+            break
+        weight = get(batch.weights, column * len(values) + row) if weighted else 1
+        is_new = value != previous
+        n_values += is_new
+        total = where(is_new, 0, total) + weight
+        put(values, n_values - 1, value)
+        put(totals, n_values - 1, total)
+        previous = value
+
+    cap = 1
+    capped_total = n_values
+    if n_values <= n_bins:
+        n_bins = n_values  # with weights capped at 1, every value then fills a bin
+    else:
+        cap = 1 << 62
+        for _ in range(CAP_ROUNDS):
+            light_weight = 0
+            n_heavy = 0
+            for i in range(n_values):
+                light_weight += where(get(totals, i) < cap, get(totals, i), 0)
+                n_heavy += get(totals, i) >= cap
+            cap = weight_cap(light_weight, n_heavy, n_bins)
+        capped_total = 0
+        for i in range(n_values):
+            capped_total += minimum(get(totals, i), cap)
+
+    n_cuts = 0
+    n_passed = 0
+    running = 0
+    for k in range(1, n_bins):
+        wanted = quantile_weight(k, capped_total, n_bins)
+        if running < wanted:
+            while running < wanted:
+                running += minimum(get(totals, n_passed), cap)
+                n_passed += 1
+            if n_passed < n_values:
+                batch.below[column, n_cuts] = values[n_passed - 1]
+                batch.above[column, n_cuts] = values[n_passed]
+                n_cuts += 1
+    batch.count[column] = n_cuts
+    return 0
+
+
+def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads: int) -> Cuts:
+    n_rows, n_features = X.shape
+    cuts = Cuts(*np.zeros((2, n_features, n_bins - 1)), np.zeros(n_features, dtype=np.int64))
+    # Each thread holds several copies of a column: together, well under the size of X.
+    n_threads = max(min(n_threads, X.size // CELLS_PER_THREAD, max(n_features // 8, 2)), 1)
+    width = max(min(n_features // (3 * n_threads), MAX_BATCH), 1)
+
+    def cut_batch(first: int) -> None:
+        columns = slice(first, first + width)
+        values = np.empty(X[:, columns].shape[::-1], dtype=X.dtype)
+        copy_columns(Record(Batch(Strided(X[:, columns]), values)))()
+        sorted_weights = _sort(values, weights)
+        totals = np.empty(n_rows, dtype=np.int64)
+        outputs = (part[columns] for part in cuts)
+        job = cut_column(Record(Sorted(values, sorted_weights, totals, n_bins, *outputs)))
+        for column in range(len(values)):
+            job(column)
+
+    batches = range(0, n_features, width)
+    if n_threads == 1:
+        list(map(cut_batch, batches))
+    else:
+        with ThreadPoolExecutor(n_threads) as pool:
+            list(pool.map(cut_batch, batches))
+    return cuts
+
+
+def _sort(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Sort each row of `values` in place, NaN last, and return the weights in that order."""
+    if weights is None:
+        values.sort()
+        return np.empty((0, 0), dtype=np.int64)
+    sorted_weights = np.empty(values.shape, dtype=np.int64)
+    for column, out in zip(values, sorted_weights, strict=True):
+        # One NaN would take argsort off its SIMD route.
+        present = ~np.isnan(column)
+        kept, kept_weights = (
+            (column, weights) if present.all() else (column[present], weights[present])
+        )
+        order = np.argsort(kept)
+        out[: len(order)] = kept_weights[order]
+        column[: len(order)] = kept[order]
+        column[len(order) :] = np.nan
+    return sorted_weights

@@ -1,0 +1,95 @@
+"""Values to bins, one byte each, column by column."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.intrinsics import count, get, load, put
+from gpuensemble.backends.cpu.jit import Kernel, routine
+from gpuensemble.backends.cpu.records import Record, Strided
+from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.rules.ops import minimum
+from gpuensemble.backends.rules.splits import N_BINS
+
+# Rows that are handled together. Columns of codes are padded to a multiple of it.
+BLOCK = 256
+# A search compares a value with every FAN-th edge at once, and then with the FAN edges it fell in.
+FAN = 16
+TABLE_SIZE = FAN + N_BINS
+# The tables of this many columns fit in the first-level cache.
+COLUMN_BATCH = 16
+CELLS_PER_TASK = 1 << 16
+
+
+class Codes(NamedTuple):
+    columns: np.ndarray  # uint8 (n_features, padded rows)
+    n_rows: int
+    n_bins: np.ndarray  # (n_features,): no code of the column is this high
+
+
+class Encoder(NamedTuple):
+    features: np.ndarray  # int64: the column of X behind each column of codes
+    tables: np.ndarray  # (n_columns, TABLE_SIZE), of X's dtype
+
+
+class Encoding(NamedTuple):
+    X: Any
+    encoder: Any
+    columns: np.ndarray
+    rows_per_task: int
+
+
+def make_encoder(features: np.ndarray, edges: np.ndarray, dtype: Any) -> Record:
+    tables = memory.empty((len(edges), TABLE_SIZE), dtype)
+    fine = tables[:, FAN:]
+    with np.errstate(over="ignore", under="ignore"):
+        fine[:, :-1] = edges
+        # Rounded down, an edge lies below exactly the same float32 values as before.
+        np.nextafter(fine[:, :-1], -np.inf, out=fine[:, :-1], where=fine[:, :-1] > edges)
+    fine[:, -1] = np.inf
+    tables[:, :FAN] = fine[:, FAN - 1 :: FAN]
+    return Record(Encoder(features.astype(np.int64), tables))
+
+
+def padded_length(n_rows: int) -> int:
+    """Whole blocks, and an odd number of cache lines so that columns use different cache sets."""
+    return -(-n_rows // BLOCK) * BLOCK + memory.CACHE_LINE
+
+
+@routine
+def encode_rows(
+    encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
+) -> None:
+    """Write the codes of rows `begin` to `end` to columns[:, offset:]."""
+    tables = encoder.tables
+    n_columns = len(encoder.features)
+    for first in range(0, n_columns, COLUMN_BATCH):
+        for row in range(begin, end):
+            for column in range(first, minimum(first + COLUMN_BATCH, n_columns)):
+                value = X[np.uint64(row), np.uint64(get(encoder.features, column))]
+                table = column * TABLE_SIZE
+                skipped = FAN * count(load(tables, table, FAN) < value)
+                below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
+                # NaN is above no edge and unequal to itself, which makes it bin 0.
+                place = column * columns.shape[1] + offset + row - begin
+                put(columns, place, below + (value == value))
+
+
+@Kernel
+def encode_task(job: Encoding, task: int, thread: int) -> int:
+    begin = task * job.rows_per_task
+    end = minimum(begin + job.rows_per_task, job.X.shape[0])
+    encode_rows(job.encoder, job.X, begin, end, job.columns, begin)
+    return 0
+
+
+def encode(team: Team, X: np.ndarray, edges: np.ndarray) -> Codes:
+    n_rows, n_features = X.shape
+    columns = memory.empty((n_features, padded_length(n_rows)), np.uint8)
+    columns[:, n_rows:] = 0
+    encoder = make_encoder(np.arange(n_features), edges, X.dtype)
+    rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * n_features), 1)
+    job = encode_task(Record(Encoding(Strided(X), encoder, columns, rows_per_task)))
+    team.run(job, -(-n_rows // rows_per_task))
+    return Codes(columns, n_rows, 2 + np.count_nonzero(edges < np.inf, axis=1))

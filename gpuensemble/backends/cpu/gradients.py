@@ -1,0 +1,129 @@
+"""Each row's gradient and Hessian as float32, and the count of their magnitudes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.intrinsics import count, get, join_floats, load, put
+from gpuensemble.backends.cpu.jit import Job, Kernel, routine
+from gpuensemble.backends.cpu.pointwise import SOFTMAX_ROWS, softmax_rows
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.protocol import Objective
+from gpuensemble.backends.rules.fixed_point import N_MAGNITUDES, magnitude, to_statistic
+from gpuensemble.backends.rules.losses import identity
+from gpuensemble.backends.rules.ops import maximum, minimum, to_float
+
+BLOCK = 2048
+BYTE_LANES = 64
+
+
+class Gradients(NamedTuple):
+    inverse_link: Callable[..., Any]
+    gradient: Callable[..., Any]
+    hessian: Callable[..., Any]
+    raw: np.ndarray
+    target: np.ndarray
+    weights: np.ndarray  # empty if there are none
+    repeats: np.ndarray  # likewise
+    gradient_factor: float
+    rows_per_task: int
+    statistics: np.ndarray  # int64 (n_outputs, n_rows): gradient and Hessian by join_floats
+    counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
+    magnitudes: np.ndarray  # uint8 (n_threads, 2, BLOCK), scratch
+    scratch: np.ndarray  # (n_threads, n_outputs + 3, SOFTMAX_ROWS), for the softmax
+
+
+@routine
+def count_magnitudes(
+    magnitudes: np.ndarray, n: int, repeats: np.ndarray, counts: np.ndarray
+) -> None:
+    if len(repeats) > 0:
+        for i in range(n):
+            counts[get(magnitudes, i)] += get(repeats, i)
+        return
+    # Few magnitudes occur, so comparing all rows with each in turn beats counting row by row.
+    highest = np.uint8(0)
+    for i in range(n):
+        highest = np.uint8(maximum(highest, get(magnitudes, i)))
+    for i in range(n, n + -n % BYTE_LANES):
+        put(magnitudes, i, N_MAGNITUDES - 1)  # no statistic is this large
+    n_left = n
+    for i in range(0, n, BYTE_LANES):
+        n_left -= count(load(magnitudes, i, BYTE_LANES) == 0)
+    m = np.int64(highest)
+    while n_left > 0:
+        found = 0
+        for i in range(0, n, BYTE_LANES):
+            found += count(load(magnitudes, i, BYTE_LANES) == m)
+        counts[m] += found
+        n_left -= found
+        m -= 1
+
+
+@routine
+def write_statistics(
+    job: Gradients, output: int, begin: int, scores: np.ndarray, target: np.ndarray, thread: int
+) -> None:
+    """Handle the rows from `begin` on, whose scores and targets are given."""
+    statistics = job.statistics[output][begin:]
+    of_gradients, of_hessians = job.magnitudes[thread, 0], job.magnitudes[thread, 1]
+    weighted = len(job.weights) > 0
+    for i in range(len(scores)):
+        weight = get(job.weights, begin + i) if weighted else 1.0
+        prediction = job.inverse_link(get(scores, i))
+        y = to_float(get(target, i))
+        gradient = to_statistic(job.gradient(prediction, y), weight * job.gradient_factor)
+        hessian = to_statistic(job.hessian(prediction, y), weight)
+        put(statistics, i, join_floats(gradient, hessian))
+        put(of_gradients, i, magnitude(gradient))
+        put(of_hessians, i, magnitude(hessian))
+    for which in range(2):
+        counts = job.counts[thread, output][which * N_MAGNITUDES :]
+        count_magnitudes(job.magnitudes[thread, which], len(scores), job.repeats[begin:], counts)
+
+
+@Kernel
+def pointwise_gradients(job: Gradients, task: int, thread: int) -> int:
+    last = minimum((task + 1) * job.rows_per_task, len(job.target))
+    for begin in range(task * job.rows_per_task, last, BLOCK):
+        scores = job.raw[0][begin : minimum(begin + BLOCK, last)]
+        write_statistics(job, 0, begin, scores, job.target[begin:], thread)
+    return 0
+
+
+@Kernel
+def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
+    n_outputs = len(job.raw)
+    probabilities, is_class = job.scratch[thread], job.scratch[thread, n_outputs + 2]
+    last = minimum((task + 1) * job.rows_per_task, len(job.target))
+    for begin in range(task * job.rows_per_task, last, SOFTMAX_ROWS):
+        n = minimum(SOFTMAX_ROWS, last - begin)
+        softmax_rows(job.raw, begin, n, probabilities, 0, probabilities[n_outputs:])
+        for output in range(n_outputs):
+            for i in range(n):
+                put(is_class, i, get(job.target, begin + i) == output)
+            write_statistics(job, output, begin, probabilities[output][:n], is_class, thread)
+    return 0
+
+
+def gradient_job(objective: Objective, raw: np.ndarray, n_threads: int, rows_per_task: int) -> Job:
+    loss, target, weights, repeats, gradient_factor, _ = objective
+    n_outputs = len(raw)
+    fields = Gradients(
+        inverse_link=loss.inverse_link or identity,
+        gradient=loss.gradient,
+        hessian=loss.hessian,
+        raw=raw,
+        target=np.ascontiguousarray(target),
+        weights=np.empty(0) if weights is None else weights,
+        repeats=np.empty(0, dtype=np.int64) if repeats is None else repeats,
+        gradient_factor=gradient_factor,
+        rows_per_task=rows_per_task,
+        statistics=memory.empty(raw.shape, np.int64),
+        counts=memory.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
+        magnitudes=memory.empty((n_threads, 2, BLOCK), np.uint8),
+        scratch=memory.empty((n_threads, n_outputs + 3, SOFTMAX_ROWS), np.float64),
+    )
+    return (pointwise_gradients if loss.inverse_link else softmax_gradients)(Record(fields))

@@ -1,0 +1,75 @@
+"""What the kernels that grow a boosted tree share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Words of `Growth.state`.
+OUTPUT = 0
+ROW_KEY = 1
+ROOT_KEY = 2
+PACKED = 3  # whether a row's gradient and Hessian share one word
+DEPTH = 4  # of the frontier
+FIRST = 5  # the frontier is the nodes from FIRST to STOP
+STOP = 6
+PARENTS = 7  # the level above it starts here
+N_SAMPLED = 8
+ROOT_GRADIENT = 9
+ROOT_HESSIAN = 10
+STATE_WORDS = 16
+
+# Fields of a node in `Growth.places`. Its rows are rows[depth % 2, BEGIN:END].
+BEGIN = 0
+END = 1
+SLOT = 2  # where its histograms are kept, or NOWHERE
+IS_DERIVED = 3  # whether they are its parent's less its sibling's
+PLACE_FIELDS = 4
+NOWHERE = -1
+
+# Fields of a piece of work in `Growth.pieces`: some rows of a node.
+NODE = 0
+PIECE_BEGIN = 1
+PIECE_END = 2
+SIBLING = 3  # the node whose histograms follow by subtraction, or NOWHERE
+N_PIECES = 4  # of this node
+FIRST_PIECE = 5
+FIRST_PARTIAL = 6  # where the node's pieces leave their histograms, if there are several
+PIECE_FIELDS = 7
+
+# A candidate holds the arguments of `write_split` from `feature` on.
+CANDIDATE_FIELDS = 6
+
+
+class Growth(NamedTuple):
+    state: np.ndarray
+    penalties: np.ndarray
+    terms: np.ndarray
+    nodes: np.ndarray  # as `rules.splits` records them
+    places: np.ndarray  # (n_nodes, PLACE_FIELDS)
+    max_depth: int
+    row_threshold: int
+    n_node_columns: int
+    extra_bits: int
+    n_threads: int
+    rows_per_task: int
+
+    tiles: Any
+    statistics: np.ndarray  # (n_outputs, n_rows): floats at first, then packed words or gradients
+    hessians: np.ndarray  # (n_rows,): in use while the statistics are not packed
+    counts: np.ndarray  # as in Gradients
+    repeats: np.ndarray
+    max_repeats: int
+    rows: np.ndarray  # uint32 (2, n_rows): levels take turns
+    row_scratch: np.ndarray  # uint32 (n_threads, 2, PARTITION_ROWS)
+
+    pieces: np.ndarray  # (most pieces of a level, PIECE_FIELDS)
+    pool: np.ndarray  # (n_slots, n_strips, STRIP_WORDS): kept histograms
+    slot_is_taken: np.ndarray
+    partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS, STRIP_WORDS)
+    n_arrived: np.ndarray  # pieces that have finished, at the index of their first partial
+    own_histograms: np.ndarray  # (n_threads, MAX_STRIPS, STRIP_WORDS)
+    accumulators: np.ndarray  # (n_threads, MAX_STRIPS * N_BINS * LANES): all zero between uses
+    draws: np.ndarray  # uint32 (n_columns,), scratch
+    cutoffs: np.ndarray  # (frontier nodes,): the largest draw of a column that the node considers
+    scores: np.ndarray  # (frontier nodes, n_tiles)
+    candidates: np.ndarray  # (frontier nodes, n_tiles, CANDIDATE_FIELDS)

@@ -1,0 +1,84 @@
+"""Compiling kernels with Numba, and making the rules callable from them."""
+
+import ctypes
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import numba
+from numba.extending import register_jitable
+
+from gpuensemble.backends.cpu import lowering  # noqa: F401  (teaches Numba the shim)
+from gpuensemble.backends.cpu.records import Record, RecordType
+from gpuensemble.backends.rules import cuts, elementary, fixed_point, losses, sampling, splits
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they need no reference counts.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+def inlined(function: Function) -> Function:
+    """A function that kernels may call, and that becomes part of its caller."""
+    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def routine(function: Function) -> Function:
+    """A function that kernels may call."""
+    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+for _module in (cuts, elementary, fixed_point, losses, sampling, splits):
+    for _, _rule in inspect.getmembers(_module, inspect.isfunction):
+        if _rule.__module__ == _module.__name__:
+            inlined(_rule)
+
+
+class Job(NamedTuple):
+    """A compiled kernel with its arguments."""
+
+    function: Any
+    address: int
+    record: Record
+
+    def __call__(self, task: int = 0) -> int:
+        """Run one task on this thread, without the GIL."""
+        return self.function(self.record.address, task, 0)
+
+
+class Kernel:
+    """Decorates `body(record, task, thread) -> int`; calling the result with a record binds it."""
+
+    def __init__(self, body: Callable[[Any, int, int], int]) -> None:
+        self._body = body
+
+    def __call__(self, record: Record) -> Job:
+        compiled, function = _compile(self._body, record.type)
+        return Job(function, compiled.address, record)
+
+
+@cache
+def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
+    # Numba's cache misses a change to a callee in another file. Its files are named after the
+    # function, so a copy whose name holds a digest of all the sources is never stale.
+    named = FunctionType(body.__code__, body.__globals__)
+    identity = f"{_sources()}{record_type}{numba.config.BOUNDSCHECK}"
+    named.__qualname__ = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    signature = numba.int64(record_type, numba.int64, numba.int64)
+    try:
+        compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+    except (RuntimeError, OSError):  # there is nowhere to write a cache
+        compiled = numba.cfunc(signature, **_OPTIONS)(named)
+    return compiled, _PROTOTYPE(compiled.address)
+
+
+@cache
+def _sources() -> str:
+    here = Path(__file__).parent
+    files = sorted([*here.glob("*.py"), *(here.parent / "rules").glob("*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

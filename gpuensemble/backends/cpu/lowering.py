@@ -1,0 +1,199 @@
+"""Operators and the rules' shim as LLVM instructions, for scalars and SIMD vectors alike.
+
+With a vector type, a rule written for numbers runs on a register of them. LLVM maps vectors of any
+length onto whatever registers the processor has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from gpuensemble.backends.rules import ops
+
+MANTISSA_BITS = 52
+EXPONENT_BIAS = 1023
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype = dtype
+        self.lanes = lanes
+        super().__init__(f"Vector_{dtype}_{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def element(kind: Any) -> Any:
+    return kind.dtype if isinstance(kind, Vector) else types.unliteral(kind)
+
+
+def like(kind: Any, dtype: Any) -> Any:
+    """The type of the shape of `kind` with other elements."""
+    return Vector(dtype, kind.lanes) if isinstance(kind, Vector) else dtype
+
+
+def convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    """Cast a scalar or vector. A scalar that becomes a vector fills every lane."""
+    if source == target:
+        return value
+    if not isinstance(target, Vector):
+        return context.cast(builder, value, source, target)
+    llvm_type = context.get_value_type(target)
+    if not isinstance(source, Vector):
+        scalar = context.cast(builder, value, source, target.dtype)
+        first = builder.insert_element(llvm_type(ir.Undefined), scalar, ir.IntType(32)(0))
+        return builder.shuffle_vector(
+            first, first, ir.VectorType(ir.IntType(32), target.lanes)(None)
+        )
+    if isinstance(target.dtype, types.Float):
+        return builder.sitofp(value, llvm_type)
+    return (builder.sext if source.dtype.signed else builder.zext)(value, llvm_type)
+
+
+def _common(*kinds: Any) -> Any:
+    """A vector's own type wins; scalars meet as float64 or int64."""
+    vectors = [kind for kind in kinds if isinstance(kind, Vector)]
+    if vectors:
+        return vectors[0]
+    return types.float64 if any(isinstance(k, types.Float) for k in kinds) else types.int64
+
+
+def _define(function: Any, arity: int, result: Callable[..., Any], on: list[Any]) -> Any:
+    """Register `emit(context, builder, kinds, values)` as the code of `function`."""
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        typers = {
+            1: lambda a: result(a),
+            2: lambda a, b: result(a, b),
+            3: lambda a, b, c: result(a, b, c),
+        }
+        type_callable(function)(lambda _: typers[arity])
+        for pattern in on:
+            lower_builtin(function, *pattern)(lambda c, b, sig, args: emit(c, b, sig.args, args))
+        return emit
+
+    return register
+
+
+def _unified(context: Any, builder: Any, kinds: Any, values: Any) -> tuple[Any, list[Any]]:
+    kind = _common(*kinds)
+    pairs = zip(values, kinds, strict=True)
+    return element(kind), [convert(context, builder, v, k, kind) for v, k in pairs]
+
+
+def _compare(builder: Any, symbol: str, dtype: Any, a: Any, b: Any) -> Any:
+    if isinstance(dtype, types.Float):
+        return builder.fcmp_ordered(symbol, a, b)
+    return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, a, b)
+
+
+def _call_llvm(builder: Any, name: str, value: Any) -> Any:
+    """A one-argument LLVM intrinsic on float64."""
+    suffix = f"v{value.type.count}f64" if isinstance(value.type, ir.VectorType) else "f64"
+    signature = ir.FunctionType(value.type, [value.type])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
+    return builder.call(function, [value])
+
+
+def _if_vector(*kinds: Any) -> Any:
+    kind = _common(*kinds)
+    return kind if isinstance(kind, Vector) else None
+
+
+_WITH_VECTOR = [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]
+
+
+def _arithmetic(function: Any, on_floats: str | None, on_integers: str | None) -> None:
+    @_define(function, 2, _if_vector, _WITH_VECTOR)
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        dtype, operands = _unified(context, builder, kinds, values)
+        instruction = on_floats if isinstance(dtype, types.Float) else on_integers
+        return getattr(builder, str(instruction))(*operands)
+
+
+def _comparison(function: Any, symbol: str) -> None:
+    def result(a: Any, b: Any) -> Any:
+        return _if_vector(a, b) and like(_common(a, b), types.boolean)
+
+    @_define(function, 2, result, _WITH_VECTOR)
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        dtype, operands = _unified(context, builder, kinds, values)
+        return _compare(builder, symbol, dtype, *operands)
+
+
+def _extreme(function: Any, symbol: str) -> None:
+    @_define(function, 2, _common, [(types.Any, types.Any)])
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        dtype, (a, b) = _unified(context, builder, kinds, values)
+        return builder.select(_compare(builder, symbol, dtype, a, b), a, b)
+
+
+def _cast(function: Any, dtype: Any) -> None:
+    @_define(function, 1, lambda x: like(x, dtype), [(types.Any,)])
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        return convert(context, builder, values[0], kinds[0], like(kinds[0], dtype))
+
+
+_arithmetic(operator.add, "fadd", "add")
+_arithmetic(operator.sub, "fsub", "sub")
+_arithmetic(operator.mul, "fmul", "mul")
+_arithmetic(operator.truediv, "fdiv", None)
+_arithmetic(operator.and_, None, "and_")
+_arithmetic(operator.or_, None, "or_")
+_arithmetic(operator.lshift, None, "shl")
+_arithmetic(operator.rshift, None, "ashr")
+_comparison(operator.eq, "==")
+_comparison(operator.lt, "<")
+_comparison(operator.le, "<=")
+_comparison(operator.gt, ">")
+_comparison(operator.ge, ">=")
+_extreme(ops.minimum, "<")
+_extreme(ops.maximum, ">")
+_cast(ops.to_float, types.float64)
+_cast(ops.to_single, types.float32)
+_cast(ops.to_int, types.int64)
+
+
+def _chosen(condition: Any, a: Any, b: Any) -> Any:
+    kind = _common(a, b)
+    return kind if isinstance(kind, Vector) else like(condition, kind)
+
+
+@_define(ops.where, 3, _chosen, [(types.Any, types.Any, types.Any)])
+def _where(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    a, b = (convert(context, builder, values[i], kinds[i], _chosen(*kinds)) for i in (1, 2))
+    return builder.select(values[0], a, b)
+
+
+@_define(abs, 1, _if_vector, [(Vector,)])
+def _abs(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return _call_llvm(builder, "fabs", values[0])
+
+
+@_define(ops.rint, 1, lambda x: types.float64, [(types.float64,)])
+def _rint(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return _call_llvm(builder, "rint", values[0])
+
+
+@_define(ops.power_of_two, 1, lambda x: types.float64, [(types.int64,)])
+def _power_of_two(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    word = values[0].type
+    bits = builder.shl(builder.add(values[0], word(EXPONENT_BIAS)), word(MANTISSA_BITS))
+    return builder.bitcast(bits, ir.DoubleType())
+
+
+@_define(ops.exponent_of, 1, lambda x: types.int64, [(types.float64,)])
+def _exponent_of(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    word = ir.IntType(64)
+    bits = builder.bitcast(_call_llvm(builder, "fabs", values[0]), word)
+    return builder.sub(builder.lshr(bits, word(MANTISSA_BITS)), word(EXPONENT_BIAS))

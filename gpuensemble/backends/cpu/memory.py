@@ -1,0 +1,22 @@
+"""Buffers for kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+CACHE_LINE = 64
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + CACHE_LINE, dtype=np.uint8)
+    skip = -buffer.ctypes.data % CACHE_LINE
+    return buffer[skip : skip + size].view(dtype).reshape(shape)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    array = empty(shape, dtype)
+    array.fill(0)
+    return array

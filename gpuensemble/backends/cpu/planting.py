@@ -1,0 +1,105 @@
+"""Starting a tree: choose the units, round the statistics, and sample the rows."""
+
+from gpuensemble.backends.cpu import growth as g
+from gpuensemble.backends.cpu.growth import Growth
+from gpuensemble.backends.cpu.intrinsics import fetch_add, get, low_float, put
+from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.partition import PARTITION_ROWS
+from gpuensemble.backends.rules.fixed_point import (
+    MAGNITUDE_BIAS,
+    N_MAGNITUDES,
+    choose_unit,
+    fixed_gradient,
+    fixed_hessian,
+)
+from gpuensemble.backends.rules.ops import maximum, minimum, power_of_two, to_float, where
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
+from gpuensemble.backends.rules.splits import GRADIENT_UNIT, HESSIAN_UNIT, write_leaf, write_terms
+
+# Statistics share a word if each fits its half, and if a half holds about a thousand average rows.
+LARGEST_PACKED = 2.0**30
+LARGEST_PACKED_MEAN = 2.0**21
+
+
+@Kernel
+def choose_units(w: Growth, task: int, thread: int) -> int:
+    output = w.state[g.OUTPUT]
+    counts = w.counts[0, output]
+    for other in range(1, len(w.counts)):
+        for m in range(2 * N_MAGNITUDES):
+            counts[m] += w.counts[other, output, m]
+            w.counts[other, output, m] = 0
+    gradient_unit = choose_unit(counts, 0, w.extra_bits)
+    hessian_unit = choose_unit(counts, N_MAGNITUDES, w.extra_bits)
+    write_terms(w.terms, w.penalties, gradient_unit, hessian_unit)
+    largest = 0.0
+    total = 0.0
+    for m in range(2 * N_MAGNITUDES):
+        if counts[m] > 0:
+            unit = gradient_unit if m < N_MAGNITUDES else hessian_unit
+            bound = power_of_two(m % N_MAGNITUDES - MAGNITUDE_BIAS + 1) / unit
+            largest = maximum(largest, bound * to_float(w.max_repeats))
+            total += bound * to_float(counts[m])
+            counts[m] = 0
+    n_rows = to_float(len(w.hessians))
+    w.state[g.PACKED] = largest <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
+    w.state[g.N_SAMPLED] = 0
+    w.state[g.ROOT_GRADIENT] = 0
+    w.state[g.ROOT_HESSIAN] = 0
+    return 0
+
+
+@Kernel
+def round_statistics(w: Growth, task: int, thread: int) -> int:
+    statistics, hessians, repeats = w.statistics[w.state[g.OUTPUT]], w.hessians, w.repeats
+    gradient_factor, hessian_factor = 1.0 / w.terms[GRADIENT_UNIT], 1.0 / w.terms[HESSIAN_UNIT]
+    packed, key = w.state[g.PACKED], w.state[g.ROW_KEY]
+    sampling = w.row_threshold < DRAW_RANGE
+    taken, kept = w.row_scratch[thread, 0], w.row_scratch[thread, 1]
+    gradient_sum = 0
+    hessian_sum = 0
+    last = minimum((task + 1) * w.rows_per_task, len(statistics))
+    for begin in range(task * w.rows_per_task, last, PARTITION_ROWS):
+        n = minimum(PARTITION_ROWS, last - begin)
+        if sampling:
+            for i in range(n):
+                put(taken, i, is_sampled(key, begin + i, w.row_threshold))
+            n_kept = 0
+            for i in range(n):
+                put(kept, n_kept, begin + i)
+                n_kept += get(taken, i)
+            at = fetch_add(w.state, g.N_SAMPLED, n_kept)
+            for i in range(n_kept):
+                put(w.rows, at + i, get(kept, i))
+        else:
+            for i in range(n):
+                put(taken, i, 1)
+                put(w.rows, begin + i, begin + i)
+        if len(repeats) > 0:
+            for i in range(n):
+                put(taken, i, get(taken, i) * get(repeats, begin + i))
+        for i in range(n):
+            word = get(statistics, begin + i)
+            gradient = fixed_gradient(low_float(word >> 32), gradient_factor) * get(taken, i)
+            hessian = fixed_hessian(low_float(word), hessian_factor) * get(taken, i)
+            gradient_sum += gradient
+            hessian_sum += hessian
+            put(statistics, begin + i, where(packed == 1, (gradient << 32) + hessian, gradient))
+            if not packed:
+                put(hessians, begin + i, hessian)
+    fetch_add(w.state, g.ROOT_GRADIENT, gradient_sum)
+    fetch_add(w.state, g.ROOT_HESSIAN, hessian_sum)
+    return 0
+
+
+@Kernel
+def write_root(w: Growth, task: int, thread: int) -> int:
+    state = w.state
+    write_leaf(w.nodes, 0, state[g.ROOT_GRADIENT], state[g.ROOT_HESSIAN], state[g.ROOT_KEY])
+    w.places[0, g.BEGIN] = 0
+    w.places[0, g.END] = state[g.N_SAMPLED] if w.row_threshold < DRAW_RANGE else len(w.hessians)
+    state[g.DEPTH] = 0
+    state[g.PARENTS] = 0
+    state[g.FIRST] = 0
+    state[g.STOP] = 1
+    return 0

@@ -1,0 +1,134 @@
+"""Kernel arguments: a NamedTuple, packed once and then passed around as one pointer.
+
+Threads can share such a pointer without Python, and a call costs nothing per field. In a kernel,
+`record.name` is an array, an int, a float, a rule or another record, as it was in the tuple.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
+
+WORD = ir.IntType(64)
+
+
+class Strided:
+    """Marks an array that may have any strides. All others must be C-contiguous."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+class Record:
+    """A packed tuple. It keeps its arrays alive."""
+
+    def __init__(self, fields: Any) -> None:
+        self.fields = fields
+        words: list[int] = []
+        kinds = tuple([_pack(value, words) for value in fields])
+        self.type = _record_type(fields._fields, kinds)
+        self._words = np.array(words, dtype=np.int64)
+        self.address = self._words.ctypes.data
+
+
+def _pack(value: Any, words: list[int]) -> Any:
+    """Append a field's words, and return a hashable description of its type."""
+    if isinstance(value, np.ndarray):
+        if not value.flags.c_contiguous:
+            raise ValueError("A kernel was given an array that is not C-contiguous.")
+        words += (value.ctypes.data, *value.shape)
+        return value.dtype, value.ndim, "C"
+    if isinstance(value, Strided):
+        array = value.array
+        words += (array.ctypes.data, *array.shape, *array.strides)
+        return array.dtype, array.ndim, "A"
+    if isinstance(value, Record):
+        words.append(value.address)
+        return value.type
+    if isinstance(value, float):
+        words += struct.unpack("q", struct.pack("d", value))
+        return types.float64
+    if callable(value):
+        return value
+    words.append(value)
+    return types.int64
+
+
+class RecordType(types.Type):
+    def __init__(self, names: tuple[str, ...], kinds: tuple[Any, ...]) -> None:
+        # For each field, its first word and its Numba type; or None and a rule.
+        self.layout: dict[str, tuple[int | None, Any]] = {}
+        offset = 0
+        for name, kind in zip(names, kinds, strict=True):
+            if isinstance(kind, tuple):
+                dtype, ndim, layout = kind
+                self.layout[name] = offset, types.Array(from_dtype(dtype), ndim, layout)
+                offset += 1 + ndim * (1 if layout == "C" else 2)
+            elif isinstance(kind, types.Type):
+                self.layout[name] = offset, kind
+                offset += 1
+            else:
+                self.layout[name] = None, kind
+        described = ", ".join(
+            f"{name}: {kind.__name__ if at is None else kind}"
+            for name, (at, kind) in self.layout.items()
+        )
+        super().__init__(f"Record({described})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[()]]:
+        return f"Record{hashlib.sha256(self.name.encode()).hexdigest()[:16]}", ()
+
+
+_record_type: Callable[..., RecordType] = cache(RecordType)
+register_model(RecordType)(models.OpaqueModel)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, record: RecordType, name: str) -> Any:
+        offset, kind = record.layout[name]
+        return self.context.resolve_value_type(kind) if offset is None else kind
+
+
+@lower_getattr_generic(RecordType)
+def _load_field(context: Any, builder: Any, record: RecordType, pointer: Any, name: str) -> Any:
+    offset, kind = record.layout[name]
+    if offset is None:
+        return context.get_dummy_value()
+    words = builder.bitcast(pointer, WORD.as_pointer())
+
+    def word(i: int) -> Any:
+        value = builder.load(builder.gep(words, [WORD(offset + i)]))
+        # No store changes a record, so these loads may leave loops.
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return value
+
+    if isinstance(kind, RecordType):
+        return builder.inttoptr(word(0), cgutils.voidptr_t)
+    if not isinstance(kind, types.Array):
+        return builder.bitcast(word(0), context.get_value_type(kind))
+    shape = [word(1 + axis) for axis in range(kind.ndim)]
+    item_size = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    if kind.layout == "C":
+        strides = [item_size]
+        for length in reversed(shape[1:]):
+            strides.insert(0, builder.mul(strides[0], length))
+    else:
+        strides = [word(1 + kind.ndim + axis) for axis in range(kind.ndim)]
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(word(0), array.data.type)
+    context.populate_array(
+        array, data=data, shape=shape, strides=strides, itemsize=item_size, meminfo=None
+    )
+    return array._getvalue()

@@ -1,0 +1,122 @@
+"""Threads that share out a kernel's tasks.
+
+A tree needs a hand-off or two per level, and a pool's takes tens of microseconds. So helpers poll
+in native code, where it takes a fraction of one. Tasks are claimed one by one and nobody waits for
+an idle helper, which keeps a busy machine from stalling the team. The threads last for one call, so
+`fork` and other Python threads meet no shared state.
+"""
+
+import os
+import threading
+import time
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import joblib
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.intrinsics import call_kernel, fetch_add, observe, pause, swap_if
+from gpuensemble.backends.cpu.jit import Job, Kernel
+from gpuensemble.backends.cpu.records import Record
+
+# Words of the board. What is polled has a cache line to itself.
+KERNEL, RECORD, N_TASKS, CLOSED = 0, 1, 2, 3
+UNCLAIMED = 8
+UNFINISHED = 16
+BOARD_WORDS = 24
+
+# A waiting thread polls this often, for about 0.1 ms, and then gives its core away for a nap.
+POLLS = 5000
+NAP_SECONDS = 5e-5
+
+
+class Shared(NamedTuple):
+    board: np.ndarray
+
+
+@Kernel
+def take_part(shared: Shared, n_new_tasks: int, thread: int) -> int:
+    """Run tasks. Thread 0 posts them, and gets 1 once all are done; others, once the team closes."""
+    board = shared.board
+    if n_new_tasks > 0:
+        board[N_TASKS] = n_new_tasks
+        board[UNFINISHED] = n_new_tasks
+        fetch_add(board, UNCLAIMED, n_new_tasks)
+    polls = 0
+    while polls < POLLS:
+        unclaimed = observe(board, UNCLAIMED)
+        if unclaimed > 0:
+            if swap_if(board, UNCLAIMED, unclaimed, unclaimed - 1):
+                # The job cannot change while one of its tasks is claimed.
+                call_kernel(board[KERNEL], board[RECORD], board[N_TASKS] - unclaimed, thread)
+                fetch_add(board, UNFINISHED, -1)
+                polls = 0
+        elif observe(board, UNFINISHED) == 0 if thread == 0 else observe(board, CLOSED) == 1:
+            return 1
+        else:
+            pause()
+            polls += 1
+    return 0
+
+
+class Team:
+    """The calling thread and, while the team is entered, helpers that start when first needed."""
+
+    def __init__(self, n_jobs: int | None) -> None:
+        self._n_jobs = n_jobs
+        self._helpers: list[threading.Thread] = []
+
+    @cached_property
+    def size(self) -> int:
+        """The most threads that will run at once."""
+        cores = joblib.cpu_count()  # respects affinity and a container's quota
+        if self._n_jobs is not None and self._n_jobs > 0:
+            return int(self._n_jobs)
+        # joblib and Dask tell each of their workers its share of the cores this way.
+        share = os.environ.get("OMP_NUM_THREADS", "")
+        if share.isdecimal() and int(share) > 0:
+            cores = min(cores, int(share))
+        return max(cores + 1 + int(self._n_jobs or -1), 1)
+
+    @cached_property
+    def _member(self) -> Job:
+        return take_part(Record(Shared(memory.zeros((BOARD_WORDS,), np.int64))))
+
+    def run(self, job: Job, n_tasks: int, n_threads: int | None = None) -> None:
+        """Run all of a job's tasks, starting helpers up to `n_threads` (by default `size`)."""
+        if n_tasks <= 1 or n_threads == 1:
+            for task in range(n_tasks):
+                job(task)
+            return
+        member = self._member
+        while len(self._helpers) + 1 < min(n_threads or self.size, self.size, n_tasks):
+            helper = threading.Thread(
+                target=self._help, args=(len(self._helpers) + 1,), daemon=True
+            )
+            helper.start()
+            self._helpers.append(helper)
+        self._job = job  # its arrays must outlive the helpers' work, even after an interrupt
+        board = member.record.fields.board
+        board[KERNEL] = job.address
+        board[RECORD] = job.record.address
+        done = member(n_tasks)
+        while not done:
+            time.sleep(NAP_SECONDS)
+            done = member()
+
+    def _help(self, thread: int) -> None:
+        member = self._member
+        while not member.function(member.record.address, 0, thread):
+            time.sleep(NAP_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._helpers:
+            self._member.record.fields.board[CLOSED] = 1
+            for helper in self._helpers:
+                helper.join()
+            self._helpers.clear()
+            del self._member
