@@ -1,0 +1,80 @@
+"""The growing tree as it lies on the device, and the histograms that its frontier needs.
+
+Each level has a list of *builds*: the nodes whose histogram is summed from their rows. Where a
+parent's histogram was kept, only the child with fewer rows is built, and its sibling is derived
+by subtraction. The kept histograms are those of a level's first nodes, so these pairs come first.
+Every later node is a build of its own, as is the root.
+"""
+
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.encode import TILE_COLUMNS
+from gpuensemble.backends.cuda.jit.language import Pointer
+from gpuensemble.backends.rules.splits import N_BINS
+
+# Fields of `Tree.state`.
+START = 0  # the frontier's first node
+STOP = 1  # the number of nodes
+PARENTS_START = 2  # the first node of the level above
+N_DERIVED = 3  # the pairs of siblings whose parent's histogram was kept
+N_CHUNKS = 4  # of the rows to partition
+N_DIGITS = 5  # of this tree's statistics
+STATE_FIELDS = 6
+
+# A tile's histogram is indexed [bin][gradient or Hessian][column], on chip and off.
+BIN_CELLS = 2 * TILE_COLUMNS
+TILE_CELLS = N_BINS * BIN_CELLS
+
+# An int64 statistic is stored as the signed digits that the tree's largest one needs: mostly one.
+DIGIT_BITS = 26
+MAX_DIGITS = 3
+
+
+class Tree(NamedTuple):
+    """The arrays with an entry per node. They are replaced when a deep tree outgrows them."""
+
+    state: Pointer  # int64 (STATE_FIELDS,)
+    terms: Pointer  # as in `rules.splits`, like `nodes`
+    nodes: Pointer
+    begin: Pointer  # int32: a node's rows lie from `begin` to `end` in its level's row order
+    end: Pointer
+    parents: Pointer  # int32, for each pair of siblings in the frontier
+    first_chunk: Pointer  # int32, for each pair: where its rows start among the level's chunks
+
+
+class Rows(NamedTuple):
+    """The arrays with an entry per row."""
+
+    orders: Pointer  # int32 (2, n_rows): row numbers grouped by node, for even and odd levels
+    digits: Pointer  # int64 (MAX_DIGITS, n_rows): a gradient's digit low, the Hessian's high
+    n_rows: int
+
+
+class Pool(NamedTuple):
+    """Room for histograms, each of int64 (n_tiles, TILE_CELLS)."""
+
+    built: Pointer  # a batch of builds; all zero between batches
+    kept: Pointer  # (2, n_kept) histograms, cumulative over the bins, for even and odd levels
+    batch_size: int
+    n_kept: int
+
+
+def row_order(rows: Rows, level: int) -> Pointer:
+    return rows.orders + (level & 1) * rows.n_rows
+
+
+def count_rows(tree: Tree, node: int) -> int:
+    return tree.end[node] - tree.begin[node]
+
+
+def count_builds(tree: Tree, pool: Pool, first_build: int) -> int:
+    """The size of the batch that starts at `first_build`; not positive past the last one."""
+    n_builds = tree.state[STOP] - tree.state[START] - tree.state[N_DERIVED]
+    return min(n_builds - first_build, pool.batch_size)
+
+
+def built_node(tree: Tree, build: int) -> int:
+    if build >= tree.state[N_DERIVED]:
+        return tree.state[START] + tree.state[N_DERIVED] + build
+    left = tree.state[START] + 2 * build
+    return left + (count_rows(tree, left + 1) < count_rows(tree, left))

@@ -1,0 +1,1 @@
+"""From kernels written in Python to launches on a device."""

@@ -1,0 +1,97 @@
+"""What a kernel may use besides plain Python and the rules.
+
+Kernels are Python functions that `transpiler` turns into CUDA C++. In them
+
+- every integer is int64, also one loaded from a narrower array, unless it is cast with `int32`;
+- every float literal is float64;
+- a variable keeps the type of its first assignment;
+- an array is a bare pointer, and `array + offset` is another;
+- a `NamedTuple` is a struct, and plain functions are inlined;
+- an argument that is a function, a `bool` or None is fixed at compile time, so a branch that it
+  rules out is never compiled.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# A device array on the host, and the address of its first element in a kernel.
+Pointer = Any
+
+WARP = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A kernel's body and its block size."""
+
+    body: Callable[..., None]
+    threads: int
+
+
+def kernel(*, threads: int) -> Callable[[Callable[..., None]], Kernel]:
+    """Mark a function as a kernel that runs in blocks of `threads`, a multiple of WARP."""
+    return lambda body: Kernel(body, threads)
+
+
+def unrolled(count: int) -> range:
+    """A range of constant length whose loop is unrolled, so it can index a `register_array`."""
+    return range(count)
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """A C++ expression that kernels call like a function.
+
+    `result` is a dtype, the position of the argument whose (element) type it has, or None. With
+    `points`, the expression is a pointer to that type.
+    """
+
+    template: str
+    result: type[np.generic] | int | None = None
+    points: bool = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"{self.template} exists only inside a kernel.")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A kind of array, which kernels declare by calling it with a dtype and a constant length."""
+
+    storage: str
+
+    def __call__(self, dtype: type[np.generic], length: int) -> Pointer:
+        raise TypeError("Arrays can be declared only inside a kernel.")
+
+
+register_array = Declaration("")
+shared_array = Declaration("static __shared__")
+# The shared memory that the launch asked for, as elements of the same type as the given array's.
+dynamic_shared = Intrinsic("_shared_like({0})", 0, points=True)
+
+thread_index = Intrinsic("((long long)threadIdx.x)", np.int64)
+block_index = Intrinsic("((long long)blockIdx.x)", np.int64)
+block_size = Intrinsic("((long long)blockDim.x)", np.int64)
+block_count = Intrinsic("((long long)gridDim.x)", np.int64)
+sync_block = Intrinsic("__syncthreads()")
+
+# Every lane of the warp must reach these together.
+shuffle = Intrinsic("__shfl_sync(0xffffffffu, {0}, (int)({1}))", 0)
+shuffle_up = Intrinsic("__shfl_up_sync(0xffffffffu, {0}, (unsigned)({1}))", 0)
+shuffle_xor = Intrinsic("__shfl_xor_sync(0xffffffffu, {0}, (int)({1}))", 0)
+ballot = Intrinsic("((long long)__ballot_sync(0xffffffffu, {0}))", np.int64)
+
+# (array, index, value): both return the element as it was. Sums wrap around.
+atomic_add = Intrinsic("_atomic_add({0} + {1}, {2})", 0)
+atomic_max = Intrinsic("atomicMax({0} + {1}, {2})", 0)
+
+int32 = Intrinsic("((int)({0}))", np.int32)
+uint8 = Intrinsic("((unsigned char)({0}))", np.uint8)
+wrapping_add = Intrinsic("((int)((unsigned)({0}) + (unsigned)({1})))", np.int32)
+count_bits = Intrinsic("((long long)__popc((unsigned)({0})))", np.int64)
+byte_of = Intrinsic("((int)__byte_perm({0}, 0, 0x4440 | (unsigned)({1})))", np.int32)
+bits_of_float = Intrinsic("__double_as_longlong({0})", np.int64)
+float_of_bits = Intrinsic("__longlong_as_double({0})", np.float64)

@@ -1,0 +1,70 @@
+"""Kernel arguments, split into what is compiled in and the words that are passed at launch."""
+
+import struct
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.cuda.runtime import Gpu
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value known at compile time."""
+
+    value: Hashable
+
+
+@dataclass(frozen=True)
+class Scalar:
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Address:
+    """A pointer to elements of one dtype."""
+
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A `NamedTuple`."""
+
+    name: str
+    fields: tuple[tuple[str, "Kind"], ...]
+
+
+Kind = Fixed | Scalar | Address | Record
+
+_INTEGER = Scalar(np.dtype(np.int64))
+_REAL = Scalar(np.dtype(np.float64))
+
+
+def describe(gpu: Gpu, arguments: Iterable[Any], words: list[int]) -> tuple[Kind, ...]:
+    """The kinds of `arguments`. Their run-time values are appended to `words`, an int64 each."""
+    return tuple(_describe(gpu, argument, words) for argument in arguments)
+
+
+def _describe(gpu: Gpu, value: Any, words: list[int]) -> Kind:
+    if value is None or isinstance(value, bool) or callable(value):
+        return Fixed(value)
+    if isinstance(value, int | np.integer):
+        words.append(int(value))
+        return _INTEGER
+    if isinstance(value, float):
+        words.extend(struct.unpack("q", struct.pack("d", value)))
+        return _REAL
+    if hasattr(value, "_fields"):
+        kinds = describe(gpu, value, words)
+        if all(isinstance(kind, Fixed) for kind in kinds):
+            # As an empty struct it would still take up room among the words.
+            return Fixed(value)
+        return Record(type(value).__name__, tuple(zip(value._fields, kinds, strict=True)))
+    layout = gpu.layout(value)
+    if not layout.contiguous:
+        raise ValueError("A kernel's arrays must be C-contiguous.")
+    words.append(layout.address)
+    return Address(layout.dtype)

@@ -1,0 +1,46 @@
+"""Kernels that treat each row on its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.jit.language import Pointer, kernel
+from gpuensemble.backends.cuda.threads import grid_index, grid_size
+from gpuensemble.backends.rules.elementary import exp
+
+
+class Scores(NamedTuple):
+    raw: Pointer  # float64 (n_outputs, n_rows)
+    n_outputs: int
+    n_rows: int
+
+
+@kernel(threads=256)
+def apply_rule(rule: Callable[[float], float], values: Pointer, out: Pointer, length: int) -> None:
+    for i in range(grid_index(), length, grid_size()):
+        out[i] = rule(values[i])
+
+
+@kernel(threads=256)
+def find_normalisers(scores: Scores, normalisers: Pointer) -> None:
+    """Write each row's largest raw score and its sum of odds, as float64 (2, n_rows)."""
+    for row in range(grid_index(), scores.n_rows, grid_size()):
+        largest = scores.raw[row]
+        for output in range(1, scores.n_outputs):
+            largest = max(largest, scores.raw[output * scores.n_rows + row])
+        total = 0.0
+        for output in range(scores.n_outputs):
+            total += exp(scores.raw[output * scores.n_rows + row] - largest)
+        normalisers[row] = largest
+        normalisers[scores.n_rows + row] = total
+
+
+def probability(scores: Scores, normalisers: Pointer, output: int, row: int) -> float:
+    odds = exp(scores.raw[output * scores.n_rows + row] - normalisers[row])
+    return odds / normalisers[scores.n_rows + row]
+
+
+@kernel(threads=256)
+def write_probabilities(scores: Scores, normalisers: Pointer, out: Pointer) -> None:
+    for row in range(grid_index(), scores.n_rows, grid_size()):
+        for output in range(scores.n_outputs):
+            out[output * scores.n_rows + row] = probability(scores, normalisers, output, row)

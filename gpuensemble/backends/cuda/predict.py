@@ -1,0 +1,139 @@
+"""Prediction: a thread walks its row through the trees in order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.jit.language import (
+    Kernel,
+    Pointer,
+    dynamic_shared,
+    kernel,
+    thread_index,
+)
+from gpuensemble.backends.cuda.jit.launch import Launch
+from gpuensemble.backends.cuda.matrix import Matrix, cell, matrix_of, round_down
+from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.threads import grid_index
+from gpuensemble.backends.protocol import Array, Backend, Nodes
+from gpuensemble.backends.rules.splits import LEAF, value_goes_left
+
+THREADS = 256
+# A node's link is one int64, negative at a leaf. From the top: column, left child, missing left.
+COLUMN_SHIFT = 32
+LEFT_MASK = (1 << 31) - 1
+
+
+class Forest(NamedTuple):
+    start: Pointer  # as in `Nodes`, like `output` and `value`
+    output: Pointer
+    value: Pointer
+    links: Pointer
+    thresholds: Pointer  # of the dtype of X
+    # The features that the trees use, if each thread first copies them to shared memory. A link's
+    # column is then a position among these.
+    staged: Pointer | None
+    n_staged: int
+
+
+class CudaPredictor:
+    def __init__(self, gpu: Gpu, nodes: Nodes) -> None:
+        self._gpu, self._nodes = gpu, nodes
+        self._forests: dict[np.dtype, Forest] = {}
+
+    def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
+        if first < stop:
+            self._walk(add_leaf_values, X, raw, first, stop)
+
+    def leaves(self, backend: Backend, X: Array) -> Array:
+        n_trees = len(self._nodes.output)
+        out = backend.xp.empty((X.shape[0], n_trees), dtype=backend.xp.int32, device=backend.device)
+        self._walk(write_leaves, X, out, n_trees)
+        return out
+
+    def _walk(self, walk: Kernel, X: Array, *arguments: object) -> None:
+        dtype = self._gpu.layout(X).dtype
+        if dtype not in self._forests:
+            self._forests[dtype] = self._lay_out(dtype)
+        forest = self._forests[dtype]
+        Launch(
+            self._gpu,
+            walk,
+            -(-X.shape[0] // THREADS),
+            *(forest, matrix_of(self._gpu, X), *arguments),
+            shared_bytes=forest.n_staged * THREADS * dtype.itemsize,
+        )()
+
+    def _lay_out(self, dtype: np.dtype) -> Forest:
+        nodes, upload = self._nodes, self._gpu.upload
+        inner = nodes.feature != LEAF
+        column = nodes.feature.astype(np.int64)
+        used = np.flatnonzero(np.bincount(column[inner]))
+        # Two blocks should fit on a processor, with some cache left for the nodes.
+        fits = len(used) * THREADS * dtype.itemsize <= self._gpu.capacity.shared_bytes // 2
+        if fits:
+            column[inner] = np.searchsorted(used, column[inner])
+        links = (column << COLUMN_SHIFT) + (nodes.left.astype(np.int64) << 1) + nodes.missing_left
+        return Forest(
+            start=upload(nodes.start),
+            output=upload(nodes.output),
+            value=upload(nodes.value),
+            links=upload(links),
+            thresholds=upload(round_down(nodes.threshold, dtype)),
+            staged=upload(used) if fits else None,
+            n_staged=len(used) if fits else 0,
+        )
+
+
+def take_row(forest: Forest, X: Matrix, row: int) -> Matrix:
+    """A matrix whose first row has the values that the links refer to."""
+    if forest.staged is None:
+        return Matrix(X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step)
+    # Each thread has a bank to itself, whichever columns the lanes of its warp ask for.
+    own = dynamic_shared(X.origin) + thread_index()
+    for position in range(forest.n_staged):
+        own[position * THREADS] = cell(X, row, forest.staged[position])
+    return Matrix(own, 1, forest.n_staged, 0, THREADS)
+
+
+def find_leaf(forest: Forest, root: int, values: Matrix) -> int:
+    """The leaf that a row reaches, counted from the root."""
+    links = forest.links + root
+    thresholds = forest.thresholds + root
+    node = 0
+    link = links[0]
+    while link >= 0:
+        value = cell(values, 0, link >> COLUMN_SHIFT)
+        is_left = value_goes_left(value, thresholds[node], link & 1 != 0)
+        node = ((link >> 1) & LEFT_MASK) + (not is_left)
+        link = links[node]
+    return node
+
+
+@kernel(threads=THREADS)
+def add_leaf_values(forest: Forest, X: Matrix, raw: Pointer, first: int, stop: int) -> None:
+    row = grid_index()
+    if row >= X.n_rows:
+        return
+    values = take_row(forest, X, row)
+    # The score stays in a register for as long as the trees are of one output.
+    output = forest.output[first]
+    score = raw[output * X.n_rows + row]
+    for tree in range(first, stop):
+        if forest.output[tree] != output:
+            raw[output * X.n_rows + row] = score
+            output = forest.output[tree]
+            score = raw[output * X.n_rows + row]
+        root = forest.start[tree]
+        score += forest.value[root + find_leaf(forest, root, values)]
+    raw[output * X.n_rows + row] = score
+
+
+@kernel(threads=THREADS)
+def write_leaves(forest: Forest, X: Matrix, out: Pointer, n_trees: int) -> None:
+    row = grid_index()
+    if row >= X.n_rows:
+        return
+    values = take_row(forest, X, row)
+    for tree in range(n_trees):
+        out[row * n_trees + tree] = find_leaf(forest, forest.start[tree], values)

@@ -1,0 +1,65 @@
+"""The `Backend` protocol on one CUDA device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.cuda import cuts, encode, pointwise
+from gpuensemble.backends.cuda.boosting import CudaBoosting
+from gpuensemble.backends.cuda.jit.launch import launch_over
+from gpuensemble.backends.cuda.predict import CudaPredictor
+from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.xp = gpu.xp
+        self.device = gpu.device
+        self.name = f"cuda:{gpu.index}"
+
+    def active(self) -> AbstractContextManager[Any]:
+        return self.gpu.active()
+
+    def from_host(self, x: np.ndarray) -> Array:
+        return self.gpu.upload(x)
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return self.gpu.download(x)
+
+    def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
+        values = self.gpu.contiguous(x)
+        out = self.xp.empty_like(values)
+        launch_over(self.gpu, pointwise.apply_rule, x.size, rule, values, out, x.size)()
+        return out
+
+    def softmax(self, raw: Array) -> Array:
+        n_outputs, n_rows = raw.shape
+        scores = pointwise.Scores(raw, n_outputs, n_rows)
+        normalisers = self.xp.empty((2, n_rows), dtype=raw.dtype, device=self.device)
+        out = self.xp.empty_like(raw)
+        launch_over(self.gpu, pointwise.find_normalisers, n_rows, scores, normalisers)()
+        launch_over(self.gpu, pointwise.write_probabilities, n_rows, scores, normalisers, out)()
+        return out
+
+    def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+        return cuts.find_cuts(self.gpu, X, weights, n_bins)
+
+    def encode(self, X: Array, edges: np.ndarray) -> Codes:
+        return encode.encode(self.gpu, X, edges)
+
+    def boosting_workspace(
+        self,
+        codes: Codes,
+        raw: Array,
+        objective: Objective,
+        limits: Limits,
+        validation: tuple[Codes, Array] | None,
+    ) -> CudaBoosting:
+        return CudaBoosting(self.gpu, codes, raw, objective, limits, validation)
+
+    def predictor(self, nodes: Nodes) -> CudaPredictor:
+        return CudaPredictor(self.gpu, nodes)

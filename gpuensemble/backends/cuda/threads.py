@@ -1,0 +1,96 @@
+"""Device functions that several kernels use: a thread's place, searches, sums over threads."""
+
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.jit.language import (
+    WARP,
+    Pointer,
+    atomic_add,
+    ballot,
+    block_count,
+    block_index,
+    block_size,
+    count_bits,
+    shuffle,
+    shuffle_up,
+    sync_block,
+    thread_index,
+    unrolled,
+)
+
+WARP_BITS = 5
+# A warp takes rows in chunks, of which each lane holds every 32nd.
+ROWS_PER_LANE = 16
+CHUNK_ROWS = WARP * ROWS_PER_LANE
+
+
+class Prefix(NamedTuple):
+    before: int  # the sum over the threads of lower index
+    total: int
+
+
+def lane_index() -> int:
+    return thread_index() & (WARP - 1)
+
+
+def grid_index() -> int:
+    return block_index() * block_size() + thread_index()
+
+
+def grid_size() -> int:
+    return block_count() * block_size()
+
+
+def first_above(keys: Pointer, low: int, high: int, key: int) -> int:
+    """The first position from `low` whose key is greater, or `high` if none before it is."""
+    while low < high:
+        middle = (low + high) >> 1
+        if keys[middle] > key:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+def warp_prefix(value: int) -> Prefix:
+    """Sum a value over the lanes of a warp."""
+    running = value
+    for step in unrolled(WARP_BITS):
+        lower = shuffle_up(running, 1 << step)
+        if lane_index() >= 1 << step:
+            running += lower
+    return Prefix(running - value, shuffle(running, WARP - 1))
+
+
+def block_prefix(value: int, scratch: Pointer) -> Prefix:
+    """Sum a value over the threads of a block. `scratch` is WARP shared int64, free on return."""
+    warp = thread_index() >> WARP_BITS
+    in_warp = warp_prefix(value)
+    if lane_index() == 0:
+        scratch[warp] = in_warp.total
+    sync_block()
+    warp_total = 0
+    if lane_index() < block_size() >> WARP_BITS:
+        warp_total = scratch[lane_index()]
+    sync_block()
+    of_warps = warp_prefix(warp_total)
+    return Prefix(shuffle(of_warps.before, warp) + in_warp.before, of_warps.total)
+
+
+def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direction: int) -> None:
+    """Write some of a warp's chunk of rows to `out`, at a cursor that moves up (1) or down (-1).
+
+    Each lane passes its ROWS_PER_LANE rows, and a bit for each that says whether to write it.
+    """
+    count = warp_prefix(count_bits(chosen)).total
+    place = 0
+    if lane_index() == 0 and count > 0:
+        place = atomic_add(cursor, 0, direction * count)
+    place = shuffle(place, 0) + min(direction * count, 0)
+    lower_lanes = (1 << lane_index()) - 1
+    for k in unrolled(ROWS_PER_LANE):
+        is_chosen = (chosen >> k) & 1 != 0
+        lanes = ballot(is_chosen)
+        if is_chosen:
+            out[place + count_bits(lanes & lower_lanes)] = rows[k]
+        place += count_bits(lanes)
