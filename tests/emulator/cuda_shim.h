@@ -39,6 +39,8 @@ static inline unsigned vote(bool test, int line) {
 #define LANE (threadIdx.x & 31)
 #define __longlong_as_double(word) bits_as<double, long long>(word)
 #define __double_as_longlong(real) bits_as<long long, double>(real)
+#define __funnelshift_r(low, high, by) \
+  (unsigned)(((unsigned long long)(high) << 32 | (unsigned)(low)) >> (by))
 #define __popc __builtin_popcount
 #define __byte_perm(word, zero, selector) (((unsigned)(word) >> 8 * ((selector) & 3)) & 255)
 #define __syncthreads() wait_for_block()

@@ -45,13 +45,13 @@ def backend_of(x: Array) -> Backend:
 def _open(index: int | None) -> runtime.Gpu:
     try:
         count = runtime.driver.count()
+        if index is None:
+            index = runtime.driver.current()
+        if not 0 <= index < count:
+            raise ValueError(f"device 'cuda:{index}' does not exist: {count} GPU(s) found.")
+        gpu = runtime.driver.open(index)
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"The CUDA backend cannot start ({error}). {_ADVICE}") from error
-    if index is None:
-        index = runtime.driver.current()
-    if not 0 <= index < count:
-        raise ValueError(f"device 'cuda:{index}' does not exist: the last is 'cuda:{count - 1}'.")
-    gpu = runtime.driver.open(index)
     if gpu.capacity.shared_bytes < MIN_SHARED_BYTES:
         raise RuntimeError(f"GPU {index} is too old for the CUDA backend. {_ADVICE}")
     return gpu

@@ -10,9 +10,6 @@ from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import CHUNK_ROWS
 from gpuensemble.backends.protocol import Array, GrownTree, Limits, Objective, Sample
 
-# Row numbers are int32, and a tree has fewer than two nodes a row.
-MAX_ROWS = finish.MAX_NODES // 2
-
 
 class CudaBoosting(Levels):
     def __init__(
@@ -25,10 +22,10 @@ class CudaBoosting(Levels):
         validation: tuple[ColumnCodes, Array] | None,
     ) -> None:
         n_rows = codes.n_rows
-        if n_rows > MAX_ROWS or codes.n_features > finish.MAX_FEATURES:
+        if codes.n_features > finish.MAX_FEATURES:
             raise ValueError(
-                f"A fit on CUDA takes at most {MAX_ROWS} rows and {finish.MAX_FEATURES} features; "
-                f"X has shape ({n_rows}, {codes.n_features})."
+                f"X has {codes.n_features:,} features; "
+                f"a fit on CUDA takes at most {finish.MAX_FEATURES:,}."
             )
         super().__init__(gpu, codes, limits)
         self._scored = [(codes, raw)] if validation is None else [(codes, raw), validation]

@@ -24,7 +24,7 @@ LOG_WORDS = 1 << 21
 HIGH_SHIFT = 1
 LEFT_SHIFT = 9
 FEATURE_SHIFT = 40
-MAX_NODES = 1 << (FEATURE_SHIFT - LEFT_SHIFT)
+LEFT_MASK = (1 << (FEATURE_SHIFT - LEFT_SHIFT)) - 1
 MAX_FEATURES = 1 << (63 - FEATURE_SHIFT)
 
 
@@ -36,7 +36,7 @@ class PackedTree(NamedTuple):
 
 
 class TreeLog:
-    """Trees wait on the device, and are fetched together when they are wanted or the log is full."""
+    """Trees wait on the device until they are wanted, or the log is full."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -91,13 +91,13 @@ def store_tree(tree: Tree, packed: PackedTree, log: Pointer, entry: int) -> None
 
 @kernel(threads=256)
 def add_tree(packed: PackedTree, codes: ColumnCodes, raw: Pointer, output: int) -> None:
-    """Walk every row down from the root: unlike the rows of a leaf, neighbours share their loads."""
+    """Walk every row from the root: neighbouring rows share their loads, a leaf's do not."""
     for row in range(grid_index(), codes.n_rows, grid_size()):
         node = 0
         test = packed.tests[0]
         while test >= 0:
             code = codes.bins[(test >> FEATURE_SHIFT) * codes.n_rows + row]
             is_left = splits.goes_left(code, test & 1, (test >> HIGH_SHIFT) & LAST_BIN)
-            node = ((test >> LEFT_SHIFT) & (MAX_NODES - 1)) + (not is_left)
+            node = ((test >> LEFT_SHIFT) & LEFT_MASK) + (not is_left)
             test = packed.tests[node]
         raw[output * codes.n_rows + row] += packed.values[node]

@@ -135,7 +135,9 @@ def pair_of(gradient: int, hessian: int) -> int:
 
 
 def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: int) -> None:
-    for digit in range(n_digits - 1):
+    for digit in unrolled(MAX_DIGITS - 1):
+        if digit == n_digits - 1:
+            break
         gradient_digit = lowest_digit(gradient)
         hessian_digit = lowest_digit(hessian)
         rows.digits[digit * rows.n_rows + row] = pair_of(gradient_digit, hessian_digit)
@@ -144,7 +146,7 @@ def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: in
     rows.digits[(n_digits - 1) * rows.n_rows + row] = pair_of(gradient, hessian)
 
 
-@kernel(threads=256)
+@kernel(threads=256, registers=128)
 def round_statistics(
     tree: Tree,
     rows: Rows,

@@ -5,6 +5,8 @@ A cell that wraps around carries to the int64 histogram at once, so the sums are
 number of rows.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpuensemble.backends.cuda.encode import TILE_COLUMNS, TILE_WORDS, WORD_COLUMNS, Tiles
@@ -22,16 +24,17 @@ from gpuensemble.backends.cuda.frontier import (
     row_order,
 )
 from gpuensemble.backends.cuda.jit.language import (
-    WARP,
     Pointer,
     atomic_add,
     block_count,
     block_index,
     byte_of,
+    computed,
     dynamic_shared,
     int32,
     kernel,
     register_array,
+    rotate_bytes,
     sync_block,
     thread_index,
     unrolled,
@@ -47,61 +50,84 @@ MAX_BATCH_SIZE = THREADS
 # A row's words go to neighbouring lanes, so a block takes this many rows side by side.
 ROWS_ABREAST = THREADS // TILE_WORDS
 # Each thread fetches this many rows before it adds any, to hide the time that the gathers take.
-ROWS_IN_FLIGHT = 8
+ROWS_IN_FLIGHT = 6
 # Emptying the shared histogram is estimated to cost as much as adding this many rows.
 FLUSH_ROWS = 2048
 
 
-def wrapped(before: int, term: int) -> int:
+class Pass(NamedTuple):
+    """One digit of some rows, to be added to one tile's histogram."""
+
+    order: Pointer
+    n_rows: int
+    words: Pointer
+    digits: Pointer
+    histogram: Pointer
+    shift: int  # the digit's place, in bits
+
+
+def overflow(before: int, term: int) -> int:
     """Negative if the sum of two int32 overflows."""
     after = wrapping_add(before, term)
     return (before ^ after) & (term ^ after)
 
 
-def add_word(word: int, digits: int, cells: Pointer, histogram: Pointer, scale: int) -> None:
-    """Add a row's digits to the bins of the four columns in one of its words."""
+def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
+    """Add a row's digits to the bins in the bytes of `word`, which belong to these columns."""
+    cells = dynamic_shared(job.words)
     places = register_array(np.int32, WORD_COLUMNS)
-    before = register_array(np.int32, 2 * WORD_COLUMNS)
+    overflows = register_array(np.int32, 2 * WORD_COLUMNS)
     terms = register_array(np.int32, 2)
     terms[0] = digits
     terms[1] = digits >> 32
-    first_column = (thread_index() % TILE_WORDS) * WORD_COLUMNS
-    any_wrapped = int32(0)
-    for step in unrolled(WORD_COLUMNS):
-        # A warp holds four rows, and each starts at another byte. Its lanes are then on 32
-        # different columns, hence on different banks, however skewed the bins are.
-        byte = (step + thread_index() // TILE_WORDS) % WORD_COLUMNS
-        places[step] = byte_of(int32(word), byte) * BIN_CELLS + first_column + byte
+    any_overflow = int32(0)
+    for byte in unrolled(WORD_COLUMNS):
+        places[byte] = byte_of(word, byte) * BIN_CELLS + columns[byte]
         for k in unrolled(2):
-            before[2 * step + k] = atomic_add(cells + k * TILE_COLUMNS, places[step], terms[k])
-            any_wrapped |= wrapped(int32(before[2 * step + k]), int32(terms[k]))
-    if any_wrapped < 0:
-        for step in unrolled(WORD_COLUMNS):
+            before = atomic_add(cells + k * TILE_COLUMNS, places[byte], terms[k])
+            overflows[2 * byte + k] = overflow(before, int32(terms[k]))
+            any_overflow |= overflows[2 * byte + k]
+    if any_overflow < 0:
+        for byte in unrolled(WORD_COLUMNS):
             for k in unrolled(2):
-                if wrapped(int32(before[2 * step + k]), int32(terms[k])) < 0:
+                if overflows[2 * byte + k] < 0:
                     carry = 1 << 32 if terms[k] > 0 else -(1 << 32)
-                    atomic_add(histogram + k * TILE_COLUMNS, places[step], carry * scale)
+                    atomic_add(
+                        job.histogram + k * TILE_COLUMNS, places[byte], carry * (1 << job.shift)
+                    )
 
 
-def add_rows(
-    order: Pointer, n_rows: int, words: Pointer, digits: Pointer, histogram: Pointer, scale: int
-) -> None:
-    """Add one digit of some rows to one tile's histogram. Shared memory is zero before and after."""
-    cells = dynamic_shared(words)
-    row_words = register_array(np.int32, ROWS_IN_FLIGHT)
-    row_digits = register_array(np.int64, ROWS_IN_FLIGHT)
-    for first in range(thread_index() // TILE_WORDS, n_rows, ROWS_IN_FLIGHT * ROWS_ABREAST):
+def add_rows(job: Pass) -> None:
+    """Do a pass. Shared memory is zero before and after."""
+    # A warp holds four rows, and each turns its words by another number of bytes. The lanes are
+    # then always on 32 different columns, hence on different banks, however skewed the bins are.
+    word = thread_index() % TILE_WORDS
+    turn = int32(thread_index() // TILE_WORDS % WORD_COLUMNS)
+    columns = register_array(np.int32, WORD_COLUMNS)
+    for byte in unrolled(WORD_COLUMNS):
+        columns[byte] = word * WORD_COLUMNS + (byte + turn) % WORD_COLUMNS
+    own_words = computed(job.words + word)
+    all_digits = computed(job.digits)
+    order = computed(job.order)
+    words = register_array(np.int32, ROWS_IN_FLIGHT)
+    digits = register_array(np.int64, ROWS_IN_FLIGHT)
+    last = int32(job.n_rows - 1)
+    first = int32(thread_index() // TILE_WORDS)
+    while first <= last:
         for k in unrolled(ROWS_IN_FLIGHT):
-            row = order[min(first + k * ROWS_ABREAST, n_rows - 1)]
-            row_words[k] = words[row * TILE_WORDS + thread_index() % TILE_WORDS]
-            row_digits[k] = digits[row]
+            row = order[min(int32(first + k * ROWS_ABREAST), last)]
+            words[k] = own_words[row * TILE_WORDS]
+            digits[k] = all_digits[row]
         for k in unrolled(ROWS_IN_FLIGHT):
-            if first + k * ROWS_ABREAST < n_rows:
-                add_word(row_words[k], row_digits[k], cells, histogram, scale)
+            # Adding zeros past the end is cheaper than a branch for every row.
+            present = int32(first + k * ROWS_ABREAST) <= last
+            add_word(rotate_bytes(words[k], turn), digits[k] if present else 0, columns, job)
+        first += ROWS_IN_FLIGHT * ROWS_ABREAST
+    cells = dynamic_shared(job.words)
     sync_block()
     for place in range(thread_index(), TILE_CELLS, THREADS):
         if cells[place] != 0:
-            atomic_add(histogram, place, cells[place] * scale)
+            atomic_add(job.histogram, place, cells[place] * (1 << job.shift))
             cells[place] = 0
     sync_block()
 
@@ -121,21 +147,25 @@ def sum_histograms(
     length = 0
     if thread_index() < n_builds:
         node = built_node(tree, first_build + thread_index())
-        length = n_passes * (FLUSH_ROWS + count_rows(tree, node))
+        length = FLUSH_ROWS + count_rows(tree, node)
     # The plan borrows the histogram's shared memory: some GPUs have none to spare.
     scratch = dynamic_shared(pool.built)
-    line = block_prefix(length, scratch)
+    line = block_prefix(n_passes * length, scratch)
     share = max(line.total // block_count() + 1, FLUSH_ROWS)
     start = share * block_index()
     remaining = min(share, line.total - start)
     if remaining <= 0:
         return
-    if line.before <= start and start < line.before + length:
-        scratch[WARP] = thread_index()
-        scratch[WARP + 1] = start - line.before
+    if line.before <= start and start < line.before + n_passes * length:
+        scratch[0] = thread_index()
+        scratch[1] = (start - line.before) // length
+        scratch[2] = (start - line.before) % length
     sync_block()
-    slot = scratch[WARP]
-    position = scratch[WARP + 1]
+    # Narrow where they can be: with 1024 threads, each has only 64 registers.
+    slot = int32(scratch[0])
+    tile = int32(scratch[1] // tree.state[N_DIGITS])
+    digit = int32(scratch[1] % tree.state[N_DIGITS])
+    done = scratch[2]
     sync_block()
     for place in range(thread_index(), TILE_CELLS // 2, THREADS):
         scratch[place] = 0
@@ -144,24 +174,24 @@ def sum_histograms(
     while remaining > 0:
         node = built_node(tree, first_build + slot)
         length = FLUSH_ROWS + count_rows(tree, node)
-        current = position // length
-        done = position - current * length
         taken = min(length - done, remaining)
         skipped = max(done - FLUSH_ROWS, 0)
-        n_rows = done + taken - FLUSH_ROWS - skipped
-        if n_rows > 0:
-            digit = current // tiles.n_tiles
-            tile = current - digit * tiles.n_tiles
-            add_rows(
-                row_order(rows, level) + tree.begin[node] + skipped,
-                n_rows,
-                tiles.words + tile * rows.n_rows * TILE_WORDS,
-                rows.digits + digit * rows.n_rows,
-                pool.built + (slot * tiles.n_tiles + tile) * TILE_CELLS,
-                1 << (digit * DIGIT_BITS),
-            )
+        job = Pass(
+            row_order(rows, level) + tree.begin[node] + skipped,
+            done + taken - FLUSH_ROWS - skipped,
+            tiles.words + tile * rows.n_rows * TILE_WORDS,
+            rows.digits + digit * rows.n_rows,
+            pool.built + (slot * tiles.n_tiles + tile) * TILE_CELLS,
+            int32(digit * DIGIT_BITS),
+        )
         remaining -= taken
-        position += taken
-        if position == n_passes * length:
+        done = 0
+        digit += 1
+        if digit == tree.state[N_DIGITS]:
+            digit = 0
+            tile += 1
+        if tile == tiles.n_tiles:
+            tile = 0
             slot += 1
-            position = 0
+        if job.n_rows > 0:
+            add_rows(job)

@@ -96,7 +96,7 @@ class Levels:
     def _make_pool(self) -> Pool:
         size = self.tiles.n_tiles * TILE_CELLS
         affordable = int(self.gpu.capacity.memory_bytes * POOL_SHARE) // (8 * size)
-        # The last level with histograms keeps none, and has as many pairs as the one above has nodes.
+        # The last level to be searched keeps no histograms, and builds one for each parent.
         most_parents = (1 << min(self.limits.max_depth, 32)) // 4
         n_kept = min(most_parents, self.codes.n_rows, affordable // 3, histogram.MAX_BATCH_SIZE)
         batch_size = max(n_kept, 1)

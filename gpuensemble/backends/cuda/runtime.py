@@ -46,6 +46,9 @@ class Gpu:
         self.index = index
         self.xp: Any = array_api_compat.cupy
         self.device: Any = cupy.cuda.Device(index)
+        self._architecture = int(self.device.compute_capability)
+        if self._architecture not in cupy.cuda.nvrtc.getSupportedArchs():
+            raise RuntimeError(f"the installed NVRTC does not know sm_{self._architecture}")
         attributes = self.device.attributes
         self.capacity = Capacity(
             processors=attributes["MultiProcessorCount"],
@@ -57,7 +60,6 @@ class Gpu:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make this the thread's current device, and leave with the queued work done."""
-        # Not `self.device`: it would hold the device to go back to for all threads at once.
         with self._cupy.cuda.Device(self.index):
             yield
             self._cupy.cuda.get_current_stream().synchronize()
@@ -93,7 +95,7 @@ class Gpu:
         """Compile a kernel for this device, which must be the current one."""
         from gpuensemble.backends.cuda.jit.compiler import cubin_path
 
-        path = cubin_path(source, int(self.device.compute_capability))
+        path = cubin_path(source, self._architecture)
         kernel = self._cupy.RawModule(path=str(path)).get_function(name)
         kernel.max_dynamic_shared_size_bytes = self.capacity.shared_bytes - kernel.shared_size_bytes
 
@@ -111,10 +113,9 @@ class Driver:
         return x.device.id if is_cupy_array(x) else None
 
     def count(self) -> int:
-        """The number of devices. A missing CuPy, driver or compiler raises its own error."""
+        """The number of devices. A missing CuPy or driver raises its own error."""
         import cupy
 
-        cupy.cuda.nvrtc.getVersion()
         return cupy.cuda.runtime.getDeviceCount()
 
     def current(self) -> int:

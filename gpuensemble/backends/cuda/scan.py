@@ -25,6 +25,7 @@ from gpuensemble.backends.cuda.jit.language import (
     Pointer,
     block_count,
     block_index,
+    int32,
     kernel,
     register_array,
     shared_array,
@@ -57,6 +58,7 @@ LEFT_GRADIENT = 1
 LEFT_HESSIAN = 2
 MISSING_HESSIAN = 3
 DETAIL_FIELDS = 4
+COLUMN_RANKS = 2 * N_BINS
 
 
 class Candidates(NamedTuple):
@@ -85,7 +87,7 @@ class Segment(NamedTuple):
 
 class Choice(NamedTuple):
     score: float
-    rank: int
+    rank: int  # int32: as RANK, but counted within the group
 
 
 @kernel(threads=256)
@@ -186,7 +188,7 @@ def better(a: Choice, b: Choice) -> Choice:
 
 def best_in_block(choice: Choice) -> Choice:
     scores = shared_array(np.float64, N_WARPS)
-    ranks = shared_array(np.int64, N_WARPS)
+    ranks = shared_array(np.int32, N_WARPS)
     for step in unrolled(WARP_BITS):
         score = shuffle_xor(choice.score, 1 << step)
         choice = better(choice, Choice(score, shuffle_xor(choice.rank, 1 << step)))
@@ -195,9 +197,21 @@ def best_in_block(choice: Choice) -> Choice:
         ranks[thread_index() >> WARP_BITS] = choice.rank
     sync_block()
     for warp in unrolled(N_WARPS):
-        choice = better(choice, Choice(scores[warp], ranks[warp]))
+        choice = better(choice, Choice(scores[warp], int32(ranks[warp])))
     sync_block()
     return choice
+
+
+def left_of(segment: Segment, rank: int) -> Sums:
+    """The sums that go left under one of a segment's candidates, ranked from its first."""
+    left = Sums(0, 0)
+    # Registers cannot be indexed at run time. With `==` the compiler would try, and spill them.
+    for k in unrolled(SEGMENT_BINS):
+        if k <= rank % N_BINS:
+            left = Sums(segment.gradients[k], segment.hessians[k])
+    if rank >= N_BINS:
+        return minus(left, segment.missing)
+    return left
 
 
 def propose(
@@ -212,9 +226,8 @@ def propose(
         key = tree.nodes[(tree.state[START] + index) * NODE_FIELDS + KEY]
         if draw(key, tiles.columns[position]) > candidates.last_draws[index]:
             n_lows = 0
-    first_rank = position * 2 * N_BINS + first_bin()
+    first_rank = int32(thread_index() % GROUP_COLUMNS * COLUMN_RANKS + first_bin())
     own = Choice(NO_SPLIT, first_rank)
-    own_left = Sums(0, 0)
     left_out = Sums(0, 0)
     for low in range(n_lows):
         for k in unrolled(SEGMENT_BINS):
@@ -229,20 +242,21 @@ def propose(
                 tree.terms[splits.MIN_HESSIAN],
             )
             if score > own.score:
-                own = Choice(score, first_rank + low * N_BINS + k)
-                own_left = left
+                own = Choice(score, int32(first_rank + low * N_BINS + k))
         left_out = segment.missing
     if best_in_block(own).rank == own.rank:
-        at = position // GROUP_COLUMNS * candidates.width + index
+        group = position // GROUP_COLUMNS
+        at = group * candidates.width + index
         candidates.scores[at] = own.score
         details = candidates.details + at * DETAIL_FIELDS
-        details[RANK] = own.rank
-        details[LEFT_GRADIENT] = own_left.gradient
-        details[LEFT_HESSIAN] = own_left.hessian
+        details[RANK] = group * GROUP_COLUMNS * COLUMN_RANKS + own.rank
+        left = left_of(segment, own.rank - first_rank)
+        details[LEFT_GRADIENT] = left.gradient
+        details[LEFT_HESSIAN] = left.hessian
         details[MISSING_HESSIAN] = segment.missing.hessian
 
 
-@kernel(threads=THREADS)
+@kernel(threads=THREADS, registers=128)
 def scan_histograms(
     tree: Tree,
     tiles: Tiles,
@@ -259,10 +273,10 @@ def scan_histograms(
     for item in range(block_index(), n_items, block_count()):
         slot = item // candidates.n_groups
         group = item - slot * candidates.n_groups
-        position = group * GROUP_COLUMNS + thread_index() % GROUP_COLUMNS
+        position = int32(group * GROUP_COLUMNS + thread_index() % GROUP_COLUMNS)
         column = position // TILE_COLUMNS * TILE_CELLS + position % TILE_COLUMNS
         build = first_build + slot
-        index = built_node(tree, build) - tree.state[START]
+        index = int32(built_node(tree, build) - tree.state[START])
         segment = take_built(pool.built + slot * size + column, gradients, hessians)
         if level == 0 and item == 0 and thread_index() == 0:
             tree.nodes[splits.GRADIENT] = segment.total.gradient

@@ -17,6 +17,8 @@ from gpuensemble.backends.cuda.frontier import (
 )
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
+    computed,
+    int32,
     kernel,
     register_array,
     shared_array,
@@ -81,7 +83,7 @@ def split_nodes(tree: Tree, tiles: Tiles, candidates: scan.Candidates, n_kept: i
                 tree.nodes,
                 node,
                 left,
-                tiles.columns[rank // (2 * N_BINS)],
+                tiles.columns[rank // scan.COLUMN_RANKS],
                 rank // N_BINS % 2,
                 rank % N_BINS,
                 details[scan.LEFT_GRADIENT],
@@ -107,26 +109,27 @@ def split_nodes(tree: Tree, tiles: Tiles, candidates: scan.Candidates, n_kept: i
         tree.state[N_CHUNKS] = n_chunks
 
 
-@kernel(threads=THREADS)
+@kernel(threads=THREADS, registers=128)
 def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, level: int) -> None:
     """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
     own_rows = register_array(np.int32, ROWS_PER_LANE)
-    source = row_order(rows, level - 1)
-    target = row_order(rows, level)
+    source = computed(row_order(rows, level - 1))
+    target = computed(row_order(rows, level))
     n_pairs = (tree.state[STOP] - tree.state[START]) >> 1
     for chunk in range(grid_index() >> WARP_BITS, tree.state[N_CHUNKS], grid_size() >> WARP_BITS):
         pair = first_above(tree.first_chunk, 0, n_pairs, chunk) - 1
         node = tree.parents[pair]
         record = tree.nodes + node * NODE_FIELDS
-        column = codes.bins + record[splits.FEATURE] * codes.n_rows
+        column = computed(codes.bins + record[splits.FEATURE] * codes.n_rows)
         first = tree.begin[node] + (chunk - tree.first_chunk[pair]) * CHUNK_ROWS + lane_index()
-        end = tree.end[node]
+        last = int32(tree.end[node] - 1)
         present = 0
         going_left = 0
         for k in unrolled(ROWS_PER_LANE):
             # Lanes past the end read the last row again: with no branch, all the loads overlap.
-            own_rows[k] = source[min(first + k * WARP, end - 1)]
-            present |= (first + k * WARP < end) << k
+            place = int32(first + k * WARP)
+            own_rows[k] = source[min(place, last)]
+            present |= (place <= last) << k
             code = column[own_rows[k]]
             going_left |= splits.goes_left(code, record[splits.LOW], record[splits.HIGH]) << k
         left = record[splits.LEFT]

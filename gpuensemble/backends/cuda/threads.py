@@ -11,6 +11,7 @@ from gpuensemble.backends.cuda.jit.language import (
     block_index,
     block_size,
     count_bits,
+    int32,
     shuffle,
     shuffle_up,
     sync_block,
@@ -82,8 +83,8 @@ def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direc
 
     Each lane passes its ROWS_PER_LANE rows, and a bit for each that says whether to write it.
     """
-    count = warp_prefix(count_bits(chosen)).total
-    place = 0
+    count = warp_prefix(int32(count_bits(chosen))).total
+    place = int32(0)
     if lane_index() == 0 and count > 0:
         place = atomic_add(cursor, 0, direction * count)
     place = shuffle(place, 0) + min(direction * count, 0)

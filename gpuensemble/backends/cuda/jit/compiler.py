@@ -19,7 +19,7 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*OPTIONS, f"-arch=sm_{architecture}", *options))
-        # CuPy takes the last byte for a string's terminator and drops it, but the ELF file needs it.
+        # CuPy takes the last byte for a string's terminator and drops it, but a file needs it.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)

@@ -25,15 +25,16 @@ WARP = 32
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A kernel's body and its block size."""
+    """A kernel's body, its block size, and the most registers that a thread may take."""
 
     body: Callable[..., None]
     threads: int
+    registers: int
 
 
-def kernel(*, threads: int) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(*, threads: int, registers: int = 64) -> Callable[[Callable[..., None]], Kernel]:
     """Mark a function as a kernel that runs in blocks of `threads`, a multiple of WARP."""
-    return lambda body: Kernel(body, threads)
+    return lambda body: Kernel(body, threads, registers)
 
 
 def unrolled(count: int) -> range:
@@ -72,6 +73,10 @@ shared_array = Declaration("static __shared__")
 # The shared memory that the launch asked for, as elements of the same type as the given array's.
 dynamic_shared = Intrinsic("_shared_like({0})", 0, points=True)
 
+# The same pointer to global memory, which the compiler must keep instead of working it out anew
+# for every access.
+computed = Intrinsic("_computed({0})", 0, points=True)
+
 thread_index = Intrinsic("((long long)threadIdx.x)", np.int64)
 block_index = Intrinsic("((long long)blockIdx.x)", np.int64)
 block_size = Intrinsic("((long long)blockDim.x)", np.int64)
@@ -92,6 +97,7 @@ int32 = Intrinsic("((int)({0}))", np.int32)
 uint8 = Intrinsic("((unsigned char)({0}))", np.uint8)
 wrapping_add = Intrinsic("((int)((unsigned)({0}) + (unsigned)({1})))", np.int32)
 count_bits = Intrinsic("((long long)__popc((unsigned)({0})))", np.int64)
+rotate_bytes = Intrinsic("((int)__funnelshift_r({0}, {0}, 8 * (int)({1})))", np.int32)
 byte_of = Intrinsic("((int)__byte_perm({0}, 0, 0x4440 | (unsigned)({1})))", np.int32)
 bits_of_float = Intrinsic("__double_as_longlong({0})", np.int64)
 float_of_bits = Intrinsic("__longlong_as_double({0})", np.float64)

@@ -24,10 +24,19 @@ from gpuensemble.backends.cuda.jit.language import Declaration, Intrinsic, Kerne
 from gpuensemble.backends.cuda.jit.signature import Address, Fixed, Kind, Record, Scalar
 from gpuensemble.backends.rules import ops
 
+REGISTERS_PER_PROCESSOR = 1 << 16
+
 _PRELUDE = """\
 #define INLINE __device__ __forceinline__
 extern __shared__ __align__(16) int _dynamic_shared[];
 template <class T> INLINE T* _shared_like(T*) { return (T*)_dynamic_shared; }
+template <class T> INLINE T* _computed(T* p) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(p));
+  __builtin_assume(__isGlobal(p));
+#endif
+  return p;
+}
 INLINE long long _floor_divide(long long a, long long b) {
   long long q = a / b;
   return q - ((a < 0) != (b < 0) && q * b != a);
@@ -75,8 +84,9 @@ def translate(kernel: Kernel, kinds: tuple[Kind, ...]) -> str:
     record = unit.type_of(Record("Arguments", tuple(zip(names, kinds, strict=True))))
     arguments = Data("arguments", record)
     call = unit.call(kernel.body, [record.member(name, arguments) for name in names])
+    blocks = REGISTERS_PER_PROCESSOR // (kernel.registers * kernel.threads)
     entry = (
-        f'extern "C" __global__ void __launch_bounds__({kernel.threads}) '
+        f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {blocks}) '
         f"{kernel.body.__name__}(const {record} arguments) {{ {call.code}; }}\n"
     )
     return "\n".join([_PRELUDE, *unit.codes, entry])

@@ -1,0 +1,121 @@
+"""Every specialisation of every kernel compiles for real GPUs. No GPU is needed."""
+
+import importlib
+import itertools
+import pkgutil
+import re
+import struct
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
+from gpuensemble.backends import cuda
+from gpuensemble.backends.cuda.jit.language import Kernel
+from gpuensemble.backends.rules import elementary
+from tests.emulator import EmulatedGpu, emulated_cuda
+
+compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
+
+TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
+
+
+def use_every_specialisation(gpu):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 12))
+    problems = [
+        (GradientBoostingRegressor, X[:, 0]),
+        (GradientBoostingClassifier, np.arange(60) % 2),
+        (GradientBoostingClassifier, np.arange(60) % 3),
+    ]
+    weightings = [None, rng.random(60) + 1, rng.integers(1, 4, 60)]
+    for (estimator, y), weights in itertools.product(problems, weightings):
+        estimator(n_estimators=1, max_depth=2).fit(gpu.asarray(X), y, weights)
+    for dtype, max_depth in itertools.product([np.float32, np.float64], [1, 6]):
+        on_device = gpu.asarray(X.astype(dtype))
+        model = GradientBoostingClassifier(
+            n_estimators=1, max_depth=max_depth, colsample_bynode=0.2, min_child_weight=0
+        )
+        model.set_params(random_state=0).fit(on_device, np.arange(60) % 3)
+        # With this little shared memory, the deeper model's features do not fit.
+        with mock.patch.object(gpu, "capacity", gpu.capacity._replace(shared_bytes=12 * 1024)):
+            backend = cuda.primitives.CudaBackend(gpu)
+            with backend.active():
+                model._trees.predictor(backend).leaves(backend, on_device)
+                backend.softmax(model._raw_scores(backend, on_device))
+    with backend.active():
+        for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):
+            backend.map(rule, gpu.asarray(np.ones(1)))
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """Pairs of a kernel's name and its C++."""
+    # A capacity of its own makes a new device, on which no kernel is loaded yet.
+    spy = mock.patch.object(EmulatedGpu, "load", autospec=True, side_effect=EmulatedGpu.load)
+    with emulated_cuda(processors=1) as gpu, spy as load:
+        use_every_specialisation(gpu)
+    return [(call.args[2], call.args[1]) for call in load.call_args_list]
+
+
+def test_the_sources_cover_every_kernel(sources):
+    found = pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
+    members = [x for module in found for x in vars(importlib.import_module(module.name)).values()]
+    names = [name for name, _ in sources]
+    assert set(names) == {x.body.__name__ for x in members if isinstance(x, Kernel)}
+    assert names.count("add_leaf_values") == names.count("write_leaves") == 4
+    assert names.count("take_statistics") == 9
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+def test_kernels_compile_without_spills(sources, architecture):
+    for name, source in sources:
+        _, log = compiler.compile_cubin(source, architecture, "--ptxas-options=-v")
+        local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)
+        assert set(local_bytes) == {"0"}, f"{name}: {log}"
+        if name == "sum_histograms":
+            # Its dynamic shared memory is all that sm_75 has.
+            assert "smem" not in log
+
+
+def test_multiplication_and_addition_are_not_fused():
+    def machine_code(expression):
+        return compiler.compile_cubin(TRIVIAL % expression, 90)[0]
+
+    plain = machine_code("x[1] * x[2] + x[3]")
+    assert plain == machine_code("__dadd_rn(__dmul_rn(x[1], x[2]), x[3])")
+    assert plain != machine_code("fma(x[1], x[2], x[3])")
+
+
+def test_a_compile_error_shows_the_log():
+    with pytest.raises(RuntimeError, match="no_such_name"):
+        compiler.compile_cubin(TRIVIAL % "no_such_name", 90)
+
+
+@pytest.fixture
+def cache_root(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    compiler._cache_folder.cache_clear()
+    yield tmp_path / "cache"
+    compiler._cache_folder.cache_clear()
+
+
+def test_the_cache_holds_whole_files_and_compiles_once(cache_root):
+    path = compiler.cubin_path(TRIVIAL % "1", 90)
+    assert path.is_relative_to(cache_root)
+    elf = path.read_bytes()
+    (table,) = struct.unpack_from("<Q", elf, 32)
+    entry_size, n_entries = struct.unpack_from("<HH", elf, 54)
+    assert len(elf) >= table + entry_size * n_entries
+    with mock.patch.object(compiler, "compile_cubin", side_effect=AssertionError):
+        assert compiler.cubin_path(TRIVIAL % "1", 90) == path
+    assert path not in (
+        compiler.cubin_path(TRIVIAL % "2", 90),
+        compiler.cubin_path(TRIVIAL % "1", 80),
+    )
+
+
+def test_kernels_compile_where_the_cache_cannot_be_written(cache_root):
+    cache_root.write_text("a file, where a folder should be")
+    assert compiler.cubin_path(TRIVIAL % "1", 90).read_bytes().startswith(b"\x7fELF")
