@@ -10,15 +10,29 @@ from gpuensemble.backends.cpu.encoding import BLOCK, Codes
 from gpuensemble.backends.cpu.gradients import Gradients, gradient_job
 from gpuensemble.backends.cpu.histograms import PREFETCH_ROWS, STRIP_WORDS
 from gpuensemble.backends.cpu.jit import Kernel
-from gpuensemble.backends.cpu.partition import PARTITION_ROWS, partition_piece, split_frontier
+from gpuensemble.backends.cpu.partition import (
+    PARTITION_ROWS,
+    ROW_LANES,
+    partition_piece,
+    split_frontier,
+)
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.scoring import add_tree, finish_layout
+from gpuensemble.backends.cpu.scoring import add_tree, pack_test, plan_sweep
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.cpu.tiles import LANES, MAX_STRIPS, Tiler
 from gpuensemble.backends.protocol import GrownTree, Limits, Objective, Sample
 from gpuensemble.backends.rules import splits
 from gpuensemble.backends.rules.ops import minimum
-from gpuensemble.backends.rules.splits import N_BINS, NODE_FIELDS, value_of_node
+from gpuensemble.backends.rules.splits import (
+    FEATURE,
+    HIGH,
+    LEAF,
+    LEFT,
+    LOW,
+    N_BINS,
+    NODE_FIELDS,
+    value_of_node,
+)
 
 # Work per tree, in cells and bins, that keeps one more thread busy.
 CELLS_PER_THREAD = 40_000
@@ -33,31 +47,30 @@ class Scoring(NamedTuple):
     layout: Any
     columns: np.ndarray
     raw: np.ndarray
-    places: np.ndarray
+    scratch: np.ndarray
     rows_per_task: int
 
 
 @Kernel
 def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
-    steps, n_nodes = job.layout.steps, job.state[g.STOP]
+    layout, n_nodes = job.layout, job.state[g.STOP]
+    layout.start[1] = n_nodes
     for node in range(n_nodes):
         record = job.nodes[node * NODE_FIELDS :]
-        steps[node, scoring.COLUMN] = record[splits.FEATURE]
-        steps[node, scoring.LOW] = record[splits.LOW]
-        steps[node, scoring.SPAN] = record[splits.HIGH] - record[splits.LOW]
-        steps[node, scoring.TARGET] = record[splits.LEFT]
-        job.layout.values[node] = value_of_node(job.nodes, node, job.terms)
-    finish_layout(job.layout, 0, n_nodes)
+        test = pack_test(record[FEATURE], record[LOW], record[HIGH], record[LEFT])
+        layout.tests[node] = 0 if record[FEATURE] == LEAF else test
+        layout.values[node] = value_of_node(job.nodes, node, job.terms)
+    plan_sweep(layout, 0)
     return n_nodes
 
 
 @Kernel
 def add_to_scores(job: Scoring, task: int, thread: int) -> int:
-    raw, n_nodes = job.raw[job.state[g.OUTPUT]], job.state[g.STOP]
+    raw, columns = job.raw[job.state[g.OUTPUT]], job.columns
     last = minimum((task + 1) * job.rows_per_task, len(raw))
-    for begin in range(task * job.rows_per_task, last, BLOCK):
-        scores = raw[begin : minimum(begin + BLOCK, last)]
-        add_tree(job.layout, 0, n_nodes, job.columns, begin, scores, job.places[thread])
+    for begin in range(task * job.rows_per_task, last, scoring.MAX_ROWS):
+        scores = raw[begin : minimum(begin + scoring.MAX_ROWS, last)]
+        add_tree(job.layout, 0, columns, begin, scores, job.scratch[thread])
     return 0
 
 
@@ -94,16 +107,15 @@ class CpuBoosting:
         self._split = split_frontier(record)
         self._partition = partition_piece(record)
 
-        tree = (
-            growth.state,
-            growth.nodes,
-            growth.terms,
-            Record(scoring.empty_layout(len(growth.places))),
+        n_nodes = len(growth.places)
+        layout = scoring.make_layout(
+            np.array([0, n_nodes]), np.empty(n_nodes, np.int64), np.empty(n_nodes)
         )
-        places = scoring.block_scratch(team.size)
+        tree = growth.state, growth.nodes, growth.terms, Record(layout)
+        scratch = scoring.walk_scratch(team.size)
         self._scorings = []
         for rows, scores in [(codes, raw)] if validation is None else [(codes, raw), validation]:
-            record = Record(Scoring(*tree, rows.columns, scores, places, rows_per_task))
+            record = Record(Scoring(*tree, rows.columns, scores, scratch, rows_per_task))
             self._scorings.append((add_to_scores(record), -(-rows.n_rows // rows_per_task)))
         self._lay_out = lay_out_tree(record)
         self._kept: list[GrownTree] = []
@@ -182,15 +194,16 @@ def _allocate(
         repeats=gradients.repeats,
         max_repeats=int(gradients.repeats.max(initial=1)),
         rows=memory.empty((2, n_rows + PREFETCH_ROWS), np.uint32),
-        row_scratch=memory.empty((team_size, 2, PARTITION_ROWS + 16), np.uint32),
+        row_scratch=memory.empty((team_size, 3, PARTITION_ROWS + ROW_LANES), np.uint32),
         pieces=words(n_pieces, g.PIECE_FIELDS),
-        pool=words(n_slots, n_strips, STRIP_WORDS),
+        pool=words(n_slots, n_strips * STRIP_WORDS),
         slot_is_taken=np.empty(n_slots, dtype=np.bool_),
-        partials=words(n_partials, MAX_STRIPS, STRIP_WORDS),
+        partials=words(n_partials, MAX_STRIPS * STRIP_WORDS),
         n_arrived=np.zeros(n_partials, dtype=np.int64),
-        own_histograms=words(team_size, MAX_STRIPS, STRIP_WORDS),
+        own_histograms=words(team_size, MAX_STRIPS * STRIP_WORDS),
         accumulators=memory.zeros((team_size, MAX_STRIPS * N_BINS * LANES), np.int64),
         draws=np.empty(limits.n_tree_columns, dtype=np.uint32),
+        by_feature=np.empty(len(tiler.tiles.columns) + 1, dtype=np.int64),
         cutoffs=words(n_searched),
         scores=np.empty((n_searched, n_tiles)),
         candidates=words(n_searched, n_tiles, g.CANDIDATE_FIELDS),

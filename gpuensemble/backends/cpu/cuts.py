@@ -105,23 +105,27 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads:
     n_threads = max(min(n_threads, X.size // CELLS_PER_THREAD, max(n_features // 8, 2)), 1)
     width = max(min(n_features // (3 * n_threads), MAX_BATCH), 1)
 
-    def cut_batch(first: int) -> None:
-        columns = slice(first, first + width)
-        values = np.empty(X[:, columns].shape[::-1], dtype=X.dtype)
-        copy_columns(Record(Batch(Strided(X[:, columns]), values)))()
-        sorted_weights = _sort(values, weights)
-        totals = np.empty(n_rows, dtype=np.int64)
-        outputs = (part[columns] for part in cuts)
-        job = cut_column(Record(Sorted(values, sorted_weights, totals, n_bins, *outputs)))
-        for column in range(len(values)):
-            job(column)
+    # One block for all threads: memory that a thread allocates itself stays with the process.
+    block = np.empty((n_threads, 1 + -(-width * X.itemsize // 8), n_rows), dtype=np.int64)
+    batches = iter(range(0, n_features, width))
 
-    batches = range(0, n_features, width)
+    def cut_batches(memory: np.ndarray) -> None:
+        totals, room = memory[0], memory[1:].reshape(-1).view(X.dtype)
+        for first in batches:
+            columns = slice(first, first + width)
+            values = room[: X[:, columns].size].reshape(-1, n_rows)
+            copy_columns(Record(Batch(Strided(X[:, columns]), values)))()
+            sorted_weights = _sort(values, weights)
+            outputs = (part[columns] for part in cuts)
+            job = cut_column(Record(Sorted(values, sorted_weights, totals, n_bins, *outputs)))
+            for column in range(len(values)):
+                job(column)
+
     if n_threads == 1:
-        list(map(cut_batch, batches))
+        cut_batches(block[0])
     else:
         with ThreadPoolExecutor(n_threads) as pool:
-            list(pool.map(cut_batch, batches))
+            list(pool.map(cut_batches, block))
     return cuts
 
 

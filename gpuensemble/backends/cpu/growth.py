@@ -16,6 +16,7 @@ PARENTS = 7  # the level above it starts here
 N_SAMPLED = 8
 ROOT_GRADIENT = 9
 ROOT_HESSIAN = 10
+BIN_WORDS = 11  # of a histogram: LANES if even the root's sums share a word, else twice that
 STATE_WORDS = 16
 
 # Fields of a node in `Growth.places`. Its rows are rows[depth % 2, BEGIN:END].
@@ -60,16 +61,17 @@ class Growth(NamedTuple):
     repeats: np.ndarray
     max_repeats: int
     rows: np.ndarray  # uint32 (2, n_rows): levels take turns
-    row_scratch: np.ndarray  # uint32 (n_threads, 2, PARTITION_ROWS)
+    row_scratch: np.ndarray  # uint32 (n_threads, 3, PARTITION_ROWS + ROW_LANES)
 
     pieces: np.ndarray  # (most pieces of a level, PIECE_FIELDS)
-    pool: np.ndarray  # (n_slots, n_strips, STRIP_WORDS): kept histograms
+    pool: np.ndarray  # (n_slots, n_strips * STRIP_WORDS): kept histograms
     slot_is_taken: np.ndarray
-    partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS, STRIP_WORDS)
+    partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS * STRIP_WORDS)
     n_arrived: np.ndarray  # pieces that have finished, at the index of their first partial
-    own_histograms: np.ndarray  # (n_threads, MAX_STRIPS, STRIP_WORDS)
+    own_histograms: np.ndarray  # (n_threads, MAX_STRIPS * STRIP_WORDS)
     accumulators: np.ndarray  # (n_threads, MAX_STRIPS * N_BINS * LANES): all zero between uses
     draws: np.ndarray  # uint32 (n_columns,), scratch
+    by_feature: np.ndarray  # (n_features + 1,), scratch
     cutoffs: np.ndarray  # (frontier nodes,): the largest draw of a column that the node considers
     scores: np.ndarray  # (frontier nodes, n_tiles)
     candidates: np.ndarray  # (frontier nodes, n_tiles, CANDIDATE_FIELDS)

@@ -1,9 +1,11 @@
 """Summing rows into histograms.
 
-A strip's histogram is int64 [bin][gradient, Hessian][lane]. Rows are first added to an accumulator
-of one word a cell, [strip][bin][lane], which is half the size. Usually that word holds the gradient
-in its high half and the Hessian in its low half, so a cell costs one addition; the accumulator is
-emptied before a half can overflow. Statistics too large for that take a pass each.
+Rows are added to an accumulator of one int64 a cell, [strip][bin][lane]. Usually that word holds
+the gradient in its high half and the Hessian in its low half, so a cell costs one addition.
+Statistics too large for that take a pass each.
+
+If the sums over all rows fit their halves, histograms have the same form. Otherwise they are
+[strip][bin][gradient, Hessian][lane], and the accumulator is emptied into them before it overflows.
 """
 
 from typing import Any
@@ -16,17 +18,16 @@ from numba.extending import intrinsic
 from gpuensemble.backends.cpu import growth as g
 from gpuensemble.backends.cpu.growth import Growth
 from gpuensemble.backends.cpu.intrinsics import INT64, address, get, load, prefetch, put, splat
-from gpuensemble.backends.cpu.jit import routine
+from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.cpu.tiles import LANES, MAX_STRIPS
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import N_BINS
 
-BIN_WORDS = 2 * LANES
-STRIP_WORDS = N_BINS * BIN_WORDS
+STRIP_WORDS = N_BINS * 2 * LANES  # at most
 LOW_HALF = (1 << 32) - 1
 HALF_CAPACITY = (1 << 31) - 1
 # Rows are asked for this far ahead. The lists of rows have as much room after their end.
-PREFETCH_ROWS = 32
+PREFETCH_ROWS = 48
 
 
 @intrinsic
@@ -59,15 +60,24 @@ def add_row(typing: Any, accumulator: Any, words: Any, index: Any, width: Any, v
     return types.void(accumulator, words, types.int64, types.int64, types.int64), emit
 
 
+@inlined
+def read_bin(histogram: np.ndarray, code: int, bin_words: int) -> tuple[Any, Any]:
+    """The gradient and Hessian sums of a bin in all lanes of a strip."""
+    first = load(histogram, code * bin_words, LANES)
+    if bin_words == LANES:
+        return first >> 32, first & LOW_HALF
+    return first, load(histogram, code * bin_words + LANES, LANES)
+
+
 @routine
 def sum_rows(w: Growth, tile: int, begin: int, end: int, out: np.ndarray, thread: int) -> None:
-    """Write the histograms of a tile's strips over rows `begin` to `end` of the frontier to `out`."""
+    """Write a tile's histograms over rows `begin` to `end` of the frontier to `out`."""
     tiles = w.tiles
     first_strip = tile * tiles.strips_per_tile
     width = minimum(tiles.strips_per_tile * LANES, len(tiles.features) - first_strip * LANES)
     words, row_words = tiles.words[tile], tiles.words.shape[2]
     rows, accumulator = w.rows[w.state[g.DEPTH] % 2], w.accumulators[thread]
-    packed = w.state[g.PACKED] == 1
+    packed, bin_words = w.state[g.PACKED] == 1, w.state[g.BIN_WORDS]
     capacity = HALF_CAPACITY if packed else (1 << 63) - 1
     statistics = w.statistics[w.state[g.OUTPUT]]
     zero = splat(0, LANES)
@@ -91,7 +101,9 @@ def sum_rows(w: Growth, tile: int, begin: int, end: int, out: np.ndarray, thread
                 cell = (strip * N_BINS + code) * LANES
                 sums = load(accumulator, cell, LANES)
                 put(accumulator, cell, zero)
-                if not packed:
+                if bin_words == LANES:
+                    put(out, cell, sums)
+                elif not packed:
                     put(out, 2 * cell + n_passes * LANES, sums)
                 elif n_passes == 0:
                     put(out, 2 * cell, sums >> 32)

@@ -92,6 +92,20 @@ def count(typing: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def compress(typing: Any, vector: Any, mask: Any) -> Any:
+    """The lanes of an integer vector where the mask is true, moved to the front."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        llvm_type = args[0].type
+        name = f"llvm.experimental.vector.compress.v{vector.lanes}{llvm_type.element}"
+        kind = ir.FunctionType(llvm_type, [llvm_type, args[1].type, llvm_type])
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [*args, llvm_type(ir.Undefined)])
+
+    return vector(vector, mask), emit
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Ask for an element's cache line. The index may be out of range."""
 

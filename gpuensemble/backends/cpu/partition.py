@@ -4,20 +4,23 @@ import numpy as np
 
 from gpuensemble.backends.cpu import growth as g
 from gpuensemble.backends.cpu.growth import Growth
-from gpuensemble.backends.cpu.intrinsics import fetch_add, get, put
+from gpuensemble.backends.cpu.intrinsics import compress, count, fetch_add, get, load, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import (
     FEATURE,
     HIGH,
+    LEAF,
     LEFT,
     LOW,
     NODE_FIELDS,
+    goes_left,
     is_worth_splitting,
     write_split,
 )
 
 PARTITION_ROWS = 4096
+ROW_LANES = 16
 
 
 @Kernel
@@ -25,7 +28,9 @@ def split_frontier(w: Growth, task: int, thread: int) -> int:
     """Record the splits, and return the number of pieces that `partition_piece` has to do."""
     first, stop = w.state[g.FIRST], w.state[g.STOP]
     left = stop
-    n_pieces = 0
+    by_feature = w.by_feature
+    for feature in range(len(by_feature)):
+        by_feature[feature] = 0
     for node in range(first, stop):
         scores, candidates = w.scores[node - first], w.candidates[node - first]
         best = 0
@@ -42,16 +47,26 @@ def split_frontier(w: Growth, task: int, thread: int) -> int:
         w.places[left, g.BEGIN] = w.places[left, g.END] = begin
         w.places[left + 1, g.BEGIN] = w.places[left + 1, g.END] = end
         left += 2
-        for piece_begin in range(begin, end, PARTITION_ROWS):
-            w.pieces[n_pieces, g.NODE] = node
-            w.pieces[n_pieces, g.PIECE_BEGIN] = piece_begin
-            w.pieces[n_pieces, g.PIECE_END] = minimum(piece_begin + PARTITION_ROWS, end)
-            n_pieces += 1
+        by_feature[c[0] + 1] += (end - begin + PARTITION_ROWS - 1) // PARTITION_ROWS
+
+    # Pieces that test the same column run one after another, while it is in the cache.
+    for feature in range(1, len(by_feature)):
+        by_feature[feature] += by_feature[feature - 1]
+    for node in range(first, stop):
+        feature, end = w.nodes[node * NODE_FIELDS + FEATURE], w.places[node, g.END]
+        for begin in range(
+            end if feature == LEAF else w.places[node, g.BEGIN], end, PARTITION_ROWS
+        ):
+            piece = w.pieces[by_feature[feature]]
+            piece[g.NODE] = node
+            piece[g.PIECE_BEGIN] = begin
+            piece[g.PIECE_END] = minimum(begin + PARTITION_ROWS, end)
+            by_feature[feature] += 1
     w.state[g.PARENTS] = first
     w.state[g.FIRST] = stop
     w.state[g.STOP] = left
     w.state[g.DEPTH] += 1
-    return n_pieces
+    return by_feature[-1]
 
 
 @Kernel
@@ -62,13 +77,22 @@ def partition_piece(w: Growth, task: int, thread: int) -> int:
     depth = w.state[g.DEPTH]
     rows = w.rows[1 - depth % 2][w.pieces[task, g.PIECE_BEGIN] : w.pieces[task, g.PIECE_END]]
     lefts, rights = w.row_scratch[thread, 0], w.row_scratch[thread, 1]
-    n_left = 0
+    codes = w.row_scratch[thread, 2].view(np.uint8)
     for i in range(len(rows)):
-        row = get(rows, i)
-        # Writing to both sides and counting one is faster than a branch that cannot be predicted.
-        put(lefts, n_left, row)
-        put(rights, i - n_left, row)
-        n_left += np.uint8(get(column, row) - low) <= np.uint8(span)
+        put(codes, i, get(column, get(rows, i)))
+    n_left = 0
+    n_whole = len(rows) - len(rows) % ROW_LANES
+    for i in range(0, n_whole, ROW_LANES):
+        some_rows = load(rows, i, ROW_LANES)
+        # Bytes wrap around, so one comparison tests both ends of the range.
+        offsets = load(codes, i, ROW_LANES) - low
+        put(lefts, n_left, compress(some_rows, offsets <= span))
+        put(rights, i - n_left, compress(some_rows, offsets > span))
+        n_left += count(offsets <= span)
+    for i in range(n_whole, len(rows)):
+        put(lefts, n_left, get(rows, i))
+        put(rights, i - n_left, get(rows, i))
+        n_left += goes_left(get(codes, i), low, low + span)
     n_right = len(rows) - n_left
     place = record[LEFT] * g.PLACE_FIELDS
     left_at = fetch_add(w.places, place + g.END, n_left)

@@ -2,9 +2,11 @@
 
 from gpuensemble.backends.cpu import growth as g
 from gpuensemble.backends.cpu.growth import Growth
+from gpuensemble.backends.cpu.histograms import HALF_CAPACITY
 from gpuensemble.backends.cpu.intrinsics import fetch_add, get, low_float, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.partition import PARTITION_ROWS
+from gpuensemble.backends.cpu.tiles import LANES
 from gpuensemble.backends.rules.fixed_point import (
     MAGNITUDE_BIAS,
     N_MAGNITUDES,
@@ -43,6 +45,10 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
             counts[m] = 0
     n_rows = to_float(len(w.hessians))
     w.state[g.PACKED] = largest <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
+    # Rounding adds up to 1 to each of a row's statistics.
+    sums_fit = total + 2.0 * n_rows * to_float(w.max_repeats) <= HALF_CAPACITY
+    w.state[g.PACKED] |= sums_fit
+    w.state[g.BIN_WORDS] = LANES if sums_fit else 2 * LANES
     w.state[g.N_SAMPLED] = 0
     w.state[g.ROOT_GRADIENT] = 0
     w.state[g.ROOT_HESSIAN] = 0
@@ -78,6 +84,9 @@ def round_statistics(w: Growth, task: int, thread: int) -> int:
         if len(repeats) > 0:
             for i in range(n):
                 put(taken, i, get(taken, i) * get(repeats, begin + i))
+        for i in range(0 if packed else n):
+            hessian = fixed_hessian(low_float(get(statistics, begin + i)), hessian_factor)
+            put(hessians, begin + i, hessian * get(taken, i))
         for i in range(n):
             word = get(statistics, begin + i)
             gradient = fixed_gradient(low_float(word >> 32), gradient_factor) * get(taken, i)
@@ -85,8 +94,6 @@ def round_statistics(w: Growth, task: int, thread: int) -> int:
             gradient_sum += gradient
             hessian_sum += hessian
             put(statistics, begin + i, where(packed == 1, (gradient << 32) + hessian, gradient))
-            if not packed:
-                put(hessians, begin + i, hessian)
     fetch_add(w.state, g.ROOT_GRADIENT, gradient_sum)
     fetch_add(w.state, g.ROOT_HESSIAN, hessian_sum)
     return 0

@@ -1,12 +1,12 @@
-"""Adding trees' leaf values to the scores of a block of binned rows.
+"""Finding the leaves of binned rows, and adding their values to scores.
 
-A tree of up to 256 leaves is *swept*: every node is tested on all rows of the block at once. Number
-the leaves from left to right, and let each row hold the first leaf of the subtree it has reached,
-0 at the root. A row is at a node exactly when it holds that node's first leaf, provided that
-ancestors are tested first. Going left changes nothing; going right sets the right child's first
-leaf. With leaves a, b, c under ((a, b), c), the tests are "0 becomes 2" and then "0 becomes 1".
+A tree's first 255 splits are *swept*: each is tested on a whole block of rows at once. Number the
+exits of that top part from left to right, and let each row hold the first exit of the subtree it
+has reached, 0 at the root. A row is at a node exactly when it holds that node's first exit,
+provided that ancestors are tested first. Going left changes nothing; going right sets the right
+child's first exit. For the tree ((a, b), c), the steps are "0 becomes 2" and then "0 becomes 1".
 
-Larger trees are *walked*, all rows a level at a time.
+Rows whose exit is not a leaf *walk* on, all together and a level at a time.
 """
 
 from typing import NamedTuple
@@ -16,109 +16,139 @@ import numpy as np
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.encoding import BLOCK
 from gpuensemble.backends.cpu.intrinsics import get, load, put, splat
-from gpuensemble.backends.cpu.jit import routine
-from gpuensemble.backends.rules.ops import to_int, where
-from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.rules.ops import Number, minimum, where
 
-MAX_SWEPT_NODES = 2 * 256 - 1
+MAX_EXITS = 256
+# Rows that are handled at once: enough to keep a large tree in the cache while they walk it.
+MAX_ROWS = 16 * BLOCK
 
-# Fields of a step. Bins from LOW to LOW + SPAN of COLUMN go left. A walk has a step for each node,
-# and goes on to node TARGET or TARGET + 1. A sweep has one for each split, and turns SOURCE into
-# TARGET.
-COLUMN, LOW, SPAN, TARGET, SOURCE = range(5)
+# Fields of a step of a sweep: unless a row's bin in COLUMN is from LOW to LOW + SPAN, exit SOURCE
+# becomes exit TARGET.
+COLUMN, LOW, SPAN, SOURCE, TARGET = range(5)
 STEP_FIELDS = 5
 
 
 class Layout(NamedTuple):
-    """Trees, each from its own `start` on. Values are by node if walked, and by leaf if swept."""
-
-    steps: np.ndarray  # int32 (n_nodes, STEP_FIELDS)
-    values: np.ndarray
-    scratch: np.ndarray  # (3, MAX_SWEPT_NODES)
-
-
-def empty_layout(n_nodes: int) -> Layout:
-    steps = np.empty((n_nodes, STEP_FIELDS), dtype=np.int32)
-    return Layout(steps, np.empty(n_nodes), np.empty((3, MAX_SWEPT_NODES)))
+    start: np.ndarray  # as in Nodes
+    tests: np.ndarray  # int64 by node: `pack_test` of a split, 0 at a leaf
+    values: np.ndarray  # by node
+    steps: np.ndarray  # int32 (n_trees, most exits, STEP_FIELDS)
+    exits: np.ndarray  # int32 (n_trees, most exits): their nodes
+    exit_values: np.ndarray
+    scratch: np.ndarray  # int32 (2, 2 * MAX_EXITS)
 
 
-def block_scratch(n_threads: int) -> np.ndarray:
-    """For each thread, where the rows of a block stand."""
-    return memory.empty((n_threads, BLOCK), np.int32)
+def make_layout(start: np.ndarray, tests: np.ndarray, values: np.ndarray) -> Layout:
+    """Each tree still needs `plan_sweep`."""
+    shape = len(start) - 1, min(int(np.diff(start).max()) // 2 + 1, MAX_EXITS)
+    steps = np.empty((*shape, STEP_FIELDS), dtype=np.int32)
+    scratch = np.empty((2, 2 * MAX_EXITS), dtype=np.int32)
+    return Layout(start, tests, values, steps, np.empty(shape, np.int32), np.empty(shape), scratch)
+
+
+def walk_scratch(n_threads: int) -> np.ndarray:
+    """For each thread: the rows' exits, their nodes, and the rows that are still walking."""
+    return memory.empty((n_threads, 3, MAX_ROWS), np.uint32)
+
+
+@inlined
+def pack_test(column: Number, low: Number, high: Number, left: Number) -> Number:
+    return (left << 32) | (column << 9) | (low << 8) | (high - low)
+
+
+@inlined
+def unpack_test(test: int) -> tuple[int, int, int, int]:
+    """Column, low, high - low, and left."""
+    return (test & 0xFFFFFFFF) >> 9, (test >> 8) & 1, test & 0xFF, test >> 32
+
+
+@inlined
+def n_steps_of(layout: Layout, tree: int) -> int:
+    return minimum((layout.start[tree + 1] - layout.start[tree]) // 2, MAX_EXITS - 1)
 
 
 @routine
-def finish_layout(layout: Layout, start: int, n_nodes: int) -> None:
-    """Prepare a tree whose steps and values were written by node, with COLUMN == LEAF at leaves."""
-    steps, values = layout.steps[start:], layout.values[start:]
-    if n_nodes > MAX_SWEPT_NODES:
-        for node in range(n_nodes):
-            if steps[node, COLUMN] == LEAF:  # every bin "goes left", to the leaf itself
-                steps[node, COLUMN] = 0
-                steps[node, LOW] = 0
-                steps[node, SPAN] = LAST_BIN
-                steps[node, TARGET] = node
-        return
-    n_leaves, first_leaf, by_node = layout.scratch[0], layout.scratch[1], layout.scratch[2]
-    for node in range(n_nodes - 1, -1, -1):
-        left = steps[node, TARGET]
-        n_leaves[node] = 1.0 if steps[node, COLUMN] == LEAF else n_leaves[left] + n_leaves[left + 1]
-        by_node[node] = values[node]
-    first_leaf[0] = 0
-    n_steps = 0
-    for node in range(n_nodes):
-        if steps[node, COLUMN] == LEAF:
-            values[to_int(first_leaf[node])] = by_node[node]
+def plan_sweep(layout: Layout, tree: int) -> None:
+    root = layout.start[tree]
+    n_top = 2 * n_steps_of(layout, tree) + 1
+    n_exits, first_exit = layout.scratch[0], layout.scratch[1]
+    for node in range(n_top - 1, -1, -1):
+        left = unpack_test(layout.tests[root + node])[3]
+        n_exits[node] = n_exits[left] + n_exits[left + 1] if 0 < left < n_top else 1
+    first_exit[0] = 0
+    for node in range(n_top):
+        column, low, span, left = unpack_test(layout.tests[root + node])
+        if n_exits[node] == 1:
+            layout.exits[tree, first_exit[node]] = node
+            layout.exit_values[tree, first_exit[node]] = layout.values[root + node]
             continue
-        left = steps[node, TARGET]
-        first_leaf[left] = first_leaf[node]
-        first_leaf[left + 1] = first_leaf[node] + n_leaves[left]
-        for field in range(TARGET):
-            steps[n_steps, field] = steps[node, field]
-        steps[n_steps, SOURCE] = first_leaf[node]
-        steps[n_steps, TARGET] = first_leaf[left + 1]
-        n_steps += 1
+        first_exit[left] = first_exit[node]
+        first_exit[left + 1] = first_exit[node] + n_exits[left]
+        step = layout.steps[tree, left // 2]
+        step[COLUMN] = column
+        step[LOW] = low
+        step[SPAN] = span
+        step[SOURCE] = first_exit[node]
+        step[TARGET] = first_exit[left + 1]
+
+
+@routine
+def find_leaves(
+    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, scratch: np.ndarray
+) -> bool:
+    """Take the rows whose codes are at columns[:, offset:] down a tree.
+
+    Their exits are left in the bytes of scratch[0]. If the tree goes on below its exits, the answer
+    is True, and their leaves are in scratch[1].
+    """
+    steps, stride, root = layout.steps[tree], columns.shape[1], layout.start[tree]
+    exits, nodes, walking = scratch[0].view(np.uint8), scratch[1], scratch[2]
+    for block in range(0, n_rows, BLOCK):
+        reached = splat(np.uint8(0), BLOCK)
+        for at in range(0, n_steps_of(layout, tree) * STEP_FIELDS, STEP_FIELDS):
+            codes = load(columns, get(steps, at + COLUMN) * stride + offset + block, BLOCK)
+            # Bytes wrap around, so one comparison tests both ends of the range.
+            goes_right = codes - get(steps, at + LOW) > get(steps, at + SPAN)
+            moves = goes_right & (reached == get(steps, at + SOURCE))
+            reached = where(moves, get(steps, at + TARGET), reached)
+        put(exits, block, reached)
+    if layout.start[tree + 1] - root < 2 * MAX_EXITS:
+        return False
+
+    for row in range(n_rows):
+        put(nodes, row, get(layout.exits[tree], get(exits, row)))
+        put(walking, row, row)
+    n_walking = n_rows
+    while n_walking > 0:
+        n_before = n_walking
+        n_walking = 0
+        for i in range(n_before):
+            row = get(walking, i)
+            node = get(nodes, row)
+            column, low, span, left = unpack_test(get(layout.tests, root + node))
+            code = get(columns, column * stride + offset + row)
+            put(nodes, row, where(left > 0, left + (np.uint8(code - low) > span), node))
+            put(walking, n_walking, row)
+            n_walking += left > 0
+    return True
 
 
 @routine
 def add_tree(
     layout: Layout,
-    start: int,
-    n_nodes: int,
+    tree: int,
     columns: np.ndarray,
     offset: int,
     scores: np.ndarray,
-    places: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
-    """Add a tree to `scores`, for the at most BLOCK rows whose codes are at columns[:, offset:]."""
-    steps, values, stride = layout.steps, layout.values, columns.shape[1]
-    if n_nodes <= MAX_SWEPT_NODES:
-        leaf = splat(np.uint8(0), BLOCK)
-        for step in range(start, start + n_nodes // 2):
-            at = step * STEP_FIELDS
-            codes = load(columns, get(steps, at + COLUMN) * stride + offset, BLOCK)
-            # Bytes wrap around, so one comparison tests both ends of the range.
-            goes_right = codes - get(steps, at + LOW) > get(steps, at + SPAN)
-            leaf = where(
-                (leaf == get(steps, at + SOURCE)) & goes_right, get(steps, at + TARGET), leaf
-            )
-        leaves = places.view(np.uint8)
-        put(leaves, 0, leaf)
+    """Add a tree to the scores of at most MAX_ROWS rows."""
+    if find_leaves(layout, tree, columns, offset, len(scores), scratch):
+        values, leaves = layout.values[layout.start[tree] :], scratch[1]
         for row in range(len(scores)):
-            put(scores, row, get(scores, row) + get(values, start + get(leaves, row)))
-        return
-    for row in range(len(scores)):
-        put(places, row, 0)
-    moved = 1
-    while moved:
-        moved = 0
+            put(scores, row, get(scores, row) + get(values, get(leaves, row)))
+    else:
+        values, exits = layout.exit_values[tree], scratch[0].view(np.uint8)
         for row in range(len(scores)):
-            node = get(places, row)
-            at = (start + node) * STEP_FIELDS
-            code = get(columns, get(steps, at + COLUMN) * stride + offset + row)
-            right = np.uint8(code - get(steps, at + LOW)) > get(steps, at + SPAN)
-            child = get(steps, at + TARGET) + right
-            put(places, row, child)
-            moved |= child ^ node
-    for row in range(len(scores)):
-        put(scores, row, get(scores, row) + get(values, start + get(places, row)))
+            put(scores, row, get(scores, row) + get(values, get(exits, row)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu import growth as g
 from gpuensemble.backends.cpu.growth import NOWHERE, Growth
-from gpuensemble.backends.cpu.histograms import BIN_WORDS, STRIP_WORDS, sum_rows
+from gpuensemble.backends.cpu.histograms import read_bin, sum_rows
 from gpuensemble.backends.cpu.intrinsics import count, fetch_add, get, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, routine
 from gpuensemble.backends.cpu.tiles import LANES
@@ -25,6 +25,8 @@ from gpuensemble.backends.rules.splits import (
     LEAF,
     LEFT,
     MIN_HESSIAN,
+    MISSING_BIN,
+    N_BINS,
     NO_SPLIT,
     NODE_FIELDS,
     split_score,
@@ -134,16 +136,18 @@ def scan_strip(w: Growth, node: int, tile: int, strip: int, sums: np.ndarray) ->
     features = w.tiles.features[strip * LANES :]
     gradient, hessian = to_float(record[GRADIENT]), to_float(record[HESSIAN])
     lambda_, alpha, min_hessian = w.terms[LAMBDA], w.terms[ALPHA], w.terms[MIN_HESSIAN]
+    bin_words = w.state[g.BIN_WORDS]
     # Without missing values, sending them right is the same candidate as sending them left.
-    n_directions = 2 if count(load(sums, LANES, LANES) > 0) else 1
+    n_directions = 2 if count(read_bin(sums, MISSING_BIN, bin_words)[1] > 0) else 1
     for low in range(n_directions):
         left_gradient = splat(0, LANES)
         left_hessian = splat(0, LANES)
         best = splat(NO_SPLIT, LANES)
         best_high = splat(0, LANES)
         for high in range(low, w.tiles.strip_bins[strip]):
-            left_gradient = left_gradient + load(sums, high * BIN_WORDS, LANES)
-            left_hessian = left_hessian + load(sums, high * BIN_WORDS + LANES, LANES)
+            bin_gradient, bin_hessian = read_bin(sums, high, bin_words)
+            left_gradient = left_gradient + bin_gradient
+            left_hessian = left_hessian + bin_hessian
             score = split_score(
                 to_float(left_gradient),
                 to_float(left_hessian),
@@ -176,27 +180,29 @@ def add_left_sums(w: Growth, node: int, tile: int, histograms: np.ndarray) -> No
         return
     candidate = w.candidates[place, tile]
     strip = candidate[3] // LANES - tile * w.tiles.strips_per_tile
-    at = strip * STRIP_WORDS + candidate[3] % LANES
-    gradient = 0
-    hessian = 0
+    bin_words, i = w.state[g.BIN_WORDS], candidate[3] % LANES
+    sums = histograms[strip * N_BINS * bin_words :]
+    gradient = splat(0, LANES)
+    hessian = splat(0, LANES)
     for code in range(candidate[1], candidate[2] + 1):
-        gradient += get(histograms, at + code * BIN_WORDS)
-        hessian += get(histograms, at + code * BIN_WORDS + LANES)
-    candidate[3] = gradient
-    candidate[4] = hessian
-    candidate[5] = get(histograms, at + LANES)
+        bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
+        gradient = gradient + bin_gradient
+        hessian = hessian + bin_hessian
+    candidate[3] = lane(gradient, i)
+    candidate[4] = lane(hessian, i)
+    candidate[5] = lane(read_bin(sums, MISSING_BIN, bin_words)[1], i)
 
 
 @Kernel
 def search_piece(w: Growth, task: int, thread: int) -> int:
-    n_tiles, strip_bins = w.scores.shape[1], w.tiles.strip_bins
+    n_tiles, bin_words = w.scores.shape[1], w.state[g.BIN_WORDS]
     index, tile = task // n_tiles, task % n_tiles
     piece = w.pieces[index]
     node, sibling, n_pieces = piece[g.NODE], piece[g.SIBLING], piece[g.N_PIECES]
-    first_strip = tile * w.tiles.strips_per_tile
-    n_strips = minimum(w.tiles.strips_per_tile, len(strip_bins) - first_strip)
+    first_strip, strip_words = tile * w.tiles.strips_per_tile, N_BINS * bin_words
+    strip_bins = w.tiles.strip_bins[first_strip : first_strip + w.tiles.strips_per_tile]
     slot = w.places[node, g.SLOT]
-    own = w.own_histograms[thread] if slot == NOWHERE else w.pool[slot][first_strip:]
+    own = w.own_histograms[thread] if slot == NOWHERE else w.pool[slot][first_strip * strip_words :]
     first_partial = piece[g.FIRST_PARTIAL] + tile * n_pieces
     out = own if n_pieces == 1 else w.partials[first_partial + index - piece[g.FIRST_PIECE]]
     sum_rows(w, tile, piece[g.PIECE_BEGIN], piece[g.PIECE_END], out, thread)
@@ -204,25 +210,26 @@ def search_piece(w: Growth, task: int, thread: int) -> int:
         if fetch_add(w.n_arrived, first_partial, 1) < n_pieces - 1:
             return 0
         w.n_arrived[first_partial] = 0
-        for strip in range(n_strips):
-            at = strip * STRIP_WORDS
-            for cell in range(at, at + strip_bins[first_strip + strip] * BIN_WORDS, BIN_WORDS):
-                total = splat(0, BIN_WORDS)
+        for strip in range(len(strip_bins)):
+            at = strip * strip_words
+            for cell in range(at, at + strip_bins[strip] * bin_words, LANES):
+                total = splat(0, LANES)
                 for partial in range(first_partial, first_partial + n_pieces):
-                    total = total + load(w.partials[partial], cell, BIN_WORDS)
+                    total = total + load(w.partials[partial], cell, LANES)
                 put(own, cell, total)
 
-    scanning_own = can_split(w, node)
-    derived = own if sibling == NOWHERE else w.pool[w.places[sibling, g.SLOT]][first_strip:]
-    for strip in range(n_strips):
-        if scanning_own:
-            scan_strip(w, node, tile, first_strip + strip, own[strip])
-        if sibling != NOWHERE:
-            at = strip * STRIP_WORDS
-            for cell in range(at, at + strip_bins[first_strip + strip] * BIN_WORDS, BIN_WORDS):
-                put(derived, cell, load(derived, cell, BIN_WORDS) - load(own, cell, BIN_WORDS))
-            scan_strip(w, sibling, tile, first_strip + strip, derived[strip])
-    add_left_sums(w, node, tile, own)
+    if can_split(w, node):
+        for strip in range(len(strip_bins)):
+            scan_strip(w, node, tile, first_strip + strip, own[strip * strip_words :])
+        add_left_sums(w, node, tile, own)
     if sibling != NOWHERE:
+        parent = w.pool[w.places[sibling, g.SLOT]][first_strip * strip_words :]
+        # On the last level nothing is kept, and the thread's own buffer is nearer at hand.
+        derived = parent if w.state[g.DEPTH] + 1 < w.max_depth else own
+        for strip in range(len(strip_bins)):
+            at = strip * strip_words
+            for cell in range(at, at + strip_bins[strip] * bin_words, LANES):
+                put(derived, cell, load(parent, cell, LANES) - load(own, cell, LANES))
+            scan_strip(w, sibling, tile, first_strip + strip, derived[at:])
         add_left_sums(w, sibling, tile, derived)
     return 0

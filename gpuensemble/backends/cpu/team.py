@@ -37,7 +37,7 @@ class Shared(NamedTuple):
 
 @Kernel
 def take_part(shared: Shared, n_new_tasks: int, thread: int) -> int:
-    """Run tasks. Thread 0 posts them, and gets 1 once all are done; others, once the team closes."""
+    """Run tasks. Thread 0 posts them and gets 1 when all are done; others get it at closing."""
     board = shared.board
     if n_new_tasks > 0:
         board[N_TASKS] = n_new_tasks

@@ -1,0 +1,144 @@
+"""Gradient boosting beside the installed peers: python -m bench.boosting [cases]"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from typing import NamedTuple
+
+from bench import boosters, measure, tables
+
+OURS = "gpuensemble"
+
+
+class Case(NamedTuple):
+    table: tuple | str  # arguments of `tables.synthetic` (training rows first), or a real table
+    depth: int
+    # Targets: times the fastest peer's fit and XGBoost's fit and prediction; our own seconds.
+    fit_ratio: float | None = None
+    xgboost_fit_ratio: float | None = None
+    predict_ratio: float | None = None
+    one_row_ratio: float | None = None
+    fit_seconds: float | None = None
+    predict_seconds: float | None = None
+    memory_of_x: float | None = None
+    rounds: int = 100
+
+
+CPU_CASES = {
+    "tall": Case((1_000_000, 28), 8, 2, predict_ratio=3, one_row_ratio=3, memory_of_x=1),
+    "tall-depth-6": Case((1_000_000, 28), 6, 2, predict_ratio=3, one_row_ratio=3, memory_of_x=1),
+    "regression": Case((500_000, 50, 0), 6, 2),
+    "medium": Case((100_000, 40), 6, 2),
+    "deep": Case((200_000, 28, 0), 12, 2, rounds=30),
+    "skewed": Case((300_000, 30, 2, "skewed"), 8, 2),
+    "few-valued": Case((300_000, 40, 2, "few-valued"), 8, 2),
+    "multiclass": Case((100_000, 54, 7), 6, 2, rounds=50),
+    "wide": Case((20_000, 500), 6, 2),
+    "very-wide": Case((4_000, 2_000, 0), 6, 2, rounds=30),
+    "small": Case((10_000, 20), 6, 1.5),
+    "flights": Case("flights", 8, 2),
+    **{name: Case(name, 6) for name in tables.REAL_TABLES[1:]},
+}
+CUDA_CASES = {
+    "tall": Case((1_000_000, 28), 8, 2, 3, fit_seconds=0.08),
+    "very-tall": Case((10_000_000, 28), 8, 2, 3, 2, fit_seconds=0.4, predict_seconds=0.03),
+    "wide": Case((400_000, 2_000), 8, 2, 3, fit_seconds=1.0),
+    "multiclass": Case((500_000, 54, 7), 8, 2, 3),
+    "skewed": Case((1_000_000, 30, 2, "skewed"), 8, 2, 3),
+}
+FIRST_FIT = """
+import numpy as np, gpuensemble
+X = np.random.default_rng(0).normal(size=(10_000, 20))
+gpuensemble.GradientBoostingClassifier(device="cpu").fit(X, X[:, 0] > X[:, 1]).predict(X)
+"""
+
+
+def load(table):
+    if isinstance(table, str):
+        return tables.split(*tables.real(table))
+    n_rows, *shape = table
+    X, y = tables.synthetic(n_rows + min(n_rows, 200_000), *shape)
+    return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
+
+
+def report(what, value, at_least=None, at_most=None, unit="x"):
+    verdict = ""
+    if at_least or at_most:
+        met = value >= at_least if at_least else value <= at_most
+        verdict = f" (target {at_least or at_most}{unit}: {'met' if met else 'MISSED'})"
+    print(f"  {what}: {value:.3g}{unit}{verdict}", flush=True)
+
+
+def run_case(name, case, libraries, device):
+    X, y, *_ = arrays = load(case.table)
+    print(f"\n{name}: {X.shape[0]:,} x {X.shape[1]:,}, {case.rounds} rounds of depth {case.depth}")
+    print(
+        f"  {'':20}{'fit s':>9}{'ratio':>7}{'peak MB':>9}{'test loss':>11}{'predict ms':>12}{'1 row us':>10}"
+    )
+    n_classes = 0 if y.dtype.kind == "f" else int(y.max()) + 1
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        measure.save(folder, arrays)
+        for library in libraries:
+            make = partial(boosters.make, library, n_classes, case.rounds, case.depth, device)
+            r = results[library] = measure.in_fresh_process(make, folder, device)
+            print(
+                f"  {library:20}{r.fit:9.3f}{r.fit / results[OURS].fit:7.2f}{r.memory / 1e6:9.0f}"
+                f"{r.loss:11.5g}{r.predict * 1e3:12.1f}{r.predict_one * 1e6:10.0f}",
+                flush=True,
+            )
+    ours = results.pop(OURS)
+    if results:
+        fastest = min(results, key=lambda library: results[library].fit)
+        report(f"fit against {fastest}", results[fastest].fit / ours.fit, case.fit_ratio)
+    if peer := results.get("xgboost"):
+        ratios = {
+            "fit": (peer.fit / ours.fit, case.xgboost_fit_ratio),
+            "predict": (peer.predict / ours.predict, case.predict_ratio),
+            "one row": (peer.predict_one / ours.predict_one, case.one_row_ratio),
+            "memory": (peer.memory / max(ours.memory, 1), case.memory_of_x and 1),
+        }
+        for what, (ratio, target) in ratios.items():
+            if target:
+                report(f"{what} against xgboost", ratio, target)
+    if case.memory_of_x:
+        report("memory over the size of X", ours.memory / X.nbytes, at_most=case.memory_of_x)
+    if case.fit_seconds:
+        report("fit", ours.fit, at_most=case.fit_seconds, unit=" s")
+    if case.predict_seconds:
+        report("predict", ours.predict, at_most=case.predict_seconds, unit=" s")
+
+
+def run_start_up():
+    print("\nstart-up: a new process imports, fits 10,000 x 20 and predicts")
+    with tempfile.TemporaryDirectory() as cache:
+        for what, target in (("with no compiled kernels", 15), ("the next time", 2)):
+            start = time.perf_counter()
+            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+            subprocess.run([sys.executable, "-c", FIRST_FIT], env=environment, check=True)
+            report(what, time.perf_counter() - start, at_most=target, unit=" s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="by default, all of them and start-up")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--peers", nargs="*", choices=list(boosters.BOOSTERS)[1:])
+    args = parser.parse_args()
+    cases = CPU_CASES if args.device == "cpu" else CUDA_CASES
+    if unknown := set(args.cases) - {*cases, "start-up"}:
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {[*cases, 'start-up']}")
+    libraries = boosters.installed(args.device) if args.peers is None else [OURS, *args.peers]
+    for name in args.cases or [*cases, "start-up"]:
+        if name == "start-up":
+            run_start_up()
+        else:
+            run_case(name, cases[name], libraries, args.device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""One library on one table, in a process of its own so that its memory and threads are its own."""
+
+import multiprocessing
+import re
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import log_loss, root_mean_squared_error
+
+STATUS = Path("/proc/self/status")
+
+
+class Result(NamedTuple):
+    fit: float  # seconds
+    memory: float  # peak bytes of the host beyond the data; NaN outside Linux
+    loss: float  # log loss or RMSE on the test rows
+    predict: float  # seconds for all training rows
+    predict_one: float  # seconds for one row
+
+
+def in_fresh_process(make, folder, device):
+    """Measure `make()` on the arrays that `save` put in the folder."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, make, folder, device).result()
+
+
+def save(folder, arrays):
+    for i, array in enumerate(arrays):
+        np.save(Path(folder, f"{i}.npy"), array)
+
+
+def best_time(call, device, budget=3.0, most=200):
+    """The shortest of as many calls as fit in the budget, and of at least two."""
+    times = []
+    while len(times) < 2 or (sum(times) < budget and len(times) < most):
+        start = time.perf_counter()
+        call()
+        if device != "cpu":
+            import cupy
+
+            cupy.cuda.Device().synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1])
+
+
+def _peak_memory(call):
+    if not STATUS.exists():
+        call()
+        return np.nan
+    STATUS.with_name("clear_refs").write_text("5")  # resets the high-water mark
+    before = _resident("VmRSS")
+    call()
+    return _resident("VmHWM") - before
+
+
+def _measure(make, folder, device):
+    warnings.simplefilter("ignore")
+    X, y, X_test, y_test = (np.load(Path(folder, f"{i}.npy")) for i in range(4))
+    # Loads libraries and compiled kernels, on rows that hold every class.
+    few = np.r_[: min(len(y), 300), np.unique(y, return_index=True)[1][:100]]
+    to_host = np.asarray
+    if device != "cpu":
+        import cupy
+
+        X, y, X_test, to_host = *map(cupy.asarray, (X, y, X_test)), cupy.asnumpy
+    make().fit(X[few], y[few])
+
+    model = make()
+    memory = _peak_memory(lambda: model.fit(X, y))
+    fit = best_time(lambda: make().fit(X, y), device)
+    if y_test.dtype.kind == "f":
+        predict = model.predict
+        loss = root_mean_squared_error(y_test, to_host(predict(X_test)))
+    else:
+        predict = model.predict_proba
+        loss = log_loss(y_test, to_host(predict(X_test)), labels=np.unique(to_host(y)))
+    row = X[:1]
+    return Result(
+        fit,
+        memory,
+        loss,
+        best_time(lambda: predict(X), device, budget=0.5),
+        best_time(lambda: predict(row), device, budget=0.2),
+    )
