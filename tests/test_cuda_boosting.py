@@ -172,7 +172,7 @@ def test_large_statistics_carry_exactly(place, sign, spread, n_digits):
     X, target = table(n_rows, 3)
     # Few bins, so that each sums many rows; and tiny targets, which make the unit small.
     target = sign * (1 + abs(target) / 8) * np.where(np.arange(n_rows) % 10 == 0, spread, 1.0)
-    trees, workspace = check(Case(X.round(), target, n_rounds=1))
+    trees, workspace = check(Case(np.where(X > 1.5, 1.0, 0.0), target, n_rounds=1))
     assert place.get(workspace.tree.state)[N_DIGITS] == n_digits
     assert abs(trees[0].nodes[0, splits.GRADIENT]) > 2**35
 

@@ -35,7 +35,7 @@ def test_a_full_gpu_gives_the_cpu_model(n_rows, n_features):
 
 
 def test_an_array_that_another_stream_is_still_writing(expected):
-    source, late, busy = cupy.asarray(X), cupy.zeros_like(X), cupy.zeros(1 << 25)
+    source, late, busy = cupy.asarray(X), cupy.zeros(X.shape, X.dtype), cupy.zeros(1 << 25)
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True):
         for _ in range(500):

@@ -81,6 +81,13 @@ def test_cuts_in_several_batches(backend, monkeypatch, dtype, batch_cells):
     assert_same_cuts(found, ORACLE.find_cuts(X, weights, 32))
 
 
+@pytest.mark.parametrize("n_bins", [3, 5, 8])
+def test_cuts_where_weights_often_equal_the_cap(backend, n_bins):
+    X = np.random.default_rng(0).geometric(0.15, size=(26, 150)).astype(np.float32)
+    found = backend.find_cuts(backend.from_host(X), None, n_bins)
+    assert_same_cuts(found, ORACLE.find_cuts(X, None, n_bins))
+
+
 def edges_around_values(X):
     """Edges on the columns' own values, and so close beside them that only float64 can tell."""
     values = np.nan_to_num(X[:84].astype(np.float64), posinf=1e300, neginf=-1e300)

@@ -91,10 +91,9 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
         for byte in unrolled(WORD_COLUMNS):
             for k in unrolled(2):
                 if overflows[2 * byte + k] < 0:
-                    carry = 1 << 32 if terms[k] > 0 else -(1 << 32)
-                    atomic_add(
-                        job.histogram + k * TILE_COLUMNS, places[byte], carry * (1 << job.shift)
-                    )
+                    lost = (1 << 32) << job.shift
+                    carry = lost if terms[k] > 0 else -lost
+                    atomic_add(job.histogram + k * TILE_COLUMNS, places[byte], carry)
 
 
 def add_rows(job: Pass) -> None:
