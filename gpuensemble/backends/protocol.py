@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gpuensemble.backends.forest_protocol import Bins, ForestPlan, ForestWorkspace, Urn
 from gpuensemble.backends.rules.losses import Loss
+from gpuensemble.backends.workspace import Array, Workspace
 
-Array = Any
 # Binned rows, in a layout that only their backend knows.
 Codes = Any
 
@@ -21,12 +22,12 @@ Codes = Any
 class Cuts(NamedTuple):
     """The distinct values on either side of each cut (see `rules.cuts`), as float64.
 
-    The first `count[f]` entries of row f are in use.
+    The first `n_cuts[f]` entries of row f are in use.
     """
 
     below: np.ndarray  # (n_features, n_bins - 1)
     above: np.ndarray  # (n_features, n_bins - 1)
-    count: np.ndarray  # (n_features,), int64
+    n_cuts: np.ndarray  # (n_features,), int64
 
 
 class Objective(NamedTuple):
@@ -75,37 +76,21 @@ class Nodes(NamedTuple):
     """Fitted trees as one flat table. A tree's nodes stand level by level, left to right."""
 
     start: np.ndarray  # (n_trees + 1,), int64: tree t has the nodes from start[t] to start[t + 1]
-    output: np.ndarray  # (n_trees,), int32: the raw score that the tree adds to
+    output: np.ndarray  # (n_trees,), int32: the first raw score that the tree adds to
     feature: np.ndarray  # int32, LEAF at a leaf
-    threshold: np.ndarray  # float64, for `value_goes_left`; at most 254 finite ones a feature
+    threshold: np.ndarray  # float64, for `value_goes_left`
     missing_left: np.ndarray  # bool
-    left: np.ndarray  # int32, counted from the tree's root; the right child is the next node
-    value: np.ndarray  # float64
-
-
-class Workspace(Protocol):
-    """The state of growing trees. The *frontier* is the newest level of nodes."""
-
-    def find_splits(self) -> None:
-        """Sum each frontier node's histograms, and find its best candidate by `split_score`.
-
-        A candidate is a column and the range of bins from `low` (0 or 1) to `high` that goes left.
-        Ties go to the lowest column, then the lowest `low`, then the lowest `high`.
-        """
-
-    def split(self) -> bool:
-        """Split the nodes that are worth it, in order; their children become the frontier.
-
-        False means that the frontier is empty. A backend that would have to wait to know that may
-        answer True and do nothing on the later levels.
-        """
-
-    def partition(self) -> None:
-        """Hand the rows of the nodes just split to their children."""
+    # int32. At a split, the left child, counted from the tree's root; the right child is the next
+    # node. At a leaf, its row of `value`, which leaves may share.
+    left: np.ndarray
+    value: np.ndarray  # (n_values, width), float64: what a leaf adds to `width` raw scores
 
 
 class BoostingWorkspace(Workspace, Protocol):
-    """Grows one tree at a time on the gradients of an objective at given raw scores."""
+    """Grows one tree at a time on the gradients of an objective at given raw scores.
+
+    Candidates are ranked by `split_score`, and columns by their number.
+    """
 
     def take_gradients(self) -> None:
         """Compute the statistics of every output at the raw scores as they now stand."""
@@ -132,8 +117,8 @@ class Predictor(Protocol):
     def add(self, backend: "Backend", X: Array, raw: Array, first: int, stop: int) -> None:
         """Add the leaf values of trees `first` to `stop - 1` to `raw`, in the trees' order."""
 
-    def leaves(self, backend: "Backend", X: Array) -> Array:
-        """The leaf that each row reaches, counted from the root: int32 (n_rows, n_trees)."""
+    def leaves(self, backend: "Backend", X: Array, first: int, stop: int) -> Array:
+        """The leaf that each row reaches, counted from the root: int32 (n_rows, stop - first)."""
 
 
 class Backend(Protocol):
@@ -161,7 +146,7 @@ class Backend(Protocol):
     def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
         """Cut every column as `rules.cuts` says, leaving out NaN. `weights` are positive int64.
 
-        -0.0 and 0.0 are one value, and may be reported as either.
+        `n_bins` is at most 65,535. -0.0 and 0.0 are one value, and may be reported as either.
         """
 
     def encode(self, X: Array, edges: np.ndarray) -> Codes:
@@ -180,6 +165,12 @@ class Backend(Protocol):
         validation: tuple[Codes, Array] | None,
     ) -> BoostingWorkspace:
         """A workspace that updates `raw`, and the validation rows' raw scores, in place."""
+
+    def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
+        """How often each row is drawn under each int64 key: int32 (n_keys, n_rows)."""
+
+    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> ForestWorkspace:
+        """Bin X as `encode` would, in 16 bits if need be, for growing trees by impurity."""
 
     def predictor(self, nodes: Nodes) -> Predictor:
         """Lay out fitted trees for prediction."""

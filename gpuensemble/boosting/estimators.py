@@ -191,7 +191,7 @@ class _GradientBoosting(Estimator):
         """
         backend, X = self._prepare(X)
         with backend.active():
-            leaves = self._trees.predictor(backend).leaves(backend, X)
+            leaves = self._trees.predictor(backend).leaves(backend, X, 0, self._trees.n_trees)
             if len(self._baseline) == 1:
                 return leaves
             return backend.xp.reshape(leaves, (X.shape[0], self.n_estimators_, -1))

@@ -11,7 +11,7 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.boosting.problem import Problem
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.tree.binning import find_edges
+from gpuensemble.tree.binning import find_bins
 from gpuensemble.tree.grower import draw_sample, grow
 from gpuensemble.tree.table import TreeTable
 
@@ -44,7 +44,7 @@ def boost(
     n_rows, n_features = data.X.shape
     n_outputs = len(problem.baseline)
     limits = _limits(settings, data, problem)
-    edges = find_edges(backend, data.X, data.weights, int(settings.max_bins))
+    edges = find_bins(backend, data.X, data.weights, int(settings.max_bins)).edges
     validation = None
     if monitor is not None:
         validation_raw = start_scores(backend, problem.baseline, monitor.data.X.shape[0])

@@ -30,9 +30,14 @@ def as_array(x: Any, name: str) -> Array:
         if is_array_api_obj(x) and not isinstance(x, np.generic):
             return x
     try:
-        return np.asarray(x)
+        array = np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind == "U" and isinstance(x, list | tuple):
+        # NumPy spells out whatever stands among strings, NaN included.
+        as_given = np.array(x, dtype=object)
+        return array if all(isinstance(item, str) for item in as_given.flat) else as_given
+    return array
 
 
 def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:

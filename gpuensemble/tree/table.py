@@ -38,8 +38,8 @@ class TreeTable:
             feature=feature.astype(np.int32),
             threshold=np.where(inner, edges[feature, record[splits.HIGH] - 1], 0.0),
             missing_left=inner & (record[splits.LOW] == splits.MISSING_BIN),
-            left=left.astype(np.int32),
-            value=splits.leaf_value(*sums, *penalties, terms[splits.STEP]),
+            left=np.where(inner, left, np.cumsum(~inner) - 1).astype(np.int32),
+            value=splits.leaf_value(*sums, *penalties, terms[splits.STEP])[~inner, None],
         )
         score = splits.node_score(*sums, *penalties)
         child = (np.repeat(start[:-1], sizes) + left)[inner]

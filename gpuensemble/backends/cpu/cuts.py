@@ -30,7 +30,7 @@ class Sorted(NamedTuple):
     n_bins: int
     below: np.ndarray
     above: np.ndarray
-    count: np.ndarray  # type: ignore[assignment]
+    n_cuts: np.ndarray
 
 
 @Kernel
@@ -94,7 +94,7 @@ def cut_column(batch: Sorted, column: int, thread: int) -> int:
                 batch.below[column, n_cuts] = values[n_passed - 1]
                 batch.above[column, n_cuts] = values[n_passed]
                 n_cuts += 1
-    batch.count[column] = n_cuts
+    batch.n_cuts[column] = n_cuts
     return 0
 
 

@@ -14,7 +14,16 @@ from numba.extending import register_jitable
 
 from gpuensemble.backends.cpu import lowering  # noqa: F401  (teaches Numba the shim)
 from gpuensemble.backends.cpu.records import Record, RecordType
-from gpuensemble.backends.rules import cuts, elementary, fixed_point, losses, sampling, splits
+from gpuensemble.backends.rules import (
+    cuts,
+    elementary,
+    fixed_point,
+    impurity,
+    losses,
+    sampling,
+    splits,
+    thresholds,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +42,7 @@ def routine(function: Function) -> Function:
     return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-for _module in (cuts, elementary, fixed_point, losses, sampling, splits):
+for _module in (cuts, elementary, fixed_point, impurity, losses, sampling, splits, thresholds):
     for _, _rule in inspect.getmembers(_module, inspect.isfunction):
         if _rule.__module__ == _module.__name__:
             inlined(_rule)

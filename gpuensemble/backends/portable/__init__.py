@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.portable import binning
 from gpuensemble.backends.portable.boosting import PortableBoosting
+from gpuensemble.backends.portable.drawing import count_draws
+from gpuensemble.backends.portable.forest import PortableForest
 from gpuensemble.backends.portable.predict import PortablePredictor
 from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
 from gpuensemble.backends.rules.elementary import exp
@@ -55,6 +58,12 @@ class PortableBackend:
         validation: tuple[Codes, Array] | None,
     ) -> PortableBoosting:
         return PortableBoosting(self, codes, raw, objective, limits, validation)
+
+    def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
+        return count_draws(self, urn, keys)
+
+    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> PortableForest:
+        return PortableForest(self, binning.encode(self, X, bins.edges), bins, plan)
 
     def predictor(self, nodes: Nodes) -> PortablePredictor:
         return PortablePredictor(self, nodes)

@@ -45,12 +45,12 @@ def _cut_positions(backend: Backend, weights: Array, n_bins: int) -> Array:
 
 
 def encode(backend: Backend, X: Array, edges: np.ndarray) -> Array:
-    """Codes are uint8 of the shape of X."""
+    """Codes are uint16 of the shape of X."""
     xp = backend.xp
     table = backend.from_host(edges)
-    codes = xp.empty(X.shape, dtype=xp.uint8, device=backend.device)
+    codes = xp.empty(X.shape, dtype=xp.uint16, device=backend.device)
     for feature in range(X.shape[1]):
         column = to_float(X[:, feature])
         code = xp.searchsorted(table[feature, :], column) + 1
-        codes[:, feature] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint8)
+        codes[:, feature] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint16)
     return codes

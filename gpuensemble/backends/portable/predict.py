@@ -16,13 +16,16 @@ class PortablePredictor:
         self.nodes = Nodes(*map(backend.from_host, nodes))
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
+        xp, nodes = backend.xp, self.nodes
         for tree, node in enumerate(self._walk(backend, X, first, stop), first):
-            raw[int(self.output[tree]), :] += backend.xp.take(self.nodes.value, node)
+            values = xp.take(nodes.value, xp.take(nodes.left, node), axis=0)
+            output = int(self.output[tree])
+            raw[output : output + values.shape[1], :] += values.T
 
-    def leaves(self, backend: Backend, X: Array) -> Array:
+    def leaves(self, backend: Backend, X: Array, first: int, stop: int) -> Array:
         xp = backend.xp
-        reached = xp.stack(list(self._walk(backend, X, 0, len(self.output))), axis=1)
-        return xp.astype(reached - self.nodes.start[:-1], xp.int32)
+        reached = xp.stack(list(self._walk(backend, X, first, stop)), axis=1)
+        return xp.astype(reached - self.nodes.start[first:stop], xp.int32)
 
     def _walk(self, backend: Backend, X: Array, first: int, stop: int) -> Iterator[Array]:
         """For each tree, the place in the table of the leaf that each row reaches."""

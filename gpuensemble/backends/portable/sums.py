@@ -1,4 +1,4 @@
-"""Sums by key. The standard has no scatter-add: sort, accumulate, and take differences."""
+"""Reductions by key. The standard cannot scatter: sort, accumulate, and take differences."""
 
 from array_api_compat import array_namespace, device
 
@@ -16,3 +16,12 @@ def sum_by_key(keys: Array, values: Array, n_keys: int) -> Array:
     bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys + 1, device=device(keys)))
     at_bounds = xp.take(running, bounds, axis=0)
     return at_bounds[1:, :] - at_bounds[:-1, :]
+
+
+def first_of_largest(keys: Array, values: Array, n_keys: int) -> Array:
+    """For each key, the first place that has it and its largest value; any place if none has."""
+    xp = array_namespace(keys, values)
+    by_value = xp.argsort(-values, stable=True)
+    order = xp.take(by_value, xp.argsort(xp.take(keys, by_value), stable=True))
+    firsts = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys, device=device(keys)))
+    return xp.take(order, xp.minimum(firsts, keys.shape[0] - 1))

@@ -1,0 +1,112 @@
+"""How much a split lowers a node's impurity, times the node's weight.
+
+A node's rows add up to a weight and to some *channels*: one for each class, or for each numeric
+target. A candidate's gain is `finish` of the sum of each channel's `term`, taken in the channels'
+order from 0.0. A channel that is 0 on both sides has a term of 0, so it may be skipped. All
+arguments are floats, converted from the integer sums of each side; the weights are at least 1.
+Swapping the sides changes no bit, so mirrored candidates tie.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.rules.ops import Number, maximum, minimum, where
+from gpuensemble.backends.rules.splits import GAIN_TOLERANCE, NO_SPLIT, node_score
+
+FORBIDDEN = -1e300
+
+
+class Criterion(NamedTuple):
+    term: Callable[..., Number]  # of left, right, left_weight, right_weight, lambda_, alpha
+    finish: Callable[..., Number]  # of total, left_weight, right_weight; negative if not allowed
+
+
+def variance_term(
+    left: Number,
+    right: Number,
+    left_weight: Number,
+    right_weight: Number,
+    lambda_: Number,
+    alpha: Number,
+) -> Number:
+    """The squared difference of the two means, times both weights squared."""
+    difference = left * right_weight - right * left_weight
+    return difference * difference
+
+
+def variance_finish(total: Number, left_weight: Number, right_weight: Number) -> Number:
+    return total / (left_weight * right_weight * (left_weight + right_weight))
+
+
+def divergence(part: Number, part_weight: Number, whole: Number, weight: Number) -> Number:
+    """part * log(the part's mean / the whole's mean), and 0 for an empty part."""
+    return part * log(maximum(part, 1.0) * weight / (maximum(whole, 1.0) * part_weight))
+
+
+def entropy_term(
+    left: Number,
+    right: Number,
+    left_weight: Number,
+    right_weight: Number,
+    lambda_: Number,
+    alpha: Number,
+) -> Number:
+    """In nats."""
+    whole = left + right
+    weight = left_weight + right_weight
+    return divergence(left, left_weight, whole, weight) + divergence(
+        right, right_weight, whole, weight
+    )
+
+
+def poisson_term(
+    left: Number,
+    right: Number,
+    left_weight: Number,
+    right_weight: Number,
+    lambda_: Number,
+    alpha: Number,
+) -> Number:
+    """Half the fall in Poisson deviance. No child's mean may drop to 0."""
+    term = entropy_term(left, right, left_weight, right_weight, lambda_, alpha)
+    return where((minimum(left, right) <= 0.0) & (left + right > 0.0), FORBIDDEN, term)
+
+
+def divergence_finish(total: Number, left_weight: Number, right_weight: Number) -> Number:
+    # Rounding can leave a gain of nothing slightly negative.
+    return where(total < 0.5 * FORBIDDEN, NO_SPLIT, maximum(total, 0.0))
+
+
+def newton_term(
+    left: Number,
+    right: Number,
+    left_weight: Number,
+    right_weight: Number,
+    lambda_: Number,
+    alpha: Number,
+) -> Number:
+    """Boosting's gain, with gradients as the one channel and Hessians as weights."""
+    unsplit = node_score(left + right, left_weight + right_weight, lambda_, alpha)
+    split = node_score(left, left_weight, lambda_, alpha) + node_score(
+        right, right_weight, lambda_, alpha
+    )
+    return where(split - unsplit > unsplit * GAIN_TOLERANCE, split - unsplit, 0.0)
+
+
+def newton_finish(total: Number, left_weight: Number, right_weight: Number) -> Number:
+    return where(total > 0.0, total, NO_SPLIT)
+
+
+def allowed_gain(
+    gain: Number, lighter: Number, fewer: Number, min_weight: Number, min_rows: Number
+) -> Number:
+    """The gain, or NO_SPLIT if a side has too little weight or too few rows. These are integers."""
+    return where((lighter >= min_weight) & (fewer >= min_rows), gain, NO_SPLIT)
+
+
+# Gini impurity is the variance of one-hot labels.
+VARIANCE = Criterion(variance_term, variance_finish)
+ENTROPY = Criterion(entropy_term, divergence_finish)
+POISSON = Criterion(poisson_term, divergence_finish)
+NEWTON = Criterion(newton_term, newton_finish)

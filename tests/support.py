@@ -1,0 +1,40 @@
+"""Small tables and comparisons that several test files use."""
+
+import numpy as np
+from numpy.testing import assert_array_equal
+
+from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
+
+
+def table(n_rows=200, n_columns=5, n_classes=0, missing=0.0, seed=0):
+    """Columns of several kinds, and a target that depends on the first ones."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, n_columns))
+    y = X[:, 0] * X[:, -1] + np.sin(2 * X[:, n_columns // 2]) + 0.3 * rng.normal(size=n_rows)
+    X[:, 1::3] = np.round(2 * X[:, 1::3])
+    X[:, 2::4] = np.maximum(X[:, 2::4], 0)
+    X[rng.random(X.shape) < missing] = np.nan
+    if n_classes:
+        y = y.argsort().argsort() * n_classes // n_rows
+    return X, y
+
+
+def booster(n_classes=0, **parameters):
+    kind = GradientBoostingClassifier if n_classes else GradientBoostingRegressor
+    return kind(**{"n_estimators": 3, "max_depth": 3, "random_state": 0, **parameters})
+
+
+def exact_stump(**parameters):
+    """One split that predicts the mean of each side."""
+    settings = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1.0, "reg_lambda": 0.0}
+    return booster(**{**settings, **parameters})
+
+
+def raw_scores(model, X):
+    return getattr(model, "decision_function", model.predict)(X)
+
+
+def assert_same_trees(one, other):
+    for name, part in one._trees.nodes._asdict().items():
+        assert part.tobytes() == getattr(other._trees.nodes, name).tobytes(), name
+    assert_array_equal(one.feature_importances_, other.feature_importances_)

@@ -1,0 +1,65 @@
+"""The `device` parameter."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import gpuensemble.backends
+from gpuensemble.backends import backend_of, cuda
+from tests.support import assert_same_trees, booster, table
+
+
+def has_gpu(place):
+    return place.name in ("emulated", "cupy") or cuda.usable()
+
+
+def test_auto_stays_where_the_data_is(place):
+    X, y = map(place.put, table())
+    expected = {"numpy": "cpu", "strict": "array_api_strict"}.get(place.name, "cuda:0")
+    assert booster().fit(X, y).device_.startswith(expected)
+
+
+def test_auto_moves_large_host_data_to_a_usable_gpu(place, monkeypatch):
+    X, y = table()
+    small = booster().fit(X, y)
+    monkeypatch.setattr(gpuensemble.backends, "GPU_WORTHWHILE", X.size)
+    large = booster().fit(X, y)
+    assert (small.device_, large.device_) == ("cpu", "cuda:0" if has_gpu(place) else "cpu")
+    assert_same_trees(small, large)
+    assert booster(device="cpu").fit(X, y).device_ == "cpu"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "cuda:0"])
+def test_a_named_device_is_used_or_refused(place, device):
+    X, y = table()
+    model = booster(device=device)
+    if device != "cpu" and not has_gpu(place):
+        with pytest.raises(RuntimeError, match=r"gpuensemble\[cuda1"):
+            model.fit(place.put(X), y)
+        return
+    model.fit(place.put(X), place.put(y))
+    assert model.device_ == ("cpu" if device == "cpu" else "cuda:0")
+    assert_same_trees(model, booster().fit(X, y))
+
+
+def test_rows_never_travel_to_the_host(place, monkeypatch):
+    X, y = map(place.put, table(5000, 3, n_classes=3))
+    kind, sizes = type(backend_of(X)), []
+    to_host = kind.to_host
+    monkeypatch.setattr(kind, "to_host", lambda b, x: sizes.append(x.size) or to_host(b, x))
+    weights = place.put(np.arange(5000) % 3 * 0.6)
+    model = booster(3, eval_metric=["auc", "log_loss"]).fit(X, y, weights, X_val=X, y_val=y)
+    model.predict(X)
+    model.score(X, y)
+    assert 0 < max(sizes) < 3000
+
+
+def test_a_pickle_holds_nothing_of_the_device(place):
+    X, y = table()
+    model = booster().fit(place.put(X), place.put(y))
+    expected = place.get(model.predict(place.put(X)))
+    model.device_ = ""
+    saved = pickle.dumps(model)
+    assert not any(word in saved for word in (b"cupy", b"strict", b"backends"))
+    np.testing.assert_array_equal(pickle.loads(saved).predict(X), expected)

@@ -1,0 +1,85 @@
+"""Every backend's forest primitives against the portable ones."""
+
+import array_api_strict
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.portable import PortableBackend
+from gpuensemble.backends.protocol import Nodes
+from tests.forest_cases import CASES, grow_case
+from tests.support import table
+
+PORTABLE = PortableBackend(array_api_strict, array_api_strict.Device("device1"))
+
+
+def assert_as_portable(place, **case):
+    expected = grow_case(PORTABLE.from_host, **case)
+    # Against the portable backend itself, what is left to check is that the trees add up.
+    actual = expected if place.name == "strict" else grow_case(place.put, n_jobs=3, **case)
+    for tree, reference in zip(actual, expected, strict=True):
+        for name, part in reference.items():
+            assert_array_equal(tree[name], part, err_msg=name, strict=True)
+        is_leaf = tree["feature"] < 0
+        assert tree["n_rows"][is_leaf].sum() == np.count_nonzero(tree["counts"])
+        assert_array_equal(tree["leaf extra"], tree["weight"][is_leaf])
+        assert_array_equal(tree["leaf sums"].sum(axis=0), tree["root sums"])
+
+
+@settings(max_examples=60)
+@given(case=CASES)
+def test_any_problem(place, case):
+    assert_as_portable(place, **case)
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.parametrize(("max_bins", "n_classes"), [(256, 0), (256, 7), (65_535, 0), (5000, 3)])
+def test_large_nodes(place, is_random, max_bins, n_classes):
+    sizes = {"n_rows": 20_000, "n_columns": 4, "n_trees": 1, "max_depth": 4, "missing": 0.05}
+    assert_as_portable(place, **sizes, is_random=is_random, max_bins=max_bins, n_classes=n_classes)
+
+
+def test_many_columns_and_trees(place):
+    assert_as_portable(place, n_rows=40, n_columns=300, n_trees=40, column_share=0.03, n_classes=2)
+
+
+def test_draws_follow_strata_and_weights(place):
+    order, ends = np.array([4, 0, 2, 1, 3]), np.cumsum([1, 3, 2**40, 2**40, 2**41])
+    strata = np.array([[0, 4, 4000], [4, ends[-1], 8000]])
+    counts = []
+    for backend in (PORTABLE, backend_of(place.put(order))):
+        with backend.active():
+            urn = Urn(5, backend.from_host(order), backend.from_host(ends), strata)
+            counts.append(backend.to_host(backend.count_draws(urn, np.arange(3))))
+    assert_array_equal(*counts, strict=True)
+    assert_array_equal(counts[0][:, [0, 4]].sum(axis=1), 4000)
+    assert_allclose(counts[0], [[3000, 2000, 2000, 4000, 1000]] * 3, rtol=0.1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("max_bins", "width"), [(256, 1), (256, 3), (65_535, 1), (65_535, 20)])
+@pytest.mark.parametrize("n_rows", [1, 5000])
+def test_prediction_of_deep_trees_with_vector_leaves(place, dtype, max_bins, width, n_rows):
+    trees = grow_case(np.asarray, 1500, 4, n_trees=5, max_bins=max_bins, missing=0.1)
+    fields = ("feature", "threshold", "missing_left", "left")
+    joined = {name: np.concatenate([tree[name] for tree in trees]) for name in fields}
+    rng, is_leaf = np.random.default_rng(0), joined["feature"] < 0
+    joined["left"][is_leaf] = rng.integers(50, size=is_leaf.sum())
+    start = np.cumsum([0, *(len(tree["left"]) for tree in trees)])
+    nodes = Nodes(start, np.arange(5, dtype=np.int32) % 2, **joined, value=rng.random((50, width)))
+    X = table(n_rows, 4, missing=0.1, seed=1)[0].astype(dtype)
+    results = []
+    for backend in (PORTABLE, backend_of(place.put(X))):
+        with backend.active():
+            predictor, rows = backend.predictor(nodes), backend.from_host(X)
+            raw = backend.from_host(np.full((width + 1, n_rows), 0.1))
+            predictor.add(backend, rows, raw, 1, 5)
+            leaves = predictor.leaves(backend, rows, 1, 5)
+            results.append((backend.to_host(raw), backend.to_host(leaves)))
+    (expected_raw, expected_leaves), (raw, leaves) = results
+    assert_array_equal(raw, expected_raw)
+    assert_array_equal(leaves, expected_leaves, strict=True)
+    assert is_leaf[start[1:5] + leaves].all()
