@@ -14,7 +14,7 @@ from gpuensemble.backends.rules import losses, splits
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.data.weights import Weights
-from gpuensemble.tree.binning import find_edges
+from gpuensemble.tree.binning import find_bins
 from gpuensemble.tree.grower import draw_sample, grow
 
 pytest.importorskip("cupy")
@@ -54,7 +54,7 @@ def boost(backend, case):
         n_columns,
         case.n_node_columns or n_columns,
     )
-    edges = find_edges(ORACLE, case.X, Weights(), 256)
+    edges = find_bins(ORACLE, case.X, Weights(), 256).edges
     with backend.active():
         inputs = put(case.target), put(case.weights), put(case.repeats)
         objective = Objective(case.loss, *inputs, 0.75, MAX_SUM_BITS * case.loss.scale_free)

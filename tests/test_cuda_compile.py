@@ -42,7 +42,7 @@ def use_every_specialisation(gpu):
         with mock.patch.object(gpu, "capacity", gpu.capacity._replace(shared_bytes=12 * 1024)):
             backend = cuda.primitives.CudaBackend(gpu)
             with backend.active():
-                model._trees.predictor(backend).leaves(backend, on_device)
+                model._trees.predictor(backend).leaves(backend, on_device, 0, 1)
                 backend.softmax(model._raw_scores(backend, on_device))
     with backend.active():
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):

@@ -54,15 +54,15 @@ def awkward_columns(n_rows, dtype):
 
 
 def assert_same_cuts(found, expected):
-    assert_array_equal(found.count, expected.count)
-    used = np.arange(expected.below.shape[1]) < expected.count[:, None]
+    assert_array_equal(found.n_cuts, expected.n_cuts)
+    used = np.arange(expected.below.shape[1]) < expected.n_cuts[:, None]
     assert_array_equal(found.below[used], expected.below[used])
     assert_array_equal(found.above[used], expected.above[used])
 
 
 @DTYPES
 @pytest.mark.parametrize("n_rows", [1, 7, 256, 3001])
-@pytest.mark.parametrize("n_bins", [2, 16, 255])
+@pytest.mark.parametrize("n_bins", [2, 16, 255, 1000])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_cuts(backend, dtype, n_rows, n_bins, weighted):
     X = awkward_columns(n_rows, dtype)
@@ -125,7 +125,7 @@ def test_softmax(backend):
     assert_array_equal(backend.to_host(backend.softmax(backend.from_host(raw))), expected)
 
 
-def random_trees(X, n_trees, n_outputs):
+def random_trees(X, n_trees, n_outputs, width=1):
     rng = np.random.default_rng(0)
     edges = edges_around_values(X)
     trees = []
@@ -144,23 +144,24 @@ def random_trees(X, n_trees, n_outputs):
         feature=np.where(left > 0, feature, np.int32(LEAF)),
         threshold=edges[feature, rng.integers(0, LAST_BIN, len(left))],
         missing_left=rng.random(len(left)) < 0.5,
-        left=left,
-        value=rng.normal(size=len(left)),
+        left=np.where(left > 0, left, rng.integers(40, size=len(left), dtype=np.int32)),
+        value=rng.normal(size=(40, width)),
     )
 
 
 # The transposed matrix has too many columns for shared memory.
 @DTYPES
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-@pytest.mark.parametrize("n_outputs", [1, 3])
-def test_prediction(backend, dtype, view, n_outputs):
+@pytest.mark.parametrize(("n_outputs", "width"), [(1, 1), (3, 1), (2, 5)])
+def test_prediction(backend, monkeypatch, dtype, view, n_outputs, width):
+    monkeypatch.setattr("gpuensemble.backends.cuda.predict.BATCH_LEAVES", 3000)
     whole = awkward_columns(700, dtype)[:, :15]
     X, on_device = view(whole), view(backend.from_host(whole))
-    nodes = random_trees(X, 13, n_outputs)
+    nodes = random_trees(X, 13, n_outputs, width)
     predictor, oracle = backend.predictor(nodes), ORACLE.predictor(nodes)
-    leaves = backend.to_host(predictor.leaves(backend, on_device))
-    assert_array_equal(leaves, oracle.leaves(ORACLE, X), strict=True)
-    expected = np.random.default_rng(0).normal(size=(n_outputs, len(X)))
+    leaves = backend.to_host(predictor.leaves(backend, on_device, 2, 13))
+    assert_array_equal(leaves, oracle.leaves(ORACLE, X, 2, 13), strict=True)
+    expected = np.random.default_rng(0).normal(size=(n_outputs + width - 1, len(X)))
     raw = backend.from_host(expected)
     for first, stop in [(0, 1), (1, 1), (1, 10), (10, 13)]:
         predictor.add(backend, on_device, raw, first, stop)
@@ -173,4 +174,4 @@ def test_a_model_without_splits_predicts(backend):
     nodes = random_trees(X, 1, 1)
     raw = backend.from_host(np.zeros((1, 5)))
     backend.predictor(nodes).add(backend, backend.from_host(X), raw, 0, 1)
-    assert_array_equal(backend.to_host(raw), np.full((1, 5), nodes.value[0]))
+    assert_array_equal(backend.to_host(raw), np.full((1, 5), nodes.value[nodes.left[0]]))

@@ -1,4 +1,8 @@
-"""Prediction: a thread walks its row through the trees in order."""
+"""Prediction: a thread walks its row through the trees in order.
+
+Leaves of one value are added on the way. For wider ones the walk only notes the leaves, and a
+second kernel takes a thread for each raw score.
+"""
 
 from typing import NamedTuple
 
@@ -11,23 +15,27 @@ from gpuensemble.backends.cuda.jit.language import (
     kernel,
     thread_index,
 )
-from gpuensemble.backends.cuda.jit.launch import Launch
+from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.matrix import Matrix, cell, matrix_of, round_down
+from gpuensemble.backends.cuda.pointwise import Scores
 from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import grid_index
+from gpuensemble.backends.cuda.threads import grid_index, grid_size
 from gpuensemble.backends.protocol import Array, Backend, Nodes
 from gpuensemble.backends.rules.splits import LEAF, value_goes_left
 
 THREADS = 256
-# A node's link is one int64, negative at a leaf. From the top: column, left child, missing left.
+# A node's link is one int64, negative at a leaf. From the top: column, `left`, missing left.
 COLUMN_SHIFT = 32
 LEFT_MASK = (1 << 31) - 1
+# Pairs of row and tree whose leaves are noted at once.
+BATCH_LEAVES = 1 << 26
 
 
 class Forest(NamedTuple):
     start: Pointer  # as in `Nodes`, like `output` and `value`
     output: Pointer
     value: Pointer
+    width: int
     links: Pointer
     thresholds: Pointer  # of the dtype of X
     # The features that the trees use, if each thread first copies them to shared memory. A link's
@@ -42,26 +50,38 @@ class CudaPredictor:
         self._forests: dict[np.dtype, Forest] = {}
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        if first < stop:
-            self._walk(add_leaf_values, X, raw, first, stop)
+        forest = self._forest_for(X)
+        if forest.width == 1:
+            if first < stop:
+                self._walk(add_leaf_values, X, raw, first, stop)
+            return
+        batch = max(BATCH_LEAVES // X.shape[0], 1)
+        for begin in range(first, stop, batch):
+            end = min(begin + batch, stop)
+            leaves = self.leaves(backend, X, begin, end)
+            scores = Scores(raw, *raw.shape)
+            launch_over(self._gpu, add_leaf_vectors, raw.size, forest, leaves, scores)(begin, end)
 
-    def leaves(self, backend: Backend, X: Array) -> Array:
-        n_trees = len(self._nodes.output)
-        out = backend.xp.empty((X.shape[0], n_trees), dtype=backend.xp.int32, device=backend.device)
-        self._walk(write_leaves, X, out, n_trees)
+    def leaves(self, backend: Backend, X: Array, first: int, stop: int) -> Array:
+        xp = backend.xp
+        out = xp.empty((X.shape[0], stop - first), dtype=xp.int32, device=backend.device)
+        self._walk(write_leaves, X, out, first, stop)
         return out
 
-    def _walk(self, walk: Kernel, X: Array, *arguments: object) -> None:
+    def _forest_for(self, X: Array) -> Forest:
         dtype = self._gpu.layout(X).dtype
         if dtype not in self._forests:
             self._forests[dtype] = self._lay_out(dtype)
-        forest = self._forests[dtype]
+        return self._forests[dtype]
+
+    def _walk(self, walk: Kernel, X: Array, *arguments: object) -> None:
+        forest = self._forest_for(X)
         Launch(
             self._gpu,
             walk,
             -(-X.shape[0] // THREADS),
             *(forest, matrix_of(self._gpu, X), *arguments),
-            shared_bytes=forest.n_staged * THREADS * dtype.itemsize,
+            shared_bytes=forest.n_staged * THREADS * self._gpu.layout(X).dtype.itemsize,
         )()
 
     def _lay_out(self, dtype: np.dtype) -> Forest:
@@ -77,7 +97,8 @@ class CudaPredictor:
         return Forest(
             start=upload(nodes.start),
             output=upload(nodes.output),
-            value=upload(nodes.value),
+            value=upload(np.ascontiguousarray(nodes.value)),
+            width=nodes.value.shape[1],
             links=upload(links),
             thresholds=upload(round_down(nodes.threshold, dtype)),
             staged=upload(used) if fits else None,
@@ -110,6 +131,10 @@ def find_leaf(forest: Forest, root: int, values: Matrix) -> int:
     return node
 
 
+def value_row(forest: Forest, leaf: int) -> int:
+    return (forest.links[leaf] >> 1) & LEFT_MASK
+
+
 @kernel(threads=THREADS)
 def add_leaf_values(forest: Forest, X: Matrix, raw: Pointer, first: int, stop: int) -> None:
     row = grid_index()
@@ -125,15 +150,32 @@ def add_leaf_values(forest: Forest, X: Matrix, raw: Pointer, first: int, stop: i
             output = forest.output[tree]
             score = raw[output * X.n_rows + row]
         root = forest.start[tree]
-        score += forest.value[root + find_leaf(forest, root, values)]
+        score += forest.value[value_row(forest, root + find_leaf(forest, root, values))]
     raw[output * X.n_rows + row] = score
 
 
 @kernel(threads=THREADS)
-def write_leaves(forest: Forest, X: Matrix, out: Pointer, n_trees: int) -> None:
+def write_leaves(forest: Forest, X: Matrix, out: Pointer, first: int, stop: int) -> None:
     row = grid_index()
     if row >= X.n_rows:
         return
     values = take_row(forest, X, row)
-    for tree in range(n_trees):
-        out[row * n_trees + tree] = find_leaf(forest, forest.start[tree], values)
+    for tree in range(first, stop):
+        out[row * (stop - first) + tree - first] = find_leaf(forest, forest.start[tree], values)
+
+
+@kernel(threads=THREADS)
+def add_leaf_vectors(
+    forest: Forest, leaves: Pointer, scores: Scores, first: int, stop: int
+) -> None:
+    """Neighbouring threads take one row's outputs, so they read neighbouring values of a leaf."""
+    for item in range(grid_index(), scores.n_rows * scores.n_outputs, grid_size()):
+        row = item // scores.n_outputs
+        output = item - row * scores.n_outputs
+        score = scores.raw[output * scores.n_rows + row]
+        for tree in range(first, stop):
+            offset = output - forest.output[tree]
+            if offset >= 0 and offset < forest.width:
+                leaf = forest.start[tree] + leaves[row * (stop - first) + tree - first]
+                score += forest.value[value_row(forest, leaf) * forest.width + offset]
+        scores.raw[output * scores.n_rows + row] = score

@@ -11,7 +11,9 @@ from gpuensemble.backends.cuda.boosting import CudaBoosting
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.predict import CudaPredictor
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.portable import binning
 from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
+from gpuensemble.backends.rules.splits import LAST_BIN
 
 
 class CudaBackend:
@@ -46,6 +48,9 @@ class CudaBackend:
         return out
 
     def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+        if n_bins > LAST_BIN:
+            # The kernel has a thread per cut. Finer cuts are made of array operations.
+            return binning.find_cuts(self, X, weights, n_bins)
         return cuts.find_cuts(self.gpu, X, weights, n_bins)
 
     def encode(self, X: Array, edges: np.ndarray) -> Codes:
