@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu import cuts, encoding, pointwise
+from gpuensemble.backends.cpu import cuts, drawing, encoding, pointwise
 from gpuensemble.backends.cpu.boosting import CpuBoosting
 from gpuensemble.backends.cpu.encoding import Codes
+from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
 from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.protocol import Cuts, Limits, Nodes, Objective
 
 
@@ -51,6 +53,12 @@ class CpuBackend:
         validation: tuple[Codes, np.ndarray] | None,
     ) -> CpuBoosting:
         return CpuBoosting(self.team, codes, raw, objective, limits, validation)
+
+    def count_draws(self, urn: Urn, keys: np.ndarray) -> np.ndarray:
+        return drawing.count_draws(self.team, urn, keys)
+
+    def forest_workspace(self, X: np.ndarray, bins: Bins, plan: ForestPlan) -> CpuForest:
+        return CpuForest(self.team, X, bins, plan)
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:
         return CpuPredictor(nodes)

@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.partition import (
     split_frontier,
 )
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.scoring import add_tree, pack_test, plan_sweep
+from gpuensemble.backends.cpu.scoring import add_tree, pack_leaf, pack_test, plan_sweep
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.cpu.tiles import LANES, MAX_STRIPS, Tiler
 from gpuensemble.backends.protocol import GrownTree, Limits, Objective, Sample
@@ -58,19 +58,18 @@ def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
     for node in range(n_nodes):
         record = job.nodes[node * NODE_FIELDS :]
         test = pack_test(record[FEATURE], record[LOW], record[HIGH], record[LEFT])
-        layout.tests[node] = 0 if record[FEATURE] == LEAF else test
-        layout.values[node] = value_of_node(job.nodes, node, job.terms)
+        layout.tests[node] = pack_leaf(node) if record[FEATURE] == LEAF else test
+        layout.values[node, 0] = value_of_node(job.nodes, node, job.terms)
     plan_sweep(layout, 0)
     return n_nodes
 
 
 @Kernel
 def add_to_scores(job: Scoring, task: int, thread: int) -> int:
-    raw, columns = job.raw[job.state[g.OUTPUT]], job.columns
-    last = minimum((task + 1) * job.rows_per_task, len(raw))
-    for begin in range(task * job.rows_per_task, last, scoring.MAX_ROWS):
-        scores = raw[begin : minimum(begin + scoring.MAX_ROWS, last)]
-        add_tree(job.layout, 0, columns, begin, scores, job.scratch[thread])
+    begin = task * job.rows_per_task
+    n_rows = minimum(job.rows_per_task, job.raw.shape[1] - begin)
+    raw = job.raw[job.state[g.OUTPUT] :]
+    add_tree(job.layout, 0, job.columns, begin, n_rows, raw, begin, job.scratch[thread])
     return 0
 
 
@@ -93,10 +92,10 @@ class CpuBoosting:
         self._n_row_tasks = -(-n_rows // rows_per_task)
 
         self._tiler = Tiler(codes, limits.n_tree_columns)
-        self._gradients = gradient_job(objective, raw, team.size, rows_per_task)
+        self._gradients = gradient_job(objective, raw, self._n_threads, rows_per_task)
         gradients = self._gradients.record.fields
         self._growth = growth = _allocate(
-            self._tiler, gradients, objective, limits, self._n_threads, team.size
+            self._tiler, gradients, objective, limits, self._n_threads
         )
         record = Record(growth)
         self._choose_units = planting.choose_units(record)
@@ -109,10 +108,10 @@ class CpuBoosting:
 
         n_nodes = len(growth.places)
         layout = scoring.make_layout(
-            np.array([0, n_nodes]), np.empty(n_nodes, np.int64), np.empty(n_nodes)
+            np.array([0, n_nodes]), np.empty(n_nodes, np.int64), np.empty((n_nodes, 1))
         )
         tree = growth.state, growth.nodes, growth.terms, Record(layout)
-        scratch = scoring.walk_scratch(team.size)
+        scratch = scoring.walk_scratch(self._n_threads, rows_per_task)
         self._scorings = []
         for rows, scores in [(codes, raw)] if validation is None else [(codes, raw), validation]:
             record = Record(Scoring(*tree, rows.columns, scores, scratch, rows_per_task))
@@ -160,7 +159,6 @@ def _allocate(
     objective: Objective,
     limits: Limits,
     n_threads: int,
-    team_size: int,
 ) -> g.Growth:
     """Buffers for the largest tree possible. Pages that no node reaches are never touched."""
     n_rows = len(gradients.target)
@@ -194,14 +192,14 @@ def _allocate(
         repeats=gradients.repeats,
         max_repeats=int(gradients.repeats.max(initial=1)),
         rows=memory.empty((2, n_rows + PREFETCH_ROWS), np.uint32),
-        row_scratch=memory.empty((team_size, 3, PARTITION_ROWS + ROW_LANES), np.uint32),
+        row_scratch=memory.empty((n_threads, 3, PARTITION_ROWS + ROW_LANES), np.uint32),
         pieces=words(n_pieces, g.PIECE_FIELDS),
         pool=words(n_slots, n_strips * STRIP_WORDS),
         slot_is_taken=np.empty(n_slots, dtype=np.bool_),
         partials=words(n_partials, MAX_STRIPS * STRIP_WORDS),
         n_arrived=np.zeros(n_partials, dtype=np.int64),
-        own_histograms=words(team_size, MAX_STRIPS * STRIP_WORDS),
-        accumulators=memory.zeros((team_size, MAX_STRIPS * N_BINS * LANES), np.int64),
+        own_histograms=words(n_threads, MAX_STRIPS * STRIP_WORDS),
+        accumulators=memory.zeros((n_threads, MAX_STRIPS * N_BINS * LANES), np.int64),
         draws=np.empty(limits.n_tree_columns, dtype=np.uint32),
         by_feature=np.empty(len(tiler.tiles.columns) + 1, dtype=np.int64),
         cutoffs=words(n_searched),

@@ -92,6 +92,24 @@ def count(typing: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    """How many bits of an int64 are set."""
+    return types.int64(types.int64), lambda c, builder, s, args: builder.ctpop(args[0])
+
+
+@intrinsic(prefer_literal=True)
+def repeat(typing: Any, vector: Any, times: Any) -> Any:
+    """A vector's lanes several times over. `times` is a constant."""
+    longer = Vector(vector.dtype, vector.lanes * times.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        order = ir.VectorType(INT32, longer.lanes)([i % vector.lanes for i in range(longer.lanes)])
+        return builder.shuffle_vector(args[0], args[0], order)
+
+    return longer(vector, times), emit
+
+
+@intrinsic
 def compress(typing: Any, vector: Any, mask: Any) -> Any:
     """The lanes of an integer vector where the mask is true, moved to the front."""
 
@@ -127,6 +145,12 @@ def join_floats(typing: Any, high: Any, low: Any) -> Any:
         return builder.or_(builder.shl(upper, INT64(32)), lower)
 
     return types.int64(types.float32, types.float32), emit
+
+
+@intrinsic
+def bits_of(typing: Any, value: Any) -> Any:
+    """The bits of a float64 as an int64."""
+    return types.int64(types.float64), lambda c, builder, s, args: builder.bitcast(args[0], INT64)
 
 
 @intrinsic

@@ -89,5 +89,5 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
 @cache
 def _sources() -> str:
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *(here.parent / "rules").glob("*.py")])
+    files = sorted([*here.rglob("*.py"), *(here.parent / "rules").glob("*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

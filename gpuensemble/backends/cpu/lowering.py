@@ -185,15 +185,20 @@ def _rint(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     return _call_llvm(builder, "rint", values[0])
 
 
-@_define(ops.power_of_two, 1, lambda x: types.float64, [(types.int64,)])
+@_define(ops.power_of_two, 1, lambda x: like(x, types.float64), [(types.int64,), (Vector,)])
 def _power_of_two(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     word = values[0].type
     bits = builder.shl(builder.add(values[0], word(EXPONENT_BIAS)), word(MANTISSA_BITS))
-    return builder.bitcast(bits, ir.DoubleType())
+    return builder.bitcast(bits, context.get_value_type(like(kinds[0], types.float64)))
 
 
-@_define(ops.exponent_of, 1, lambda x: types.int64, [(types.float64,)])
+@_define(ops.exponent_of, 1, lambda x: like(x, types.int64), [(types.float64,), (Vector,)])
 def _exponent_of(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
-    word = ir.IntType(64)
+    word = context.get_value_type(like(kinds[0], types.int64))
     bits = builder.bitcast(_call_llvm(builder, "fabs", values[0]), word)
     return builder.sub(builder.lshr(bits, word(MANTISSA_BITS)), word(EXPONENT_BIAS))
+
+
+@_define(operator.neg, 1, _if_vector, [(Vector,)])
+def _negate_integers(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return builder.neg(values[0])

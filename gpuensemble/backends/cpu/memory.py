@@ -8,15 +8,13 @@ import numpy as np
 CACHE_LINE = 64
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: Any, allocate: Any = np.empty) -> np.ndarray:
     """An uninitialised array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + CACHE_LINE, dtype=np.uint8)
+    buffer = allocate(size + CACHE_LINE, dtype=np.uint8)
     skip = -buffer.ctypes.data % CACHE_LINE
     return buffer[skip : skip + size].view(dtype).reshape(shape)
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    array = empty(shape, dtype)
-    array.fill(0)
-    return array
+    return empty(shape, dtype, np.zeros)

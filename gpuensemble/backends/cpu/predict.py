@@ -5,23 +5,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory, scoring
+from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.encoding import BLOCK, encode_rows, make_encoder, padded_length
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel, inlined
+from gpuensemble.backends.cpu.jit import Kernel, routine
 from gpuensemble.backends.cpu.records import Record, Strided
-from gpuensemble.backends.cpu.scoring import Layout, add_tree, find_leaves, pack_test, plan_sweep
+from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, walk_scratch
 from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.thresholds import EDGES_PER_COLUMN, Binned, bin_model
 from gpuensemble.backends.protocol import Nodes
-from gpuensemble.backends.rules.ops import minimum, to_int
-from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, value_goes_left
+from gpuensemble.backends.rules.ops import maximum, minimum, where
+from gpuensemble.backends.rules.splits import LEAF, value_goes_left
 
 # Binning pays from this many rows on, and from one tree for this many columns.
 MIN_BINNED_ROWS = 32
-COLUMNS_PER_TREE = 12
-# Pairs of a row and a tree or column that are worth starting a thread for.
-PAIRS_PER_THREAD = 400_000
-CODES_PER_TASK = 1 << 17
+COLUMNS_PER_TREE = 16
+# Laying out this many nodes takes about as long as one row's walk down one tree.
+NODES_PER_WALK = 4
+# Steps of a row, down a tree or through a column, that are worth starting a thread for.
+STEPS_PER_THREAD = 2_000_000
+# A task's codes should stay in the second-level cache, beside a tree.
+CODES_PER_TASK = 1 << 19
+MAX_TASK_ROWS = 64 * BLOCK
 
 
 class Rows(NamedTuple):
@@ -31,6 +36,7 @@ class Rows(NamedTuple):
     first: int
     stop: int
     rows_per_task: int
+    scratch: np.ndarray
 
 
 class Blocks(NamedTuple):
@@ -38,71 +44,80 @@ class Blocks(NamedTuple):
     encoder: Any
     layout: Any
     columns: np.ndarray  # (n_threads, n_columns, padded rows of a task)
-    scratch: np.ndarray
 
 
-@inlined
-def find_leaf(nodes: Nodes, tree: int, X: Any, row: int) -> int:
-    """The place in the table of the leaf that a row reaches."""
-    root = nodes.start[tree]
-    node = np.uint64(root)
-    while nodes.feature[node] != LEAF:
-        value = X[np.uint64(row), np.uint64(nodes.feature[node])]
-        left = value_goes_left(value, nodes.threshold[node], nodes.missing_left[node])
-        node = np.uint64(root + nodes.left[node] + 1 - left)
-    return np.int64(node)  # type: ignore[return-value]
+@routine
+def walk(nodes: Nodes, tree: int, X: Any, begin: int, n_rows: int, scratch: np.ndarray) -> None:
+    """Leave the leaf of each row from `begin` on in scratch[0], moving all a level at a time."""
+    root, places = nodes.start[tree], scratch[0]
+    for i in range(n_rows):
+        put(places, i, 0)
+        put(scratch[1], i, i)
+    n_walking = n_rows
+    turn = 0
+    while n_walking > 0:
+        walking, still_walking = scratch[1 + turn], scratch[2 - turn]
+        n_before = n_walking
+        n_walking = 0
+        for i in range(n_before):
+            row = get(walking, i)
+            node = root + get(places, row)
+            feature = get(nodes.feature, node)
+            value = X[np.uint64(begin + row), np.uint64(maximum(feature, 0))]
+            missing_left = get(nodes.missing_left.view(np.uint8), node) == 1
+            left = value_goes_left(value, get(nodes.threshold, node), missing_left)
+            put(places, row, where(feature == LEAF, node - root, get(nodes.left, node) + 1 - left))
+            put(still_walking, n_walking, row)
+            n_walking += feature != LEAF
+        turn = 1 - turn
 
 
 @Kernel
 def add_by_walking(job: Rows, task: int, thread: int) -> int:
-    begin = task * job.rows_per_task
+    nodes, scratch, begin = job.nodes, job.scratch[thread], task * job.rows_per_task
+    n_rows, width = minimum(job.rows_per_task, len(job.X) - begin), nodes.value.shape[1]
     for tree in range(job.first, job.stop):
-        scores = job.out[job.nodes.output[tree]]
-        for row in range(begin, minimum(begin + job.rows_per_task, len(scores))):
-            scores[row] += job.nodes.value[find_leaf(job.nodes, tree, job.X, row)]
+        walk(nodes, tree, job.X, begin, n_rows, scratch)
+        for output in range(width):
+            scores = job.out[nodes.output[tree] + output]
+            for i in range(n_rows):
+                value_row = get(nodes.left, nodes.start[tree] + get(scratch, i))
+                value = get(nodes.value, value_row * width + output)
+                put(scores, begin + i, get(scores, begin + i) + value)
     return 0
 
 
 @Kernel
 def leaves_by_walking(job: Rows, task: int, thread: int) -> int:
-    begin = task * job.rows_per_task
+    scratch, begin = job.scratch[thread], task * job.rows_per_task
+    n_rows = minimum(job.rows_per_task, len(job.X) - begin)
     for tree in range(job.first, job.stop):
-        for row in range(begin, minimum(begin + job.rows_per_task, len(job.X))):
-            job.out[tree, row] = find_leaf(job.nodes, tree, job.X, row) - job.nodes.start[tree]
+        walk(job.nodes, tree, job.X, begin, n_rows, scratch)
+        for i in range(n_rows):
+            put(job.out[tree - job.first], begin + i, get(scratch, i))
     return 0
 
 
 @Kernel
 def add_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    rows, columns = job.rows, job.columns[thread]
-    begin = task * rows.rows_per_task
-    end = minimum(begin + rows.rows_per_task, len(rows.X))
-    encode_rows(job.encoder, rows.X, begin, end, columns, 0)
+    rows, columns, begin = job.rows, job.columns[thread], task * job.rows.rows_per_task
+    n_rows = minimum(rows.rows_per_task, len(rows.X) - begin)
+    encode_rows(job.encoder, rows.X, begin, begin + n_rows, columns, 0)
     for tree in range(rows.first, rows.stop):
-        scores = rows.out[rows.nodes.output[tree]][begin:end]
-        add_tree(job.layout, tree, columns, 0, scores, job.scratch[thread])
+        raw = rows.out[rows.nodes.output[tree] :]
+        add_tree(job.layout, tree, columns, 0, n_rows, raw, begin, rows.scratch[thread])
     return 0
 
 
 @Kernel
 def leaves_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    rows, columns, scratch = job.rows, job.columns[thread], job.scratch[thread]
-    begin = task * rows.rows_per_task
-    end = minimum(begin + rows.rows_per_task, len(rows.X))
-    encode_rows(job.encoder, rows.X, begin, end, columns, 0)
-    exits = scratch[0].view(np.uint8)
+    rows, columns, begin = job.rows, job.columns[thread], task * job.rows.rows_per_task
+    n_rows, scratch = minimum(rows.rows_per_task, len(rows.X) - begin), rows.scratch[thread]
+    encode_rows(job.encoder, rows.X, begin, begin + n_rows, columns, 0)
     for tree in range(rows.first, rows.stop):
-        walked = find_leaves(job.layout, tree, columns, 0, end - begin, scratch)
-        for i in range(end - begin):
-            leaf = get(scratch[1], i) if walked else get(job.layout.exits[tree], get(exits, i))
-            put(rows.out[tree], begin + i, leaf)
-    return 0
-
-
-@Kernel
-def plan_sweeps(layout: Layout, task: int, thread: int) -> int:
-    for tree in range(len(layout.steps)):
-        plan_sweep(layout, tree)
+        find_leaves(job.layout, tree, columns, 0, n_rows, scratch)
+        for i in range(n_rows):
+            put(rows.out[tree - rows.first], begin + i, get(scratch, i))
     return 0
 
 
@@ -111,13 +126,15 @@ class CpuPredictor:
         self._nodes = nodes
         self._table = Record(nodes)
         self._encoders: dict[np.dtype, Record] = {}
+        self._mean_size = len(nodes.feature) // len(nodes.output)
+        self._n_walks = 0
 
     def add(self, backend: Any, X: np.ndarray, raw: np.ndarray, first: int, stop: int) -> None:
         self._run(add_by_walking, add_by_blocks, backend.team, X, raw, range(first, stop))
 
-    def leaves(self, backend: Any, X: np.ndarray) -> np.ndarray:
-        out = np.empty((len(self._nodes.output), len(X)), dtype=np.int32)
-        self._run(leaves_by_walking, leaves_by_blocks, backend.team, X, out, range(len(out)))
+    def leaves(self, backend: Any, X: np.ndarray, first: int, stop: int) -> np.ndarray:
+        out = np.empty((stop - first, len(X)), dtype=np.int32)
+        self._run(leaves_by_walking, leaves_by_blocks, backend.team, X, out, range(first, stop))
         return out.T
 
     def _run(
@@ -129,43 +146,38 @@ class CpuPredictor:
         out: np.ndarray,
         trees: range,
     ) -> None:
-        n_threads = max(len(X) * (len(trees) + X.shape[1]) // PAIRS_PER_THREAD, 1)
-        is_few = len(X) < MIN_BINNED_ROWS or len(trees) * COLUMNS_PER_TREE < len(self._features)
-        n_blocks = min(-(-len(X) // (BLOCK * n_threads)), CODES_PER_TASK // (BLOCK * X.shape[1]))
-        rows_per_task = min(BLOCK * max(n_blocks, 1), scoring.MAX_ROWS)
-        rows = Record(Rows(self._table, Strided(X), out, trees.start, trees.stop, rows_per_task))
-        if is_few:
+        n_rows = len(X)
+        binned = self._binned_if_worthwhile(n_rows, len(trees))
+        n_columns = X.shape[1] if binned is None else max(len(binned.features), 1)
+        n_steps = n_rows * (len(trees) * self._mean_size.bit_length() + 4 * n_columns)
+        n_threads = (
+            min(n_steps // STEPS_PER_THREAD, team.size) if n_steps >= 2 * STEPS_PER_THREAD else 1
+        )
+        # The larger the trees, the more rows should share each trip to memory for them.
+        wanted = min(max(8 * BLOCK, self._mean_size), CODES_PER_TASK // n_columns, MAX_TASK_ROWS)
+        n_tasks = -(-n_rows // (max(wanted, BLOCK) * n_threads)) * n_threads
+        rows_per_task = -(-n_rows // (n_tasks * BLOCK)) * BLOCK
+        scratch = walk_scratch(n_threads, rows_per_task)
+        rows = Record(
+            Rows(self._table, Strided(X), out, trees.start, trees.stop, rows_per_task, scratch)
+        )
+        if binned is None:
             job = by_walking(rows)
         else:
-            edges, layout = self._binned
             if X.dtype not in self._encoders:
-                self._encoders[X.dtype] = make_encoder(self._features, edges, X.dtype)
-            n_slots = 1 if n_threads == 1 else team.size
-            columns = memory.empty(
-                (n_slots, max(len(edges), 1), padded_length(rows_per_task)), np.uint8
-            )
-            scratch = scoring.walk_scratch(n_slots)
-            job = by_blocks(Record(Blocks(rows, self._encoders[X.dtype], layout, columns, scratch)))
-        team.run(job, -(-len(X) // rows_per_task), n_threads)
+                self._encoders[X.dtype] = make_encoder(binned.features, binned.edges, X.dtype)
+            columns = memory.empty((n_threads, n_columns, padded_length(rows_per_task)), np.uint8)
+            job = by_blocks(Record(Blocks(rows, self._encoders[X.dtype], binned.layout, columns)))
+        team.run(job, -(-n_rows // rows_per_task), n_threads)
+
+    def _binned_if_worthwhile(self, n_rows: int, n_trees: int) -> Binned | None:
+        self._n_walks += n_rows * n_trees
+        if n_rows < MIN_BINNED_ROWS or self._n_walks * NODES_PER_WALK < len(self._nodes.feature):
+            return None
+        binned = self._binned
+        return binned if binned and len(binned.features) <= n_trees * COLUMNS_PER_TREE else None
 
     @cached_property
-    def _features(self) -> np.ndarray:
-        """The features that some split tests."""
-        return np.flatnonzero(np.bincount(self._nodes.feature - LEAF)[1:])
-
-    @cached_property
-    def _binned(self) -> tuple[np.ndarray, Record]:
-        """Each tested feature's thresholds as edges, and the trees in terms of their bins."""
-        nodes = self._nodes
-        edges = np.full((len(self._features), LAST_BIN), np.inf)
-        tests = np.zeros(len(nodes.feature), dtype=np.int64)
-        by_feature = np.argsort(nodes.feature)
-        bounds = np.searchsorted(nodes.feature[by_feature], self._features)
-        for column, splits in enumerate(np.split(by_feature, bounds)[1:]):
-            thresholds, rank = np.unique(nodes.threshold[splits], return_inverse=True)
-            edges[column, : len(thresholds)] = thresholds
-            low, left = to_int(~nodes.missing_left[splits]), to_int(nodes.left[splits])
-            tests[splits] = pack_test(column, low, rank + 1, left)
-        layout = Record(scoring.make_layout(nodes.start, tests, nodes.value))
-        plan_sweeps(layout)()
-        return edges, layout
+    def _binned(self) -> Binned | None:
+        n_columns = len(self._nodes.output) * COLUMNS_PER_TREE
+        return bin_model(self._nodes, self._table, n_columns * EDGES_PER_COLUMN)

@@ -20,8 +20,10 @@ from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import Number, minimum, where
 
 MAX_EXITS = 256
-# Rows that are handled at once: enough to keep a large tree in the cache while they walk it.
-MAX_ROWS = 16 * BLOCK
+# Levels that rows walk between two checks for those that have arrived.
+STRIDE = 4
+# In a packed test, the bit that marks a leaf. The column lies below it.
+LEAF_BIT = 1 << 31
 
 # Fields of a step of a sweep: unless a row's bin in COLUMN is from LOW to LOW + SPAN, exit SOURCE
 # becomes exit TARGET.
@@ -31,11 +33,11 @@ STEP_FIELDS = 5
 
 class Layout(NamedTuple):
     start: np.ndarray  # as in Nodes
-    tests: np.ndarray  # int64 by node: `pack_test` of a split, 0 at a leaf
-    values: np.ndarray  # by node
+    tests: np.ndarray  # int64 by node: `pack_test` or `pack_leaf`
+    values: np.ndarray  # as `Nodes.value`
     steps: np.ndarray  # int32 (n_trees, most exits, STEP_FIELDS)
     exits: np.ndarray  # int32 (n_trees, most exits): their nodes
-    exit_values: np.ndarray
+    exit_values: np.ndarray  # the first value of those that are leaves
     scratch: np.ndarray  # int32 (2, 2 * MAX_EXITS)
 
 
@@ -47,9 +49,14 @@ def make_layout(start: np.ndarray, tests: np.ndarray, values: np.ndarray) -> Lay
     return Layout(start, tests, values, steps, np.empty(shape, np.int32), np.empty(shape), scratch)
 
 
-def walk_scratch(n_threads: int) -> np.ndarray:
-    """For each thread: the rows' exits, their nodes, and the rows that are still walking."""
-    return memory.empty((n_threads, 3, MAX_ROWS), np.uint32)
+def walk_scratch(n_threads: int, n_rows: int) -> np.ndarray:
+    """For each thread: the rows' leaves, and the rows that are still walking with their nodes."""
+    return memory.empty((n_threads, 3, n_rows), np.uint32)
+
+
+@inlined
+def pack_leaf(value_row: Number) -> Number:
+    return (value_row << 32) | LEAF_BIT
 
 
 @inlined
@@ -59,8 +66,8 @@ def pack_test(column: Number, low: Number, high: Number, left: Number) -> Number
 
 @inlined
 def unpack_test(test: int) -> tuple[int, int, int, int]:
-    """Column, low, high - low, and left."""
-    return (test & 0xFFFFFFFF) >> 9, (test >> 8) & 1, test & 0xFF, test >> 32
+    """Column, low, high - low, and left. At a leaf, three zeros and its row of values."""
+    return (test & (LEAF_BIT - 1)) >> 9, (test >> 8) & 1, test & 0xFF, test >> 32
 
 
 @inlined
@@ -74,14 +81,16 @@ def plan_sweep(layout: Layout, tree: int) -> None:
     n_top = 2 * n_steps_of(layout, tree) + 1
     n_exits, first_exit = layout.scratch[0], layout.scratch[1]
     for node in range(n_top - 1, -1, -1):
-        left = unpack_test(layout.tests[root + node])[3]
-        n_exits[node] = n_exits[left] + n_exits[left + 1] if 0 < left < n_top else 1
+        test = layout.tests[root + node]
+        left = unpack_test(test)[3]
+        n_exits[node] = 1 if test & LEAF_BIT or left >= n_top else n_exits[left] + n_exits[left + 1]
     first_exit[0] = 0
     for node in range(n_top):
         column, low, span, left = unpack_test(layout.tests[root + node])
         if n_exits[node] == 1:
             layout.exits[tree, first_exit[node]] = node
-            layout.exit_values[tree, first_exit[node]] = layout.values[root + node]
+            if layout.tests[root + node] & LEAF_BIT:
+                layout.exit_values[tree, first_exit[node]] = layout.values[left, 0]
             continue
         first_exit[left] = first_exit[node]
         first_exit[left + 1] = first_exit[node] + n_exits[left]
@@ -94,16 +103,11 @@ def plan_sweep(layout: Layout, tree: int) -> None:
 
 
 @routine
-def find_leaves(
-    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, scratch: np.ndarray
-) -> bool:
-    """Take the rows whose codes are at columns[:, offset:] down a tree.
-
-    Their exits are left in the bytes of scratch[0]. If the tree goes on below its exits, the answer
-    is True, and their leaves are in scratch[1].
-    """
-    steps, stride, root = layout.steps[tree], columns.shape[1], layout.start[tree]
-    exits, nodes, walking = scratch[0].view(np.uint8), scratch[1], scratch[2]
+def sweep(
+    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, exits: np.ndarray
+) -> None:
+    """Find the exits of the rows whose codes are at columns[:, offset:], in whole blocks."""
+    steps, stride = layout.steps[tree], columns.shape[1]
     for block in range(0, n_rows, BLOCK):
         reached = splat(np.uint8(0), BLOCK)
         for at in range(0, n_steps_of(layout, tree) * STEP_FIELDS, STEP_FIELDS):
@@ -113,25 +117,41 @@ def find_leaves(
             moves = goes_right & (reached == get(steps, at + SOURCE))
             reached = where(moves, get(steps, at + TARGET), reached)
         put(exits, block, reached)
-    if layout.start[tree + 1] - root < 2 * MAX_EXITS:
-        return False
 
+
+@routine
+def find_leaves(
+    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, scratch: np.ndarray
+) -> None:
+    """Leave each row's leaf, counted from the root, in scratch[0]."""
+    leaves, rows, nodes = scratch[0], scratch[1], scratch[2]
+    tests, stride = layout.tests[layout.start[tree] : layout.start[tree + 1]], columns.shape[1]
+    exits = rows.view(np.uint8)
+    sweep(layout, tree, columns, offset, n_rows, exits)
     for row in range(n_rows):
-        put(nodes, row, get(layout.exits[tree], get(exits, row)))
-        put(walking, row, row)
-    n_walking = n_rows
+        put(leaves, row, get(layout.exits[tree], get(exits, row)))
+    n_walking = n_rows if len(tests) >= 2 * MAX_EXITS else 0
+    for row in range(n_walking):
+        put(rows, row, row)
+        put(nodes, row, get(leaves, row))
     while n_walking > 0:
+        # No load here waits on another row's, so the cache misses of many rows overlap.
+        for _ in range(STRIDE):
+            for i in range(n_walking):
+                node = get(nodes, i)
+                test = get(tests, node)
+                column, low, span, left = unpack_test(test)
+                code = get(columns, column * stride + offset + get(rows, i))
+                child = left + (np.uint8(code - low) > span)
+                put(nodes, i, where(test & LEAF_BIT != 0, node, child))
         n_before = n_walking
         n_walking = 0
         for i in range(n_before):
-            row = get(walking, i)
-            node = get(nodes, row)
-            column, low, span, left = unpack_test(get(layout.tests, root + node))
-            code = get(columns, column * stride + offset + row)
-            put(nodes, row, where(left > 0, left + (np.uint8(code - low) > span), node))
-            put(walking, n_walking, row)
-            n_walking += left > 0
-    return True
+            row, node = get(rows, i), get(nodes, i)
+            put(leaves, row, node)
+            put(rows, n_walking, row)
+            put(nodes, n_walking, node)
+            n_walking += get(tests, node) & LEAF_BIT == 0
 
 
 @routine
@@ -140,15 +160,25 @@ def add_tree(
     tree: int,
     columns: np.ndarray,
     offset: int,
-    scores: np.ndarray,
+    n_rows: int,
+    raw: np.ndarray,
+    begin: int,
     scratch: np.ndarray,
 ) -> None:
-    """Add a tree to the scores of at most MAX_ROWS rows."""
-    if find_leaves(layout, tree, columns, offset, len(scores), scratch):
-        values, leaves = layout.values[layout.start[tree] :], scratch[1]
-        for row in range(len(scores)):
-            put(scores, row, get(scores, row) + get(values, get(leaves, row)))
-    else:
+    """Add a tree to raw[:, begin:], for the rows whose codes are at columns[:, offset:]."""
+    root, width = layout.start[tree], layout.values.shape[1]
+    if width == 1 and layout.start[tree + 1] - root < 2 * MAX_EXITS:
         values, exits = layout.exit_values[tree], scratch[0].view(np.uint8)
-        for row in range(len(scores)):
-            put(scores, row, get(scores, row) + get(values, get(exits, row)))
+        sweep(layout, tree, columns, offset, n_rows, exits)
+        for row in range(n_rows):
+            put(raw, begin + row, get(raw, begin + row) + get(values, get(exits, row)))
+        return
+    find_leaves(layout, tree, columns, offset, n_rows, scratch)
+    value_rows = scratch[0]
+    for row in range(n_rows):
+        put(value_rows, row, unpack_test(get(layout.tests, root + get(value_rows, row)))[3])
+    for output in range(width):
+        scores = raw[output]
+        for row in range(n_rows):
+            value = get(layout.values, get(value_rows, row) * width + output)
+            put(scores, begin + row, get(scores, begin + row) + value)

@@ -22,9 +22,10 @@ from gpuensemble.backends.cpu.records import Record
 
 # Words of the board. What is polled has a cache line to itself.
 KERNEL, RECORD, N_TASKS, CLOSED = 0, 1, 2, 3
-UNCLAIMED = 8
+UNCLAIMED = 8  # in its low half; the high half says how many threads may claim
 UNFINISHED = 16
 BOARD_WORDS = 24
+LOW_HALF = (1 << 32) - 1
 
 # A waiting thread polls this often, for about 0.1 ms, and then gives its core away for a nap.
 POLLS = 5000
@@ -36,18 +37,19 @@ class Shared(NamedTuple):
 
 
 @Kernel
-def take_part(shared: Shared, n_new_tasks: int, thread: int) -> int:
+def take_part(shared: Shared, posting: int, thread: int) -> int:
     """Run tasks. Thread 0 posts them and gets 1 when all are done; others get it at closing."""
     board = shared.board
-    if n_new_tasks > 0:
-        board[N_TASKS] = n_new_tasks
-        board[UNFINISHED] = n_new_tasks
-        fetch_add(board, UNCLAIMED, n_new_tasks)
+    if posting > 0:
+        board[N_TASKS] = posting & LOW_HALF
+        board[UNFINISHED] = posting & LOW_HALF
+        fetch_add(board, UNCLAIMED, posting - board[UNCLAIMED])
     polls = 0
     while polls < POLLS:
-        unclaimed = observe(board, UNCLAIMED)
-        if unclaimed > 0:
-            if swap_if(board, UNCLAIMED, unclaimed, unclaimed - 1):
+        offer = observe(board, UNCLAIMED)
+        unclaimed = offer & LOW_HALF
+        if unclaimed > 0 and thread < offer >> 32:
+            if swap_if(board, UNCLAIMED, offer, offer - 1):
                 # The job cannot change while one of its tasks is claimed.
                 call_kernel(board[KERNEL], board[RECORD], board[N_TASKS] - unclaimed, thread)
                 fetch_add(board, UNFINISHED, -1)
@@ -84,13 +86,14 @@ class Team:
         return take_part(Record(Shared(memory.zeros((BOARD_WORDS,), np.int64))))
 
     def run(self, job: Job, n_tasks: int, n_threads: int | None = None) -> None:
-        """Run all of a job's tasks, starting helpers up to `n_threads` (by default `size`)."""
+        """Run all of a job's tasks, on threads numbered below `n_threads` and below `size`."""
         if n_tasks <= 1 or n_threads == 1:
             for task in range(n_tasks):
                 job(task)
             return
         member = self._member
-        while len(self._helpers) + 1 < min(n_threads or self.size, self.size, n_tasks):
+        n_threads = min(n_threads or self.size, self.size)
+        while len(self._helpers) + 1 < min(n_threads, n_tasks):
             helper = threading.Thread(
                 target=self._help, args=(len(self._helpers) + 1,), daemon=True
             )
@@ -100,7 +103,7 @@ class Team:
         board = member.record.fields.board
         board[KERNEL] = job.address
         board[RECORD] = job.record.address
-        done = member(n_tasks)
+        done = member(n_threads << 32 | n_tasks)
         while not done:
             time.sleep(NAP_SECONDS)
             done = member()

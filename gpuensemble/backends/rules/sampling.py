@@ -43,7 +43,7 @@ def shuffled(key: Number, position: Number, size: Number, n_rounds: Number) -> N
     """The item at a position of a random order of range(size), for size <= 2**30.
 
     Each round pairs every item with its mirror image about a random point, and swaps half of the
-    pairs. A last rotation makes each position exactly uniform. `n_rounds` is a scalar, and may be 0.
+    pairs. A last rotation makes each position exactly uniform. `n_rounds` is a scalar from 0 up.
     """
     item = position
     for this_round in range(n_rounds):

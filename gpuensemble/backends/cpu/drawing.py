@@ -1,0 +1,64 @@
+"""Drawing rows with replacement."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.rules.ops import minimum, where
+from gpuensemble.backends.rules.sampling import ticket
+
+BLOCK = 256
+DRAWS_PER_THREAD = 50_000
+
+
+class Drawing(NamedTuple):
+    order: np.ndarray  # empty where the urn has None
+    ends: np.ndarray
+    strata: np.ndarray
+    keys: np.ndarray
+    counts: np.ndarray
+    scratch: np.ndarray  # (n_threads, 2, BLOCK)
+
+
+@Kernel
+def draw_rows(job: Drawing, task: int, thread: int) -> int:
+    counts, key, ends = job.counts[task], job.keys[task], job.ends
+    tickets, places = job.scratch[thread, 0], job.scratch[thread, 1]
+    for row in range(len(counts)):
+        put(counts, row, 0)
+    index = 0
+    for stratum in range(len(job.strata)):
+        begin, end, n_draws = job.strata[stratum, 0], job.strata[stratum, 1], job.strata[stratum, 2]
+        for done in range(0, n_draws, BLOCK):
+            n = minimum(BLOCK, n_draws - done)
+            for i in range(n):
+                drawn = begin + ticket(key, index + done + i, end - begin)
+                put(tickets, i, drawn)
+                put(places, i, 0 if len(ends) > 0 else drawn)
+            # A block's binary searches advance together, so that their cache misses overlap.
+            length = len(ends)
+            while length > 1:
+                half = length >> 1
+                for i in range(n):
+                    is_past = get(ends, get(places, i) + half - 1) <= get(tickets, i)
+                    put(places, i, get(places, i) + where(is_past, half, 0))
+                length -= half
+            for i in range(n):
+                row = get(job.order, get(places, i)) if len(job.order) > 0 else get(places, i)
+                put(counts, row, get(counts, row) + 1)
+        index += n_draws
+    return 0
+
+
+def count_draws(team: Team, urn: Urn, keys: np.ndarray) -> np.ndarray:
+    counts = np.empty((len(keys), urn.n_rows), dtype=np.int32)
+    arrays = (np.ascontiguousarray([] if a is None else a, np.int64) for a in (*urn[1:], keys))
+    job = draw_rows(Record(Drawing(*arrays, counts, memory.empty((team.size, 2, BLOCK), np.int64))))
+    team.run(job, len(keys), max(counts.size // DRAWS_PER_THREAD, 1))
+    return counts

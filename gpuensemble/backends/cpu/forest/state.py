@@ -1,0 +1,93 @@
+"""What the kernels that grow a batch of trees share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LANES = 8
+
+# An *item* is a row in one tree. A node's items lie together, and carry what searching needs most.
+ROW, WEIGHT, CHANNEL, AMOUNT = range(4)  # the last two for the first output
+ITEM_WORDS = 4
+
+# Words of a tree's line in `Forest.levels`: its frontier is the nodes from FIRST to STOP.
+FIRST, STOP = range(2)
+
+# A slot of a histogram has *planes*: this one, and then the node's channels.
+WEIGHT_PLANE = 0
+
+
+class Batch(NamedTuple):
+    """`RowStatistics` and `Seedlings`."""
+
+    weights: np.ndarray
+    channels: np.ndarray
+    amounts: np.ndarray
+    target: np.ndarray
+    counts: np.ndarray
+    keys: np.ndarray
+    columns: np.ndarray
+    min_weight: np.ndarray
+    min_gain: np.ndarray
+    lambda_: float
+    alpha: float
+
+
+class Records(NamedTuple):
+    """The nodes, as (n_trees, most nodes) arrays. All but the last two are as in `GrownNodes`."""
+
+    feature: np.ndarray
+    threshold: np.ndarray
+    missing_left: np.ndarray
+    left: np.ndarray  # between searching and splitting, the left child's number of items
+    n_rows: np.ndarray
+    weight: np.ndarray
+    gain: np.ndarray
+    constant: np.ndarray  # between searching and splitting, the bits of the left child's weight
+    begin: np.ndarray  # of its items
+    key: np.ndarray
+
+
+class Scratch(NamedTuple):
+    """A line for each thread."""
+
+    codes: np.ndarray  # uint16 [item][lane]: a node's bins in a strip of columns
+    slots: np.ndarray  # the same, renumbered so that there are few
+    histogram: np.ndarray  # int64 [slot][plane][lane]: all zero between uses
+    running: np.ndarray  # int64 [plane][lane]
+    totals: np.ndarray  # int64 by channel
+    plane_totals: np.ndarray  # int64 by plane
+    plane_of: np.ndarray  # int64 by channel
+    features: np.ndarray  # int64 by lane
+    highs: np.ndarray  # int64 by lane: a random splitter's
+    points: np.ndarray  # float64 by lane: likewise
+    occupied: np.ndarray  # int64 (2, words): a bit for each bin, and the bits before each word
+
+
+class Forest(NamedTuple):
+    batch: Any
+    nodes: Any
+    scratch: Any
+    items: np.ndarray  # int64 (n_trees, n_rows + room to prefetch, ITEM_WORDS)
+    levels: np.ndarray  # int64 (n_trees, a cache line)
+    n_channels: int
+    n_parts: int  # tasks for a tree's frontier
+
+
+class Search(NamedTuple):
+    forest: Any
+    codes: np.ndarray  # uint8 or uint16, flat
+    row_step: int
+    column_step: int
+    below: np.ndarray
+    above: np.ndarray
+    edges: np.ndarray
+    n_bins: np.ndarray  # (n_features,): no code of the column is this high
+    exact_thresholds: int
+    term: Callable[..., Any]
+    finish: Callable[..., Any]
+    is_random: int
+    min_rows_split: int
+    min_rows_leaf: int
+    n_node_columns: int

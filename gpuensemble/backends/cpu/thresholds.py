@@ -1,0 +1,106 @@
+"""A fitted model in terms of bins: its own distinct thresholds serve as the edges."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu.intrinsics import bits_of
+from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.scoring import Layout, make_layout, pack_leaf, pack_test, plan_sweep
+from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+
+# A feature with more thresholds than this takes several columns of codes.
+EDGES_PER_COLUMN = LAST_BIN - 1
+# 2**64 over the golden ratio, as an int64: the high bits of a product with it make a good hash.
+GOLDEN = -0x61C8864680B583EB
+EMPTY = -1
+
+
+class Binned(NamedTuple):
+    features: np.ndarray  # behind each column of codes
+    edges: np.ndarray  # (n_columns, LAST_BIN)
+    layout: Record
+
+
+class Distinct(NamedTuple):
+    nodes: Any
+    table: np.ndarray  # a hash table: the first node with each feature and threshold, or EMPTY
+    table_bits: int
+    limit: int
+    tests: np.ndarray  # by node: its place in the table
+
+
+class Packing(NamedTuple):
+    nodes: Any
+    layout: Any
+    column: np.ndarray  # by place in the table
+    high: np.ndarray
+
+
+@Kernel
+def find_distinct(job: Distinct, task: int, thread: int) -> int:
+    """Fill the table, and return 0 if there are more than `limit` distinct tests."""
+    feature, threshold, table = job.nodes.feature, job.nodes.threshold, job.table
+    n_distinct = 0
+    for node in range(len(feature)):
+        if feature[node] == LEAF:
+            continue
+        bits = bits_of(threshold[node])
+        place = ((bits ^ (bits >> 32)) + feature[node]) * GOLDEN >> (64 - job.table_bits)
+        while True:
+            place &= len(table) - 1
+            other = table[place]
+            if other == EMPTY:
+                table[place] = node
+                n_distinct += 1
+                break
+            if feature[other] == feature[node] and threshold[other] == threshold[node]:
+                break
+            place += 1
+        if n_distinct > job.limit:
+            return 0
+        job.tests[node] = place
+    return 1
+
+
+@Kernel
+def pack_tree(job: Packing, tree: int, thread: int) -> int:
+    nodes, tests = job.nodes, job.layout.tests
+    for node in range(nodes.start[tree], nodes.start[tree + 1]):
+        left = np.int64(nodes.left[node])
+        if nodes.feature[node] == LEAF:
+            tests[node] = pack_leaf(left)
+        else:
+            place, low = tests[node], 1 - nodes.missing_left[node]
+            tests[node] = pack_test(job.column[place], low, job.high[place], left)
+    plan_sweep(job.layout, tree)
+    return 0
+
+
+def bin_model(nodes: Nodes, table: Record, most_thresholds: int) -> Binned | None:
+    """None if the model has more distinct thresholds than that. `table` is the packed `nodes`."""
+    limit = min(most_thresholds, len(nodes.feature))
+    table_bits = limit.bit_length() + 1
+    first_node = np.full(1 << table_bits, EMPTY, dtype=np.int64)
+    tests = np.empty(len(nodes.feature), dtype=np.int64)
+    if not find_distinct(Record(Distinct(table, first_node, table_bits, limit, tests)))():
+        return None
+    places = np.flatnonzero(first_node != EMPTY)
+    places = places[
+        np.lexsort((nodes.threshold[first_node[places]], nodes.feature[first_node[places]]))
+    ]
+    feature, threshold = nodes.feature[first_node[places]], nodes.threshold[first_node[places]]
+    rank = (np.arange(len(places)) - np.searchsorted(feature, feature)) % EDGES_PER_COLUMN
+    column, high = np.empty((2, len(first_node)), dtype=np.int32)
+    column[places], high[places] = np.cumsum(rank == 0) - 1, rank + 1
+    features = feature[rank == 0]
+    edges = np.full((len(features), LAST_BIN), np.inf)
+    edges[column[places], rank] = threshold
+    layout: Layout = make_layout(nodes.start, tests, nodes.value)
+    packed = Record(layout)
+    job = pack_tree(Record(Packing(table, packed, column, high)))
+    for tree in range(len(nodes.output)):
+        job(tree)
+    return Binned(features, edges, packed)
