@@ -13,8 +13,10 @@ import pytest
 from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.jit.language import Kernel
+from gpuensemble.backends.forest_protocol import Urn
 from gpuensemble.backends.rules import elementary
 from tests.emulator import EmulatedGpu, emulated_cuda
+from tests.forest_cases import grow_case
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
 
@@ -43,10 +45,19 @@ def use_every_specialisation(gpu):
             backend = cuda.primitives.CudaBackend(gpu)
             with backend.active():
                 model._trees.predictor(backend).leaves(backend, on_device, 0, 1)
+                wide = model._trees.nodes._replace(value=np.tile(model._trees.nodes.value, 2))
+                backend.predictor(wide).add(backend, on_device, gpu.asarray(np.ones((4, 60))), 0, 1)
+                backend.find_cuts(on_device, None, 300)
                 backend.softmax(model._raw_scores(backend, on_device))
     with backend.active():
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):
             backend.map(rule, gpu.asarray(np.ones(1)))
+        rows = gpu.asarray(np.arange(2))
+        for order, ends in itertools.product([None, rows], [None, rows + 1]):
+            backend.count_draws(Urn(2, order, ends, np.array([[0, 2, 2]])), np.arange(1))
+    for criterion in ("VARIANCE", "ENTROPY", "POISSON", "NEWTON"):
+        grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion)
+    grow_case(gpu.asarray, 5000, 1, n_trees=1, max_depth=1)
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +77,7 @@ def test_the_sources_cover_every_kernel(sources):
     assert set(names) == {x.body.__name__ for x in members if isinstance(x, Kernel)}
     assert names.count("add_leaf_values") == names.count("write_leaves") == 4
     assert names.count("take_statistics") == 9
+    assert names.count("search_small") == names.count("search_large") == 4
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90])

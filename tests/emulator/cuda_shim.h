@@ -41,6 +41,7 @@ static inline unsigned vote(bool test, int line) {
 #define __double_as_longlong(real) bits_as<long long, double>(real)
 #define __funnelshift_r(low, high, by) \
   (unsigned)(((unsigned long long)(high) << 32 | (unsigned)(low)) >> (by))
+#define __ffs __builtin_ffs
 #define __popc __builtin_popcount
 #define __byte_perm(word, zero, selector) (((unsigned)(word) >> 8 * ((selector) & 3)) & 255)
 #define __syncthreads() wait_for_block()
@@ -52,6 +53,12 @@ static inline unsigned vote(bool test, int line) {
 template <class T> static inline T atomicAdd(T* sum, T term) {
   T old = *sum;
   *sum = (T)((unsigned long long)old + (unsigned long long)term);
+  return old;
+}
+
+template <class T> static inline T atomicOr(T* bits, T more) {
+  T old = *bits;
+  *bits = old | more;
   return old;
 }
 

@@ -64,6 +64,9 @@ class EmulatedGpu:
     def wait(self) -> None:
         self.n_waits += 1
 
+    def free_bytes(self) -> int:
+        return self.capacity.memory_bytes
+
     def layout(self, array: Array) -> Layout:
         assert array.device == DEVICE
         memory = array._array

@@ -8,11 +8,15 @@ import numpy as np
 
 from gpuensemble.backends.cuda import cuts, encode, pointwise
 from gpuensemble.backends.cuda.boosting import CudaBoosting
+from gpuensemble.backends.cuda.forest.drawing import count_draws
+from gpuensemble.backends.cuda.forest.workspace import CudaForest
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.predict import CudaPredictor
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.portable import binning
 from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
+from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LAST_BIN
 
 
@@ -34,7 +38,7 @@ class CudaBackend:
 
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         values = self.gpu.contiguous(x)
-        out = self.xp.empty_like(values)
+        out = self.xp.empty(x.shape, dtype=self.xp.float64, device=self.device)
         launch_over(self.gpu, pointwise.apply_rule, x.size, rule, values, out, x.size)()
         return out
 
@@ -48,10 +52,13 @@ class CudaBackend:
         return out
 
     def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
-        if n_bins > LAST_BIN:
-            # The kernel has a thread per cut. Finer cuts are made of array operations.
-            return binning.find_cuts(self, X, weights, n_bins)
-        return cuts.find_cuts(self.gpu, X, weights, n_bins)
+        if n_bins <= LAST_BIN:
+            return cuts.find_cuts(self.gpu, X, weights, n_bins)
+        # That kernel has a thread per cut, so finer cuts are left to array operations. They get
+        # float64, since CuPy's own conversion flushes a subnormal float32 to zero.
+        columns = (self.map(to_float, X[:, feature])[:, None] for feature in range(X.shape[1]))
+        found = [binning.find_cuts(self, column, weights, n_bins) for column in columns]
+        return Cuts(*map(np.concatenate, zip(*found, strict=True)))
 
     def encode(self, X: Array, edges: np.ndarray) -> Codes:
         return encode.encode(self.gpu, X, edges)
@@ -65,6 +72,12 @@ class CudaBackend:
         validation: tuple[Codes, Array] | None,
     ) -> CudaBoosting:
         return CudaBoosting(self.gpu, codes, raw, objective, limits, validation)
+
+    def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
+        return count_draws(self.gpu, urn, keys)
+
+    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> CudaForest:
+        return CudaForest(self.gpu, X, bins, plan)
 
     def predictor(self, nodes: Nodes) -> CudaPredictor:
         return CudaPredictor(self.gpu, nodes)

@@ -68,6 +68,14 @@ class Gpu:
         """Wait for the work of every stream."""
         self.device.synchronize()
 
+    def free_bytes(self) -> int:
+        """What could be allocated now on this device, which must be the current one."""
+        pool = self._cupy.get_default_memory_pool()
+        free = self._cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        if limit := pool.get_limit():
+            return min(free, limit - pool.used_bytes())
+        return free
+
     def layout(self, array: Array) -> Layout:
         return Layout(array.data.ptr, array.dtype, array.strides, array.flags.c_contiguous)
 

@@ -29,16 +29,15 @@ from gpuensemble.backends.cuda.jit.language import (
     kernel,
     register_array,
     shared_array,
-    shuffle_xor,
     sync_block,
     thread_index,
     unrolled,
 )
+from gpuensemble.backends.cuda.ranking import Choice, best_in_block
 from gpuensemble.backends.cuda.threads import (
-    WARP_BITS,
-    grid_index,
-    grid_size,
     lane_index,
+    warp_count,
+    warp_index,
     warp_prefix,
 )
 from gpuensemble.backends.rules import splits
@@ -50,7 +49,6 @@ GROUP_COLUMNS = 8
 SEGMENT_BINS = 8
 N_SEGMENTS = N_BINS // SEGMENT_BINS
 THREADS = GROUP_COLUMNS * N_SEGMENTS
-N_WARPS = THREADS // WARP
 
 # Fields of `Candidates.details`.
 RANK = 0  # (position among the tree's columns * 2 + low) * N_BINS + high: the lowest wins a tie
@@ -85,16 +83,11 @@ class Segment(NamedTuple):
     total: Sums
 
 
-class Choice(NamedTuple):
-    score: float
-    rank: int  # int32: as RANK, but counted within the group
-
-
 @kernel(threads=256)
 def choose_columns(tree: Tree, tiles: Tiles, last_draws: Pointer, n_wanted: int) -> None:
     """A warp per node bisects for a bound that exactly `n_wanted` of its draws do not exceed."""
     width = tree.state[STOP] - tree.state[START]
-    for index in range(grid_index() >> WARP_BITS, width, grid_size() >> WARP_BITS):
+    for index in range(warp_index(), width, warp_count()):
         key = tree.nodes[(tree.state[START] + index) * NODE_FIELDS + KEY]
         low = 0
         high = DRAW_RANGE
@@ -178,28 +171,6 @@ def derive_sibling(parent: Pointer, built: Segment) -> Segment:
     missing = minus(sums_at(parent, 0), built.missing)
     total = minus(sums_at(parent, LAST_BIN), built.total)
     return Segment(built.gradients, built.hessians, missing, total)
-
-
-def better(a: Choice, b: Choice) -> Choice:
-    if b.score > a.score or (b.score == a.score and b.rank < a.rank):
-        return b
-    return a
-
-
-def best_in_block(choice: Choice) -> Choice:
-    scores = shared_array(np.float64, N_WARPS)
-    ranks = shared_array(np.int32, N_WARPS)
-    for step in unrolled(WARP_BITS):
-        score = shuffle_xor(choice.score, 1 << step)
-        choice = better(choice, Choice(score, shuffle_xor(choice.rank, 1 << step)))
-    if lane_index() == 0:
-        scores[thread_index() >> WARP_BITS] = choice.score
-        ranks[thread_index() >> WARP_BITS] = choice.rank
-    sync_block()
-    for warp in unrolled(N_WARPS):
-        choice = better(choice, Choice(scores[warp], int32(ranks[warp])))
-    sync_block()
-    return choice
 
 
 def left_of(segment: Segment, rank: int) -> Sums:

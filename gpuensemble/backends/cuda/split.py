@@ -29,13 +29,12 @@ from gpuensemble.backends.cuda.jit.language import (
 from gpuensemble.backends.cuda.threads import (
     CHUNK_ROWS,
     ROWS_PER_LANE,
-    WARP_BITS,
     append_rows,
     block_prefix,
     first_above,
-    grid_index,
-    grid_size,
     lane_index,
+    warp_count,
+    warp_index,
 )
 from gpuensemble.backends.rules import splits
 from gpuensemble.backends.rules.splits import N_BINS, NODE_FIELDS
@@ -116,7 +115,7 @@ def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, level: int) -> No
     source = computed(row_order(rows, level - 1))
     target = computed(row_order(rows, level))
     n_pairs = (tree.state[STOP] - tree.state[START]) >> 1
-    for chunk in range(grid_index() >> WARP_BITS, tree.state[N_CHUNKS], grid_size() >> WARP_BITS):
+    for chunk in range(warp_index(), tree.state[N_CHUNKS], warp_count()):
         pair = first_above(tree.first_chunk, 0, n_pairs, chunk) - 1
         node = tree.parents[pair]
         record = tree.nodes + node * NODE_FIELDS

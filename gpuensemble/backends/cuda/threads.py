@@ -14,6 +14,7 @@ from gpuensemble.backends.cuda.jit.language import (
     int32,
     shuffle,
     shuffle_up,
+    shuffle_xor,
     sync_block,
     thread_index,
     unrolled,
@@ -42,6 +43,15 @@ def grid_size() -> int:
     return block_count() * block_size()
 
 
+def warp_index() -> int:
+    """Which warp of the grid this is."""
+    return grid_index() >> WARP_BITS
+
+
+def warp_count() -> int:
+    return grid_size() >> WARP_BITS
+
+
 def first_above(keys: Pointer, low: int, high: int, key: int) -> int:
     """The first position from `low` whose key is greater, or `high` if none before it is."""
     while low < high:
@@ -61,6 +71,13 @@ def warp_prefix(value: int) -> Prefix:
         if lane_index() >= 1 << step:
             running += lower
     return Prefix(running - value, shuffle(running, WARP - 1))
+
+
+def warp_minimum(value: int) -> int:
+    least = value
+    for step in unrolled(WARP_BITS):
+        least = min(least, shuffle_xor(least, 1 << step))
+    return least
 
 
 def block_prefix(value: int, scratch: Pointer) -> Prefix:

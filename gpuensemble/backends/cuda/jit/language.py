@@ -89,14 +89,21 @@ shuffle_up = Intrinsic("__shfl_up_sync(0xffffffffu, {0}, (unsigned)({1}))", 0)
 shuffle_xor = Intrinsic("__shfl_xor_sync(0xffffffffu, {0}, (int)({1}))", 0)
 ballot = Intrinsic("((long long)__ballot_sync(0xffffffffu, {0}))", np.int64)
 
-# (array, index, value): both return the element as it was. Sums wrap around.
+# (array, index, value): these return the element as it was. Sums wrap around.
 atomic_add = Intrinsic("_atomic_add({0} + {1}, {2})", 0)
 atomic_max = Intrinsic("atomicMax({0} + {1}, {2})", 0)
+atomic_or = Intrinsic("atomicOr({0} + {1}, {2})", 0)
+# Adds to an int64 in shared memory, where only 32-bit atomics are native. The halves change one
+# after the other, so the sum may be read only after a barrier.
+shared_add = Intrinsic("_add_by_halves({0} + {1}, {2})")
 
 int32 = Intrinsic("((int)({0}))", np.int32)
 uint8 = Intrinsic("((unsigned char)({0}))", np.uint8)
 wrapping_add = Intrinsic("((int)((unsigned)({0}) + (unsigned)({1})))", np.int32)
+# Of two integers from 0 to 2**32 - 1: several times faster than `//`, which takes 64 bits.
+quotient = Intrinsic("((long long)((unsigned)({0}) / (unsigned)({1})))", np.int64)
 count_bits = Intrinsic("((long long)__popc((unsigned)({0})))", np.int64)
+lowest_bit = Intrinsic("((long long)__ffs((int)({0})) - 1)", np.int64)
 rotate_bytes = Intrinsic("((int)__funnelshift_r({0}, {0}, 8 * (int)({1})))", np.int32)
 byte_of = Intrinsic("((int)__byte_perm({0}, 0, 0x4440 | (unsigned)({1})))", np.int32)
 bits_of_float = Intrinsic("__double_as_longlong({0})", np.int64)

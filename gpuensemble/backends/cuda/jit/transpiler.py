@@ -45,6 +45,12 @@ INLINE int _atomic_add(int* sum, int term) { return atomicAdd(sum, term); }
 INLINE long long _atomic_add(long long* sum, long long term) {
   return atomicAdd((unsigned long long*)sum, (unsigned long long)term);
 }
+INLINE void _add_by_halves(long long* sum, long long term) {
+  unsigned low = (unsigned)term;
+  unsigned before = atomicAdd((unsigned*)sum, low);
+  unsigned high = (unsigned)(term >> 32) + (before + low < before);
+  if (high != 0) atomicAdd((unsigned*)sum + 1, high);
+}
 template <class T> INLINE T _pick(bool test, T a, T b) { return test ? a : b; }
 template <class T> INLINE T _least(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T _greatest(T a, T b) { return a > b ? a : b; }

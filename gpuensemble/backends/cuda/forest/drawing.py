@@ -1,0 +1,62 @@
+"""Drawing rows with replacement: a thread per draw."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.jit.language import Pointer, atomic_add, kernel
+from gpuensemble.backends.cuda.jit.launch import launch_over
+from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.threads import first_above, grid_index, grid_size
+from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.rules.sampling import ticket
+
+
+class Tickets(NamedTuple):
+    """An `Urn` on the device."""
+
+    n_rows: int
+    order: Pointer | None
+    ends: Pointer | None
+    n_runs: int
+    begin: Pointer  # of each stratum, like `size` and `draws_through`
+    size: Pointer
+    draws_through: Pointer
+    n_strata: int
+
+
+def count_draws(gpu: Gpu, urn: Urn, keys: np.ndarray) -> Array:
+    begin, end, n_draws = urn.strata.T
+    strata = gpu.queue_upload(np.concatenate([begin, end - begin, np.cumsum(n_draws)]))
+    tickets = Tickets(
+        n_rows=urn.n_rows,
+        order=None if urn.order is None else gpu.contiguous(urn.order),
+        ends=None if urn.ends is None else gpu.contiguous(urn.ends),
+        n_runs=0 if urn.ends is None else urn.ends.shape[0],
+        begin=strata,
+        size=strata[len(begin) :],
+        draws_through=strata[2 * len(begin) :],
+        n_strata=len(begin),
+    )
+    counts = gpu.xp.zeros((len(keys), urn.n_rows), dtype=gpu.xp.int32, device=gpu.device)
+    per_key = int(n_draws.sum())
+    on_device = gpu.queue_upload(np.ascontiguousarray(keys))
+    launch = launch_over(gpu, draw_rows, len(keys) * per_key, tickets, on_device, counts)
+    launch(len(keys), per_key)
+    return counts
+
+
+@kernel(threads=256)
+def draw_rows(tickets: Tickets, keys: Pointer, counts: Pointer, n_keys: int, n_draws: int) -> None:
+    """The grid takes the keys in order, so the counts that it is adding to stay in the cache."""
+    for item in range(grid_index(), n_keys * n_draws, grid_size()):
+        tree = item // n_draws
+        index = item - tree * n_draws
+        stratum = first_above(tickets.draws_through, 0, tickets.n_strata - 1, index)
+        row = tickets.begin[stratum] + ticket(keys[tree], index, tickets.size[stratum])
+        if tickets.ends is not None:
+            row = first_above(tickets.ends, 0, tickets.n_runs, row)
+        if tickets.order is not None:
+            row = tickets.order[row]
+        atomic_add(counts, tree * tickets.n_rows + row, 1)

@@ -1,0 +1,222 @@
+"""Make a level's nodes, sort them by size, and give them their items."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.cuts import NAN_BITS
+from gpuensemble.backends.cuda.encode import StridedCodes, code_at
+from gpuensemble.backends.cuda.forest import state
+from gpuensemble.backends.cuda.forest.candidates import Gap, cut_gap
+from gpuensemble.backends.cuda.forest.large import NOT_POOLED, LargeNodes
+from gpuensemble.backends.cuda.forest.state import (
+    HALF_BITS,
+    NO_CODE,
+    SMALL_ROWS,
+    Batch,
+    Level,
+    Queue,
+    Table,
+    count_pieces,
+    enqueue,
+    entry_of_piece,
+    row_of,
+    split_of,
+    weight_of,
+)
+from gpuensemble.backends.cuda.jit.language import (
+    WARP,
+    Pointer,
+    atomic_add,
+    ballot,
+    count_bits,
+    float_of_bits,
+    kernel,
+    register_array,
+    unrolled,
+)
+from gpuensemble.backends.cuda.threads import (
+    CHUNK_ROWS,
+    ROWS_PER_LANE,
+    append_rows,
+    grid_index,
+    grid_size,
+    lane_index,
+    warp_count,
+    warp_index,
+    warp_prefix,
+)
+from gpuensemble.backends.forest_protocol import RowStatistics
+from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules.sampling import child_key
+from gpuensemble.backends.rules.splits import LEAF, goes_left
+
+INFINITY_BITS = 0x7FF << 52
+
+
+class Test(NamedTuple):
+    feature: int
+    low: int
+    high: int
+
+
+def write_leaf(
+    table: Table, node: int, tree: int, key: int, begin: int, n_rows: int, weight: int
+) -> None:
+    table.tree[node] = tree
+    table.key[node] = key
+    table.begin[node] = begin
+    table.n_rows[node] = n_rows
+    table.weight[node] = weight
+    table.feature[node] = LEAF
+    table.threshold[node] = 0.0
+    table.missing_left[node] = False
+    table.left[node] = 0
+    table.gain[node] = 0.0
+    table.constant[node] = float_of_bits(NAN_BITS)
+
+
+@kernel(threads=256)
+def write_roots(table: Table, keys: Pointer, n_trees: int, n_rows: int) -> None:
+    for tree in range(grid_index(), n_trees, grid_size()):
+        write_leaf(table, tree, tree, keys[tree], tree * n_rows, 0, 0)
+
+
+@kernel(threads=256, registers=128)
+def fill_roots(
+    table: Table, rows: RowStatistics, counts: Pointer, items: Pointer, n_trees: int, n_rows: int
+) -> None:
+    """A warp per chunk of a tree's rows adds the drawn ones to its root."""
+    own_items = register_array(np.int64, ROWS_PER_LANE)
+    n_chunks = (n_rows + CHUNK_ROWS - 1) // CHUNK_ROWS
+    for chunk in range(warp_index(), n_trees * n_chunks, warp_count()):
+        tree = chunk // n_chunks
+        first = (chunk - tree * n_chunks) * CHUNK_ROWS + lane_index()
+        drawn = 0
+        weight = 0
+        for k in unrolled(ROWS_PER_LANE):
+            row = min(first + k * WARP, n_rows - 1)
+            count = counts[tree * n_rows + row] * (first + k * WARP < n_rows)
+            own_items[k] = (count << HALF_BITS) + row
+            drawn |= (count != 0) << k
+            weight += weight_of(rows, own_items[k])
+        append_rows(own_items, drawn, items + tree * n_rows, table.n_rows + tree, 1)
+        weight = warp_prefix(weight).total
+        if lane_index() == 0:
+            atomic_add(table.weight, tree, weight)
+
+
+@kernel(threads=256)
+def queue_nodes(
+    level: Level, large: LargeNodes, huge: Queue, huge_rows: int, piece_rows: int
+) -> None:
+    for node in range(level.first + grid_index(), level.stop, grid_size()):
+        n_rows = level.table.n_rows[node]
+        if n_rows > SMALL_ROWS:
+            entry = enqueue(large.queue, node, n_rows, CHUNK_ROWS)
+            # The children start empty at either end of the parent's items, and grow inward.
+            large.cursors[2 * entry] = level.table.begin[node]
+            large.cursors[2 * entry + 1] = level.table.begin[node] + n_rows
+            large.pool_entries[entry] = NOT_POOLED
+            if n_rows > huge_rows:
+                large.pool_entries[entry] = enqueue(huge, node, n_rows, piece_rows)
+
+
+def place_threshold(batch: Batch, table: Table, node: int, split: Pointer) -> None:
+    split[state.HIGH] = NO_CODE
+    table.threshold[node] = float_of_bits(INFINITY_BITS)
+    if split[state.LAST] == NO_CODE:
+        return
+    share = 0.5
+    if batch.is_random != 0:
+        share = thresholds.random_share(table.key[node], split[state.POSITION])
+    columns = batch.columns
+    feature = table.feature[node]
+    cut = cut_gap(columns, feature, Gap(split[state.FIRST], split[state.LAST]), share)
+    split[state.HIGH] = cut.high
+    table.threshold[node] = thresholds.threshold_after(
+        columns.below,
+        columns.above,
+        columns.edges,
+        feature * columns.width,
+        cut.high,
+        cut.point,
+        columns.exact_thresholds != 0,
+    )
+
+
+@kernel(threads=256)
+def write_children(batch: Batch, level: Level, splits_through: Pointer) -> None:
+    """`splits_through` counts the frontier's splits up to and including each node's."""
+    table = level.table
+    for node in range(level.first + grid_index(), level.stop, grid_size()):
+        if table.feature[node] == LEAF:
+            continue
+        split = split_of(level, node)
+        place_threshold(batch, table, node, split)
+        left_rows = split[state.LEFT_ROWS]
+        left_weight = split[state.LEFT_WEIGHT]
+        right_rows = table.n_rows[node] - left_rows
+        right_weight = table.weight[node] - left_weight
+        if split[state.HAS_MISSING] != 0:
+            table.missing_left[node] = split[state.LOW] == 0
+        else:
+            table.missing_left[node] = left_weight >= right_weight
+        left = level.stop + 2 * (splits_through[node - level.first] - 1)
+        table.left[node] = left
+        tree = table.tree[node]
+        key = table.key[node]
+        begin = table.begin[node]
+        write_leaf(table, left, tree, child_key(key, 0), begin, left_rows, left_weight)
+        begin += left_rows
+        write_leaf(table, left + 1, tree, child_key(key, 1), begin, right_rows, right_weight)
+
+
+def node_test(level: Level, node: int) -> Test:
+    """A leaf sends all its items left. They are then in both buffers, and never move again."""
+    feature = level.table.feature[node]
+    if feature == LEAF:
+        return Test(0, 0, NO_CODE)
+    split = split_of(level, node)
+    return Test(feature, split[state.LOW], split[state.HIGH])
+
+
+def passes(codes: StridedCodes, test: Test, item: int) -> bool:
+    return goes_left(code_at(codes, row_of(item), test.feature), test.low, test.high)
+
+
+@kernel(threads=256)
+def move_small(codes: StridedCodes, level: Level, moved: Pointer) -> None:
+    for node in range(level.first + warp_index(), level.stop, warp_count()):
+        n_rows = level.table.n_rows[node]
+        if n_rows == 0 or n_rows > SMALL_ROWS:
+            continue
+        begin = level.table.begin[node]
+        lane = lane_index()
+        item = level.items[begin + min(lane, n_rows - 1)]
+        is_left = passes(codes, node_test(level, node), item)
+        left_before = count_bits(ballot(is_left) & ((1 << lane) - 1))
+        if lane < n_rows:
+            moved[begin + (left_before if is_left else n_rows - 1 - (lane - left_before))] = item
+
+
+@kernel(threads=256, registers=128)
+def move_large(codes: StridedCodes, level: Level, large: LargeNodes, moved: Pointer) -> None:
+    """A warp per chunk of items."""
+    own_items = register_array(np.int64, ROWS_PER_LANE)
+    queue = large.queue
+    for chunk in range(warp_index(), count_pieces(queue), warp_count()):
+        entry = entry_of_piece(queue, chunk)
+        node = queue.nodes[entry]
+        test = node_test(level, node)
+        items = level.items + level.table.begin[node]
+        last = level.table.n_rows[node] - 1
+        first = (chunk - queue.first_piece[entry]) * CHUNK_ROWS + lane_index()
+        present = 0
+        going_left = 0
+        for k in unrolled(ROWS_PER_LANE):
+            own_items[k] = items[min(first + k * WARP, last)]
+            present |= (first + k * WARP <= last) << k
+            going_left |= passes(codes, test, own_items[k]) << k
+        append_rows(own_items, present & going_left, moved, large.cursors + 2 * entry, 1)
+        append_rows(own_items, present & ~going_left, moved, large.cursors + 2 * entry + 1, -1)

@@ -1,0 +1,182 @@
+"""Search the small nodes: a warp for each, and a lane for each row.
+
+There is no histogram. A lane's candidate ends at its own row's bin, and its left side is a mask
+of lanes, so the work follows the rows and the channels that the node has.
+"""
+
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.encode import code_at
+from gpuensemble.backends.cuda.forest import candidates
+from gpuensemble.backends.cuda.forest.candidates import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
+from gpuensemble.backends.cuda.forest.state import (
+    NO_CODE,
+    SMALL_ROWS,
+    Batch,
+    Level,
+    count_of,
+    row_of,
+    weight_of,
+)
+from gpuensemble.backends.cuda.jit.language import (
+    WARP,
+    ballot,
+    count_bits,
+    int32,
+    kernel,
+    lowest_bit,
+    shuffle,
+)
+from gpuensemble.backends.cuda.ranking import Choice, best_in_warp, better
+from gpuensemble.backends.cuda.threads import lane_index, warp_count, warp_index, warp_minimum
+from gpuensemble.backends.rules.impurity import Criterion
+from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, goes_left
+
+
+class Lane(NamedTuple):
+    """A lane's row. Those past the node's end repeat its last, and are never counted."""
+
+    node: int
+    n_rows: int
+    item: int
+    weight: int
+
+
+class Entry(NamedTuple):
+    channel: int  # int32
+    amount: int
+
+
+def present_lanes(own: Lane) -> int:
+    return (1 << own.n_rows) - 1
+
+
+def sum_lanes(value: int, lanes: int, side: int) -> Part:
+    """Sum over `lanes`, a mask that the warp agrees on. `side` is the mask of the left ones."""
+    left = 0
+    total = 0
+    while lanes != 0:
+        lane = lowest_bit(lanes)
+        term = shuffle(value, lane)
+        total += term
+        if (side >> lane) & 1 != 0:
+            left += term
+        lanes &= lanes - 1
+    return Part(left, total)
+
+
+def left_lanes(own: Lane, code: int, high: int) -> int:
+    """The mask of the rows whose bin is at most `high`."""
+    side = 0
+    for lane in range(own.n_rows):
+        side |= (shuffle(code, lane) <= high) << lane
+    return side
+
+
+def entry_after(batch: Batch, item: int, channel: int) -> Entry:
+    """What an item adds to the first of its channels after this one; `n_channels` if none."""
+    first = row_of(item) * batch.n_outputs
+    found = batch.n_channels
+    amount = 0
+    for place in range(first, first + batch.n_outputs):
+        other = batch.rows.channels[place]
+        if other > channel and other < found:
+            found = other
+            amount = batch.rows.amounts[place]
+    return Entry(int32(found), amount * count_of(item))
+
+
+def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int) -> float:
+    weight = sum_lanes(own.weight, present_lanes(own), side)
+    terms = 0.0
+    entry = entry_after(batch, own.item, -1)
+    channel = warp_minimum(entry.channel)
+    while channel < batch.n_channels:
+        holders = ballot(entry.channel == channel) & present_lanes(own)
+        sums = sum_lanes(entry.amount, holders, side)
+        terms += candidates.channel_term(batch, criterion, sums, weight)
+        if entry.channel == channel:
+            entry = entry_after(batch, own.item, channel)
+        channel = warp_minimum(entry.channel)
+    rows = Part(count_bits(side), own.n_rows)
+    return candidates.finish_gain(batch, criterion, tree, terms, rows, weight)
+
+
+def bin_after(code: int, high: int) -> int:
+    return warp_minimum(code if code > high else NO_CODE)
+
+
+def try_column(
+    batch: Batch,
+    criterion: Criterion,
+    level: Level,
+    own: Lane,
+    position: int,
+    feature: int,
+    best_gain: float,
+) -> float:
+    """Note the column's best candidate if it beats `best_gain`, and return the better gain."""
+    code = code_at(batch.columns.codes, row_of(own.item), feature)
+    missing = ballot(code == MISSING_BIN) & present_lanes(own)
+    first_low = 0
+    last_low = min(missing, 1)
+    high = code
+    gap = Gap(0, 0)
+    if batch.is_random != 0:
+        gap = Gap(bin_after(code, MISSING_BIN), -warp_minimum(-code))
+        rank = candidates.random_rank(batch, level.table.key[own.node], position, feature, gap)
+        first_low = rank >> LOW_SHIFT
+        last_low = first_low
+        high = rank & HIGH_MASK
+    through = left_lanes(own, int32(code), high)
+    choice = Choice(NO_SPLIT, int32(0))
+    for low in range(first_low, last_low + 1):
+        side = through & ~(missing * low)
+        gain = gain_of(batch, criterion, level.table.tree[own.node], own, side)
+        choice = better(choice, Choice(gain, int32((low << LOW_SHIFT) + high)))
+    if ballot(choice.score > best_gain) == 0:
+        return best_gain
+
+    choice = best_in_warp(choice)
+    low = choice.rank >> LOW_SHIFT
+    high = choice.rank & HIGH_MASK
+    if batch.is_random == 0:
+        gap = Gap(high, bin_after(code, high))
+    side = ballot(goes_left(code, low, high)) & present_lanes(own)
+    rows = Part(count_bits(side), own.n_rows)
+    weight = sum_lanes(own.weight, present_lanes(own), side)
+    if lane_index() == 0:
+        winner = Winner(choice.score, feature, position, low, gap, missing != 0, rows, weight)
+        candidates.note_winner(batch, level, own.node, winner)
+    return choice.score
+
+
+def search_node(batch: Batch, criterion: Criterion, level: Level, node: int, n_rows: int) -> None:
+    item = level.items[level.table.begin[node] + min(lane_index(), n_rows - 1)]
+    if ballot(candidates.targets_differ(batch, item, shuffle(item, 0))) == 0:
+        if lane_index() == 0:
+            candidates.note_pure(batch, level, node, item)
+        return
+    if n_rows < batch.min_rows_split:
+        return
+    own = Lane(node, n_rows, item, weight_of(batch.rows, item))
+    best_gain = NO_SPLIT
+    position = 0
+    features = 0
+    while candidates.is_tried(batch, position, best_gain):
+        lane = position & (WARP - 1)
+        if lane == 0:
+            # The lanes draw the next 32 columns side by side.
+            ahead = min(position + lane_index(), batch.n_tree_columns - 1)
+            features = candidates.feature_at(batch, level, node, ahead)
+        feature = shuffle(features, lane)
+        best_gain = try_column(batch, criterion, level, own, position, feature, best_gain)
+        position += 1
+
+
+@kernel(threads=128, registers=128)
+def search_small(batch: Batch, criterion: Criterion, level: Level) -> None:
+    for node in range(level.first + warp_index(), level.stop, warp_count()):
+        n_rows = level.table.n_rows[node]
+        if n_rows > 0 and n_rows <= SMALL_ROWS:
+            search_node(batch, criterion, level, node, n_rows)

@@ -1,0 +1,142 @@
+"""A growing batch as kernels see it.
+
+An *item* is a row in one tree: an int64 with the number of its draws above the row's number. A
+node's items are consecutive, in any order. Each level moves them from one buffer to the other.
+"""
+
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.encode import StridedCodes
+from gpuensemble.backends.cuda.jit.language import WARP, Pointer, atomic_add
+from gpuensemble.backends.cuda.threads import first_above
+from gpuensemble.backends.forest_protocol import RowStatistics
+
+HALF_BITS = 32
+HALF_MASK = (1 << HALF_BITS) - 1
+# A *small* node has a lane for each of its rows. The others are *large*, and *huge* if several
+# blocks share their rows.
+SMALL_ROWS = WARP
+# Above every bin.
+NO_CODE = 1 << 16
+
+# Fields of `Level.splits`. The threshold goes between the bins FIRST and LAST; if LAST is
+# NO_CODE, the missing values go right and all others left.
+POSITION, LOW, HIGH, FIRST, LAST, HAS_MISSING, LEFT_ROWS, LEFT_WEIGHT = range(8)
+SPLIT_FIELDS = 8
+
+
+class Table(NamedTuple):
+    """The batch's nodes, level by level; within a level, tree by tree. See `GrownNodes`."""
+
+    tree: Pointer
+    key: Pointer
+    begin: Pointer  # of the node's items
+    feature: Pointer
+    threshold: Pointer
+    missing_left: Pointer
+    left: Pointer  # a place in this table
+    n_rows: Pointer
+    weight: Pointer
+    gain: Pointer
+    constant: Pointer
+
+
+TABLE_DTYPES = Table(
+    tree="int32",
+    key="int64",
+    begin="int32",
+    feature="int32",
+    threshold="float64",
+    missing_left="bool",
+    left="int32",
+    n_rows="int32",
+    weight="int64",
+    gain="float64",
+    constant="float64",
+)
+
+
+class Columns(NamedTuple):
+    """The binned rows, with the tables of `Bins`."""
+
+    codes: StridedCodes
+    below: Pointer
+    above: Pointer
+    edges: Pointer
+    width: int
+    exact_thresholds: int
+
+
+class Batch(NamedTuple):
+    """From `ForestPlan` and `Seedlings`. Flags are integers, which specialise no kernel."""
+
+    columns: Columns
+    rows: RowStatistics
+    features: Pointer  # `Seedlings.columns`
+    min_weight: Pointer
+    min_gain: Pointer
+    lambda_: float
+    alpha: float
+    is_random: int
+    n_outputs: int
+    n_channels: int
+    min_rows_split: int
+    min_rows_leaf: int
+    n_tree_columns: int
+    n_node_columns: int
+
+
+class Level(NamedTuple):
+    """The frontier: the table's nodes from `first` to `stop`."""
+
+    table: Table
+    first: int
+    stop: int
+    items: Pointer
+    splits: Pointer  # int64 (stop - first, SPLIT_FIELDS), written for nodes that have a feature
+
+
+class Queue(NamedTuple):
+    """Nodes in any order, each cut into pieces that are numbered through the queue."""
+
+    size: Pointer  # one int64: the number of entries above the number of pieces
+    nodes: Pointer
+    first_piece: Pointer
+
+
+def row_of(item: int) -> int:
+    return item & HALF_MASK
+
+
+def count_of(item: int) -> int:
+    return item >> HALF_BITS
+
+
+def weight_of(rows: RowStatistics, item: int) -> int:
+    return rows.weights[row_of(item)] * count_of(item)
+
+
+def split_of(level: Level, node: int) -> Pointer:
+    return level.splits + (node - level.first) * SPLIT_FIELDS
+
+
+def enqueue(queue: Queue, node: int, n_rows: int, piece_rows: int) -> int:
+    """The node's entry. One atomic takes both it and its pieces, so `first_piece` ascends."""
+    n_pieces = (n_rows + piece_rows - 1) // piece_rows
+    before = atomic_add(queue.size, 0, (1 << HALF_BITS) + n_pieces)
+    entry = before >> HALF_BITS
+    queue.nodes[entry] = node
+    queue.first_piece[entry] = before & HALF_MASK
+    return entry
+
+
+def count_entries(queue: Queue) -> int:
+    return queue.size[0] >> HALF_BITS
+
+
+def count_pieces(queue: Queue) -> int:
+    return queue.size[0] & HALF_MASK
+
+
+def entry_of_piece(queue: Queue, piece: int) -> int:
+    return first_above(queue.first_piece, 0, count_entries(queue), piece) - 1

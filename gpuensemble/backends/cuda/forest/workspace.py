@@ -1,0 +1,270 @@
+"""The host's side of growing a batch of trees: buffers, launches, and two waits a level."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.encode import encode_for_gathers
+from gpuensemble.backends.cuda.forest import histogram, nodes, summary
+from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large
+from gpuensemble.backends.cuda.forest.small import search_small
+from gpuensemble.backends.cuda.forest.state import (
+    HALF_BITS,
+    SMALL_ROWS,
+    SPLIT_FIELDS,
+    TABLE_DTYPES,
+    Batch,
+    Columns,
+    Level,
+    Queue,
+    Table,
+)
+from gpuensemble.backends.cuda.jit.language import WARP, Kernel
+from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
+from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.threads import CHUNK_ROWS
+from gpuensemble.backends.forest_protocol import (
+    Bins,
+    ForestPlan,
+    GrownNodes,
+    RowStatistics,
+    Seedlings,
+    Summary,
+)
+from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.rules.splits import LEAF
+
+# Items and nodes are numbered in int32, and a tree has fewer than two nodes an item.
+MAX_ITEMS = 1 << 30
+# The parts of the free memory that the trees may take, and each kind of histogram.
+TREES_SHARE = 2 / 3
+HISTOGRAM_SHARE = 1 / 16
+# A count and two items.
+ROW_BYTES = 20
+# A node's record, as much again while the table grows or is sorted, and its share of a level's.
+NODE_BYTES = 160
+# A level is cut into about this many tasks for each processor, of at least so many rows.
+TASKS_PER_PROCESSOR = 16
+MIN_PIECE_ROWS = 2048
+
+
+class _Sizes(NamedTuple):
+    """Of a level's two queues."""
+
+    n_large: int
+    n_chunks: int
+    n_huge: int
+    n_pieces: int
+
+
+class CudaForest:
+    def __init__(self, gpu: Gpu, X: Array, bins: Bins, plan: ForestPlan) -> None:
+        self._gpu, self._plan, self._n_rows = gpu, plan, X.shape[0]
+        if self._n_rows > MAX_ITEMS:
+            raise ValueError(
+                f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
+            )
+        width = bins.edges.shape[1]
+        self._columns = Columns(
+            codes=encode_for_gathers(gpu, X, bins.edges),
+            below=self._upload(bins.below),
+            above=self._upload(bins.above),
+            edges=self._upload(bins.edges),
+            width=width,
+            exact_thresholds=int(bins.exact_thresholds),
+        )
+        self._shape = histogram.choose_shape(plan.n_channels, width + 1, self._n_rows)
+        self._n_tasks = gpu.capacity.processors * TASKS_PER_PROCESSOR
+        free_bytes = gpu.free_bytes()
+        self._histogram_cells = int(free_bytes * HISTOGRAM_SHARE) // 8
+        affordable = int(free_bytes * TREES_SHARE) // self._tree_bytes()
+        self.batch_size = max(min(affordable, MAX_ITEMS // self._n_rows, plan.n_trees), 1)
+        self._items, self._moved = (
+            self._empty(self.batch_size * self._n_rows, "int64") for _ in range(2)
+        )
+        self._table = Table(*(self._empty(self.batch_size, dtype) for dtype in TABLE_DTYPES))
+
+    def _tree_bytes(self) -> int:
+        """What the largest possible tree takes, with a summary of its leaves."""
+        plan = self._plan
+        n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
+        leaf_bytes = 2 * NODE_BYTES + 8 * plan.n_channels
+        return self._n_rows * ROW_BYTES + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
+
+    def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
+        plan, n_trees, n_rows = self._plan, len(trees.keys), self._n_rows
+        self._batch = Batch(
+            columns=self._columns,
+            rows=rows,
+            features=self._queue_upload(trees.columns, np.int64),
+            min_weight=self._queue_upload(trees.min_weight, np.int64),
+            min_gain=self._queue_upload(trees.min_gain, np.float64),
+            lambda_=float(trees.lambda_),
+            alpha=float(trees.alpha),
+            is_random=int(plan.is_random),
+            n_outputs=plan.n_outputs,
+            n_channels=plan.n_channels,
+            min_rows_split=plan.min_rows_split,
+            min_rows_leaf=plan.min_rows_leaf,
+            n_tree_columns=plan.n_tree_columns,
+            n_node_columns=plan.n_node_columns,
+        )
+        self._n_trees, self._first, self._stop = n_trees, 0, n_trees
+        self._order: Array | None = None
+        keys = self._queue_upload(trees.keys, np.int64)
+        self._launch(nodes.write_roots, n_trees, self._table, keys, n_trees, n_rows)
+        self._launch(
+            nodes.fill_roots,
+            n_trees * -(-n_rows // CHUNK_ROWS) * WARP,
+            *(self._table, rows, trees.counts, self._items, n_trees, n_rows),
+        )
+
+    def find_splits(self) -> None:
+        width = self._stop - self._first
+        splits = self._empty(width * SPLIT_FIELDS, "int64")
+        self._level = Level(self._table, self._first, self._stop, self._items, splits)
+        pool = self._queue_nodes()
+        if self._sizes.n_pieces > 0:
+            n_groups = -(-self._plan.n_node_columns // self._shape.group_size)
+            self._launch_blocks(
+                histogram.sum_huge,
+                self._sizes.n_pieces * n_groups,
+                *(self._batch, self._shape, self._level, pool, n_groups),
+            )
+        if self._sizes.n_large > 0:
+            self._search_large(pool)
+        if self._sizes.n_large < width:
+            self._launch(search_small, width * WARP, self._batch, self._plan.criterion, self._level)
+
+    def _queue_nodes(self) -> histogram.Pool:
+        """List the large nodes, and make a pool of empty histograms for the huge ones."""
+        xp, shape = self._gpu.xp, self._shape
+        width, most_items = self._stop - self._first, self._n_trees * self._n_rows
+        piece_rows = max(most_items // self._n_tasks, MIN_PIECE_ROWS)
+        # Too few nodes can have more than `huge_rows` for them to overfill the pool.
+        entry_cells = self._plan.n_node_columns * shape.n_planes * shape.n_codes
+        n_entries = self._histogram_cells // entry_cells
+        huge_rows = max(piece_rows, shape.n_codes, most_items // (n_entries + 1))
+
+        sizes = xp.zeros(2, dtype=xp.int64, device=self._gpu.device)
+        most_large = min(width, most_items // SMALL_ROWS + 1)
+        large, huge = (
+            Queue(size, self._empty(most_large, "int32"), self._empty(most_large, "int32"))
+            for size in (sizes[:1], sizes[1:])
+        )
+        self._large = LargeNodes(
+            large, self._empty(most_large, "int32"), self._empty(2 * most_large, "int32")
+        )
+        self._launch(
+            nodes.queue_nodes, width, self._level, self._large, huge, huge_rows, piece_rows
+        )
+        of_large, of_huge = self._gpu.download(sizes).tolist()
+        self._sizes = _Sizes(*divmod(of_large, 1 << HALF_BITS), *divmod(of_huge, 1 << HALF_BITS))
+        cells = xp.zeros(self._sizes.n_huge * entry_cells, dtype=xp.int64, device=self._gpu.device)
+        return histogram.Pool(huge, cells, piece_rows)
+
+    def _search_large(self, pool: histogram.Pool) -> None:
+        blocks, spill_cells = self._sizes.n_large, self._shape.spill_cells
+        if spill_cells > 0:
+            blocks = max(min(blocks, self._n_tasks, self._histogram_cells // spill_cells), 1)
+        spill = self._empty(blocks * spill_cells, "int64")
+        self._launch_blocks(
+            search_large,
+            blocks,
+            *(
+                self._batch,
+                self._plan.criterion,
+                self._shape,
+                self._level,
+                self._large,
+                pool,
+                spill,
+            ),
+        )
+
+    def split(self) -> bool:
+        xp, first, stop = self._gpu.xp, self._first, self._stop
+        is_split = xp.astype(self._table.feature[first:stop] != LEAF, xp.int64)
+        splits_through = xp.cumulative_sum(is_split)
+        n_splits = int(self._gpu.download(splits_through[-1:])[0])
+        if n_splits == 0:
+            return False
+        self._provide_for(stop + 2 * n_splits)
+        level, codes = self._level._replace(table=self._table), self._columns.codes
+        self._launch(nodes.write_children, stop - first, self._batch, level, splits_through)
+        # The items move at once, since a summary needs them after the last level too.
+        if self._sizes.n_large < stop - first:
+            self._launch(nodes.move_small, (stop - first) * WARP, codes, level, self._moved)
+        if self._sizes.n_chunks > 0:
+            self._launch(
+                nodes.move_large,
+                self._sizes.n_chunks * WARP,
+                codes,
+                level,
+                self._large,
+                self._moved,
+            )
+        self._items, self._moved = self._moved, self._items
+        self._first, self._stop = stop, stop + 2 * n_splits
+        return True
+
+    def partition(self) -> None:
+        """`split` has moved the rows."""
+
+    def _provide_for(self, n_nodes: int) -> None:
+        if n_nodes <= self._table.tree.shape[0]:
+            return
+        larger = Table(*(self._empty(n_nodes + n_nodes // 2, dtype) for dtype in TABLE_DTYPES))
+        for new, old in zip(larger, self._table, strict=True):
+            new[: self._stop] = old[: self._stop]
+        self._table = larger
+
+    def _table_order(self) -> Array:
+        """Where the table has each node of `nodes()`."""
+        if self._order is None:
+            self._order = self._gpu.xp.argsort(self._table.tree[: self._stop], stable=True)
+        return self._order
+
+    def nodes(self) -> GrownNodes:
+        xp, download = self._gpu.xp, self._gpu.download
+        fields = {name: getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:]}
+        if self._n_trees == 1:
+            start = np.array([0, self._stop], dtype=np.int64)
+            return GrownNodes(start, *map(download, fields.values()))
+        order, tree = self._table_order(), self._table.tree[: self._stop]
+        place = xp.argsort(order, stable=False)
+        # A tree's root is first among its nodes, and has the tree's number in the table.
+        from_root = xp.astype(place - xp.take(place, tree), xp.int32)
+        fields["left"] = xp.take(from_root, fields["left"])
+        start = np.append(download(place[: self._n_trees]), self._stop)
+        return GrownNodes(start, *(download(xp.take(field, order)) for field in fields.values()))
+
+    def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
+        if len(nodes) == 0:
+            shapes = (0, self._plan.n_channels), (0,), (0, n_samples)
+            return Summary(*(np.zeros(shape, dtype=np.int64) for shape in shapes))
+        xp, wanted = self._gpu.xp, self._upload(nodes)
+        if self._n_trees > 1:
+            wanted = xp.take(self._table_order(), wanted)
+        items_through = xp.cumulative_sum(xp.take(self._table.n_rows, wanted), dtype=xp.int64)
+        selection = summary.Selection(self._table, self._items, wanted, items_through, len(nodes))
+        return summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
+
+    def _empty(self, length: int, dtype: str) -> Array:
+        return self._gpu.xp.empty(
+            length, dtype=getattr(self._gpu.xp, dtype), device=self._gpu.device
+        )
+
+    def _upload(self, host: np.ndarray) -> Array:
+        return self._gpu.upload(np.ascontiguousarray(host))
+
+    def _queue_upload(self, host: np.ndarray, dtype: type[np.generic]) -> Array:
+        return self._gpu.queue_upload(np.ascontiguousarray(host, dtype=dtype))
+
+    def _launch(self, kernel: Kernel, n_threads: int, *arguments: object) -> None:
+        launch_over(self._gpu, kernel, n_threads, *arguments)()
+
+    def _launch_blocks(self, kernel: Kernel, blocks: int, *arguments: object) -> None:
+        """For a kernel whose blocks hold histograms."""
+        shared_bytes = histogram.shared_bytes(self._shape)
+        Launch(self._gpu, kernel, blocks, *arguments, shared_bytes=shared_bytes)()
