@@ -95,7 +95,16 @@ FORMS = {
     "pandas": lambda a: pd.DataFrame(a) if a.ndim == 2 else pd.Series(a, index=-np.arange(len(a))),
     **{
         name: lambda a, name=name: a.astype(name)
-        for name in ["uint8", "int16", "int32", "uint64", "float16", "float32", "longdouble", "object"]
+        for name in [
+            "uint8",
+            "int16",
+            "int32",
+            "uint64",
+            "float16",
+            "float32",
+            "longdouble",
+            "object",
+        ]
     },
 }
 

@@ -13,10 +13,11 @@ from sklearn.utils.validation import validate_data
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.base.metrics import root_mean_square
+from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.data.arrays import as_finite, as_matrix
+from gpuensemble.data.examples import take_rows, target_columns
 from gpuensemble.data.labels import positions_among, read_labels
-from gpuensemble.data.weights import read_weights
+from gpuensemble.data.weights import Weights, read_weights
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -45,8 +46,18 @@ class Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store the `locals()` of `__init__`."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
+
+    def _as_table(self, X: Any, name: str, fitting: bool) -> Array:
+        """X in the form that the model computes on."""
+        return as_matrix(X, name, fitting=fitting)
+
     def _read_training_features(self, X: Any, y: Any) -> Array:
-        matrix = as_matrix(X, fitting=True)
+        matrix = self._as_table(X, "X", fitting=True)
         validate_data(self, X, y, skip_check_array=True)
         self.n_features_in_ = matrix.shape[1]
         return matrix
@@ -58,7 +69,7 @@ class Estimator(BaseEstimator):
     def _read_features(self, X: Any, name: str = "X") -> Array:
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
-        matrix = as_matrix(X, name)
+        matrix = self._as_table(X, name, fitting=False)
         # scikit-learn's check takes as long as predicting a row, and a bare array has no names.
         if not isinstance(X, np.ndarray) or hasattr(self, "feature_names_in_"):
             self._check_names(X, name)
@@ -87,26 +98,30 @@ class Estimator(BaseEstimator):
 
 
 class Classifier(ClassifierMixin, Estimator):
-    classes_: np.ndarray
+    classes_: Any  # an array of labels, or for several outputs a list of them
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are predicted right, computed on the device of X."""
         backend, matrix = self._prepare(X)
-        xp, n_rows = backend.xp, matrix.shape[0]
         with backend.active():
-            weights, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
-            labels, indices = read_labels(y, "y", n_rows, rows, backend)
-            positions = positions_among(labels, self.classes_)
-            if isinstance(labels.item(0), str) != isinstance(self.classes_.item(0), str):
-                raise ValueError(f"y has labels like {labels[0]!r}, not like {self.classes_[0]!r}.")
-            predicted = self._predict_indices(backend, matrix)
-            if rows is not None:
-                predicted = xp.take(predicted, rows)
-            right = predicted == xp.take(backend.from_host(positions), indices)
-            return weights.mean(xp.astype(right, xp.float64))
+            return self._score(backend, self._predict_indices(backend, matrix), y, sample_weight)
+
+    def _score(self, backend: Backend, predicted: Array, y: Any, sample_weight: Any) -> float:
+        xp = backend.xp
+        predicted, columns, weights, rows = _pair_up(backend, predicted, y, sample_weight)
+        truth = []
+        for column, classes in zip(columns, self._classes_by_output(), strict=True):
+            labels, indices = read_labels(column, "y", predicted.shape[0], rows, backend)
+            if isinstance(labels.item(0), str) != isinstance(classes.item(0), str):
+                raise ValueError(f"y has labels like {labels[0]!r}, not like {classes[0]!r}.")
+            truth.append(xp.take(backend.from_host(positions_among(labels, classes)), indices))
+        return accuracy(take_rows(backend, predicted, rows), xp.stack(truth, axis=1), weights)
+
+    def _classes_by_output(self) -> list[np.ndarray]:
+        return self.classes_ if isinstance(self.classes_, list) else [self.classes_]
 
     def _predict_indices(self, backend: Backend, X: Array) -> Array:
-        """The index in `classes_` of each row's class."""
+        """The index in `classes_` of each row's class, with a column an output if need be."""
         raise NotImplementedError
 
 
@@ -115,13 +130,22 @@ class Regressor(RegressorMixin, Estimator):
         """The coefficient of determination R², computed on the device of X."""
         predicted = self.predict(X)
         backend = backend_of(predicted)
-        n_rows = predicted.shape[0]
         with backend.active():
-            weights, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
-            target = as_finite(y, "y", n_rows, backend)
-            errors = predicted - target
-            if rows is not None:
-                target, errors = backend.xp.take(target, rows), backend.xp.take(errors, rows)
-            error = root_mean_square(errors, weights)
-            spread = root_mean_square(target - weights.mean(target), weights)
-        return 1.0 - (error / spread) ** 2 if spread else float(error == 0.0)
+            return self._score(backend, predicted, y, sample_weight)
+
+    def _score(self, backend: Backend, predicted: Array, y: Any, sample_weight: Any) -> float:
+        predicted, columns, weights, rows = _pair_up(backend, predicted, y, sample_weight)
+        values = [as_finite(column, "y", predicted.shape[0], backend) for column in columns]
+        target = take_rows(backend, backend.xp.stack(values, axis=1), rows)
+        return r_squared(take_rows(backend, predicted, rows), target, weights)
+
+
+def _pair_up(
+    backend: Backend, predicted: Array, y: Any, sample_weight: Any
+) -> tuple[Array, list[Array], Weights, Array | None]:
+    """The predictions with a column an output, y's outputs, and what `read_weights` gives."""
+    n_rows = predicted.shape[0]
+    predicted, columns = backend.xp.reshape(predicted, (n_rows, -1)), target_columns(y)
+    if len(columns) != predicted.shape[1]:
+        raise ValueError(f"y has {len(columns)} outputs, but the model has {predicted.shape[1]}.")
+    return predicted, columns, *read_weights(sample_weight, "sample_weight", n_rows, backend)

@@ -29,6 +29,25 @@ def root_mean_square(x: Array, weights: Weights) -> float:
     return scale * math.sqrt(weights.mean(scaled * scaled))
 
 
+def r_squared(predicted: Array, target: Array, weights: Weights) -> float:
+    """The coefficient of determination, averaged over the columns."""
+    scores = []
+    for output in range(target.shape[1]):
+        values = target[:, output]
+        error = root_mean_square(predicted[:, output] - values, weights)
+        spread = root_mean_square(values - weights.mean(values), weights)
+        scores.append(1.0 - (error / spread) ** 2 if spread else float(error == 0.0))
+    return math.fsum(scores) / len(scores)
+
+
+def accuracy(predicted: Array, target: Array, weights: Weights) -> float:
+    """The share of the rows in which the two agree on every column."""
+    right = array_namespace(target).all(predicted == target, axis=1)
+    if weights.values is None and weights.repeats is None:
+        return int(array_namespace(right).count_nonzero(right)) / right.shape[0]
+    return weights.mean(to_float(right))
+
+
 def best_class(backend: Backend, raw: Array) -> Array:
     """The index of the likeliest class. A single raw score is the log odds of class 1."""
     return to_int(raw[0, :] > 0.0) if raw.shape[0] == 1 else backend.xp.argmax(raw, axis=0)

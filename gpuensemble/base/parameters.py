@@ -42,11 +42,19 @@ def number(interval: str, low: float, high: float) -> Valid:
     return Valid(f"a number in {interval[0]}{low}, {high}{interval[1]}", holds)
 
 
+def fraction(interval: str, low: float, high: float) -> Valid:
+    """As `number`, where an integer would mean a count."""
+    within = number(interval, low, high)
+    text = within.text.replace("number", "float")
+    return Valid(text, lambda x: not is_integer(x) and within.holds(x))
+
+
 def one_of(*choices: str) -> Valid:
     return Valid(" or ".join(map(repr, choices)), lambda x: isinstance(x, str) and x in choices)
 
 
 NONE = Valid("None", lambda x: x is None)
+BOOLEAN = Valid("True or False", lambda x: isinstance(x, bool | np.bool_))
 NON_NEGATIVE = number("[)", 0, math.inf)
 POSITIVE = number("()", 0, math.inf)
 SHARE = number("(]", 0, 1)

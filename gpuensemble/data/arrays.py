@@ -62,6 +62,17 @@ def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:
         return xp.astype(X, xp.float32 if _fits_float32(xp, X.dtype) else xp.float64)
 
 
+def as_host_table(X: Any) -> Any:
+    """X for another library's estimator, which judges its contents: a frame stays a frame."""
+    if issparse(X):
+        X = X.tocsr()
+    elif not hasattr(X, "iloc"):
+        X = as_array(X, "X")
+        X = backend_of(X).to_host(X)
+    _check_shape(X.shape, "X", fitting=False)
+    return X
+
+
 def as_vector(x: Any, name: str, n_rows: int) -> Array:
     """x as a one-dimensional array of any dtype, with an entry for each row."""
     x = as_array(x, name)

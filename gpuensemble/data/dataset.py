@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data.arrays import as_finite
+from gpuensemble.data.examples import take_rows
 from gpuensemble.data.labels import check_class_count, positions_among, read_labels
 from gpuensemble.data.weights import Weights, read_weights
 
@@ -26,7 +26,7 @@ def read_regression(
     """X comes from `as_matrix`. `suffix` ends the names of the arguments in messages."""
     weights, rows = read_weights(sample_weight, f"sample_weight{suffix}", X.shape[0], backend)
     target = as_finite(y, f"y{suffix}", X.shape[0], backend)
-    return Dataset(_take(backend, X, rows), _take(backend, target, rows), weights)
+    return Dataset(take_rows(backend, X, rows), take_rows(backend, target, rows), weights)
 
 
 def read_classification(
@@ -49,9 +49,4 @@ def read_classification(
         if (positions < 0).any():
             raise ValueError(f"{name} has labels that y lacks: {labels[positions < 0].tolist()}.")
         indices = xp.take(backend.from_host(positions), indices)
-    return Dataset(_take(backend, X, rows), xp.astype(indices, xp.float32), weights, classes)
-
-
-def _take(backend: Backend, x: Array, rows: Array | None) -> Array:
-    x = move(x, backend)
-    return x if rows is None else backend.xp.take(x, rows, axis=0)
+    return Dataset(take_rows(backend, X, rows), xp.astype(indices, xp.float32), weights, classes)

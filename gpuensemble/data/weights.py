@@ -9,6 +9,7 @@ from array_api_compat import array_namespace
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
+from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data.arrays import as_finite
 
 MAX_REPEATS = 2**31
@@ -29,6 +30,19 @@ class Weights:
         xp = array_namespace(self.values)
         factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values)
         return xp.maximum(xp.astype(self.values * factor, xp.int64), 1)
+
+    def times(self, factors: Array) -> Array:
+        """The weights times a float64 vector."""
+        if self.values is not None:
+            return self.values * self.scale * factors
+        return factors if self.repeats is None else to_float(self.repeats) * factors
+
+    def total(self, n_rows: int) -> float:
+        if self.values is not None:
+            return exact_sum(self.values) * self.scale
+        if self.repeats is None:
+            return n_rows
+        return int(array_namespace(self.repeats).sum(self.repeats))
 
     def spread_bits(self) -> int:
         """About how many binary orders of magnitude the values span."""

@@ -1,0 +1,182 @@
+"""Forests, bagging and AdaBoost beside their peers: python -m bench.forests [cases]"""
+
+import argparse
+import importlib
+import importlib.util
+import pickle
+import time
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import brier_score_loss, root_mean_squared_error
+from sklearn.model_selection import GridSearchCV
+
+from bench import measure, tables
+from bench.boosting import report
+
+OURS, SKLEARN, ONEDAL = "gpuensemble", "scikit-learn", "oneDAL"
+MODULES = {OURS: "gpuensemble", SKLEARN: "sklearn.ensemble", ONEDAL: "sklearnex.ensemble"}
+# A call that takes longer than this is timed once.
+LONG_SECONDS = 2.0
+# Smaller tables get more splits, as their errors vary more.
+SPLIT_ROWS, MOST_SPLITS = 40_000, 10
+MOST_ROWS = 50_000
+
+
+class Case(NamedTuple):
+    estimator: str
+    table: tuple  # arguments of `tables.synthetic`
+    n_estimators: int
+    targets: dict  # by (peer, measure), the least ratio; by (OURS, measure), the most seconds
+    parameters: tuple = ()
+
+
+FOREST = {
+    (SKLEARN, "fit"): 12,
+    (ONEDAL, "fit"): 3,
+    (ONEDAL, "predict"): 1.5,
+    (SKLEARN, "one row"): 20,
+    (SKLEARN, "pickle"): 3,
+}
+FIVE_TIMES = {(SKLEARN, "fit"): 5}
+SIZE = {(SKLEARN, "pickle"): 3}
+LEAVES_OF_5 = (("min_samples_leaf", 5),)
+CPU_CASES = {
+    "forest": Case("RandomForestClassifier", (200_000, 28), 20, FOREST),
+    "forest-regression": Case("RandomForestRegressor", (100_000, 28, 0), 10, FOREST),
+    "adaboost": Case("AdaBoostClassifier", (50_000, 28), 50, {(SKLEARN, "fit"): 50}),
+    "bagging": Case("BaggingClassifier", (50_000, 28), 10, FIVE_TIMES),
+    "extra-trees": Case("ExtraTreesClassifier", (100_000, 28), 40, FIVE_TIMES),
+    "isolation": Case(
+        "IsolationForest", (100_000, 28), 100, FIVE_TIMES | {(SKLEARN, "predict"): 5}
+    ),
+    "many-classes": Case("RandomForestClassifier", (20_000, 28, 100), 10, SIZE),
+    "many-columns": Case("RandomForestClassifier", (4_000, 5_000), 20, SIZE),
+    "mixed-leaves": Case("RandomForestRegressor", (20_000, 10, 0), 20, SIZE, LEAVES_OF_5),
+}
+CUDA_CASES = {
+    "forest": Case("RandomForestClassifier", (1_000_000, 28), 100, {(OURS, "fit"): 0.5}),
+    "forest-regression": Case("RandomForestRegressor", (1_000_000, 28, 0), 100, {}),
+    "adaboost": Case("AdaBoostClassifier", (1_000_000, 28), 50, {}),
+}
+
+
+def libraries_with(estimator, device):
+    installed = [
+        name for name, module in MODULES.items() if importlib.util.find_spec(module.split(".")[0])
+    ]
+    return [
+        name
+        for name in (installed if device == "cpu" else [OURS])
+        if name != ONEDAL or estimator.startswith(("RandomForest", "ExtraTrees"))
+    ]
+
+
+def make(library, estimator, device="cpu", **parameters):
+    """An estimator that uses all cores."""
+    model = getattr(importlib.import_module(MODULES[library]), estimator)(**parameters)
+    settings = {"random_state": 0, "n_jobs": -1, "device": device}
+    return model.set_params(**{k: v for k, v in settings.items() if k in model.get_params()})
+
+
+def seconds(call, device="cpu", budget=1.0):
+    start = time.perf_counter()
+    call()
+    first = time.perf_counter() - start
+    return first if first > LONG_SECONDS else measure.best_time(call, device, budget)
+
+
+def run_case(name, case, device):
+    n_rows, *shape = case.table
+    X, y = tables.synthetic(n_rows + 20_000, *shape)
+    if device != "cpu":
+        import cupy
+
+        X, y = cupy.asarray(X), cupy.asarray(y)
+    X, y, X_test, y_test = X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
+    print(f"\n{name}: {case.estimator}, {case.n_estimators} members, {n_rows:,} x {shape[0]:,}")
+    print(f"  {'':14}{'fit s':>9}{'predict ms':>12}{'1 row us':>10}{'pickle MB':>11}{'score':>8}")
+    results = {}
+    for library in libraries_with(case.estimator, device):
+        model = make(library, case.estimator, device, **dict(case.parameters))
+        model.set_params(n_estimators=2).fit(X[:2000], y[:2000]).predict(X[:2000])
+        model.set_params(n_estimators=case.n_estimators)
+        r = results[library] = {
+            "fit": seconds(partial(model.fit, X, y), device),
+            "predict": seconds(partial(model.predict, X), device, 0.5),
+            "one row": seconds(partial(model.predict, X[:1]), device, 0.2),
+            "pickle": len(pickle.dumps(model)),
+        }
+        score = f"{model.score(X_test, y_test):8.4f}" if hasattr(model, "score") else ""
+        print(
+            f"  {library:14}{r['fit']:9.3f}{r['predict'] * 1e3:12.1f}{r['one row'] * 1e6:10.0f}"
+            f"{r['pickle'] / 1e6:11.2f}{score}",
+            flush=True,
+        )
+    for (library, what), target in case.targets.items():
+        ours = results[OURS][what]
+        if library == OURS:
+            report(what, ours, at_most=target, unit=" s")
+        elif library in results:
+            report(f"{what} against {library}", results[library][what] / ours, target)
+
+
+def run_grid_search():
+    print("\ngrid-search: 4 forests of 100 trees x 3 folds, 1,500 x 20")
+    X, y = tables.synthetic(1500, 20)
+    grid, times = {"max_depth": [8, None], "max_features": ["sqrt", 0.5]}, {}
+    for library in libraries_with("RandomForestClassifier", "cpu"):
+        model = make(library, "RandomForestClassifier").fit(X, y)
+        search = GridSearchCV(model, grid, cv=3)
+        times[library] = seconds(partial(search.fit, X, y))
+        print(f"  {library:14}{times[library]:9.3f} s, best score {search.best_score_:.4f}")
+    report(f"against {SKLEARN}", times[SKLEARN] / times[OURS], 10)
+
+
+def forest_error(library, X, y, X_test, y_test, seed):
+    """RMSE, or for classes the Brier score, which varies far less than the share of errors."""
+    if y.dtype.kind == "f":
+        model = make(library, "RandomForestRegressor").set_params(random_state=seed).fit(X, y)
+        return root_mean_squared_error(y_test, model.predict(X_test))
+    model = make(library, "RandomForestClassifier").set_params(random_state=seed).fit(X, y)
+    return brier_score_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+
+
+def run_accuracy():
+    print(f"\naccuracy: default forests' test RMSE or Brier score, on up to {MOST_ROWS:,} rows")
+    ratios = []
+    for name in tables.REAL_TABLES:
+        X, y = tables.real(name)
+        rows = np.random.default_rng(0).permutation(len(y))[:MOST_ROWS]
+        n_splits = min(max(SPLIT_ROWS // len(rows), 2), MOST_SPLITS)
+        splits = [(*tables.split(X[rows], y[rows], seed), seed) for seed in range(n_splits)]
+        ours, theirs = (
+            np.mean([forest_error(library, *split) for split in splits])
+            for library in (OURS, SKLEARN)
+        )
+        ratios.append(ours / theirs)
+        what = f"{name}, {n_splits} splits, {ours:.5g} against {theirs:.5g}"
+        report(what, 100 * (ratios[-1] - 1), at_most=5, unit="%")
+    report("on average", 100 * (np.mean(ratios) - 1), at_most=1, unit="%")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="by default, all of them")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    args = parser.parse_args()
+    cases = CPU_CASES if args.device == "cpu" else CUDA_CASES
+    runs = {name: partial(run_case, name, case, args.device) for name, case in cases.items()}
+    if args.device == "cpu":
+        runs |= {"grid-search": run_grid_search, "accuracy": run_accuracy}
+    if unknown := set(args.cases) - set(runs):
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {list(runs)}")
+    warnings.simplefilter("ignore")
+    for name in args.cases or runs:
+        runs[name]()
+
+
+if __name__ == "__main__":
+    main()

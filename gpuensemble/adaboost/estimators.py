@@ -1,0 +1,301 @@
+"""The scikit-learn face of AdaBoost."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils.validation import has_fit_parameter
+
+from gpuensemble.adaboost import variants
+from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
+from gpuensemble.adaboost.loop import boost
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.data.examples import Examples, row_chunks
+from gpuensemble.forest import parameters
+from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
+from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+
+_VALID = {
+    "estimator": ESTIMATOR,
+    "n_estimators": valid.integer(1),
+    "learning_rate": valid.POSITIVE,
+    "random_state": valid.RANDOM_STATE,
+    "keep_sample_weights": valid.BOOLEAN,
+    "n_jobs": valid.N_JOBS,
+    "max_bins": parameters.BINS,
+}
+_DOC = f"""{ESTIMATOR_DOC}
+    keep_sample_weights : bool, default=False
+        Whether to record `sample_weights_`.
+    n_jobs : int or None, default=None
+        CPU threads. None and -1 take all the cores that the process may use.
+    {parameters.BINS_DOC}
+    {parameters.DEVICE_DOC}
+
+    Attributes
+    ----------
+    sample_weights_ : ndarray of shape (len(estimators_), n_rows)
+        The weights under which each member was fitted. Each round's sum to 1.
+    device_ : str
+        Where the model was fitted.
+    """
+
+
+class _AdaBoost(MetaEnsemble):
+    _valid: ClassVar[dict[str, valid.Valid]]
+
+    learning_rate: float
+    random_state: Any
+    keep_sample_weights: bool
+
+    _members: Any  # TreeMembers or ForeignMembers
+
+    @property
+    def _is_multi_output(self) -> bool:
+        return False
+
+    @property
+    def _votes(self) -> bool:
+        """Whether a member's label counts, rather than its probabilities."""
+        return False
+
+    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
+        raise NotImplementedError
+
+    def _stages(self, backend: Backend, X: Array) -> Iterator[Array]:
+        """`_mean_scores` after each round. Each step is taken with the backend active."""
+        raise NotImplementedError
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Boost until a member is perfect or useless, or for `n_estimators` rounds.
+
+        A row of weight 0 is dropped. If the fit fails, the estimator stays as it was.
+        """
+        valid.check_parameters(self, self._valid)
+        self.estimator_ = self._make_template()
+        X = self._read_training_features(X, y)
+        backend = self._choose_backend(X, self.estimator_)
+        with backend.active():
+            data = self._read(backend, X, y, sample_weight)
+            learner, variant = self._learner(backend, data), self._variant(backend, data)
+            settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
+            rounds = boost(backend, data, learner, variant, *settings)
+        n_kept = len(rounds.says)
+        self._members = learner.members(n_kept, np.array(rounds.says) if data.classes else None)
+        unused = 0, self.n_estimators - n_kept
+        self.estimator_weights_ = np.pad(rounds.says, unused, constant_values=0.0)
+        self.estimator_errors_ = np.pad(rounds.errors, unused, constant_values=1.0)
+        self.device_ = backend.name
+        vars(self).pop("sample_weights_", None)
+        if self.keep_sample_weights:
+            self.sample_weights_ = np.stack(rounds.sample_weights)
+        return self
+
+    def _learner(self, backend: Backend, data: Examples) -> Learner:
+        seed = valid.draw_seed(self.random_state)
+        if not self._is_foreign:
+            return TreeLearner(backend, data, self.estimator_, seed, self._votes)
+        labels = data.classes[0] if data.classes else None
+        empty = ForeignMembers([], self._outputs, labels, self._votes, self.n_jobs)
+        return ForeignLearner(backend, data, self.estimator_, seed, empty)
+
+    @property
+    def estimators_(self) -> Sequence[Any]:
+        """The fitted members. A tree is made when it is first asked for."""
+        self._check_fitted()
+        return self._members.estimators
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """The members' importances, averaged by their weights."""
+        self._check_fitted()
+        weights = self.estimator_weights_[: len(self._members)]
+        if not self._is_foreign:
+            return self._members.table.importances(self.n_features_in_, weights)
+        by_member = [member.feature_importances_ for member in self.estimators_]
+        return np.average(by_member, axis=0, weights=weights)
+
+    def _answer_by_round(self, X: Any, finish: Finish) -> Iterator[Any]:
+        backend, X = self._prepare(X)
+        stages = self._stages(backend, X)
+        for _ in range(len(self._members)):
+            with backend.active():
+                answer = finish(backend, next(stages))
+            yield answer
+
+
+class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
+    __doc__ = f"""A weighted vote of classifiers, by default stumps, fitted to earlier errors.
+
+    The parameters and attributes are scikit-learn's, but for those below.
+
+    Parameters
+    ----------
+    algorithm : {{"SAMME", "M2"}}, default="SAMME"
+        SAMME counts wrong labels, and is discrete AdaBoost for two classes. AdaBoost.M2 measures
+        the pseudo-loss of the members' probabilities, and adds those up.
+    {_DOC}"""
+
+    _valid = _VALID | {"algorithm": valid.one_of(*variants.ALGORITHMS)}
+
+    algorithm: str
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_estimators: int = 50,
+        learning_rate: float = 1.0,
+        algorithm: str = "SAMME",
+        random_state: Any = None,
+        keep_sample_weights: bool = False,
+        n_jobs: int | None = None,
+        max_bins: int = 256,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @property
+    def _votes(self) -> bool:
+        return self.algorithm == "SAMME"
+
+    def _default_estimator(self) -> Any:
+        return DecisionTreeClassifier(max_depth=1)
+
+    def _make_template(self) -> Any:
+        template = super()._make_template()
+        name = type(template).__name__
+        if self._is_foreign and not has_fit_parameter(template, "sample_weight"):
+            raise ValueError(f"estimator must take sample_weight in fit, and {name} does not.")
+        if not self._votes and not hasattr(template, "predict_proba"):
+            raise ValueError(f"algorithm='M2' needs predict_proba, which {name} lacks.")
+        return template
+
+    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
+        return variants.ALGORITHMS[self.algorithm](backend, data.target, self._outputs)
+
+    def _total_weight(self, n_members: int) -> float:
+        return math.fsum(self.estimator_weights_[:n_members].tolist())
+
+    def _stages(self, backend: Backend, X: Array) -> Iterator[Array]:
+        raw = zero_scores(backend, self._outputs.width, X.shape[0])
+        for member in range(len(self._members)):
+            self._members.add(backend, X, raw, member, member + 1)
+            yield raw / self._total_weight(member + 1)
+
+    def _margins(self, scores: Array) -> Array:
+        """Each class's share of the vote, less the mean share of the others."""
+        (shares,) = self._outputs.by_output(scores)
+        return shares - (1.0 - shares) / float(max(len(self.classes_) - 1, 1))
+
+    def _decisions(self, backend: Backend, scores: Array) -> Array:
+        return 4.0 * scores[0, :] - 2.0 if self._outputs.is_binary else self._margins(scores).T
+
+    def _probabilities(self, backend: Backend, scores: Array) -> Array:
+        return backend.softmax(self._margins(scores) / float(max(len(self.classes_) - 1, 1))).T
+
+    def decision_function(self, X: Any) -> Array:
+        """Margins on scikit-learn's scale: (n_rows, n_classes), or (n_rows,) for two classes."""
+        return self._answer(X, self._decisions)
+
+    def staged_predict(self, X: Any) -> Iterator[Array]:
+        """`predict` after each round."""
+        return self._answer_by_round(X, self._labels)
+
+    def staged_predict_proba(self, X: Any) -> Iterator[Array]:
+        """`predict_proba` after each round."""
+        return self._answer_by_round(X, self._probabilities)
+
+    def staged_decision_function(self, X: Any) -> Iterator[Array]:
+        """`decision_function` after each round."""
+        return self._answer_by_round(X, self._decisions)
+
+    def staged_score(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[float]:
+        """`score` after each round."""
+        return self._answer_by_round(
+            X,
+            lambda backend, scores: self._score(
+                backend, self._outputs.best(scores), y, sample_weight
+            ),
+        )
+
+
+class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
+    __doc__ = f"""AdaBoost.R2: the weighted median of regressors, by default trees of depth 3.
+
+    Each member is fitted to rows drawn by weight, so it need not take weights. The parameters and
+    attributes are scikit-learn's, but for those below.
+
+    Parameters
+    ----------
+    {_DOC}"""
+
+    _valid = _VALID | {"loss": valid.one_of(*variants.R2_LOSSES)}
+
+    loss: str
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_estimators: int = 50,
+        learning_rate: float = 1.0,
+        loss: str = "linear",
+        random_state: Any = None,
+        keep_sample_weights: bool = False,
+        n_jobs: int | None = None,
+        max_bins: int = 256,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _default_estimator(self) -> Any:
+        return DecisionTreeRegressor(max_depth=3)
+
+    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
+        return variants.r2(backend, data.target, self.loss)
+
+    def _predictions(self, backend: Backend, X: Array) -> Array:
+        """Each member's: (n_rows, n_members)."""
+        raw = zero_scores(backend, len(self._members), X.shape[0])
+        for member in range(len(self._members)):
+            self._members.add(backend, X, raw[member : member + 1, :], member, member + 1)
+        return raw.T
+
+    def _median(self, backend: Backend, predictions: Array) -> Array:
+        """The weighted median of the first members' predictions: (1, n_rows)."""
+        xp, says = backend.xp, self.estimator_weights_[: predictions.shape[1]]
+        # In integers, so that no device's order of summing can move a median.
+        whole = (says / says.max() * 2.0 ** (61 - len(says).bit_length())).astype(np.int64)
+        order = xp.argsort(predictions, axis=1, stable=False)
+        weights = xp.take(backend.from_host(whole), xp.reshape(order, (-1,)))
+        running = xp.cumulative_sum(xp.reshape(weights, order.shape), axis=1)
+        place = xp.sum(to_int(running < (int(whole.sum()) + 1) // 2), axis=1, keepdims=True)
+        return xp.take_along_axis(predictions, xp.take_along_axis(order, place, axis=1), axis=1).T
+
+    def _mean_scores(self, backend: Backend, X: Array) -> Array:
+        chunks = row_chunks(backend, X, len(self._members))
+        medians = [self._median(backend, self._predictions(backend, rows)) for rows in chunks]
+        return backend.xp.concat(medians, axis=1)
+
+    def _stages(self, backend: Backend, X: Array) -> Iterator[Array]:
+        predictions = self._predictions(backend, X)
+        for stop in range(1, len(self._members) + 1):
+            yield self._median(backend, predictions[:, :stop])
+
+    def staged_predict(self, X: Any) -> Iterator[Array]:
+        """`predict` after each round."""
+        return self._answer_by_round(X, lambda backend, scores: scores[0, :])
+
+    def staged_score(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[float]:
+        """`score` after each round."""
+        return self._answer_by_round(
+            X, lambda backend, scores: self._score(backend, scores.T, y, sample_weight)
+        )

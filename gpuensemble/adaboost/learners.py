@@ -1,0 +1,101 @@
+"""Weak learners: a classifier is fitted to weighted rows, a regressor to rows drawn by weight."""
+
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.base.averaging import zero_scores
+from gpuensemble.base.foreign import ForeignMembers, fit_to_repeats, seeded_clone
+from gpuensemble.data.class_weights import member_factors
+from gpuensemble.data.examples import Examples
+from gpuensemble.data.weights import Weights
+from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.forest.trees import DecisionTree
+from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.sampling import ROWS, ColumnSample, Draws, RowSample, tree_keys
+from gpuensemble.tree.statistics import RowWeights
+
+
+class Learner(Protocol):
+    def fit(self, number: int, weights: Array, total: int) -> Array:
+        """Fit the next member under int64 weights of that total, and give its training scores."""
+
+    def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers | ForeignMembers:
+        """The first members, with factors on their scores."""
+
+
+class TreeLearner:
+    """Bins the rows once, and leaves them on the device."""
+
+    def __init__(
+        self, backend: Backend, data: Examples, tree: DecisionTree, seed: int, votes: bool
+    ) -> None:
+        self.backend, self.data, self.tree, self.votes = backend, data, tree, votes
+        n_rows, n_features = data.X.shape
+        self.rows, self.columns = RowSample.whole(n_rows), ColumnSample.whole(seed, n_features)
+        self.once_each = Draws(backend, self.rows).counts(range(1))
+        equal = RowWeights.of(backend, Weights(), n_rows)
+        statistics = tree._statistics(backend, data, equal, n_rows)
+        self.grower = tree._grower(backend, data, statistics, self.columns, 1)
+        self.class_factors = None
+        if tree.class_weight is not None:
+            factors = member_factors(backend, data, tree.class_weight)
+            self.class_factors = factors / backend.xp.max(factors)
+        self.tables: list[ForestTable] = []
+
+    def fit(self, number: int, weights: Array, total: int) -> Array:
+        backend, data, counts = self.backend, self.data, self.once_each
+        if data.classes:
+            if self.class_factors is not None:
+                weights = backend.xp.maximum(to_int(to_float(weights) * self.class_factors), 1)
+            by_row = RowWeights(weights, 1.0 / total, is_whole=False)
+            self.grower.statistics = self.tree._statistics(backend, data, by_row)
+        else:
+            counts = _draw_by_weight(backend, weights, total, self.columns.seed, number)
+        table = self.grower.grow(range(number, number + 1), counts)
+        self.tables.append(table)
+        scores = zero_scores(backend, table.outputs.width, self.rows.n_rows)
+        backend.predictor(table.nodes).add(backend, data.X, scores, 0, 1)
+        return scores
+
+    def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers:
+        data, table = self.data, ForestTable.join(self.tables[:n_kept])
+        lot = Lot(range(n_kept), self.tree, self.rows, self.columns, None, self.backend.name)
+        return TreeMembers(table, [lot], data.classes, self.votes, factors)
+
+
+class ForeignLearner:
+    """Fits clones of any estimator on the host, into members that start empty."""
+
+    def __init__(
+        self, backend: Backend, data: Examples, template: Any, seed: int, fitted: ForeignMembers
+    ) -> None:
+        self.backend, self.X, self.template, self.seed = backend, data.X, template, seed
+        self.fitted, self.y = fitted, data.target[:, 0]
+        if fitted.labels is not None:
+            self.y = fitted.labels[self.y.astype(np.int64)]
+
+    def fit(self, number: int, weights: Array, total: int) -> Array:
+        member = seeded_clone(self.template, self.seed, number)
+        if self.fitted.labels is None:
+            counts = _draw_by_weight(self.backend, weights, total, self.seed, number)
+            fit_to_repeats(member, self.X, self.y, counts[0])
+        else:
+            member.fit(self.X, self.y, sample_weight=weights / total)
+        self.fitted.estimators.append(member)
+        scores = zero_scores(self.backend, self.fitted.outputs.width, len(self.y))
+        self.fitted.add(self.backend, self.X, scores, number, number + 1)
+        return scores
+
+    def members(self, n_kept: int, factors: np.ndarray | None) -> ForeignMembers:
+        return replace(self.fitted, estimators=self.fitted.estimators[:n_kept], factors=factors)
+
+
+def _draw_by_weight(backend: Backend, weights: Array, total: int, seed: int, number: int) -> Array:
+    n_rows = weights.shape[0]
+    urn = Urn(n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, total, n_rows]]))
+    return backend.count_draws(urn, tree_keys(seed, range(number, number + 1), ROWS))

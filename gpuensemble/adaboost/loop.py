@@ -1,0 +1,83 @@
+"""Freund and Schapire's loop: fit, weigh the member, and stress what it got wrong."""
+
+import math
+import warnings
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuensemble.adaboost.learners import Learner
+from gpuensemble.adaboost.variants import Variant
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.rules.cuts import WEIGHT_BITS
+from gpuensemble.backends.rules.elementary import exp, log
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.data.examples import Examples
+
+# A member's weight stays between this and its inverse, so sums and shares of them are finite.
+LEAST_SAY = 1e-280
+# A case never vanishes, so that it can come back when a member gets it wrong.
+LEAST_STRESS = 1e-300
+# Reweighting leaves the last member exactly at chance, but for the rounding of the weights.
+NEARLY = 1.0 - 2.0**-24
+
+
+@dataclass
+class Rounds:
+    errors: list[float] = field(default_factory=list)
+    says: list[float] = field(default_factory=list)  # the members' weights
+    sample_weights: list[np.ndarray] = field(default_factory=list)
+
+
+def boost(
+    backend: Backend,
+    data: Examples,
+    learner: Learner,
+    variant: Variant,
+    n_rounds: int,
+    learning_rate: float,
+    keep_weights: bool,
+) -> Rounds:
+    """Run until a member is perfect or useless, or for `n_rounds`."""
+    xp, n_rows, repeats = backend.xp, data.target.shape[0], data.weights.repeats
+    stress = xp.ones((variant.n_cases, n_rows), dtype=xp.float64, device=backend.device)
+    if data.weights.values is not None:
+        stress = _relative(backend, stress * data.weights.values)
+    n_cases = variant.n_cases * (n_rows if repeats is None else int(xp.sum(repeats)))
+    largest_weight = 2.0 ** (WEIGHT_BITS - n_cases.bit_length())
+    chance = variant.chance_odds / (variant.chance_odds + 1)
+    rounds = Rounds()
+
+    for this_round in range(n_rounds):
+        weights = to_int(stress * (largest_weight - 1.0)) + 1
+        weights = weights if repeats is None else weights * repeats
+        by_row = xp.sum(weights, axis=0) if variant.n_cases > 1 else weights[0, :]
+        total = int(xp.sum(by_row))
+        loss = variant.loss(learner.fit(this_round, by_row, total))
+        error = exact_sum(xp.reshape(to_float(weights) * loss, (-1,))) / total
+        if not math.isfinite(error):
+            raise ValueError("The estimator predicted NaN or infinity.")
+        is_useless = error >= chance * NEARLY
+        if is_useless and this_round > 0:
+            break
+        rounds.errors.append(error)
+        if keep_weights:
+            rounds.sample_weights.append(data.among_given(backend.to_host(by_row) / total, 0.0))
+        if is_useless:
+            message = f"The first member's error, {error:.3g}, is no better than chance."
+            warnings.warn(f"{message} It is the whole model.", stacklevel=2)
+        if is_useless or error == 0.0:
+            # In theory a perfect member's weight is infinite. This is enough to outvote the rest.
+            rounds.says.append(1.0 + 2.0 * math.fsum(rounds.says))
+            break
+        odds = (1.0 - error) / max(error, LEAST_SAY) * variant.chance_odds
+        say = min(max(learning_rate * float(log(odds)), LEAST_SAY), 1.0 / LEAST_SAY)
+        rounds.says.append(say)
+        exponent = xp.reshape((loss - xp.max(loss)) * say, (-1,))
+        stress = _relative(backend, stress * xp.reshape(backend.map(exp, exponent), stress.shape))
+    return rounds
+
+
+def _relative(backend: Backend, stress: Array) -> Array:
+    return backend.xp.maximum(stress / backend.xp.max(stress), LEAST_STRESS)

@@ -1,0 +1,150 @@
+"""The scikit-learn face of bagging."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.bagging.fitting import fit_members
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
+from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.data.examples import Examples
+from gpuensemble.forest import parameters
+from gpuensemble.forest.bag import Bag
+from gpuensemble.forest.members import Lot
+from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble, is_grown
+from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+from gpuensemble.tree.forest_grower import count_features
+from gpuensemble.tree.sampling import ColumnSample
+
+_VALID = {
+    "estimator": ESTIMATOR,
+    "max_samples": valid.NONE | parameters.COUNT_OR_SHARE,
+    "max_features": parameters.COUNT_OR_SHARE,
+    "bootstrap_features": valid.BOOLEAN,
+}
+_DOC = f"""
+
+    The parameters and attributes are scikit-learn's, but for those below.
+
+    Parameters
+    ----------
+    {ESTIMATOR_DOC}
+    """
+
+
+class _Bagging(MetaEnsemble, Bag):
+    max_features: float
+    bootstrap_features: bool
+
+    def _make_template(self) -> Any:
+        if self._lots and is_grown(self._given_estimator()) == self._is_foreign:
+            raise ValueError("warm_start cannot mix gpuensemble's trees with other estimators.")
+        return super()._make_template()
+
+    def _column_sample(self, seed: int) -> ColumnSample:
+        n_chosen = count_features(self.max_features, self.n_features_in_)
+        return ColumnSample(seed, self.n_features_in_, n_chosen, bool(self.bootstrap_features))
+
+    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot) -> None:
+        if not self._is_foreign:
+            super()._fit_lot(backend, data, lot)
+            return
+        fitted = list(self._members.estimators) if self._lots else []
+        for member in fit_members(backend, data, lot, self.n_jobs):
+            fitted.append(member)
+            self._report(len(fitted))
+        self._keep_lot(lot)
+        self._members = ForeignMembers(
+            fitted,
+            self._outputs,
+            labels=np.arange(len(data.classes[0])) if data.classes else None,
+            votes=self.voting == "hard" or not all(hasattr(m, "predict_proba") for m in fitted),
+            n_jobs=self.n_jobs,
+            columns=self.estimators_features_,
+        )
+
+
+class BaggingClassifier(AveragingClassifier, _Bagging):
+    __doc__ = f"""Classifiers on random rows and columns, by default decision trees.{_DOC}\
+{parameters.VOTING_DOC}
+    {parameters.BAG_DOC}"""
+
+    _valid = parameters.BAG_OF_CLASSIFIERS | _VALID
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        n_estimators: int = 10,
+        *,
+        max_samples: float | None = None,
+        max_features: float = 1.0,
+        bootstrap: bool | str = True,
+        bootstrap_features: bool = False,
+        oob_score: Any = False,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        voting: str = "soft",
+        max_bins: int = 256,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @property
+    def _is_multi_output(self) -> bool:
+        return False
+
+    def _default_estimator(self) -> Any:
+        return DecisionTreeClassifier()
+
+    @available_if(lambda self: hasattr(self.estimator, "decision_function"))
+    def decision_function(self, X: Any) -> Array:
+        """The mean of the members' decision functions."""
+        backend, X = self._prepare(X)
+        members = self._members
+        if any(len(member.classes_) < len(self.classes_) for member in members.estimators):
+            raise ValueError(
+                "decision_function needs every member to have seen every class. "
+                "Fit with bootstrap='stratified'."
+            )
+        total = sum(members.answers("decision_function", X, range(len(members))))
+        with backend.active():
+            return backend.from_host(total / len(members))
+
+
+class BaggingRegressor(AveragingRegressor, _Bagging):
+    __doc__ = f"""Regressors on random rows and columns, by default decision trees.{_DOC}\
+{parameters.BAG_DOC}"""
+
+    _valid = parameters.BAG | _VALID
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        n_estimators: int = 10,
+        *,
+        max_samples: float | None = None,
+        max_features: float = 1.0,
+        bootstrap: bool = True,
+        bootstrap_features: bool = False,
+        oob_score: Any = False,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        max_bins: int = 256,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @property
+    def _is_multi_output(self) -> bool:
+        member = self._foreign_tags()
+        return member is None or member.target_tags.multi_output
+
+    def _default_estimator(self) -> Any:
+        return DecisionTreeRegressor()

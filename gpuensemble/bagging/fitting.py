@@ -1,0 +1,59 @@
+"""Fitting members that the engine does not grow, in parallel where that pays."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import has_fit_parameter
+
+from gpuensemble.backends.protocol import Backend
+from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
+from gpuensemble.data.examples import Examples
+from gpuensemble.forest.members import Lot
+from gpuensemble.tree.sampling import Draws
+
+# About what it costs to start worker processes that import scikit-learn.
+START_SECONDS = 2.0
+
+
+def fit_members(backend: Backend, data: Examples, lot: Lot, n_jobs: int | None) -> Iterator[Any]:
+    """The fitted members in order. A classifier learns the indices of the classes."""
+    y = data.target.astype(np.int64) if data.classes else data.target
+    y = y[:, 0] if y.shape[1] == 1 else y
+    is_weighted = lot.rows.is_whole and data.weights.as_integers() is not None
+    if is_weighted and not has_fit_parameter(lot.template, "sample_weight"):
+        raise ValueError(
+            f"{type(lot.template).__name__} takes no sample_weight, so the weights can act only "
+            "through the drawing of rows: set bootstrap=True."
+        )
+    draws = Draws(backend, lot.rows)
+
+    def arguments(number: int) -> tuple[Any, ...]:
+        own = range(number, number + 1)
+        counts = draws.counts(own)[0]
+        weights = data.weights.times(counts.astype(np.float64)) if is_weighted else counts
+        member = seeded_clone(lot.template, lot.columns.seed, number)
+        return member, data.X, y, weights, lot.columns.of(own)[0]
+
+    numbers = lot.numbers
+    if n_jobs is None:
+        # The second fit tells the time, as the first may load libraries.
+        for number in numbers[:2]:
+            began = time.perf_counter()
+            yield _fit(*arguments(number))
+        numbers = numbers[2:]
+        n_jobs = -1 if (time.perf_counter() - began) * len(numbers) > START_SECONDS else 1
+    yield from Parallel(n_jobs, return_as="generator")(
+        delayed(_fit)(*arguments(n)) for n in numbers
+    )
+
+
+def _fit(member: Any, X: Any, y: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> Any:
+    X = take_columns(X, columns)
+    if has_fit_parameter(member, "sample_weight"):
+        member.fit(X, y, sample_weight=weights)
+    else:
+        fit_to_repeats(member, X, y, weights)
+    return member

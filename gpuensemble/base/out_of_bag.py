@@ -1,0 +1,71 @@
+"""Predictions of each row by the members that did not see it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.base.averaging import Members, zero_scores
+from gpuensemble.base.metrics import accuracy, r_squared
+from gpuensemble.data.examples import Examples, take_rows
+from gpuensemble.data.weights import Weights
+from gpuensemble.tree.forest_outputs import Outputs
+
+
+class OutOfBag(NamedTuple):
+    answers: np.ndarray  # class shares or values for each given row; NaN if it has none
+    score: float
+    curve: np.ndarray  # accuracy or R² after each member
+
+
+def score_out_of_bag(
+    backend: Backend,
+    data: Examples,
+    outputs: Outputs,
+    members: Members,
+    counts: Iterable[Array],
+    metric: Callable[[np.ndarray, np.ndarray], Any] | None,
+) -> OutOfBag:
+    """`counts` has, for each member, how often it drew each row."""
+    xp, n_rows = backend.xp, data.target.shape[0]
+    target = to_int(data.target) if outputs.n_classes else data.target
+    measure = accuracy if outputs.n_classes else r_squared
+    total, n_answers = zero_scores(backend, outputs.width, n_rows), zero_scores(backend, 1, n_rows)
+    curve = []
+    for member, count in enumerate(counts):
+        is_out = count == 0
+        (rows,) = xp.nonzero(is_out)
+        if rows.shape[0]:
+            scores = zero_scores(backend, outputs.width, rows.shape[0])
+            members.add(backend, take_rows(backend, data.X, rows), scores, member, member + 1)
+            place = xp.maximum(xp.cumulative_sum(to_int(is_out)) - 1, 0)
+            total += xp.where(is_out, xp.take(scores, place, axis=1), 0.0)
+            n_answers += to_float(is_out)
+        mean = total / xp.maximum(n_answers, 1.0)
+        predicted, truth = outputs.best(mean) if outputs.n_classes else mean.T, target
+        if not xp.all(is_answered := n_answers[0, :] > 0.0):
+            predicted, truth = predicted[is_answered], target[is_answered]
+        curve.append(measure(predicted, truth, Weights()) if truth.shape[0] else math.nan)
+
+    score = curve[-1]
+    if truth.shape[0] == 0:
+        warnings.warn("No row was ever out of bag, so oob_score_ is NaN.", stacklevel=2)
+    elif metric is not None:
+        pair = (backend.to_host(x[:, 0] if x.shape[1] == 1 else x) for x in (truth, predicted))
+        score = metric(*pair)
+    answers = _by_row(outputs, backend.to_host(mean))
+    answers[~backend.to_host(is_answered)] = np.nan
+    return OutOfBag(data.among_given(answers, np.nan), score, np.array(curve))
+
+
+def _by_row(outputs: Outputs, mean: np.ndarray) -> np.ndarray:
+    """(n_rows, n_classes, n_outputs), less the axes that do not apply."""
+    answers = np.zeros((mean.shape[1], max(outputs.n_classes, default=1), outputs.n_outputs))
+    for output, part in enumerate(outputs.by_output(mean)):
+        answers[:, : len(part), output] = part.T
+    answers = answers if outputs.n_classes else answers[:, 0]
+    return answers if outputs.n_outputs > 1 else answers[..., 0]

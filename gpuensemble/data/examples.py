@@ -1,0 +1,83 @@
+"""Rows with one or several targets, for the estimators that grow trees by impurity."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import issparse
+
+from gpuensemble.backends import move
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.data.arrays import as_array, as_finite
+from gpuensemble.data.labels import check_class_count, read_labels
+from gpuensemble.data.weights import Weights, read_weights
+
+# Leaves room for differences of targets, and for sums of them over all rows.
+LARGEST_TARGET = 1e290
+CHUNK_VALUES = 1 << 22
+
+
+class Examples(NamedTuple):
+    """The rows of positive weight, on one backend's device."""
+
+    X: Array
+    target: Array  # float64 (n_rows, n_outputs): values, or indices into `classes`
+    weights: Weights
+    classes: list[np.ndarray]  # each output's labels; empty for numeric targets
+    kept: np.ndarray | None  # where these rows stood among those given; None if they are all
+    n_given: int
+
+    def among_given(self, by_row: np.ndarray, fill: float) -> np.ndarray:
+        """A host array with an entry for each given row: `fill` for those that were dropped."""
+        if self.kept is None:
+            return by_row
+        full = np.full((self.n_given, *by_row.shape[1:]), fill)
+        full[self.kept] = by_row
+        return full
+
+
+def read_examples(
+    backend: Backend, X: Array, y: Any, sample_weight: Any, *, labelled: bool, multi_output: bool
+) -> Examples:
+    """X comes from `as_matrix` or `as_host_table`."""
+    xp, n_rows = backend.xp, X.shape[0]
+    weights, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
+    classes, columns = [], []
+    for column in target_columns(y) if multi_output else [y]:
+        if labelled:
+            labels, indices = read_labels(column, "y", n_rows, rows, backend)
+            check_class_count(labels, "y")
+            classes.append(labels)
+            columns.append(to_float(indices))
+        else:
+            values = take_rows(backend, as_finite(column, "y", n_rows, backend), rows)
+            if float(xp.max(xp.abs(values))) > LARGEST_TARGET:
+                raise ValueError(f"y has values beyond ±{LARGEST_TARGET:g}. Rescale it.")
+            columns.append(values + 0.0)  # -0.0 becomes 0.0
+    kept = None if rows is None else backend.to_host(rows)
+    X = take_rows(backend, X, rows)
+    return Examples(X, xp.stack(columns, axis=1), weights, classes, kept, n_rows)
+
+
+def target_columns(y: Any) -> list[Array]:
+    """The outputs of a target that may have several."""
+    y = as_array(y, "y")
+    return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
+
+
+def take_rows(backend: Backend, x: Any, rows: Array | slice | None) -> Any:
+    """Some rows of an array, on the backend's device, or of a frame or sparse matrix."""
+    if hasattr(x, "iloc") or issparse(x):
+        return x if rows is None else getattr(x, "iloc", x)[rows]
+    x = move(x, backend)
+    if rows is None:
+        return x
+    return x[rows, ...] if isinstance(rows, slice) else backend.xp.take(x, rows, axis=0)
+
+
+def row_chunks(backend: Backend, X: Any, n_values: int) -> Iterator[Any]:
+    """X in pieces, small enough for work that takes that many values a row."""
+    n_rows, size = X.shape[0], max(CHUNK_VALUES // n_values, 1)
+    for begin in range(0, n_rows, size):
+        yield take_rows(backend, X, slice(begin, min(begin + size, n_rows)))

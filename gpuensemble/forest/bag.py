@@ -1,0 +1,169 @@
+"""Bootstrap aggregation: the fit that random forests, extra trees and bagging share."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from gpuensemble.backends import choose_backend
+from gpuensemble.backends.portable.sums import sum_by_key
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.out_of_bag import score_out_of_bag
+from gpuensemble.data.arrays import MAX_ROWS
+from gpuensemble.data.class_weights import member_factors
+from gpuensemble.data.examples import Examples
+from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.forest.ensemble import Ensemble
+from gpuensemble.forest.members import Lot
+from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
+from gpuensemble.tree.statistics import RowWeights
+
+# What every class of a tree weighs under "balanced_subsample". Counts have 31 bits.
+CLASS_TOTAL = 2**30
+OUT_OF_BAG = ("oob_score_", "oob_scores_", "oob_decision_function_", "oob_prediction_")
+
+
+class Bag(Ensemble):
+    oob_score: Any
+    max_samples: float | None
+    voting = "soft"
+
+    # Targets that a mixed leaf keeps, for quantiles.
+    _n_leaf_samples = 0
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the members. If that fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            On the host or a GPU. NaN is missing; infinity is a value.
+        y : array of shape (n_rows,) or (n_rows, n_outputs)
+        sample_weight : array of shape (n_rows,), optional
+            A row of weight 0 is dropped. Where rows are drawn, weights are their chances;
+            otherwise they weigh the rows within each member.
+        """
+        valid.check_parameters(self, self._valid)
+        if self.oob_score and not self.bootstrap:
+            raise ValueError("oob_score needs bootstrap=True.")
+        numbers, seed = self._resume(X)
+        template = self._make_template()
+        X = self._read_training_features(X, y)
+        backend = self._choose_backend(X, template)
+        with backend.active():
+            targets = self._target_description() if self._lots else None
+            data = self._read(backend, X, y, sample_weight)
+            if targets not in (None, self._target_description()):
+                raise ValueError(
+                    "warm_start needs y to have the outputs and classes it had before."
+                )
+            rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
+            if numbers:
+                lot = Lot(numbers, template, rows, columns, data.kept, backend.name)
+                self._fit_lot(backend, data, lot)
+            self._score_out_of_bag(backend, data)
+        return self
+
+    def _make_template(self) -> Any:
+        """The unfitted estimator that describes a member."""
+        raise NotImplementedError
+
+    def _choose_backend(self, X: Array, template: Any) -> Backend:
+        return choose_backend(self.device, X, self.n_estimators, self.n_jobs)
+
+    def _target_description(self) -> tuple[int, list[list[Any]]]:
+        classes = self._classes_by_output() if self._outputs.n_classes else []
+        return self.n_outputs_, [labels.tolist() for labels in classes]
+
+    def _column_sample(self, seed: int) -> ColumnSample:
+        return ColumnSample.whole(seed, self.n_features_in_)
+
+    def _row_sample(self, backend: Backend, data: Examples, seed: int) -> RowSample:
+        n_rows = data.target.shape[0]
+        n_draws = n_rows if self.max_samples is None else self.max_samples
+        if not valid.is_integer(n_draws):
+            n_draws = max(n_draws * (data.weights.total(n_rows) if self.bootstrap else n_rows), 1)
+        if n_draws > (most := MAX_ROWS if self.bootstrap else n_rows):
+            raise ValueError(
+                f"max_samples={self.max_samples} asks for {n_draws:g} rows, but with "
+                f"bootstrap={self.bootstrap!r} at most {most:,} can be drawn."
+            )
+        sample = RowSample(seed, n_rows, int(n_draws), replace=bool(self.bootstrap))
+        if not sample.is_whole and (chances := data.weights.as_integers()) is not None:
+            sample = sample._replace(chances=backend.to_host(chances))
+        if not isinstance(self.bootstrap, str):
+            return sample
+        if self.n_outputs_ > 1:
+            raise ValueError(f"bootstrap={self.bootstrap!r} needs y to have a single output.")
+        labels = backend.to_host(to_int(data.target[:, 0]))
+        asked = None if self.max_samples is None else sample.n_draws
+        return sample.by_class(labels, self.bootstrap == "balanced", asked)
+
+    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot) -> None:
+        table = self._join_trees(self._grow(backend, data, lot))
+        # As in scikit-learn, the members know the classes by their indices.
+        indices = [np.arange(len(classes)) for classes in data.classes]
+        self._keep_trees(table, lot, indices, votes=self.voting == "hard")
+
+    @property
+    def _balances_each_tree(self) -> bool:
+        return False
+
+    def _grow(self, backend: Backend, data: Examples, lot: Lot) -> Iterator[ForestTable]:
+        tree, sample = lot.template, lot.rows
+        weights = data.weights if sample.is_whole else Weights()
+        if tree.class_weight is not None:
+            product = weights.times(member_factors(backend, data, tree.class_weight))
+            weights = read_weights(product, "class_weight", sample.n_rows, backend)[0]
+        statistics = tree._statistics(
+            backend,
+            data,
+            RowWeights.of(backend, weights, sample.n_rows),
+            sample.n_draws if sample.replace else None,
+            self._n_leaf_samples if self.n_outputs_ == 1 else 0,
+        )
+        grower = tree._grower(backend, data, statistics, lot.columns, len(lot.numbers))
+        draws = Draws(backend, sample)
+        if not self._balances_each_tree:
+            yield from grower.batches(lot.numbers, draws.counts)
+            return
+        for table in grower.batches(
+            lot.numbers, lambda n: _balance(backend, data, draws.counts(n))
+        ):
+            table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]
+            yield table
+
+    def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:
+        for name in OUT_OF_BAG:
+            vars(self).pop(name, None)
+        if not self.oob_score:
+            return
+        if any(lot.rows.n_rows != data.target.shape[0] for lot in self._lots):
+            raise ValueError("oob_score needs every fit under warm_start to have the same rows.")
+        metric = self.oob_score if callable(self.oob_score) else None
+        counts = self._counts_by_member(backend)
+        result = score_out_of_bag(backend, data, self._outputs, self._members, counts, metric)
+        self.oob_score_, self.oob_scores_ = result.score, result.curve
+        if data.classes:
+            self.oob_decision_function_ = result.answers
+        else:
+            self.oob_prediction_ = result.answers
+
+    def _counts_by_member(self, backend: Backend) -> Iterator[Array]:
+        for lot in self._lots:
+            draws = Draws(backend, lot.rows)
+            for number in lot.numbers:
+                yield draws.counts(range(number, number + 1))[0, :]
+
+
+def _balance(backend: Backend, data: Examples, counts: Array) -> Array:
+    """The counts times whole factors that make each tree's classes weigh the same."""
+    xp, labels = backend.xp, to_int(data.target[:, 0])
+    totals = backend.to_host(sum_by_key(labels, to_int(counts).T, len(data.classes[0])))
+    factors = backend.from_host((CLASS_TOTAL // np.maximum(totals.T, 1)).astype(np.int32))
+    return counts * xp.take(factors, labels, axis=1)

@@ -1,0 +1,97 @@
+"""Ensembles whose members are fitted independently, each to its own rows and columns."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpuensemble.backends import backend_of
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.averaging import Averager
+from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.sampling import Draws
+
+
+class Ensemble(Averager):
+    _valid: ClassVar[dict[str, valid.Valid]]
+
+    n_estimators: int
+    bootstrap: Any
+    random_state: Any
+    verbose: int
+    warm_start: bool
+    max_bins: int
+    device: str
+
+    _members: Any  # TreeMembers or ForeignMembers
+    _lots: list[Lot]
+
+    def _resume(self, X: Any) -> tuple[range, int]:
+        """The numbers of the members to fit and their seed. A cold start forgets the old ones."""
+        if not self.warm_start or not hasattr(self, "_lots"):
+            self._lots = []
+            return range(self.n_estimators), valid.draw_seed(self.random_state)
+        self._read_features(X)
+        n_fitted = len(self._members)
+        if self.n_estimators < n_fitted:
+            raise ValueError(
+                f"n_estimators must be at least the {n_fitted} already fitted when "
+                f"warm_start=True; got {self.n_estimators}."
+            )
+        if self.n_estimators == n_fitted:
+            warnings.warn(
+                "warm_start fits nothing new unless n_estimators is raised.", stacklevel=2
+            )
+        # A generator has moved on since the first fit, so its first seed is kept.
+        is_fixed = valid.is_integer(self.random_state)
+        seed = int(self.random_state) if is_fixed else self._lots[-1].columns.seed
+        return range(n_fitted, self.n_estimators), seed
+
+    def _report(self, n_fitted: int) -> None:
+        if self.verbose:
+            print(f"{type(self).__name__}: fitted {n_fitted} of {self.n_estimators}", flush=True)
+
+    def _join_trees(self, batches: Iterable[ForestTable]) -> ForestTable:
+        """The trees fitted earlier, and then the new ones."""
+        tables = [self._members.table] if self._lots else []
+        n_fitted = sum(map(len, tables))
+        for table in batches:
+            tables.append(table)
+            self._report(n_fitted := n_fitted + len(table))
+        return ForestTable.join(tables)
+
+    def _keep_trees(
+        self, table: ForestTable, lot: Lot, classes: list[np.ndarray], votes: bool = False
+    ) -> None:
+        self._keep_lot(lot)
+        self._members = TreeMembers(table, self._lots, classes, votes)
+
+    def _keep_lot(self, lot: Lot) -> None:
+        self._lots = [*self._lots, lot]
+        self.estimator_, self.device_ = lot.template, lot.device
+
+    @property
+    def estimators_(self) -> Sequence[Any]:
+        """The fitted members. A tree is made when it is first asked for."""
+        self._check_fitted()
+        return self._members.estimators
+
+    @property
+    def estimators_features_(self) -> list[np.ndarray]:
+        """The columns of X that each member takes."""
+        self._check_fitted()
+        return [columns for lot in self._lots for columns in lot.columns.of(lot.numbers)]
+
+    @property
+    def estimators_samples_(self) -> list[np.ndarray]:
+        """The rows that each member drew, ascending. They are drawn again at each access."""
+        self._check_fitted()
+        backend = backend_of(np.empty(0), self.n_jobs)
+        with backend.active():
+            return [
+                rows if lot.kept is None else lot.kept[rows]
+                for lot in self._lots
+                for rows in Draws(backend, lot.rows).rows(lot.numbers)
+            ]

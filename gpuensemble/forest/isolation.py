@@ -1,0 +1,218 @@
+"""Liu, Ting and Zhou's isolation forest: random splits cut an anomaly off sooner."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import OutlierMixin
+
+from gpuensemble.backends import choose_backend
+from gpuensemble.backends.forest_protocol import ForestWorkspace, RowStatistics
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.elementary import exp, log
+from gpuensemble.backends.rules.impurity import VARIANCE
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.data.examples import take_rows
+from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.forest import parameters
+from gpuensemble.forest.ensemble import Ensemble
+from gpuensemble.forest.members import Lot
+from gpuensemble.forest.trees import DecisionTreeRegressor
+from gpuensemble.tree.binning import MAX_BINS, find_bins
+from gpuensemble.tree.forest_grower import Grower, count_features
+from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.tree.forest_shape import depths, levels_of
+from gpuensemble.tree.forest_table import ForestTable, Leaves
+from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample, count_rows
+from gpuensemble.tree.statistics import LN_2, Ends
+
+AUTO_SAMPLES = 256
+# Trees are binned together up to about this many rows, whose tables stay in a core's cache.
+GROUP_ROWS = 4096
+
+
+class IsolationForest(OutlierMixin, Ensemble):
+    __doc__ = f"""Anomaly detection by how soon random splits isolate a row.
+
+    The parameters and attributes are scikit-learn's, but for those below. Each of `estimators_`
+    predicts the length of a row's path.
+
+    Parameters
+    ----------
+    n_jobs : int or None, default=None
+        None and -1 take all the cores that the process may use.
+    {parameters.BINS_DOC.replace("default=256", "default=65535")}
+    {parameters.DEVICE_DOC}
+    """
+
+    _valid = parameters.ENSEMBLE | {
+        "max_samples": valid.one_of("auto") | parameters.COUNT_OR_SHARE,
+        "max_features": parameters.COUNT_OR_SHARE,
+        "contamination": valid.one_of("auto") | valid.number("(]", 0, 0.5),
+    }
+    _outputs = Outputs(1)
+
+    max_samples: Any
+    max_features: float
+    contamination: Any
+
+    def __init__(
+        self,
+        *,
+        n_estimators: int = 100,
+        max_samples: float | str = "auto",
+        contamination: float | str = "auto",
+        max_features: float = 1.0,
+        bootstrap: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        warm_start: bool = False,
+        max_bins: int = MAX_BINS,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @property
+    def _is_multi_output(self) -> bool:
+        return False
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Grow the trees. Weights are the rows' chances of being drawn, and y is not used."""
+        valid.check_parameters(self, self._valid)
+        numbers, seed = self._resume(X)
+        X = self._read_training_features(X, None)
+        # The trees see few rows, so a fit is about as much work as reading X once.
+        backend = choose_backend(self.device, X, 1, self.n_jobs)
+        with backend.active():
+            weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
+            X = take_rows(backend, X, kept)
+            if numbers:
+                lot = self._plan(backend, X, weights, kept, numbers, seed)
+                table = self._join_trees(map(_with_path_lengths, _grow(backend, X, weights, lot)))
+                self._keep_trees(table, lot, [])
+                self.max_samples_ = lot.rows.n_draws
+            self.offset_ = -0.5
+            if self.contamination != "auto":
+                scores = self._normality(backend, self._mean_scores(backend, X))
+                self.offset_ = float(np.quantile(backend.to_host(scores), self.contamination))
+        return self
+
+    def _plan(
+        self,
+        backend: Backend,
+        X: Array,
+        weights: Weights,
+        kept: Array | None,
+        numbers: range,
+        seed: int,
+    ) -> Lot:
+        n_rows, n_features = X.shape
+        n_draws = self._count_draws(n_rows)
+        tree = DecisionTreeRegressor(
+            splitter="random",
+            max_features=1,
+            max_depth=max(n_draws - 1, 1).bit_length(),
+            max_bins=self.max_bins,
+        )
+        chances, kept = (
+            x if x is None else backend.to_host(x) for x in (weights.as_integers(), kept)
+        )
+        rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), chances)
+        columns = ColumnSample(seed, n_features, count_features(self.max_features, n_features))
+        return Lot(numbers, tree, rows, columns, kept, backend.name)
+
+    def _count_draws(self, n_rows: int) -> int:
+        if self.max_samples == "auto":
+            return min(AUTO_SAMPLES, n_rows)
+        if not valid.is_integer(self.max_samples):
+            return max(int(self.max_samples * n_rows), 1)
+        if self.max_samples > n_rows:
+            message = f"max_samples={self.max_samples} is more than X has; using all {n_rows} rows."
+            warnings.warn(message, stacklevel=2)
+        return min(int(self.max_samples), n_rows)
+
+    def _normality(self, backend: Backend, path_lengths: Array) -> Array:
+        if self.max_samples_ == 1:
+            return backend.xp.full_like(path_lengths[0, :], -0.5)
+        typical = float(_unfinished_path(np.array(self.max_samples_)))
+        return -backend.map(exp, path_lengths[0, :] * (-LN_2 / typical))
+
+    def score_samples(self, X: Any) -> Array:
+        """The paper's anomaly score, negated: from -1 for an anomaly up to 0."""
+        return self._answer(X, self._normality)
+
+    def decision_function(self, X: Any) -> Array:
+        """`score_samples` less `offset_`: negative for an anomaly."""
+        return self._answer(X, self._margin)
+
+    def predict(self, X: Any) -> Array:
+        """1 for an ordinary row and -1 for an anomaly, on the device of X."""
+        return self._answer(X, lambda *both: 1 - 2 * to_int(self._margin(*both) < 0.0))
+
+    def _margin(self, backend: Backend, path_lengths: Array) -> Array:
+        return self._normality(backend, path_lengths) - self.offset_
+
+
+class _NoTarget:
+    """Statistics under which no two rows agree and no split gains anything."""
+
+    n_channels, criterion, outputs = 1, VARIANCE, Outputs(1)
+    weight_unit = impurity_unit = 1.0
+
+    def __init__(self, backend: Backend, n_rows: int) -> None:
+        xp = backend.xp
+        number = xp.arange(n_rows, device=backend.device)[:, None]
+        channels, ones = xp.zeros_like(number, dtype=xp.int32), xp.ones_like(number[:, 0])
+        self.rows = RowStatistics(ones, channels, xp.zeros_like(number), to_float(number))
+
+    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+        n_leaves = len(ends.places)
+        return np.arange(n_leaves, dtype=np.int32), Leaves.of(np.zeros((n_leaves, 1)))
+
+
+def _grow(backend: Backend, X: Array, weights: Weights, lot: Lot) -> Iterator[ForestTable]:
+    draws, sample, max_bins = Draws(backend, lot.rows), lot.rows, int(lot.template.max_bins)
+
+    def grower(rows: Array, weights: Weights, n_trees: int) -> Grower:
+        bins, statistics = (
+            find_bins(backend, rows, weights, max_bins),
+            _NoTarget(backend, rows.shape[0]),
+        )
+        return Grower(backend, rows, bins, statistics, lot.template._growth(), lot.columns, n_trees)
+
+    if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
+        yield from grower(X, weights, len(lot.numbers)).batches(lot.numbers, draws.counts)
+        return
+    # Only the drawn rows are binned. Each value has a bin, so the grouping changes no threshold.
+    size = max(GROUP_ROWS // sample.n_draws, 1)
+    for first in range(0, len(lot.numbers), size):
+        group = lot.numbers[first : first + size]
+        union, places = np.unique(draws.rows(group), return_inverse=True)
+        counts = backend.from_host(count_rows(places.reshape(len(group), -1), len(union)))
+        rows = take_rows(backend, X, backend.from_host(union))
+        yield from grower(rows, Weights(), len(group)).batches(group, _among(counts, group))
+
+
+def _among(counts: Array, group: range) -> Callable[[range], Array]:
+    return lambda trees: counts[trees.start - group.start : trees.stop - group.start, :]
+
+
+def _with_path_lengths(table: ForestTable) -> ForestTable:
+    is_leaf = table.nodes.feature == LEAF
+    depth = depths(levels_of(table.nodes), len(is_leaf))[is_leaf]
+    n_rows = table.n_rows[is_leaf]
+    table.nodes.value[:, 0] = depth + _unfinished_path(np.arange(n_rows.max() + 1))[n_rows]
+    return table
+
+
+def _unfinished_path(n_rows: np.ndarray) -> np.ndarray:
+    """The mean number of further splits that would isolate one of that many rows."""
+    others = np.maximum(n_rows - 1.0, 1.0)
+    harmonic = log(others) + np.euler_gamma
+    return np.where(n_rows > 2, 2.0 * (harmonic - others / (others + 1.0)), n_rows == 2)

@@ -1,0 +1,78 @@
+"""The trees of an ensemble: one table, and estimators that are made from it on demand."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.forest.trees import DecisionTree
+from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
+from gpuensemble.tree.table import TreeTable
+
+
+class Lot(NamedTuple):
+    """The members that one call of `fit` added."""
+
+    numbers: range
+    template: Any  # the unfitted estimator that describes them
+    rows: RowSample
+    columns: ColumnSample
+    kept: np.ndarray | None  # as in `Examples`
+    device: str
+
+
+class TreeMembers(Sequence[DecisionTree]):
+    """`votes` and `factors` are those of `ForestTable.scoring`."""
+
+    def __init__(
+        self,
+        table: ForestTable,
+        lots: list[Lot],
+        classes: list[np.ndarray],
+        votes: bool = False,
+        factors: np.ndarray | None = None,
+    ) -> None:
+        self.table, self.lots, self.classes = table, lots, classes
+        self.votes, self.factors = votes, factors
+        self._views: dict[int, DecisionTree] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TreeMembers, (self.table, self.lots, self.classes, self.votes, self.factors)
+
+    def __len__(self) -> int:
+        return self.table.n_trees
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} x {self.lots[-1].template!r}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        if chosen not in self._views:
+            self._views[chosen] = self._view(chosen)
+        return self._views[chosen]
+
+    def _view(self, number: int) -> DecisionTree:
+        lot = next(lot for lot in self.lots if number in lot.numbers)
+        columns = lot.columns.of(range(number, number + 1))[0]
+        view = copy.copy(lot.template)
+        view.random_state = member_seed(lot.columns.seed, number)
+        view._adopt(self.table.tree(number, columns), len(columns), self.classes, lot.device)
+        return view
+
+    @property
+    def estimators(self) -> Sequence[DecisionTree]:
+        return self
+
+    @cached_property
+    def scoring(self) -> TreeTable:
+        """The trees with the leaf values that the ensemble adds up."""
+        return self.table.scoring(self.votes, self.factors)
+
+    def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
+        self.scoring.predictor(backend).add(backend, X, raw, first, stop)

@@ -1,0 +1,94 @@
+"""Ensembles over an `estimator`: the engine grows its own trees, and any other fits on the host."""
+
+from typing import Any
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.utils import Tags, get_tags
+
+from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.averaging import Averager
+from gpuensemble.data.arrays import as_host_table
+from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+
+ESTIMATOR = valid.NONE | valid.Valid(
+    "an instance of a scikit-learn estimator, with fit and predict",
+    lambda x: (
+        not isinstance(x, type)
+        and all(hasattr(x, name) for name in ("fit", "predict", "get_params", "__sklearn_tags__"))
+    ),
+)
+ESTIMATOR_DOC = """estimator : estimator or None, default=None
+        This package's decision trees are grown on rows that are binned once, on any device. Any
+        other estimator, scikit-learn's trees included, is fitted on the host as it is."""
+
+
+def is_grown(estimator: Any) -> bool:
+    """A subclass may fit in its own way, so it does not count."""
+    return type(estimator) in (DecisionTreeClassifier, DecisionTreeRegressor)
+
+
+class MetaEnsemble(Averager):
+    estimator: Any
+    n_estimators: int
+    max_bins: int
+    device: str
+
+    _is_foreign: bool
+
+    def _default_estimator(self) -> Any:
+        raise NotImplementedError
+
+    def _given_estimator(self) -> Any:
+        return self._default_estimator() if self.estimator is None else self.estimator
+
+    def _foreign_tags(self) -> Tags | None:
+        is_foreign = not is_grown(self.estimator) and hasattr(self.estimator, "__sklearn_tags__")
+        return get_tags(self.estimator) if is_foreign else None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if member := self._foreign_tags():
+            tags.input_tags.allow_nan = member.input_tags.allow_nan
+            tags.input_tags.sparse = member.input_tags.sparse
+        return tags
+
+    def _make_template(self) -> Any:
+        template = clone(self._given_estimator())
+        if is_regressor(template) if is_classifier(self) else is_classifier(template):
+            kind = "classifier" if is_classifier(self) else "regressor"
+            raise ValueError(f"estimator must be a {kind}; got {template!r}.")
+        self._is_foreign = not is_grown(template)
+        if self._is_foreign:
+            if self.max_bins != N_BINS or self.device not in ("auto", "cpu"):
+                raise ValueError(
+                    f"max_bins and device apply only to gpuensemble's decision trees, not to "
+                    f"{type(template).__module__}.{type(template).__name__}. Leave them unset."
+                )
+            return template
+        template._check_parameters()
+        if "auto" not in (self.device, template.device) and self.device != template.device:
+            raise ValueError(
+                f"device={self.device!r} conflicts with the estimator's {template.device!r}."
+            )
+        template.max_bins = min(template.max_bins, self.max_bins)
+        template.device = template.device if self.device == "auto" else self.device
+        return template
+
+    def _choose_backend(self, X: Array, template: Any) -> Backend:
+        device = "cpu" if self._is_foreign else template.device
+        return choose_backend(device, X, self.n_estimators, self.n_jobs)
+
+    def _as_table(self, X: Any, name: str, fitting: bool) -> Array:
+        return as_host_table(X) if self._is_foreign else super()._as_table(X, name, fitting)
+
+    def _prepare(self, X: Any) -> tuple[Backend, Array]:
+        self._check_fitted()
+        if not self._is_foreign:
+            return super()._prepare(X)
+        home = X if is_array_api_obj(X) else np.empty(0)
+        return backend_of(home, self.n_jobs), self._read_features(X)

@@ -1,0 +1,146 @@
+"""Growing trees by impurity, a batch at a time, on rows that are binned once."""
+
+import math
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.forest_protocol import Bins, ForestPlan, GrownNodes, Seedlings
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.tree import pruning
+from gpuensemble.tree.forest_table import ForestTable, averaged_nodes
+from gpuensemble.tree.grower import grow
+from gpuensemble.tree.sampling import ROOT, ColumnSample, tree_keys
+from gpuensemble.tree.statistics import Ends, Statistics
+
+# A limit that a tree meets exactly must not be missed by rounding.
+JUST_BELOW = 1.0 - 2.0**-48
+
+
+class Growth(NamedTuple):
+    """The estimators' parameters of the same names."""
+
+    splitter: str = "best"
+    max_depth: int | None = None
+    min_samples_split: float = 2
+    min_samples_leaf: float = 1
+    min_weight_fraction_leaf: float = 0.0
+    max_features: float | str | None = None
+    max_leaf_nodes: int | None = None
+    min_impurity_decrease: float = 0.0
+    ccp_alpha: float = 0.0
+
+
+def count_features(max_features: float | str | None, n_features: int) -> int:
+    """How many of the features a `max_features` asks for."""
+    if max_features is None:
+        return n_features
+    if isinstance(max_features, str):
+        by_name = {"sqrt": math.isqrt(n_features), "log2": n_features.bit_length() - 1}
+        return max(by_name[max_features], 1)
+    if not isinstance(max_features, Integral):
+        return max(int(max_features * n_features), 1)
+    if max_features > n_features:
+        raise ValueError(
+            f"max_features must be at most n_features={n_features}; got {max_features}."
+        )
+    return int(max_features)
+
+
+class Grower:
+    """Grows up to `n_trees` trees at once. `statistics` may be replaced by others of its shape."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        X: Array,
+        bins: Bins,
+        statistics: Statistics,
+        growth: Growth,
+        columns: ColumnSample,
+        n_trees: int,
+    ) -> None:
+        self.backend, self.statistics = backend, statistics
+        self.growth, self.columns = growth, columns
+        n_rows = X.shape[0]
+        min_rows_leaf = _count_rows(growth.min_samples_leaf, n_rows)
+        deepest = min(growth.max_depth or n_rows, (growth.max_leaf_nodes or math.inf) - 1, n_rows)
+        self.plan = ForestPlan(
+            criterion=statistics.criterion,
+            is_random=growth.splitter == "random",
+            n_trees=n_trees,
+            n_outputs=statistics.outputs.n_outputs,
+            n_channels=statistics.n_channels,
+            max_depth=int(deepest),
+            min_rows_split=max(_count_rows(growth.min_samples_split, n_rows), 2 * min_rows_leaf),
+            min_rows_leaf=min_rows_leaf,
+            n_tree_columns=columns.n_chosen,
+            n_node_columns=count_features(growth.max_features, columns.n_chosen),
+        )
+        self.workspace = backend.forest_workspace(X, bins, self.plan)
+
+    def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
+        """The trees of those numbers, given how often each of a batch of them has each row."""
+        size = self.workspace.batch_size
+        for first in range(0, len(trees), size):
+            batch = trees[first : first + size]
+            yield self.grow(batch, counts_of(batch))
+
+    def grow(self, trees: range, counts: Array) -> ForestTable:
+        statistics = self.statistics
+        self.workspace.plant(statistics.rows, self._seedlings(trees, counts))
+        grow(self.workspace, self.plan.max_depth)
+        grown, places = self._pruned(self.workspace.nodes())
+        at_leaves = np.flatnonzero(grown.feature == LEAF)
+        ends = Ends(
+            at_leaves if places is None else places[at_leaves],
+            grown.weight[at_leaves],
+            grown.constant[at_leaves],
+        )
+        grown.left[at_leaves], leaves = statistics.leaves(self.workspace, ends)
+        nodes = averaged_nodes(*grown[:5], leaves.value)
+        units = np.tile([statistics.weight_unit, statistics.impurity_unit], (len(trees), 1))
+        gain = grown.gain.astype(np.float32)
+        return ForestTable(
+            nodes, grown.weight, gain, grown.n_rows, leaves, units, statistics.outputs
+        )
+
+    def _seedlings(self, trees: range, counts: Array) -> Seedlings:
+        growth, backend = self.growth, self.backend
+        weight = np.zeros(len(trees))
+        if growth.min_weight_fraction_leaf or growth.min_impurity_decrease:
+            weighted = to_int(counts) * self.statistics.rows.weights
+            weight = backend.to_host(backend.xp.sum(weighted, axis=1))
+        min_weight = np.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
+        return Seedlings(
+            counts=counts,
+            keys=tree_keys(self.columns.seed, trees, ROOT),
+            columns=self.columns.of(trees),
+            min_weight=np.maximum(min_weight.astype(np.int64), 1),
+            min_gain=self._as_gain(growth.min_impurity_decrease, weight) * JUST_BELOW,
+        )
+
+    def _as_gain(self, decrease: float, tree_weight: np.ndarray) -> np.ndarray:
+        """The gain that lowers the impurity of a whole tree by that much."""
+        if not decrease:
+            return np.zeros(len(tree_weight))
+        with np.errstate(over="ignore", divide="ignore"):
+            return tree_weight * float(decrease) / self.statistics.impurity_unit
+
+    def _pruned(self, nodes: GrownNodes) -> tuple[GrownNodes, np.ndarray | None]:
+        max_leaves, alpha = self.growth.max_leaf_nodes, self.growth.ccp_alpha
+        if max_leaves is None and not alpha:
+            return nodes, None
+        chosen = pruning.best_first(nodes, max_leaves) if max_leaves else nodes.feature != LEAF
+        if alpha:
+            cost = self._as_gain(alpha, nodes.weight[nodes.start[:-1]])
+            chosen = pruning.worth_their_cost(nodes, chosen, cost)
+        return pruning.keep_splits(nodes, chosen)
+
+
+def _count_rows(limit: float, n_rows: int) -> int:
+    return min(int(limit), n_rows + 1) if isinstance(limit, Integral) else math.ceil(limit * n_rows)

@@ -1,0 +1,158 @@
+"""The rows and columns of each member of an ensemble: functions of the seed and its number."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw, ticket
+
+# What a member's keys are for.
+ROWS, ROOT, COLUMNS, ESTIMATOR = range(4)
+# With at most one row in this many wanted, skipping repeated draws beats ranking all rows.
+SPARSE_RATIO = 8
+
+
+def tree_keys(seed: int, trees: range, purpose: int) -> np.ndarray:
+    if len(trees) == 1:  # far quicker in Python's integers
+        return np.array([draw(draw(seed, trees[0]), purpose)])
+    return draw(draw(seed, np.arange(trees.start, trees.stop)), purpose)
+
+
+class ColumnSample(NamedTuple):
+    seed: int
+    n_features: int
+    n_chosen: int
+    replace: bool = False
+
+    @classmethod
+    def whole(cls, seed: int, n_features: int) -> "ColumnSample":
+        return cls(seed, n_features, n_features)
+
+    def of(self, trees: range) -> np.ndarray:
+        """Each tree's features, ascending: int64 (n_trees, n_chosen)."""
+        features = np.arange(self.n_features)
+        if self.n_chosen == self.n_features and not self.replace:
+            return np.tile(features, (len(trees), 1))
+        keys = tree_keys(self.seed, trees, COLUMNS)[:, None]
+        if self.replace:
+            return np.sort(ticket(keys, features[: self.n_chosen], self.n_features))
+        return np.sort(np.argpartition(draw(keys, features), self.n_chosen)[:, : self.n_chosen])
+
+
+class RowSample(NamedTuple):
+    """How rows are drawn. It is on the host, so that a model can tell its samples again."""
+
+    seed: int
+    n_rows: int
+    n_draws: int
+    replace: bool
+    chances: np.ndarray | None = None  # int64 weights; None if they are equal
+    order: np.ndarray | None = None  # as in `Urn`
+    strata: np.ndarray | None = None  # as in `Urn`; None for a single one
+
+    @classmethod
+    def whole(cls, n_rows: int) -> "RowSample":
+        return cls(0, n_rows, n_rows, replace=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every member has every row once."""
+        return self.n_draws == self.n_rows and not self.replace
+
+    def by_class(self, labels: np.ndarray, balanced: bool, n_draws: int | None) -> "RowSample":
+        """Draw from each class apart: its share of the draws but at least one, or equally many.
+
+        Without `n_draws`, a balanced sample has as many of each class as the rarest has rows.
+        """
+        order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+        sizes = sizes[sizes > 0]
+        tickets = sizes
+        if self.chances is not None:
+            tickets = np.add.reduceat(self.chances[order], np.cumsum(sizes) - sizes)
+        ends = np.cumsum(tickets)
+        if balanced:
+            draws = np.full(len(sizes), sizes.min() if n_draws is None else n_draws // len(sizes))
+        else:
+            draws = np.diff(np.rint(ends / ends[-1] * self.n_draws).astype(np.int64), prepend=0)
+        draws = np.maximum(draws, 1)
+        strata = np.stack([ends - tickets, ends, draws], axis=1)
+        return self._replace(n_draws=int(draws.sum()), order=order, strata=strata)
+
+
+class Draws:
+    """A `RowSample` on a device."""
+
+    def __init__(self, backend: Backend, sample: RowSample) -> None:
+        self.backend, self.sample = backend, sample
+        chances, order, strata = sample.chances, sample.order, sample.strata
+        if sample.replace:
+            ends = None if chances is None else np.cumsum(chances[... if order is None else order])
+            if strata is None:
+                strata = np.array(
+                    [[0, sample.n_rows if ends is None else ends[-1], sample.n_draws]]
+                )
+            order, ends = (None if x is None else backend.from_host(x) for x in (order, ends))
+            self._urn = Urn(sample.n_rows, order, ends, strata)
+        elif chances is not None:
+            self._chances = to_float(backend.from_host(chances))
+
+    def counts(self, trees: range) -> Array:
+        """How often each tree has each row: int32 (n_trees, n_rows)."""
+        backend, sample, xp = self.backend, self.sample, self.backend.xp
+        if sample.is_whole:
+            return xp.ones((len(trees), sample.n_rows), dtype=xp.int32, device=backend.device)
+        keys = tree_keys(sample.seed, trees, ROWS)
+        if sample.replace:
+            return backend.count_draws(self._urn, keys)
+        if self._is_sparse:
+            return backend.from_host(count_rows(self._first_distinct(keys), sample.n_rows))
+        return xp.astype(xp.stack([self._first_to_arrive(key) for key in keys.tolist()]), xp.int32)
+
+    def rows(self, trees: range) -> list[np.ndarray]:
+        """Each tree's rows on the host, ascending, as often as they were drawn."""
+        if self._is_sparse:
+            return list(self._first_distinct(tree_keys(self.sample.seed, trees, ROWS)))
+        every = np.arange(self.sample.n_rows)
+        counts = (self.counts(range(tree, tree + 1))[0, :] for tree in trees)
+        return [np.repeat(every, self.backend.to_host(count)) for count in counts]
+
+    @property
+    def _is_sparse(self) -> bool:
+        sample = self.sample
+        is_plain = not sample.replace and sample.chances is None
+        return is_plain and sample.n_draws * SPARSE_RATIO <= sample.n_rows
+
+    def _first_distinct(self, keys: np.ndarray) -> np.ndarray:
+        """Draw with replacement, and draw again for every repeat: (n_trees, n_draws)."""
+        n_rows, wanted = self.sample.n_rows, self.sample.n_draws
+        rows = np.sort(ticket(keys[:, None], np.arange(wanted), n_rows))
+        while (repeats := rows[:, 1:] == rows[:, :-1]).any():
+            keys = draw(keys, DRAW_RANGE - 1)
+            tree, place = np.nonzero(repeats)
+            rows[tree, place] = ticket(keys[tree], place, n_rows)
+            rows.sort()
+        return rows
+
+    def _first_to_arrive(self, key: int) -> Array:
+        """Whether each row is among the first, after waiting times inverse to its chance."""
+        backend, sample, xp = self.backend, self.sample, self.backend.xp
+        times = draw(key, xp.arange(sample.n_rows, device=backend.device))
+        if sample.chances is not None:
+            times = -backend.map(log, (to_float(times) + 0.5) / DRAW_RANGE) / self._chances
+        return times <= xp.sort(times, stable=False)[sample.n_draws - 1]
+
+
+def count_rows(rows: np.ndarray, n_rows: int) -> np.ndarray:
+    """How often each tree lists each row, on the host."""
+    counts = np.zeros((len(rows), n_rows), dtype=np.int32)
+    np.add.at(counts, (np.arange(len(rows))[:, None], rows), np.int32(1))
+    return counts
+
+
+def member_seed(seed: int, member: int, index: int = 0) -> int:
+    """A `random_state` for a member, or for its part of that index. C libraries take 31 bits."""
+    return int(draw(draw(draw(seed, member), ESTIMATOR), index)) >> 1

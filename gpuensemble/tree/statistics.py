@@ -1,0 +1,190 @@
+"""Targets as the integers that the grower adds up, and their sums as the values of leaves."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gpuensemble.backends.forest_protocol import ForestWorkspace, RowStatistics
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.rules import impurity
+from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.data.weights import Weights
+from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.tree.forest_table import Leaves
+
+CLASS_CRITERIA = {
+    "gini": impurity.VARIANCE,
+    "entropy": impurity.ENTROPY,
+    "log_loss": impurity.ENTROPY,
+}
+VALUE_CRITERIA = {
+    "squared_error": impurity.VARIANCE,
+    "friedman_mse": impurity.VARIANCE,
+    "poisson": impurity.POISSON,
+}
+LN_2 = 0.6931471805599453
+SMALLEST_LOGGED = 1e-299
+
+
+class RowWeights(NamedTuple):
+    """Weights as the grower takes them."""
+
+    integers: Array  # positive int64
+    unit: float  # the weight that 1 stands for
+    is_whole: bool  # whether they count repeated rows
+
+    @classmethod
+    def of(cls, backend: Backend, weights: Weights, n_rows: int) -> "RowWeights":
+        xp, integers = backend.xp, weights.as_integers()
+        if integers is None:
+            integers = xp.ones(n_rows, dtype=xp.int64, device=backend.device)
+        if weights.values is None:
+            return cls(integers, 1.0, is_whole=True)
+        unit = exact_sum(weights.values) / int(xp.sum(integers)) * weights.scale
+        return cls(integers, unit, is_whole=False)
+
+
+class Ends(NamedTuple):
+    """The leaves of a finished batch."""
+
+    places: np.ndarray  # among the workspace's nodes
+    weight: np.ndarray
+    constant: np.ndarray
+
+
+class Statistics(Protocol):
+    """What the rows of a fit add up, and what the sums mean."""
+
+    rows: RowStatistics
+    n_channels: int
+    criterion: impurity.Criterion
+    outputs: Outputs
+    weight_unit: float  # as in `ForestTable.units`
+    impurity_unit: float
+
+    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+        """Each leaf's row of the values, and those."""
+
+
+class ClassStatistics:
+    """A channel for each class and output; under Gini, two classes need only the second's."""
+
+    def __init__(
+        self, backend: Backend, target: Array, outputs: Outputs, criterion: str, weights: RowWeights
+    ) -> None:
+        xp, labels = backend.xp, to_int(target)
+        self.outputs, self.weight_unit = outputs, weights.unit
+        self.criterion = CLASS_CRITERIA[criterion]
+        is_gini = self.criterion is impurity.VARIANCE
+        if is_gini and outputs.is_binary:
+            self.n_channels, unit = outputs.n_outputs, 2.0
+            channels = xp.zeros_like(labels) + xp.arange(self.n_channels, device=backend.device)
+            amounts = labels * weights.integers[:, None]
+        else:
+            self.n_channels, unit = sum(outputs.n_classes), 1.0 if is_gini else 1.0 / LN_2
+            channels = labels + backend.from_host(np.cumsum((0, *outputs.n_classes[:-1])))
+            amounts = xp.ones_like(labels) * weights.integers[:, None]
+        self.impurity_unit = unit / outputs.n_outputs
+        self.rows = RowStatistics(weights.integers, xp.astype(channels, xp.int32), amounts, target)
+
+    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+        shared = self.outputs.pure_values()
+        own = np.flatnonzero(np.isnan(ends.constant) | (len(shared) == 0))
+        value = np.empty((len(shared) + len(own), self.outputs.width))
+        value[: len(shared)] = shared
+        if len(own):
+            sums = workspace.summarise(ends.places[own], None, 0).sums
+            sums = sums if self.n_channels == self.outputs.width else sums[:, 1::2]
+            np.divide(sums, ends.weight[own, None], out=value[len(shared) :])
+        ends.constant[own] = np.arange(len(shared), len(value))
+        return ends.constant.astype(np.int32), Leaves.of(value)
+
+
+class ValueStatistics:
+    """A channel for each numeric target, in fixed point.
+
+    Targets are brought into [-1, 1] by a power of two, and then get all the bits that a tree's
+    total weight leaves. `n_draws` bounds the rows of a tree that repeats some.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        target: Array,
+        criterion: str,
+        weights: RowWeights,
+        n_draws: int | None = None,
+        n_samples: int = 0,
+    ) -> None:
+        xp, n_outputs = backend.xp, target.shape[1]
+        self.backend, self.weights, self.weight_unit = backend, weights, weights.unit
+        self.outputs, self.n_channels = Outputs(n_outputs), n_outputs
+        self.criterion, self.n_samples = VALUE_CRITERIA[criterion], n_samples
+        low, high = (backend.to_host(extreme(target, axis=0)) for extreme in (xp.min, xp.max))
+        if self.criterion is impurity.POISSON:
+            if low.min() < 0.0 or high.max() == 0.0:
+                raise ValueError("criterion='poisson' needs y to be non-negative and not all 0.")
+            self.offset, self.power = np.zeros(n_outputs), 1
+        else:
+            # Within a factor of two of each other, floats subtract exactly.
+            is_far = ((low > 0) & (high <= 2 * low)) | ((high < 0) & (low >= 2 * high))
+            self.offset, self.power = np.where(is_far, low, 0.0), 2
+        largest = np.maximum(high - self.offset, self.offset - low).max()
+        self.exponent = max(math.frexp(largest)[1], -1000)
+        total = n_draws * int(xp.max(weights.integers)) if n_draws else xp.sum(weights.integers)
+        self.bits = MAX_SUM_BITS - int(total).bit_length()
+        with np.errstate(over="ignore", under="ignore"):
+            unit = np.ldexp(1.0 / n_outputs, self.power * (self.exponent - self.bits))
+        self.impurity_unit = float(unit)
+
+        scaled = (target - backend.from_host(self.offset)) * 2.0**-self.exponent
+        channels = xp.zeros_like(target, dtype=xp.int32) + xp.arange(
+            n_outputs, dtype=xp.int32, device=backend.device
+        )
+        self.rows = RowStatistics(weights.integers, channels, self._fixed(scaled), target)
+        losses = [self._convex(column, backend) for column in xp.unstack(scaled, axis=1)]
+        self.extra = self._fixed(sum(losses[1:], losses[0])[:, None] / n_outputs)[:, 0]
+
+    def _fixed(self, x: Array) -> Array:
+        xp, weights = self.backend.xp, self.weights.integers[:, None]
+        if self.weights.is_whole:
+            return to_int(xp.round(x * 2.0**self.bits)) * weights
+        return to_int(xp.round(x * 2.0**self.bits * to_float(weights)))
+
+    def _convex(self, x: Array, backend: Backend | None = None) -> Array:
+        """An impurity is the mean of this function less the function of the mean."""
+        if self.criterion is not impurity.POISSON:
+            return x * x
+        if backend is None:
+            return x * log(np.maximum(x, SMALLEST_LOGGED))
+        return x * backend.map(log, backend.xp.maximum(x, SMALLEST_LOGGED))
+
+    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+        n_outputs, is_mixed = self.outputs.n_outputs, np.isnan(ends.constant)
+        rows = np.arange(len(is_mixed), dtype=np.int32)
+        # `constant` has the first output only. The others are read from a row of the leaf.
+        summed = np.flatnonzero(is_mixed | (n_outputs > 1))
+        value = np.repeat(ends.constant[:, None], n_outputs, axis=1)
+        if len(summed) == 0:
+            return rows, Leaves.of(value, self.n_samples)
+        n_samples = max(self.n_samples, int(n_outputs > 1))
+        summary = workspace.summarise(ends.places[summed], self.extra, n_samples)
+        weight, mixed = ends.weight[summed], is_mixed[summed]
+        mean = np.ldexp(summary.sums / weight[:, None], -self.bits)
+        samples = self._targets_at(summary.samples)
+        value[summed] = np.ldexp(mean, self.exponent) + self.offset
+        if n_outputs > 1:
+            value[~mixed] = samples[~mixed, 0]
+        loss = np.ldexp(summary.extra, -self.bits) - weight * self._convex(mean).mean(axis=1)
+        loss = np.ldexp(np.maximum(loss[mixed], 0.0) * n_outputs, self.power * self.bits)
+        kept = samples[mixed, : self.n_samples, 0]
+        return rows, Leaves(value, is_mixed, loss.astype(np.float32), kept)
+
+    def _targets_at(self, rows: np.ndarray) -> np.ndarray:
+        backend = self.backend
+        targets = backend.xp.take(self.rows.target, backend.from_host(rows.ravel()), axis=0)
+        return backend.to_host(targets).reshape(*rows.shape, self.outputs.n_outputs)
