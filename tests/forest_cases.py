@@ -20,7 +20,7 @@ CASES = st.fixed_dictionaries(
     optional={
         "n_classes": st.sampled_from([2, 5, 40]),
         "n_outputs": st.just(2),
-        "criterion": st.sampled_from(["ENTROPY", "POISSON", "NEWTON"]),
+        "criterion": st.sampled_from(["ENTROPY", "POISSON"]),
         "is_random": st.just(True),
         "missing": st.sampled_from([0.1, 0.8]),
         "max_bins": st.sampled_from([2, 9, 300, 65_535]),

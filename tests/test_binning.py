@@ -14,7 +14,7 @@ def edges_of(place, column, max_bins=256, weights=None):
     backend = backend_of(X)
     with backend.active():
         bins = find_bins(backend, X, read_weights(weights, "w", len(column), backend)[0], max_bins)
-    return bins.edges[0][bins.edges[0] < np.inf]
+    return bins.edges
 
 
 def test_few_values_each_keep_a_bin_however_rare(place):

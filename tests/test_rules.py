@@ -45,8 +45,8 @@ def test_derivatives_match_finite_differences(loss, value):
     raw, y, step = np.linspace(-4, 4, 50), np.arange(50) % 2 * 1.0, 1e-4
     below, at, above = (value(raw + shift, y) for shift in (-step, 0, step))
     prediction = loss.inverse_link(raw)
-    assert_allclose(loss.gradient(prediction, y), (above - below) / (2 * step), atol=1e-7)
-    assert_allclose(loss.hessian(prediction, y), (above - 2 * at + below) / step**2, atol=1e-6)
+    assert_allclose(loss.gradient(prediction, y, 0.0), (above - below) / (2 * step), atol=1e-7)
+    assert_allclose(loss.hessian(prediction, y, 0.0), (above - 2 * at + below) / step**2, atol=1e-6)
 
 
 def test_draws_are_distinct_uniform_and_unrelated_between_keys():
@@ -63,7 +63,7 @@ def test_draws_are_distinct_uniform_and_unrelated_between_keys():
 def test_units_resolve_the_mean_and_cannot_overflow(rows_by_magnitude):
     counts = np.zeros(fixed_point.N_MAGNITUDES, dtype=np.int64)
     counts[list(rows_by_magnitude)] = list(rows_by_magnitude.values())
-    unit = fixed_point.choose_unit(counts, 0, 61)
+    unit = fixed_point.choose_unit(counts, 0, 61, 0)
     least = sum(n * 2.0 ** (m - 127) for m, n in rows_by_magnitude.items()) / unit
     assert 2 * least + counts.sum() < 2**62
     assert least / counts.sum() >= 2**fixed_point.MEAN_BITS

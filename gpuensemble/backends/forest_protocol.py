@@ -8,20 +8,25 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.rules.impurity import Criterion
 from gpuensemble.backends.workspace import Array, Workspace
 
 
 class Bins(NamedTuple):
-    """Each column's cuts, as float64 (n_features, width), padded with at least one infinity.
+    """`Cuts`, and the edge at each: feature f has the entries from start[f] to start[f + 1].
 
-    The width is LAST_BIN if every code fits a byte, and at most 65,535.
+    Codes fit a byte if no feature has LAST_BIN cuts or more.
     """
 
-    below: np.ndarray  # the largest value before the cut
-    above: np.ndarray  # the smallest value after it
-    edges: np.ndarray  # the cut itself
+    below: np.ndarray
+    above: np.ndarray
+    edges: np.ndarray
+    start: np.ndarray
     exact_thresholds: bool  # for `threshold_after`; if not, every threshold is an edge or infinity
+
+    def as_edges(self) -> Edges:
+        return Edges(self.edges, self.start, np.arange(len(self.start) - 1))
 
 
 class Urn(NamedTuple):

@@ -1,8 +1,8 @@
 """The primitives that every backend provides. `portable` is their definition.
 
-`Array` is an array of the backend's own; anything typed `np.ndarray` is on the host. A matrix `X`
-has shape (n_rows, n_features), dtype float32 or float64 and any strides. Raw scores are float64,
-C-contiguous, of shape (n_outputs, n_rows).
+`Array` is an array of the backend's own; anything typed `np.ndarray` is on the host. Raw scores are
+float64, C-contiguous, of shape (n_outputs, n_rows). The CPU and CUDA backends also take a `Sparse`
+matrix, in time and memory that follow its entries, and answer as they would for its dense form.
 """
 
 from collections.abc import Callable
@@ -12,37 +12,35 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, ForestWorkspace, Urn
+from gpuensemble.backends.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.rules.losses import Loss
+from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.workspace import Array, Workspace
 
 # Binned rows, in a layout that only their backend knows.
 Codes = Any
 
 
-class Cuts(NamedTuple):
-    """The distinct values on either side of each cut (see `rules.cuts`), as float64.
-
-    The first `n_cuts[f]` entries of row f are in use.
-    """
-
-    below: np.ndarray  # (n_features, n_bins - 1)
-    above: np.ndarray  # (n_features, n_bins - 1)
-    n_cuts: np.ndarray  # (n_features,), int64
-
-
 class Objective(NamedTuple):
-    """What the gradients are taken of.
+    """What the gradients are taken of. All arrays are C-contiguous.
 
     A row's statistics are `to_statistic(gradient, weight * gradient_factor)` and
-    `to_statistic(hessian, weight)`. With `repeats`, the weight is 1, and the row counts that many
-    times among the magnitudes and in every sum of its rounded statistics.
+    `to_statistic(hessian, weight * hessian_factor)`, and its loss is `fixed_loss(value, weight)`
+    with `loss_factor` as the value's factor. With `repeats`, the weight is 1, and the row counts
+    that many times among the magnitudes and in every sum of what was rounded.
+
+    The contents of `scores`, `target` and `parameters` may change between rounds.
     """
 
     loss: Loss
-    target: Array  # (n_rows,): float64 for a regression, float32 class indices otherwise
+    scores: Array  # what the loss is applied to: the raw scores themselves, except under GIVEN
+    target: Array  # (1 or n_outputs, n_rows): float64, or float32 for class indices
+    parameters: Array  # (n_outputs,), float64
     weights: Array | None  # (n_rows,), float64
     repeats: Array | None  # (n_rows,), int64, summing to at most 2**31; never with `weights`
     gradient_factor: float
+    hessian_factor: float
+    loss_factor: float
     extra_bits: int  # for `choose_unit`
 
 
@@ -50,11 +48,18 @@ class Limits(NamedTuple):
     """What holds for every tree of a fit."""
 
     penalties: np.ndarray  # float64, for `write_terms`
+    traits: np.ndarray  # int64 (n_columns, GROUPS + n_words), as `rules.record` says
     max_depth: int  # at least 1, at most n_rows
+    max_leaves: int  # at least 2 for best-first growth; 0 otherwise
+    # For `with_enough_rows`, which applies only if `count_bits` is not 0. Those bits are spare in
+    # the Hessians' `choose_unit`, and `write_terms` gets their `counting_unit`.
+    min_rows: int
+    count_bits: int
     row_threshold: int  # for `is_sampled`; DRAW_RANGE takes all rows
     n_tree_columns: int  # the length of every `Sample.columns`
-    # A node considers this many of its tree's columns: those of smallest `draw(node key, column)`.
-    n_node_columns: int
+    n_tree_features: int  # the length of every `Sample.features`
+    # A node's `cutoff` for `may_try` is this-many-th smallest `draw(node key, f)` of those features.
+    n_node_features: int
 
 
 class Sample(NamedTuple):
@@ -62,13 +67,16 @@ class Sample(NamedTuple):
 
     row_key: int
     root_key: int
-    columns: np.ndarray  # ascending int64
+    features: np.ndarray  # int64, ascending
+    columns: np.ndarray  # int64, ascending: those of the features, the last repeated to fill up
 
 
 class GrownTree(NamedTuple):
-    """A tree as `rules.splits` records it, its nodes level by level and left to right."""
+    """A tree as `rules.record` has it, its nodes level by level and left to right."""
 
     nodes: np.ndarray  # (n_nodes, NODE_FIELDS), int64
+    gains: np.ndarray  # (n_nodes,): GAIN
+    values: np.ndarray  # (n_nodes,): what each node adds to the raw score if it is a leaf
     terms: np.ndarray  # (TERM_FIELDS,), float64
 
 
@@ -84,25 +92,46 @@ class Nodes(NamedTuple):
     # node. At a leaf, its row of `value`, which leaves may share.
     left: np.ndarray
     value: np.ndarray  # (n_values, width), float64: what a leaf adds to `width` raw scores
+    # A split on a categorical feature has no threshold: that field holds its row of `sets`, and a
+    # row goes left if its `level_code` is in the set. `missing_left` repeats the set's first bit.
+    is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)  # by feature; empty if none is
+    sets: np.ndarray = np.zeros((0, SET_WORDS), dtype=np.int64)
 
 
 class BoostingWorkspace(Workspace, Protocol):
     """Grows one tree at a time on the gradients of an objective at given raw scores.
 
-    Candidates are ranked by `split_score`, and columns by their number.
+    Candidates are scored by `split_score` or `monotone_gain`, in the columns that a node `may_try`,
+    which count in the order of their numbers.
+
+    A categorical column is first rearranged. Its bins of values are ranked from 1 by `level_key`,
+    equals in their own order; those that are UNRANKED are added to the missing bin. It is then
+    searched and recorded like any other, followed by `write_set`.
+
+    `split` calls `write_gain` on each frontier node, then `choose_best_first` if leaves are
+    limited, then `write_split` and `constrain_children` on those that have a gain.
     """
 
     def take_gradients(self) -> None:
-        """Compute the statistics of every output at the raw scores as they now stand."""
+        """Compute the statistics of every output, and log the loss, as the scores now stand."""
 
     def plant(self, output: int, sample: Sample) -> None:
-        """Start a tree, once per output and `take_gradients`, with its root as the frontier.
+        """Start a tree, at most once per output and `take_gradients`, with its root as the frontier.
 
         The units come from the magnitudes of all rows; the root holds the sampled ones.
         """
 
-    def keep_tree(self) -> None:
-        """Store the finished tree, and add it to its output's raw scores for all rows.
+    def finish_tree(self) -> None:
+        """If leaves are limited, `undo_unchosen`. Each node's value is its step times STEP."""
+
+    def current_tree(self) -> GrownTree:
+        """The finished tree."""
+
+    def leaves(self) -> Array:
+        """Each row's leaf in the finished tree, or -1 outside the sample: int32 (n_rows,)."""
+
+    def keep_tree(self, values: np.ndarray | None) -> None:
+        """Store the finished tree, with other values if given, and add it to its raw scores.
 
         That includes the rows outside the sample, and the validation rows.
         """
@@ -110,14 +139,17 @@ class BoostingWorkspace(Workspace, Protocol):
     def trees(self) -> list[GrownTree]:
         """The trees kept so far."""
 
+    def losses(self) -> list[int]:
+        """For each `take_gradients` so far, the sum of `fixed_loss` over all rows and outputs."""
+
 
 class Predictor(Protocol):
     """A node table laid out for one backend. Several threads may use it at once."""
 
-    def add(self, backend: "Backend", X: Array, raw: Array, first: int, stop: int) -> None:
+    def add(self, backend: "Backend", X: Matrix, raw: Array, first: int, stop: int) -> None:
         """Add the leaf values of trees `first` to `stop - 1` to `raw`, in the trees' order."""
 
-    def leaves(self, backend: "Backend", X: Array, first: int, stop: int) -> Array:
+    def leaves(self, backend: "Backend", X: Matrix, first: int, stop: int) -> Array:
         """The leaf that each row reaches, counted from the root: int32 (n_rows, stop - first)."""
 
 
@@ -143,17 +175,29 @@ class Backend(Protocol):
     def softmax(self, raw: Array) -> Array:
         """Probabilities of the shape of `raw`: exp(raw - max) over its sum in output order."""
 
-    def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+    def find_cuts(self, X: Matrix, weights: Array | None, n_bins: int) -> Cuts:
         """Cut every column as `rules.cuts` says, leaving out NaN. `weights` are positive int64.
 
         `n_bins` is at most 65,535. -0.0 and 0.0 are one value, and may be reported as either.
         """
 
-    def encode(self, X: Array, edges: np.ndarray) -> Codes:
+    def encode(self, X: Matrix, edges: Edges) -> Codes:
         """Bin X: MISSING_BIN for NaN, else 1 + the number of its column's edges below the value.
 
-        `edges` is float64 (n_features, LAST_BIN), each row ascending and padded with at least one
-        infinity. Values are compared with it exactly, whatever their dtype.
+        A column has fewer than LAST_BIN edges. Values are compared exactly, whatever their dtype.
+        """
+
+    def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
+        """The sum of the int64 amounts in each group. `groups` is int32, and -1 is no group."""
+
+    def group_quantiles(
+        self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
+    ) -> np.ndarray:
+        """A weighted quantile of each group's finite float64 values; 0 for an empty group.
+
+        `weights` are positive int64 that sum to less than 2**53, and 0 < level < 1. The quantile
+        is `a / 2 + b / 2 + 0.0`, where a is the first value whose cumulative weight reaches
+        `level * total` and b the first whose weight exceeds it, or the last if none does.
         """
 
     def boosting_workspace(
@@ -169,7 +213,7 @@ class Backend(Protocol):
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
         """How often each row is drawn under each int64 key: int32 (n_keys, n_rows)."""
 
-    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> ForestWorkspace:
+    def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> ForestWorkspace:
         """Bin X as `encode` would, in 16 bits if need be, for growing trees by impurity."""
 
     def predictor(self, nodes: Nodes) -> Predictor:

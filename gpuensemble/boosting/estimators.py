@@ -8,7 +8,6 @@ import numpy as np
 from gpuensemble.backends import choose_backend
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.elementary import sigmoid
-from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
 from gpuensemble.base.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, Metric, best_class
@@ -17,6 +16,7 @@ from gpuensemble.boosting.loop import Settings, boost, start_scores
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.data.dataset import Dataset, read_classification, read_regression
 from gpuensemble.data.labels import labels_at
+from gpuensemble.tree.binning import MAX_BINS
 
 # Turns raw scores into what a method returns.
 Finish = Callable[[Backend, Array], Array]
@@ -32,7 +32,7 @@ _VALID = {
     "subsample": valid.SHARE,
     "colsample_bytree": valid.SHARE,
     "colsample_bynode": valid.SHARE,
-    "max_bins": valid.integer(2, N_BINS),
+    "max_bins": valid.integer(2, MAX_BINS),
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
     "random_state": valid.RANDOM_STATE,
     "n_jobs": valid.N_JOBS,

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from array_api_compat import array_namespace, device
 
 from gpuensemble.backends.protocol import Backend, Objective
 from gpuensemble.backends.rules import losses
@@ -55,5 +56,11 @@ def log_loss(backend: Backend, data: Dataset) -> Problem:
 def _problem(loss: losses.Loss, data: Dataset, baseline: np.ndarray, scale: float) -> Problem:
     weights = data.weights
     extra_bits = MAX_SUM_BITS if loss.scale_free else weights.spread_bits()
-    objective = Objective(loss, data.target, weights.values, weights.repeats, 1 / scale, extra_bits)
+    xp = array_namespace(data.target)
+    target = xp.asarray(data.target[None, :], copy=True)
+    parameters = xp.zeros(len(baseline), dtype=xp.float64, device=device(target))
+    factors = 1 / scale, 1.0, 1 / scale
+    objective = Objective(
+        loss, None, target, parameters, weights.values, weights.repeats, *factors, extra_bits
+    )
     return Problem(objective, baseline, scale)

@@ -3,25 +3,52 @@
 import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
+from gpuensemble.backends.matrices import Edges, Matrix
+from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, level_code
 from gpuensemble.data.weights import Weights
 
 MAX_BINS = 65_535
 
 
-def find_bins(backend: Backend, X: Array, weights: Weights, max_bins: int) -> Bins:
-    """At most `max_bins` bins of values a column; at 256, 255, so that a code still is a byte."""
+def find_bins(
+    backend: Backend,
+    X: Matrix,
+    weights: Weights,
+    max_bins: int,
+    is_categorical: np.ndarray | None = None,
+) -> Bins:
+    """At most `max_bins` bins of values a column; at 256, 255, so that a code still is a byte.
+
+    A categorical feature gets the bins of `level_code`, whatever `max_bins` is.
+    """
     n_bins = LAST_BIN if max_bins == N_BINS else min(max_bins, max(X.shape[0], N_BINS))
-    below, above, n_cuts = backend.find_cuts(X, weights.as_integers(), n_bins)
+    below, above, start = backend.find_cuts(X, weights.as_integers(), n_bins)
+    if is_categorical is not None and is_categorical.any():
+        lows, highs = np.split(below, start[1:-1]), np.split(above, start[1:-1])
+        for feature in np.flatnonzero(is_categorical).tolist():
+            levels = level_code(to_float(X[:, feature]))
+            lows[feature] = np.arange(float(backend.xp.max(levels)) - 1)
+            highs[feature] = lows[feature] + 1
+        below, above = np.concatenate(lows), np.concatenate(highs)
+        start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
     with np.errstate(invalid="ignore", under="ignore"):
         middle = below / 2 + above / 2
     # Beside an infinity, or between adjacent floats, nothing lies midway.
     edges = np.where((below <= middle) & (middle < above), middle, below)
-    used = np.arange(n_bins - 1) < n_cuts[:, None]
-    tables = np.full((3, len(n_cuts), max(int(n_cuts.max()) + 1, LAST_BIN)), np.inf)
-    width = min(n_bins - 1, tables.shape[2])
-    for table, values in zip(tables, (below, above, edges), strict=True):
-        # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
-        np.add(values[:, :width], 0.0, out=table[:, :width], where=used[:, :width])
-    return Bins(*tables, exact_thresholds=max_bins > N_BINS)
+    # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
+    return Bins(below + 0.0, above + 0.0, edges + 0.0, start, exact_thresholds=max_bins > N_BINS)
+
+
+def byte_columns(bins: Bins) -> Edges:
+    """The bins in columns of a byte: a feature with too many for one has several, side by side.
+
+    Values outside a column's share of the edges fall in its first or last bin, so the columns
+    together offer exactly the splits that the feature does.
+    """
+    n_columns = np.maximum(-(-np.diff(bins.start) // (LAST_BIN - 1)), 1)
+    features = np.repeat(np.arange(len(n_columns)), n_columns)
+    part = np.arange(len(features)) - np.searchsorted(features, features)
+    start = np.append(bins.start[features] + part * (LAST_BIN - 1), len(bins.edges))
+    return Edges(bins.edges, start, features)

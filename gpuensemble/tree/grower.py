@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Sample, Workspace
+from gpuensemble.backends.protocol import Limits, Sample, Workspace
 from gpuensemble.backends.rules.sampling import draw
 
 
@@ -15,11 +15,16 @@ def grow(workspace: Workspace, max_depth: int) -> None:
         workspace.partition()
 
 
-def draw_sample(seed: int, tree: int, n_features: int, n_columns: int) -> Sample:
-    """The random choices of a tree, which depend on the seed and its number alone."""
+def draw_sample(seed: int, tree: int, sources: np.ndarray, limits: Limits) -> Sample:
+    """The random choices of a tree, which depend on the seed and its number alone.
+
+    `sources` is the feature behind each column.
+    """
     key = draw(seed, tree)
-    columns = np.arange(n_features, dtype=np.int64)
-    if n_columns < n_features:
-        draws = draw(draw(key, 2), columns)
-        columns = np.sort(np.argpartition(draws, n_columns)[:n_columns])
-    return Sample(row_key=draw(key, 0), root_key=draw(key, 1), columns=columns)
+    features, columns = np.arange(sources[-1] + 1), np.arange(len(sources))
+    if limits.n_tree_features < len(features):
+        draws = draw(draw(key, 2), features)
+        is_drawn = draws < np.partition(draws, limits.n_tree_features)[limits.n_tree_features]
+        features, columns = features[is_drawn], columns[is_drawn[sources]]
+        columns = columns[np.minimum(np.arange(limits.n_tree_columns), len(columns) - 1)]
+    return Sample(draw(key, 0), draw(key, 1), features, columns)

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.protocol import Backend, GrownTree, Nodes, Predictor
-from gpuensemble.backends.rules import splits
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN
 
 
 class TreeTable:
@@ -22,31 +24,35 @@ class TreeTable:
         self._predictors: dict[str, Predictor] = {}
 
     @classmethod
-    def from_grown(cls, trees: list[GrownTree], edges: np.ndarray, n_outputs: int) -> "TreeTable":
+    def from_grown(
+        cls, trees: list[GrownTree], edges: Edges, is_categorical: np.ndarray, n_outputs: int
+    ) -> "TreeTable":
         """Boosted trees, which take turns among the outputs."""
         sizes = [len(tree.nodes) for tree in trees]
-        start = np.cumulative_sum(sizes, include_initial=True, dtype=np.int64)
-        record = np.concatenate([tree.nodes for tree in trees]).T
-        terms = np.repeat(np.stack([tree.terms for tree in trees], axis=1), sizes, axis=1)
-        feature, left = record[splits.FEATURE], record[splits.LEFT]
-        inner = feature != splits.LEAF
-        sums = record[splits.GRADIENT].astype(np.float64), record[splits.HESSIAN].astype(np.float64)
-        penalties = terms[splits.LAMBDA], terms[splits.ALPHA]
+        fields = np.concatenate([tree.nodes for tree in trees]).T
+        terms = np.stack([tree.terms for tree in trees], axis=1)
+        column, high = fields[record.FEATURE], fields[record.HIGH]
+        inner, by_set = column != LEAF, high == record.BY_SET
+        edge = edges.start[column] + high - 1
+        has_edge = inner & ~by_set & (edge < edges.start[column + 1])
+        threshold = np.where(inner, np.inf, 0.0)
+        threshold[has_edge] = edges.values[edge[has_edge]]
+        threshold[by_set] = np.arange(np.count_nonzero(by_set))
         nodes = Nodes(
-            start=start,
+            start=np.cumulative_sum(sizes, include_initial=True, dtype=np.int64),
             output=np.arange(len(trees), dtype=np.int32) % n_outputs,
-            feature=feature.astype(np.int32),
-            threshold=np.where(inner, edges[feature, record[splits.HIGH] - 1], 0.0),
-            missing_left=inner & (record[splits.LOW] == splits.MISSING_BIN),
-            left=np.where(inner, left, np.cumsum(~inner) - 1).astype(np.int32),
-            value=splits.leaf_value(*sums, *penalties, terms[splits.STEP])[~inner, None],
+            feature=np.where(inner, edges.features[column], LEAF).astype(np.int32),
+            threshold=threshold,
+            missing_left=inner & (fields[record.LOW] == MISSING_BIN),
+            left=np.where(inner, fields[record.LEFT], np.cumsum(~inner) - 1).astype(np.int32),
+            value=np.concatenate([tree.values for tree in trees])[~inner, None],
+            is_categorical=is_categorical if is_categorical.any() else is_categorical[:0],
+            sets=np.ascontiguousarray(fields[record.SET :, by_set].T),
         )
-        score = splits.node_score(*sums, *penalties)
-        child = (np.repeat(start[:-1], sizes) + left)[inner]
-        gain = np.zeros_like(score)
-        gain[inner] = score[child] + score[child + 1] - score[inner]
-        gain *= terms[splits.GRADIENT_UNIT] ** 2 / terms[splits.HESSIAN_UNIT]
-        return cls(nodes, cover=sums[1] * terms[splits.HESSIAN_UNIT], gain=gain)
+        gain_unit = terms[record.GRADIENT_UNIT] ** 2 / terms[record.HESSIAN_UNIT]
+        gain = np.where(inner, np.concatenate([tree.gains for tree in trees]), 0.0)
+        cover = fields[record.HESSIAN] * np.repeat(terms[record.HESSIAN_UNIT], sizes)
+        return cls(nodes, cover, gain * np.repeat(gain_unit, sizes))
 
     @property
     def n_trees(self) -> int:
@@ -60,7 +66,7 @@ class TreeTable:
 
     def gain_shares(self, n_features: int) -> np.ndarray:
         """Each feature's share of the total gain; zeros if no tree has a split."""
-        inner = self.nodes.feature != splits.LEAF
+        inner = self.nodes.feature != LEAF
         gains = np.bincount(self.nodes.feature[inner], self.gain[inner], minlength=n_features)
         return gains / (gains.sum() or 1.0)
 

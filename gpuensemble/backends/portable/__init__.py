@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
-from gpuensemble.backends.portable import binning
+from gpuensemble.backends.matrices import Cuts, Edges
+from gpuensemble.backends.portable import binning, sums
 from gpuensemble.backends.portable.boosting import PortableBoosting
 from gpuensemble.backends.portable.drawing import count_draws
 from gpuensemble.backends.portable.forest import PortableForest
 from gpuensemble.backends.portable.predict import PortablePredictor
-from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
+from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
 from gpuensemble.backends.rules.elementary import exp
+from gpuensemble.backends.rules.ops import to_int
 
 
 class PortableBackend:
@@ -46,8 +48,16 @@ class PortableBackend:
     def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
         return binning.find_cuts(self, X, weights, n_bins)
 
-    def encode(self, X: Array, edges: np.ndarray) -> Codes:
+    def encode(self, X: Array, edges: Edges) -> Codes:
         return binning.encode(self, X, edges)
+
+    def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
+        return self.to_host(sums.sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])
+
+    def group_quantiles(
+        self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
+    ) -> np.ndarray:
+        return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
 
     def boosting_workspace(
         self,
@@ -63,7 +73,7 @@ class PortableBackend:
         return count_draws(self, urn, keys)
 
     def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> PortableForest:
-        return PortableForest(self, binning.encode(self, X, bins.edges), bins, plan)
+        return PortableForest(self, binning.encode(self, X, bins.as_edges()), bins, plan)
 
     def predictor(self, nodes: Nodes) -> PortablePredictor:
         return PortablePredictor(self, nodes)

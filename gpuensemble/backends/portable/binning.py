@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from gpuensemble.backends.matrices import Cuts, Edges
 from gpuensemble.backends.portable.sums import sum_by_key
-from gpuensemble.backends.protocol import Array, Backend, Cuts
+from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import MISSING_BIN
@@ -14,8 +15,7 @@ def find_cuts(backend: Backend, X: Array, weights: Array | None, n_bins: int) ->
     n_rows, n_features = X.shape
     if weights is None:
         weights = xp.ones(n_rows, dtype=xp.int64, device=backend.device)
-    below, above = np.zeros((2, n_features, n_bins - 1))
-    count = np.zeros(n_features, dtype=np.int64)
+    below, above = [], []
     for feature in range(n_features):
         column = to_float(X[:, feature])
         present = ~xp.isnan(column)
@@ -23,10 +23,10 @@ def find_cuts(backend: Backend, X: Array, weights: Array | None, n_bins: int) ->
         keys = xp.searchsorted(values, column[present])
         value_weights = sum_by_key(keys, weights[present][:, None], values.shape[0])[:, 0]
         cut_after = _cut_positions(backend, value_weights, n_bins)
-        count[feature] = n_cuts = cut_after.shape[0]
-        below[feature, :n_cuts] = backend.to_host(xp.take(values, cut_after))
-        above[feature, :n_cuts] = backend.to_host(xp.take(values, cut_after + 1))
-    return Cuts(below, above, count)
+        below.append(backend.to_host(xp.take(values, cut_after)))
+        above.append(backend.to_host(xp.take(values, cut_after + 1)))
+    start = np.cumulative_sum([len(cuts) for cuts in below], include_initial=True)
+    return Cuts(np.concatenate(below), np.concatenate(above), start)
 
 
 def _cut_positions(backend: Backend, weights: Array, n_bins: int) -> Array:
@@ -44,13 +44,13 @@ def _cut_positions(backend: Backend, weights: Array, n_bins: int) -> Array:
     return positions[positions < n_values - 1]
 
 
-def encode(backend: Backend, X: Array, edges: np.ndarray) -> Array:
-    """Codes are uint16 of the shape of X."""
+def encode(backend: Backend, X: Array, edges: Edges) -> Array:
+    """Codes are uint16 (n_rows, n_columns)."""
     xp = backend.xp
-    table = backend.from_host(edges)
-    codes = xp.empty(X.shape, dtype=xp.uint16, device=backend.device)
-    for feature in range(X.shape[1]):
+    values = backend.from_host(np.append(edges.values, np.inf))
+    codes = xp.empty((X.shape[0], len(edges.features)), dtype=xp.uint16, device=backend.device)
+    for c, feature in enumerate(edges.features.tolist()):
         column = to_float(X[:, feature])
-        code = xp.searchsorted(table[feature, :], column) + 1
-        codes[:, feature] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint16)
+        code = xp.searchsorted(values[int(edges.start[c]) : int(edges.start[c + 1])], column) + 1
+        codes[:, c] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint16)
     return codes

@@ -59,7 +59,7 @@ class Node:
 class PortableForest:
     def __init__(self, backend: Backend, codes: Array, bins: Bins, plan: ForestPlan) -> None:
         self.backend, self.xp, self.codes, self.plan = backend, backend.xp, codes, plan
-        self.below, self.above, self.edges = (table.ravel() for table in bins[:3])
+        self.below, self.above, self.edges = bins[:3]
         self.bins = bins
         cells = codes.shape[0] * (FIRST_CHANNEL + plan.n_channels)
         self.batch_size = min(max(BATCH_SIZE // cells, 1), plan.n_trees)
@@ -126,7 +126,7 @@ class PortableForest:
         is_pure = (highest == [-self._largest(-output) for output in target]).all(axis=0)
         for node, constant, pure in zip(self.frontier, highest[0], is_pure, strict=True):
             if pure and node.n_rows > 0:
-                node.constant = constant
+                node.constant = constant + 0.0
         return ~is_pure
 
     def _candidates(
@@ -184,7 +184,7 @@ class PortableForest:
         return ranges
 
     def _cut(self, feature: int, first: int, last: int, share: float) -> tuple[int, float]:
-        at = feature * self.bins.edges.shape[1]
+        at = self.bins.start[feature]
         with np.errstate(invalid="ignore", over="ignore", under="ignore"):
             point = thresholds.point_between(self.below, self.above, at, first, last, share)
         return int(thresholds.last_bin_below(self.below, at, first, last, point)), point
@@ -224,7 +224,7 @@ class PortableForest:
                 high, point = best.high, best.point
                 if not self.plan.is_random:
                     high, point = self._cut(best.feature, best.high, following[i], 0.5)
-                at = best.feature * self.bins.edges.shape[1]
+                at = self.bins.start[best.feature]
                 node.threshold = thresholds.threshold_after(
                     self.below, self.above, self.edges, at, high, point, self.bins.exact_thresholds
                 )

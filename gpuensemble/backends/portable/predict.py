@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuensemble.backends.protocol import Array, Backend, Nodes
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.backends.rules.splits import LEAF, value_goes_left
+from gpuensemble.backends.rules.splits import LEAF, is_in_set, level_code, value_goes_left
 
 # Pairs of row and tree that are stepped together.
 BATCH_SIZE = 1 << 20
@@ -39,5 +39,12 @@ class PortablePredictor:
                 feature = to_int(xp.maximum(nodes.feature[node], 0))
                 value = to_float(xp.take_along_axis(X, feature, axis=1))
                 left = value_goes_left(value, nodes.threshold[node], nodes.missing_left[node])
+                if nodes.sets.shape[0] > 0:
+                    by_set = inner & nodes.is_categorical[feature]
+                    code = level_code(value)
+                    word = nodes.sets[
+                        to_int(xp.where(by_set, nodes.threshold[node], 0.0)), code >> 6
+                    ]
+                    left = xp.where(by_set, is_in_set(word, code), left)
                 node = xp.where(inner, roots + nodes.left[node] + to_int(~left), node)
             yield from xp.unstack(node, axis=1)

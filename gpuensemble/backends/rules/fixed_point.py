@@ -29,6 +29,11 @@ SMALL_SHARE = 64
 FREE_SUM_BITS = 30
 MAX_SUM_BITS = 61
 
+LOSS_UNIT = 2.0**-44
+LARGEST_LOSS = 2.0**16
+LOSS_LOW_BITS = 30
+LOSS_LOW_MASK = (1 << LOSS_LOW_BITS) - 1
+
 
 def to_statistic(derivative: Number, factor: Number) -> Number:
     """A row's weighted derivative, as float32."""
@@ -40,12 +45,12 @@ def magnitude(statistic: Number) -> Number:
     return maximum(exponent_of(to_float(statistic)) + MAGNITUDE_BIAS, 0)
 
 
-def choose_unit(counts: Number, start: Number, extra_bits: Number) -> Number:
+def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: Number) -> Number:
     """The power of two that stands for 1 (a table rule).
 
     `counts[start + m]` is the number of rows of magnitude m. The unit resolves the mean value
     and, by up to `extra_bits` more, the small ones. The rounded values' absolute sum stays below
-    2**62.
+    2**(62 - spare_bits).
     """
     n_rows = 0
     total = 0.0
@@ -64,7 +69,7 @@ def choose_unit(counts: Number, start: Number, extra_bits: Number) -> Number:
     for_mean = exponent_of(total / to_float(n_rows)) - MEAN_BITS
     for_small = maximum(small - MAGNITUDE_BIAS - SMALL_BITS, for_mean - extra_bits)
     wanted = minimum(minimum(for_mean, for_small), sum_exponent - FREE_SUM_BITS)
-    return power_of_two(maximum(wanted, sum_exponent - MAX_SUM_BITS))
+    return power_of_two(maximum(wanted, sum_exponent - MAX_SUM_BITS + spare_bits))
 
 
 def fixed_gradient(statistic: Number, inverse_unit: Number) -> Number:
@@ -72,6 +77,25 @@ def fixed_gradient(statistic: Number, inverse_unit: Number) -> Number:
     return to_int(rint(to_float(statistic) * inverse_unit))
 
 
-def fixed_hessian(statistic: Number, inverse_unit: Number) -> Number:
-    """A Hessian in whole units. It is at least 1, so only an empty set of rows sums to 0."""
-    return maximum(fixed_gradient(statistic, inverse_unit), 1)
+def fixed_hessian(statistic: Number, inverse_unit: Number, count_bits: Number) -> Number:
+    """A Hessian in whole units. It is at least 1, so only an empty set of rows sums to 0.
+
+    With `count_bits`, that many low bits hold a 1, so that sums count their rows on the side. The
+    unit is then finer by as many bits, as `counting_unit` says. `count_bits` is a scalar.
+    """
+    whole = maximum(fixed_gradient(statistic, inverse_unit), 1)
+    if count_bits == 0:
+        return whole
+    return (whole << count_bits) + 1
+
+
+def counting_unit(unit: Number, count_bits: Number) -> Number:
+    return unit * power_of_two(-count_bits)
+
+
+def fixed_loss(value: Number, weight: Number) -> Number:
+    """A row's weighted loss in units of LOSS_UNIT.
+
+    Backends sum its two parts, `>> LOSS_LOW_BITS` and `& LOSS_LOW_MASK`, apart.
+    """
+    return to_int(rint(minimum(maximum(value * weight, 0.0), LARGEST_LOSS) * (1.0 / LOSS_UNIT)))

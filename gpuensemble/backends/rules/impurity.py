@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import Number, maximum, minimum, where
-from gpuensemble.backends.rules.splits import GAIN_TOLERANCE, NO_SPLIT, node_score
+from gpuensemble.backends.rules.splits import NO_SPLIT
 
 FORBIDDEN = -1e300
 
@@ -78,26 +78,6 @@ def divergence_finish(total: Number, left_weight: Number, right_weight: Number) 
     return where(total < 0.5 * FORBIDDEN, NO_SPLIT, maximum(total, 0.0))
 
 
-def newton_term(
-    left: Number,
-    right: Number,
-    left_weight: Number,
-    right_weight: Number,
-    lambda_: Number,
-    alpha: Number,
-) -> Number:
-    """Boosting's gain, with gradients as the one channel and Hessians as weights."""
-    unsplit = node_score(left + right, left_weight + right_weight, lambda_, alpha)
-    split = node_score(left, left_weight, lambda_, alpha) + node_score(
-        right, right_weight, lambda_, alpha
-    )
-    return where(split - unsplit > unsplit * GAIN_TOLERANCE, split - unsplit, 0.0)
-
-
-def newton_finish(total: Number, left_weight: Number, right_weight: Number) -> Number:
-    return where(total > 0.0, total, NO_SPLIT)
-
-
 def allowed_gain(
     gain: Number, lighter: Number, fewer: Number, min_weight: Number, min_rows: Number
 ) -> Number:
@@ -109,4 +89,3 @@ def allowed_gain(
 VARIANCE = Criterion(variance_term, variance_finish)
 ENTROPY = Criterion(entropy_term, divergence_finish)
 POISSON = Criterion(poisson_term, divergence_finish)
-NEWTON = Criterion(newton_term, newton_finish)

@@ -1,44 +1,23 @@
-"""XGBoost's regularised objective, and the record of a growing tree.
+"""XGBoost's regularised objective, and the tests at a node. These are pointwise rules.
 
-Sums G (gradient) and H (Hessian) are in a tree's own fixed-point units. Its *terms* are the
-penalties converted to those units.
+Sums G (gradient) and H (Hessian) are in a tree's own fixed-point units, and so are the penalties.
 """
 
-from gpuensemble.backends.rules.ops import Number, maximum, minimum, to_float, where
-from gpuensemble.backends.rules.sampling import child_key
+from gpuensemble.backends.rules.ops import Number, maximum, minimum, to_float, to_int, where
 
 # Bin 0 of every column holds its missing values, and bins 1 to LAST_BIN its values in order.
 MISSING_BIN = 0
 LAST_BIN = 255
 N_BINS = 256
+# A set of bins is this many int64, with bin b at bit b % 64 of word b // 64.
+SET_WORDS = 4
 
-# Fields of a node in the flat int64 array `nodes`, at node * NODE_FIELDS + field. Rows whose bin
-# in column FEATURE lies from LOW to HIGH go to node LEFT, the others to LEFT + 1.
-FEATURE = 0
-LOW = 1
-HIGH = 2
-LEFT = 3
-GRADIENT = 4
-HESSIAN = 5
-KEY = 6
-NODE_FIELDS = 7
-LEAF = -1  # as FEATURE
-
-# Fields of the float64 array `terms`. A fit's `penalties` are its first five, for units of 1.
-LAMBDA = 0
-ALPHA = 1
-MIN_HESSIAN = 2
-MIN_GAIN = 3
-STEP = 4
-GRADIENT_UNIT = 5
-HESSIAN_UNIT = 6
-TERM_FIELDS = 7
-
+LEAF = -1  # in place of a node's feature
 NO_SPLIT = -1.0  # the score of a candidate that is not allowed
 # A gain below this share of the parent's score is rounding error.
 GAIN_TOLERANCE = 2.0**-40
-# Keeps the products in split_score finite.
-LARGEST_LAMBDA = 2.0**200
+# Sorts after every level that has a place of its own.
+UNRANKED = 1e300
 
 
 def shrink(gradient: Number, alpha: Number) -> Number:
@@ -52,12 +31,19 @@ def node_score(gradient: Number, hessian: Number, lambda_: Number, alpha: Number
     return shrunk * shrunk / (maximum(hessian, 1.0) + lambda_)
 
 
-def leaf_value(
+def newton_step(
+    gradient: Number, hessian: Number, lambda_: Number, alpha: Number, lower: Number, upper: Number
+) -> Number:
+    """-G / (H + lambda), held within the node's bounds."""
+    size = shrink(gradient, alpha) / (maximum(hessian, 1.0) + lambda_)
+    return minimum(maximum(where(gradient > 0.0, 0.0 - size, size), lower), upper)
+
+
+def step_score(
     gradient: Number, hessian: Number, lambda_: Number, alpha: Number, step: Number
 ) -> Number:
-    """-G / (H + lambda), times the step: what the leaf adds to the raw score."""
-    size = shrink(gradient, alpha) / (maximum(hessian, 1.0) + lambda_) * step
-    return where(gradient > 0.0, -size, size)
+    """Twice the fall in the objective when the node takes that step, which may be negative."""
+    return 0.0 - (step * (2.0 * gradient + (hessian + lambda_) * step) + 2.0 * alpha * abs(step))
 
 
 def split_score(
@@ -81,9 +67,74 @@ def split_score(
     return where(minimum(left_hessian, right_hessian) >= min_hessian, score, NO_SPLIT)
 
 
+def monotone_gain(
+    left_gradient: Number,
+    left_hessian: Number,
+    gradient: Number,
+    hessian: Number,
+    lambda_: Number,
+    alpha: Number,
+    min_hessian: Number,
+    lower: Number,
+    upper: Number,
+    direction: Number,
+) -> Number:
+    """What takes the place of split_score where a fit has monotonic constraints.
+
+    It is the gain over the unsplit node, with all steps within its bounds. The column's direction
+    is 1.0 if the right child's step may not be the smaller, -1.0 if not the larger, else 0.0.
+    """
+    right_gradient = gradient - left_gradient
+    right_hessian = hessian - left_hessian
+    left = newton_step(left_gradient, left_hessian, lambda_, alpha, lower, upper)
+    right = newton_step(right_gradient, right_hessian, lambda_, alpha, lower, upper)
+    whole = newton_step(gradient, hessian, lambda_, alpha, lower, upper)
+    gain = (
+        step_score(left_gradient, left_hessian, lambda_, alpha, left)
+        + step_score(right_gradient, right_hessian, lambda_, alpha, right)
+    ) - step_score(gradient, hessian, lambda_, alpha, whole)
+    is_allowed = (minimum(left_hessian, right_hessian) >= min_hessian) & (
+        (right - left) * direction >= 0.0
+    )
+    return where(is_allowed & (left != right), gain, NO_SPLIT)
+
+
+def with_enough_rows(
+    score: Number, left_hessian: Number, hessian: Number, count_bits: Number, min_rows: Number
+) -> Number:
+    """The score, or NO_SPLIT if a side has too few rows. The integer Hessians carry the counts."""
+    mask = (1 << count_bits) - 1
+    fewer = minimum(left_hessian & mask, (hessian - left_hessian) & mask)
+    return where(fewer >= min_rows, score, NO_SPLIT)
+
+
+def level_key(
+    level_gradient: Number,
+    level_hessian: Number,
+    gradient: Number,
+    hessian: Number,
+    smoothing: Number,
+    min_hessian: Number,
+) -> Number:
+    """What a node sorts the levels of a categorical column by. The four sums are integers.
+
+    It is how far a level's mean gradient lies from the node's, drawn towards 0 for a light level.
+    One that is lighter still is UNRANKED, and goes with the missing values.
+    """
+    weight = to_float(level_hessian)
+    mean = to_float(gradient) / maximum(to_float(hessian), 1.0)
+    key = (to_float(level_gradient) - weight * mean) / (maximum(weight, 1.0) + smoothing)
+    return where(weight >= min_hessian, key, UNRANKED)
+
+
 def goes_left(code: Number, low: Number, high: Number) -> Number:
     """The test at a node of a growing tree, on a row's bin."""
     return (code >= low) & (code <= high)
+
+
+def is_in_set(word: Number, code: Number) -> Number:
+    """The test on a categorical column, given word `code >> 6` of the set that goes left."""
+    return ((word >> (code & 63)) & 1) == 1
 
 
 def value_goes_left(value: Number, threshold: Number, missing_left: Number) -> Number:
@@ -91,81 +142,6 @@ def value_goes_left(value: Number, threshold: Number, missing_left: Number) -> N
     return (value <= threshold) | ((value != value) & missing_left)
 
 
-def write_terms(
-    terms: Number, penalties: Number, gradient_unit: Number, hessian_unit: Number
-) -> None:
-    """Convert a fit's penalties to one tree's units (a table rule)."""
-    terms[LAMBDA] = minimum(penalties[LAMBDA] / hessian_unit, LARGEST_LAMBDA)
-    terms[ALPHA] = penalties[ALPHA] / gradient_unit
-    terms[MIN_HESSIAN] = maximum(penalties[MIN_HESSIAN] / hessian_unit, 1.0)
-    terms[MIN_GAIN] = penalties[MIN_GAIN] * (hessian_unit / (gradient_unit * gradient_unit))
-    terms[STEP] = penalties[STEP] * (gradient_unit / hessian_unit)
-    terms[GRADIENT_UNIT] = gradient_unit
-    terms[HESSIAN_UNIT] = hessian_unit
-
-
-def write_leaf(nodes: Number, node: Number, gradient: Number, hessian: Number, key: Number) -> None:
-    """Record a new node (a table rule)."""
-    at = node * NODE_FIELDS
-    nodes[at + FEATURE] = LEAF
-    nodes[at + LOW] = 0
-    nodes[at + HIGH] = 0
-    nodes[at + LEFT] = 0
-    nodes[at + GRADIENT] = gradient
-    nodes[at + HESSIAN] = hessian
-    nodes[at + KEY] = key
-
-
-def value_of_node(nodes: Number, node: Number, terms: Number) -> Number:
-    """leaf_value of a recorded node (a table rule)."""
-    gradient = to_float(nodes[node * NODE_FIELDS + GRADIENT])
-    hessian = to_float(nodes[node * NODE_FIELDS + HESSIAN])
-    return leaf_value(gradient, hessian, terms[LAMBDA], terms[ALPHA], terms[STEP])
-
-
-def is_worth_splitting(nodes: Number, node: Number, score: Number, terms: Number) -> Number:
-    """Whether the best split_score of a node gains enough over leaving it (a table rule)."""
-    gradient = to_float(nodes[node * NODE_FIELDS + GRADIENT])
-    hessian = to_float(nodes[node * NODE_FIELDS + HESSIAN])
-    unsplit = node_score(gradient, hessian, terms[LAMBDA], terms[ALPHA])
-    gain = score - unsplit
-    return (gain >= terms[MIN_GAIN]) & (gain > unsplit * GAIN_TOLERANCE)
-
-
-def write_split(
-    nodes: Number,
-    node: Number,
-    left: Number,
-    feature: Number,
-    low: Number,
-    high: Number,
-    left_gradient: Number,
-    left_hessian: Number,
-    missing_hessian: Number,
-) -> None:
-    """Record a node's split, and its children at `left` and `left + 1` (a table rule).
-
-    The candidate sends bins `low` (0 or 1) to `high` left, and their sums are given.
-    `missing_hessian` is the node's sum in the missing bin of that column.
-    """
-    at = node * NODE_FIELDS
-    gradient = nodes[at + GRADIENT]
-    hessian = nodes[at + HESSIAN]
-    if high == MISSING_BIN:
-        # Missing against all values: mirrored, so that it has a threshold (infinity).
-        low = 1
-        high = LAST_BIN
-        left_gradient = gradient - left_gradient
-        left_hessian = hessian - left_hessian
-    if missing_hessian == 0:
-        # Nothing to learn from: a missing value will follow the heavier child.
-        low = 1
-        if left_hessian >= hessian - left_hessian:
-            low = MISSING_BIN
-    nodes[at + FEATURE] = feature
-    nodes[at + LOW] = low
-    nodes[at + HIGH] = high
-    nodes[at + LEFT] = left
-    key = nodes[at + KEY]
-    write_leaf(nodes, left, left_gradient, left_hessian, child_key(key, 0))
-    write_leaf(nodes, left + 1, gradient - left_gradient, hessian - left_hessian, child_key(key, 1))
+def level_code(value: Number) -> Number:
+    """The bin of a float64 in a categorical column, which holds 0.0 to LAST_BIN - 1, or NaN."""
+    return to_int(where((value >= 0.0) & (value < 255.0), value + 1.0, 0.0))

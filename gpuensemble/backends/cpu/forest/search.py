@@ -168,7 +168,7 @@ def search_node(w: Search, tree: int, node: int, thread: int) -> None:
     n, key = np.int64(nodes.n_rows[tree, node]), np.int64(nodes.key[tree, node])
     items = forest.items[tree][nodes.begin[tree, node] :]
     if n > 0 and is_pure(forest, items, n):
-        nodes.constant[tree, node] = forest.batch.target[items[0, ROW], 0]
+        nodes.constant[tree, node] = forest.batch.target[items[0, ROW], 0] + 0.0
         return
     if n < w.min_rows_split or n < 2 * w.min_rows_leaf:
         return

@@ -1,0 +1,52 @@
+"""Forms of data that cross the backends' interface."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.workspace import Array
+
+
+class Sparse(NamedTuple):
+    """A CSR matrix on a backend's device. An entry that is not stored is 0.
+
+    A row's entries have ascending, distinct columns. They may be 0 or NaN.
+    """
+
+    data: Array  # float32 or float64, C-contiguous
+    indices: Array  # int32
+    indptr: Array  # int64
+    shape: tuple[int, int]
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+
+# Of shape (n_rows, n_features). A dense one has dtype float32 or float64, and any strides.
+Matrix = Any  # an Array or a Sparse
+
+
+class Cuts(NamedTuple):
+    """The distinct values on either side of each cut (see `rules.cuts`), as float64.
+
+    Feature f has the entries from start[f] to start[f + 1], in ascending order.
+    """
+
+    below: np.ndarray
+    above: np.ndarray
+    start: np.ndarray  # int64 (n_features + 1,)
+
+
+class Edges(NamedTuple):
+    """Columns of bins: column c bins feature features[c] by values[start[c] : start[c + 1]]."""
+
+    values: np.ndarray  # float64, ascending within a column, below infinity
+    start: np.ndarray  # int64 (n_columns + 1,)
+    features: np.ndarray  # int64 (n_columns,), ascending; a feature may have several or none
+
+    def padded(self, width: int) -> np.ndarray:
+        """The edges as (n_columns, width), filled up with infinity."""
+        table = np.full((len(self.features), width), np.inf)
+        table[np.arange(width) < np.diff(self.start)[:, None]] = self.values
+        return table

@@ -1,0 +1,84 @@
+"""Every backend's boosting primitives against the portable ones."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from gpuensemble.backends import backend_of
+from tests.boosting_cases import CASES, SPARSE_CASES, boost_case
+from tests.test_forest_primitives import PORTABLE
+
+
+def assert_as_portable(place, as_sparse=False, **case):
+    expected = boost_case(PORTABLE.from_host, **case)
+    # Against the portable backend itself, what is left to check is that the scores agree.
+    is_portable = place.name == "strict"
+    actual = (
+        expected if is_portable else boost_case(place.put, n_jobs=3, as_sparse=as_sparse, **case)
+    )
+    for name, part in expected.items():
+        assert_array_equal(actual[name], part, err_msg=name, strict=True)
+    assert_array_equal(actual["predicted"], actual["raw"])
+    assert_array_equal(actual["validation"], actual["raw"][:, ::-2])
+
+
+@settings(max_examples=60)
+@given(case=CASES)
+def test_any_problem(place, case):
+    assert_as_portable(place, **case)
+
+
+@settings(max_examples=40)
+@given(case=SPARSE_CASES)
+def test_any_sparse_problem(place, case):
+    if place.name == "strict":
+        pytest.skip("the Array API has no sparse matrices")
+    assert_as_portable(place, as_sparse=True, **case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"n_levels": 200, "max_depth": 11, "sets_values": True, "subsample": 0.8},
+        {"n_levels": 9, "max_depth": 60, "max_leaves": 300, "missing": 0.1},
+        {"is_monotone": True, "min_rows": 50, "n_groups": 70, "max_depth": 7, "max_bins": 700},
+        {"zeros": 0.9, "as_sparse": True, "max_depth": 12, "missing": 0.1, "sets_values": True},
+    ],
+    ids=lambda case: "-".join(case),
+)
+def test_large_trees(place, case):
+    assert_as_portable(place, n_rows=12_000, n_columns=5, loss="HUBER", **case)
+
+
+@settings(max_examples=25)
+@given(
+    n_rows=st.sampled_from([1, 12, 300, 70_000]),
+    n_groups=st.sampled_from([1, 3, 40]),
+    level=st.sampled_from([0.5, 0.25, 1e-9, 0.95]),
+    digits=st.sampled_from([0, 12]),
+    is_weighted=st.booleans(),
+)
+def test_sums_and_quantiles_of_groups(place, n_rows, n_groups, level, digits, is_weighted):
+    rng = np.random.default_rng(n_rows)
+    groups, values = (
+        rng.integers(-1, n_groups, n_rows, np.int32),
+        rng.normal(size=n_rows).round(digits),
+    )
+    weights = rng.integers(1, 4 if is_weighted else 2, n_rows)
+    backend, members = backend_of(place.put(values), 3), [groups == g for g in range(n_groups)]
+    with backend.active():
+        given_weights = place.put(weights) if is_weighted else None
+        quantiles = backend.group_quantiles(
+            place.put(groups), place.put(values), given_weights, n_groups, level
+        )
+        sums = backend.group_sums(place.put(groups), place.put(weights), n_groups)
+    assert_array_equal(sums, [weights[m].sum() for m in members])
+    expected = [
+        np.quantile(values[m].repeat(weights[m]), level, method="averaged_inverted_cdf")
+        if m.any()
+        else 0
+        for m in members
+    ]
+    np.testing.assert_allclose(quantiles, expected, rtol=0, atol=1e-15)
