@@ -1,0 +1,101 @@
+"""Long fits: a progress bar, callbacks, a time limit, and steps short enough for Ctrl-C."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+from gpuensemble.base import parameters as valid
+
+# Python notices Ctrl-C between steps, so a step should not take much longer than this.
+STEP_SECONDS = 0.25
+
+VALID = {
+    "verbose": valid.BOOLEAN | valid.integer(0),
+    "callbacks": valid.NONE
+    | valid.Valid(
+        "a list of callables", lambda x: isinstance(x, list | tuple) and all(map(callable, x))
+    ),
+    "time_limit": valid.POSITIVE | valid.NONE,
+}
+DOC = """
+    verbose : bool or int, default=0
+        Whether to show a progress bar, with the current metrics.
+    callbacks : list of callables or None, default=None
+        Each is called with a `gpuensemble.Report` after every step of the fit. If one returns
+        True, the fit ends and keeps what it has.
+    time_limit : float or None, default=None
+        Seconds after which the fit ends with its current step, and keeps what it has."""
+
+
+class Report(NamedTuple):
+    """Where a fit stands."""
+
+    stage: str  # "fit", or "search" while a booster looks for its number of rounds
+    done: int  # the rounds or members of this stage so far
+    total: int | None  # how many are planned; None if that is still open
+    seconds: float  # since the fit began
+    metrics: dict[str, float]
+
+
+class Progress:
+    """Follows one fit of an estimator that has the parameters of `VALID`. A context manager."""
+
+    def __init__(self, estimator: Any) -> None:
+        valid.check_parameters(estimator, VALID)
+        self._verbose, self._time_limit = estimator.verbose, estimator.time_limit
+        self._callbacks = estimator.callbacks or ()
+        self._began = time.perf_counter()
+        self._bar: Any = None
+        self.is_cancelled = False  # whether a callback has ended the fit
+        self.is_over = False  # whether the current stage has been ended
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anyone sees the metrics."""
+        return bool(self._verbose or self._callbacks)
+
+    def start(
+        self, total: int | None, unit: str, stage: str = "fit", time_share: float = 1.0
+    ) -> None:
+        """Begin a stage, which must end when that share of the time limit has passed."""
+        self.__exit__()
+        self._stage, self._done, self._total, self.is_over = stage, 0, total, False
+        self._deadline = None if self._time_limit is None else self._time_limit * time_share
+        if self._verbose:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=total, unit=unit, desc=stage)
+
+    def advance(self, count: int = 1, measure: Callable[[], dict[str, float]] = dict) -> bool:
+        """Count finished work; True means stop. `measure` is called only if someone watches."""
+        self._done += count
+        seconds = time.perf_counter() - self._began
+        if self.is_watched:
+            report = Report(self._stage, self._done, self._total, seconds, measure())
+            if self._bar is not None:
+                self._bar.set_postfix(report.metrics, refresh=False)
+                self._bar.update(count)
+            for callback in self._callbacks:
+                self.is_cancelled |= bool(callback(report))
+        is_late = self._deadline is not None and seconds >= self._deadline
+        self.is_over = self.is_cancelled or is_late
+        return self.is_over
+
+    def batches(self, members: range, least: int = 1) -> Iterator[range]:
+        """Independent members in batches of about STEP_SECONDS, each a multiple of `least`.
+
+        The caller calls `advance` after each. They end early when that says to stop.
+        """
+        begin, size = members.start, least
+        while begin < members.stop and not self.is_over:
+            batch, began = range(begin, min(begin + size, members.stop)), time.perf_counter()
+            yield batch
+            fitting = size * STEP_SECONDS / max(time.perf_counter() - began, 1e-6)
+            begin, size = batch.stop, max(int(fitting) // least, 1) * least
