@@ -98,7 +98,7 @@ def grow_case(
             batch = slice(first, first + workspace.batch_size)
             counts = backend.count_draws(urn, keys[batch])
             least = limit[batch].astype(np.int64) + 1, limit[batch] / 4
-            workspace.plant(rows, Seedlings(counts, keys[batch], columns[batch], *least, 1.5, 0.5))
+            workspace.plant(rows, Seedlings(counts, keys[batch], columns[batch], *least))
             grow(workspace, plan.max_depth)
             nodes = workspace.nodes()
             places = np.flatnonzero(nodes.feature < 0)

@@ -77,8 +77,6 @@ class Seedlings(NamedTuple):
     columns: np.ndarray  # int64 (n_trees, n_tree_columns): features, in any order, repeats allowed
     min_weight: np.ndarray  # int64 (n_trees,), at least 1: of a leaf
     min_gain: np.ndarray  # float64 (n_trees,), at least 0: a best candidate below it is not taken
-    lambda_: float = 0.0  # for the criterion's `term`
-    alpha: float = 0.0
 
 
 class GrownNodes(NamedTuple):

@@ -194,9 +194,7 @@ class PortableForest:
         right = totals - left
         weights = [to_float(xp.maximum(side[:, WEIGHT], 1)) for side in (left, right)]
         channels = [to_float(side[:, FIRST_CHANNEL:]) for side in (left, right)]
-        terms = term(
-            *channels, *(w[:, None] for w in weights), self.trees.lambda_, self.trees.alpha
-        )
+        terms = term(*channels, *(w[:, None] for w in weights))
         gain = finish(sum(xp.unstack(terms, axis=1), start=0.0), *weights)
         least = xp.minimum(left[:, :FIRST_CHANNEL], right[:, :FIRST_CHANNEL])
         return allowed_gain(

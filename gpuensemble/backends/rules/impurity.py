@@ -18,18 +18,11 @@ FORBIDDEN = -1e300
 
 
 class Criterion(NamedTuple):
-    term: Callable[..., Number]  # of left, right, left_weight, right_weight, lambda_, alpha
+    term: Callable[..., Number]  # of left, right, left_weight, right_weight
     finish: Callable[..., Number]  # of total, left_weight, right_weight; negative if not allowed
 
 
-def variance_term(
-    left: Number,
-    right: Number,
-    left_weight: Number,
-    right_weight: Number,
-    lambda_: Number,
-    alpha: Number,
-) -> Number:
+def variance_term(left: Number, right: Number, left_weight: Number, right_weight: Number) -> Number:
     """The squared difference of the two means, times both weights squared."""
     difference = left * right_weight - right * left_weight
     return difference * difference
@@ -44,14 +37,7 @@ def divergence(part: Number, part_weight: Number, whole: Number, weight: Number)
     return part * log(maximum(part, 1.0) * weight / (maximum(whole, 1.0) * part_weight))
 
 
-def entropy_term(
-    left: Number,
-    right: Number,
-    left_weight: Number,
-    right_weight: Number,
-    lambda_: Number,
-    alpha: Number,
-) -> Number:
+def entropy_term(left: Number, right: Number, left_weight: Number, right_weight: Number) -> Number:
     """In nats."""
     whole = left + right
     weight = left_weight + right_weight
@@ -60,16 +46,9 @@ def entropy_term(
     )
 
 
-def poisson_term(
-    left: Number,
-    right: Number,
-    left_weight: Number,
-    right_weight: Number,
-    lambda_: Number,
-    alpha: Number,
-) -> Number:
+def poisson_term(left: Number, right: Number, left_weight: Number, right_weight: Number) -> Number:
     """Half the fall in Poisson deviance. No child's mean may drop to 0."""
-    term = entropy_term(left, right, left_weight, right_weight, lambda_, alpha)
+    term = entropy_term(left, right, left_weight, right_weight)
     return where((minimum(left, right) <= 0.0) & (left + right > 0.0), FORBIDDEN, term)
 
 

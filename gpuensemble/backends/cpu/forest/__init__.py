@@ -30,8 +30,8 @@ class CpuForest:
     def __init__(self, team: Team, X: np.ndarray, bins: Bins, plan: ForestPlan) -> None:
         n_rows = len(X)
         self._team, self._plan, self._bins = team, plan, bins
-        self._matrix = codes.encode(team, X, bins.edges, plan)
-        self._n_bins = 2 + np.count_nonzero(bins.edges < np.inf, axis=1)
+        self._matrix = codes.encode(team, X, bins.as_edges(), plan)
+        n_bins = 2 + int(np.diff(bins.start).max())
         cells = n_rows * plan.n_node_columns * plan.n_trees
         self._n_threads = min(max(cells // CELLS_PER_THREAD, 1), team.size)
         self.batch_size = min(self._n_threads * max(ROWS_PER_THREAD // n_rows, 1), plan.n_trees)
@@ -44,7 +44,7 @@ class CpuForest:
             (self.batch_size, n_rows + PREFETCH_ITEMS, state.ITEM_WORDS), np.int64
         )
         self._levels = memory.empty((self.batch_size, memory.CACHE_LINE // 8), np.int64)
-        self._scratch = Record(_scratch(self._n_threads, n_rows, int(self._n_bins.max()), plan))
+        self._scratch = Record(_scratch(self._n_threads, n_rows, n_bins, plan))
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
         plan, bins = self._plan, self._bins
@@ -53,8 +53,8 @@ class CpuForest:
             1 if self._n_threads == 1 else -(-self._n_threads * TASKS_PER_THREAD // self._n_trees)
         )
         self._n_tasks = self._n_trees * n_parts
-        arrays = map(np.ascontiguousarray, (*rows, *trees[:-2]))
-        batch = Record(state.Batch(*arrays, float(trees.lambda_), float(trees.alpha)))  # type: ignore[call-arg]
+        arrays = map(np.ascontiguousarray, (*rows, *trees))
+        batch = Record(state.Batch(*arrays))
         self._forest = Record(
             state.Forest(
                 batch,
@@ -69,9 +69,7 @@ class CpuForest:
         search = state.Search(
             self._forest,
             *self._matrix,
-            *bins[:3],
-            self._n_bins,
-            bins.exact_thresholds,
+            *bins,
             *plan.criterion,
             plan.is_random,
             plan.min_rows_split,

@@ -10,6 +10,7 @@ from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import ForestPlan
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
@@ -25,6 +26,7 @@ class Matrix(NamedTuple):
 class WideEncoding(NamedTuple):
     X: Any
     edges: np.ndarray
+    start: np.ndarray
     columns: np.ndarray
     scratch: np.ndarray  # (n_threads, BLOCK)
 
@@ -36,7 +38,7 @@ class Transposing(NamedTuple):
 
 @Kernel
 def encode_wide_column(job: WideEncoding, column: int, thread: int) -> int:
-    edges, values = job.edges[column], job.scratch[thread]
+    edges, values = job.edges[job.start[column] : job.start[column + 1]], job.scratch[thread]
     for begin in range(0, len(job.X), BLOCK):
         n = minimum(BLOCK, len(job.X) - begin)
         codes = job.columns[column][begin:]
@@ -44,7 +46,7 @@ def encode_wide_column(job: WideEncoding, column: int, thread: int) -> int:
             put(values, i, job.X[np.uint64(begin + i), column])
             put(codes, i, 1)
         # A block's binary searches advance together, so that their cache misses overlap.
-        length = len(edges)
+        length = len(edges) + 1
         while length > 1:
             half = length >> 1
             for i in range(n):
@@ -65,15 +67,17 @@ def transpose_block(job: Transposing, task: int, thread: int) -> int:
     return 0
 
 
-def encode(team: Team, X: np.ndarray, edges: np.ndarray, plan: ForestPlan) -> Matrix:
+def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
     n_rows, n_features = X.shape
     n_threads = max(X.size // encoding.CELLS_PER_TASK, 1)
-    if edges.shape[1] == LAST_BIN:
+    if np.diff(edges.start).max() < LAST_BIN:
         columns = encoding.encode(team, X, edges).columns
     else:
         columns = np.empty((n_features, n_rows), dtype=np.uint16)
         scratch = memory.empty((team.size, BLOCK), np.float64)
-        job = encode_wide_column(Record(WideEncoding(Strided(X), edges, columns, scratch)))
+        job = encode_wide_column(
+            Record(WideEncoding(Strided(X), edges.values, edges.start, columns, scratch))
+        )
         team.run(job, n_features, n_threads)
     # By row, unless a row has more cache lines than a node tries columns.
     per_line = memory.CACHE_LINE // columns.itemsize

@@ -108,7 +108,7 @@ def choose_features(
     n_bins = 0
     for j in range(LANES):
         put(out, j, get(columns, lane(chosen, j)))
-        n_bins = maximum(n_bins, get(w.n_bins, get(out, j)))
+        n_bins = maximum(n_bins, get(w.start, get(out, j) + 1) - get(w.start, get(out, j)) + 2)
     return n_bins
 
 
@@ -146,13 +146,11 @@ def apply_split(
 
     threshold = np.inf
     if following < ABOVE_ALL:
-        below, above, at = w.below.reshape(-1), w.above.reshape(-1), feature * w.edges.shape[1]
+        below, above, at = w.below, w.above, w.start[feature]
         if not w.is_random:
             point = point_between(below, above, at, high, following, 0.5)
             high = last_bin_below(below, at, high, following, point)
-        threshold = threshold_after(
-            below, above, w.edges.reshape(-1), at, high, point, w.exact_thresholds
-        )
+        threshold = threshold_after(below, above, w.edges, at, high, point, w.exact_thresholds)
     left_is_heavier = left_weight >= nodes.weight[tree, node] - left_weight
     nodes.feature[tree, node] = feature
     nodes.threshold[tree, node] = threshold

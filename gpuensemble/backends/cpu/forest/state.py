@@ -30,8 +30,6 @@ class Batch(NamedTuple):
     columns: np.ndarray
     min_weight: np.ndarray
     min_gain: np.ndarray
-    lambda_: float
-    alpha: float
 
 
 class Records(NamedTuple):
@@ -83,7 +81,7 @@ class Search(NamedTuple):
     below: np.ndarray
     above: np.ndarray
     edges: np.ndarray
-    n_bins: np.ndarray  # (n_features,): no code of the column is this high
+    start: np.ndarray
     exact_thresholds: int
     term: Callable[..., Any]
     finish: Callable[..., Any]

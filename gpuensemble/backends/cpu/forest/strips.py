@@ -118,9 +118,9 @@ def cut_at_random(w: Search, key: int, position: int, n_lanes: int, n: int, thre
         low = MISSING_BIN
         high = MISSING_BIN
         if first < last:
-            at = scratch.features[thread, j] * w.edges.shape[1]
-            below, share = w.below.reshape(-1), random_share(key, position + j)
-            point = point_between(below, w.above.reshape(-1), at, first, last, share)
+            at = w.start[scratch.features[thread, j]]
+            below, share = w.below, random_share(key, position + j)
+            point = point_between(below, w.above, at, first, last, share)
             scratch.points[thread, j] = point
             low = random_low(key, position + j)
             high = last_bin_below(below, at, first, last, point)
@@ -204,14 +204,7 @@ def scan(w: Search, tree: int, n: int, n_slots: int, n_planes: int, thread: int)
                 )
                 put(running, plane * LANES, left)
                 right = get(totals, plane) - left
-                total = total + w.term(
-                    to_float(left),
-                    to_float(right),
-                    weights[0],
-                    weights[1],
-                    batch.lambda_,
-                    batch.alpha,
-                )
+                total = total + w.term(to_float(left), to_float(right), weights[0], weights[1])
             fewer = splat(1, LANES)
             if counts_rows:
                 left_rows = left_rows + load(histogram, at + slot_words - LANES, LANES)

@@ -82,12 +82,10 @@ def smaller_side(part: Part) -> int:
     return min(part.left, part.total - part.left)
 
 
-def channel_term(batch: Batch, criterion: Criterion, channel: Part, weight: Part) -> float:
+def channel_term(criterion: Criterion, channel: Part, weight: Part) -> float:
     left = to_float(channel.left)
     right = to_float(channel.total - channel.left)
-    return criterion.term(
-        left, right, left_weight(weight), right_weight(weight), batch.lambda_, batch.alpha
-    )
+    return criterion.term(left, right, left_weight(weight), right_weight(weight))
 
 
 def finish_gain(
@@ -100,7 +98,7 @@ def finish_gain(
 
 
 def cut_gap(columns: Columns, feature: int, gap: Gap, share: float) -> Cut:
-    at = feature * columns.width
+    at = columns.start[feature]
     point = thresholds.point_between(columns.below, columns.above, at, gap.first, gap.last, share)
     return Cut(thresholds.last_bin_below(columns.below, at, gap.first, gap.last, point), point)
 

@@ -81,7 +81,7 @@ def evaluate(batch: Batch, criterion: Criterion, tree: int, search: Search, rank
     for plane in range(FIRST_CHANNEL, search.n_planes):
         sums = part_of(search, rank, plane)
         if sums.left != 0 or sums.total != 0:
-            terms += candidates.channel_term(batch, criterion, sums, weight)
+            terms += candidates.channel_term(criterion, sums, weight)
     rows = part_of(search, rank, ROWS)
     return Choice(candidates.finish_gain(batch, criterion, tree, terms, rows, weight), int32(rank))
 

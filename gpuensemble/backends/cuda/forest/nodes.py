@@ -138,7 +138,7 @@ def place_threshold(batch: Batch, table: Table, node: int, split: Pointer) -> No
         columns.below,
         columns.above,
         columns.edges,
-        feature * columns.width,
+        columns.start[feature],
         cut.high,
         cut.point,
         columns.exact_thresholds != 0,

@@ -94,7 +94,7 @@ def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int)
     while channel < batch.n_channels:
         holders = ballot(entry.channel == channel) & present_lanes(own)
         sums = sum_lanes(entry.amount, holders, side)
-        terms += candidates.channel_term(batch, criterion, sums, weight)
+        terms += candidates.channel_term(criterion, sums, weight)
         if entry.channel == channel:
             entry = entry_after(batch, own.item, channel)
         channel = warp_minimum(entry.channel)

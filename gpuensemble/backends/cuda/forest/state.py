@@ -63,7 +63,7 @@ class Columns(NamedTuple):
     below: Pointer
     above: Pointer
     edges: Pointer
-    width: int
+    start: Pointer
     exact_thresholds: int
 
 
@@ -75,8 +75,6 @@ class Batch(NamedTuple):
     features: Pointer  # `Seedlings.columns`
     min_weight: Pointer
     min_gain: Pointer
-    lambda_: float
-    alpha: float
     is_random: int
     n_outputs: int
     n_channels: int

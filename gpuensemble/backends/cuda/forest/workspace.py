@@ -64,13 +64,13 @@ class CudaForest:
             raise ValueError(
                 f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
             )
-        width = bins.edges.shape[1]
+        width = int(np.diff(bins.start).max()) + 1
         self._columns = Columns(
-            codes=encode_for_gathers(gpu, X, bins.edges),
+            codes=encode_for_gathers(gpu, X, bins.as_edges().padded(width)),
             below=self._upload(bins.below),
             above=self._upload(bins.above),
             edges=self._upload(bins.edges),
-            width=width,
+            start=self._upload(bins.start),
             exact_thresholds=int(bins.exact_thresholds),
         )
         self._shape = histogram.choose_shape(plan.n_channels, width + 1, self._n_rows)
@@ -99,8 +99,6 @@ class CudaForest:
             features=self._queue_upload(trees.columns, np.int64),
             min_weight=self._queue_upload(trees.min_weight, np.int64),
             min_gain=self._queue_upload(trees.min_gain, np.float64),
-            lambda_=float(trees.lambda_),
-            alpha=float(trees.alpha),
             is_random=int(plan.is_random),
             n_outputs=plan.n_outputs,
             n_channels=plan.n_channels,
