@@ -1,101 +1,137 @@
 """The host's side of boosting: the launches before and after a tree's levels."""
 
+import numpy as np
+
 from gpuensemble.backends.cuda import finish, gradients
-from gpuensemble.backends.cuda.encode import ColumnCodes
-from gpuensemble.backends.cuda.jit.language import WARP
-from gpuensemble.backends.cuda.jit.launch import Launch
-from gpuensemble.backends.cuda.levels import Levels
+from gpuensemble.backends.cuda.arrays import empty, zeros
+from gpuensemble.backends.cuda.dense import DenseSearch
+from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
+from gpuensemble.backends.cuda.levels import Levels, Shape
+from gpuensemble.backends.cuda.logs import LossLog, TreeLog
 from gpuensemble.backends.cuda.pointwise import Scores, find_normalisers
 from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import CHUNK_ROWS
-from gpuensemble.backends.protocol import Array, GrownTree, Limits, Objective, Sample
+from gpuensemble.backends.cuda.sparse.search import SparseSearch
+from gpuensemble.backends.protocol import Array, Codes, GrownTree, Limits, Objective, Sample
 
 
 class CudaBoosting(Levels):
     def __init__(
         self,
         gpu: Gpu,
-        codes: ColumnCodes,
+        codes: Codes,
         raw: Array,
         objective: Objective,
         limits: Limits,
-        validation: tuple[ColumnCodes, Array] | None,
+        validation: tuple[Codes, Array] | None,
     ) -> None:
-        n_rows = codes.n_rows
-        if codes.n_features > finish.MAX_FEATURES:
+        if codes.n_columns > finish.MAX_COLUMNS:
             raise ValueError(
-                f"X has {codes.n_features:,} features; "
-                f"a fit on CUDA takes at most {finish.MAX_FEATURES:,}."
+                f"X has {codes.n_columns:,} columns of bins; "
+                f"a fit on CUDA takes at most {finish.MAX_COLUMNS:,}."
             )
-        super().__init__(gpu, codes, limits)
-        self._scored = [(codes, raw)] if validation is None else [(codes, raw), validation]
-        self._objective = objective._replace(
-            target=gpu.contiguous(objective.target),
-            weights=None if objective.weights is None else gpu.contiguous(objective.weights),
-            repeats=None if objective.repeats is None else gpu.contiguous(objective.repeats),
-            gradient_factor=float(objective.gradient_factor),
+        self._n_outputs, n_rows = raw.shape
+        self._statistics = gradients.Statistics(
+            gradients=empty(gpu, raw.size, "float32"),
+            hessians=empty(gpu, raw.size, "float32"),
+            counts=zeros(gpu, self._n_outputs * gradients.N_COUNTS, "int64"),
+            repeats=objective.repeats,
+            n_rows=n_rows,
         )
-        self._repeat_bits = 0
+        shape = Shape.of(limits)
+        search = SparseSearch if codes.is_sparse else DenseSearch
+        super().__init__(gpu, search(gpu, codes, self._statistics, shape), limits, shape)
+        self._codes = codes
+        self._scored = [(codes, raw)] if validation is None else [(codes, raw), validation]
+        self._extra_bits, self._repeat_bits = objective.extra_bits, 0
         if objective.repeats is not None:
             self._repeat_bits = (int(gpu.download(gpu.xp.max(objective.repeats))) - 1).bit_length()
-        self._penalties = gpu.upload(limits.penalties)
-        self._statistics = gradients.Statistics(
-            gradients=self._empty(n_rows, "float32"),
-            hessians=self._empty(n_rows, "float32"),
-            counts=self._zeros(gradients.N_COUNTS),
-        )
-        scores = Scores(raw, raw.shape[0], n_rows)
-        normalisers = self._find_normalisers = None
-        if objective.loss.inverse_link is None:
-            normalisers = self._empty(2 * n_rows, "float64")
-            self._find_normalisers = self._launch(find_normalisers, n_rows, scores, normalisers)
-        self._take_statistics = self._launch(
-            gradients.take_statistics,
-            n_rows,
-            *(self._objective, scores, normalisers, self._statistics),
-        )
-        self._log = finish.TreeLog(gpu)
+        self._n_unplanted = 0
+        self._trees, self._losses = TreeLog(gpu), LossLog(gpu)
+        self._bind_objective(objective)
         self._allocate(self.blind_capacity)
 
     def take_gradients(self) -> None:
-        # An output's raw scores stand until its own tree is kept, so its statistics can wait for
-        # `plant` and share one buffer. Only what the softmax takes from the others cannot.
+        if self._n_unplanted > 0:
+            self._statistics.counts[...] = 0
+        self._n_unplanted = self._n_outputs
         if self._find_normalisers is not None:
             self._find_normalisers()
+        self._take_statistics(self._losses.reserve())
 
     def plant(self, output: int, sample: Sample) -> None:
-        self._output = output
-        self.restart(sample.columns)
-        self._take_statistics(output)
-        self._start_tree(sample.root_key)
-        self._round_statistics(sample.row_key)
+        self._output, self._row_key = output, sample.row_key
+        self._n_unplanted -= 1
+        self.restart(sample)
+        self._start_tree(output, sample.root_key)
+        self.search.fill_root(output, sample.row_key)
 
-    def keep_tree(self) -> None:
-        self._store_tree(self._log.reserve(self.n_nodes))
+    def finish_tree(self) -> None:
+        if self.plan.max_leaves:
+            self._undo_splits()
+            self.n_nodes = min(self.n_nodes, 2 * self.plan.max_leaves - 1)
+        self._store_tree(self._trees.reserve(self.n_nodes))
+
+    def current_tree(self) -> GrownTree:
+        return self._trees.newest()
+
+    def leaves(self) -> Array:
+        n_rows = self._codes.n_rows
+        out = empty(self.gpu, n_rows, "int32")
+        arguments = self._packed, self._sets, self._codes, out, self.plan.row_threshold
+        launch_over(self.gpu, finish.note_leaves, n_rows, *arguments)(self._row_key)
+        return out
+
+    def keep_tree(self, values: np.ndarray | None) -> None:
+        if values is not None:
+            self._packed.values[: len(values)] = self.gpu.queue_upload(values)
+        self._trees.keep(values)
         for add_tree in self._add_tree:
             add_tree(self._output)
 
     def trees(self) -> list[GrownTree]:
-        return self._log.fetch()
+        return self._trees.fetch()
+
+    def losses(self) -> list[int]:
+        return self._losses.fetch()
+
+    def _bind_objective(self, objective: Objective) -> None:
+        gpu, n_rows = self.gpu, self._codes.n_rows
+        scores = Scores(objective.scores, self._n_outputs, n_rows)
+        normalisers = self._find_normalisers = None
+        if objective.loss.inverse_link is None:
+            normalisers = empty(gpu, 2 * n_rows, "float64")
+            self._find_normalisers = launch_over(gpu, find_normalisers, n_rows, scores, normalisers)
+        objective = objective._replace(
+            gradient_factor=float(objective.gradient_factor),
+            hessian_factor=float(objective.hessian_factor),
+            loss_factor=float(objective.loss_factor),
+        )
+        target_step = n_rows if objective.target.shape[0] > 1 else 0
+        self._take_statistics = launch_over(
+            gpu,
+            gradients.take_statistics,
+            n_rows,
+            *(objective, scores, normalisers, target_step, self._statistics, self._losses.words),
+        )
 
     def _allocate(self, capacity: int) -> None:
         super()._allocate(capacity)
-        tree, objective, statistics = self.tree, self._objective, self._statistics
+        gpu, tree = self.gpu, self.tree
+        bits = self._extra_bits, self._repeat_bits
         self._start_tree = Launch(
-            self.gpu,
-            gradients.start_tree,
-            1,
-            *(tree, statistics, self._penalties, objective.extra_bits, self._repeat_bits),
+            gpu, gradients.start_tree, 1, tree, self.plan, self._statistics, *bits
         )
-        self._round_statistics = self._launch(
-            gradients.round_statistics,
-            -(-self.rows.n_rows // CHUNK_ROWS) * WARP,
-            *(tree, self.rows, objective, statistics, self.limits.row_threshold),
+        if self.plan.max_leaves:
+            self._undo_splits = Launch(gpu, finish.undo_splits, 1, tree)
+        self._trees.allocate(capacity)
+        self._packed = finish.PackedTree(
+            empty(gpu, capacity, "int64"), empty(gpu, capacity, "float64")
         )
-        self._log.allocate(capacity)
-        packed = finish.PackedTree(self._empty(capacity, "int64"), self._empty(capacity, "float64"))
-        self._store_tree = self._launch(finish.store_tree, capacity, tree, packed, self._log.words)
+        self._sets = tree.nodes if self.shape.has_sets else None
+        self._store_tree = launch_over(
+            gpu, finish.store_tree, capacity, tree, self._packed, self._trees.words
+        )
         self._add_tree = [
-            self._launch(finish.add_tree, codes.n_rows, packed, codes, raw)
+            launch_over(gpu, finish.add_tree, codes.n_rows, self._packed, self._sets, codes, raw)
             for codes, raw in self._scored
         ]

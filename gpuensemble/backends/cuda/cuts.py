@@ -24,8 +24,15 @@ from gpuensemble.backends.cuda.jit.language import (
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.matrix import Matrix, cell, matrix_of
 from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import block_prefix, first_above, grid_index, grid_size
-from gpuensemble.backends.protocol import Array, Cuts
+from gpuensemble.backends.cuda.threads import (
+    block_prefix,
+    first_above,
+    grid_index,
+    grid_size,
+    ordered_bits,
+)
+from gpuensemble.backends.matrices import Cuts
+from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, WEIGHT_BITS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import N_BINS
@@ -37,7 +44,6 @@ MEMORY_PER_CELL = 512
 # Weights are accumulated across the columns of a batch.
 BATCH_COLUMNS = 1 << (62 - WEIGHT_BITS)
 
-SIGNLESS = (1 << 63) - 1
 NAN_BITS = 0x7FF8 << 48
 # A float32 leaves this many low bits of its float64 clear. Shifting them out makes room for the
 # column's number in the key, so that one sort orders the whole batch.
@@ -80,8 +86,10 @@ def find_cuts(gpu: Gpu, X: Array, weights: Array | None, n_bins: int) -> Cuts:
         found = sides[first:stop, ...], count[first:stop]
         Launch(gpu, cut_columns, stop - first, batch, running, n_bins, *found)()
         del batch, running
-    on_host = gpu.download(sides)
-    return Cuts(on_host[:, 0], on_host[:, 1], gpu.download(count))
+    on_host, n_cuts = gpu.download(sides), gpu.download(count)
+    used = np.arange(n_bins - 1) < n_cuts[:, None]
+    start = np.cumulative_sum(n_cuts, include_initial=True)
+    return Cuts(on_host[:, 0][used], on_host[:, 1][used], start)
 
 
 def _sort(gpu: Gpu, X: Array, weights: Array | None) -> tuple[Batch, Array | None]:
@@ -109,9 +117,7 @@ def _sort(gpu: Gpu, X: Array, weights: Array | None) -> tuple[Batch, Array | Non
 
 
 def key_of_bits(batch: Batch, column: int, bits: int) -> int:
-    """Keys rise with the float64 that has these bits; -0.0 and 0.0 share one."""
-    ordered = -(bits & SIGNLESS) if bits < 0 else bits
-    return (ordered >> batch.spare_bits) + column * batch.column_step
+    return (ordered_bits(bits) >> batch.spare_bits) + column * batch.column_step
 
 
 def value_of_key(batch: Batch, column: int, key: int) -> float:

@@ -6,9 +6,10 @@ import numpy as np
 
 from gpuensemble.backends.cuda.jit.language import WARP, Pointer, int32, kernel, uint8, unrolled
 from gpuensemble.backends.cuda.jit.launch import launch_over
-from gpuensemble.backends.cuda.matrix import Matrix, cell, matrix_of, round_down
+from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
@@ -24,12 +25,22 @@ WORD_COLUMNS = 4
 TILE_WORDS = TILE_COLUMNS // WORD_COLUMNS
 
 
-class ColumnCodes(NamedTuple):
-    """This backend's `Codes`."""
+class EdgeTable(NamedTuple):
+    """`Edges` on the device, with values of the dtype of X."""
 
-    bins: Pointer  # uint8 (n_features, n_rows)
+    values: Pointer
+    start: Pointer
+    features: Pointer
+    n_columns: int
+
+
+class ColumnCodes(NamedTuple):
+    """The `Codes` of a dense matrix."""
+
+    bins: Pointer  # uint8 (n_columns, n_rows)
     n_rows: int
-    n_features: int
+    n_columns: int
+    is_sparse: bool = False
 
 
 class StridedCodes(NamedTuple):
@@ -50,30 +61,48 @@ class Tiles(NamedTuple):
     n_tiles: int
 
 
-def encode(gpu: Gpu, X: Array, edges: np.ndarray) -> ColumnCodes:
-    n_rows, n_features = X.shape
-    bins = gpu.xp.empty((n_features, n_rows), dtype=gpu.xp.uint8, device=gpu.device)
+def encode(gpu: Gpu, X: Array, edges: Edges) -> ColumnCodes:
+    n_rows, n_columns = X.shape[0], len(edges.features)
+    bins = gpu.xp.empty((n_columns, n_rows), dtype=gpu.xp.uint8, device=gpu.device)
     _write_codes(gpu, X, edges, StridedCodes(bins, 1, n_rows, 1))
-    return ColumnCodes(bins, n_rows, n_features)
+    return ColumnCodes(bins, n_rows, n_columns)
 
 
-def encode_for_gathers(gpu: Gpu, X: Array, edges: np.ndarray) -> StridedCodes:
+def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges) -> StridedCodes:
     """Bin X for readers that want a few columns of scattered rows."""
-    n_rows, n_features = X.shape
-    n_bytes = 1 if edges.shape[1] <= LAST_BIN else 2
-    data = gpu.xp.empty(X.size * n_bytes, dtype=gpu.xp.uint8, device=gpu.device)
-    if n_features * n_bytes <= SHORT_ROW_BYTES:
-        codes = StridedCodes(data, n_features * n_bytes, n_bytes, n_bytes)
+    n_rows, n_columns = X.shape[0], len(edges.features)
+    n_bytes = 1 if np.diff(edges.start).max() < LAST_BIN else 2
+    data = gpu.xp.empty(n_rows * n_columns * n_bytes, dtype=gpu.xp.uint8, device=gpu.device)
+    if n_columns * n_bytes <= SHORT_ROW_BYTES:
+        codes = StridedCodes(data, n_columns * n_bytes, n_bytes, n_bytes)
     else:
         codes = StridedCodes(data, n_bytes, n_rows * n_bytes, n_bytes)
     _write_codes(gpu, X, edges, codes)
     return codes
 
 
-def _write_codes(gpu: Gpu, X: Array, edges: np.ndarray, codes: StridedCodes) -> None:
-    table = gpu.upload(np.ascontiguousarray(round_down(edges, gpu.layout(X).dtype)))
-    n_items = X.shape[0] * -(-X.shape[1] // COLUMNS_PER_THREAD)
-    launch_over(gpu, find_bins, n_items, matrix_of(gpu, X), table, edges.shape[1], codes, n_items)()
+def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
+    arrays = round_down(edges.values, dtype), edges.start, edges.features
+    values, start, features = (gpu.upload(np.ascontiguousarray(array)) for array in arrays)
+    return EdgeTable(values, start, features, len(edges.features))
+
+
+def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
+    table = edge_table(gpu, edges, dtype_of(gpu, X))
+    n_items = X.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
+    launch_over(gpu, find_bins, n_items, matrix_of(gpu, X), table, codes, n_items)()
+
+
+def bin_of(table: EdgeTable, column: int, value: float) -> int:
+    edges = table.values + table.start[column]
+    n_below = int32(0)
+    length = int32(table.start[column + 1] - table.start[column] + 1)
+    while length > 1:
+        half = int32(length >> 1)
+        if edges[n_below + half - 1] < value:
+            n_below += half
+        length -= half
+    return n_below + 1 if value == value else MISSING_BIN
 
 
 def code_at(codes: StridedCodes, row: int, column: int) -> int:
@@ -85,22 +114,12 @@ def code_at(codes: StridedCodes, row: int, column: int) -> int:
 
 
 @kernel(threads=256)
-def find_bins(X: Matrix, edges: Pointer, width: int, codes: StridedCodes, n_items: int) -> None:
+def find_bins(X: Matrix, table: EdgeTable, codes: StridedCodes, n_items: int) -> None:
     for item in range(grid_index(), n_items, grid_size()):
         row = item % X.n_rows
         first = item // X.n_rows * COLUMNS_PER_THREAD
-        for column in range(first, min(first + COLUMNS_PER_THREAD, X.n_columns)):
-            value = cell(X, row, column)
-            column_edges = edges + column * width
-            # The last edge is infinite, so fewer than `width` lie below the value.
-            n_below = int32(0)
-            length = int32(width)
-            while length > 1:
-                half = int32(length >> 1)
-                if column_edges[n_below + half - 1] < value:
-                    n_below += half
-                length -= half
-            code = n_below + 1 if value == value else MISSING_BIN
+        for column in range(first, min(first + COLUMNS_PER_THREAD, table.n_columns)):
+            code = bin_of(table, column, cell(X, row, table.features[column]))
             place = row * codes.row_step + column * codes.column_step
             codes.data[place] = uint8(code)
             if codes.n_bytes == 2:

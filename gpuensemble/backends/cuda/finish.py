@@ -2,30 +2,31 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from gpuensemble.backends.cuda.encode import ColumnCodes
-from gpuensemble.backends.cuda.frontier import STOP, Tree
-from gpuensemble.backends.cuda.jit.language import Pointer, bits_of_float, kernel
-from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.frontier import STOP, Tree, sends_left
+from gpuensemble.backends.cuda.jit.language import (
+    WARP,
+    Pointer,
+    bits_of_float,
+    kernel,
+    thread_index,
+)
+from gpuensemble.backends.cuda.logs import HEADER
+from gpuensemble.backends.cuda.sparse.codes import sparse_code
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
-from gpuensemble.backends.protocol import GrownTree
-from gpuensemble.backends.rules import splits
-from gpuensemble.backends.rules.splits import LAST_BIN, NODE_FIELDS, TERM_FIELDS
+from gpuensemble.backends.protocol import Codes
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.best_first import undo_unchosen
+from gpuensemble.backends.rules.record import FLOAT_FIELDS, NODE_FIELDS, TERM_FIELDS
+from gpuensemble.backends.rules.sampling import is_sampled
+from gpuensemble.backends.rules.splits import LAST_BIN, goes_left
 
-# An entry of the log is a tree's number of nodes, the bits of its terms, and its nodes.
-HEADER = 1 + TERM_FIELDS
-# The log has room for this many trees of the greatest size that the workspace provides for,
-# unless they are larger than LOG_WORDS together.
-LOG_TREES = 1024
-LOG_WORDS = 1 << 21
-
-# A node's test in one int64, negative at a leaf. From the top: feature, left child, high, low.
+# A node's test in one int64, negative at a leaf. From the top: column, left child, high, low.
+# No range ends at bin 0, so that `high` stands for a set.
 HIGH_SHIFT = 1
 LEFT_SHIFT = 9
-FEATURE_SHIFT = 40
-LEFT_MASK = (1 << (FEATURE_SHIFT - LEFT_SHIFT)) - 1
-MAX_FEATURES = 1 << (63 - FEATURE_SHIFT)
+COLUMN_SHIFT = 40
+LEFT_MASK = (1 << (COLUMN_SHIFT - LEFT_SHIFT)) - 1
+MAX_COLUMNS = 1 << (63 - COLUMN_SHIFT)
 
 
 class PackedTree(NamedTuple):
@@ -35,42 +36,10 @@ class PackedTree(NamedTuple):
     values: Pointer  # float64
 
 
-class TreeLog:
-    """Trees wait on the device until they are wanted, or the log is full."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._fetched: list[GrownTree] = []
-        self._entries: list[int] = []
-        self._used = 0
-
-    def allocate(self, capacity: int) -> None:
-        """Provide for trees of up to that many nodes, in a new array `words`."""
-        self.fetch()
-        entry = HEADER + capacity * NODE_FIELDS
-        length = max(min(LOG_TREES * entry, LOG_WORDS), entry)
-        self.words = self._gpu.xp.empty(length, dtype=self._gpu.xp.int64, device=self._gpu.device)
-
-    def reserve(self, n_nodes: int) -> int:
-        """Where to write the next tree, which has at most that many nodes."""
-        length = HEADER + n_nodes * NODE_FIELDS
-        if self._used + length > self.words.shape[0]:
-            self.fetch()
-        self._entries.append(self._used)
-        self._used += length
-        return self._entries[-1]
-
-    def fetch(self) -> list[GrownTree]:
-        """All the trees so far."""
-        if self._entries:
-            words = self._gpu.download(self.words[: self._used])
-            for entry in self._entries:
-                n_nodes = words[entry]
-                terms = words[entry + 1 : entry + HEADER].view(np.float64)
-                nodes = words[entry + HEADER : entry + HEADER + n_nodes * NODE_FIELDS]
-                self._fetched.append(GrownTree(nodes.reshape(-1, NODE_FIELDS).copy(), terms.copy()))
-            self._entries, self._used = [], 0
-        return self._fetched
+@kernel(threads=WARP)
+def undo_splits(tree: Tree) -> None:
+    if thread_index() == 0:
+        tree.state[STOP] = undo_unchosen(tree.nodes, tree.floats)
 
 
 @kernel(threads=256)
@@ -82,22 +51,58 @@ def store_tree(tree: Tree, packed: PackedTree, log: Pointer, entry: int) -> None
         log[entry + 1 + grid_index()] = bits_of_float(tree.terms[grid_index()])
     for word in range(grid_index(), n_nodes * NODE_FIELDS, grid_size()):
         log[entry + HEADER + word] = tree.nodes[word]
+    floats = log + entry + HEADER + n_nodes * NODE_FIELDS
     for node in range(grid_index(), n_nodes, grid_size()):
-        record = tree.nodes + node * NODE_FIELDS
-        test = record[splits.FEATURE] * (1 << FEATURE_SHIFT) + (record[splits.LEFT] << LEFT_SHIFT)
-        packed.tests[node] = test + (record[splits.HIGH] << HIGH_SHIFT) + record[splits.LOW]
-        packed.values[node] = splits.value_of_node(tree.nodes, node, tree.terms)
+        fields = tree.nodes + node * NODE_FIELDS
+        test = fields[record.FEATURE] * (1 << COLUMN_SHIFT) + (fields[record.LEFT] << LEFT_SHIFT)
+        packed.tests[node] = test + (max(fields[record.HIGH], 0) << HIGH_SHIFT) + fields[record.LOW]
+        step = record.step_of_node(tree.nodes, tree.floats, tree.terms, node)
+        value = step * tree.terms[record.STEP]
+        packed.values[node] = value
+        floats[node] = bits_of_float(tree.floats[node * FLOAT_FIELDS + record.GAIN])
+        floats[n_nodes + node] = bits_of_float(value)
+
+
+def code_of(codes: Codes, row: int, column: int) -> int:
+    if codes.is_sparse:
+        return sparse_code(codes, row, column)
+    return codes.bins[column * codes.n_rows + row]
+
+
+def leaf_of(packed: PackedTree, nodes: Pointer | None, codes: Codes, row: int) -> int:
+    """`nodes` is the tree's record if it may have sets."""
+    node = 0
+    test = packed.tests[0]
+    while test >= 0:
+        code = code_of(codes, row, test >> COLUMN_SHIFT)
+        high = (test >> HIGH_SHIFT) & LAST_BIN
+        is_left = goes_left(code, test & 1, high)
+        if nodes is not None:  # noqa: SIM102 - this test is made at compile time
+            if high == 0:
+                is_left = sends_left(nodes + node * NODE_FIELDS, code, True)
+        node = ((test >> LEFT_SHIFT) & LEFT_MASK) + (not is_left)
+        test = packed.tests[node]
+    return node
 
 
 @kernel(threads=256)
-def add_tree(packed: PackedTree, codes: ColumnCodes, raw: Pointer, output: int) -> None:
+def add_tree(
+    packed: PackedTree, nodes: Pointer | None, codes: Codes, raw: Pointer, output: int
+) -> None:
     """Walk every row from the root: neighbouring rows share their loads, a leaf's do not."""
     for row in range(grid_index(), codes.n_rows, grid_size()):
-        node = 0
-        test = packed.tests[0]
-        while test >= 0:
-            code = codes.bins[(test >> FEATURE_SHIFT) * codes.n_rows + row]
-            is_left = splits.goes_left(code, test & 1, (test >> HIGH_SHIFT) & LAST_BIN)
-            node = ((test >> LEFT_SHIFT) & LEFT_MASK) + (not is_left)
-            test = packed.tests[node]
-        raw[output * codes.n_rows + row] += packed.values[node]
+        raw[output * codes.n_rows + row] += packed.values[leaf_of(packed, nodes, codes, row)]
+
+
+@kernel(threads=256)
+def note_leaves(
+    packed: PackedTree,
+    nodes: Pointer | None,
+    codes: Codes,
+    out: Pointer,
+    row_threshold: int,
+    row_key: int,
+) -> None:
+    for row in range(grid_index(), codes.n_rows, grid_size()):
+        is_in = is_sampled(row_key, row, row_threshold)
+        out[row] = leaf_of(packed, nodes, codes, row) if is_in else -1

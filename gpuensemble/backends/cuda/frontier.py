@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from gpuensemble.backends.cuda.encode import TILE_COLUMNS
 from gpuensemble.backends.cuda.jit.language import Pointer
-from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.splits import N_BINS, goes_left, is_in_set
 
 # Fields of `Tree.state`.
 START = 0  # the frontier's first node
@@ -34,12 +35,29 @@ class Tree(NamedTuple):
     """The arrays with an entry per node. They are replaced when a deep tree outgrows them."""
 
     state: Pointer  # int64 (STATE_FIELDS,)
-    terms: Pointer  # as in `rules.splits`, like `nodes`
+    terms: Pointer  # as in `rules.record`, like the next three
     nodes: Pointer
-    begin: Pointer  # int32: a node's rows lie from `begin` to `end` in its level's row order
+    floats: Pointer
+    groups: Pointer
+    # int32: a node's rows (in a sparse fit, its entries) lie from `begin` to `end` in their order
+    begin: Pointer
     end: Pointer
-    parents: Pointer  # int32, for each pair of siblings in the frontier
-    first_chunk: Pointer  # int32, for each pair: where its rows start among the level's chunks
+    parents: Pointer  # int32, for each pair of siblings
+    first_chunk: Pointer  # int32, for each pair in the frontier: the first chunk of its rows
+
+
+class Plan(NamedTuple):
+    """`Limits` on the device."""
+
+    penalties: Pointer
+    traits: Pointer
+    n_words: int
+    max_leaves: int
+    min_rows: int
+    count_bits: int
+    row_threshold: int
+    n_tree_features: int
+    n_node_features: int
 
 
 class Rows(NamedTuple):
@@ -61,6 +79,19 @@ class Pool(NamedTuple):
 
 def row_order(rows: Rows, level: int) -> Pointer:
     return rows.orders + (level & 1) * rows.n_rows
+
+
+def parent_of(tree: Tree, node: int) -> int:
+    return tree.parents[(node - 1) >> 1]
+
+
+def sends_left(fields: Pointer, code: int, has_sets: bool) -> bool:
+    """The test of the node that has these fields."""
+    if not has_sets:
+        return goes_left(code, fields[record.LOW], fields[record.HIGH])
+    if fields[record.HIGH] == record.BY_SET:
+        return is_in_set(fields[record.SET + (code >> 6)], code)
+    return goes_left(code, fields[record.LOW], fields[record.HIGH])
 
 
 def count_rows(tree: Tree, node: int) -> int:

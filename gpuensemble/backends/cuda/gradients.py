@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda import frontier
-from gpuensemble.backends.cuda.frontier import DIGIT_BITS, MAX_DIGITS, N_DIGITS, Rows, Tree
+from gpuensemble.backends.cuda.candidates import Sums
+from gpuensemble.backends.cuda.frontier import DIGIT_BITS, MAX_DIGITS, N_DIGITS, Plan, Rows, Tree
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -24,14 +25,20 @@ from gpuensemble.backends.cuda.threads import (
     CHUNK_ROWS,
     ROWS_PER_LANE,
     WARP_BITS,
+    add_over_block,
     append_rows,
     grid_index,
     grid_size,
     lane_index,
 )
 from gpuensemble.backends.protocol import Objective
-from gpuensemble.backends.rules import fixed_point, splits
-from gpuensemble.backends.rules.fixed_point import MAGNITUDE_BIAS, N_MAGNITUDES
+from gpuensemble.backends.rules import fixed_point, record
+from gpuensemble.backends.rules.fixed_point import (
+    LOSS_LOW_BITS,
+    LOSS_LOW_MASK,
+    MAGNITUDE_BIAS,
+    N_MAGNITUDES,
+)
 from gpuensemble.backends.rules.ops import exponent_of, to_float
 from gpuensemble.backends.rules.sampling import is_sampled
 
@@ -41,58 +48,90 @@ HALF_DIGIT = 1 << (DIGIT_BITS - 1)
 
 
 class Statistics(NamedTuple):
-    """One output's statistics before rounding."""
+    """A round's statistics before rounding."""
 
-    gradients: Pointer  # float32 (n_rows,), like `hessians`
+    gradients: Pointer  # float32 (n_outputs, n_rows), like `hessians`
     hessians: Pointer
-    counts: Pointer  # int64 (2, N_MAGNITUDES), of gradients and Hessians; zero between trees
+    # int64 (n_outputs, 2, N_MAGNITUDES), of gradients and Hessians; zeroed by the output's tree
+    counts: Pointer
+    repeats: Pointer | None
+    n_rows: int
 
 
-def repeats_of(objective: Objective, row: int) -> int:
-    if objective.repeats is None:
+class Units(NamedTuple):
+    """What rounds a tree's statistics."""
+
+    per_gradient: float
+    per_hessian: float
+    count_bits: int
+
+
+def repeats_of(statistics: Statistics, row: int) -> int:
+    if statistics.repeats is None:
         return 1
-    return objective.repeats[row]
+    return statistics.repeats[row]
 
 
-@kernel(threads=N_COUNTS)
+@kernel(threads=N_COUNTS, registers=128)
 def take_statistics(
-    objective: Objective, scores: Scores, normalisers: Pointer, statistics: Statistics, output: int
+    objective: Objective,
+    scores: Scores,
+    normalisers: Pointer | None,
+    target_step: int,
+    statistics: Statistics,
+    losses: Pointer,
+    entry: int,
 ) -> None:
+    """Also add the two parts of the loss to `losses`, from `entry` on."""
     loss = objective.loss
     counts = shared_array(np.int32, N_COUNTS)
-    counts[thread_index()] = 0
-    sync_block()
-    for row in range(grid_index(), scores.n_rows, grid_size()):
-        target = to_float(objective.target[row])
-        if loss.inverse_link is None:
-            prediction = probability(scores, normalisers, output, row)
-            target = to_float(target == to_float(output))
-        else:
-            prediction = loss.inverse_link(scores.raw[output * scores.n_rows + row])
-        weight = 1.0
-        if objective.weights is not None:
-            weight = objective.weights[row]
-        factor = weight * objective.gradient_factor
-        gradient = fixed_point.to_statistic(loss.gradient(prediction, target), factor)
-        hessian = fixed_point.to_statistic(loss.hessian(prediction, target), weight)
-        statistics.gradients[row] = gradient
-        statistics.hessians[row] = hessian
-        repeats = repeats_of(objective, row)
-        atomic_add(counts, fixed_point.magnitude(gradient), repeats)
-        atomic_add(counts, fixed_point.magnitude(hessian) + N_MAGNITUDES, repeats)
-    sync_block()
-    if counts[thread_index()] != 0:
+    high_loss = 0
+    low_loss = 0
+    for output in range(scores.n_outputs):
+        counts[thread_index()] = 0
+        sync_block()
+        parameter = objective.parameters[output]
+        for row in range(grid_index(), scores.n_rows, grid_size()):
+            at = output * scores.n_rows + row
+            target = to_float(objective.target[output * target_step + row])
+            if loss.inverse_link is None:
+                prediction = probability(scores, normalisers, output, row)
+                target = to_float(target == to_float(output))
+            else:
+                prediction = loss.inverse_link(scores.raw[at])
+            weight = 1.0
+            if objective.weights is not None:
+                weight = objective.weights[row]
+            slope = loss.gradient(prediction, target, parameter)
+            curvature = loss.hessian(prediction, target, parameter)
+            gradient = fixed_point.to_statistic(slope, weight * objective.gradient_factor)
+            hessian = fixed_point.to_statistic(curvature, weight * objective.hessian_factor)
+            statistics.gradients[at] = gradient
+            statistics.hessians[at] = hessian
+            repeats = repeats_of(statistics, row)
+            atomic_add(counts, fixed_point.magnitude(gradient), repeats)
+            atomic_add(counts, fixed_point.magnitude(hessian) + N_MAGNITUDES, repeats)
+            value = loss.value(prediction, target, parameter, objective.loss_factor)
+            fixed = fixed_point.fixed_loss(value, weight)
+            high_loss += (fixed >> LOSS_LOW_BITS) * repeats
+            low_loss += (fixed & LOSS_LOW_MASK) * repeats
+        sync_block()
         # Read as unsigned, since the repeats may sum to 2**31.
-        atomic_add(statistics.counts, thread_index(), counts[thread_index()] & LOW_HALF)
+        count = counts[thread_index()] & LOW_HALF
+        if count != 0:
+            atomic_add(statistics.counts, output * N_COUNTS + thread_index(), count)
+    add_over_block(losses + entry, high_loss)
+    add_over_block(losses + entry + 1, low_loss)
 
 
 @kernel(threads=N_COUNTS)
 def start_tree(
     tree: Tree,
+    plan: Plan,
     statistics: Statistics,
-    penalties: Pointer,
     extra_bits: int,
     repeat_bits: int,
+    output: int,
     root_key: int,
 ) -> None:
     """One block chooses the units and plants an empty root. No repeat exceeds 2**repeat_bits."""
@@ -100,22 +139,26 @@ def start_tree(
     units = shared_array(np.float64, 2)
     most_bits = shared_array(np.int32, 1)
     thread = thread_index()
-    counts[thread] = statistics.counts[thread]
-    statistics.counts[thread] = 0
+    counts[thread] = statistics.counts[output * N_COUNTS + thread]
+    statistics.counts[output * N_COUNTS + thread] = 0
     if thread == 0:
-        most_bits[0] = 1
+        most_bits[0] = 1 + plan.count_bits
     sync_block()
     if thread < 2:
-        units[thread] = fixed_point.choose_unit(counts, thread * N_MAGNITUDES, extra_bits)
+        spare_bits = thread * plan.count_bits
+        unit = fixed_point.choose_unit(counts, thread * N_MAGNITUDES, extra_bits, spare_bits)
+        units[thread] = fixed_point.counting_unit(unit, spare_bits)
     sync_block()
     if counts[thread] > 0:
         ceiling = thread % N_MAGNITUDES - MAGNITUDE_BIAS + 1
         atomic_max(most_bits, 0, int32(ceiling - exponent_of(units[thread // N_MAGNITUDES])))
     sync_block()
     if thread == 0:
-        splits.write_terms(tree.terms, penalties, units[0], units[1])
-        # The root's sums are filled in from its histogram.
-        splits.write_leaf(tree.nodes, 0, 0, 0, root_key)
+        record.write_terms(tree.terms, plan.penalties, units[0], units[1])
+        # The search fills in the root's sums.
+        record.write_root(
+            tree.nodes, tree.floats, tree.terms, tree.groups, plan.n_words, 0, 0, root_key
+        )
         tree.begin[0] = 0
         tree.end[0] = 0
         tree.state[frontier.START] = 0
@@ -123,6 +166,18 @@ def start_tree(
         tree.state[frontier.N_DERIVED] = 0
         n_digits = (most_bits[0] + repeat_bits + DIGIT_BITS - 1) // DIGIT_BITS
         tree.state[N_DIGITS] = min(n_digits, MAX_DIGITS)
+
+
+def units_of(tree: Tree, plan: Plan) -> Units:
+    hessian_unit = fixed_point.counting_unit(tree.terms[record.HESSIAN_UNIT], -plan.count_bits)
+    return Units(1.0 / tree.terms[record.GRADIENT_UNIT], 1.0 / hessian_unit, plan.count_bits)
+
+
+def rounded(units: Units, gradient: float, hessian: float, repeats: int) -> Sums:
+    return Sums(
+        fixed_point.fixed_gradient(gradient, units.per_gradient) * repeats,
+        fixed_point.fixed_hessian(hessian, units.per_hessian, units.count_bits) * repeats,
+    )
 
 
 def lowest_digit(value: int) -> int:
@@ -148,19 +203,13 @@ def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: in
 
 @kernel(threads=256, registers=128)
 def round_statistics(
-    tree: Tree,
-    rows: Rows,
-    objective: Objective,
-    statistics: Statistics,
-    row_threshold: int,
-    row_key: int,
+    tree: Tree, plan: Plan, rows: Rows, statistics: Statistics, output: int, row_key: int
 ) -> None:
     """A warp per chunk writes the rows' digits, and gives the sampled rows to the root."""
     own_rows = register_array(np.int32, ROWS_PER_LANE)
     gradients = register_array(np.float32, ROWS_PER_LANE)
     hessians = register_array(np.float32, ROWS_PER_LANE)
-    per_gradient_unit = 1.0 / tree.terms[splits.GRADIENT_UNIT]
-    per_hessian_unit = 1.0 / tree.terms[splits.HESSIAN_UNIT]
+    units = units_of(tree, plan)
     n_digits = tree.state[N_DIGITS]
     n_chunks = (rows.n_rows + CHUNK_ROWS - 1) // CHUNK_ROWS
     for chunk in range(grid_index() >> WARP_BITS, n_chunks, grid_size() >> WARP_BITS):
@@ -168,15 +217,13 @@ def round_statistics(
         # All loads come before the first store, so that they overlap.
         for k in unrolled(ROWS_PER_LANE):
             own_rows[k] = min(first + k * WARP, rows.n_rows - 1)
-            gradients[k] = statistics.gradients[own_rows[k]]
-            hessians[k] = statistics.hessians[own_rows[k]]
+            gradients[k] = statistics.gradients[output * rows.n_rows + own_rows[k]]
+            hessians[k] = statistics.hessians[output * rows.n_rows + own_rows[k]]
         sampled = 0
         for k in unrolled(ROWS_PER_LANE):
             row = first + k * WARP
             if row < rows.n_rows:
-                repeats = repeats_of(objective, row)
-                gradient = fixed_point.fixed_gradient(gradients[k], per_gradient_unit)
-                hessian = fixed_point.fixed_hessian(hessians[k], per_hessian_unit)
-                write_digits(rows, row, n_digits, gradient * repeats, hessian * repeats)
-                sampled |= is_sampled(row_key, row, row_threshold) << k
+                whole = rounded(units, gradients[k], hessians[k], repeats_of(statistics, row))
+                write_digits(rows, row, n_digits, whole.gradient, whole.hessian)
+                sampled |= is_sampled(row_key, row, plan.row_threshold) << k
         append_rows(own_rows, sampled, rows.orders, tree.end, 1)

@@ -16,12 +16,19 @@ from gpuensemble.backends.cuda.jit.language import (
     thread_index,
 )
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
-from gpuensemble.backends.cuda.matrix import Matrix, cell, matrix_of, round_down
+from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.pointwise import Scores
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
 from gpuensemble.backends.protocol import Array, Backend, Nodes
-from gpuensemble.backends.rules.splits import LEAF, value_goes_left
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.splits import (
+    LEAF,
+    SET_WORDS,
+    is_in_set,
+    level_code,
+    value_goes_left,
+)
 
 THREADS = 256
 # A node's link is one int64, negative at a leaf. From the top: column, `left`, missing left.
@@ -42,6 +49,8 @@ class Forest(NamedTuple):
     # column is then a position among these.
     staged: Pointer | None
     n_staged: int
+    sets: Pointer | None  # as in `Nodes`; None if no split has one, like `set_rows`
+    set_rows: Pointer | None  # int32: each node's row of `sets`, or -1
 
 
 class CudaPredictor:
@@ -69,7 +78,7 @@ class CudaPredictor:
         return out
 
     def _forest_for(self, X: Array) -> Forest:
-        dtype = self._gpu.layout(X).dtype
+        dtype = dtype_of(self._gpu, X)
         if dtype not in self._forests:
             self._forests[dtype] = self._lay_out(dtype)
         return self._forests[dtype]
@@ -81,7 +90,7 @@ class CudaPredictor:
             walk,
             -(-X.shape[0] // THREADS),
             *(forest, matrix_of(self._gpu, X), *arguments),
-            shared_bytes=forest.n_staged * THREADS * self._gpu.layout(X).dtype.itemsize,
+            shared_bytes=forest.n_staged * THREADS * dtype_of(self._gpu, X).itemsize,
         )()
 
     def _lay_out(self, dtype: np.dtype) -> Forest:
@@ -94,6 +103,11 @@ class CudaPredictor:
         if fits:
             column[inner] = np.searchsorted(used, column[inner])
         links = (column << COLUMN_SHIFT) + (nodes.left.astype(np.int64) << 1) + nodes.missing_left
+        sets = set_rows = None
+        if len(nodes.sets) > 0:
+            by_set = inner & nodes.is_categorical[nodes.feature]
+            sets = upload(np.ascontiguousarray(nodes.sets))
+            set_rows = upload(np.where(by_set, nodes.threshold, -1).astype(np.int32))
         return Forest(
             start=upload(nodes.start),
             output=upload(nodes.output),
@@ -103,18 +117,26 @@ class CudaPredictor:
             thresholds=upload(round_down(nodes.threshold, dtype)),
             staged=upload(used) if fits else None,
             n_staged=len(used) if fits else 0,
+            sets=sets,
+            set_rows=set_rows,
         )
 
 
 def take_row(forest: Forest, X: Matrix, row: int) -> Matrix:
     """A matrix whose first row has the values that the links refer to."""
-    if forest.staged is None:
-        return Matrix(X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step)
+    if forest.staged is not None:
+        return stage_row(forest, X, row)
+    if X.indptr is None:
+        return Matrix(X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step, None, None)
+    return Matrix(X.origin, 1, X.n_columns, 0, 0, X.indices, X.indptr + row)
+
+
+def stage_row(forest: Forest, X: Matrix, row: int) -> Matrix:
     # Each thread has a bank to itself, whichever columns the lanes of its warp ask for.
     own = dynamic_shared(X.origin) + thread_index()
     for position in range(forest.n_staged):
         own[position * THREADS] = cell(X, row, forest.staged[position])
-    return Matrix(own, 1, forest.n_staged, 0, THREADS)
+    return Matrix(own, 1, forest.n_staged, 0, THREADS, None, None)
 
 
 def find_leaf(forest: Forest, root: int, values: Matrix) -> int:
@@ -126,6 +148,11 @@ def find_leaf(forest: Forest, root: int, values: Matrix) -> int:
     while link >= 0:
         value = cell(values, 0, link >> COLUMN_SHIFT)
         is_left = value_goes_left(value, thresholds[node], link & 1 != 0)
+        if forest.sets is not None:
+            set_row = forest.set_rows[root + node]
+            if set_row >= 0:
+                code = level_code(to_float(value))
+                is_left = is_in_set(forest.sets[set_row * SET_WORDS + (code >> 6)], code)
         node = ((link >> 1) & LEFT_MASK) + (not is_left)
         link = links[node]
     return node

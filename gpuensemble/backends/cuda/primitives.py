@@ -10,13 +10,17 @@ from gpuensemble.backends.cuda import cuts, encode, pointwise
 from gpuensemble.backends.cuda.boosting import CudaBoosting
 from gpuensemble.backends.cuda.forest.drawing import count_draws
 from gpuensemble.backends.cuda.forest.workspace import CudaForest
+from gpuensemble.backends.cuda.groups import sum_groups
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.predict import CudaPredictor
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.sparse.codes import encode_sparse
+from gpuensemble.backends.cuda.sparse.cuts import find_sparse_cuts
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
-from gpuensemble.backends.portable import binning
-from gpuensemble.backends.protocol import Array, Codes, Cuts, Limits, Nodes, Objective
-from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.portable import binning, sums
+from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
+from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
 
 
@@ -51,17 +55,33 @@ class CudaBackend:
         launch_over(self.gpu, pointwise.write_probabilities, n_rows, scores, normalisers, out)()
         return out
 
-    def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
+    def find_cuts(self, X: Matrix, weights: Array | None, n_bins: int) -> Cuts:
+        # Array operations get float64 from `map`, since CuPy's own conversion flushes a subnormal
+        # float32 to zero.
+        if isinstance(X, Sparse):
+            widened = X._replace(data=self.map(to_float, X.data))
+            return find_sparse_cuts(self.gpu, widened, weights, n_bins)
         if n_bins <= LAST_BIN:
             return cuts.find_cuts(self.gpu, X, weights, n_bins)
-        # That kernel has a thread per cut, so finer cuts are left to array operations. They get
-        # float64, since CuPy's own conversion flushes a subnormal float32 to zero.
+        # That kernel has a thread per cut, so finer cuts are left to the portable code.
         columns = (self.map(to_float, X[:, feature])[:, None] for feature in range(X.shape[1]))
         found = [binning.find_cuts(self, column, weights, n_bins) for column in columns]
-        return Cuts(*map(np.concatenate, zip(*found, strict=True)))
+        below, above, _ = zip(*found, strict=True)
+        start = np.cumulative_sum([len(values) for values in below], include_initial=True)
+        return Cuts(np.concatenate(below), np.concatenate(above), start)
 
-    def encode(self, X: Array, edges: np.ndarray) -> Codes:
+    def encode(self, X: Matrix, edges: Edges) -> Codes:
+        if isinstance(X, Sparse):
+            return encode_sparse(self.gpu, X, edges)
         return encode.encode(self.gpu, X, edges)
+
+    def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
+        return sum_groups(self.gpu, groups, amounts, n_groups)
+
+    def group_quantiles(
+        self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
+    ) -> np.ndarray:
+        return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
 
     def boosting_workspace(
         self,

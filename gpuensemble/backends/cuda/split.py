@@ -2,21 +2,35 @@
 
 import numpy as np
 
-from gpuensemble.backends.cuda import scan
-from gpuensemble.backends.cuda.encode import ColumnCodes, Tiles
+from gpuensemble.backends.cuda.candidates import (
+    BOTH_SETS,
+    COLUMN_RANKS,
+    DETAIL_FIELDS,
+    LEFT_GRADIENT,
+    LEFT_HESSIAN,
+    MISSING_HESSIAN,
+    RANK,
+    Candidates,
+    traits_of,
+)
+from gpuensemble.backends.cuda.encode import ColumnCodes
 from gpuensemble.backends.cuda.frontier import (
     N_CHUNKS,
     N_DERIVED,
     PARENTS_START,
     START,
     STOP,
+    Plan,
     Rows,
     Tree,
     count_rows,
+    parent_of,
     row_order,
+    sends_left,
 )
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
+    Pointer,
     computed,
     int32,
     kernel,
@@ -36,13 +50,14 @@ from gpuensemble.backends.cuda.threads import (
     warp_count,
     warp_index,
 )
-from gpuensemble.backends.rules import splits
-from gpuensemble.backends.rules.splits import N_BINS, NODE_FIELDS
+from gpuensemble.backends.rules import best_first, record
+from gpuensemble.backends.rules.record import FLOAT_FIELDS, GAIN, NO_GAIN, NODE_FIELDS
+from gpuensemble.backends.rules.splits import N_BINS
 
 THREADS = 256
 
 
-def best_candidate(candidates: scan.Candidates, index: int) -> int:
+def best_candidate(candidates: Candidates, index: int) -> int:
     """Where in `candidates` the best one for node `index` of the frontier is."""
     best = index
     best_score = candidates.scores[index]
@@ -54,47 +69,94 @@ def best_candidate(candidates: scan.Candidates, index: int) -> int:
     return best
 
 
-@kernel(threads=THREADS)
-def split_nodes(tree: Tree, tiles: Tiles, candidates: scan.Candidates, n_kept: int) -> None:
+def has_gain(tree: Tree, node: int) -> bool:
+    return tree.floats[node * FLOAT_FIELDS + GAIN] != NO_GAIN
+
+
+def limit_leaves(tree: Tree, candidates: Candidates, heap: Pointer, max_leaves: int) -> None:
+    """Write the frontier's gains, but for the nodes that best-first growth leaves out."""
+    start = tree.state[START]
+    stop = tree.state[STOP]
+    for node in range(start + thread_index(), stop, THREADS):
+        score = candidates.scores[best_candidate(candidates, node - start)]
+        record.write_gain(tree.nodes, tree.floats, tree.terms, node, score)
+    sync_block()
+    if thread_index() == 0:
+        best_first.choose_best_first(tree.nodes, tree.floats, heap, max_leaves)
+    sync_block()
+    # Whatever grew below a displaced split would be undone. Without it, fewer than `max_leaves`
+    # nodes of a level are split.
+    for node in range(start + thread_index(), stop, THREADS):
+        above = node
+        while above > 0 and has_gain(tree, above):
+            above = parent_of(tree, above)
+        if above > 0:
+            tree.floats[node * FLOAT_FIELDS + GAIN] = NO_GAIN
+
+
+def record_split(
+    tree: Tree, plan: Plan, candidates: Candidates, best: int, node: int, left: int
+) -> None:
+    details = candidates.details + best * DETAIL_FIELDS
+    rank = details[RANK]
+    column = rank // COLUMN_RANKS
+    record.write_split(
+        tree.nodes,
+        tree.floats,
+        node,
+        left,
+        column,
+        rank // N_BINS % 2,
+        rank % N_BINS,
+        details[LEFT_GRADIENT],
+        details[LEFT_HESSIAN],
+        details[MISSING_HESSIAN],
+    )
+    if traits_of(plan, column)[record.IS_CATEGORICAL] != 0:
+        record.write_set(tree.nodes, node, candidates.sets, best * BOTH_SETS)
+    record.constrain_children(
+        tree.nodes, tree.floats, tree.terms, plan.traits, tree.groups, plan.n_words, node
+    )
+    tree.parents[left >> 1] = node
+
+
+@kernel(threads=THREADS, registers=128)
+def split_nodes(tree: Tree, plan: Plan, candidates: Candidates, heap: Pointer, n_kept: int) -> None:
     """One block numbers the children in order, and lists the chunks of rows to partition."""
     scratch = shared_array(np.int64, WARP)
     start = tree.state[START]
     stop = tree.state[STOP]
+    most_leaves = (stop + 1) // 2 + stop - start
+    is_limited = start < stop and plan.max_leaves > 0 and most_leaves > plan.max_leaves
+    if is_limited:
+        limit_leaves(tree, candidates, heap, plan.max_leaves)
     n_pairs = 0
     n_chunks = 0
     for first in range(start, stop, THREADS):
         node = first + thread_index()
         best = 0
+        own_pairs = 0
         own_chunks = 0
         if node < stop:
             best = best_candidate(candidates, node - start)
-            if splits.is_worth_splitting(tree.nodes, node, candidates.scores[best], tree.terms):
+            if not is_limited:
+                record.write_gain(
+                    tree.nodes, tree.floats, tree.terms, node, candidates.scores[best]
+                )
+            if has_gain(tree, node):
+                own_pairs = 1
                 own_chunks = (count_rows(tree, node) + CHUNK_ROWS - 1) // CHUNK_ROWS
-        own_pairs = min(own_chunks, 1)
         pairs = block_prefix(own_pairs, scratch)
         chunks = block_prefix(own_chunks, scratch)
         pair = n_pairs + pairs.before
         if own_pairs == 1:
             left = stop + 2 * pair
-            details = candidates.details + best * scan.DETAIL_FIELDS
-            rank = details[scan.RANK]
-            splits.write_split(
-                tree.nodes,
-                node,
-                left,
-                tiles.columns[rank // scan.COLUMN_RANKS],
-                rank // N_BINS % 2,
-                rank % N_BINS,
-                details[scan.LEFT_GRADIENT],
-                details[scan.LEFT_HESSIAN],
-                details[scan.MISSING_HESSIAN],
-            )
+            record_split(tree, plan, candidates, best, node, left)
             # The children start empty at either end of the parent's rows, and grow inward.
             tree.begin[left] = tree.begin[node]
             tree.end[left] = tree.begin[node]
             tree.begin[left + 1] = tree.end[node]
             tree.end[left + 1] = tree.end[node]
-            tree.parents[pair] = node
             tree.first_chunk[pair] = n_chunks + chunks.before
         if node + 1 == min(start + n_kept, stop):
             tree.state[N_DERIVED] = pair + own_pairs
@@ -109,7 +171,7 @@ def split_nodes(tree: Tree, tiles: Tiles, candidates: scan.Candidates, n_kept: i
 
 
 @kernel(threads=THREADS, registers=128)
-def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, level: int) -> None:
+def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, has_sets: bool, level: int) -> None:
     """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
     own_rows = register_array(np.int32, ROWS_PER_LANE)
     source = computed(row_order(rows, level - 1))
@@ -117,9 +179,9 @@ def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, level: int) -> No
     n_pairs = (tree.state[STOP] - tree.state[START]) >> 1
     for chunk in range(warp_index(), tree.state[N_CHUNKS], warp_count()):
         pair = first_above(tree.first_chunk, 0, n_pairs, chunk) - 1
-        node = tree.parents[pair]
-        record = tree.nodes + node * NODE_FIELDS
-        column = computed(codes.bins + record[splits.FEATURE] * codes.n_rows)
+        node = parent_of(tree, tree.state[START] + 2 * pair)
+        fields = tree.nodes + node * NODE_FIELDS
+        column = computed(codes.bins + fields[record.FEATURE] * codes.n_rows)
         first = tree.begin[node] + (chunk - tree.first_chunk[pair]) * CHUNK_ROWS + lane_index()
         last = int32(tree.end[node] - 1)
         present = 0
@@ -130,7 +192,7 @@ def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, level: int) -> No
             own_rows[k] = source[min(place, last)]
             present |= (place <= last) << k
             code = column[own_rows[k]]
-            going_left |= splits.goes_left(code, record[splits.LOW], record[splits.HIGH]) << k
-        left = record[splits.LEFT]
+            going_left |= sends_left(fields, code, has_sets) << k
+        left = fields[record.LEFT]
         append_rows(own_rows, present & going_left, target, tree.end + left, 1)
         append_rows(own_rows, present & ~going_left, target, tree.begin + left + 1, -1)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -12,6 +14,7 @@ from gpuensemble.backends.cuda.jit.language import (
     block_size,
     count_bits,
     int32,
+    shared_array,
     shuffle,
     shuffle_up,
     shuffle_xor,
@@ -21,6 +24,7 @@ from gpuensemble.backends.cuda.jit.language import (
 )
 
 WARP_BITS = 5
+SIGNLESS = (1 << 63) - 1
 # A warp takes rows in chunks, of which each lane holds every 32nd.
 ROWS_PER_LANE = 16
 CHUNK_ROWS = WARP * ROWS_PER_LANE
@@ -50,6 +54,11 @@ def warp_index() -> int:
 
 def warp_count() -> int:
     return grid_size() >> WARP_BITS
+
+
+def ordered_bits(bits: int) -> int:
+    """An integer that rises with the float64 that has these bits; -0.0 and 0.0 share one."""
+    return -(bits & SIGNLESS) if bits < 0 else bits
 
 
 def first_above(keys: Pointer, low: int, high: int, key: int) -> int:
@@ -93,6 +102,13 @@ def block_prefix(value: int, scratch: Pointer) -> Prefix:
     sync_block()
     of_warps = warp_prefix(warp_total)
     return Prefix(shuffle(of_warps.before, warp) + in_warp.before, of_warps.total)
+
+
+def add_over_block(total: Pointer, value: int) -> None:
+    """Add the values of a block's threads to an int64 in global memory."""
+    in_block = block_prefix(value, shared_array(np.int64, WARP)).total
+    if thread_index() == 0:
+        atomic_add(total, 0, in_block)
 
 
 def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direction: int) -> None:

@@ -1,0 +1,100 @@
+"""The host's side of searching a dense matrix by histograms."""
+
+import numpy as np
+
+from gpuensemble.backends.cuda import histogram, scan, segments
+from gpuensemble.backends.cuda.arrays import empty, zeros
+from gpuensemble.backends.cuda.candidates import Candidates
+from gpuensemble.backends.cuda.encode import (
+    TILE_COLUMNS,
+    TILE_WORDS,
+    ColumnCodes,
+    Tiles,
+    fill_tiles,
+)
+from gpuensemble.backends.cuda.frontier import MAX_DIGITS, TILE_CELLS, Plan, Pool, Rows, Tree
+from gpuensemble.backends.cuda.gradients import Statistics, round_statistics
+from gpuensemble.backends.cuda.jit.language import WARP
+from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
+from gpuensemble.backends.cuda.levels import Shape
+from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.split import partition_rows
+from gpuensemble.backends.cuda.threads import CHUNK_ROWS
+
+# Histograms take at most this part of the GPU's memory, but one always has room.
+POOL_SHARE = 1 / 8
+
+
+class DenseSearch:
+    """A `Search`."""
+
+    def __init__(self, gpu: Gpu, codes: ColumnCodes, statistics: Statistics, shape: Shape) -> None:
+        self._gpu, self._codes, self._statistics, self._shape = gpu, codes, statistics, shape
+        n_rows, n_columns = codes.n_rows, shape.n_tree_columns
+        n_tiles = -(-n_columns // TILE_COLUMNS)
+        self._rows = Rows(
+            orders=empty(gpu, 2 * n_rows, "int32"),
+            digits=empty(gpu, MAX_DIGITS * n_rows, "int64"),
+            n_rows=n_rows,
+        )
+        self._tiles = Tiles(
+            words=empty(gpu, n_tiles * n_rows * TILE_WORDS, "int32"),
+            columns=empty(gpu, n_columns, "int64"),
+            n_columns=n_columns,
+            n_tiles=n_tiles,
+        )
+        self._fill_tiles = launch_over(gpu, fill_tiles, n_tiles * n_rows, codes, self._tiles)
+        self._pool = self._make_pool()
+        self.n_kept = self._pool.n_kept
+        self.n_groups = -(-n_columns // segments.GROUP_COLUMNS)
+
+    def bind(self, tree: Tree, plan: Plan, candidates: Candidates) -> None:
+        gpu, tiles, rows, pool, shape = self._gpu, self._tiles, self._rows, self._pool, self._shape
+        n_chunks = -(-rows.n_rows // CHUNK_ROWS)
+        self._round_statistics = launch_over(
+            gpu, round_statistics, n_chunks * WARP, tree, plan, rows, self._statistics
+        )
+        self._sum_histograms = Launch(
+            gpu,
+            histogram.sum_histograms,
+            gpu.capacity.processors,
+            *(tree, rows, tiles, pool),
+            shared_bytes=histogram.SHARED_BYTES,
+        )
+        self._scan_histograms = launch_over(
+            gpu,
+            scan.scan_with_sets if shape.has_sets else scan.scan_histograms,
+            pool.batch_size * self.n_groups * segments.THREADS,
+            scan.Scan(tree, plan, tiles, pool, candidates, shape.is_monotone, shape.max_depth - 1),
+        )
+        self._partition_rows = launch_over(
+            gpu,
+            partition_rows,
+            (n_chunks + candidates.width) * WARP,
+            *(tree, rows, self._codes, shape.has_sets),
+        )
+
+    def use_columns(self, columns: np.ndarray) -> None:
+        self._tiles.columns[...] = self._gpu.queue_upload(columns)
+        self._fill_tiles()
+
+    def fill_root(self, output: int, row_key: int) -> None:
+        self._round_statistics(output, row_key)
+
+    def find_candidates(self, level: int, n_builds: int) -> None:
+        for first_build in range(0, n_builds, self._pool.batch_size):
+            self._sum_histograms(level, first_build)
+            self._scan_histograms(level, first_build)
+
+    def partition(self, level: int) -> None:
+        self._partition_rows(level)
+
+    def _make_pool(self) -> Pool:
+        gpu, size = self._gpu, self._tiles.n_tiles * TILE_CELLS
+        affordable = int(gpu.capacity.memory_bytes * POOL_SHARE) // (8 * size)
+        # The last level to be searched keeps no histograms, and builds one for each parent.
+        most_parents = min((1 << min(self._shape.max_depth, 32)) // 4, self._shape.max_width)
+        n_kept = min(most_parents, self._codes.n_rows, affordable // 3, histogram.MAX_BATCH_SIZE)
+        batch_size = max(n_kept, 1)
+        kept = empty(gpu, 2 * n_kept * size, "int64")
+        return Pool(zeros(gpu, batch_size * size, "int64"), kept, batch_size, n_kept)

@@ -1,0 +1,1 @@
+"""Binning and boosting for sparse matrices, in time and memory that follow their entries."""
