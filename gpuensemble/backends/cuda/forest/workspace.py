@@ -64,6 +64,7 @@ class CudaForest:
             raise ValueError(
                 f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
             )
+        width = int(np.diff(bins.start).max()) + 1
         self._columns = Columns(
             codes=encode_for_gathers(gpu, X, bins.as_edges()),
             below=self._upload(bins.below),
