@@ -8,14 +8,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
+from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.portable import PortableBackend
 from gpuensemble.backends.protocol import Limits, Objective
-from gpuensemble.backends.rules import losses, splits
+from gpuensemble.backends.rules import losses, record
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.data.weights import Weights
-from gpuensemble.tree.binning import find_bins
+from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.grower import draw_sample, grow
+from tests.boosting_cases import to_sparse
 
 pytest.importorskip("cupy")
 pytestmark = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
@@ -37,49 +39,96 @@ class Case:
     n_tree_columns: int | None = None
     n_node_columns: int | None = None
     penalties: list[float] = field(default_factory=lambda: [1.0, 0.0, 1e-3, 0.0, 0.3])
+    max_leaves: int = 0
+    min_rows: int = 1
+    categorical: tuple[int, ...] = ()
+    min_level_hessian: float = 0.0
+    directions: np.ndarray | None = None
+    as_sparse: bool = False
 
 
-def boost(backend, case):
-    """The trees, the raw scores of the training and validation rows, and the workspace."""
+FORMS = pytest.mark.parametrize("as_sparse", [False, True], ids=["dense", "sparse"])
+UNPENALISED = [0.0, 0.0, 0.0, 0.0, 0.5]
+
+
+def limits_of(case):
+    n_features = case.X.shape[1]
+    n_columns = case.n_tree_columns or n_features
+    traits = np.zeros((n_features, record.GROUPS), dtype=np.int64)
+    traits[:, record.SOURCE] = np.arange(n_features)
+    traits[list(case.categorical), record.IS_CATEGORICAL] = 1
+    is_monotone = case.directions is not None
+    if is_monotone:
+        traits[:, record.DIRECTION] = case.directions
+    return Limits(
+        penalties=np.array([*case.penalties, np.inf, 2.0, case.min_level_hessian, is_monotone]),
+        traits=traits,
+        max_depth=case.max_depth,
+        max_leaves=case.max_leaves,
+        min_rows=case.min_rows,
+        count_bits=len(case.X).bit_length() if case.min_rows > 1 else 0,
+        row_threshold=int(case.row_share * DRAW_RANGE),
+        n_tree_columns=n_columns,
+        n_tree_features=n_columns,
+        n_node_features=case.n_node_columns or n_columns,
+    )
+
+
+def start(backend, case):
+    """A workspace, and the raw scores of the training and validation rows."""
 
     def put(x):
         return None if x is None else backend.from_host(x)
 
+    def encode(X):
+        is_sparse = case.as_sparse and backend is not ORACLE
+        return backend.encode(to_sparse(X, put) if is_sparse else put(X), edges)
+
     n_rows, n_features = case.X.shape
-    n_columns = case.n_tree_columns or n_features
-    limits = Limits(
-        np.array(case.penalties),
-        case.max_depth,
-        int(case.row_share * DRAW_RANGE),
-        n_columns,
-        case.n_node_columns or n_columns,
+    is_categorical = np.isin(np.arange(n_features), case.categorical)
+    edges = byte_columns(find_bins(ORACLE, case.X, Weights(), 256, is_categorical))
+    raw, validation_raw = (put(np.zeros((case.n_outputs, n))) for n in (n_rows, n_rows // 2))
+    inputs = map(put, (case.target[None, :], np.zeros(case.n_outputs), case.weights, case.repeats))
+    extra_bits = MAX_SUM_BITS * case.loss.scale_free
+    objective = Objective(case.loss, raw, *inputs, 0.75, 1.0, 1.0, extra_bits)
+    validation = encode(-case.X[: n_rows // 2]), validation_raw
+    workspace = backend.boosting_workspace(
+        encode(case.X), raw, objective, limits_of(case), validation
     )
-    edges = find_bins(ORACLE, case.X, Weights(), 256).edges
+    return workspace, raw, validation_raw
+
+
+def grow_tree(workspace, case, tree):
+    sample = draw_sample(7, tree, np.arange(case.X.shape[1]), limits_of(case))
+    workspace.plant(tree % case.n_outputs, sample)
+    grow(workspace, case.max_depth)
+    workspace.finish_tree()
+
+
+def boost(backend, case):
+    """The trees, the losses and raw scores, and the workspace."""
     with backend.active():
-        inputs = put(case.target), put(case.weights), put(case.repeats)
-        objective = Objective(case.loss, *inputs, 0.75, MAX_SUM_BITS * case.loss.scale_free)
-        raw, validation_raw = (put(np.zeros((case.n_outputs, n))) for n in (n_rows, n_rows // 2))
-        validation = backend.encode(put(-case.X[: n_rows // 2]), edges), validation_raw
-        codes = backend.encode(put(case.X), edges)
-        workspace = backend.boosting_workspace(codes, raw, objective, limits, validation)
+        workspace, *scores = start(backend, case)
         for tree in range(case.n_rounds * case.n_outputs):
             if tree % case.n_outputs == 0:
                 workspace.take_gradients()
-            workspace.plant(tree % case.n_outputs, draw_sample(7, tree, n_features, n_columns))
-            grow(workspace, case.max_depth)
-            workspace.keep_tree()
-        return workspace.trees(), backend.to_host(raw), backend.to_host(validation_raw), workspace
+            grow_tree(workspace, case, tree)
+            workspace.keep_tree(None)
+        return workspace.trees(), [workspace.losses(), *map(backend.to_host, scores)], workspace
+
+
+def assert_same_parts(found, expected):
+    for part, expected_part in zip(found, expected, strict=True):
+        assert_array_equal(part, expected_part)
 
 
 def check(case):
     """Compare with the portable backend, and return the trees and the CUDA workspace."""
-    trees, raw, validation_raw, workspace = boost(cuda.backend(None), case)
-    expected_trees, expected_raw, expected_validation_raw, _ = boost(ORACLE, case)
+    trees, scores, workspace = boost(cuda.backend(None), case)
+    expected_trees, expected_scores, _ = boost(ORACLE, case)
     for tree, expected in zip(trees, expected_trees, strict=True):
-        assert_array_equal(tree.terms, expected.terms)
-        assert_array_equal(tree.nodes, expected.nodes)
-    assert_array_equal(raw, expected_raw)
-    assert_array_equal(validation_raw, expected_validation_raw)
+        assert_same_parts(tree, expected)
+    assert_same_parts(scores, expected_scores)
     return trees, workspace
 
 
@@ -95,7 +144,7 @@ def table(n_rows, n_features):
 
 def depth_of(tree):
     depth = np.zeros(len(tree.nodes), dtype=int)
-    for node, left in enumerate(tree.nodes[:, splits.LEFT]):
+    for node, left in enumerate(tree.nodes[:, record.LEFT]):
         if left:
             depth[left : left + 2] = depth[node] + 1
     return depth
@@ -118,8 +167,9 @@ def test_losses_and_weights(place, loss, n_classes, weighting):
 
 
 @pytest.mark.parametrize("n_rows", [2, 33, 511, 512, 513, 769, 30000])
-def test_rows_across_chunks_and_blocks(place, n_rows):
-    check(Case(*table(n_rows, 3), max_depth=min(n_rows, 4)))
+@FORMS
+def test_rows_across_chunks_and_blocks(place, n_rows, as_sparse):
+    check(Case(*table(n_rows, 3), max_depth=min(n_rows, 4), as_sparse=as_sparse))
 
 
 @pytest.mark.parametrize("n_features", [1, 8, 9, 32, 33, 131])
@@ -144,8 +194,9 @@ def test_shallow_trees(place, max_depth):
     ],
     ids=str,
 )
-def test_sampling(place, sampling):
-    check(Case(*table(1200, 70), max_depth=3, **sampling))
+@FORMS
+def test_sampling(place, sampling, as_sparse):
+    check(Case(*table(300, 70), max_depth=3, as_sparse=as_sparse, **sampling))
 
 
 @pytest.mark.parametrize(
@@ -157,10 +208,11 @@ def test_penalties(place, penalties):
     check(Case(*table(900, 4), max_depth=5, penalties=penalties))
 
 
-def test_ties_go_to_the_lowest_column_and_bin(place):
+@FORMS
+def test_ties_go_to_the_lowest_column_and_bin(place, as_sparse):
     X, target = table(400, 2)
-    trees, _ = check(Case(np.tile(X.round(), 36), target))
-    assert max(tree.nodes[:, splits.FEATURE].max() for tree in trees) == 1
+    trees, _ = check(Case(np.tile(X.round(), 36), target, as_sparse=as_sparse))
+    assert max(tree.nodes[:, record.FEATURE].max() for tree in trees) == 1
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -174,7 +226,7 @@ def test_large_statistics_carry_exactly(place, sign, spread, n_digits):
     target = sign * (1 + abs(target) / 8) * np.where(np.arange(n_rows) % 10 == 0, spread, 1.0)
     trees, workspace = check(Case(np.where(X > 1.5, 1.0, 0.0), target, n_rounds=1))
     assert place.get(workspace.tree.state)[N_DIGITS] == n_digits
-    assert abs(trees[0].nodes[0, splits.GRADIENT]) > 2**35
+    assert abs(trees[0].nodes[0, record.GRADIENT]) > 2**35
 
 
 def test_repeats_that_sum_to_the_limit(place):
@@ -188,14 +240,17 @@ def test_an_exhausted_pool(place, monkeypatch, n_kept):
 
     room = (3 * n_kept + 1) * 8 * TILE_CELLS
     share = room / cuda.backend(None).gpu.capacity.memory_bytes
-    monkeypatch.setattr("gpuensemble.backends.cuda.levels.POOL_SHARE", share)
+    monkeypatch.setattr("gpuensemble.backends.cuda.dense.POOL_SHARE", share)
     _, workspace = check(Case(*table(1500, 4), max_depth=5))
-    assert workspace.pool.n_kept == n_kept
+    assert workspace.search.n_kept == n_kept
 
 
-def test_a_bushy_tree_outgrows_its_arrays(place):
+@FORMS
+def test_a_bushy_tree_outgrows_its_arrays(place, as_sparse):
     X = np.random.default_rng(0).random((2500, 3))
-    case = Case(X, X.sum(axis=1), max_depth=2500, penalties=[0.0, 0.0, 0.0, 0.0, 0.5], n_rounds=1)
+    case = Case(
+        X, X.sum(axis=1), max_depth=2500, penalties=UNPENALISED, n_rounds=1, as_sparse=as_sparse
+    )
     trees, workspace = check(case)
     assert len(trees[0].nodes) > workspace.blind_capacity
     assert np.bincount(depth_of(trees[0])).max() > 512
@@ -203,12 +258,112 @@ def test_a_bushy_tree_outgrows_its_arrays(place):
 
 def test_a_narrow_deep_tree_needs_little_room(place):
     X = np.arange(60.0)[:, None]
-    case = Case(X, np.arange(60.0) % 2, max_depth=60, penalties=[0.0, 0.0, 0.0, 0.0, 0.5])
+    case = Case(X, np.arange(60.0) % 2, max_depth=60, penalties=UNPENALISED)
     trees, workspace = check(case)
     assert depth_of(trees[0]).max() > 40
     assert workspace.capacity == workspace.blind_capacity
 
 
-def test_the_log_is_fetched_when_it_fills(place, monkeypatch):
-    monkeypatch.setattr("gpuensemble.backends.cuda.finish.LOG_TREES", 2)
+def test_the_logs_are_fetched_when_they_fill(place, monkeypatch):
+    monkeypatch.setattr("gpuensemble.backends.cuda.logs.LOG_TREES", 2)
+    monkeypatch.setattr("gpuensemble.backends.cuda.logs.LOG_LOSSES", 3)
     check(Case(*table(100, 2), max_depth=2, n_rounds=7))
+
+
+@FORMS
+@pytest.mark.parametrize("max_leaves", [2, 3, 5, 24])
+def test_best_first_buffers_follow_the_leaves(place, max_leaves, as_sparse):
+    X = np.random.default_rng(0).random((1500, 2))
+    # On noise, deep splits often displace shallow ones.
+    noise = np.random.default_rng(1).normal(size=1500)
+    case = Case(
+        X, noise, max_depth=1500, max_leaves=max_leaves, penalties=UNPENALISED, as_sparse=as_sparse
+    )
+    trees, workspace = check(case)
+    assert {len(tree.nodes) for tree in trees} == {2 * max_leaves - 1}
+    assert workspace.capacity < 24 * max_leaves
+
+
+def test_nothing_grows_below_a_displaced_split(place):
+    # Every node of the even half has a small gain, and each level of the other half a larger one.
+    x = np.arange(4096.0)
+    target = np.where(x < 2048, x / 4096, 1000 + 100 * (x % 2))
+    X = np.c_[x >= 2048, np.where(x < 2048, x // 8, np.minimum(x - 2048, 30))]
+    trees, _ = check(Case(X, target, max_depth=30, max_leaves=8, penalties=UNPENALISED, n_rounds=1))
+    assert depth_of(trees[0]).max() == 7
+
+
+@pytest.mark.parametrize("min_level_hessian", [0.0, 7.0, 1e9])
+@pytest.mark.parametrize("is_monotone", [False, True])
+def test_sets_beside_ranges(place, min_level_hessian, is_monotone):
+    X, target = table(1800, 19)
+    rng, categorical = np.random.default_rng(0), (0, 7, 18)
+    for column, n_levels in zip(categorical, (255, 2, 70), strict=True):
+        levels = rng.permutation(1800) % n_levels
+        X[:, column] = np.where(np.isnan(X[:, column]) & (column > 0), np.nan, levels)
+        target += rng.normal(size=n_levels)[levels]
+    directions = np.isin(np.arange(19), [1, 9]) if is_monotone else None
+    case = Case(
+        X,
+        target,
+        categorical=categorical,
+        min_level_hessian=min_level_hessian,
+        directions=directions,
+    )
+    trees, _ = check(case)
+    has_sets = (trees[0].nodes[:, record.HIGH] == record.BY_SET).any()
+    assert has_sets == (min_level_hessian < 1e9)
+
+
+def test_levels_with_equal_keys_keep_their_order(place):
+    levels = np.arange(600.0) % 200
+    # Too few rows on either side forces the cut into the middle of the equal levels.
+    check(Case(levels[:, None], 1.0 * (levels % 7 == 0), categorical=(0,), min_rows=200))
+
+
+@FORMS
+def test_row_counts_beside_large_hessians(place, as_sparse):
+    weights = np.exp(6 * np.random.default_rng(0).normal(size=700))
+    check(Case(*table(700, 3), weights=weights / weights.max(), min_rows=25, as_sparse=as_sparse))
+
+
+@pytest.mark.parametrize("n_stored", [0, 1, 511, 512, 1024])
+def test_sparse_entries_at_the_ends_of_chunks(place, n_stored):
+    X = np.zeros((1100, 1))
+    X[:n_stored, 0] = np.arange(n_stored) % 5 * 2 - 5
+    check(Case(X, np.sin(X[:, 0]), as_sparse=True))
+
+
+def test_a_million_mostly_empty_columns(place):
+    X, target = table(300, 6)
+    X[abs(X) < 0.8] = 0
+    narrow, wide = Case(X, target, n_rounds=1), Case(np.empty((0, 10**6)), target)
+    (expected,), _, _ = boost(ORACLE, narrow)
+    backend, spread = cuda.backend(None), 199_999
+    with backend.active():
+        data, indices, indptr, _ = to_sparse(X, backend.from_host)
+        rows = Sparse(data, indices * spread, indptr, (300, 10**6))
+        codes = backend.encode(rows, byte_columns(find_bins(backend, rows, Weights(), 256)))
+        raw, *inputs = map(backend.from_host, (np.zeros((1, 300)), target[None, :], np.zeros(1)))
+        objective = Objective(narrow.loss, raw, *inputs, None, None, 0.75, 1.0, 1.0, MAX_SUM_BITS)
+        workspace = backend.boosting_workspace(codes, raw, objective, limits_of(wide), None)
+        workspace.take_gradients()
+        grow_tree(workspace, wide, 0)
+        tree = workspace.current_tree()
+    tree.nodes[:, record.FEATURE] //= spread
+    assert_same_parts(tree, expected)
+
+
+def test_gradients_and_trees_that_are_not_used(place):
+    case, backend = Case(*table(500, 3), n_rounds=1), cuda.backend(None)
+    (expected,), ((loss,), *_), _ = boost(ORACLE, case)
+    with backend.active():
+        workspace, _, _ = start(backend, case)
+        for _ in range(2):
+            for _ in range(4):
+                workspace.take_gradients()
+            grow_tree(workspace, case, 0)
+        workspace.keep_tree(None)
+        (tree,) = workspace.trees()
+        assert workspace.losses() == [loss] * 8
+    assert_same_parts(tree, expected)

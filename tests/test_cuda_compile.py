@@ -10,52 +10,64 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.jit.language import Kernel
 from gpuensemble.backends.forest_protocol import Urn
 from gpuensemble.backends.rules import elementary
+from gpuensemble.backends.rules.splits import SET_WORDS
+from tests.boosting_cases import LOSSES, boost_case, to_sparse
 from tests.emulator import EmulatedGpu, emulated_cuda
 from tests.forest_cases import grow_case
+from tests.test_cuda_primitives import random_trees
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
 
 TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
 
 
-def use_every_specialisation(gpu):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(60, 12))
-    problems = [
-        (GradientBoostingRegressor, X[:, 0]),
-        (GradientBoostingClassifier, np.arange(60) % 2),
-        (GradientBoostingClassifier, np.arange(60) % 3),
-    ]
-    weightings = [None, rng.random(60) + 1, rng.integers(1, 4, 60)]
-    for (estimator, y), weights in itertools.product(problems, weightings):
-        estimator(n_estimators=1, max_depth=2).fit(gpu.asarray(X), y, weights)
-    for dtype, max_depth in itertools.product([np.float32, np.float64], [1, 6]):
-        on_device = gpu.asarray(X.astype(dtype))
-        model = GradientBoostingClassifier(
-            n_estimators=1, max_depth=max_depth, colsample_bynode=0.2, min_child_weight=0
+def use_every_boosting_kernel(gpu):
+    for loss, weighting in itertools.product(LOSSES, [None, "whole", "spread"]):
+        boost_case(gpu.asarray, 20, 2, loss, weighting=weighting, max_depth=1)
+    forms = [{}, {"n_levels": 3}, {"as_sparse": True}]
+    for seed, form in itertools.product([0, 1], forms):
+        options = {
+            "max_leaves": 3,
+            "node_share": 0.5,
+            "sets_values": True,
+            "is_monotone": seed == 1,
+        }
+        boost_case(
+            gpu.asarray, 20, 2, seed=seed, weighting=[None, "whole"][seed], **options, **form
         )
-        model.set_params(random_state=0).fit(on_device, np.arange(60) % 3)
-        # With this little shared memory, the deeper model's features do not fit.
-        with mock.patch.object(gpu, "capacity", gpu.capacity._replace(shared_bytes=12 * 1024)):
-            backend = cuda.primitives.CudaBackend(gpu)
-            with backend.active():
-                model._trees.predictor(backend).leaves(backend, on_device, 0, 1)
-                wide = model._trees.nodes._replace(value=np.tile(model._trees.nodes.value, 2))
-                backend.predictor(wide).add(backend, on_device, gpu.asarray(np.ones((4, 60))), 0, 1)
-                backend.find_cuts(on_device, None, 300)
-                backend.softmax(model._raw_scores(backend, on_device))
+
+
+def use_every_predictor(gpu, backend):
+    # The wider matrix has too many features for shared memory.
+    for dtype, n_columns in itertools.product([np.float32, np.float64], [2, 200]):
+        X = np.ones((3, n_columns), dtype)
+        plain = random_trees(X, 9, 1)
+        with_sets = plain._replace(
+            is_categorical=np.arange(n_columns) == 0, sets=np.zeros((1, SET_WORDS), dtype=np.int64)
+        )
+        matrices = gpu.asarray(X), to_sparse(X, gpu.asarray)
+        for nodes, matrix, width in itertools.product([plain, with_sets], matrices, [1, 2]):
+            predictor = backend.predictor(nodes._replace(value=np.tile(nodes.value, width)))
+            predictor.add(backend, matrix, gpu.asarray(np.ones((width, 3))), 0, 1)
+
+
+def use_every_specialisation(gpu):
+    use_every_boosting_kernel(gpu)
+    backend = cuda.backend(None)
     with backend.active():
+        use_every_predictor(gpu, backend)
+        backend.softmax(gpu.asarray(np.ones((2, 2))))
+        backend.group_sums(gpu.asarray(np.zeros(1, np.int32)), gpu.asarray(np.arange(1)), 1)
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):
             backend.map(rule, gpu.asarray(np.ones(1)))
         rows = gpu.asarray(np.arange(2))
         for order, ends in itertools.product([None, rows], [None, rows + 1]):
             backend.count_draws(Urn(2, order, ends, np.array([[0, 2, 2]])), np.arange(1))
-    for criterion in ("VARIANCE", "ENTROPY", "POISSON", "NEWTON"):
+    for criterion in ("VARIANCE", "ENTROPY", "POISSON"):
         grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion)
     grow_case(gpu.asarray, 5000, 1, n_trees=1, max_depth=1)
 
@@ -75,9 +87,10 @@ def test_the_sources_cover_every_kernel(sources):
     members = [x for module in found for x in vars(importlib.import_module(module.name)).values()]
     names = [name for name, _ in sources]
     assert set(names) == {x.body.__name__ for x in members if isinstance(x, Kernel)}
-    assert names.count("add_leaf_values") == names.count("write_leaves") == 4
-    assert names.count("take_statistics") == 9
-    assert names.count("search_small") == names.count("search_large") == 4
+    assert names.count("add_leaf_values") == names.count("write_leaves") == 16
+    assert names.count("take_statistics") == 3 * len(LOSSES)
+    assert names.count("scan_histograms") == names.count("scan_with_sets") == 2
+    assert names.count("search_small") == names.count("search_large") == 3
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90])

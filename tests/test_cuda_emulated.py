@@ -22,7 +22,7 @@ from gpuensemble.backends.cuda.jit.language import (
     thread_index,
 )
 from gpuensemble.backends.protocol import Limits, Objective, Sample
-from gpuensemble.backends.rules import splits
+from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.losses import SQUARED_ERROR
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.tree.grower import grow
@@ -89,21 +89,27 @@ def test_bins_beyond_2_to_the_32_cells(gpu):
     level = np.arange(n_rows) % 4
     bins[-1, :] = gpu.asarray((level + 1).astype(np.uint8))
     raw = gpu.asarray(np.zeros((1, n_rows)))
-    objective = Objective(SQUARED_ERROR, gpu.asarray(level * 1.0), None, None, 1.0, 0)
-    limits = Limits(np.array([0.0, 0.0, 0.0, 0.0, 1.0]), 2, DRAW_RANGE, 1, 1)
+    inputs = gpu.asarray(level[None, :] * 1.0), gpu.asarray(np.zeros(1)), None, None
+    objective = Objective(SQUARED_ERROR, raw, *inputs, 1.0, 1.0, 1.0, 0)
+    penalties = np.zeros(record.GRADIENT_UNIT)
+    penalties[[record.STEP, record.MAX_STEP]] = 1.0, np.inf
+    traits = np.zeros((n_features, record.GROUPS), dtype=np.int64)
+    limits = Limits(penalties, traits, 2, 0, 1, 0, DRAW_RANGE, 1, 1, 1)
+    last = np.array([n_features - 1])
     backend = cuda.backend(None)
     with backend.active():
         codes = ColumnCodes(bins, n_rows, n_features)
         workspace = backend.boosting_workspace(codes, raw, objective, limits, None)
         workspace.take_gradients()
-        workspace.plant(0, Sample(0, 0, np.array([n_features - 1])))
+        workspace.plant(0, Sample(0, 0, last, last))
         grow(workspace, 2)
-        workspace.keep_tree()
-        assert workspace.trees()[0].nodes[0, splits.FEATURE] == n_features - 1
+        workspace.finish_tree()
+        workspace.keep_tree(None)
+        assert workspace.trees()[0].nodes[0, record.FEATURE] == n_features - 1
         assert_array_equal(gpu.to_numpy(raw)[0], level)
         with pytest.raises(ValueError, match="at most 8,388,608"):
             backend.boosting_workspace(
-                codes._replace(n_features=2**23 + 1), raw, objective, limits, None
+                codes._replace(n_columns=2**23 + 1), raw, objective, limits, None
             )
 
 

@@ -6,10 +6,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
+from gpuensemble.backends.matrices import Edges, Sparse
 from gpuensemble.backends.portable import PortableBackend
 from gpuensemble.backends.protocol import Nodes
 from gpuensemble.backends.rules import elementary
-from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, SET_WORDS
+from tests.boosting_cases import to_sparse
 
 pytest.importorskip("cupy")
 pytestmark = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
@@ -54,10 +56,8 @@ def awkward_columns(n_rows, dtype):
 
 
 def assert_same_cuts(found, expected):
-    assert_array_equal(found.n_cuts, expected.n_cuts)
-    used = np.arange(expected.below.shape[1]) < expected.n_cuts[:, None]
-    assert_array_equal(found.below[used], expected.below[used])
-    assert_array_equal(found.above[used], expected.above[used])
+    for part, expected_part in zip(found, expected, strict=True):
+        assert_array_equal(part, expected_part, strict=True)
 
 
 @DTYPES
@@ -68,24 +68,43 @@ def test_cuts(backend, dtype, n_rows, n_bins, weighted):
     X = awkward_columns(n_rows, dtype)
     weights = 1 << np.random.default_rng(1).integers(0, 33, n_rows) if weighted else None
     on_device = backend.from_host(weights) if weighted else None
-    found = backend.find_cuts(backend.from_host(X), on_device, n_bins)
-    assert_same_cuts(found, ORACLE.find_cuts(X, weights, n_bins))
+    expected = ORACLE.find_cuts(X, weights, n_bins)
+    for matrix in (backend.from_host(X), to_sparse(X, backend.from_host)):
+        assert_same_cuts(backend.find_cuts(matrix, on_device, n_bins), expected)
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_a_sparse_matrix_with_nothing_to_cut(backend, value):
+    n_stored = 0 if value == 0 else 2
+    parts = np.full(n_stored, value), np.zeros(n_stored, np.int32), np.arange(3) * n_stored // 2
+    found = backend.find_cuts(Sparse(*map(backend.from_host, parts), (2, 1)), None, 9)
+    assert_same_cuts(found, ORACLE.find_cuts(np.full((2, 1), value), None, 9))
+
+
+def test_sparse_weights_that_wrap_around_across_columns(backend):
+    few = awkward_columns(40, np.float64)
+    weights = np.full(40, 2**46 // 41)
+    X = to_sparse(few, backend.from_host)
+    X = X._replace(indices=X.indices + 300_000, shape=(40, 300_000 + few.shape[1]))
+    found = backend.find_cuts(X, backend.from_host(weights), 5)
+    assert_same_cuts(found._replace(start=found.start[300_000:]), ORACLE.find_cuts(few, weights, 5))
 
 
 @DTYPES
 @pytest.mark.parametrize("batch_cells", [1, 2000])
-def test_cuts_in_several_batches(backend, monkeypatch, dtype, batch_cells):
-    monkeypatch.setattr("gpuensemble.backends.cuda.cuts.BATCH_CELLS", batch_cells)
+@pytest.mark.parametrize(("module", "n_bins"), [("cuts", 32), ("ragged_cuts", 280)])
+def test_cuts_in_several_batches(backend, monkeypatch, dtype, batch_cells, module, n_bins):
+    monkeypatch.setattr(f"gpuensemble.backends.cuda.{module}.BATCH_CELLS", batch_cells)
     X, weights = awkward_columns(500, dtype), np.arange(1, 501)
-    found = backend.find_cuts(backend.from_host(X), backend.from_host(weights), 32)
-    assert_same_cuts(found, ORACLE.find_cuts(X, weights, 32))
+    found = backend.find_cuts(backend.from_host(X), backend.from_host(weights), n_bins)
+    assert_same_cuts(found, ORACLE.find_cuts(X, weights, n_bins))
 
 
 @pytest.mark.parametrize("n_bins", [3, 5, 8])
 def test_cuts_where_weights_often_equal_the_cap(backend, n_bins):
     X = np.random.default_rng(0).geometric(0.15, size=(26, 150)).astype(np.float32)
-    found = backend.find_cuts(backend.from_host(X), None, n_bins)
-    assert_same_cuts(found, ORACLE.find_cuts(X, None, n_bins))
+    for matrix in (backend.from_host(X), to_sparse(X, backend.from_host)):
+        assert_same_cuts(backend.find_cuts(matrix, None, n_bins), ORACLE.find_cuts(X, None, n_bins))
 
 
 def edges_around_values(X):
@@ -98,13 +117,33 @@ def edges_around_values(X):
     return edges
 
 
+def ragged_edges(X):
+    """Columns of 0 to 252 edges; features have none, one or two of them."""
+    features = np.repeat(np.arange(X.shape[1]), (np.arange(X.shape[1]) + 1) % 3)
+    table = edges_around_values(X)[features]
+    used = (table < np.inf) & (np.arange(LAST_BIN) < np.arange(len(table))[:, None] * 51 % 300)
+    return Edges(table[used], np.cumulative_sum(used.sum(axis=1), include_initial=True), features)
+
+
+@DTYPES
+def test_binning_a_sparse_matrix(backend, dtype):
+    X = awkward_columns(400, dtype)
+    edges = ragged_edges(X)
+    codes = backend.encode(to_sparse(X, backend.from_host), edges)
+    start, rows, columns, bins, zero_bins = map(backend.to_host, codes[:5])
+    dense = np.tile(zero_bins, (400, 1))
+    dense[rows, columns] = bins
+    assert_array_equal(dense, ORACLE.encode(X, edges))
+    assert_array_equal(np.diff(start), (dense != zero_bins).sum(axis=1))
+
+
 @DTYPES
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_binning_with_any_strides(backend, dtype, view):
     whole = awkward_columns(400, dtype)
     X, on_device = view(whole), view(backend.from_host(whole))
     assert_same_cuts(backend.find_cuts(on_device, None, 8), ORACLE.find_cuts(X, None, 8))
-    edges = edges_around_values(X)
+    edges = ragged_edges(X)
     bins = backend.to_host(backend.encode(on_device, edges).bins)
     assert_array_equal(bins.T, ORACLE.encode(X, edges))
 
@@ -167,6 +206,33 @@ def test_prediction(backend, monkeypatch, dtype, view, n_outputs, width):
         predictor.add(backend, on_device, raw, first, stop)
         oracle.add(ORACLE, X, expected, first, stop)
         assert_array_equal(backend.to_host(raw), expected)
+
+
+@DTYPES
+@pytest.mark.parametrize("n_columns", [6, 200], ids=["staged", "in place"])
+@pytest.mark.parametrize("as_sparse", [False, True])
+def test_prediction_by_sets(backend, dtype, n_columns, as_sparse):
+    rng = np.random.default_rng(0)
+    X = rng.integers(-3, 260, (300, n_columns)) * rng.choice([0, 1, 1, np.nan], (300, n_columns))
+    X = X.astype(dtype)
+    nodes, is_categorical = random_trees(X, 13, 1), np.arange(n_columns) % 2 == 1
+    rows = rng.integers(9, size=len(nodes.feature))
+    nodes = nodes._replace(
+        threshold=np.where(is_categorical[nodes.feature], rows, nodes.threshold),
+        is_categorical=is_categorical,
+        sets=rng.integers(-(2**63), 2**63, (9, SET_WORDS)),
+    )
+    on_device = to_sparse(X, backend.from_host) if as_sparse else backend.from_host(X)
+    for kind in (nodes, nodes._replace(is_categorical=is_categorical[:0], sets=nodes.sets[:0])):
+        leaves = backend.predictor(kind).leaves(backend, on_device, 0, 13)
+        assert_array_equal(backend.to_host(leaves), ORACLE.predictor(kind).leaves(ORACLE, X, 0, 13))
+
+
+def test_sums_of_more_groups_than_shared_memory_holds(backend):
+    rng = np.random.default_rng(0)
+    groups, amounts = rng.integers(-1, 1500, 9000, np.int32), rng.integers(-(2**50), 2**50, 9000)
+    found = backend.group_sums(backend.from_host(groups), backend.from_host(amounts), 1500)
+    assert_array_equal(found, ORACLE.group_sums(groups, amounts, 1500))
 
 
 def test_a_model_without_splits_predicts(backend):

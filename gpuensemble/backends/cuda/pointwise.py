@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.jit.language import Pointer, kernel
+from gpuensemble.backends.cuda.jit.launch import launch_over
+from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
+from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.elementary import exp
 
 
@@ -12,6 +15,12 @@ class Scores(NamedTuple):
     raw: Pointer  # float64 (n_outputs, n_rows)
     n_outputs: int
     n_rows: int
+
+
+def map_rule(gpu: Gpu, rule: Callable[[float], float], x: Array) -> Array:
+    out = gpu.xp.empty(x.shape, dtype=gpu.xp.float64, device=gpu.device)
+    launch_over(gpu, apply_rule, x.size, rule, gpu.contiguous(x), out, x.size)()
+    return out
 
 
 @kernel(threads=256)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cuda import cuts, encode, pointwise
+from gpuensemble.backends.cuda import cuts, encode, pointwise, ragged_cuts
 from gpuensemble.backends.cuda.boosting import CudaBoosting
 from gpuensemble.backends.cuda.forest.drawing import count_draws
 from gpuensemble.backends.cuda.forest.workspace import CudaForest
@@ -15,12 +15,11 @@ from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.predict import CudaPredictor
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.sparse.codes import encode_sparse
-from gpuensemble.backends.cuda.sparse.cuts import find_sparse_cuts
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
-from gpuensemble.backends.portable import binning, sums
+from gpuensemble.backends.portable import sums
 from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
-from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
 
 
@@ -41,10 +40,7 @@ class CudaBackend:
         return self.gpu.download(x)
 
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
-        values = self.gpu.contiguous(x)
-        out = self.xp.empty(x.shape, dtype=self.xp.float64, device=self.device)
-        launch_over(self.gpu, pointwise.apply_rule, x.size, rule, values, out, x.size)()
-        return out
+        return pointwise.map_rule(self.gpu, rule, x)
 
     def softmax(self, raw: Array) -> Array:
         n_outputs, n_rows = raw.shape
@@ -56,19 +52,10 @@ class CudaBackend:
         return out
 
     def find_cuts(self, X: Matrix, weights: Array | None, n_bins: int) -> Cuts:
-        # Array operations get float64 from `map`, since CuPy's own conversion flushes a subnormal
-        # float32 to zero.
-        if isinstance(X, Sparse):
-            widened = X._replace(data=self.map(to_float, X.data))
-            return find_sparse_cuts(self.gpu, widened, weights, n_bins)
-        if n_bins <= LAST_BIN:
-            return cuts.find_cuts(self.gpu, X, weights, n_bins)
-        # That kernel has a thread per cut, so finer cuts are left to the portable code.
-        columns = (self.map(to_float, X[:, feature])[:, None] for feature in range(X.shape[1]))
-        found = [binning.find_cuts(self, column, weights, n_bins) for column in columns]
-        below, above, _ = zip(*found, strict=True)
-        start = np.cumulative_sum([len(values) for values in below], include_initial=True)
-        return Cuts(np.concatenate(below), np.concatenate(above), start)
+        # The kernel of `cuts` has a thread per cut, and columns of equal length.
+        if isinstance(X, Sparse) or n_bins > LAST_BIN:
+            return ragged_cuts.find_cuts(self.gpu, X, weights, n_bins)
+        return cuts.find_cuts(self.gpu, X, weights, n_bins)
 
     def encode(self, X: Matrix, edges: Edges) -> Codes:
         if isinstance(X, Sparse):
