@@ -8,7 +8,6 @@ from array_api_compat import device
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 
-from gpuensemble import GradientBoostingRegressor
 from tests.support import assert_same_trees, booster, exact_stump, raw_scores, table
 
 
@@ -177,7 +176,18 @@ def test_a_diverging_fit_stays_finite(place, n_classes):
         ("colsample_bynode", None, r"\(0, 1\]"),
         ("max_bins", 1, "from 2 to"),
         ("early_stopping_rounds", 0, "or None"),
-        ("early_stopping_rounds", 5, "X_val"),
+        ("max_leaf_nodes", 1, "from 2"),
+        ("min_samples_leaf", 0.5, "integer"),
+        ("validation_fraction", 1, r"\(0, 1\)"),
+        ("validation_fraction", 0.2, "early_stopping_rounds"),
+        ("validation_split", "first", "'last'"),
+        ("validation_split", "last", "early_stopping_rounds"),
+        ("warm_start", "yes", "True or False"),
+        ("quantile", [0.9, 0.1], "ascending"),
+        ("quantile", 0.5, "loss='quantile'"),
+        ("huber_quantile", 0.5, "loss='huber'"),
+        ("tweedie_power", 2.5, r"\[1, 2\]"),
+        ("eval_metric", len, "CustomMetric"),
         ("eval_metric", "auc", "'rmse' or 'mae'"),
         ("eval_metric", [], "'rmse' or 'mae'"),
         ("eval_metric", "mae", "X_val"),
@@ -188,7 +198,7 @@ def test_a_diverging_fit_stays_finite(place, n_classes):
 )
 def test_a_meaningless_parameter_is_refused_with_the_choices(name, value, choices):
     with pytest.raises(ValueError, match=f"{name} .*{choices}"):
-        GradientBoostingRegressor(**{name: value}).fit(*table())
+        booster(**{name: value}).fit(*table())
 
 
 @pytest.mark.parametrize(
@@ -196,6 +206,11 @@ def test_a_meaningless_parameter_is_refused_with_the_choices(name, value, choice
     [
         ({"X_val": np.ones((2, 5))}, "together"),
         ({"sample_weight_val": [1]}, "sample_weight_val needs"),
+        ({"offset_val": [1]}, "offset_val needs"),
+        ({"X_val": np.ones((1, 5)), "y_val": [0], "offset": np.ones(200)}, "offset_val"),
+        ({"X_val": np.ones((2, 5)), "y_val": np.eye(2)}, "y_val has 2 outputs"),
+        ({"offset": np.ones((200, 2))}, "offset has 2 column"),
+        ({"offset": np.full(200, np.nan)}, "offset contains NaN"),
         ({"X_val": np.ones((2, 4)), "y_val": [0, 1]}, "X_val has 4 features"),
         ({"X_val": np.ones((2, 5)), "y_val": [0]}, "y_val has 1 entries"),
         ({"X_val": np.ones((2, 5)), "y_val": [0, 7]}, r"y_val has labels that y lacks: \[7\]"),

@@ -1,5 +1,12 @@
 """Gradient boosting."""
 
-from gpuensemble.boosting.estimators import GradientBoostingClassifier, GradientBoostingRegressor
+from gpuensemble.boosting.classifier import GradientBoostingClassifier
+from gpuensemble.boosting.custom import CustomLoss, CustomMetric
+from gpuensemble.boosting.regressor import GradientBoostingRegressor
 
-__all__ = ["GradientBoostingClassifier", "GradientBoostingRegressor"]
+__all__ = [
+    "CustomLoss",
+    "CustomMetric",
+    "GradientBoostingClassifier",
+    "GradientBoostingRegressor",
+]

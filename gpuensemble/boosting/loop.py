@@ -1,115 +1,120 @@
-"""Friedman's algorithm, with Newton steps for leaves."""
+"""Friedman's algorithm, one round at a time."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend, Limits
+from gpuensemble.backends.matrices import Edges, Matrix
+from gpuensemble.backends.protocol import Array, Backend, Objective
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting.monitor import Monitor
-from gpuensemble.boosting.problem import Problem
-from gpuensemble.data.dataset import Dataset
-from gpuensemble.tree.binning import byte_columns, find_bins
+from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
+from gpuensemble.boosting.losses import BoostingLoss, Start
+from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.rows import Rows
+from gpuensemble.boosting.settings import Settings, engine_limits
 from gpuensemble.tree.grower import draw_sample, grow
 from gpuensemble.tree.table import TreeTable
 
 
-class Settings(NamedTuple):
-    """The estimators' parameters of the same names."""
+class Task(NamedTuple):
+    """What all the models of one fit share."""
 
-    n_estimators: int
-    learning_rate: float
-    max_depth: int | None
-    min_child_weight: float
-    reg_lambda: float
-    reg_alpha: float
-    gamma: float
-    subsample: float
-    colsample_bytree: float
-    colsample_bynode: float
-    max_bins: int
+    backend: Backend
+    loss: BoostingLoss
+    edges: Edges
+    traits: np.ndarray  # as in `Limits`, but with a row for each feature
+    seed: int
+    earlier: Model | None  # the model to go on from
 
 
-def boost(
-    backend: Backend,
-    data: Dataset,
-    problem: Problem,
-    settings: Settings,
-    seed: int,
-    monitor: Monitor | None,
-) -> TreeTable:
-    """The trees up to the best round, one for each output and round."""
-    n_rows, n_features = data.X.shape
-    n_outputs = len(problem.baseline)
-    edges = byte_columns(find_bins(backend, data.X, data.weights, int(settings.max_bins)))
-    limits = _limits(settings, data, problem, edges.features)
-    validation = None
-    if monitor is not None:
-        validation_raw = start_scores(backend, problem.baseline, monitor.data.X.shape[0])
-        validation = backend.encode(monitor.data.X, edges), validation_raw
-    raw = start_scores(backend, problem.baseline, n_rows)
-    workspace = backend.boosting_workspace(
-        backend.encode(data.X, edges),
-        raw,
-        problem.objective._replace(scores=raw),
-        limits,
-        validation,
-    )
+class Part(NamedTuple):
+    X: Matrix
+    rows: Rows
 
-    for this_round in range(settings.n_estimators):
-        workspace.take_gradients()
-        for output in range(n_outputs):
-            tree = this_round * n_outputs + output
-            workspace.plant(output, draw_sample(seed, tree, edges.features, limits))
+
+class Booster:
+    """A model in the making. It keeps the raw scores of its validation rows up to date."""
+
+    def __init__(self, task: Task, settings: Settings, train: Part, validation: Part | None):
+        backend, loss, rows = task.backend, task.loss, train.rows
+        self.task, self.settings = task, settings
+        self.start = loss.start(backend, rows)
+        self.n_rounds, parameters = 0, loss.parameters
+        if task.earlier is not None:
+            self.start = self.start._replace(baseline=task.earlier.baseline)
+            self.n_rounds, parameters = task.earlier.n_rounds, task.earlier.loss_parameters
+        self.limits = engine_limits(
+            settings, task.traits[task.edges.features], loss, self.start, rows
+        )
+        scored = None
+        if validation is not None:
+            self.validation_raw = self._raw_scores(validation)
+            scored = backend.encode(validation.X, task.edges), self.validation_raw
+        raw = self._raw_scores(train)
+        objective = _objective(loss, self.start, rows, raw, backend.from_host(parameters.copy()))
+        self.steps = loss.steps(backend, rows, objective)
+        self.workspace = backend.boosting_workspace(
+            backend.encode(train.X, task.edges), raw, self.steps.objective, self.limits, scored
+        )
+        total_weight = rows.weights.total(rows.n_rows) / rows.weights.scale
+        self.loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * self.start.loss_unit
+        self._take_gradients()
+
+    def _raw_scores(self, part: Part) -> Array:
+        backend, earlier = self.task.backend, self.task.earlier
+        if earlier is not None:
+            return earlier.raw_scores(backend, part.X, part.rows.offset)
+        return start_scores(backend, self.start.baseline, part.rows.n_rows, part.rows.offset)
+
+    def _take_gradients(self) -> None:
+        self.steps.prepare(self.n_rounds)
+        self.workspace.take_gradients()
+
+    def add_round(self) -> None:
+        """For each output, fit a tree to the gradients and step along it."""
+        task, workspace, limits = self.task, self.workspace, self.limits
+        for output in range(task.loss.n_outputs):
+            tree = self.n_rounds * task.loss.n_outputs + output
+            workspace.plant(output, draw_sample(task.seed, tree, task.edges.features, limits))
             grow(workspace, limits.max_depth)
             workspace.finish_tree()
-            workspace.keep_tree(None)
-        if monitor is not None and monitor.should_stop(backend, validation_raw, this_round):
-            break
+            steps = self.steps.search(workspace, output, limits)
+            workspace.keep_tree(None if steps is None else steps * self.settings.learning_rate)
+        self.n_rounds += 1
+        self._take_gradients()
 
-    n_rounds = settings.n_estimators if monitor is None else monitor.best_round + 1
-    trees = workspace.trees()[: n_rounds * n_outputs]
-    del workspace, validation, raw  # the table's temporaries should not add to the peak
-    return TreeTable.from_grown(trees, edges, np.zeros(n_features, dtype=np.bool_), n_outputs)
+    def train_scores(self) -> list[float]:
+        """The training loss after each round that this booster has added."""
+        return self.steps.mean_losses(self.workspace, self.loss_unit)[1:]
+
+    def finish(self, n_rounds: int) -> Model:
+        """The model of the first rounds, earlier ones included. The booster is then spent."""
+        task, earlier, n_outputs = self.task, self.task.earlier, self.task.loss.n_outputs
+        n_new = n_rounds - (0 if earlier is None else earlier.n_rounds)
+        if earlier is not None and n_new == 0:
+            return earlier
+        trees = self.workspace.trees()[: n_new * n_outputs]
+        scores = np.array(self.train_scores()[:n_new])
+        parameters = task.backend.to_host(self.steps.objective.parameters)
+        del self.workspace, self.steps  # the table's temporaries should not add to the peak
+        is_categorical = task.traits[:, record.IS_CATEGORICAL] != 0
+        table = TreeTable.from_grown(trees, task.edges, is_categorical, n_outputs)
+        model = Model(task.loss, self.start.baseline, table, scores, task.seed, parameters)
+        return model if earlier is None else model.after(earlier)
 
 
-def start_scores(backend: Backend, baseline: np.ndarray, n_rows: int) -> Array:
-    """Raw scores before the first tree."""
-    xp = backend.xp
-    raw = xp.empty((len(baseline), n_rows), dtype=xp.float64, device=backend.device)
-    raw[...] = backend.from_host(baseline[:, None])
-    return raw
-
-
-def _limits(settings: Settings, data: Dataset, problem: Problem, sources: np.ndarray) -> Limits:
-    n_rows, n_features = data.X.shape
-    weight, gradient = data.weights.scale, problem.gradient_scale
-    penalties = np.zeros(record.GRADIENT_UNIT)
-    penalties[record.MAX_STEP] = np.inf
-    penalties[record.LAMBDA] = float(settings.reg_lambda) / weight
-    penalties[record.ALPHA] = float(settings.reg_alpha) / weight / gradient
-    penalties[record.MIN_HESSIAN] = float(settings.min_child_weight) / weight
-    penalties[record.MIN_GAIN] = float(settings.gamma) / weight / gradient / gradient
-    penalties[record.STEP] = float(settings.learning_rate) * gradient
-    traits = np.zeros((len(sources), record.GROUPS), dtype=np.int64)
-    traits[:, record.SOURCE] = sources
-    n_tree_features = _share_of(n_features, settings.colsample_bytree)
-    return Limits(
-        penalties=penalties,
-        traits=traits,
-        max_depth=int(min(settings.max_depth or n_rows, n_rows)),
-        max_leaves=0,
-        min_rows=1,
-        count_bits=0,
-        row_threshold=math.ceil(float(settings.subsample) * DRAW_RANGE),
-        n_tree_columns=int(np.sort(np.bincount(sources))[-n_tree_features:].sum()),
-        n_tree_features=n_tree_features,
-        n_node_features=_share_of(n_tree_features, settings.colsample_bynode),
+def _objective(
+    loss: BoostingLoss, start: Start, rows: Rows, raw: Array, parameters: Array
+) -> Objective:
+    return Objective(
+        loss=loss.rule,
+        scores=raw,
+        target=rows.target,
+        parameters=parameters,
+        weights=rows.weights.values,
+        repeats=rows.weights.repeats,
+        gradient_factor=1 / (start.gradient_scale * start.divisor),
+        hessian_factor=1 / start.divisor,
+        loss_factor=start.loss_factor,
+        extra_bits=MAX_SUM_BITS if loss.rule.scale_free else rows.weights.spread_bits(),
     )
-
-
-def _share_of(count: int, share: float) -> int:
-    # Rounded first, since 0.29 * 100 falls just short of 29.
-    return max(int(round(count * float(share), 6)), 1)

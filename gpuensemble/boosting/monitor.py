@@ -1,28 +1,33 @@
-"""Watching the validation rows, and stopping early."""
+"""Watching the validation rows."""
 
 import math
 
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.base.metrics import Metric
-from gpuensemble.data.dataset import Dataset
+from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.boosting.metrics import Metric
+from gpuensemble.boosting.rows import Rows
 
 
 class Monitor:
-    """Records metrics after each round. The last metric decides which round is best."""
+    """Records metrics as the rounds go by. The last metric decides which round is best."""
 
-    def __init__(self, data: Dataset, metrics: dict[str, Metric], patience: int | None) -> None:
-        self.data = data
-        self.metrics = metrics
-        self.patience = patience
+    def __init__(
+        self, backend: Backend, loss: BoostingLoss, rows: Rows, metrics: dict[str, Metric]
+    ) -> None:
+        self.backend, self.loss, self.rows, self.metrics = backend, loss, rows, metrics
         self.history: dict[str, list[float]] = {name: [] for name in metrics}
-        self.best_round = 0
-        self._lowest = math.inf
+        self.best_rounds = 0  # how many rounds the best model so far has
+        self.lowest = math.inf  # its metric, negated if greater is better
 
-    def should_stop(self, backend: Backend, raw: Array, this_round: int) -> bool:
+    def record(self, raw: Array, n_rounds: int) -> None:
         for name, metric in self.metrics.items():
-            value = metric.measure(backend, raw, self.data)
+            value = metric.measure(self.backend, self.loss, raw, self.rows)
+            if math.isnan(value):
+                raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
             self.history[name].append(value)
         badness = -value if metric.greater_is_better else value
-        if badness < self._lowest or self.patience is None:
-            self._lowest, self.best_round = badness, this_round
-        return self.patience is not None and this_round - self.best_round >= self.patience
+        if badness < self.lowest or self.best_rounds == 0:
+            self.lowest, self.best_rounds = badness, n_rounds
+
+    def latest(self) -> dict[str, float]:
+        return {name: values[-1] for name, values in self.history.items() if values}

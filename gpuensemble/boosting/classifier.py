@@ -1,0 +1,199 @@
+"""Gradient boosting for classes and labels."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils import Tags
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Classifier
+from gpuensemble.boosting import losses, parameters
+from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.boosting.metrics import CLASSIFICATION_METRICS, best_classes
+from gpuensemble.boosting.rows import by_row
+from gpuensemble.data.class_weights import weigh_classes
+from gpuensemble.data.examples import Examples, read_examples, target_columns
+from gpuensemble.data.labels import labels_at
+
+
+def _are_dicts(x: Any) -> bool:
+    return all(isinstance(item, Mapping) for item in (x if isinstance(x, list) else [x]))
+
+
+class GradientBoostingClassifier(Classifier, GradientBoosting):
+    __doc__ = f"""Histogram gradient boosting for two or more classes, or for several labels.
+
+    The metrics are "log_loss", "error", "auc" and, where it is not the log loss, "loss".
+
+    Parameters
+    ----------
+    loss : "log_loss", "exponential" or CustomLoss, default="log_loss"
+        "exponential" is AdaBoost's loss, for two classes or several labels.
+    class_weight : dict, list of dicts, "balanced" or None, default=None
+        A factor on the weight of each class's rows, validation rows included. Several labels take
+        a dict each. "balanced" gives all classes the same total.{parameters.DOC}classes_ : ndarray
+        The classes, sorted. For several labels, a list of each one's two.
+    """
+
+    _valid: ClassVar = {
+        "loss": valid.one_of("log_loss", "exponential") | parameters.CUSTOM_LOSS,
+        "class_weight": valid.Valid("a dict or a list of dicts", _are_dicts)
+        | valid.one_of("balanced")
+        | valid.NONE,
+    }
+    _metrics = CLASSIFICATION_METRICS
+
+    class_weight: Any
+
+    def __init__(
+        self,
+        *,
+        loss: str | CustomLoss = "log_loss",
+        class_weight: Any = None,
+        n_estimators: int | str = "auto",
+        learning_rate: float | str = "auto",
+        max_depth: int | str | None = "auto",
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int = 1,
+        min_child_weight: float | str = "auto",
+        reg_lambda: float | str = "auto",
+        reg_alpha: float = 0.0,
+        gamma: float = 0.0,
+        subsample: float | str = "auto",
+        colsample_bytree: float = 1.0,
+        colsample_bynode: float | str = "auto",
+        max_bins: int = 256,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
+        early_stopping_rounds: int | None = None,
+        eval_metric: Any = None,
+        validation_fraction: float | str = "auto",
+        validation_split: str = "stratified",
+        warm_start: bool = False,
+        verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        tags.classifier_tags.multi_class = self.loss != "exponential"
+        return tags
+
+    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+        has_labels = len(target_columns(y)) > 1
+        data = read_examples(backend, X, y, weights, labelled=True, multi_output=has_labels)
+        if has_labels:
+            data = _as_indicators(backend, data)
+        elif len(data.classes[0]) < 2:
+            only = data.classes[0].item(0)
+            raise ValueError(f"y has only one class, {only!r}; it needs at least two.")
+        if goes_on and not np.array_equal(data.classes, self._classes_by_output()):
+            raise ValueError("warm_start needs y to have the classes of the earlier fit.")
+        self.classes_ = data.classes if has_labels else data.classes[0]
+        return data
+
+    def _weigh(self, backend: Backend, data: Examples, like: Examples) -> Examples:
+        class_weight = self.class_weight
+        if isinstance(class_weight, str):  # spelled out, so that validation rows get the same
+            class_weight, weights = [], like.weights.as_integers()
+            for output, classes in enumerate(like.classes):
+                totals = losses.class_totals(backend, like.target[:, output], weights, len(classes))
+                factors = totals.sum() / (np.count_nonzero(totals) * np.maximum(totals, 1))
+                class_weight.append(dict(zip(classes.tolist(), factors, strict=True)))
+        return weigh_classes(backend, data, class_weight)
+
+    def _choose_loss(self, data: Examples) -> losses.BoostingLoss:
+        n_labels, n_classes = len(data.classes), len(data.classes[0])
+        if self.loss == "exponential":
+            if n_classes > 2:
+                raise ValueError(
+                    "Only binary classification is supported by loss='exponential'; "
+                    f"y has {n_classes} classes."
+                )
+            return losses.Exponential(np.zeros(n_labels))
+        log_loss = (
+            losses.MulticlassLogLoss(np.zeros(n_classes))
+            if n_classes > 2
+            else losses.BinaryLogLoss(np.zeros(n_labels))
+        )
+        if self.loss == "log_loss":
+            return log_loss
+        return GivenLoss(self.loss, log_loss.n_outputs, log_loss)
+
+    def _indices(self, backend: Backend, raw: Array) -> Array:
+        return by_row(best_classes(backend, self._model.loss, raw))
+
+    def _labels(self, backend: Backend, raw: Array) -> Array:
+        classes, indices = self._classes_by_output()[0], self._indices(backend, raw)
+        if indices.ndim == 1:
+            return labels_at(classes, indices, backend)
+        flat = labels_at(classes, backend.xp.reshape(indices, (-1,)), backend)
+        return backend.xp.reshape(flat, indices.shape)
+
+    def _probabilities(self, backend: Backend, raw: Array) -> Array:
+        chances = self._model.loss.predict(backend, raw)
+        if raw.shape[0] > 1:
+            return chances.T
+        return backend.xp.stack([1.0 - chances[0, :], chances[0, :]], axis=1)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Array:
+        """The likeliest class of each row, on the device of X; text comes as a NumPy array.
+
+        `offset` is added to the raw scores, as in `fit`; by default it is 0.
+        """
+        return self._answer(X, offset, self._labels)
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
+        """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
+        return self._answer(X, offset, self._probabilities)
+
+    def decision_function(self, X: Any, *, offset: Any = None) -> Array:
+        """Raw scores: the second class's (n_rows,), or a column for each class or label."""
+        return self._answer(X, offset, _raw_by_row)
+
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
+        """`predict` after each round."""
+        return self._answer_by_round(X, offset, self._labels)
+
+    def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
+        """`predict_proba` after each round."""
+        return self._answer_by_round(X, offset, self._probabilities)
+
+    def staged_decision_function(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
+        """`decision_function` after each round."""
+        return self._answer_by_round(X, offset, _raw_by_row)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """The share of rows that are predicted right, in all their labels."""
+
+        def accuracy(backend: Backend, raw: Array) -> float:
+            return self._score(backend, self._indices(backend, raw), y, sample_weight)
+
+        return self._answer(X, offset, accuracy)
+
+
+def _raw_by_row(backend: Backend, raw: Array) -> Array:
+    return by_row(raw)
+
+
+def _as_indicators(backend: Backend, data: Examples) -> Examples:
+    """Several labels, each with the classes 0 and 1 even if it has rows of only one."""
+    for output, classes in enumerate(data.classes):
+        if not set(classes.tolist()) <= {0, 1}:
+            raise ValueError(
+                f"A y of several columns must hold labels of 0 and 1; column {output} has "
+                f"{classes[:5].tolist()}. For classes, fit a model to each column."
+            )
+    dtype = data.classes[0].dtype
+    both = np.array([0, 1], dtype=dtype if dtype.kind in "biuf" else np.int64)
+    firsts = backend.from_host(np.array([float(classes[0]) for classes in data.classes]))
+    return data._replace(target=data.target + firsts, classes=[both] * len(data.classes))

@@ -1,0 +1,268 @@
+"""What the two boosting estimators share."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Estimator, all_or_nothing
+from gpuensemble.base.progress import Progress
+from gpuensemble.boosting import parameters
+from gpuensemble.boosting.constraints import read_directions, read_groups
+from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.boosting.metrics import Metric, choose_metrics
+from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.rows import Rows, read_offset, read_validation
+from gpuensemble.boosting.settings import PLAIN, Settings, tuned
+from gpuensemble.boosting.training import Outcome, Stopping, train
+from gpuensemble.data.examples import Examples
+from gpuensemble.tree.binning import byte_columns, find_bins
+from gpuensemble.tree.table import TreeTable
+
+# Turns raw scores into what a method returns.
+Finish = Callable[[Backend, Array], Array]
+
+# About how many trees n_estimators="auto" grows, for the choice of a device.
+TYPICAL_AUTO_TREES = 1000
+
+
+class GradientBoosting(Estimator):
+    _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
+    _metrics: ClassVar[dict[str, Metric]]
+
+    loss: Any
+    n_estimators: Any
+    max_leaf_nodes: int | None
+    max_bins: int
+    monotonic_cst: Any
+    interaction_cst: Any
+    early_stopping_rounds: int | None
+    eval_metric: Any
+    validation_fraction: Any
+    validation_split: str
+    warm_start: bool
+    random_state: Any
+    device: str
+    auto_parameters_: dict[str, Any]
+    evals_result_: dict[str, dict[str, list[Any]]]
+    _model: Model
+
+    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+        raise NotImplementedError
+
+    def _weigh(self, backend: Backend, data: Examples, like: Examples) -> Examples:
+        """Training or validation rows with their final weights, given the training rows."""
+        return data
+
+    def _choose_loss(self, data: Examples) -> BoostingLoss:
+        raise NotImplementedError
+
+    @all_or_nothing
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        offset_val: Any = None,
+    ) -> Self:
+        """Fit the model. If that fails or is interrupted, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_rows, n_features)
+            On the host or a GPU. NaN is missing; infinity is a value.
+        y : array of shape (n_rows,) or (n_rows, n_targets)
+            A classifier's columns, if it has several, are labels of 0 and 1.
+        sample_weight : array of shape (n_rows,), optional
+            A row of weight 0 is dropped, and whole weights count as repeated rows. Weights whose
+            positive mean is below 1 are scaled up to it.
+        offset : array of shape (n_rows,) or (n_rows, n_outputs), optional
+            A known part of the raw scores, such as the logarithm of an exposure.
+        X_val, y_val, sample_weight_val, offset_val : optional
+            Rows on which `eval_metric` is measured after each round.
+        """
+        valid.check_parameters(self, self._valid | parameters.VALID)
+        self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
+        earlier = self._earlier_model()
+        with Progress(self) as progress:
+            X = self._read_training_features(X, y) if earlier is None else self._read_features(X)
+            n_trees = TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
+            backend = choose_backend(self.device, X, n_trees, self.n_jobs)
+            with backend.active():
+                given = self._read(backend, X, y, sample_weight, earlier is not None)
+                loss = self._choose_loss(given)
+                stopping = self._stopping(loss, backend_of(X))
+                data = self._part(backend, loss, self._weigh(backend, given, given), offset, "")
+                validation = None
+                if X_val is not None:
+                    X_val = self._read_features(X_val, "X_val")
+                    rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
+                    rows = self._weigh(backend, rows, given)
+                    validation = self._part(backend, loss, rows, offset_val, "_val")
+                del given
+                task = self._task(backend, loss, data, earlier)
+                settings = self._settings(task, data)
+                self._keep(train(task, settings, stopping, data, validation, progress), earlier)
+        self.device_ = backend.name
+        return self
+
+    @property
+    def _is_auto(self) -> bool:
+        return isinstance(self.n_estimators, str)
+
+    def _check_validation_arguments(
+        self, X_val: Any, y_val: Any, weights: Any, offset: Any, offset_val: Any
+    ) -> None:
+        has_rows = X_val is not None
+        if has_rows != (y_val is not None):
+            raise ValueError("X_val and y_val must be passed together.")
+        for name, value in {"sample_weight_val": weights, "offset_val": offset_val}.items():
+            if value is not None and not has_rows:
+                raise ValueError(f"{name} needs validation rows: pass X_val and y_val to fit.")
+        if has_rows and (offset is None) != (offset_val is None):
+            raise ValueError("With X_val, offset and offset_val must be passed together.")
+        stops = self._is_auto or self.early_stopping_rounds is not None
+        if self.eval_metric is not None and not (stops or has_rows):
+            raise ValueError(
+                "eval_metric needs validation rows: pass X_val and y_val to fit, set "
+                "early_stopping_rounds, or leave n_estimators='auto'."
+            )
+        for name, default in {
+            "validation_fraction": "auto",
+            "validation_split": "stratified",
+        }.items():
+            if getattr(self, name) != default and (has_rows or not stops):
+                raise ValueError(
+                    f"{name} needs rows to be held out, which takes early_stopping_rounds or "
+                    "n_estimators='auto', and no X_val."
+                )
+
+    def _earlier_model(self) -> Model | None:
+        if self.warm_start and self._is_auto:
+            raise ValueError("warm_start needs a whole number for n_estimators; got 'auto'.")
+        if not self.warm_start or not hasattr(self, "_model"):
+            return None
+        if self.n_estimators < self._model.n_rounds:
+            raise ValueError(
+                f"n_estimators must be at least the {self._model.n_rounds} rounds that the model "
+                f"has, under warm_start; got {self.n_estimators}."
+            )
+        if self.n_estimators == self._model.n_rounds:
+            warnings.warn("warm_start adds no round unless n_estimators is raised.", stacklevel=4)
+        return self._model
+
+    def _stopping(self, loss: BoostingLoss, home: Backend) -> Stopping:
+        return Stopping(
+            n_rounds=None if self._is_auto else int(self.n_estimators),
+            patience=self.early_stopping_rounds,
+            metrics=choose_metrics(self, self._metrics, loss, home),
+            share=None if self.validation_fraction == "auto" else float(self.validation_fraction),
+            holds_out_last=self.validation_split == "last",
+        )
+
+    def _part(
+        self, backend: Backend, loss: BoostingLoss, data: Examples, offset: Any, suffix: str
+    ) -> Part:
+        offset = _read_offset(backend, loss, offset, data.n_given, f"offset{suffix}")
+        rows = Rows.of(backend, data, offset)
+        loss.check(backend, rows, f"y{suffix}")
+        return Part(data.X, rows)
+
+    def _task(
+        self, backend: Backend, loss: BoostingLoss, data: Part, earlier: Model | None
+    ) -> Task:
+        if earlier is not None and not loss.is_like(earlier.loss):
+            raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
+        n_features, names = self.n_features_in_, list(getattr(self, "feature_names_in_", []))
+        directions = read_directions(self.monotonic_cst, names, n_features)
+        groups = read_groups(self.interaction_cst, names, n_features)
+        if loss.is_softmax and directions.any():
+            raise ValueError(
+                "monotonic_cst has no meaning for more than two classes, whose probabilities "
+                "cannot all rise together."
+            )
+        is_categorical = np.zeros(n_features, dtype=np.bool_)
+        traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
+        bins = find_bins(backend, data.X, data.rows.weights, int(self.max_bins), is_categorical)
+        seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
+        return Task(backend, loss, byte_columns(bins), traits, seed, earlier)
+
+    def _settings(self, task: Task, data: Part) -> Settings:
+        auto = tuned(*data.X.shape, task.loss) if self._is_auto else PLAIN
+        if task.earlier is not None:
+            auto = auto | self.auto_parameters_
+        if self.max_leaf_nodes is not None:
+            auto = auto | {"max_depth": None}
+        given = {name: getattr(self, name) for name in Settings._fields}
+        return Settings(**{k: auto[k] if isinstance(v, str) else v for k, v in given.items()})
+
+    def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
+        self._model, settings, evals = outcome
+        if earlier is not None:
+            before = self.evals_result_.get("validation", {})
+            for name, values in evals.get("validation", {}).items():
+                if len(before.get(name, [])) >= earlier.n_rounds:
+                    values[:0] = before[name][: earlier.n_rounds]
+        self.evals_result_ = evals
+        self.auto_parameters_ = {
+            name: getattr(settings, name) for name in PLAIN if isinstance(getattr(self, name), str)
+        }
+        self.train_score_ = self._model.train_score
+        self.n_estimators_ = self._model.n_rounds
+        self.best_iteration_ = self.n_estimators_ - 1
+
+    @property
+    def _trees(self) -> TreeTable:
+        return self._model.trees
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        self._check_fitted()
+        return self._trees.gain_shares(self.n_features_in_)
+
+    def apply(self, X: Any) -> Array:
+        """The node number of the leaf that each row reaches in each tree.
+
+        The shape is (n_rows, n_estimators_), with a last axis if there are several raw scores.
+        """
+        backend, X = self._prepare(X)
+        with backend.active():
+            leaves = self._trees.predictor(backend).leaves(backend, X, 0, self._trees.n_trees)
+            if self._model.loss.n_outputs == 1:
+                return leaves
+            return backend.xp.reshape(leaves, (X.shape[0], self.n_estimators_, -1))
+
+    def _answer(self, X: Any, offset: Any, finish: Finish) -> Any:
+        backend, X = self._prepare(X)
+        with backend.active():
+            offset = _read_offset(backend, self._model.loss, offset, X.shape[0])
+            return finish(backend, self._model.raw_scores(backend, X, offset))
+
+    def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
+        backend, X = self._prepare(X)
+        loss, baseline, trees = self._model[:3]
+        with backend.active():
+            offset = _read_offset(backend, loss, offset, X.shape[0])
+            raw = start_scores(backend, baseline, X.shape[0], offset)
+        for first in range(0, trees.n_trees, loss.n_outputs):
+            with backend.active():
+                trees.predictor(backend).add(backend, X, raw, first, first + loss.n_outputs)
+                answer = finish(backend, backend.xp.asarray(raw, copy=True))
+            yield answer
+
+
+def _read_offset(
+    backend: Backend, loss: BoostingLoss, offset: Any, n_rows: int, name: str = "offset"
+) -> Array | None:
+    # The softmax would cancel an offset that all classes share.
+    return read_offset(backend, offset, name, n_rows, loss.n_outputs, not loss.is_softmax)

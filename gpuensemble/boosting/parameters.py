@@ -1,0 +1,110 @@
+"""The parameters that both boosters have: their valid values and their description."""
+
+from gpuensemble.base import parameters as valid
+from gpuensemble.base import progress
+from gpuensemble.boosting.custom import CustomLoss
+from gpuensemble.tree.binning import MAX_BINS
+
+AUTO = valid.one_of("auto")
+CUSTOM_LOSS = valid.Valid("an instance of CustomLoss", lambda x: isinstance(x, CustomLoss))
+INNER_SHARE = valid.number("()", 0, 1)
+
+VALID = {
+    "n_estimators": valid.integer(1) | AUTO,
+    "learning_rate": valid.POSITIVE | AUTO,
+    "max_depth": valid.integer(1) | valid.NONE | AUTO,
+    "max_leaf_nodes": valid.integer(2) | valid.NONE,
+    "min_samples_leaf": valid.integer(1),
+    "min_child_weight": valid.NON_NEGATIVE | AUTO,
+    "reg_lambda": valid.NON_NEGATIVE | AUTO,
+    "reg_alpha": valid.NON_NEGATIVE,
+    "gamma": valid.NON_NEGATIVE,
+    "subsample": valid.SHARE | AUTO,
+    "colsample_bytree": valid.SHARE,
+    "colsample_bynode": valid.SHARE | AUTO,
+    "max_bins": valid.integer(2, MAX_BINS),
+    "early_stopping_rounds": valid.integer(1) | valid.NONE,
+    "validation_fraction": INNER_SHARE | AUTO,
+    "validation_split": valid.one_of("stratified", "last"),
+    "warm_start": valid.BOOLEAN,
+    "random_state": valid.RANDOM_STATE,
+    "n_jobs": valid.N_JOBS,
+}
+
+DOC = f"""
+    n_estimators : int or "auto", default="auto"
+        Boosting rounds. "auto" finds the best number on `X_val`, or else on held-out rows and then
+        fits all rows; the other parameters at "auto" then follow the data. A whole number means
+        exactly that many unless `early_stopping_rounds` is set, and makes them the plain values
+        given below.
+    learning_rate : float or "auto", default="auto"
+        The factor on every leaf value. Plain: 0.1.
+    max_depth : int, None or "auto", default="auto"
+        The most splits from root to leaf. Plain: 6. None sets no limit, nor does "auto" beside
+        `max_leaf_nodes`.
+    max_leaf_nodes : int or None, default=None
+        Grow each tree best split first, up to this many leaves.
+    min_samples_leaf : int, default=1
+        The least rows in a leaf. Whole weights count as repeated rows.
+    min_child_weight : float or "auto", default="auto"
+        The least sum of Hessians in a leaf. Plain: 1.
+    reg_lambda : float or "auto", default="auto"
+        The L2 penalty on leaf values. Plain: 1.
+    reg_alpha : float, default=0.0
+        The L1 penalty on leaf values.
+    gamma : float, default=0.0
+        The least gain for which a node is split, on XGBoost's scale.
+    subsample : float or "auto", default="auto"
+        Each row's chance of being used for a tree. Plain: 1.
+    colsample_bytree : float, default=1.0
+        The share of the columns that a tree may use.
+    colsample_bynode : float or "auto", default="auto"
+        The share of its tree's columns that a node may use. Plain: 1.
+    max_bins : int, default=256
+        Bins per column, from 2 to 65,535; at 256, missing values take one. Time and memory grow
+        with each further 254 bins of a column as with another column.
+    monotonic_cst : list, dict or None, default=None
+        1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
+        each feature, or a dict by position or name.
+    interaction_cst : list of lists, "pairwise", "no_interactions" or None, default=None
+        Groups of features, by position or name. The splits on a path all come from one group.
+        The features that are not listed form a group too.
+    early_stopping_rounds : int or None, default=None
+        Stop after this many rounds without improvement, and keep the best round. Without `X_val`,
+        some of the training rows are held out.
+    eval_metric : str, CustomMetric, list of those or None, default=None
+        What to measure on the validation rows; by default it follows the loss. The last one
+        decides when to stop.
+    validation_fraction : float or "auto", default="auto"
+        The share of the rows to hold out.
+    validation_split : {{"stratified", "last"}}, default="stratified"
+        Which rows to hold out: a sample stratified by `y`, or the last, for data in time order.
+    warm_start : bool, default=False
+        Whether `fit` adds rounds to the fitted model, up to `n_estimators` in all.{progress.DOC}
+    random_state : int, RandomState, Generator or None, default=None
+        Seeds the sampling of rows and columns, and the hold-out.
+    n_jobs : int or None, default=None
+        CPU threads. None and -1 take all the cores that the process may use.
+    device : {{"auto", "cpu", "cuda", "cuda:N"}}, default="auto"
+        Where to fit. The model is the same everywhere, and predicts wherever `X` lives.
+
+    Attributes
+    ----------
+    n_estimators_ : int
+        The rounds that the model keeps.
+    best_iteration_ : int
+        The last of them, counted from 0.
+    auto_parameters_ : dict
+        The value that each parameter at "auto" took.
+    train_score_ : ndarray of shape (n_estimators_,)
+        The mean loss of the training rows after each round.
+    evals_result_ : dict
+        ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's share of the total gain.
+    device_ : str
+        Where the model was fitted.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only when `X` had column names.
+    """

@@ -1,0 +1,162 @@
+"""Gradient boosting for quantities."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils import Tags
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Regressor
+from gpuensemble.boosting import losses, parameters
+from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.boosting.metrics import REGRESSION_METRICS
+from gpuensemble.boosting.model import start_scores
+from gpuensemble.boosting.rows import Rows, by_row
+from gpuensemble.data.examples import Examples, read_examples
+
+_LOSSES = "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"
+_OWN_PARAMETER = {"quantile": "quantile", "huber": "huber_quantile", "tweedie": "tweedie_power"}
+
+
+def _are_levels(x: Any) -> bool:
+    if not isinstance(x, list | tuple) and not (isinstance(x, np.ndarray) and x.ndim == 1):
+        return False
+    are_shares = len(x) > 0 and all(map(parameters.INNER_SHARE.holds, x))
+    return are_shares and all(a < b for a, b in pairwise(x))
+
+
+class GradientBoostingRegressor(Regressor, GradientBoosting):
+    __doc__ = f"""Histogram gradient boosting for one or several numeric targets.
+
+    The metrics are "rmse", "mae" and, where it is neither of those nor Huber's, "loss".
+
+    Parameters
+    ----------
+    loss : str or CustomLoss, default="squared_error"
+        Or "absolute_error", "huber", "quantile", "poisson", "gamma" or "tweedie". The last three
+        model the logarithm of the mean.
+    quantile : float, ascending list of floats or None, default=None
+        The levels of loss="quantile"; by default 0.5. A list predicts a column for each.
+    huber_quantile : float or None, default=None
+        The share of the residuals that loss="huber" squares; by default 0.9.
+    tweedie_power : float or None, default=None
+        The power of loss="tweedie", from 1 to 2; by default 1.5.{parameters.DOC}"""
+
+    _valid: ClassVar = {
+        "loss": valid.one_of(*_LOSSES) | parameters.CUSTOM_LOSS,
+        "quantile": parameters.INNER_SHARE
+        | valid.Valid("an ascending list of those", _are_levels)
+        | valid.NONE,
+        "huber_quantile": parameters.INNER_SHARE | valid.NONE,
+        "tweedie_power": valid.number("[]", 1, 2) | valid.NONE,
+    }
+    _metrics = REGRESSION_METRICS
+
+    quantile: Any
+    huber_quantile: float | None
+    tweedie_power: float | None
+
+    def __init__(
+        self,
+        *,
+        loss: str | CustomLoss = "squared_error",
+        quantile: Any = None,
+        huber_quantile: float | None = None,
+        tweedie_power: float | None = None,
+        n_estimators: int | str = "auto",
+        learning_rate: float | str = "auto",
+        max_depth: int | str | None = "auto",
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int = 1,
+        min_child_weight: float | str = "auto",
+        reg_lambda: float | str = "auto",
+        reg_alpha: float = 0.0,
+        gamma: float = 0.0,
+        subsample: float | str = "auto",
+        colsample_bytree: float = 1.0,
+        colsample_bynode: float | str = "auto",
+        max_bins: int = 256,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
+        early_stopping_rounds: int | None = None,
+        eval_metric: Any = None,
+        validation_fraction: float | str = "auto",
+        validation_split: str = "stratified",
+        warm_start: bool = False,
+        verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = not _are_levels(self.quantile)
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        return tags
+
+    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+        self._has_level_axis = _are_levels(self.quantile)
+        return read_examples(backend, X, y, weights, labelled=False, multi_output=True)
+
+    def _choose_loss(self, data: Examples) -> losses.BoostingLoss:
+        for loss, name in _OWN_PARAMETER.items():
+            if getattr(self, name) is not None and self.loss != loss:
+                raise ValueError(f"{name} is for loss={loss!r}; got loss={self.loss!r}.")
+        n_targets = data.target.shape[1]
+        if self._has_level_axis and n_targets > 1:
+            raise ValueError(f"A list for quantile needs a single target; y has {n_targets}.")
+        match self.loss:
+            case "squared_error":
+                return losses.SquaredError(np.zeros(n_targets))
+            case "absolute_error":
+                return losses.AbsoluteError(np.full(n_targets, 0.5))
+            case "huber":
+                return losses.Huber(n_targets, float(self.huber_quantile or 0.9))
+            case "quantile":
+                levels = 0.5 if self.quantile is None else self.quantile
+                return losses.Quantile(np.tile(np.asarray(levels, dtype=np.float64), n_targets))
+            case "poisson" | "gamma" | "tweedie":
+                power = {"poisson": 1, "gamma": 2}.get(self.loss, self.tweedie_power or 1.5)
+                return losses.Deviance(np.full(n_targets, float(power)))
+        return GivenLoss(self.loss, n_targets, None)
+
+    def _values(self, backend: Backend, raw: Array) -> Array:
+        values = self._model.loss.predict(backend, raw)
+        return values.T if self._has_level_axis else by_row(values)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Array:
+        """Float64 on the device of X: (n_rows,), or a column for each target or quantile.
+
+        `offset` is added to the raw scores, as in `fit`; by default it is 0.
+        """
+        return self._answer(X, offset, self._values)
+
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
+        """`predict` after each round."""
+        return self._answer_by_round(X, offset, self._values)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """R², or for a list of quantiles D²: the share of the pinball loss that is explained."""
+
+        def r_squared(backend: Backend, raw: Array) -> float:
+            return self._score(backend, self._values(backend, raw), y, sample_weight)
+
+        def d_squared(backend: Backend, raw: Array) -> float:
+            data = read_examples(
+                backend, raw.T, y, sample_weight, labelled=False, multi_output=False
+            )
+            loss, rows = self._model.loss, Rows.of(backend, data, None)
+            constant = start_scores(backend, loss.start(backend, rows).baseline, rows.n_rows, None)
+            left, whole = (loss.mean(backend, scores, rows) for scores in (data.X.T, constant))
+            return 1.0 - left / whole if whole else float(left == 0.0)
+
+        self._check_fitted()
+        return self._answer(X, offset, d_squared if self._has_level_axis else r_squared)

@@ -1,0 +1,126 @@
+"""Rows as boosting takes them, and the parts of them that are held out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
+from gpuensemble.data.arrays import as_array, as_finite
+from gpuensemble.data.examples import Examples, take_rows, target_columns
+from gpuensemble.data.labels import positions_among, read_labels
+from gpuensemble.data.weights import Weights, read_weights
+
+# The index of the hold-out's key under the seed. Trees take those from 0 up.
+HOLD_OUT_INDEX = DRAW_MASK
+
+
+class Rows(NamedTuple):
+    """What a loss needs to know of the rows of positive weight."""
+
+    target: Array  # (n_targets, n_rows): float64 values, or float32 class indices
+    weights: Weights
+    offset: Array | None  # (1 or n_outputs, n_rows), added to the raw scores
+
+    @classmethod
+    def of(cls, backend: Backend, data: Examples, offset: Array | None) -> "Rows":
+        """`offset` comes from `read_offset`, for all the given rows."""
+        xp = backend.xp
+        target = xp.stack([data.target[:, k] for k in range(data.target.shape[1])])
+        if offset is not None and data.kept is not None:
+            offset = xp.take(offset, backend.from_host(data.kept), axis=1)
+        return cls(xp.astype(target, xp.float32) if data.classes else target, data.weights, offset)
+
+    @property
+    def n_rows(self) -> int:
+        return self.target.shape[1]
+
+    def take(self, backend: Backend, rows: Array) -> "Rows":
+        target, values, repeats, offset = (
+            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1)
+            for x in (self.target, self.weights.values, self.weights.repeats, self.offset)
+        )
+        return Rows(target, Weights(values, repeats, self.weights.scale), offset)
+
+    def means(self, x: Array) -> np.ndarray:
+        """The weighted mean of each output's float64 values."""
+        return np.array([self.weights.mean(x[k, :]) for k in range(x.shape[0])])
+
+
+def of_output(x: Array, output: int) -> Array:
+    """An output's row of an array that has one for each, or one for all."""
+    return x[output if x.shape[0] > 1 else 0, :]
+
+
+def by_row(x: Array) -> Array:
+    """Scores as users see them: (n_rows,), or (n_rows, n_outputs) if there are several."""
+    return x[0, :] if x.shape[0] == 1 else x.T
+
+
+def read_offset(
+    backend: Backend, offset: Any, name: str, n_rows: int, n_outputs: int, can_share: bool
+) -> Array | None:
+    """An offset as (1 or n_outputs, n_rows). If outputs `can_share`, one column serves them all."""
+    if offset is None:
+        return None
+    columns = target_columns(as_array(offset, name))
+    if len(columns) != n_outputs and not (len(columns) == 1 and can_share):
+        raise ValueError(
+            f"{name} has {len(columns)} column(s), but the model has {n_outputs} raw score(s)."
+        )
+    return backend.xp.stack([as_finite(column, name, n_rows, backend) for column in columns])
+
+
+def read_validation(backend: Backend, X: Array, y: Any, weights: Any, like: Examples) -> Examples:
+    """Validation rows, which must have the outputs of the training rows and no other labels."""
+    xp, n_rows = backend.xp, X.shape[0]
+    weights, rows = read_weights(weights, "sample_weight_val", n_rows, backend)
+    given, columns = target_columns(as_array(y, "y_val")), []
+    if len(given) != like.target.shape[1]:
+        raise ValueError(f"y_val has {len(given)} outputs, but y has {like.target.shape[1]}.")
+    for output, column in enumerate(given):
+        if not like.classes:
+            columns.append(take_rows(backend, as_finite(column, "y_val", n_rows, backend), rows))
+            continue
+        labels, indices = read_labels(column, "y_val", n_rows, rows, backend)
+        positions = positions_among(labels, like.classes[output])
+        if (positions < 0).any():
+            raise ValueError(f"y_val has labels that y lacks: {labels[positions < 0].tolist()}.")
+        columns.append(to_float(xp.take(backend.from_host(positions), indices)))
+    return like._replace(
+        X=take_rows(backend, X, rows),
+        target=xp.stack(columns, axis=1),
+        weights=weights,
+        kept=None if rows is None else backend.to_host(rows),
+        n_given=n_rows,
+    )
+
+
+def hold_out(
+    backend: Backend, rows: Rows, share: float, n_folds: int, last: bool, seed: int
+) -> list[tuple[Array, Array]]:
+    """For each fold, the rows to train on and those held out, if neither side is empty.
+
+    With `last`, the folds are the last stretches of rows, each trained on what comes before it.
+    """
+    xp, n_rows = backend.xp, rows.n_rows
+    every = xp.arange(n_rows, device=backend.device)
+    if last:
+        size = max(round(share * n_rows), 1)
+        cuts = range(n_rows - size, 0, -size)[:n_folds]
+        return [(every[:cut], every[cut : cut + size]) for cut in cuts]
+    # Picking evenly along the order of the target stratifies classes and quantities alike.
+    key = draw(seed, HOLD_OUT_INDEX)
+    order = xp.argsort(draw(key, every))
+    order = xp.take(order, xp.argsort(xp.take(rows.target[0, :], order), stable=True))
+    may_leave = every >= 0
+    if rows.target.dtype == xp.float32:  # one row of each class always stays
+        labels = xp.take(rows.target[0, :], order)
+        may_leave = xp.searchsorted(labels, labels) != every
+    step, folds = int(share * DRAW_RANGE), []
+    for fold in range(n_folds):
+        is_held = may_leave & ((((every + fold) * step + key) & DRAW_MASK) < step)
+        if 0 < int(xp.count_nonzero(is_held)) < n_rows:
+            folds.append((xp.sort(order[~is_held]), xp.sort(order[is_held])))
+    return folds

@@ -1,0 +1,104 @@
+"""The settings of a fit, what "auto" stands for in them, and their form for the engine."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Limits
+from gpuensemble.backends.rules import losses as rules
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.sampling import DRAW_RANGE
+from gpuensemble.boosting.losses import BoostingLoss, Start
+from gpuensemble.boosting.rows import Rows
+
+# In rows' worth of Hessian: what draws a level towards its node's mean, and what it needs to be
+# told apart from the missing values.
+LEVEL_SMOOTHING = 10.0
+MIN_LEVEL_HESSIAN = 0.0
+
+
+class Settings(NamedTuple):
+    """The estimators' parameters of the same names."""
+
+    learning_rate: float
+    max_depth: int | None
+    max_leaf_nodes: int | None
+    min_samples_leaf: int
+    min_child_weight: float
+    reg_lambda: float
+    reg_alpha: float
+    gamma: float
+    subsample: float
+    colsample_bytree: float
+    colsample_bynode: float
+
+
+# What "auto" stands for beside a whole number of rounds.
+PLAIN = {
+    "learning_rate": 0.1,
+    "max_depth": 6,
+    "min_child_weight": 1.0,
+    "reg_lambda": 1.0,
+    "subsample": 1.0,
+    "colsample_bynode": 1.0,
+}
+
+
+def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
+    """What "auto" stands for when the number of rounds is "auto" too."""
+    return {
+        "learning_rate": 0.04,
+        "max_depth": 6,
+        "min_child_weight": 1.0,
+        "reg_lambda": 5.0,
+        "subsample": 0.8,
+        "colsample_bynode": 0.35,
+    }
+
+
+def engine_limits(
+    settings: Settings, traits: np.ndarray, loss: BoostingLoss, start: Start, rows: Rows
+) -> Limits:
+    """`traits` has a row for each byte column."""
+    weight, gradient = rows.weights.scale, start.gradient_scale
+    min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
+    if settings.min_samples_leaf > 1:
+        n_counted = int(rows.weights.total(rows.n_rows))
+        if rows.weights.values is not None:
+            n_counted = rows.n_rows
+        least = min(int(settings.min_samples_leaf), n_counted)
+        if rows.weights.values is None and loss.rule.hessian is rules.unit_curvature:
+            min_hessian = max(min_hessian, least)  # the Hessians count the rows already
+        else:
+            min_rows, count_bits = least, n_counted.bit_length()
+    penalties = np.zeros(record.GRADIENT_UNIT)
+    penalties[record.LAMBDA] = float(settings.reg_lambda) / weight
+    penalties[record.ALPHA] = float(settings.reg_alpha) / weight / gradient
+    penalties[record.MIN_HESSIAN] = min_hessian
+    penalties[record.MIN_GAIN] = float(settings.gamma) / weight / gradient / gradient
+    penalties[record.STEP] = float(settings.learning_rate) * gradient
+    penalties[record.MAX_STEP] = loss.max_step
+    penalties[record.LEVEL_SMOOTHING] = LEVEL_SMOOTHING / weight
+    penalties[record.MIN_LEVEL_HESSIAN] = MIN_LEVEL_HESSIAN / weight
+    penalties[record.IS_MONOTONE] = traits[:, record.DIRECTION].any()
+    n_columns = np.bincount(traits[:, record.SOURCE])
+    n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)
+    max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
+    return Limits(
+        penalties=penalties,
+        traits=traits,
+        max_depth=int(min(settings.max_depth or rows.n_rows, max_leaves or math.inf, rows.n_rows)),
+        max_leaves=max_leaves,
+        min_rows=min_rows,
+        count_bits=count_bits,
+        row_threshold=math.ceil(float(settings.subsample) * DRAW_RANGE),
+        n_tree_columns=int(np.sort(n_columns)[-n_tree_features:].sum()),
+        n_tree_features=n_tree_features,
+        n_node_features=_share_of(n_tree_features, settings.colsample_bynode),
+    )
+
+
+def _share_of(count: int, share: float) -> int:
+    # Rounded first, since 0.29 * 100 falls just short of 29.
+    return max(int(round(count * float(share), 6)), 1)

@@ -1,0 +1,131 @@
+"""The values of leaves: Newton steps, or Friedman's line search where those are not valid."""
+
+import math
+
+import numpy as np
+
+from gpuensemble.backends.protocol import (
+    Array,
+    Backend,
+    BoostingWorkspace,
+    GrownTree,
+    Limits,
+    Objective,
+)
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.boosting.rows import Rows, of_output
+
+# Huber's clipped residuals are summed as integers, in this many parts of delta.
+PARTS_OF_DELTA = 2.0**30
+
+
+class NewtonSteps:
+    """What a loss does in a fit besides its rules. For most that is nothing."""
+
+    def __init__(self, backend: Backend, rows: Rows, objective: Objective) -> None:
+        self.backend, self.rows, self.objective = backend, rows, objective
+        self.raw = objective.scores
+
+    def prepare(self, this_round: int) -> None:
+        """Bring the objective up to date, before that round's gradients are taken."""
+
+    def search(
+        self, workspace: BoostingWorkspace, output: int, limits: Limits
+    ) -> np.ndarray | None:
+        """The best step at each leaf of the finished tree; None where the engine's are right."""
+        return None
+
+    def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
+        """The loss before each round so far, given what 1 in the workspace's log stands for."""
+        return [total * unit for total in workspace.losses()]
+
+
+class QuantileSteps(NewtonSteps):
+    """Each leaf takes the quantile of its rows' residuals."""
+
+    def __init__(self, backend: Backend, rows: Rows, objective: Objective) -> None:
+        super().__init__(backend, rows, objective)
+        self.weights = rows.weights.as_integers()
+        self.parameters = backend.to_host(objective.parameters).tolist()
+
+    def _residual(self, output: int) -> Array:
+        return of_output(self.rows.target, output) - self.raw[output, :]
+
+    def search(self, workspace: BoostingWorkspace, output: int, limits: Limits) -> np.ndarray:
+        tree = workspace.current_tree()
+        steps = self._best_steps(tree, workspace.leaves(), output)
+        if limits.penalties[record.IS_MONOTONE]:
+            return made_monotone(tree, steps, limits.traits[:, record.DIRECTION])
+        return steps
+
+    def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
+        return self.backend.group_quantiles(
+            leaves, self._residual(output), self.weights, len(tree.nodes), self.parameters[output]
+        )
+
+
+class HuberSteps(QuantileSteps):
+    """Each leaf takes one step of Huber's iteration from the median of its residuals."""
+
+    def __init__(self, backend: Backend, rows: Rows, objective: Objective, level: float) -> None:
+        super().__init__(backend, rows, objective)
+        self.level = level
+
+    def prepare(self, this_round: int) -> None:
+        """Set delta in rounds 0, 1, 2, 3, 4, 6, 8, 12, 16, ..., as it settles ever more."""
+        if this_round % (1 << max(this_round.bit_length() - 2, 0)):
+            return
+        xp = self.backend.xp
+        for output in range(len(self.parameters)):
+            size = xp.abs(self._residual(output))
+            # Exact rows are left out: were they most, delta would be 0 and nothing be learned.
+            groups = -xp.astype(size == 0.0, xp.int32)
+            deltas = self.backend.group_quantiles(groups, size, self.weights, 1, self.level)
+            self.parameters[output] = float(deltas[0])
+        self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
+
+    def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
+        backend, xp, weights = self.backend, self.backend.xp, self.rows.weights
+        residual, delta, n_nodes = self._residual(output), self.parameters[output], len(tree.nodes)
+        medians = backend.group_quantiles(leaves, residual, self.weights, n_nodes, 0.5)
+        if delta == 0.0:
+            return medians
+        residual -= xp.take(backend.from_host(medians), leaves)
+        parts = xp.minimum(xp.maximum(residual, -delta), delta)
+        parts /= delta
+        parts *= PARTS_OF_DELTA if weights.values is None else PARTS_OF_DELTA * weights.values
+        amounts = to_int(parts) if weights.repeats is None else to_int(parts) * weights.repeats
+        sums = backend.group_sums(leaves, amounts, n_nodes) / PARTS_OF_DELTA
+        totals = np.maximum(tree.nodes[:, record.HESSIAN], 1) * tree.terms[record.HESSIAN_UNIT]
+        return medians + delta * (sums / totals)
+
+
+def quantile(backend: Backend, values: Array, weights: Array | None, level: float) -> float:
+    everyone = backend.xp.zeros_like(values, dtype=backend.xp.int32)
+    return float(backend.group_quantiles(everyone, values, weights, 1, level)[0])
+
+
+def made_monotone(tree: GrownTree, steps: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """The leaves' steps, moved as far as the directions of the columns demand.
+
+    A split takes the weighted mean of its children. Where its column has a direction, that mean
+    bounds one side from above and the other from below, down to the leaves.
+    """
+    columns, lefts, weights = tree.nodes[
+        :, [record.FEATURE, record.LEFT, record.HESSIAN]
+    ].T.tolist()
+    splits = [(node, lefts[node]) for node, column in enumerate(columns) if column != LEAF]
+    values = steps.tolist()
+    for node, left in reversed(splits):
+        share = weights[left] / weights[node]
+        values[node] = share * values[left] + (1.0 - share) * values[left + 1]
+    lower, upper = [-math.inf] * len(values), [math.inf] * len(values)
+    for node, left in splits:
+        lower[left] = lower[left + 1] = lower[node]
+        upper[left] = upper[left + 1] = upper[node]
+        if direction := directions[columns[node]]:
+            lesser, greater = (left, left + 1) if direction > 0 else (left + 1, left)
+            upper[lesser] = lower[greater] = min(max(values[node], lower[node]), upper[node])
+    return np.clip(values, lower, upper)

@@ -1,0 +1,74 @@
+"""Progress bars, callbacks, time limits and Ctrl-C."""
+
+import _thread
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from gpuensemble.base import progress
+from tests.support import assert_same_trees, booster, table
+
+ENDLESS = 10**7
+
+
+def test_callbacks_see_each_round_and_can_end_the_fit(place):
+    X, y = map(place.put, table())
+    reports = []
+    model = booster(n_estimators=50, callbacks=[reports.append, lambda report: report.done == 3])
+    assert_same_trees(model.fit(X, y, X_val=X, y_val=y), booster().fit(X, y))
+    assert [report[:3] for report in reports] == [("fit", done, 50) for done in (1, 2, 3)]
+    assert [r.metrics["rmse"] for r in reports] == model.evals_result_["validation"]["rmse"]
+    assert [r.metrics["train_loss"] for r in reports] == model.train_score_.tolist()
+
+
+def test_only_a_verbose_fit_shows_a_bar_with_its_metric(capsys):
+    X, y = table()
+    booster().fit(X, y)
+    assert capsys.readouterr() == ("", "")
+    booster(verbose=True).fit(X, y, X_val=X, y_val=y)
+    shown = capsys.readouterr().err
+    assert "3/3" in shown
+    assert "rmse=" in shown
+
+
+@pytest.mark.parametrize("n_estimators", [ENDLESS, "auto"])
+def test_a_time_limit_leaves_a_usable_model(n_estimators):
+    X, y = table()
+    slow = [lambda report: time.sleep(0.01)]
+    booster().fit(X, y)
+    model = booster(n_estimators=n_estimators, time_limit=0.2, callbacks=slow).fit(X, y)
+    assert model.n_estimators_ <= 20
+    assert model.score(X, y) > 0
+
+
+def test_ctrl_c_answers_within_a_second_and_loses_nothing():
+    X, y = table(20_000)
+    model = booster().fit(X, y)
+    timer, began = threading.Timer(0.1, _thread.interrupt_main), time.perf_counter()
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(n_estimators=ENDLESS).fit(X, y)
+    assert time.perf_counter() - began < 1.1
+    assert_same_trees(model, booster().fit(X, y))
+
+
+def test_batches_cover_the_members_in_short_steps_until_told_to_stop(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    followed, batches = progress.Progress(booster(time_limit=0.5)), []
+    followed.start(1000, "tree")
+    for batch in followed.batches(range(5, 1000), least=4):
+        clock.now += len(batch) / 64
+        batches.append(batch)
+        followed.advance(len(batch))
+    assert batches == [range(5, 9), range(9, 25), range(25, 41)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("verbose", -1), ("callbacks", print), ("time_limit", 0)]
+)
+def test_meaningless_parameters_are_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        booster(**{name: value}).fit(*table())
