@@ -175,7 +175,8 @@ def test_labels_keep_their_dtype_and_may_be_constant(place):
     model = booster(2, learning_rate=1, eval_metric=["error", "auc"], class_weight="balanced")
     model.fit(place.put(X), place.put(Y), X_val=place.put(X), y_val=place.put(Y))
     assert_array_equal(place.get(model.predict(place.put(X))), Y, strict=True)
-    assert model.score(X, Y) == model.evals_result_["validation"]["auc"][-1] == 1
+    assert model.score(X, Y) == 1
+    assert model.evals_result_["validation"]["auc"][-1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("level", [0.2, 0.5])

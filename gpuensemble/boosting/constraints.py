@@ -31,7 +31,7 @@ def read_directions(given: Any, names: list[Any], n_features: int) -> np.ndarray
             raise ValueError(
                 f"monotonic_cst must hold -1, 0 or 1; got {direction!r} for feature {feature!r}."
             )
-        directions[_position(feature, names, n_features, "monotonic_cst")] = direction
+        directions[_position(feature, names, n_features, "monotonic_cst")] = float(direction)
     return directions
 
 

@@ -198,7 +198,7 @@ class GradientBoosting(Estimator):
         return Task(backend, loss, byte_columns(bins), traits, seed, earlier)
 
     def _settings(self, task: Task, data: Part) -> Settings:
-        auto = tuned(*data.X.shape, task.loss) if self._is_auto else PLAIN
+        auto = tuned(data.rows.n_rows, self.n_features_in_, task.loss) if self._is_auto else PLAIN
         if task.earlier is not None:
             auto = auto | self.auto_parameters_
         if self.max_leaf_nodes is not None:

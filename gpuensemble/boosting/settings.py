@@ -35,7 +35,7 @@ class Settings(NamedTuple):
 
 
 # What "auto" stands for beside a whole number of rounds.
-PLAIN = {
+PLAIN: dict[str, Any] = {
     "learning_rate": 0.1,
     "max_depth": 6,
     "min_child_weight": 1.0,
