@@ -29,16 +29,11 @@ def use_every_boosting_kernel(gpu):
     for loss, weighting in itertools.product(LOSSES, [None, "whole", "spread"]):
         boost_case(gpu.asarray, 20, 2, loss, weighting=weighting, max_depth=1)
     forms = [{}, {"n_levels": 3}, {"as_sparse": True}]
-    for seed, form in itertools.product([0, 1], forms):
-        options = {
-            "max_leaves": 3,
-            "node_share": 0.5,
-            "sets_values": True,
-            "is_monotone": seed == 1,
-        }
-        boost_case(
-            gpu.asarray, 20, 2, seed=seed, weighting=[None, "whole"][seed], **options, **form
-        )
+    for form, is_monotone, min_rows in itertools.product(forms, [False, True], [1, 2]):
+        options = {"is_monotone": is_monotone, "min_rows": min_rows, **form}
+        # The seed chooses the dtype of X.
+        options |= {"seed": 1, "weighting": "whole"} if is_monotone else {"seed": 0}
+        boost_case(gpu.asarray, 20, 2, max_leaves=3, node_share=0.5, sets_values=True, **options)
 
 
 def use_every_predictor(gpu, backend):
@@ -89,7 +84,7 @@ def test_the_sources_cover_every_kernel(sources):
     assert set(names) == {x.body.__name__ for x in members if isinstance(x, Kernel)}
     assert names.count("add_leaf_values") == names.count("write_leaves") == 16
     assert names.count("take_statistics") == 3 * len(LOSSES)
-    assert names.count("scan_histograms") == names.count("scan_with_sets") == 2
+    assert names.count("scan_histograms") + names.count("scan_with_options") == 8
     assert names.count("search_small") == names.count("search_large") == 3
 
 

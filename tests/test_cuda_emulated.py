@@ -27,6 +27,7 @@ from gpuensemble.backends.rules.losses import SQUARED_ERROR
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.tree.grower import grow
 from tests.emulator import emulated_cuda
+from tests.test_cuda_boosting import Case, boost
 
 X = np.random.default_rng(0).normal(size=(300, 5))
 Y = X[:, 0] * X[:, 1]
@@ -60,6 +61,24 @@ def test_launches_and_waits_of_one_more_tree(parameters, launches, waits):
     with emulated_cuda(memory_bytes=1 << 30) as gpu:
         one, two = (cost_of_fit(gpu, n_estimators=n, **parameters) for n in (1, 2))
     assert tuple(two - one) == (launches, waits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"as_sparse": True},
+        {"max_leaves": 9, "max_depth": 300},
+        {"categorical": (0,), "min_rows": 3},
+    ],
+    ids=str,
+)
+def test_options_add_no_wait_between_rounds(gpu, options):
+    waits = []
+    for n_rounds in (1, 3):
+        before = gpu.n_waits
+        boost(cuda.backend(None), Case(abs(X * 4).round(), Y, n_rounds=n_rounds, **options))
+        waits.append(gpu.n_waits - before)
+    assert waits[0] == waits[1]
 
 
 def sparse_array(gpu, shape, dtype):

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble import GradientBoostingRegressor
 from gpuensemble.backends import cuda
+from tests.boosting_cases import boost_case
 
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.skipif(not cuda.usable(), reason="no usable CUDA GPU")
@@ -32,6 +33,21 @@ def test_a_full_gpu_gives_the_cpu_model(n_rows, n_features):
     on_gpu = fit(cupy.asarray(X), y, max_depth=11, subsample=0.8)
     on_cpu = fit(X, y, max_depth=11, subsample=0.8, device="cpu")
     assert_array_equal(on_gpu.predict(cupy.asarray(X)).get(), on_cpu.predict(X))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"n_levels": 255, "max_depth": 9, "min_rows": 20, "sets_values": True},
+        {"max_leaves": 255, "max_depth": 40, "is_monotone": True, "node_share": 0.4},
+        {"as_sparse": True, "zeros": 0.95, "max_depth": 12, "missing": 0.01, "subsample": 0.8},
+    ],
+    ids=lambda case: "-".join(case),
+)
+def test_a_full_gpu_gives_the_cpu_trees_with_options(case):
+    on_gpu, on_cpu = (boost_case(put, 400_000, 60, **case) for put in (cupy.asarray, np.asarray))
+    for name, part in on_cpu.items():
+        assert_array_equal(on_gpu[name], part, err_msg=name)
 
 
 def test_an_array_that_another_stream_is_still_writing(expected):

@@ -127,7 +127,7 @@ class CudaBoosting(Levels):
         self._packed = finish.PackedTree(
             empty(gpu, capacity, "int64"), empty(gpu, capacity, "float64")
         )
-        self._sets = tree.nodes if self.shape.has_sets else None
+        self._sets = tree.nodes if self.shape.options.has_sets else None
         self._store_tree = launch_over(
             gpu, finish.store_tree, capacity, tree, self._packed, self._trees.words
         )

@@ -43,6 +43,14 @@ class Candidates(NamedTuple):
     width: int
 
 
+class Options(NamedTuple):
+    """What the search is compiled for, so that a plain fit pays for none of it."""
+
+    is_monotone: bool
+    counts_rows: bool
+    has_sets: bool
+
+
 class Sums(NamedTuple):
     gradient: int
     hessian: int
@@ -81,7 +89,7 @@ def scoring_of(tree: Tree, plan: Plan, node: int, column: int, total: Sums) -> S
     return Scoring(tree.terms, total, tree.floats + node * FLOAT_FIELDS, traits_of(plan, column))
 
 
-def score_of(scoring: Scoring, plan: Plan, is_monotone: bool, left: Sums) -> float:
+def score_of(scoring: Scoring, plan: Plan, options: Options, left: Sums) -> float:
     left_gradient = to_float(left.gradient)
     left_hessian = to_float(left.hessian)
     gradient = to_float(scoring.total.gradient)
@@ -89,7 +97,7 @@ def score_of(scoring: Scoring, plan: Plan, is_monotone: bool, left: Sums) -> flo
     lambda_ = scoring.terms[record.LAMBDA]
     alpha = scoring.terms[record.ALPHA]
     min_hessian = scoring.terms[record.MIN_HESSIAN]
-    if is_monotone:
+    if options.is_monotone:
         score = splits.monotone_gain(
             left_gradient,
             left_hessian,
@@ -106,7 +114,7 @@ def score_of(scoring: Scoring, plan: Plan, is_monotone: bool, left: Sums) -> flo
         score = splits.split_score(
             left_gradient, left_hessian, gradient, hessian, lambda_, alpha, min_hessian
         )
-    if plan.count_bits == 0:
+    if not options.counts_rows:
         return score
     return splits.with_enough_rows(
         score, left.hessian, scoring.total.hessian, plan.count_bits, plan.min_rows

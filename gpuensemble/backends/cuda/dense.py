@@ -50,6 +50,7 @@ class DenseSearch:
 
     def bind(self, tree: Tree, plan: Plan, candidates: Candidates) -> None:
         gpu, tiles, rows, pool, shape = self._gpu, self._tiles, self._rows, self._pool, self._shape
+        options = shape.options
         n_chunks = -(-rows.n_rows // CHUNK_ROWS)
         self._round_statistics = launch_over(
             gpu, round_statistics, n_chunks * WARP, tree, plan, rows, self._statistics
@@ -63,15 +64,17 @@ class DenseSearch:
         )
         self._scan_histograms = launch_over(
             gpu,
-            scan.scan_with_sets if shape.has_sets else scan.scan_histograms,
+            scan.scan_with_options
+            if options.has_sets or options.is_monotone
+            else scan.scan_histograms,
             pool.batch_size * self.n_groups * segments.THREADS,
-            scan.Scan(tree, plan, tiles, pool, candidates, shape.is_monotone, shape.max_depth - 1),
+            scan.Scan(tree, plan, tiles, pool, candidates, options, shape.max_depth - 1),
         )
         self._partition_rows = launch_over(
             gpu,
             partition_rows,
             (n_chunks + candidates.width) * WARP,
-            *(tree, rows, self._codes, shape.has_sets),
+            *(tree, rows, self._codes, options.has_sets),
         )
 
     def use_columns(self, columns: np.ndarray) -> None:

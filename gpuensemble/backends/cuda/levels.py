@@ -10,6 +10,7 @@ from gpuensemble.backends.cuda.candidates import (
     BOTH_SETS,
     DETAIL_FIELDS,
     Candidates,
+    Options,
     choose_features,
 )
 from gpuensemble.backends.cuda.frontier import Plan, Tree
@@ -31,8 +32,7 @@ class Shape(NamedTuple):
     max_depth: int
     max_width: int  # of a level
     n_tree_columns: int
-    is_monotone: bool
-    has_sets: bool
+    options: Options
 
     @classmethod
     def of(cls, limits: Limits) -> "Shape":
@@ -41,8 +41,11 @@ class Shape(NamedTuple):
             max_depth=min(limits.max_depth, most_splits),
             max_width=2 * most_splits,
             n_tree_columns=limits.n_tree_columns,
-            is_monotone=bool(limits.penalties[record.IS_MONOTONE]),
-            has_sets=bool(limits.traits[:, record.IS_CATEGORICAL].any()),
+            options=Options(
+                is_monotone=bool(limits.penalties[record.IS_MONOTONE]),
+                counts_rows=bool(limits.count_bits),
+                has_sets=bool(limits.traits[:, record.IS_CATEGORICAL].any()),
+            ),
         )
 
 
@@ -155,7 +158,7 @@ class Levels:
         candidates = Candidates(
             scores=empty(gpu, size, "float64"),
             details=empty(gpu, size * DETAIL_FIELDS, "int64"),
-            sets=empty(gpu, size * BOTH_SETS * self.shape.has_sets, "int64"),
+            sets=empty(gpu, size * BOTH_SETS * self.shape.options.has_sets, "int64"),
             cutoffs=gpu.xp.full(width, DRAW_RANGE, dtype=gpu.xp.int64, device=gpu.device),
             n_groups=self.search.n_groups,
             width=width,

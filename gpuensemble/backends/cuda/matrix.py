@@ -17,7 +17,7 @@ class Matrix(NamedTuple):
     n_columns: int
     row_step: int  # in elements, like `column_step`
     column_step: int
-    indices: Pointer | None  # as in `Sparse`, like `indptr`; None for a dense matrix
+    indices: Pointer  # as in `Sparse`, like `indptr`; None for a dense matrix
     indptr: Pointer | None
 
 

@@ -50,7 +50,7 @@ class Forest(NamedTuple):
     staged: Pointer | None
     n_staged: int
     sets: Pointer | None  # as in `Nodes`; None if no split has one, like `set_rows`
-    set_rows: Pointer | None  # int32: each node's row of `sets`, or -1
+    set_rows: Pointer  # int32: each node's row of `sets`, or -1
 
 
 class CudaPredictor:
@@ -125,18 +125,18 @@ class CudaPredictor:
 def take_row(forest: Forest, X: Matrix, row: int) -> Matrix:
     """A matrix whose first row has the values that the links refer to."""
     if forest.staged is not None:
-        return stage_row(forest, X, row)
+        return stage_row(forest.staged, forest.n_staged, X, row)
     if X.indptr is None:
         return Matrix(X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step, None, None)
     return Matrix(X.origin, 1, X.n_columns, 0, 0, X.indices, X.indptr + row)
 
 
-def stage_row(forest: Forest, X: Matrix, row: int) -> Matrix:
+def stage_row(features: Pointer, n_features: int, X: Matrix, row: int) -> Matrix:
     # Each thread has a bank to itself, whichever columns the lanes of its warp ask for.
     own = dynamic_shared(X.origin) + thread_index()
-    for position in range(forest.n_staged):
-        own[position * THREADS] = cell(X, row, forest.staged[position])
-    return Matrix(own, 1, forest.n_staged, 0, THREADS, None, None)
+    for position in range(n_features):
+        own[position * THREADS] = cell(X, row, features[position])
+    return Matrix(own, 1, n_features, 0, THREADS, None, None)
 
 
 def find_leaf(forest: Forest, root: int, values: Matrix) -> int:

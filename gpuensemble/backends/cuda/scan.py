@@ -12,6 +12,7 @@ from gpuensemble.backends.cuda.candidates import (
     BOTH_SETS,
     COLUMN_RANKS,
     Candidates,
+    Options,
     Sums,
     is_open,
     minus,
@@ -67,7 +68,7 @@ class Scan(NamedTuple):
     tiles: Tiles
     pool: Pool
     candidates: Candidates
-    is_monotone: bool
+    options: Options
     last_level: int
 
 
@@ -92,7 +93,7 @@ def propose(scan: Scan, node: int, column: int, at: int, segment: Segment) -> in
     for low in range(n_lows):
         for k in unrolled(SEGMENT_BINS):
             left = minus(Sums(segment.gradients[k], segment.hessians[k]), left_out)
-            score = score_of(scoring, scan.plan, scan.is_monotone, left)
+            score = score_of(scoring, scan.plan, scan.options, left)
             if score > own.score:
                 own = Choice(score, int32(first_rank + low * N_BINS + k))
         left_out = segment.missing
@@ -130,7 +131,7 @@ def column_in(histograms: Pointer, tiles: Tiles, slot: int, position: int) -> Co
     return Column(histograms + tile * TILE_CELLS + position % TILE_COLUMNS, TILE_COLUMNS)
 
 
-def scan_batch(scan: Scan, has_sets: bool, level: int, first_build: int) -> None:
+def scan_batch(scan: Scan, level: int, first_build: int) -> None:
     tree = scan.tree
     pool = scan.pool
     gradients = register_array(np.int64, SEGMENT_BINS)
@@ -158,7 +159,7 @@ def scan_batch(scan: Scan, has_sets: bool, level: int, first_build: int) -> None
             node = tree.state[START] + index
             column = open_column(scan, node, position)
             at = group * scan.candidates.width + index
-            if has_sets:
+            if scan.options.has_sets:
                 propose_sets(scan, node, column, at, segment)
             else:
                 propose(scan, node, column, at, segment)
@@ -166,9 +167,10 @@ def scan_batch(scan: Scan, has_sets: bool, level: int, first_build: int) -> None
 
 @kernel(threads=THREADS, registers=128)
 def scan_histograms(scan: Scan, level: int, first_build: int) -> None:
-    scan_batch(scan, False, level, first_build)
+    scan_batch(scan, level, first_build)
 
 
 @kernel(threads=THREADS, registers=255)
-def scan_with_sets(scan: Scan, level: int, first_build: int) -> None:
-    scan_batch(scan, True, level, first_build)
+def scan_with_options(scan: Scan, level: int, first_build: int) -> None:
+    """The same with more registers, which sets and monotonic constraints need."""
+    scan_batch(scan, level, first_build)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuensemble.backends.cuda.candidates import (
     COLUMN_RANKS,
     Candidates,
+    Options,
     Sums,
     is_open,
     minus,
@@ -180,20 +181,20 @@ def missing_of(level: Level, run: Run) -> Sums:
     return sums_between(level, run.begin, end_of_bin(level, run, MISSING_BIN))
 
 
-def best_ending_at(level: Level, is_monotone: bool, run: Run, high: int, end: int) -> Choice:
+def best_ending_at(level: Level, options: Options, run: Run, high: int, end: int) -> Choice:
     total = total_of(level.tree, run.node)
     scoring = scoring_of(level.tree, level.plan, run.node, run.column, total)
     left = sums_through(level, run, high, end)
     rank = run.column * COLUMN_RANKS + high
-    best = Choice(score_of(scoring, level.plan, is_monotone, left), rank)
+    best = Choice(score_of(scoring, level.plan, options, left), rank)
     missing = missing_of(level, run)
     if missing.hessian != 0:
-        score = score_of(scoring, level.plan, is_monotone, minus(left, missing))
+        score = score_of(scoring, level.plan, options, minus(left, missing))
         best = better(best, Choice(score, rank + N_BINS))
     return best
 
 
-def best_of_entry(level: Level, is_monotone: bool, node: int, entry: int) -> Choice:
+def best_of_entry(level: Level, options: Options, node: int, entry: int) -> Choice:
     """The last entry of a bin answers for that bin, and the last of a run also for that of 0.0."""
     keys = level.entries.keys
     cell = keys[entry] >> BIN_SHIFT
@@ -202,11 +203,11 @@ def best_of_entry(level: Level, is_monotone: bool, node: int, entry: int) -> Cho
     if not (is_last and is_open(level.tree, level.plan, level.candidates, node, column)):
         return Choice(NO_SPLIT, 0)
     run = run_around(level, node, entry)
-    best = best_ending_at(level, is_monotone, run, cell & LAST_BIN, entry + 1)
+    best = best_ending_at(level, options, run, cell & LAST_BIN, entry + 1)
     if entry + 1 == run.end:
         zero_bin = level.zero_bins[column]
         end = end_of_bin(level, run, zero_bin)
-        best = better(best, best_ending_at(level, is_monotone, run, zero_bin, end))
+        best = better(best, best_ending_at(level, options, run, zero_bin, end))
     return best
 
 
@@ -215,14 +216,14 @@ def best_of_node(level: Level, node: int) -> Pointer:
 
 
 @kernel(threads=256, registers=128)
-def score_entries(level: Level, is_monotone: bool) -> None:
+def score_entries(level: Level, options: Options) -> None:
     """Find each node's best score."""
     for first in range(warp_index() * WARP, level.entries.size[0], grid_size()):
         entry = first + lane_index()
         node = node_at(level, entry)
         score = NO_SPLIT
         if node != NOWHERE:
-            score = best_of_entry(level, is_monotone, node, entry).score
+            score = best_of_entry(level, options, node, entry).score
             level.scores[entry] = score
         # Near the root a whole warp is in one node, and one atomic will do for it.
         leader = best_in_warp(Choice(score, node))
@@ -237,14 +238,14 @@ def raise_to(greatest: Pointer, value: int) -> None:
 
 
 @kernel(threads=256, registers=128)
-def break_ties(level: Level, is_monotone: bool) -> None:
+def break_ties(level: Level, options: Options) -> None:
     """Find the first candidate that has its node's best score."""
     for entry in range(grid_index(), level.entries.size[0], grid_size()):
         if level.scores[entry] > 0.0:
             node = node_at(level, entry)
             best = best_of_node(level, node)
             if bits_of_float(level.scores[entry]) == best[SCORE_BITS]:
-                rank = best_of_entry(level, is_monotone, node, entry).rank
+                rank = best_of_entry(level, options, node, entry).rank
                 raise_to(best + PRECEDENCE, RANK_LIMIT - rank)
 
 

@@ -56,7 +56,7 @@ class SparseSearch:
         ]
 
     def bind(self, tree: Tree, plan: Plan, candidates: Candidates) -> None:
-        gpu, codes, rows, is_monotone = self._gpu, self._codes, self._rows, self._shape.is_monotone
+        gpu, codes, rows, options = self._gpu, self._codes, self._rows, self._shape.options
         n_lanes = self._running.n_chunks * WARP
         self._round_rows = launch_over(
             gpu, entries.round_rows, codes.n_rows, tree, plan, rows, self._statistics
@@ -75,8 +75,8 @@ class SparseSearch:
         self._searches = [
             [
                 launch_over(gpu, scan.sum_entries, n_lanes, level),
-                launch_over(gpu, scan.score_entries, self._n_entries, level, is_monotone),
-                launch_over(gpu, scan.break_ties, self._n_entries, level, is_monotone),
+                launch_over(gpu, scan.score_entries, self._n_entries, level, options),
+                launch_over(gpu, scan.break_ties, self._n_entries, level, options),
                 launch_over(gpu, scan.write_candidates, candidates.width, level),
             ]
             for level in levels
