@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.forest_protocol import ForestPlan, RowStatistics, Seedlings, Urn
+from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.rules import impurity
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.binning import find_bins
@@ -33,6 +34,18 @@ CASES = st.fixed_dictionaries(
         "n_draws": st.integers(0, 40),
     },
 )
+LEVELS = st.fixed_dictionaries(
+    {"n_levels": st.sampled_from([1, 2, 7, 70, 255])}, optional={"smoothing": st.just(2.5)}
+)
+DENSITIES = st.sampled_from([0.0, 0.02, 0.3, 1.0])
+
+
+def as_sparse(X, put):
+    """X without most of its zeros."""
+    is_stored = (X != 0) | (np.arange(X.size).reshape(X.shape) % 53 == 7)
+    indptr = np.cumulative_sum(is_stored.sum(axis=1), include_initial=True)
+    indices = np.nonzero(is_stored)[1].astype(np.int32)
+    return Sparse(put(X[is_stored]), put(indices), put(indptr), X.shape)
 
 
 def grow_case(
@@ -54,12 +67,27 @@ def grow_case(
     largest_weight=1,
     strictness=0.0,
     n_draws=None,
+    n_levels=0,
+    smoothing=0.0,
+    density=None,
+    is_sparse=False,
     n_jobs=None,
 ):
-    """For each tree, a dict of its counts, its nodes, and summaries of its leaves and its root."""
+    """For each tree, a dict of its counts, its nodes, and summaries of its leaves and its root.
+
+    With `n_levels`, every other column is categorical. With `density`, the first column stays full
+    and the others are mostly 0.
+    """
     rng = np.random.default_rng(seed)
     X, y = table(n_rows, n_columns, n_classes, missing, seed)
     X[rng.random(X.shape) < 0.01] = np.inf
+    is_categorical = (np.arange(n_columns) % 2 == 0) & (n_levels > 0)
+    if n_levels:
+        values = X[:, is_categorical]
+        levels = rng.permutation(n_levels)[values.argsort(0).argsort(0) * n_levels // n_rows]
+        X[:, is_categorical] = np.where(np.isnan(values), np.nan, levels)
+    if density is not None:
+        X[(rng.random(X.shape) >= density) & ((np.arange(n_columns) > 0) | (density == 0))] = 0.0
     target = np.stack([y if o == 0 else rng.permutation(y) for o in range(n_outputs)], axis=1)
     weights = rng.integers(1, largest_weight + 1, n_rows)
     width = n_classes or 1
@@ -82,6 +110,8 @@ def grow_case(
         min_rows_leaf=min_rows_leaf,
         n_tree_columns=n_columns,
         n_node_columns=max(int(column_share * n_columns), 1),
+        is_categorical=is_categorical,
+        level_smoothing=smoothing,
     )
     keys, columns = (
         rng.integers(2**32, size=n_trees),
@@ -91,9 +121,8 @@ def grow_case(
     limit = np.full(n_trees, strictness * largest_weight)
     backend, results = backend_of(put(X), n_jobs), []
     with backend.active():
-        workspace = backend.forest_workspace(
-            put(X), find_bins(backend, put(X), Weights(), max_bins), plan
-        )
+        bins = find_bins(backend, put(X), Weights(), max_bins, is_categorical)
+        workspace = backend.forest_workspace(as_sparse(X, put) if is_sparse else put(X), bins, plan)
         for first in range(0, n_trees, workspace.batch_size):
             batch = slice(first, first + workspace.batch_size)
             counts = backend.count_draws(urn, keys[batch])

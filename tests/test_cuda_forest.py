@@ -20,6 +20,7 @@ ON_CUDA = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
 
 HUGE = {"n_rows": 7000, "n_trees": 2, "max_depth": 3}
 LARGE = {"n_rows": 900, "n_trees": 2, "max_depth": 7}
+SPARSE = {"density": 0.2, "is_sparse": True}
 ROUTES = {
     "huge, several groups": {**HUGE, "n_columns": 8},
     "huge, carries between halves": {**HUGE, "n_columns": 2, "largest_weight": 2**33},
@@ -33,6 +34,13 @@ ROUTES = {
     "long rows": {"n_rows": 90, "n_columns": 70, "n_trees": 1, "max_depth": 4},
     "long rows of 16 bits": {**LARGE, "n_columns": 40, "max_bins": 400, "column_share": 0.05},
     "many columns": {"n_rows": 60, "n_columns": 5000, "n_trees": 1, "column_share": 0.001},
+    "levels, huge": {**HUGE, "n_columns": 7, "n_levels": 255},
+    "levels, huge, 16 bits": {**HUGE, "n_columns": 3, "n_levels": 40, "max_bins": 3000},
+    "levels in groups of 16 bits": {**LARGE, "n_columns": 5, "n_levels": 99, "max_bins": 400},
+    "levels, many classes": {**LARGE, "n_columns": 2, "n_levels": 255, "n_classes": 150},
+    "sparse": {**HUGE, **SPARSE, "n_columns": 8},
+    "sparse, ranked": {**LARGE, **SPARSE, "n_columns": 3, "max_bins": 65_535, "n_classes": 9},
+    "sparse, many outputs": {**LARGE, **SPARSE, "n_columns": 3, "n_classes": 9, "n_outputs": 7},
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.rules.impurity import Criterion
+from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.workspace import Array, Workspace
 
 
@@ -27,6 +28,11 @@ class Bins(NamedTuple):
 
     def as_edges(self) -> Edges:
         return Edges(self.edges, self.start, np.arange(len(self.start) - 1))
+
+    def zero_codes(self) -> np.ndarray:
+        """Each feature's bin of 0.0, as int64."""
+        n_negative = np.cumulative_sum(self.edges < 0.0, dtype=np.int64, include_initial=True)
+        return 1 + np.diff(n_negative[self.start])
 
 
 class Urn(NamedTuple):
@@ -55,6 +61,13 @@ class ForestPlan(NamedTuple):
     min_rows_leaf: int  # at least 1
     n_tree_columns: int
     n_node_columns: int
+    # By feature; empty if none is. Those have the bins of `level_code`, and X is then dense.
+    is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+    level_smoothing: float = 0.0  # for `level_order`, as a weight
+
+    @property
+    def set_words(self) -> int:
+        return SET_WORDS if self.is_categorical.any() else 0
 
 
 class RowStatistics(NamedTuple):
@@ -92,6 +105,7 @@ class GrownNodes(NamedTuple):
     gain: np.ndarray  # float64
     # float64: the first output's target at a pure node above the depth limit; NaN elsewhere.
     constant: np.ndarray
+    sets: np.ndarray  # int64 (n_nodes, set_words): the bins that go left at a categorical split
 
 
 class Summary(NamedTuple):
@@ -121,6 +135,12 @@ class ForestWorkspace(Workspace, Protocol):
     splitter, after the point halfway between the nearest bins that have rows on either side (with
     `high` from `last_bin_below` again). If the node has no missing values in the column, they will
     go left unless the right child is heavier.
+
+    In a categorical column, the node first ranks the levels that it has rows of, from 1 up, by
+    `level_order`; equals keep their own order. The sums for that are of its *leading* channel, the
+    first of the highest `lead_score`. The ranks then take the place of the bins. The winner is
+    recorded with a threshold of 0 and a set, in which the levels that the node lacks go where the
+    missing values do.
     """
 
     batch_size: int  # the most trees that `plant` takes

@@ -20,10 +20,10 @@ from gpuensemble.backends.forest_protocol import (
 from gpuensemble.backends.portable.sums import first_of_largest, sum_by_key
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules import thresholds
-from gpuensemble.backends.rules.impurity import allowed_gain
+from gpuensemble.backends.rules.impurity import allowed_gain, lead_score, level_order
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.sampling import arrival, child_key, column_at, draw
-from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, NO_SPLIT, goes_left
+from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS, NO_SPLIT, goes_left
 
 # Items times channels that are held at once.
 BATCH_SIZE = 1 << 20
@@ -39,6 +39,7 @@ class Candidate(NamedTuple):
     low: int = 0
     high: int = 0
     point: float = np.nan  # a random splitter's
+    position: int = 0
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Node:
     missing_left: bool = False
     left: int = 0  # among the batch's nodes
     gain: float = 0.0
+    levels: np.ndarray | None = None  # at a categorical split, whether each bin goes left
 
 
 class PortableForest:
@@ -61,6 +63,7 @@ class PortableForest:
         self.backend, self.xp, self.codes, self.plan = backend, backend.xp, codes, plan
         self.below, self.above, self.edges = bins[:3]
         self.bins = bins
+        self.is_categorical = np.isin(range(codes.shape[1]), np.flatnonzero(plan.is_categorical))
         cells = codes.shape[0] * (FIRST_CHANNEL + plan.n_channels)
         self.batch_size = min(max(BATCH_SIZE // cells, 1), plan.n_trees)
 
@@ -99,8 +102,38 @@ class PortableForest:
         best = first_of_largest(self.place, values, len(self.frontier))
         return self.backend.to_host(self.xp.take(values, best))
 
-    def _codes(self, features: np.ndarray) -> Array:
-        return to_int(self.codes[self.xp.take(self.row, self.items), self._by_item(features)])
+    def _codes(self, features: np.ndarray, positions: np.ndarray) -> tuple[Array, np.ndarray]:
+        """Each item's bin or rank in its node's feature, and each node's ranks of levels."""
+        xp, has_levels = self.xp, self.is_categorical[features]
+        codes = to_int(self.codes[xp.take(self.row, self.items), self._by_item(features)])
+        if not has_levels.any():
+            return codes, np.zeros((len(features), 0))
+        is_level = self._by_item(has_levels)
+        cells = self.place * N_BINS + xp.where(is_level, codes, MISSING_BIN)
+        ranks = self._rank_levels(cells, positions)
+        ranked = xp.take(self.backend.from_host(ranks.ravel()), cells)
+        return xp.where(is_level, ranked, codes), ranks
+
+    def _rank_levels(self, cells: Array, positions: np.ndarray) -> np.ndarray:
+        """For each frontier node and bin, its rank; 0 if it is no level that the node has."""
+        xp, plan, n_nodes = self.xp, self.plan, len(self.frontier)
+        totals = self.backend.to_host(self.totals)
+        weight = totals[:, WEIGHT, None]
+        lead = FIRST_CHANNEL + lead_score(totals[:, FIRST_CHANNEL:], weight).argmax(axis=1)
+        amounts = xp.take_along_axis(self.active, self._by_item(lead)[:, None], axis=1)[:, 0]
+        sums = sum_by_key(
+            cells, xp.stack([amounts, self.active[:, WEIGHT]], axis=1), n_nodes * N_BINS
+        )
+        level_sum, level_weight = self.backend.to_host(sums).T.reshape(2, n_nodes, N_BINS)
+        total, codes = np.take_along_axis(totals, lead[:, None], axis=1), np.arange(N_BINS)
+        keys = np.array([[node.key] for node in self.frontier])
+        order = level_order(
+            *(codes, level_sum, level_weight, total, weight),
+            *(plan.level_smoothing, plan.is_random, keys, positions[:, None]),
+        )
+        is_held = (level_weight > 0) & (codes != MISSING_BIN)
+        ranks = np.where(is_held, order, np.inf).argsort(axis=1, stable=True).argsort(axis=1)
+        return np.where(is_held, ranks + 1, 0)
 
     def find_splits(self) -> None:
         plan = self.plan
@@ -118,7 +151,7 @@ class PortableForest:
             found = self._candidates(self.trees.columns[trees, columns], keys, trees, position)
             for i in np.flatnonzero(is_open):
                 if found[i].gain > self.best[i].gain:
-                    self.best[i] = found[i]
+                    self.best[i] = found[i]._replace(position=position)
 
     def _find_impure(self) -> np.ndarray:
         target = self.xp.unstack(self.xp.take(self.target, self.items, axis=0), axis=1)
@@ -134,7 +167,7 @@ class PortableForest:
     ) -> list[Candidate]:
         """Each frontier node's best candidate on its feature."""
         xp, n_nodes = self.xp, len(self.frontier)
-        codes = self._codes(features)
+        codes, _ = self._codes(features, np.full(n_nodes, position))
         if self.plan.is_random:
             ranges = self._random_ranges(features, codes, keys, position)
             low, high = (self._by_item(np.array([r[end] for r in ranges])) for end in (0, 1))
@@ -209,7 +242,9 @@ class PortableForest:
         if not any(taken):
             return False
         features, lows, highs = np.array([c[1:4] for c in self.best]).T
-        codes = self._codes(np.maximum(features, 0))
+        codes, ranks = self._codes(
+            np.maximum(features, 0), np.array([c.position for c in self.best])
+        )
         has_missing = self._largest(-codes) == MISSING_BIN
         following = -self._largest(-xp.where(codes > self._by_item(highs), codes, N_CODES))
         first_child, parents = len(self.records), self.first + np.flatnonzero(taken)
@@ -235,12 +270,17 @@ class PortableForest:
         child = self._by_item(np.array([node.left for node in frontier])) + to_int(~is_left)
         moved = xp.where(self._by_item(np.array(taken)), child, self.place + self.first)
         self.node_of_item[self.node_of_item >= self.first] = moved
-        for_missing = zip(parents, has_missing[taken], lows[taken], strict=True)
+        for_missing = zip(
+            parents, has_missing[taken], lows[taken], highs[taken], ranks[taken], strict=True
+        )
         self._advance(first_child)
-        for parent, was_seen, low in for_missing:
+        for parent, was_seen, low, high, rank in for_missing:
             node = self.records[parent]
             left_weight = self.records[node.left].weight
             node.missing_left = low == 0 if was_seen else left_weight >= node.weight - left_weight
+            if self.is_categorical[node.feature]:
+                node.threshold = 0.0
+                node.levels = np.where(rank > 0, rank <= high, node.missing_left)
         return True
 
     def partition(self) -> None:
@@ -258,6 +298,10 @@ class PortableForest:
 
         tree, left = field("tree", np.int64), field("left", np.int64)
         start = np.searchsorted(tree, np.arange(len(self.trees.keys) + 1))
+        sets = np.zeros((len(ordered), self.plan.set_words), dtype=np.int64)
+        for words, node in zip(sets, ordered, strict=True):
+            if node.levels is not None:
+                words[:] = np.packbits(node.levels, bitorder="little").view("<i8")
         return GrownNodes(
             start=start,
             feature=field("feature", np.int32),
@@ -268,6 +312,7 @@ class PortableForest:
             weight=field("weight", np.int64),
             gain=field("gain", np.float64),
             constant=field("constant", np.float64),
+            sets=sets,
         )
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:

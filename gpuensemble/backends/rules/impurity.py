@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuensemble.backends.rules.elementary import log
-from gpuensemble.backends.rules.ops import Number, maximum, minimum, where
-from gpuensemble.backends.rules.splits import NO_SPLIT
+from gpuensemble.backends.rules.ops import Number, maximum, minimum, to_float, where
+from gpuensemble.backends.rules.sampling import draw
+from gpuensemble.backends.rules.splits import NO_SPLIT, level_key
 
 FORBIDDEN = -1e300
 
@@ -62,6 +63,35 @@ def allowed_gain(
 ) -> Number:
     """The gain, or NO_SPLIT if a side has too little weight or too few rows. These are integers."""
     return where((lighter >= min_weight) & (fewer >= min_rows), gain, NO_SPLIT)
+
+
+def lead_score(total: Number, weight: Number) -> Number:
+    """A channel's claim to order a node's levels, from integer sums.
+
+    A class that has all of the weight, as one of several outputs may, tells no levels apart.
+    """
+    return to_float(where(total == weight, 0, abs(total)))
+
+
+def level_order(
+    code: Number,
+    level_sum: Number,
+    level_weight: Number,
+    total: Number,
+    weight: Number,
+    smoothing: Number,
+    is_random: Number,
+    key: Number,
+    position: Number,
+) -> Number:
+    """What a node sorts its levels by: their mean in the leading channel, or a draw.
+
+    For one numeric target or two classes, and without smoothing, the best of all sets is among the
+    first so many levels by their means. `is_random` is a scalar.
+    """
+    if is_random:
+        return to_float(draw(draw(key ^ 0x3C6EF372, position), code))
+    return level_key(level_sum, level_weight, total, weight, smoothing, 1.0)
 
 
 # Gini impurity is the variance of one-hot labels.

@@ -6,6 +6,23 @@ Entry b - 1 describes the cut between bins b and b + 1.
 
 from gpuensemble.backends.rules.ops import Number, to_float, where
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
+from gpuensemble.backends.rules.splits import MISSING_BIN
+
+
+def count_below(table: Number, at: Number, length: Number, value: Number) -> Number:
+    """How many of the ascending entries from `at` on, of `length` in all, lie below the value."""
+    found = 0
+    n_open = length + 1
+    while n_open > 1:
+        half = n_open >> 1
+        found = where(table[at + found + half - 1] < value, found + half, found)
+        n_open -= half
+    return found
+
+
+def bin_of(edges: Number, at: Number, n_edges: Number, value: Number) -> Number:
+    """The bin of a float64."""
+    return where(value == value, 1 + count_below(edges, at, n_edges, value), MISSING_BIN)
 
 
 def point_between(

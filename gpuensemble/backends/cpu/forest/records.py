@@ -15,16 +15,17 @@ from gpuensemble.backends.cpu.forest.state import (
     Forest,
     Records,
 )
-from gpuensemble.backends.cpu.intrinsics import bits_of, get, put
+from gpuensemble.backends.cpu.intrinsics import bits_of, get, load, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.sampling import arrival, child_key, draw
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
 
 
 class Collecting(NamedTuple):
     nodes: Any
     grown: Any
+    is_categorical: np.ndarray  # uint8
 
 
 class Summing(NamedTuple):
@@ -117,6 +118,14 @@ def collect_tree(job: Collecting, tree: int, thread: int) -> int:
     copy_line(nodes.weight, tree, grown.weight, start)
     copy_line(nodes.gain, tree, grown.gain, start)
     copy_line(nodes.constant, tree, grown.constant, start)
+    for node in range(start[tree + 1] - start[tree] if grown.sets.shape[1] > 0 else 0):
+        feature = nodes.feature[tree, node]
+        if feature != LEAF and job.is_categorical[feature]:
+            put(
+                grown.sets,
+                (start[tree] + node) * SET_WORDS,
+                load(nodes.sets[tree], node * SET_WORDS, SET_WORDS),
+            )
     return 0
 
 

@@ -14,6 +14,11 @@ ITEM_WORDS = 4
 # Words of a tree's line in `Forest.levels`: its frontier is the nodes from FIRST to STOP.
 FIRST, STOP = range(2)
 
+# Words of a task's line in `Forest.progress`: how many of its nodes are done, the POSITION that the
+# next one has reached, and that one's best candidate so far. GAIN and POINT are floats.
+N_DONE, POSITION, GAIN, FEATURE, LOW, HIGH, POINT, WON_AT = range(8)
+PROGRESS_WORDS = 8
+
 # A slot of a histogram has *planes*: this one, and then the node's channels.
 WEIGHT_PLANE = 0
 
@@ -43,6 +48,7 @@ class Records(NamedTuple):
     weight: np.ndarray
     gain: np.ndarray
     constant: np.ndarray  # between searching and splitting, the bits of the left child's weight
+    sets: np.ndarray  # with a third axis; written only at categorical splits
     begin: np.ndarray  # of its items
     key: np.ndarray
 
@@ -57,10 +63,12 @@ class Scratch(NamedTuple):
     totals: np.ndarray  # int64 by channel
     plane_totals: np.ndarray  # int64 by plane
     plane_of: np.ndarray  # int64 by channel
+    positions: np.ndarray  # int64 by lane
     features: np.ndarray  # int64 by lane
     highs: np.ndarray  # int64 by lane: a random splitter's
     points: np.ndarray  # float64 by lane: likewise
     occupied: np.ndarray  # int64 (2, words): a bit for each bin, and the bits before each word
+    budget: np.ndarray  # one int64: the work left before the thread returns to Python
 
 
 class Forest(NamedTuple):
@@ -69,15 +77,17 @@ class Forest(NamedTuple):
     scratch: Any
     items: np.ndarray  # int64 (n_trees, n_rows + room to prefetch, ITEM_WORDS)
     levels: np.ndarray  # int64 (n_trees, a cache line)
+    progress: np.ndarray  # int64 (n_tasks, PROGRESS_WORDS)
     n_channels: int
     n_parts: int  # tasks for a tree's frontier
 
 
 class Search(NamedTuple):
     forest: Any
-    codes: np.ndarray  # uint8 or uint16, flat
-    row_step: int
-    column_step: int
+    # The record and the two routines of `dense`, `levels` or `sparse`. Only those get compiled.
+    matrix: Any
+    try_columns: Callable[..., Any]
+    apply_split: Callable[..., Any]
     below: np.ndarray
     above: np.ndarray
     edges: np.ndarray
@@ -89,3 +99,16 @@ class Search(NamedTuple):
     min_rows_split: int
     min_rows_leaf: int
     n_node_columns: int
+
+
+class Visit(NamedTuple):
+    """The node that a thread is searching."""
+
+    tree: int
+    node: int
+    key: int
+    items: np.ndarray  # from its first on
+    n: int
+    n_planes: int
+    progress: np.ndarray  # its task's line
+    thread: int

@@ -10,177 +10,118 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.cpu.forest.state import (
-    AMOUNT,
-    CHANNEL,
+    FEATURE,
+    GAIN,
+    HIGH,
     ITEM_WORDS,
     LANES,
-    ROW,
-    WEIGHT,
+    LOW,
+    POINT,
+    POSITION,
     WEIGHT_PLANE,
+    WON_AT,
     Search,
+    Visit,
 )
-from gpuensemble.backends.cpu.intrinsics import (
-    count,
-    count_bits,
-    get,
-    lane,
-    load,
-    prefetch,
-    put,
-    repeat,
-    splat,
-)
+from gpuensemble.backends.cpu.intrinsics import count, count_bits, get, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.impurity import allowed_gain
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
-from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, goes_left
+from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
 from gpuensemble.backends.rules.thresholds import (
     last_bin_below,
     point_between,
     random_low,
     random_share,
+    threshold_after,
 )
 
-# Items are asked for this far ahead. Their list has as much room after its end.
-PREFETCH_ITEMS = 16
-# Items whose ranks are counted at once.
-GROUP = 4
-GROUP_LANES = GROUP * LANES
 LEFT_SLOT, RIGHT_SLOT = 1, 2
-NO_CODE = 0xFFFF
+ABOVE_ALL = 1 << 16
 
 
 @inlined
-def gather_codes(
-    w: Search, items: np.ndarray, n: int, features: np.ndarray, out: np.ndarray
-) -> None:
-    codes, row_step = w.codes, w.row_step
-    offsets = load(features, 0, LANES) * w.column_step
-    for i in range(n):
-        # Near a node's end this fetches for the next one, which is searched next.
-        ahead = get(items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
-        prefetch(codes, ahead + lane(offsets, 0))
-        at = get(items, i * ITEM_WORDS + ROW) * row_step
-        for j in range(LANES):
-            put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
+def count_wanted(w: Search, v: Visit) -> int:
+    """The positions that are all tried. Past them, the first that has a candidate wins."""
+    # With two rows, every candidate has the same gain.
+    return where(v.n > 2, w.n_node_columns, 0)
 
 
 @inlined
-def rank_by_comparing(codes: np.ndarray, n: int, slots: np.ndarray) -> None:
-    """1 + the number of smaller codes. That takes n * n steps, but none of them branches."""
-    for i in range(0, n * LANES, GROUP_LANES):
-        own = load(codes, i, GROUP_LANES)
-        rank = splat(np.uint16(1), GROUP_LANES)
-        for j in range(n):
-            rank = where(repeat(load(codes, j * LANES, LANES), GROUP) < own, rank + 1, rank)
-        put(slots, i, where(own == MISSING_BIN, own, rank))
+def positions_left(w: Search, v: Visit) -> int:
+    """How many of the wanted positions are to come, or else of the further ones that may be."""
+    position = get(v.progress, POSITION)
+    if position < count_wanted(w, v):
+        return count_wanted(w, v) - position
+    has_candidate = get(v.progress.view(np.float64), GAIN) >= 0
+    return where(has_candidate, 0, w.forest.batch.columns.shape[1] - position)
+
+
+@inlined
+def budget_left(w: Search, v: Visit) -> int:
+    return get(w.forest.scratch.budget[v.thread], 0)
+
+
+@inlined
+def spend(w: Search, v: Visit, work: int) -> None:
+    put(w.forest.scratch.budget[v.thread], 0, budget_left(w, v) - work)
+
+
+@inlined
+def count_bins(w: Search, feature: int) -> int:
+    return get(w.start, feature + 1) - get(w.start, feature) + 2
 
 
 @routine
-def rank_by_marking(
-    codes: np.ndarray, n: int, n_bins: int, occupied: np.ndarray, slots: np.ndarray
-) -> int:
-    """The number of smaller occupied bins, with the missing bin among them. Returns the slots used."""
-    marks, before = occupied[0], occupied[1]
-    n_slots = 0
-    for j in range(LANES):
-        for word in range(n_bins // 64 + 1):
-            put(marks, word, word == 0)
-        for i in range(n):
-            code = get(codes, i * LANES + j)
-            put(marks, code >> 6, get(marks, code >> 6) | (1 << (code & 63)))
-        n_marked = 0
-        for word in range(n_bins // 64 + 1):
-            put(before, word, n_marked)
-            n_marked += count_bits(get(marks, word))
-        for i in range(n):
-            code = get(codes, i * LANES + j)
-            within = count_bits(get(marks, code >> 6) & ((1 << (code & 63)) - 1))
-            put(slots, i * LANES + j, get(before, code >> 6) + within)
-        n_slots = maximum(n_slots, n_marked)
-    return n_slots
+def rank_by_marking(w: Search, j: int, n: int, thread: int) -> int:
+    """Give lane j's codes the number of smaller occupied bins, the missing bin always among them.
 
-
-@routine
-def cut_at_random(w: Search, key: int, position: int, n_lanes: int, n: int, thread: int) -> None:
-    """Choose each lane's `high` and point, and give each item the slot of its side."""
+    Returns the number of slots.
+    """
     scratch = w.forest.scratch
     codes, slots = scratch.codes[thread], scratch.slots[thread]
-    # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
-    firsts = splat(np.uint16(NO_CODE), LANES)
-    lasts = splat(np.uint16(0), LANES)
+    marks, before = scratch.occupied[thread][0], scratch.occupied[thread][1]
+    n_words = count_bins(w, get(scratch.features[thread], j)) // 64 + 1
+    for word in range(n_words):
+        put(marks, word, word == 0)
     for i in range(n):
-        firsts = minimum(firsts, load(codes, i * LANES, LANES) - 1)
-        lasts = maximum(lasts, load(codes, i * LANES, LANES))
-    ranges = slots[(n + GROUP) * LANES :]
-    for j in range(n_lanes):
-        first, last = lane(firsts, j) + 1, np.int64(lane(lasts, j))
-        low = MISSING_BIN
-        high = MISSING_BIN
-        if first < last:
-            at = w.start[scratch.features[thread, j]]
-            below, share = w.below, random_share(key, position + j)
-            point = point_between(below, w.above, at, first, last, share)
-            scratch.points[thread, j] = point
-            low = random_low(key, position + j)
-            high = last_bin_below(below, at, first, last, point)
-        scratch.highs[thread, j] = high
-        put(ranges, j, low)
-        put(ranges, LANES + j, high)
-    lows, highs = load(ranges, 0, LANES), load(ranges, LANES, LANES)
+        code = get(codes, i * LANES + j)
+        put(marks, code >> 6, get(marks, code >> 6) | (1 << (code & 63)))
+    n_marked = 0
+    for word in range(n_words):
+        put(before, word, n_marked)
+        n_marked += count_bits(get(marks, word))
     for i in range(n):
-        is_left = goes_left(load(codes, i * LANES, LANES), lows, highs)
-        put(slots, i * LANES, where(is_left, splat(np.uint16(LEFT_SLOT), LANES), RIGHT_SLOT))
+        code = get(codes, i * LANES + j)
+        within = count_bits(get(marks, code >> 6) & ((1 << (code & 63)) - 1))
+        put(slots, i * LANES + j, get(before, code >> 6) + within)
+    return n_marked
 
 
 @inlined
-def add_to_plane(
-    histogram: np.ndarray, slots: np.ndarray, i: int, slot_words: int, plane: int, amount: int
-) -> None:
-    for j in range(LANES):
-        cell = get(slots, i * LANES + j) * slot_words + plane * LANES + j
-        put(histogram, cell, get(histogram, cell) + amount)
+def draw_cut(w: Search, key: int, j: int, first: int, last: int, thread: int) -> tuple[int, int]:
+    """A random splitter's `low` and `high` for lane j, given the node's extreme bins of values."""
+    scratch = w.forest.scratch
+    low = MISSING_BIN
+    high = MISSING_BIN
+    if first < last:
+        position = get(scratch.positions[thread], j)
+        at = get(w.start, get(scratch.features[thread], j))
+        point = point_between(w.below, w.above, at, first, last, random_share(key, position))
+        put(scratch.points[thread], j, point)
+        low = random_low(key, position)
+        high = last_bin_below(w.below, at, first, last, point)
+    put(scratch.highs[thread], j, high)
+    return low, high
 
 
 @inlined
-def fill_histogram(
-    w: Search, tree: int, items: np.ndarray, n: int, slots: np.ndarray, n_planes: int, thread: int
-) -> None:
-    batch, scratch = w.forest.batch, w.forest.scratch
-    histogram, plane_of, slot_words = (
-        scratch.histogram[thread],
-        scratch.plane_of[thread],
-        n_planes * LANES,
-    )
-    for i in range(n):
-        weight, amount = get(items, i * ITEM_WORDS + WEIGHT), get(items, i * ITEM_WORDS + AMOUNT)
-        # A channel that this node lacks maps to the first plane, where its zeros do no harm.
-        plane = get(plane_of, get(items, i * ITEM_WORDS + CHANNEL))
-        for j in range(LANES):
-            cell = get(slots, i * LANES + j) * slot_words + j
-            put(histogram, cell, get(histogram, cell) + weight)
-            put(histogram, cell + plane * LANES, get(histogram, cell + plane * LANES) + amount)
-    for i in range(n if w.min_rows_leaf > 1 else 0):
-        add_to_plane(histogram, slots, i, slot_words, n_planes - 1, 1)
-    for output in range(1, batch.amounts.shape[1]):
-        for i in range(n):
-            row = get(items, i * ITEM_WORDS + ROW)
-            amount = batch.amounts[row, output] * batch.counts[tree, row]
-            add_to_plane(
-                histogram, slots, i, slot_words, plane_of[batch.channels[row, output]], amount
-            )
-
-
-@inlined
-def scan(w: Search, tree: int, n: int, n_slots: int, n_planes: int, thread: int) -> tuple[Any, Any]:
+def scan(w: Search, v: Visit, n_slots: int) -> tuple[Any, Any]:
     """Each lane's best gain, and its slot times two plus its `low`. Clears the histogram."""
-    batch, scratch = w.forest.batch, w.forest.scratch
-    histogram, running, totals = (
-        scratch.histogram[thread],
-        scratch.running[thread],
-        scratch.plane_totals[thread],
-    )
-    slot_words, min_weight = n_planes * LANES, batch.min_weight[tree]
+    scratch, n_planes = w.forest.scratch, v.n_planes
+    histogram, running = scratch.histogram[v.thread], scratch.running[v.thread]
+    totals = scratch.plane_totals[v.thread]
+    slot_words, min_weight = n_planes * LANES, w.forest.batch.min_weight[v.tree]
     counts_rows = w.min_rows_leaf > 1
     weight = get(totals, WEIGHT_PLANE)
     best = splat(NO_SPLIT, LANES)
@@ -208,7 +149,7 @@ def scan(w: Search, tree: int, n: int, n_slots: int, n_planes: int, thread: int)
             fewer = splat(1, LANES)
             if counts_rows:
                 left_rows = left_rows + load(histogram, at + slot_words - LANES, LANES)
-                fewer = minimum(left_rows, n - left_rows)
+                fewer = minimum(left_rows, v.n - left_rows)
             gain = w.finish(total, weights[0], weights[1])
             gain = allowed_gain(
                 gain, minimum(left_weight, right_weight), fewer, min_weight, w.min_rows_leaf
@@ -218,3 +159,77 @@ def scan(w: Search, tree: int, n: int, n_slots: int, n_planes: int, thread: int)
     for cell in range(0, n_slots * slot_words, LANES):
         put(histogram, cell, splat(0, LANES))
     return best, best_place
+
+
+@inlined
+def judge_strip(w: Search, v: Visit, n_lanes: int, n_slots: int) -> int:
+    """Scan, and note the best lane's candidate if it leads. Returns that lane, or else -1.
+
+    The best splitter's HIGH is left as a slot.
+    """
+    scratch, floats = w.forest.scratch, v.progress.view(np.float64)
+    positions = scratch.positions[v.thread]
+    gains, places = scan(w, v, n_slots)
+    spend(w, v, n_slots * v.n_planes)
+    is_further = get(positions, 0) >= count_wanted(w, v)
+    best_gain = get(floats, GAIN)
+    winner = -1
+    for j in range(n_lanes):
+        wins = (lane(gains, j) > best_gain) & ~(is_further & (best_gain >= 0))
+        winner = where(wins, j, winner)
+        best_gain = where(wins, lane(gains, j), best_gain)
+    if winner >= 0:
+        put(floats, GAIN, best_gain)
+        put(v.progress, FEATURE, get(scratch.features[v.thread], winner))
+        put(v.progress, WON_AT, get(positions, winner))
+        put(v.progress, LOW, lane(places, winner) & 1)
+        put(v.progress, HIGH, lane(places, winner) >> 1)
+        if w.is_random:
+            put(v.progress, LOW, random_low(v.key, get(positions, winner)))
+            put(v.progress, HIGH, get(scratch.highs[v.thread], winner))
+            put(floats, POINT, get(scratch.points[v.thread], winner))
+    return winner
+
+
+@inlined
+def restore_high(w: Search, v: Visit, j: int, n: int) -> None:
+    """Turn HIGH from a slot into the code that has it among the n of lane j."""
+    codes, slots = w.forest.scratch.codes[v.thread], w.forest.scratch.slots[v.thread]
+    slot = get(v.progress, HIGH)
+    high = slot
+    for i in range(j, n * LANES, LANES):
+        high = where(get(slots, i) == slot, get(codes, i), high)
+    put(v.progress, HIGH, high)
+
+
+@inlined
+def record_split(
+    w: Search, v: Visit, n_left: int, left_weight: int, least: int, following: int
+) -> None:
+    """Write the winner's test, given the node's least code and the one that follows HIGH."""
+    nodes, floats = w.forest.nodes, v.progress.view(np.float64)
+    place = v.tree * nodes.key.shape[1] + v.node
+    feature, high, point = get(v.progress, FEATURE), get(v.progress, HIGH), get(floats, POINT)
+    threshold = np.inf
+    if following < ABOVE_ALL:
+        at = get(w.start, feature)
+        if not w.is_random:
+            point = point_between(w.below, w.above, at, high, following, 0.5)
+            high = last_bin_below(w.below, at, high, following, point)
+        threshold = threshold_after(w.below, w.above, w.edges, at, high, point, w.exact_thresholds)
+    missing_left = left_weight >= get(nodes.weight, place) - left_weight
+    if least == MISSING_BIN:
+        missing_left = get(v.progress, LOW) == MISSING_BIN
+    put(nodes.feature, place, feature)
+    put(nodes.gain, place, get(floats, GAIN))
+    put(nodes.threshold, place, threshold)
+    put(nodes.missing_left.view(np.uint8), place, missing_left)
+    put(nodes.left, place, n_left)
+    put(nodes.constant.view(np.int64), place, left_weight)
+
+
+@inlined
+def swap_items(items: np.ndarray, one: int, other: int) -> None:
+    item = load(items, one * ITEM_WORDS, ITEM_WORDS)
+    put(items, one * ITEM_WORDS, load(items, other * ITEM_WORDS, ITEM_WORDS))
+    put(items, other * ITEM_WORDS, item)

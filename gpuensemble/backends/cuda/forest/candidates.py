@@ -111,10 +111,21 @@ def random_rank(batch: Batch, key: int, position: int, feature: int, extremes: G
     return (thresholds.random_low(key, position) << LOW_SHIFT) + cut.high
 
 
+def missing_go_left(has_missing: bool, low: int, weight: Part) -> bool:
+    return low == MISSING_BIN if has_missing else weight.left >= weight.total - weight.left
+
+
+def leaves_missing(winner: Winner, rank: int, high: int) -> bool:
+    """Whether a level goes to the other side than the missing values."""
+    return (rank <= high) != missing_go_left(winner.has_missing, winner.low, winner.weight)
+
+
+def is_worth_taking(batch: Batch, level: Level, node: int, gain: float) -> bool:
+    return gain >= batch.min_gain[level.table.tree[node]]
+
+
 def note_winner(batch: Batch, level: Level, node: int, winner: Winner) -> None:
-    """Keep a node's best candidate so far, if it is worth taking. For one thread."""
-    if winner.gain < batch.min_gain[level.table.tree[node]]:
-        return
+    """Keep a node's best candidate so far, which is worth taking. For one thread."""
     level.table.feature[node] = winner.feature
     level.table.gain[node] = winner.gain
     split = split_of(level, node)

@@ -12,11 +12,17 @@ import numpy as np
 
 from gpuensemble.backends.cuda.encode import code_at
 from gpuensemble.backends.cuda.forest.candidates import feature_at
+from gpuensemble.backends.cuda.forest.sparse import count_visits, node_totals, visit
 from gpuensemble.backends.cuda.forest.state import (
+    FIRST_CHANNEL,
     NO_CODE,
+    ROWS,
+    WEIGHT,
     Batch,
+    Group,
     Level,
     Queue,
+    SparseColumns,
     count_of,
     count_pieces,
     entry_of_piece,
@@ -38,6 +44,7 @@ from gpuensemble.backends.cuda.jit.language import (
     register_array,
     shared_add,
     shared_array,
+    shuffle,
     sync_block,
     thread_index,
     unrolled,
@@ -52,7 +59,6 @@ from gpuensemble.backends.cuda.threads import (
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS
 
 THREADS = 128
-ROWS, WEIGHT, FIRST_CHANNEL = range(3)
 # 40 KiB: five columns of two classes.
 SHARED_CELLS = 5120
 MAX_GROUP_SIZE = SHARED_CELLS // ((FIRST_CHANNEL + 1) * N_BINS)
@@ -68,15 +74,6 @@ class Shape(NamedTuple):
     group_size: int  # 1 if histograms are ranked
     n_words: int  # of the mask of occupied bins; 0 unless histograms are ranked
     spill_cells: int  # of a block's place in global memory; 0 if it needs none
-
-
-class Group(NamedTuple):
-    """Some items, and the columns that they are summed for."""
-
-    items: Pointer
-    n_items: int
-    features: Pointer  # in shared memory
-    n_columns: int
 
 
 class Slots(NamedTuple):
@@ -105,7 +102,7 @@ def choose_shape(n_channels: int, n_codes: int, n_rows: int) -> Shape:
     n_planes = FIRST_CHANNEL + n_channels
     if group_size := SHARED_CELLS // (n_planes * n_codes):
         return Shape(n_planes, n_codes, min(group_size, MAX_GROUP_SIZE), 0, 0)
-    most_cells = n_planes * min(n_codes, n_rows + 1)
+    most_cells = n_planes * min(n_codes, n_rows + 2)  # with slots for missing values and for zero
     n_words = (n_codes + WORD_MASK) >> WORD_BITS
     return Shape(n_planes, n_codes, 1, n_words, most_cells if most_cells > SHARED_CELLS else 0)
 
@@ -142,15 +139,23 @@ def make_slots(batch: Batch, count: int, n_words: int) -> Slots:
     return Slots(count, occupied, occupied + n_words, n_words)
 
 
+def occupy(slots: Slots, code: int) -> None:
+    atomic_or(slots.occupied, code >> WORD_BITS, int32(1 << (code & WORD_MASK)))
+
+
 def rank_bins(batch: Batch, shape: Shape, group: Group, scratch: Pointer) -> Slots:
     """The slots of a group of one column, to be read after a barrier."""
     slots = make_slots(batch, 0, shape.n_words)
     for word in range(thread_index(), shape.n_words, THREADS):
         slots.occupied[word] = 1 << MISSING_BIN if word == 0 else 0
     sync_block()
-    for place in range(thread_index(), group.n_items, THREADS):
-        code = code_at(batch.columns.codes, row_of(group.items[place]), group.features[0])
-        atomic_or(slots.occupied, code >> WORD_BITS, int32(1 << (code & WORD_MASK)))
+    feature = group.features[0]
+    for index in range(thread_index(), count_visits(batch, group, feature), THREADS):
+        found = visit(batch, group, feature, index)
+        if count_of(found.item) > 0:
+            occupy(slots, found.code)
+    if batch.columns.sparse is not None:
+        occupy(slots, batch.columns.sparse.zero_codes[feature])
     sync_block()
     count = 0
     for first in range(0, shape.n_words, THREADS):
@@ -175,7 +180,8 @@ def take_group(batch: Batch, shape: Shape, level: Level, node: int, position: in
         features[thread_index()] = feature_at(batch, level, node, position + thread_index())
     sync_block()
     table = level.table
-    return Group(level.items + table.begin[node], table.n_rows[node], features, n_columns)
+    items = level.items + table.begin[node]
+    return Group(table.tree[node], node, items, table.n_rows[node], features, n_columns)
 
 
 def clear(cells: Pointer, n_cells: int) -> None:
@@ -197,7 +203,7 @@ def add_items(
         # All the bins are fetched before any is used, so that the gathers overlap.
         for k in unrolled(MAX_GROUP_SIZE):
             feature = group.features[min(k, group.n_columns - 1)]
-            places[k] = code_at(batch.columns.codes, row, feature)
+            places[k] = code_at(batch.columns.dense, row, feature)
         for k in unrolled(MAX_GROUP_SIZE):
             if k < group.n_columns:
                 places[k] = k * shape.n_planes * n_slots + slot_of(histogram.slots, places[k])
@@ -210,6 +216,37 @@ def add_items(
                 if k < group.n_columns:
                     add(plane, places[k], amount)
     sync_block()
+
+
+def add_entries(
+    batch: Batch, shape: Shape, group: Group, histogram: Histogram, add: Callable[..., None]
+) -> None:
+    """As `add_items`, for a sparse matrix. It may leave out rows in the bin of zero."""
+    n_slots = histogram.slots.size
+    for column in range(group.n_columns):
+        feature = group.features[column]
+        for index in range(thread_index(), count_visits(batch, group, feature), THREADS):
+            found = visit(batch, group, feature, index)
+            if count_of(found.item) == 0:
+                continue
+            place = column * shape.n_planes * n_slots + slot_of(histogram.slots, found.code)
+            add(histogram.cells + ROWS * n_slots, place, 1)
+            add(histogram.cells + WEIGHT * n_slots, place, weight_of(batch.rows, found.item))
+            first = row_of(found.item) * batch.n_outputs
+            for entry in range(first, first + batch.n_outputs):
+                plane = histogram.cells + (FIRST_CHANNEL + batch.rows.channels[entry]) * n_slots
+                add(plane, place, batch.rows.amounts[entry] * count_of(found.item))
+    sync_block()
+
+
+def fill(
+    batch: Batch, shape: Shape, group: Group, histogram: Histogram, add: Callable[..., None]
+) -> None:
+    clear(histogram.cells, group.n_columns * shape.n_planes * histogram.slots.size)
+    if batch.columns.sparse is None:
+        add_items(batch, shape, group, histogram, add)
+    else:
+        add_entries(batch, shape, group, histogram, add)
 
 
 def pooled_cells(batch: Batch, shape: Shape, pool: Pool, entry: int, position: int) -> Pointer:
@@ -225,12 +262,10 @@ def sum_group(
     n_cells = group.n_columns * shape.n_planes * slots.size
     if n_cells <= SHARED_CELLS:
         in_shared = Histogram(dynamic_shared(spill), slots)
-        clear(in_shared.cells, n_cells)
-        add_items(batch, shape, group, in_shared, shared_add)
+        fill(batch, shape, group, in_shared, shared_add)
         return in_shared
     spilled = Histogram(spill + block_index() * shape.spill_cells, slots)
-    clear(spilled.cells, n_cells)
-    add_items(batch, shape, group, spilled, atomic_add)
+    fill(batch, shape, group, spilled, atomic_add)
     return spilled
 
 
@@ -268,6 +303,24 @@ def accumulate(histogram: Histogram, n_planes: int) -> None:
     sync_block()
 
 
+def add_zeros(
+    batch: Batch, sparse: SparseColumns, shape: Shape, group: Group, histogram: Histogram
+) -> None:
+    """Add what running sums lack of the node's totals, from the slot of zero on."""
+    n_slots = histogram.slots.size
+    for column in range(group.n_columns):
+        zero_slot = slot_of(histogram.slots, sparse.zero_codes[group.features[column]])
+        for plane in range(thread_index() >> WARP_BITS, shape.n_planes, THREADS >> WARP_BITS):
+            cells = histogram.cells + (column * shape.n_planes + plane) * n_slots
+            rest = 0
+            if lane_index() == 0:
+                rest = node_totals(batch, sparse)[plane] - cells[n_slots - 1]
+            rest = shuffle(rest, 0)
+            for slot in range(zero_slot + lane_index(), n_slots, WARP):
+                cells[slot] += rest
+    sync_block()
+
+
 @kernel(threads=THREADS, registers=96)
 def sum_huge(batch: Batch, shape: Shape, level: Level, pool: Pool, n_groups: int) -> None:
     """A block adds one piece of a huge node's items to the pool, for one group of columns."""
@@ -278,7 +331,9 @@ def sum_huge(batch: Batch, shape: Shape, level: Level, pool: Pool, n_groups: int
         whole = take_group(batch, shape, level, pool.queue.nodes[entry], position)
         skipped = (piece - pool.queue.first_piece[entry]) * pool.piece_rows
         n_items = min(whole.n_items - skipped, pool.piece_rows)
-        group = Group(whole.items + skipped, n_items, whole.features, whole.n_columns)
+        group = Group(
+            whole.tree, whole.node, whole.items + skipped, n_items, whole.features, whole.n_columns
+        )
         pooled = pooled_cells(batch, shape, pool, entry, position)
         slots = make_slots(batch, shape.n_codes, 0)
         if shape.n_words > 0:
@@ -286,8 +341,7 @@ def sum_huge(batch: Batch, shape: Shape, level: Level, pool: Pool, n_groups: int
         else:
             cells = dynamic_shared(pooled)
             n_cells = group.n_columns * shape.n_planes * shape.n_codes
-            clear(cells, n_cells)
-            add_items(batch, shape, group, Histogram(cells, slots), shared_add)
+            fill(batch, shape, group, Histogram(cells, slots), shared_add)
             for place in range(thread_index(), n_cells, THREADS):
                 if cells[place] != 0:
                     atomic_add(pooled, place, cells[place])

@@ -4,19 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.encode import code_at
 from gpuensemble.backends.cuda.forest import candidates
 from gpuensemble.backends.cuda.forest.candidates import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
 from gpuensemble.backends.cuda.forest.histogram import (
-    FIRST_CHANNEL,
-    ROWS,
+    MAX_GROUP_SIZE,
     THREADS,
-    WEIGHT,
-    Group,
     Histogram,
     Pool,
     Shape,
     accumulate,
+    add_zeros,
     code_of,
     load_group,
     pooled_cells,
@@ -24,7 +21,21 @@ from gpuensemble.backends.cuda.forest.histogram import (
     sum_group,
     take_group,
 )
-from gpuensemble.backends.cuda.forest.state import Batch, Level, Queue, count_entries, row_of
+from gpuensemble.backends.cuda.forest.levels import rank_levels
+from gpuensemble.backends.cuda.forest.sparse import claim_rows
+from gpuensemble.backends.cuda.forest.state import (
+    FIRST_CHANNEL,
+    ROWS,
+    WEIGHT,
+    Batch,
+    Group,
+    Level,
+    Queue,
+    bin_at,
+    count_entries,
+    has_levels,
+    row_of,
+)
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -39,7 +50,7 @@ from gpuensemble.backends.cuda.jit.language import (
 from gpuensemble.backends.cuda.ranking import Choice, best_in_block, better
 from gpuensemble.backends.cuda.threads import block_prefix, first_above
 from gpuensemble.backends.rules.impurity import Criterion
-from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
+from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, NO_SPLIT, SET_WORDS
 
 # Here a candidate's rank has a slot for its `high`, and its place in the group above its `low`.
 COLUMN_SHIFT = LOW_SHIFT + 1
@@ -55,7 +66,6 @@ class LargeNodes(NamedTuple):
 class Search(NamedTuple):
     """A node's running sums for a group of columns."""
 
-    node: int
     position: int  # of the group's first column
     group: Group
     histogram: Histogram
@@ -75,7 +85,7 @@ def part_of(search: Search, rank: int, plane: int) -> Part:
     return Part(left, running[search.histogram.slots.size - 1])
 
 
-def evaluate(batch: Batch, criterion: Criterion, tree: int, search: Search, rank: int) -> Choice:
+def evaluate(batch: Batch, criterion: Criterion, search: Search, rank: int) -> Choice:
     weight = part_of(search, rank, WEIGHT)
     terms = 0.0
     for plane in range(FIRST_CHANNEL, search.n_planes):
@@ -83,7 +93,8 @@ def evaluate(batch: Batch, criterion: Criterion, tree: int, search: Search, rank
         if sums.left != 0 or sums.total != 0:
             terms += candidates.channel_term(criterion, sums, weight)
     rows = part_of(search, rank, ROWS)
-    return Choice(candidates.finish_gain(batch, criterion, tree, terms, rows, weight), int32(rank))
+    gain = candidates.finish_gain(batch, criterion, search.group.tree, terms, rows, weight)
+    return Choice(gain, int32(rank))
 
 
 def bin_holding(search: Search, column: int, n_before: int) -> int:
@@ -103,39 +114,51 @@ def own_random_choice(batch: Batch, criterion: Criterion, level: Level, search: 
         return Choice(NO_SPLIT, int32(0))
     drawn = candidates.random_rank(
         batch,
-        level.table.key[search.node],
+        level.table.key[search.group.node],
         search.position + column,
         search.group.features[column],
         extreme_bins(search, column),
     )
     slot = slot_of(search.histogram.slots, drawn & HIGH_MASK)
     rank = (column << COLUMN_SHIFT) + (drawn & ~HIGH_MASK) + slot
-    return evaluate(batch, criterion, level.table.tree[search.node], search, rank)
+    return evaluate(batch, criterion, search, rank)
 
 
-def own_best_choice(batch: Batch, criterion: Criterion, level: Level, search: Search) -> Choice:
+def own_best_choice(batch: Batch, criterion: Criterion, search: Search) -> Choice:
     """A thread tries each slot; or, where the items are fewer, each item's slot."""
     group = search.group
     slots = search.histogram.slots
-    tree = level.table.tree[search.node]
     n_tries = int32(min(group.n_items, slots.size))
     choice = Choice(NO_SPLIT, int32(0))
     for task in range(thread_index(), group.n_columns * n_tries, THREADS):
         column = quotient(task, n_tries)
         slot = task - column * n_tries
-        if n_tries < slots.size:
+        # Ranks leave no gaps, so the first slots are all that a categorical column needs.
+        if n_tries < slots.size and not has_levels(batch.columns, group.features[column]):
             row = row_of(group.items[slot])
-            slot = slot_of(slots, code_at(batch.columns.codes, row, group.features[column]))
+            slot = slot_of(slots, bin_at(batch.columns, row, group.features[column]))
         # Without missing values, both choices of `low` are the same candidate.
         n_lows = 2 if plane_of(search, column, ROWS)[MISSING_BIN] > 0 else 1
         for low in range(n_lows):
             # An empty slot ties with the last occupied one before it, and so never wins.
             rank = (column << COLUMN_SHIFT) + (low << LOW_SHIFT) + slot
-            choice = better(choice, evaluate(batch, criterion, tree, search, rank))
+            choice = better(choice, evaluate(batch, criterion, search, rank))
     return choice
 
 
-def note_choice(batch: Batch, level: Level, search: Search, choice: Choice) -> None:
+def note_levels(level: Level, search: Search, winner: Winner, high: int, levels: Pointer) -> None:
+    column = winner.position - search.position
+    words = level.sets + search.group.node * SET_WORDS
+    for word in range(SET_WORDS):
+        words[word] = 0
+    for rank in range(1, extreme_bins(search, column).last + 1):
+        code = levels[column * N_BINS + rank]
+        words[code >> 6] |= candidates.leaves_missing(winner, rank, high) << (code & 63)
+
+
+def note_choice(
+    batch: Batch, level: Level, search: Search, choice: Choice, levels: Pointer
+) -> None:
     column = choice.rank >> COLUMN_SHIFT
     slot = choice.rank & HIGH_MASK
     rows = plane_of(search, column, ROWS)
@@ -153,7 +176,10 @@ def note_choice(batch: Batch, level: Level, search: Search, choice: Choice) -> N
         part_of(search, choice.rank, ROWS),
         part_of(search, choice.rank, WEIGHT),
     )
-    candidates.note_winner(batch, level, search.node, winner)
+    candidates.note_winner(batch, level, search.group.node, winner)
+    if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
+        if has_levels(batch.columns, winner.feature):
+            note_levels(level, search, winner, slot, levels)
 
 
 def any_differs(batch: Batch, items: Pointer, n_items: int, scratch: Pointer) -> bool:
@@ -181,6 +207,7 @@ def search_large(
     spill: Pointer,
 ) -> None:
     scratch = shared_array(np.int64, WARP)
+    levels = shared_array(np.uint8, MAX_GROUP_SIZE * N_BINS)
     for entry in range(block_index(), count_entries(large.queue), block_count()):
         node = large.queue.nodes[entry]
         items = level.items + level.table.begin[node]
@@ -190,6 +217,9 @@ def search_large(
             continue
         if level.table.n_rows[node] < batch.min_rows_split:
             continue
+        if batch.columns.sparse is not None:
+            tree = level.table.tree[node]
+            claim_rows(batch, batch.columns.sparse, tree, node, items, level.table.n_rows[node])
         best_gain = NO_SPLIT
         position = 0
         while candidates.is_tried(batch, position, best_gain):
@@ -201,14 +231,20 @@ def search_large(
             else:
                 histogram = sum_group(batch, shape, group, spill, scratch)
             accumulate(histogram, group.n_columns * shape.n_planes)
-            search = Search(node, position, group, histogram, shape.n_planes)
+            if batch.columns.sparse is not None:
+                add_zeros(batch, batch.columns.sparse, shape, group, histogram)
+            if level.sets is not None:
+                key = level.table.key[node]
+                histogram = rank_levels(batch, shape, group, histogram, key, position, levels)
+            search = Search(position, group, histogram, shape.n_planes)
             if batch.is_random != 0:
                 choice = own_random_choice(batch, criterion, level, search)
             else:
-                choice = own_best_choice(batch, criterion, level, search)
+                choice = own_best_choice(batch, criterion, search)
             choice = best_in_block(choice)
             if choice.score > best_gain:
                 best_gain = choice.score
-                if thread_index() == 0:
-                    note_choice(batch, level, search, choice)
+                is_taken = candidates.is_worth_taking(batch, level, node, best_gain)
+                if is_taken and thread_index() == 0:
+                    note_choice(batch, level, search, choice, levels)
             position += group.n_columns

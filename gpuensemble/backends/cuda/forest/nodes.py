@@ -5,21 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda.cuts import NAN_BITS
-from gpuensemble.backends.cuda.encode import StridedCodes, code_at
 from gpuensemble.backends.cuda.forest import state
-from gpuensemble.backends.cuda.forest.candidates import Gap, cut_gap
+from gpuensemble.backends.cuda.forest.candidates import Gap, Part, cut_gap, missing_go_left
 from gpuensemble.backends.cuda.forest.large import NOT_POOLED, LargeNodes
 from gpuensemble.backends.cuda.forest.state import (
     HALF_BITS,
     NO_CODE,
     SMALL_ROWS,
     Batch,
+    Columns,
     Level,
     Queue,
     Table,
+    bin_at,
     count_pieces,
     enqueue,
     entry_of_piece,
+    has_levels,
     row_of,
     split_of,
     weight_of,
@@ -49,7 +51,7 @@ from gpuensemble.backends.cuda.threads import (
 from gpuensemble.backends.forest_protocol import RowStatistics
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.sampling import child_key
-from gpuensemble.backends.rules.splits import LEAF, goes_left
+from gpuensemble.backends.rules.splits import LEAF, SET_WORDS, goes_left, is_in_set
 
 INFINITY_BITS = 0x7FF << 52
 
@@ -58,6 +60,8 @@ class Test(NamedTuple):
     feature: int
     low: int
     high: int
+    node: int
+    is_by_set: int
 
 
 def write_leaf(
@@ -145,6 +149,17 @@ def place_threshold(batch: Batch, table: Table, node: int, split: Pointer) -> No
     )
 
 
+def finish_set(batch: Batch, level: Level, node: int) -> None:
+    """Turn a node's set into the bins that go left, or clear it if a numeric column won."""
+    table = level.table
+    is_by_set = has_levels(batch.columns, table.feature[node])
+    if is_by_set:
+        table.threshold[node] = 0.0
+    for place in range(node * SET_WORDS, (node + 1) * SET_WORDS):
+        word = ~level.sets[place] if table.missing_left[node] else level.sets[place]
+        level.sets[place] = word if is_by_set else 0
+
+
 @kernel(threads=256)
 def write_children(batch: Batch, level: Level, splits_through: Pointer) -> None:
     """`splits_through` counts the frontier's splits up to and including each node's."""
@@ -158,10 +173,11 @@ def write_children(batch: Batch, level: Level, splits_through: Pointer) -> None:
         left_weight = split[state.LEFT_WEIGHT]
         right_rows = table.n_rows[node] - left_rows
         right_weight = table.weight[node] - left_weight
-        if split[state.HAS_MISSING] != 0:
-            table.missing_left[node] = split[state.LOW] == 0
-        else:
-            table.missing_left[node] = left_weight >= right_weight
+        weight = Part(left_weight, table.weight[node])
+        has_missing = split[state.HAS_MISSING] != 0
+        table.missing_left[node] = missing_go_left(has_missing, split[state.LOW], weight)
+        if level.sets is not None:
+            finish_set(batch, level, node)
         left = level.stop + 2 * (splits_through[node - level.first] - 1)
         table.left[node] = left
         tree = table.tree[node]
@@ -172,21 +188,28 @@ def write_children(batch: Batch, level: Level, splits_through: Pointer) -> None:
         write_leaf(table, left + 1, tree, child_key(key, 1), begin, right_rows, right_weight)
 
 
-def node_test(level: Level, node: int) -> Test:
+def node_test(columns: Columns, level: Level, node: int) -> Test:
     """A leaf sends all its items left. They are then in both buffers, and never move again."""
     feature = level.table.feature[node]
     if feature == LEAF:
-        return Test(0, 0, NO_CODE)
+        return Test(0, 0, NO_CODE, node, 0)
     split = split_of(level, node)
-    return Test(feature, split[state.LOW], split[state.HIGH])
+    return Test(
+        feature, split[state.LOW], split[state.HIGH], node, 1 if has_levels(columns, feature) else 0
+    )
 
 
-def passes(codes: StridedCodes, test: Test, item: int) -> bool:
-    return goes_left(code_at(codes, row_of(item), test.feature), test.low, test.high)
+def passes(columns: Columns, level: Level, test: Test, item: int) -> bool:
+    code = bin_at(columns, row_of(item), test.feature)
+    if level.sets is None:
+        return goes_left(code, test.low, test.high)
+    if test.is_by_set != 0:
+        return is_in_set(level.sets[test.node * SET_WORDS + (code >> 6)], code)
+    return goes_left(code, test.low, test.high)
 
 
 @kernel(threads=256)
-def move_small(codes: StridedCodes, level: Level, moved: Pointer) -> None:
+def move_small(columns: Columns, level: Level, moved: Pointer) -> None:
     for node in range(level.first + warp_index(), level.stop, warp_count()):
         n_rows = level.table.n_rows[node]
         if n_rows == 0 or n_rows > SMALL_ROWS:
@@ -194,21 +217,21 @@ def move_small(codes: StridedCodes, level: Level, moved: Pointer) -> None:
         begin = level.table.begin[node]
         lane = lane_index()
         item = level.items[begin + min(lane, n_rows - 1)]
-        is_left = passes(codes, node_test(level, node), item)
+        is_left = passes(columns, level, node_test(columns, level, node), item)
         left_before = count_bits(ballot(is_left) & ((1 << lane) - 1))
         if lane < n_rows:
             moved[begin + (left_before if is_left else n_rows - 1 - (lane - left_before))] = item
 
 
 @kernel(threads=256, registers=128)
-def move_large(codes: StridedCodes, level: Level, large: LargeNodes, moved: Pointer) -> None:
+def move_large(columns: Columns, level: Level, large: LargeNodes, moved: Pointer) -> None:
     """A warp per chunk of items."""
     own_items = register_array(np.int64, ROWS_PER_LANE)
     queue = large.queue
     for chunk in range(warp_index(), count_pieces(queue), warp_count()):
         entry = entry_of_piece(queue, chunk)
         node = queue.nodes[entry]
-        test = node_test(level, node)
+        test = node_test(columns, level, node)
         items = level.items + level.table.begin[node]
         last = level.table.n_rows[node] - 1
         first = (chunk - queue.first_piece[entry]) * CHUNK_ROWS + lane_index()
@@ -217,6 +240,6 @@ def move_large(codes: StridedCodes, level: Level, large: LargeNodes, moved: Poin
         for k in unrolled(ROWS_PER_LANE):
             own_items[k] = items[min(first + k * WARP, last)]
             present |= (first + k * WARP <= last) << k
-            going_left |= passes(codes, test, own_items[k]) << k
+            going_left |= passes(columns, level, test, own_items[k]) << k
         append_rows(own_items, present & going_left, moved, large.cursors + 2 * entry, 1)
         append_rows(own_items, present & ~going_left, moved, large.cursors + 2 * entry + 1, -1)

@@ -6,7 +6,6 @@ of lanes, so the work follows the rows and the channels that the node has.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.encode import code_at
 from gpuensemble.backends.cuda.forest import candidates
 from gpuensemble.backends.cuda.forest.candidates import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
 from gpuensemble.backends.cuda.forest.state import (
@@ -14,7 +13,9 @@ from gpuensemble.backends.cuda.forest.state import (
     SMALL_ROWS,
     Batch,
     Level,
+    bin_at,
     count_of,
+    has_levels,
     row_of,
     weight_of,
 )
@@ -28,9 +29,15 @@ from gpuensemble.backends.cuda.jit.language import (
     shuffle,
 )
 from gpuensemble.backends.cuda.ranking import Choice, best_in_warp, better
-from gpuensemble.backends.cuda.threads import lane_index, warp_count, warp_index, warp_minimum
-from gpuensemble.backends.rules.impurity import Criterion
-from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, goes_left
+from gpuensemble.backends.cuda.threads import (
+    lane_index,
+    warp_count,
+    warp_index,
+    warp_minimum,
+    warp_prefix,
+)
+from gpuensemble.backends.rules.impurity import Criterion, lead_score, level_order
+from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, SET_WORDS, goes_left
 
 
 class Lane(NamedTuple):
@@ -45,6 +52,18 @@ class Lane(NamedTuple):
 class Entry(NamedTuple):
     channel: int  # int32
     amount: int
+
+
+class Lead(NamedTuple):
+    """A lane's amount in the node's leading channel, and the node's."""
+
+    amount: int
+    total: int
+
+
+class Ranked(NamedTuple):
+    rank: int
+    is_first: bool  # whether no earlier lane has the level; never so for missing values
 
 
 def present_lanes(own: Lane) -> int:
@@ -102,6 +121,58 @@ def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int)
     return candidates.finish_gain(batch, criterion, tree, terms, rows, weight)
 
 
+def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
+    lead = Lead(0, 0)
+    entry = entry_after(batch, own.item, -1)
+    channel = warp_minimum(entry.channel)
+    while channel < batch.n_channels:
+        amount = entry.amount if entry.channel == channel else 0
+        total = warp_prefix(amount if lane_index() < own.n_rows else 0).total
+        if channel == 0 or lead_score(total, weight) > lead_score(lead.total, weight):
+            lead = Lead(amount, total)
+        if entry.channel == channel:
+            entry = entry_after(batch, own.item, channel)
+        channel = warp_minimum(entry.channel)
+    return lead
+
+
+def rank_level(batch: Batch, own: Lane, key: int, position: int, code: int) -> Ranked:
+    alike = 0
+    for lane in range(own.n_rows):
+        alike |= (shuffle(code, lane) == code) << lane
+    weight = sum_lanes(own.weight, present_lanes(own), alike)
+    lead = find_lead(batch, own, weight.total)
+    level_sum = sum_lanes(lead.amount, present_lanes(own), alike).left
+    order = level_order(
+        code,
+        level_sum,
+        weight.left,
+        lead.total,
+        weight.total,
+        batch.level_smoothing,
+        batch.is_random != 0,
+        key,
+        position,
+    )
+    is_first = lowest_bit(alike) == lane_index() and code != MISSING_BIN
+    firsts = ballot(is_first)
+    rank = 1
+    while firsts != 0:
+        other_order = shuffle(order, lowest_bit(firsts))
+        other_code = shuffle(code, lowest_bit(firsts))
+        rank += other_order < order or (other_order == order and other_code < code)
+        firsts &= firsts - 1
+    return Ranked(MISSING_BIN if code == MISSING_BIN else rank, is_first)
+
+
+def note_levels(level: Level, node: int, code: int, is_listed: bool) -> None:
+    """Write the set of the listed lanes' bins, which all differ."""
+    for word in range(SET_WORDS):
+        bits = warp_prefix(1 << (code & 63) if is_listed and code >> 6 == word else 0).total
+        if lane_index() == 0:
+            level.sets[node * SET_WORDS + word] = bits
+
+
 def bin_after(code: int, high: int) -> int:
     return warp_minimum(code if code > high else NO_CODE)
 
@@ -116,7 +187,16 @@ def try_column(
     best_gain: float,
 ) -> float:
     """Note the column's best candidate if it beats `best_gain`, and return the better gain."""
-    code = code_at(batch.columns.codes, row_of(own.item), feature)
+    own_bin = bin_at(batch.columns, row_of(own.item), feature)
+    if ballot(own_bin != shuffle(own_bin, 0)) == 0:
+        return best_gain
+    code = own_bin
+    is_first = False
+    if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
+        if has_levels(batch.columns, feature):
+            ranked = rank_level(batch, own, level.table.key[own.node], position, own_bin)
+            code = ranked.rank
+            is_first = ranked.is_first
     missing = ballot(code == MISSING_BIN) & present_lanes(own)
     first_low = 0
     last_low = min(missing, 1)
@@ -138,6 +218,8 @@ def try_column(
         return best_gain
 
     choice = best_in_warp(choice)
+    if not candidates.is_worth_taking(batch, level, own.node, choice.score):
+        return choice.score
     low = choice.rank >> LOW_SHIFT
     high = choice.rank & HIGH_MASK
     if batch.is_random == 0:
@@ -145,9 +227,12 @@ def try_column(
     side = ballot(goes_left(code, low, high)) & present_lanes(own)
     rows = Part(count_bits(side), own.n_rows)
     weight = sum_lanes(own.weight, present_lanes(own), side)
+    winner = Winner(choice.score, feature, position, low, gap, missing != 0, rows, weight)
     if lane_index() == 0:
-        winner = Winner(choice.score, feature, position, low, gap, missing != 0, rows, weight)
         candidates.note_winner(batch, level, own.node, winner)
+    if level.sets is not None:
+        is_listed = is_first and candidates.leaves_missing(winner, code, high)
+        note_levels(level, own.node, own_bin, is_listed)
     return choice.score
 
 

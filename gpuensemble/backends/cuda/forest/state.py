@@ -6,8 +6,9 @@ node's items are consecutive, in any order. Each level moves them from one buffe
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.encode import StridedCodes
+from gpuensemble.backends.cuda.encode import StridedCodes, code_at
 from gpuensemble.backends.cuda.jit.language import WARP, Pointer, atomic_add
+from gpuensemble.backends.cuda.matrix import entry_at
 from gpuensemble.backends.cuda.threads import first_above
 from gpuensemble.backends.forest_protocol import RowStatistics
 
@@ -23,6 +24,9 @@ NO_CODE = 1 << 16
 # NO_CODE, the missing values go right and all others left.
 POSITION, LOW, HIGH, FIRST, LAST, HAS_MISSING, LEFT_ROWS, LEFT_WEIGHT = range(8)
 SPLIT_FIELDS = 8
+
+# The planes of a histogram.
+ROWS, WEIGHT, FIRST_CHANNEL = range(3)
 
 
 class Table(NamedTuple):
@@ -56,10 +60,25 @@ TABLE_DTYPES = Table(
 )
 
 
-class Columns(NamedTuple):
-    """The binned rows, with the tables of `Bins`."""
+class SparseColumns(NamedTuple):
+    """The bins of a sparse matrix, column by column."""
 
-    codes: StridedCodes
+    start: Pointer  # int64: where each feature's entries begin
+    rows: Pointer  # int32, ascending within a feature
+    codes: Pointer  # uint16
+    zero_codes: Pointer  # by feature
+    n_rows: int
+    # int64 (n_trees, n_rows): the last large node that had the row, above the number of its draws.
+    homes: Pointer
+    totals: Pointer  # int64 (blocks, planes): the sums of the node that a block is searching
+
+
+class Columns(NamedTuple):
+    """The binned rows, with the tables of `Bins`. Code for what is None is not compiled."""
+
+    dense: StridedCodes | None
+    sparse: SparseColumns | None
+    is_categorical: Pointer | None
     below: Pointer
     above: Pointer
     edges: Pointer
@@ -75,6 +94,7 @@ class Batch(NamedTuple):
     features: Pointer  # `Seedlings.columns`
     min_weight: Pointer
     min_gain: Pointer
+    level_smoothing: float
     is_random: int
     n_outputs: int
     n_channels: int
@@ -92,6 +112,20 @@ class Level(NamedTuple):
     stop: int
     items: Pointer
     splits: Pointer  # int64 (stop - first, SPLIT_FIELDS), written for nodes that have a feature
+    # int64 (table's nodes, SET_WORDS), or None without categorical features. Between searching and
+    # splitting, a set has the node's levels that do not go with the missing values.
+    sets: Pointer | None
+
+
+class Group(NamedTuple):
+    """Some of a node's items, and the columns that they are summed for."""
+
+    tree: int
+    node: int
+    items: Pointer
+    n_items: int
+    features: Pointer  # in shared memory
+    n_columns: int
 
 
 class Queue(NamedTuple):
@@ -100,6 +134,20 @@ class Queue(NamedTuple):
     size: Pointer  # one int64: the number of entries above the number of pieces
     nodes: Pointer
     first_piece: Pointer
+
+
+def bin_at(columns: Columns, row: int, feature: int) -> int:
+    if columns.sparse is None:
+        return code_at(columns.dense, row, feature)
+    sparse = columns.sparse
+    entry = entry_at(sparse.start, sparse.rows, feature, row)
+    return sparse.codes[entry] if entry >= 0 else sparse.zero_codes[feature]
+
+
+def has_levels(columns: Columns, feature: int) -> bool:
+    if columns.is_categorical is None:
+        return False
+    return columns.is_categorical[feature]
 
 
 def row_of(item: int) -> int:

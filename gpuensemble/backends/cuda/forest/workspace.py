@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.encode import encode_for_gathers
 from gpuensemble.backends.cuda.forest import histogram, nodes, summary
 from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large
 from gpuensemble.backends.cuda.forest.small import search_small
+from gpuensemble.backends.cuda.forest.sparse import encode_columns
 from gpuensemble.backends.cuda.forest.state import (
     HALF_BITS,
     SMALL_ROWS,
@@ -31,16 +33,17 @@ from gpuensemble.backends.forest_protocol import (
     Seedlings,
     Summary,
 )
+from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol import Array
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
 
 # Items and nodes are numbered in int32, and a tree has fewer than two nodes an item.
 MAX_ITEMS = 1 << 30
 # The parts of the free memory that the trees may take, and each kind of histogram.
 TREES_SHARE = 2 / 3
 HISTOGRAM_SHARE = 1 / 16
-# A count and two items.
-ROW_BYTES = 20
+# A count, two items and a home.
+ROW_BYTES = 28
 # A node's record, as much again while the table grows or is sorted, and its share of a level's.
 NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
@@ -58,7 +61,7 @@ class _Sizes(NamedTuple):
 
 
 class CudaForest:
-    def __init__(self, gpu: Gpu, X: Array, bins: Bins, plan: ForestPlan) -> None:
+    def __init__(self, gpu: Gpu, X: Matrix, bins: Bins, plan: ForestPlan) -> None:
         self._gpu, self._plan, self._n_rows = gpu, plan, X.shape[0]
         if self._n_rows > MAX_ITEMS:
             raise ValueError(
@@ -66,7 +69,9 @@ class CudaForest:
             )
         width = int(np.diff(bins.start).max()) + 1
         self._columns = Columns(
-            codes=encode_for_gathers(gpu, X, bins.as_edges()),
+            dense=None if isinstance(X, Sparse) else encode_for_gathers(gpu, X, bins.as_edges()),
+            sparse=encode_columns(gpu, X, bins) if isinstance(X, Sparse) else None,
+            is_categorical=self._upload(plan.is_categorical) if plan.set_words else None,
             below=self._upload(bins.below),
             above=self._upload(bins.above),
             edges=self._upload(bins.edges),
@@ -88,17 +93,24 @@ class CudaForest:
         """What the largest possible tree takes, with a summary of its leaves."""
         plan = self._plan
         n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
-        leaf_bytes = 2 * NODE_BYTES + 8 * plan.n_channels
+        leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.set_words) + 8 * plan.n_channels
         return self._n_rows * ROW_BYTES + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
         plan, n_trees, n_rows = self._plan, len(trees.keys), self._n_rows
+        columns = self._columns
+        if columns.sparse is not None:
+            homes = zeros(self._gpu, n_trees * n_rows, "int64")
+            totals = self._empty(self._n_tasks * self._shape.n_planes, "int64")
+            columns = columns._replace(sparse=columns.sparse._replace(homes=homes, totals=totals))
+        self._sets = self._no_sets(self._table.tree.shape[0])
         self._batch = Batch(
-            columns=self._columns,
+            columns=columns,
             rows=rows,
             features=self._queue_upload(trees.columns, np.int64),
             min_weight=self._queue_upload(trees.min_weight, np.int64),
             min_gain=self._queue_upload(trees.min_gain, np.float64),
+            level_smoothing=float(plan.level_smoothing),
             is_random=int(plan.is_random),
             n_outputs=plan.n_outputs,
             n_channels=plan.n_channels,
@@ -120,7 +132,7 @@ class CudaForest:
     def find_splits(self) -> None:
         width = self._stop - self._first
         splits = self._empty(width * SPLIT_FIELDS, "int64")
-        self._level = Level(self._table, self._first, self._stop, self._items, splits)
+        self._level = Level(self._table, self._first, self._stop, self._items, splits, self._sets)
         pool = self._queue_nodes()
         if self._sizes.n_pieces > 0:
             n_groups = -(-self._plan.n_node_columns // self._shape.group_size)
@@ -143,6 +155,8 @@ class CudaForest:
         entry_cells = self._plan.n_node_columns * shape.n_planes * shape.n_codes
         n_entries = self._histogram_cells // entry_cells
         huge_rows = max(piece_rows, shape.n_codes, most_items // (n_entries + 1))
+        if self._columns.sparse is not None:
+            huge_rows = self._n_rows  # one block keeps up with a column's entries
 
         sizes = xp.zeros(2, dtype=xp.int64, device=self._gpu.device)
         most_large = min(width, most_items // SMALL_ROWS + 1)
@@ -163,6 +177,8 @@ class CudaForest:
 
     def _search_large(self, pool: histogram.Pool) -> None:
         blocks, spill_cells = self._sizes.n_large, self._shape.spill_cells
+        if self._columns.sparse is not None:
+            blocks = min(blocks, self._n_tasks)
         if spill_cells > 0:
             blocks = max(min(blocks, self._n_tasks, self._histogram_cells // spill_cells), 1)
         spill = self._empty(blocks * spill_cells, "int64")
@@ -188,16 +204,16 @@ class CudaForest:
         if n_splits == 0:
             return False
         self._provide_for(stop + 2 * n_splits)
-        level, codes = self._level._replace(table=self._table), self._columns.codes
+        level, columns = self._level._replace(table=self._table, sets=self._sets), self._columns
         self._launch(nodes.write_children, stop - first, self._batch, level, splits_through)
         # The items move at once, since a summary needs them after the last level too.
         if self._sizes.n_large < stop - first:
-            self._launch(nodes.move_small, (stop - first) * WARP, codes, level, self._moved)
+            self._launch(nodes.move_small, (stop - first) * WARP, columns, level, self._moved)
         if self._sizes.n_chunks > 0:
             self._launch(
                 nodes.move_large,
                 self._sizes.n_chunks * WARP,
-                codes,
+                columns,
                 level,
                 self._large,
                 self._moved,
@@ -215,7 +231,14 @@ class CudaForest:
         larger = Table(*(self._empty(n_nodes + n_nodes // 2, dtype) for dtype in TABLE_DTYPES))
         for new, old in zip(larger, self._table, strict=True):
             new[: self._stop] = old[: self._stop]
-        self._table = larger
+        self._table, filled, self._sets = larger, self._sets, self._no_sets(larger.tree.shape[0])
+        if self._plan.set_words:
+            self._sets[: self._stop, :] = filled[: self._stop, :]
+
+    def _no_sets(self, n_nodes: int) -> Array:
+        if not self._plan.set_words:
+            return None
+        return self._gpu.xp.reshape(zeros(self._gpu, n_nodes * SET_WORDS, "int64"), (-1, SET_WORDS))
 
     def _table_order(self) -> Array:
         """Where the table has each node of `nodes()`."""
@@ -225,17 +248,22 @@ class CudaForest:
 
     def nodes(self) -> GrownNodes:
         xp, download = self._gpu.xp, self._gpu.download
-        fields = {name: getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:]}
-        if self._n_trees == 1:
-            start = np.array([0, self._stop], dtype=np.int64)
-            return GrownNodes(start, *map(download, fields.values()))
-        order, tree = self._table_order(), self._table.tree[: self._stop]
-        place = xp.argsort(order, stable=False)
-        # A tree's root is first among its nodes, and has the tree's number in the table.
-        from_root = xp.astype(place - xp.take(place, tree), xp.int32)
-        fields["left"] = xp.take(from_root, fields["left"])
-        start = np.append(download(place[: self._n_trees]), self._stop)
-        return GrownNodes(start, *(download(xp.take(field, order)) for field in fields.values()))
+        names = GrownNodes._fields[1:-1]
+        fields = {name: getattr(self._table, name)[: self._stop] for name in names}
+        if self._plan.set_words:
+            fields["sets"] = self._sets[: self._stop, :]
+        start = np.array([0, self._stop], dtype=np.int64)
+        if self._n_trees > 1:
+            order, tree = self._table_order(), self._table.tree[: self._stop]
+            place = xp.argsort(order, stable=False)
+            # A tree's root is first among its nodes, and has the tree's number in the table.
+            from_root = xp.astype(place - xp.take(place, tree), xp.int32)
+            fields["left"] = xp.take(from_root, fields["left"])
+            start = np.append(download(place[: self._n_trees]), self._stop)
+        on_host = {"sets": np.zeros((self._stop, 0), dtype=np.int64)}
+        for name, field in fields.items():
+            on_host[name] = download(xp.take(field, order, axis=0) if self._n_trees > 1 else field)
+        return GrownNodes(start, **on_host)
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         if len(nodes) == 0:
@@ -249,9 +277,7 @@ class CudaForest:
         return summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
 
     def _empty(self, length: int, dtype: str) -> Array:
-        return self._gpu.xp.empty(
-            length, dtype=getattr(self._gpu.xp, dtype), device=self._gpu.device
-        )
+        return empty(self._gpu, length, dtype)
 
     def _upload(self, host: np.ndarray) -> Array:
         return self._gpu.upload(np.ascontiguousarray(host))

@@ -1,0 +1,204 @@
+"""Searching and splitting a node of a dense matrix."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuensemble.backends.cpu.forest.state import (
+    AMOUNT,
+    CHANNEL,
+    FEATURE,
+    HIGH,
+    ITEM_WORDS,
+    LANES,
+    LOW,
+    POSITION,
+    ROW,
+    WEIGHT,
+    Search,
+    Visit,
+)
+from gpuensemble.backends.cpu.forest.strips import (
+    ABOVE_ALL,
+    LEFT_SLOT,
+    RIGHT_SLOT,
+    budget_left,
+    count_bins,
+    draw_cut,
+    judge_strip,
+    positions_left,
+    rank_by_marking,
+    record_split,
+    restore_high,
+    spend,
+    swap_items,
+)
+from gpuensemble.backends.cpu.intrinsics import get, lane, load, prefetch, put, repeat, splat
+from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.rules.ops import maximum, minimum, where
+from gpuensemble.backends.rules.sampling import column_at
+from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, goes_left
+
+# Items are asked for this far ahead. Their list has as much room after its end.
+PREFETCH_ITEMS = 16
+# Items whose ranks are counted at once.
+GROUP = 4
+GROUP_LANES = GROUP * LANES
+# Up to this many items, ranking their codes is cheaper than scanning or marking all bins.
+MAX_COMPARED = 128
+MAX_COMPARED_WIDE = 512
+NO_CODE = 0xFFFF
+
+
+@inlined
+def gather_strip(w: Search, v: Visit) -> int:
+    """Take the node's next columns, the last also in spare lanes, and their codes. Counts them."""
+    scratch, columns = w.forest.scratch, w.forest.batch.columns[v.tree]
+    positions, features = scratch.positions[v.thread], scratch.features[v.thread]
+    position, n_lanes = get(v.progress, POSITION), minimum(LANES, positions_left(w, v))
+    put(v.progress, POSITION, position + n_lanes)
+    for j in range(LANES):
+        put(positions, j, position + minimum(j, n_lanes - 1))
+    chosen = column_at(v.key, load(positions, 0, LANES), len(columns), w.n_node_columns)
+    for j in range(LANES):
+        put(features, j, get(columns, lane(chosen, j)))
+
+    codes, row_step, out = w.matrix.codes, w.matrix.row_step, scratch.codes[v.thread]
+    offsets = load(features, 0, LANES) * w.matrix.column_step
+    for i in range(v.n):
+        # Near a node's end this fetches for the next one, which is searched next.
+        ahead = get(v.items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
+        prefetch(codes, ahead + lane(offsets, 0))
+        at = get(v.items, i * ITEM_WORDS + ROW) * row_step
+        for j in range(LANES):
+            put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
+    spend(w, v, v.n * w.forest.batch.amounts.shape[1])
+    return n_lanes
+
+
+@inlined
+def rank_by_comparing(codes: np.ndarray, n: int, slots: np.ndarray) -> None:
+    """1 + the number of smaller codes. That takes n * n steps, but none of them branches."""
+    for i in range(0, n * LANES, GROUP_LANES):
+        own = load(codes, i, GROUP_LANES)
+        rank = splat(np.uint16(1), GROUP_LANES)
+        for j in range(n):
+            rank = where(repeat(load(codes, j * LANES, LANES), GROUP) < own, rank + 1, rank)
+        put(slots, i, where(own == MISSING_BIN, own, rank))
+
+
+@routine
+def cut_at_random(w: Search, key: int, n_lanes: int, n: int, thread: int) -> None:
+    """Draw each lane's cut, and give each item the slot of its side."""
+    codes, slots = w.forest.scratch.codes[thread], w.forest.scratch.slots[thread]
+    # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
+    firsts = splat(np.uint16(NO_CODE), LANES)
+    lasts = splat(np.uint16(0), LANES)
+    for i in range(n):
+        firsts = minimum(firsts, load(codes, i * LANES, LANES) - 1)
+        lasts = maximum(lasts, load(codes, i * LANES, LANES))
+    ranges = slots[(n + GROUP) * LANES :]
+    for j in range(n_lanes):
+        low, high = draw_cut(w, key, j, lane(firsts, j) + 1, np.int64(lane(lasts, j)), thread)
+        put(ranges, j, low)
+        put(ranges, LANES + j, high)
+    lows, highs = load(ranges, 0, LANES), load(ranges, LANES, LANES)
+    for i in range(n):
+        is_left = goes_left(load(codes, i * LANES, LANES), lows, highs)
+        put(slots, i * LANES, where(is_left, splat(np.uint16(LEFT_SLOT), LANES), RIGHT_SLOT))
+
+
+@inlined
+def add_to_plane(
+    histogram: np.ndarray, slots: np.ndarray, i: int, slot_words: int, plane: int, amount: int
+) -> None:
+    for j in range(LANES):
+        cell = get(slots, i * LANES + j) * slot_words + plane * LANES + j
+        put(histogram, cell, get(histogram, cell) + amount)
+
+
+@inlined
+def fill_histogram(w: Search, v: Visit, slots: np.ndarray) -> None:
+    batch, scratch, items = w.forest.batch, w.forest.scratch, v.items
+    histogram, plane_of = scratch.histogram[v.thread], scratch.plane_of[v.thread]
+    slot_words = v.n_planes * LANES
+    for i in range(v.n):
+        weight, amount = get(items, i * ITEM_WORDS + WEIGHT), get(items, i * ITEM_WORDS + AMOUNT)
+        # A channel that this node lacks maps to the first plane, where its zeros do no harm.
+        plane = get(plane_of, get(items, i * ITEM_WORDS + CHANNEL))
+        for j in range(LANES):
+            cell = get(slots, i * LANES + j) * slot_words + j
+            put(histogram, cell, get(histogram, cell) + weight)
+            put(histogram, cell + plane * LANES, get(histogram, cell + plane * LANES) + amount)
+    for i in range(v.n if w.min_rows_leaf > 1 else 0):
+        add_to_plane(histogram, slots, i, slot_words, v.n_planes - 1, 1)
+    for output in range(1, batch.amounts.shape[1]):
+        for i in range(v.n):
+            row = get(items, i * ITEM_WORDS + ROW)
+            amount = batch.amounts[row, output] * batch.counts[v.tree, row]
+            plane = plane_of[batch.channels[row, output]]
+            add_to_plane(histogram, slots, i, slot_words, plane, amount)
+
+
+@inlined
+def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
+    scratch, n = w.forest.scratch, v.n
+    codes, slots = scratch.codes[v.thread], scratch.slots[v.thread]
+    n_slots = 0
+    for j in range(LANES):
+        n_slots = maximum(n_slots, count_bins(w, get(scratch.features[v.thread], j)))
+    is_ranked = False
+    if w.is_random:
+        cut_at_random(w, v.key, n_lanes, n, v.thread)
+        n_slots = RIGHT_SLOT + 1
+    elif n < n_slots and n <= (MAX_COMPARED if n_slots <= N_BINS else MAX_COMPARED_WIDE):
+        rank_by_comparing(codes, n, slots)
+        n_slots, is_ranked = n + 1, True
+    elif n_slots > N_BINS and n_slots > n:
+        n_slots, is_ranked = 0, True
+        for j in range(LANES):
+            n_slots = maximum(n_slots, rank_by_marking(w, j, n, v.thread))
+    else:
+        slots = codes
+    fill_histogram(w, v, slots)
+    winner = judge_strip(w, v, n_lanes, n_slots)
+    if winner >= 0 and is_ranked:
+        restore_high(w, v, winner, n)
+
+
+@inlined
+def try_columns(w: Search, v: Visit) -> None:
+    while positions_left(w, v) > 0 and budget_left(w, v) > 0:
+        search_strip(w, v, gather_strip(w, v))
+
+
+@inlined
+def code_of_item(w: Search, v: Visit, i: int, feature: int) -> int:
+    row = get(v.items, i * ITEM_WORDS + ROW)
+    return get(w.matrix.codes, row * w.matrix.row_step + feature * w.matrix.column_step)
+
+
+@inlined
+def split_by(w: Search, v: Visit, code_of: Callable[..., int]) -> None:
+    """Move the items that go left to the front, and record the test."""
+    items, feature = v.items, get(v.progress, FEATURE)
+    low, high = get(v.progress, LOW), get(v.progress, HIGH)
+    n_left = 0
+    left_weight = 0
+    least = ABOVE_ALL
+    following = ABOVE_ALL
+    for i in range(v.n):
+        code = code_of(w, v, i, feature)
+        is_left = goes_left(code, low, high)
+        left_weight += where(is_left, get(items, i * ITEM_WORDS + WEIGHT), 0)
+        least = minimum(least, code)
+        following = minimum(following, where(code > high, code, ABOVE_ALL))
+        # Swapping with the first item that goes right is harmless if this one does too.
+        swap_items(items, i, n_left)
+        n_left += is_left
+    record_split(w, v, n_left, left_weight, least, following)
+
+
+@inlined
+def apply_split(w: Search, v: Visit) -> None:
+    split_by(w, v, code_of_item)

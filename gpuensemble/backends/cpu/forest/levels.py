@@ -1,0 +1,163 @@
+"""A dense matrix with categorical columns, whose codes each node replaces by ranks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.forest import dense
+from gpuensemble.backends.cpu.forest.codes import Matrix
+from gpuensemble.backends.cpu.forest.state import (
+    AMOUNT,
+    CHANNEL,
+    FEATURE,
+    HIGH,
+    ITEM_WORDS,
+    LANES,
+    ROW,
+    WEIGHT,
+    WEIGHT_PLANE,
+    WON_AT,
+    Search,
+    Visit,
+)
+from gpuensemble.backends.cpu.forest.strips import budget_left, positions_left, spend
+from gpuensemble.backends.cpu.intrinsics import get, load, put, splat
+from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.forest_protocol import ForestPlan
+from gpuensemble.backends.rules.impurity import lead_score, level_order
+from gpuensemble.backends.rules.ops import where
+from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, SET_WORDS
+
+# Where a thread's tables start in its line. The first three are by bin, and the sums are zero
+# between uses. The others follow the list of the node's LEVELS, and ORDERS holds floats.
+SUMS, WEIGHTS, RANK_OF, LEVELS, ORDERS, RANKS, LINE_WORDS = range(
+    0, 7 * (N_BINS + LANES), N_BINS + LANES
+)
+
+
+class WithLevels(NamedTuple):
+    """The fields of `Matrix`, and more."""
+
+    codes: np.ndarray
+    row_step: int
+    column_step: int
+    is_categorical: np.ndarray  # uint8
+    smoothing: float
+    tables: np.ndarray  # int64 (n_threads, LINE_WORDS)
+
+
+def with_levels(matrix: Matrix, plan: ForestPlan, n_threads: int) -> WithLevels:
+    tables = memory.zeros((n_threads, LINE_WORDS), np.int64)
+    flags = plan.is_categorical.astype(np.uint8)
+    return WithLevels(*matrix, flags, float(plan.level_smoothing), tables)
+
+
+@inlined
+def leading_channel(totals: np.ndarray, n_channels: int, weight: int) -> int:
+    lead = 0
+    for channel in range(1, n_channels):
+        leads = lead_score(get(totals, channel), weight) > lead_score(get(totals, lead), weight)
+        lead = where(leads, channel, lead)
+    return lead
+
+
+@inlined
+def sum_levels(w: Search, v: Visit, j: int, lead: int) -> int:
+    """Sum lane j's bins, and list those but the missing one that have rows. Counts them."""
+    batch, tables = w.forest.batch, w.matrix.tables[v.thread]
+    codes = w.forest.scratch.codes[v.thread]
+    n_levels = 0
+    for i in range(v.n):
+        code, at = get(codes, i * LANES + j), i * ITEM_WORDS
+        amount = where(get(v.items, at + CHANNEL) == lead, get(v.items, at + AMOUNT), 0)
+        row = get(v.items, at + ROW)
+        for output in range(1, batch.amounts.shape[1]):
+            if batch.channels[row, output] == lead:
+                amount = batch.amounts[row, output] * batch.counts[v.tree, row]
+        weight_so_far = get(tables, WEIGHTS + code)
+        put(tables, LEVELS + n_levels, code)
+        n_levels += (weight_so_far == 0) & (code != MISSING_BIN)
+        put(tables, WEIGHTS + code, weight_so_far + get(v.items, at + WEIGHT))
+        put(tables, SUMS + code, get(tables, SUMS + code) + amount)
+    put(tables, WEIGHTS + MISSING_BIN, 0)
+    put(tables, SUMS + MISSING_BIN, 0)
+    return n_levels
+
+
+@routine
+def rank_levels(w: Search, v: Visit, j: int, position: int) -> int:
+    """Replace lane j's codes by their ranks, and return the number of levels."""
+    scratch, tables = w.forest.scratch, w.matrix.tables[v.thread]
+    floats, totals = tables.view(np.float64), scratch.totals[v.thread]
+    weight = get(scratch.plane_totals[v.thread], WEIGHT_PLANE)
+    lead = leading_channel(totals, w.forest.n_channels, weight)
+    n_levels = sum_levels(w, v, j, lead)
+    for k in range(n_levels):
+        code = get(tables, LEVELS + k)
+        order = level_order(
+            code,
+            get(tables, SUMS + code),
+            get(tables, WEIGHTS + code),
+            get(totals, lead),
+            weight,
+            w.matrix.smoothing,
+            w.is_random,
+            v.key,
+            position,
+        )
+        put(floats, ORDERS + k, order)
+        put(tables, SUMS + code, 0)
+        put(tables, WEIGHTS + code, 0)
+    for k in range(0, n_levels, LANES):
+        orders, levels = load(floats, ORDERS + k, LANES), load(tables, LEVELS + k, LANES)
+        ranks = splat(1, LANES)
+        for other in range(n_levels):
+            order, level = get(floats, ORDERS + other), get(tables, LEVELS + other)
+            is_after = (orders > order) | ((orders == order) & (levels > level))
+            ranks = where(is_after, ranks + 1, ranks)
+        put(tables, RANKS + k, ranks)
+    for k in range(n_levels):
+        put(tables, RANK_OF + get(tables, LEVELS + k), get(tables, RANKS + k))
+    codes = scratch.codes[v.thread]
+    for i in range(j, v.n * LANES, LANES):
+        put(codes, i, get(tables, RANK_OF + get(codes, i)))
+    spend(w, v, v.n // 4 + n_levels)
+    return n_levels
+
+
+@inlined
+def try_columns(w: Search, v: Visit) -> None:
+    scratch = w.forest.scratch
+    while positions_left(w, v) > 0 and budget_left(w, v) > 0:
+        n_lanes = dense.gather_strip(w, v)
+        for j in range(n_lanes):
+            if get(w.matrix.is_categorical, get(scratch.features[v.thread], j)):
+                rank_levels(w, v, j, get(scratch.positions[v.thread], j))
+        dense.search_strip(w, v, n_lanes)
+
+
+@inlined
+def code_in_first_lane(w: Search, v: Visit, i: int, feature: int) -> int:
+    return get(w.forest.scratch.codes[v.thread], i * LANES)
+
+
+@inlined
+def apply_split(w: Search, v: Visit) -> None:
+    nodes, feature = w.forest.nodes, get(v.progress, FEATURE)
+    for i in range(v.n):
+        put(w.forest.scratch.codes[v.thread], i * LANES, dense.code_of_item(w, v, i, feature))
+    n_levels = 0
+    if get(w.matrix.is_categorical, feature):
+        n_levels = rank_levels(w, v, np.int64(0), get(v.progress, WON_AT))
+    dense.split_by(w, v, code_in_first_lane)
+    if n_levels == 0:
+        return
+    nodes.threshold[v.tree, v.node] = 0.0
+    words, tables = nodes.sets[v.tree][v.node], w.matrix.tables[v.thread]
+    missing_left = nodes.missing_left[v.tree, v.node]
+    put(words, 0, splat(where(missing_left, -1, 0), SET_WORDS))
+    for k in range(n_levels):
+        code = get(tables, LEVELS + k)
+        differs = (get(tables, RANKS + k) <= get(v.progress, HIGH)) != missing_left
+        put(words, code >> 6, get(words, code >> 6) ^ (np.int64(differs) << (code & 63)))
