@@ -1,5 +1,6 @@
 """Search the large nodes: a block for each, which takes its columns a group at a time."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -248,3 +249,7 @@ def search_large(
                 if is_taken and thread_index() == 0:
                     note_choice(batch, level, search, choice, levels)
             position += group.n_columns
+
+
+# For levels or sparse columns, whose code would spill out of fewer registers.
+search_large_roomy = replace(search_large, registers=128)

@@ -7,7 +7,7 @@ import numpy as np
 from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.encode import encode_for_gathers
 from gpuensemble.backends.cuda.forest import histogram, nodes, summary
-from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large
+from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large, search_large_roomy
 from gpuensemble.backends.cuda.forest.small import search_small
 from gpuensemble.backends.cuda.forest.sparse import encode_columns
 from gpuensemble.backends.cuda.forest.state import (
@@ -182,8 +182,9 @@ class CudaForest:
         if spill_cells > 0:
             blocks = max(min(blocks, self._n_tasks, self._histogram_cells // spill_cells), 1)
         spill = self._empty(blocks * spill_cells, "int64")
+        is_plain = self._columns.sparse is None and self._sets is None
         self._launch_blocks(
-            search_large,
+            search_large if is_plain else search_large_roomy,
             blocks,
             *(
                 self._batch,
