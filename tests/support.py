@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.testing import assert_array_equal
+from sklearn.datasets import make_classification
 
 from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
@@ -38,3 +39,24 @@ def assert_same_trees(one, other):
     for name, part in one._trees.nodes._asdict().items():
         assert part.tobytes() == getattr(other._trees.nodes, name).tobytes(), name
     assert_array_equal(one.feature_importances_, other.feature_importances_)
+
+
+def answers(model, X):
+    """The finest output that a model has."""
+    for method in ("score_samples", "predict_proba", "predict"):
+        if hasattr(model, method):
+            return getattr(model, method)(X)
+    raise TypeError(model)
+
+
+def assert_same_model(one, other):
+    """For the estimators that grow trees by impurity."""
+    tables = [getattr(model._members, "table", model._members) for model in (one, other)]
+    ours, theirs = ((*t.nodes, *t.leaves, t.cover, t.gain, t.n_rows, t.units) for t in tables)
+    for part, expected in zip(ours, theirs, strict=True):
+        assert_array_equal(part, expected, strict=True)
+        assert part.tobytes() == expected.tobytes()
+
+
+def reference_table():
+    return make_classification(1000, 16, n_informative=5, n_redundant=2, flip_y=0.1, random_state=0)

@@ -93,7 +93,7 @@ class _AdaBoost(MetaEnsemble):
         self.estimator_weights_ = np.pad(rounds.says, unused, constant_values=0.0)
         self.estimator_errors_ = np.pad(rounds.errors, unused, constant_values=1.0)
         self.device_ = backend.name
-        vars(self).pop("sample_weights_", None)
+        self.__dict__.pop("sample_weights_", None)
         if self.keep_sample_weights:
             self.sample_weights_ = np.stack(rounds.sample_weights)
         return self

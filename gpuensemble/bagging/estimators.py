@@ -16,7 +16,6 @@ from gpuensemble.forest.bag import Bag
 from gpuensemble.forest.members import Lot
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble, is_grown
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
-from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.sampling import ColumnSample
 
 _VALID = {
@@ -45,8 +44,7 @@ class _Bagging(MetaEnsemble, Bag):
         return super()._make_template()
 
     def _column_sample(self, seed: int) -> ColumnSample:
-        n_chosen = count_features(self.max_features, self.n_features_in_)
-        return ColumnSample(seed, self.n_features_in_, n_chosen, bool(self.bootstrap_features))
+        return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 
     def _fit_lot(self, backend: Backend, data: Examples, lot: Lot) -> None:
         if not self._is_foreign:
@@ -113,7 +111,7 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
             )
         total = sum(members.answers("decision_function", X, range(len(members))))
         with backend.active():
-            return backend.from_host(total / len(members))
+            return backend.from_host(np.asarray(total) / len(members))
 
 
 class BaggingRegressor(AveragingRegressor, _Bagging):

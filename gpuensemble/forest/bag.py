@@ -140,7 +140,7 @@ class Bag(Ensemble):
 
     def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:
         for name in OUT_OF_BAG:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if not self.oob_score:
             return
         if any(lot.rows.n_rows != data.target.shape[0] for lot in self._lots):

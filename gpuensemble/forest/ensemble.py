@@ -10,8 +10,9 @@ from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.sampling import Draws
+from gpuensemble.tree.sampling import ColumnSample, Draws
 
 
 class Ensemble(Averager):
@@ -48,6 +49,14 @@ class Ensemble(Averager):
         is_fixed = valid.is_integer(self.random_state)
         seed = int(self.random_state) if is_fixed else self._lots[-1].columns.seed
         return range(n_fitted, self.n_estimators), seed
+
+    def _choose_columns(self, seed: int, max_features: float, replace: bool) -> ColumnSample:
+        n_features = self.n_features_in_
+        if max_features > n_features:
+            raise ValueError(
+                f"max_features must be at most n_features={n_features}; got {max_features}."
+            )
+        return ColumnSample(seed, n_features, count_features(max_features, n_features), replace)
 
     def _report(self, n_fitted: int) -> None:
         if self.verbose:

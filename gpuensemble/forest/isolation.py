@@ -23,11 +23,11 @@ from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
 from gpuensemble.forest.trees import DecisionTreeRegressor
 from gpuensemble.tree.binning import MAX_BINS, find_bins
-from gpuensemble.tree.forest_grower import Grower, count_features
+from gpuensemble.tree.forest_grower import Grower
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.forest_shape import depths, levels_of
 from gpuensemble.tree.forest_table import ForestTable, Leaves
-from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample, count_rows
+from gpuensemble.tree.sampling import Draws, RowSample, count_rows
 from gpuensemble.tree.statistics import LN_2, Ends
 
 AUTO_SAMPLES = 256
@@ -112,7 +112,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         numbers: range,
         seed: int,
     ) -> Lot:
-        n_rows, n_features = X.shape
+        n_rows = X.shape[0]
         n_draws = self._count_draws(n_rows)
         tree = DecisionTreeRegressor(
             splitter="random",
@@ -124,7 +124,7 @@ class IsolationForest(OutlierMixin, Ensemble):
             x if x is None else backend.to_host(x) for x in (weights.as_integers(), kept)
         )
         rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), chances)
-        columns = ColumnSample(seed, n_features, count_features(self.max_features, n_features))
+        columns = self._choose_columns(seed, self.max_features, replace=False)
         return Lot(numbers, tree, rows, columns, kept, backend.name)
 
     def _count_draws(self, n_rows: int) -> int:
@@ -141,7 +141,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         if self.max_samples_ == 1:
             return backend.xp.full_like(path_lengths[0, :], -0.5)
         typical = float(_unfinished_path(np.array(self.max_samples_)))
-        return -backend.map(exp, path_lengths[0, :] * (-LN_2 / typical))
+        return -backend.map(exp, path_lengths[0, :] / typical * -LN_2)
 
     def score_samples(self, X: Any) -> Array:
         """The paper's anomaly score, negated: from -1 for an anomaly up to 0."""
@@ -215,4 +215,6 @@ def _unfinished_path(n_rows: np.ndarray) -> np.ndarray:
     """The mean number of further splits that would isolate one of that many rows."""
     others = np.maximum(n_rows - 1.0, 1.0)
     harmonic = log(others) + np.euler_gamma
-    return np.where(n_rows > 2, 2.0 * (harmonic - others / (others + 1.0)), n_rows == 2)
+    length = np.where(n_rows > 2, 2.0 * (harmonic - others / (others + 1.0)), n_rows == 2)
+    # Rounded, so that sums over trees are exact: equal rows score -0.5, and are no anomalies.
+    return np.rint(length * 2.0**30) / 2.0**30

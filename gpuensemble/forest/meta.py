@@ -47,8 +47,8 @@ class MetaEnsemble(Averager):
         return self._default_estimator() if self.estimator is None else self.estimator
 
     def _foreign_tags(self) -> Tags | None:
-        is_foreign = not is_grown(self.estimator) and hasattr(self.estimator, "__sklearn_tags__")
-        return get_tags(self.estimator) if is_foreign else None
+        is_foreign = self.estimator is not None and not is_grown(self.estimator)
+        return get_tags(self.estimator) if is_foreign and ESTIMATOR.holds(self.estimator) else None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -44,11 +44,7 @@ def count_features(max_features: float | str | None, n_features: int) -> int:
         return max(by_name[max_features], 1)
     if not isinstance(max_features, Integral):
         return max(int(max_features * n_features), 1)
-    if max_features > n_features:
-        raise ValueError(
-            f"max_features must be at most n_features={n_features}; got {max_features}."
-        )
-    return int(max_features)
+    return min(int(max_features), n_features)
 
 
 class Grower:
