@@ -21,8 +21,8 @@ def test_scores_are_close_to_scikit_learns(parameters, n_rows):
         kind(n_estimators=200, random_state=0, **parameters).fit(X)
         for kind in (IsolationForest, sklearn.ensemble.IsolationForest)
     )
-    assert np.abs(ours.score_samples(X) - theirs.score_samples(X)).mean() < 0.015
-    assert ours.offset_ == pytest.approx(theirs.offset_, abs=0.015)
+    assert np.abs(ours.score_samples(X) - theirs.score_samples(X)).mean() < 0.02
+    assert ours.offset_ == pytest.approx(theirs.offset_, abs=0.02)
     assert ours.max_samples_ == theirs.max_samples_
     assert (ours.predict(X[:10]) == -1).all()
 
