@@ -62,8 +62,9 @@ def use_every_specialisation(gpu):
         rows = gpu.asarray(np.arange(2))
         for order, ends in itertools.product([None, rows], [None, rows + 1]):
             backend.count_draws(Urn(2, order, ends, np.array([[0, 2, 2]])), np.arange(1))
-    for criterion in ("VARIANCE", "ENTROPY", "POISSON"):
-        grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion)
+    kinds = {}, {"n_levels": 5}, {"density": 0.3, "is_sparse": True}
+    for criterion, kind in itertools.product(("VARIANCE", "ENTROPY", "POISSON"), kinds):
+        grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
     grow_case(gpu.asarray, 5000, 1, n_trees=1, max_depth=1)
 
 
@@ -85,7 +86,7 @@ def test_the_sources_cover_every_kernel(sources):
     assert names.count("add_leaf_values") == names.count("write_leaves") == 16
     assert names.count("take_statistics") == 3 * len(LOSSES)
     assert names.count("scan_histograms") + names.count("scan_with_options") == 8
-    assert names.count("search_small") == names.count("search_large") == 3
+    assert names.count("search_small") == names.count("search_large") == 9
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90])

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.jit.language import WARP, Pointer, int32, kernel, uint8, unrolled
+from gpuensemble.backends.cuda.jit.language import WARP, Pointer, kernel, uint8, unrolled
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
 from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.protocol import Array
-from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
+from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules.splits import LAST_BIN
 
 BIN_BITS = 8
 # A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
@@ -94,15 +95,8 @@ def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
 
 
 def bin_of(table: EdgeTable, column: int, value: float) -> int:
-    edges = table.values + table.start[column]
-    n_below = int32(0)
-    length = int32(table.start[column + 1] - table.start[column] + 1)
-    while length > 1:
-        half = int32(length >> 1)
-        if edges[n_below + half - 1] < value:
-            n_below += half
-        length -= half
-    return n_below + 1 if value == value else MISSING_BIN
+    start = table.start[column]
+    return thresholds.bin_of(table.values, start, table.start[column + 1] - start, value)
 
 
 def code_at(codes: StridedCodes, row: int, column: int) -> int:

@@ -36,10 +36,10 @@ class Binning(NamedTuple):
 
 def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
     (n_rows, n_features), n_stored = X.shape, X.data.shape[0]
-    n_negative = np.cumulative_sum(edges.values < 0, dtype=np.int64, include_initial=True)
-    zero_bins = gpu.upload((np.diff(n_negative[edges.start]) + 1).astype(np.uint8))
     first_column = gpu.upload(np.searchsorted(edges.features, np.arange(n_features + 1)))
     table = edge_table(gpu, edges, dtype_of(gpu, X))
+    zero_bins = empty(gpu, table.n_columns, "uint8")
+    launch_over(gpu, write_zero_bins, table.n_columns, table, zero_bins)()
     binning = Binning(matrix_of(gpu, X), table, first_column, zero_bins)
     before = zeros(gpu, n_stored + 1, "int64")
     launch_over(gpu, count_codes, n_stored, binning, n_stored, before)()
@@ -61,6 +61,12 @@ def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
 def sparse_code(codes: SparseCodes, row: int, column: int) -> int:
     entry = entry_at(codes.start, codes.columns, row, column)
     return codes.bins[entry] if entry >= 0 else codes.zero_bins[column]
+
+
+@kernel(threads=256)
+def write_zero_bins(table: EdgeTable, zero_bins: Pointer) -> None:
+    for column in range(grid_index(), table.n_columns, grid_size()):
+        zero_bins[column] = uint8(bin_of(table, column, 0.0))
 
 
 @kernel(threads=256)
