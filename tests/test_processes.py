@@ -17,7 +17,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuensemble
-from gpuensemble.backends.cpu import boosting as cpu_boosting
+from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.team import Team
 from tests.support import booster, table
 
@@ -84,7 +84,7 @@ def test_an_interrupt_leaves_no_thread_and_no_model(monkeypatch):
         raise KeyboardInterrupt
 
     n_threads, model = threading.active_count(), booster(n_jobs=3)
-    monkeypatch.setattr(cpu_boosting.CpuBoosting, "partition", interrupt)
+    monkeypatch.setattr(DenseBoosting, "partition", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(*table(20_000, 10))
     assert threading.active_count() == n_threads

@@ -41,7 +41,7 @@ class Cuts(NamedTuple):
 class Edges(NamedTuple):
     """Columns of bins: column c bins feature features[c] by values[start[c] : start[c + 1]]."""
 
-    values: np.ndarray  # float64, ascending within a column, below infinity
+    values: np.ndarray  # float64, ascending within a column
     start: np.ndarray  # int64 (n_columns + 1,)
     features: np.ndarray  # int64 (n_columns,), ascending; a feature may have several or none
 

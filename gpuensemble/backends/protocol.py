@@ -58,7 +58,7 @@ class Limits(NamedTuple):
     row_threshold: int  # for `is_sampled`; DRAW_RANGE takes all rows
     n_tree_columns: int  # the length of every `Sample.columns`
     n_tree_features: int  # the length of every `Sample.features`
-    # A node's `cutoff` for `may_try` is this-many-th smallest `draw(node key, f)` of those features.
+    # A node's `cutoff` for `may_try` has this rank among `draw(node key, f)` of those features.
     n_node_features: int
 
 
@@ -116,7 +116,7 @@ class BoostingWorkspace(Workspace, Protocol):
         """Compute the statistics of every output, and log the loss, as the scores now stand."""
 
     def plant(self, output: int, sample: Sample) -> None:
-        """Start a tree, at most once per output and `take_gradients`, with its root as the frontier.
+        """Start a tree, at most once per output and round, with its root as the frontier.
 
         The units come from the magnitudes of all rows; the root holds the sampled ones.
         """
@@ -128,7 +128,10 @@ class BoostingWorkspace(Workspace, Protocol):
         """The finished tree."""
 
     def leaves(self) -> Array:
-        """Each row's leaf in the finished tree, or -1 outside the sample: int32 (n_rows,)."""
+        """Each row's leaf in the finished tree, or -1 outside the sample: int32 (n_rows,).
+
+        The array may be reused for the next tree.
+        """
 
     def keep_tree(self, values: np.ndarray | None) -> None:
         """Store the finished tree, with other values if given, and add it to its raw scores.

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu import cuts, drawing, encoding, pointwise
-from gpuensemble.backends.cpu.boosting import CpuBoosting
-from gpuensemble.backends.cpu.encoding import Codes
+from gpuensemble.backends.cpu import cuts, drawing, encoding, grouping, pointwise, sparse
+from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
+from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
+from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
-from gpuensemble.backends.protocol import Cuts, Limits, Nodes, Objective
+from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective
 
 
 class CpuBackend:
@@ -38,11 +40,30 @@ class CpuBackend:
     def softmax(self, raw: np.ndarray) -> np.ndarray:
         return pointwise.softmax(self.team, raw)
 
-    def find_cuts(self, X: np.ndarray, weights: np.ndarray | None, n_bins: int) -> Cuts:
+    def find_cuts(self, X: Matrix, weights: np.ndarray | None, n_bins: int) -> Cuts:
+        if isinstance(X, Sparse):
+            return sparse.find_cuts(X, weights, n_bins)
         return cuts.find_cuts(X, weights, n_bins, self.team.size)
 
-    def encode(self, X: np.ndarray, edges: np.ndarray) -> Codes:
-        return encoding.encode(self.team, X, edges)
+    def encode(self, X: Matrix, edges: Edges) -> Codes:
+        return (
+            sparse.encode(X, edges)
+            if isinstance(X, Sparse)
+            else encoding.encode(self.team, X, edges)
+        )
+
+    def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
+        return grouping.group_sums(groups, amounts, n_groups)
+
+    def group_quantiles(
+        self,
+        groups: np.ndarray,
+        values: np.ndarray,
+        weights: np.ndarray | None,
+        n_groups: int,
+        level: float,
+    ) -> np.ndarray:
+        return grouping.group_quantiles(self.team, groups, values, weights, n_groups, level)
 
     def boosting_workspace(
         self,
@@ -52,7 +73,8 @@ class CpuBackend:
         limits: Limits,
         validation: tuple[Codes, np.ndarray] | None,
     ) -> CpuBoosting:
-        return CpuBoosting(self.team, codes, raw, objective, limits, validation)
+        kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
+        return kind(self.team, codes, raw, objective, limits, validation)
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> np.ndarray:
         return drawing.count_draws(self.team, urn, keys)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.jit import Kernel, routine
 from gpuensemble.backends.cpu.records import Record, Strided
-from gpuensemble.backends.protocol import Cuts
+from gpuensemble.backends.matrices import Cuts
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import minimum, where
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 class Sorted(NamedTuple):
     values: np.ndarray  # (n_columns, n_rows): ascending, then NaN
-    weights: np.ndarray  # of the same shape, in the same order; empty if all are 1
+    weights: np.ndarray  # of the same shape, in the same order; without columns if all are 1
     totals: np.ndarray  # (n_rows,), scratch: the weight of each distinct value
     n_bins: int
     below: np.ndarray
@@ -43,10 +43,17 @@ def copy_columns(batch: Batch, task: int, thread: int) -> int:
     return 0
 
 
-@Kernel
-def cut_column(batch: Sorted, column: int, thread: int) -> int:
-    values, totals, n_bins = batch.values[column], batch.totals, batch.n_bins
-    weighted = batch.weights.size > 0
+@routine
+def cut_values(
+    values: np.ndarray,
+    weights: np.ndarray,
+    totals: np.ndarray,
+    n_bins: int,
+    below: np.ndarray,
+    above: np.ndarray,
+) -> int:
+    """Cut sorted values, which are overwritten, and return the number of cuts."""
+    weighted = len(weights) > 0
 
     # Gather the distinct values at the front, each with its weight.
     n_values = 0
@@ -56,7 +63,7 @@ def cut_column(batch: Sorted, column: int, thread: int) -> int:
         value = get(values, row)
         if value != value:
             break
-        weight = get(batch.weights, column * len(values) + row) if weighted else 1
+        weight = get(weights, row) if weighted else 1
         is_new = value != previous
         n_values += is_new
         total = where(is_new, 0, total) + weight
@@ -91,16 +98,25 @@ def cut_column(batch: Sorted, column: int, thread: int) -> int:
                 running += minimum(get(totals, n_passed), cap)
                 n_passed += 1
             if n_passed < n_values:
-                batch.below[column, n_cuts] = values[n_passed - 1]
-                batch.above[column, n_cuts] = values[n_passed]
+                below[n_cuts] = values[n_passed - 1]
+                above[n_cuts] = values[n_passed]
                 n_cuts += 1
-    batch.n_cuts[column] = n_cuts
+    return n_cuts
+
+
+@Kernel
+def cut_column(batch: Sorted, column: int, thread: int) -> int:
+    values, weights = batch.values[column], batch.weights[column]
+    batch.n_cuts[column] = cut_values(
+        values, weights, batch.totals, batch.n_bins, batch.below[column], batch.above[column]
+    )
     return 0
 
 
 def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads: int) -> Cuts:
     n_rows, n_features = X.shape
-    cuts = Cuts(*np.zeros((2, n_features, n_bins - 1)), np.zeros(n_features, dtype=np.int64))
+    below, above = np.empty((2, n_features, n_bins - 1))
+    n_cuts = np.empty(n_features, dtype=np.int64)
     # Each thread holds several copies of a column: together, well under the size of X.
     n_threads = max(min(n_threads, X.size // CELLS_PER_THREAD, max(n_features // 8, 2)), 1)
     width = max(min(n_features // (3 * n_threads), MAX_BATCH), 1)
@@ -116,7 +132,7 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads:
             values = room[: X[:, columns].size].reshape(-1, n_rows)
             copy_columns(Record(Batch(Strided(X[:, columns]), values)))()
             sorted_weights = _sort(values, weights)
-            outputs = (part[columns] for part in cuts)
+            outputs = (part[columns] for part in (below, above, n_cuts))
             job = cut_column(Record(Sorted(values, sorted_weights, totals, n_bins, *outputs)))
             for column in range(len(values)):
                 job(column)
@@ -126,14 +142,15 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads:
     else:
         with ThreadPoolExecutor(n_threads) as pool:
             list(pool.map(cut_batches, block))
-    return cuts
+    used = np.arange(n_bins - 1) < n_cuts[:, None]
+    return Cuts(below[used], above[used], np.cumulative_sum(n_cuts, include_initial=True))
 
 
 def _sort(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Sort each row of `values` in place, NaN last, and return the weights in that order."""
     if weights is None:
         values.sort()
-        return np.empty((0, 0), dtype=np.int64)
+        return np.empty((len(values), 0), dtype=np.int64)
     sorted_weights = np.empty(values.shape, dtype=np.int64)
     for column, out in zip(values, sorted_weights, strict=True):
         # One NaN would take argsort off its SIMD route.

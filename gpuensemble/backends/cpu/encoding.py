@@ -6,11 +6,12 @@ import numpy as np
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import count, get, load, put
-from gpuensemble.backends.cpu.jit import Kernel, routine
+from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.rules.ops import minimum
-from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 
 # Rows that are handled together. Columns of codes are padded to a multiple of it.
 BLOCK = 256
@@ -29,7 +30,8 @@ class Codes(NamedTuple):
 
 
 class Encoder(NamedTuple):
-    features: np.ndarray  # int64: the column of X behind each column of codes
+    features: np.ndarray  # int64, ascending: the column of X behind each column of codes
+    first_column: np.ndarray  # by feature, up to one past the last of those
     tables: np.ndarray  # (n_columns, TABLE_SIZE), of X's dtype
 
 
@@ -40,21 +42,53 @@ class Encoding(NamedTuple):
     rows_per_task: int
 
 
-def make_encoder(features: np.ndarray, edges: np.ndarray, dtype: Any) -> Record:
-    tables = memory.empty((len(edges), TABLE_SIZE), dtype)
+def make_encoder(edges: Edges, dtype: Any) -> Record:
+    features, exact = edges.features, edges.padded(LAST_BIN)
+    tables = memory.empty((len(features), TABLE_SIZE), dtype)
     fine = tables[:, FAN:]
     with np.errstate(over="ignore", under="ignore"):
-        fine[:, :-1] = edges
+        fine[:, :-1] = exact
         # Rounded down, an edge lies below exactly the same float32 values as before.
-        np.nextafter(fine[:, :-1], -np.inf, out=fine[:, :-1], where=fine[:, :-1] > edges)
+        np.nextafter(fine[:, :-1], -np.inf, out=fine[:, :-1], where=fine[:, :-1] > exact)
     fine[:, -1] = np.inf
     tables[:, :FAN] = fine[:, FAN - 1 :: FAN]
-    return Record(Encoder(features.astype(np.int64), tables))
+    first_column = np.searchsorted(features, np.arange(features.max(initial=0) + 2))
+    return Record(Encoder(features.astype(np.int64), first_column, tables))
 
 
 def padded_length(n_rows: int) -> int:
     """Whole blocks, and an odd number of cache lines so that columns use different cache sets."""
     return -(-n_rows // BLOCK) * BLOCK + memory.CACHE_LINE
+
+
+@inlined
+def code_of(tables: np.ndarray, column: int, value: float) -> int:
+    table = column * TABLE_SIZE
+    skipped = FAN * count(load(tables, table, FAN) < value)
+    below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
+    # NaN is above no edge and unequal to itself, which makes it bin 0.
+    return below + (value == value)
+
+
+@routine
+def encode_sparse_rows(
+    encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
+) -> None:
+    """As `encode_rows`, for a packed Sparse."""
+    for column in range(len(encoder.features)):
+        zero = code_of(encoder.tables, column, 0.0)
+        for i in range(end - begin):
+            put(columns, column * columns.shape[1] + offset + i, zero)
+    for row in range(begin, end):
+        for entry in range(X.indptr[row], X.indptr[row + 1]):
+            feature = X.indices[entry]
+            if feature + 1 < len(encoder.first_column):
+                for column in range(
+                    encoder.first_column[feature], encoder.first_column[feature + 1]
+                ):
+                    columns[column, offset + row - begin] = code_of(
+                        encoder.tables, column, X.data[entry]
+                    )
 
 
 @routine
@@ -68,12 +102,8 @@ def encode_rows(
         for row in range(begin, end):
             for column in range(first, minimum(first + COLUMN_BATCH, n_columns)):
                 value = X[np.uint64(row), np.uint64(get(encoder.features, column))]
-                table = column * TABLE_SIZE
-                skipped = FAN * count(load(tables, table, FAN) < value)
-                below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
-                # NaN is above no edge and unequal to itself, which makes it bin 0.
                 place = column * columns.shape[1] + offset + row - begin
-                put(columns, place, below + (value == value))
+                put(columns, place, code_of(tables, column, value))
 
 
 @Kernel
@@ -84,12 +114,12 @@ def encode_task(job: Encoding, task: int, thread: int) -> int:
     return 0
 
 
-def encode(team: Team, X: np.ndarray, edges: np.ndarray) -> Codes:
-    n_rows, n_features = X.shape
+def encode(team: Team, X: np.ndarray, edges: Edges) -> Codes:
+    n_rows, n_features = len(X), len(edges.features)
     columns = memory.empty((n_features, padded_length(n_rows)), np.uint8)
     columns[:, n_rows:] = 0
-    encoder = make_encoder(np.arange(n_features), edges, X.dtype)
+    encoder = make_encoder(edges, X.dtype)
     rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * n_features), 1)
     job = encode_task(Record(Encoding(Strided(X), encoder, columns, rows_per_task)))
     team.run(job, -(-n_rows // rows_per_task))
-    return Codes(columns, n_rows, 2 + np.count_nonzero(edges < np.inf, axis=1))
+    return Codes(columns, n_rows, 2 + np.diff(edges.start))

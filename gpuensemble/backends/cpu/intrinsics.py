@@ -110,6 +110,31 @@ def repeat(typing: Any, vector: Any, times: Any) -> Any:
 
 
 @intrinsic
+def look_up(typing: Any, table: Any, indices: Any) -> Any:
+    """table[i] for each lane i, all in range. LLVM knows this pattern as a byte shuffle."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = []
+        for first in range(0, indices.lanes, table.lanes):
+            lanes = ir.VectorType(INT32, table.lanes)(list(range(first, first + table.lanes)))
+            some, part = builder.shuffle_vector(args[1], args[1], lanes), args[0]
+            for i in map(INT32, range(table.lanes)):
+                found = builder.extract_element(args[0], builder.extract_element(some, i))
+                part = builder.insert_element(part, found, i)
+            parts.append(part)
+        while len(parts) > 1:
+            width = 2 * parts[0].type.count
+            both = ir.VectorType(INT32, width)(list(range(width)))
+            parts = [
+                builder.shuffle_vector(a, b, both)
+                for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        return parts[0]
+
+    return Vector(table.dtype, indices.lanes)(table, indices), emit
+
+
+@intrinsic
 def compress(typing: Any, vector: Any, mask: Any) -> Any:
     """The lanes of an integer vector where the mask is true, moved to the front."""
 

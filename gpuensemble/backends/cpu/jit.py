@@ -2,7 +2,9 @@
 
 import ctypes
 import hashlib
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,18 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numba
 from numba.extending import register_jitable
 
+from gpuensemble.backends import rules
 from gpuensemble.backends.cpu import lowering  # noqa: F401  (teaches Numba the shim)
 from gpuensemble.backends.cpu.records import Record, RecordType
-from gpuensemble.backends.rules import (
-    cuts,
-    elementary,
-    fixed_point,
-    impurity,
-    losses,
-    sampling,
-    splits,
-    thresholds,
-)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,7 +35,8 @@ def routine(function: Function) -> Function:
     return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-for _module in (cuts, elementary, fixed_point, impurity, losses, sampling, splits, thresholds):
+for _name in sorted({module.name for module in pkgutil.iter_modules(rules.__path__)} - {"ops"}):
+    _module = importlib.import_module(f"{rules.__name__}.{_name}")
     for _, _rule in inspect.getmembers(_module, inspect.isfunction):
         if _rule.__module__ == _module.__name__:
             inlined(_rule)

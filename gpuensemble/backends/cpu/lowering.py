@@ -118,6 +118,8 @@ def _arithmetic(function: Any, on_floats: str | None, on_integers: str | None) -
     def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
         dtype, operands = _unified(context, builder, kinds, values)
         instruction = on_floats if isinstance(dtype, types.Float) else on_integers
+        if instruction == "ashr" and not dtype.signed:
+            instruction = "lshr"
         return getattr(builder, str(instruction))(*operands)
 
 
@@ -153,6 +155,7 @@ _arithmetic(operator.or_, None, "or_")
 _arithmetic(operator.lshift, None, "shl")
 _arithmetic(operator.rshift, None, "ashr")
 _comparison(operator.eq, "==")
+_comparison(operator.ne, "!=")
 _comparison(operator.lt, "<")
 _comparison(operator.le, "<=")
 _comparison(operator.gt, ">")

@@ -9,24 +9,29 @@ child's first exit. For the tree ((a, b), c), the steps are "0 becomes 2" and th
 Rows whose exit is not a leaf *walk* on, all together and a level at a time.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.encoding import BLOCK
-from gpuensemble.backends.cpu.intrinsics import get, load, put, splat
+from gpuensemble.backends.cpu.intrinsics import get, load, look_up, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import Number, minimum, where
+from gpuensemble.backends.rules.splits import SET_WORDS, is_in_set
 
 MAX_EXITS = 256
 # Levels that rows walk between two checks for those that have arrived.
 STRIDE = 4
 # In a packed test, the bit that marks a leaf. The column lies below it.
 LEAF_BIT = 1 << 31
+# A range of bins that cannot occur marks a test by set.
+SET_LOW, SET_HIGH = 1, 256
+SET_BYTES = 8 * SET_WORDS
 
 # Fields of a step of a sweep: unless a row's bin in COLUMN is from LOW to LOW + SPAN, exit SOURCE
-# becomes exit TARGET.
+# becomes exit TARGET. A test by set has the place of its set, negated and less 1, as its LOW.
 COLUMN, LOW, SPAN, SOURCE, TARGET = range(5)
 STEP_FIELDS = 5
 
@@ -35,18 +40,40 @@ class Layout(NamedTuple):
     start: np.ndarray  # as in Nodes
     tests: np.ndarray  # int64 by node: `pack_test` or `pack_leaf`
     values: np.ndarray  # as `Nodes.value`
+    sets: np.ndarray  # flat
+    set_at: np.ndarray  # by node, the first word of its set or 0; empty if there are no sets
+    outside_set: Callable[..., Any]
+    bits: np.ndarray  # uint8 (SET_BYTES,): 1 << (i % 8)
     steps: np.ndarray  # int32 (n_trees, most exits, STEP_FIELDS)
     exits: np.ndarray  # int32 (n_trees, most exits): their nodes
     exit_values: np.ndarray  # the first value of those that are leaves
     scratch: np.ndarray  # int32 (2, 2 * MAX_EXITS)
 
 
-def make_layout(start: np.ndarray, tests: np.ndarray, values: np.ndarray) -> Layout:
+@routine
+def outside_set(layout: Layout, at: int, codes: Any) -> Any:
+    """For a block of codes, whether each is missing from the set that starts at that word."""
+    members = load(layout.sets.view(np.uint8), 8 * at, SET_BYTES)
+    return look_up(members, codes >> 3) & look_up(load(layout.bits, 0, SET_BYTES), codes & 7) == 0
+
+
+@inlined
+def never_by_set(layout: Layout, at: int, codes: Any) -> Any:
+    """Stands in for `outside_set`, which is slow to compile, in a model that has no sets."""
+    return codes < 0
+
+
+def make_layout(
+    start: np.ndarray, tests: np.ndarray, values: np.ndarray, sets: np.ndarray, set_at: np.ndarray
+) -> Layout:
     """Each tree still needs `plan_sweep`."""
     shape = len(start) - 1, min(int(np.diff(start).max()) // 2 + 1, MAX_EXITS)
     steps = np.empty((*shape, STEP_FIELDS), dtype=np.int32)
     scratch = np.empty((2, 2 * MAX_EXITS), dtype=np.int32)
-    return Layout(start, tests, values, steps, np.empty(shape, np.int32), np.empty(shape), scratch)
+    by_set = outside_set if len(set_at) else never_by_set
+    bits = np.uint8(1) << (np.arange(SET_BYTES, dtype=np.uint8) % 8)
+    exits = np.empty(shape, np.int32), np.empty(shape)
+    return Layout(start, tests, values, sets, set_at, by_set, bits, steps, *exits, scratch)
 
 
 def walk_scratch(n_threads: int, n_rows: int) -> np.ndarray:
@@ -96,7 +123,7 @@ def plan_sweep(layout: Layout, tree: int) -> None:
         first_exit[left + 1] = first_exit[node] + n_exits[left]
         step = layout.steps[tree, left // 2]
         step[COLUMN] = column
-        step[LOW] = low
+        step[LOW] = -1 - layout.set_at[root + node] if low + span == SET_HIGH else low
         step[SPAN] = span
         step[SOURCE] = first_exit[node]
         step[TARGET] = first_exit[left + 1]
@@ -112,8 +139,11 @@ def sweep(
         reached = splat(np.uint8(0), BLOCK)
         for at in range(0, n_steps_of(layout, tree) * STEP_FIELDS, STEP_FIELDS):
             codes = load(columns, get(steps, at + COLUMN) * stride + offset + block, BLOCK)
+            low = get(steps, at + LOW)
             # Bytes wrap around, so one comparison tests both ends of the range.
-            goes_right = codes - get(steps, at + LOW) > get(steps, at + SPAN)
+            goes_right = codes - low > get(steps, at + SPAN)
+            if low < 0:
+                goes_right = layout.outside_set(layout, -1 - low, codes)
             moves = goes_right & (reached == get(steps, at + SOURCE))
             reached = where(moves, get(steps, at + TARGET), reached)
         put(exits, block, reached)
@@ -126,7 +156,7 @@ def find_leaves(
     """Leave each row's leaf, counted from the root, in scratch[0]."""
     leaves, rows, nodes = scratch[0], scratch[1], scratch[2]
     tests, stride = layout.tests[layout.start[tree] : layout.start[tree + 1]], columns.shape[1]
-    exits = rows.view(np.uint8)
+    exits, set_at = rows.view(np.uint8), layout.set_at[layout.start[tree] :]
     sweep(layout, tree, columns, offset, n_rows, exits)
     for row in range(n_rows):
         put(leaves, row, get(layout.exits[tree], get(exits, row)))
@@ -143,6 +173,9 @@ def find_leaves(
                 column, low, span, left = unpack_test(test)
                 code = get(columns, column * stride + offset + get(rows, i))
                 child = left + (np.uint8(code - low) > span)
+                if len(set_at) > 0:
+                    word = get(layout.sets, get(set_at, node) + (code >> 6))
+                    child = where(low + span == SET_HIGH, left + 1 - is_in_set(word, code), child)
                 put(nodes, i, where(test & LEAF_BIT != 0, node, child))
         n_before = n_walking
         n_walking = 0

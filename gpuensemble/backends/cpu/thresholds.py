@@ -5,11 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu.intrinsics import bits_of
-from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.scoring import Layout, make_layout, pack_leaf, pack_test, plan_sweep
+from gpuensemble.backends.cpu.scoring import (
+    SET_HIGH,
+    SET_LOW,
+    Layout,
+    make_layout,
+    pack_leaf,
+    pack_test,
+    plan_sweep,
+)
+from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.protocol import Nodes
-from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, SET_WORDS
 
 # A feature with more thresholds than this takes several columns of codes.
 EDGES_PER_COLUMN = LAST_BIN - 1
@@ -19,8 +28,7 @@ EMPTY = -1
 
 
 class Binned(NamedTuple):
-    features: np.ndarray  # behind each column of codes
-    edges: np.ndarray  # (n_columns, LAST_BIN)
+    edges: Edges
     layout: Record
 
 
@@ -39,6 +47,11 @@ class Packing(NamedTuple):
     high: np.ndarray
 
 
+@inlined
+def is_by_set(nodes: Nodes, feature: int) -> bool:
+    return len(nodes.is_categorical) > 0 and nodes.is_categorical[feature]
+
+
 @Kernel
 def find_distinct(job: Distinct, task: int, thread: int) -> int:
     """Fill the table, and return 0 if there are more than `limit` distinct tests."""
@@ -47,7 +60,9 @@ def find_distinct(job: Distinct, task: int, thread: int) -> int:
     for node in range(len(feature)):
         if feature[node] == LEAF:
             continue
-        bits = bits_of(threshold[node])
+        # All tests on a categorical feature count as one.
+        by_set = is_by_set(job.nodes, feature[node])
+        bits = 0 if by_set else bits_of(threshold[node])
         place = ((bits ^ (bits >> 32)) + feature[node]) * GOLDEN >> (64 - job.table_bits)
         while True:
             place &= len(table) - 1
@@ -56,7 +71,7 @@ def find_distinct(job: Distinct, task: int, thread: int) -> int:
                 table[place] = node
                 n_distinct += 1
                 break
-            if feature[other] == feature[node] and threshold[other] == threshold[node]:
+            if feature[other] == feature[node] and (by_set or threshold[other] == threshold[node]):
                 break
             place += 1
         if n_distinct > job.limit:
@@ -72,6 +87,9 @@ def pack_tree(job: Packing, tree: int, thread: int) -> int:
         left = np.int64(nodes.left[node])
         if nodes.feature[node] == LEAF:
             tests[node] = pack_leaf(left)
+        elif is_by_set(nodes, nodes.feature[node]):
+            job.layout.set_at[node] = SET_WORDS * np.int64(nodes.threshold[node])
+            tests[node] = pack_test(job.column[tests[node]], SET_LOW, SET_HIGH, left)
         else:
             place, low = tests[node], 1 - nodes.missing_left[node]
             tests[node] = pack_test(job.column[place], low, job.high[place], left)
@@ -95,12 +113,24 @@ def bin_model(nodes: Nodes, table: Record, most_thresholds: int) -> Binned | Non
     rank = (np.arange(len(places)) - np.searchsorted(feature, feature)) % EDGES_PER_COLUMN
     column, high = np.empty((2, len(first_node)), dtype=np.int32)
     column[places], high[places] = np.cumsum(rank == 0) - 1, rank + 1
-    features = feature[rank == 0]
-    edges = np.full((len(features), LAST_BIN), np.inf)
-    edges[column[places], rank] = threshold
-    layout: Layout = make_layout(nodes.start, tests, nodes.value)
+    edges = _edges(nodes, feature, threshold, np.flatnonzero(rank == 0))
+    set_at = np.zeros(len(tests) if len(nodes.sets) else 0, dtype=np.int64)
+    layout: Layout = make_layout(nodes.start, tests, nodes.value, nodes.sets.reshape(-1), set_at)
     packed = Record(layout)
     job = pack_tree(Record(Packing(table, packed, column, high)))
     for tree in range(len(nodes.output)):
         job(tree)
-    return Binned(features, edges, packed)
+    return Binned(edges, packed)
+
+
+def _edges(nodes: Nodes, feature: np.ndarray, threshold: np.ndarray, firsts: np.ndarray) -> Edges:
+    """Columns that start at `firsts` among the sorted distinct tests."""
+    start = np.append(firsts, len(feature))
+    if not len(nodes.sets):
+        return Edges(threshold, start, feature[firsts])
+    # A categorical feature's one test makes way for an edge after every level.
+    by_set = nodes.is_categorical[feature]
+    copies = np.where(by_set, EDGES_PER_COLUMN, 1)
+    values = np.repeat(threshold, copies)
+    values[np.repeat(by_set, copies)] = np.tile(np.arange(EDGES_PER_COLUMN), by_set.sum())
+    return Edges(values, np.cumulative_sum(copies, include_initial=True)[start], feature[firsts])

@@ -54,7 +54,7 @@ def drop_top(floats: Number, heap: Number, size: Number) -> None:
 
 
 def choose_best_first(nodes: Number, floats: Number, heap: Number, max_leaves: Number) -> None:
-    """Set NO_GAIN at the nodes that wait in vain. `heap` is int64 scratch for `max_leaves`."""
+    """Set NO_GAIN at and below nodes that wait in vain. `heap` is scratch for `max_leaves`."""
     size = push_node(floats, heap, 0, 0)
     n_leaves = 1
     while size > 0 and n_leaves < max_leaves:
@@ -67,6 +67,15 @@ def choose_best_first(nodes: Number, floats: Number, heap: Number, max_leaves: N
             size = push_node(floats, heap, size, nodes[at + LEFT] + 1)
     for place in range(size):
         floats[heap[place] * FLOAT_FIELDS + GAIN] = NO_GAIN
+    n_nodes = 1
+    node = 0
+    while node < n_nodes:
+        if nodes[node * NODE_FIELDS + FEATURE] != LEAF:
+            if floats[node * FLOAT_FIELDS + GAIN] == NO_GAIN:
+                floats[n_nodes * FLOAT_FIELDS + GAIN] = NO_GAIN
+                floats[(n_nodes + 1) * FLOAT_FIELDS + GAIN] = NO_GAIN
+            n_nodes += 2
+        node += 1
 
 
 def undo_unchosen(nodes: Number, floats: Number) -> Number:

@@ -11,7 +11,14 @@ from gpuensemble.backends.cpu.jit import Job, Kernel, routine
 from gpuensemble.backends.cpu.pointwise import SOFTMAX_ROWS, softmax_rows
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.protocol import Objective
-from gpuensemble.backends.rules.fixed_point import N_MAGNITUDES, magnitude, to_statistic
+from gpuensemble.backends.rules.fixed_point import (
+    LOSS_LOW_BITS,
+    LOSS_LOW_MASK,
+    N_MAGNITUDES,
+    fixed_loss,
+    magnitude,
+    to_statistic,
+)
 from gpuensemble.backends.rules.losses import identity
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float
 
@@ -23,13 +30,20 @@ class Gradients(NamedTuple):
     inverse_link: Callable[..., Any]
     gradient: Callable[..., Any]
     hessian: Callable[..., Any]
+    value: Callable[..., Any]
     raw: np.ndarray
     target: np.ndarray
+    parameters: np.ndarray
     weights: np.ndarray  # empty if there are none
     repeats: np.ndarray  # likewise
     gradient_factor: float
+    hessian_factor: float
+    loss_factor: float
     rows_per_task: int
     statistics: np.ndarray  # int64 (n_outputs, n_rows): gradient and Hessian by join_floats
+    loss: (
+        np.ndarray
+    )  # a line for each thread: the sums of the high and the low part of `fixed_loss`
     counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
     magnitudes: np.ndarray  # uint8 (n_threads, 2, BLOCK), scratch
     scratch: np.ndarray  # (n_threads, n_outputs + 3, SOFTMAX_ROWS), for the softmax
@@ -69,16 +83,30 @@ def write_statistics(
     """Handle the rows from `begin` on, whose scores and targets are given."""
     statistics = job.statistics[output][begin:]
     of_gradients, of_hessians = job.magnitudes[thread, 0], job.magnitudes[thread, 1]
-    weighted = len(job.weights) > 0
+    weighted, repeated, parameter = (
+        len(job.weights) > 0,
+        len(job.repeats) > 0,
+        job.parameters[output],
+    )
+    loss_high = 0
+    loss_low = 0
     for i in range(len(scores)):
         weight = get(job.weights, begin + i) if weighted else 1.0
         prediction = job.inverse_link(get(scores, i))
         y = to_float(get(target, i))
-        gradient = to_statistic(job.gradient(prediction, y), weight * job.gradient_factor)
-        hessian = to_statistic(job.hessian(prediction, y), weight)
+        gradient = to_statistic(
+            job.gradient(prediction, y, parameter), weight * job.gradient_factor
+        )
+        hessian = to_statistic(job.hessian(prediction, y, parameter), weight * job.hessian_factor)
         put(statistics, i, join_floats(gradient, hessian))
         put(of_gradients, i, magnitude(gradient))
         put(of_hessians, i, magnitude(hessian))
+        loss = fixed_loss(job.value(prediction, y, parameter, job.loss_factor), weight)
+        times = get(job.repeats, begin + i) if repeated else 1
+        loss_high += (loss >> LOSS_LOW_BITS) * times
+        loss_low += (loss & LOSS_LOW_MASK) * times
+    job.loss[thread, 0] += loss_high
+    job.loss[thread, 1] += loss_low
     for which in range(2):
         counts = job.counts[thread, output][which * N_MAGNITUDES :]
         count_magnitudes(job.magnitudes[thread, which], len(scores), job.repeats[begin:], counts)
@@ -86,10 +114,12 @@ def write_statistics(
 
 @Kernel
 def pointwise_gradients(job: Gradients, task: int, thread: int) -> int:
-    last = minimum((task + 1) * job.rows_per_task, len(job.target))
+    last = minimum((task + 1) * job.rows_per_task, job.raw.shape[1])
     for begin in range(task * job.rows_per_task, last, BLOCK):
-        scores = job.raw[0][begin : minimum(begin + BLOCK, last)]
-        write_statistics(job, 0, begin, scores, job.target[begin:], thread)
+        for output in range(len(job.raw)):
+            scores = job.raw[output][begin : minimum(begin + BLOCK, last)]
+            target = job.target[minimum(output, len(job.target) - 1)]
+            write_statistics(job, output, begin, scores, target[begin:], thread)
     return 0
 
 
@@ -97,7 +127,7 @@ def pointwise_gradients(job: Gradients, task: int, thread: int) -> int:
 def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
     n_outputs = len(job.raw)
     probabilities, is_class = job.scratch[thread], job.scratch[thread, n_outputs + 2]
-    last = minimum((task + 1) * job.rows_per_task, len(job.target))
+    last = minimum((task + 1) * job.rows_per_task, job.raw.shape[1])
     for begin in range(task * job.rows_per_task, last, SOFTMAX_ROWS):
         n = minimum(SOFTMAX_ROWS, last - begin)
         softmax_rows(job.raw, begin, n, probabilities, 0, probabilities[n_outputs:])
@@ -108,20 +138,30 @@ def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
     return 0
 
 
-def gradient_job(objective: Objective, raw: np.ndarray, n_threads: int, rows_per_task: int) -> Job:
-    loss, target, weights, repeats, gradient_factor, _ = objective
+def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Job:
+    loss, raw, weights, repeats = (
+        objective.loss,
+        objective.scores,
+        objective.weights,
+        objective.repeats,
+    )
     n_outputs = len(raw)
     fields = Gradients(
         inverse_link=loss.inverse_link or identity,
         gradient=loss.gradient,
         hessian=loss.hessian,
+        value=loss.value,
         raw=raw,
-        target=np.ascontiguousarray(target),
+        target=objective.target,
+        parameters=objective.parameters,
         weights=np.empty(0) if weights is None else weights,
         repeats=np.empty(0, dtype=np.int64) if repeats is None else repeats,
-        gradient_factor=gradient_factor,
+        gradient_factor=float(objective.gradient_factor),
+        hessian_factor=float(objective.hessian_factor),
+        loss_factor=float(objective.loss_factor),
         rows_per_task=rows_per_task,
         statistics=memory.empty(raw.shape, np.int64),
+        loss=memory.zeros((n_threads, memory.CACHE_LINE // 8), np.int64),
         counts=memory.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
         magnitudes=memory.empty((n_threads, 2, BLOCK), np.uint8),
         scratch=memory.empty((n_threads, n_outputs + 3, SOFTMAX_ROWS), np.float64),

@@ -80,4 +80,4 @@ class Tiler:
         tiles.strip_bins[:] = self._n_bins[tiles.features[::LANES]]
         n_tiles, n_rows, _ = tiles.words.shape
         team.run(fill_tiles(self.record), n_tiles * -(-n_rows // ROWS_PER_TASK), n_threads)
-        self._is_final = len(features) == len(self._n_bins)
+        self._is_final = np.array_equal(features, np.arange(len(self._n_bins)))

@@ -15,19 +15,17 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gpuensemble.backends.cpu import growth as g
-from gpuensemble.backends.cpu.growth import Growth
+from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting.growth import PREFETCH_ROWS, Dense
+from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS
 from gpuensemble.backends.cpu.intrinsics import INT64, address, get, load, prefetch, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
-from gpuensemble.backends.cpu.tiles import LANES, MAX_STRIPS
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import N_BINS
 
 STRIP_WORDS = N_BINS * 2 * LANES  # at most
 LOW_HALF = (1 << 32) - 1
 HALF_CAPACITY = (1 << 31) - 1
-# Rows are asked for this far ahead. The lists of rows have as much room after their end.
-PREFETCH_ROWS = 48
 
 
 @intrinsic
@@ -70,13 +68,13 @@ def read_bin(histogram: np.ndarray, code: int, bin_words: int) -> tuple[Any, Any
 
 
 @routine
-def sum_rows(w: Growth, tile: int, begin: int, end: int, out: np.ndarray, thread: int) -> None:
+def sum_rows(d: Dense, tile: int, begin: int, end: int, out: np.ndarray, thread: int) -> None:
     """Write a tile's histograms over rows `begin` to `end` of the frontier to `out`."""
-    tiles = w.tiles
+    w, tiles = d.growth, d.tiles
     first_strip = tile * tiles.strips_per_tile
     width = minimum(tiles.strips_per_tile * LANES, len(tiles.features) - first_strip * LANES)
     words, row_words = tiles.words[tile], tiles.words.shape[2]
-    rows, accumulator = w.rows[w.state[g.DEPTH] % 2], w.accumulators[thread]
+    rows, accumulator = w.rows[w.state[g.DEPTH] % 2], d.accumulators[thread]
     packed, bin_words = w.state[g.PACKED] == 1, w.state[g.BIN_WORDS]
     capacity = HALF_CAPACITY if packed else (1 << 63) - 1
     statistics = w.statistics[w.state[g.OUTPUT]]

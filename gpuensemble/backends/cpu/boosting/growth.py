@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.rules.splits import SET_WORDS
+
 # Words of `Growth.state`.
 OUTPUT = 0
 ROW_KEY = 1
@@ -37,24 +39,41 @@ FIRST_PIECE = 5
 FIRST_PARTIAL = 6  # where the node's pieces leave their histograms, if there are several
 PIECE_FIELDS = 7
 
-# A candidate holds the arguments of `write_split` from `feature` on.
-CANDIDATE_FIELDS = 6
+# A candidate holds the arguments of `write_split` from `column` on, then the sets of `write_set`.
+CANDIDATE_SETS = 6
+CANDIDATE_FIELDS = CANDIDATE_SETS + 2 * SET_WORDS
+
+PARTITION_ROWS = 4096
+ROW_LANES = 16
+# Rows are asked for this far ahead. The lists of rows have as much room after their end.
+PREFETCH_ROWS = 48
 
 
 class Growth(NamedTuple):
+    """What does not depend on the form of the data."""
+
     state: np.ndarray
     penalties: np.ndarray
     terms: np.ndarray
-    nodes: np.ndarray  # as `rules.splits` records them
+    nodes: np.ndarray  # these five are as in `rules.record`
+    floats: np.ndarray
+    traits: np.ndarray
+    groups: np.ndarray
+    n_words: int
+    values: np.ndarray  # (n_nodes, 1), of the finished tree
+    heap: np.ndarray
     places: np.ndarray  # (n_nodes, PLACE_FIELDS)
+
     max_depth: int
+    max_leaves: int
+    min_rows: int
+    count_bits: int
     row_threshold: int
-    n_node_columns: int
+    n_node_features: int
     extra_bits: int
     n_threads: int
     rows_per_task: int
 
-    tiles: Any
     statistics: np.ndarray  # (n_outputs, n_rows): floats at first, then packed words or gradients
     hessians: np.ndarray  # (n_rows,): in use while the statistics are not packed
     counts: np.ndarray  # as in Gradients
@@ -63,15 +82,24 @@ class Growth(NamedTuple):
     rows: np.ndarray  # uint32 (2, n_rows): levels take turns
     row_scratch: np.ndarray  # uint32 (n_threads, 3, PARTITION_ROWS + ROW_LANES)
 
+    features: np.ndarray  # the tree's
+    draws: np.ndarray  # uint32 of the same length, scratch
+    cutoffs: np.ndarray  # (frontier nodes,), for `may_try`
+    # A node's columns are searched in *tiles*, and each keeps its best candidate.
+    scores: np.ndarray  # (frontier nodes, n_tiles)
+    candidates: np.ndarray  # (frontier nodes, n_tiles, CANDIDATE_FIELDS)
+
+
+class Dense(NamedTuple):
+    """Growth from tiles of dense bins, by lists of rows and histograms."""
+
+    growth: Any
+    tiles: Any
     pieces: np.ndarray  # (most pieces of a level, PIECE_FIELDS)
+    by_column: np.ndarray  # (n_columns + 1,), scratch
     pool: np.ndarray  # (n_slots, n_strips * STRIP_WORDS): kept histograms
     slot_is_taken: np.ndarray
     partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS * STRIP_WORDS)
     n_arrived: np.ndarray  # pieces that have finished, at the index of their first partial
     own_histograms: np.ndarray  # (n_threads, MAX_STRIPS * STRIP_WORDS)
     accumulators: np.ndarray  # (n_threads, MAX_STRIPS * N_BINS * LANES): all zero between uses
-    draws: np.ndarray  # uint32 (n_columns,), scratch
-    by_feature: np.ndarray  # (n_features + 1,), scratch
-    cutoffs: np.ndarray  # (frontier nodes,): the largest draw of a column that the node considers
-    scores: np.ndarray  # (frontier nodes, n_tiles)
-    candidates: np.ndarray  # (frontier nodes, n_tiles, CANDIDATE_FIELDS)

@@ -1,22 +1,22 @@
 """Starting a tree: choose the units, round the statistics, and sample the rows."""
 
-from gpuensemble.backends.cpu import growth as g
-from gpuensemble.backends.cpu.growth import Growth
-from gpuensemble.backends.cpu.histograms import HALF_CAPACITY
+from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting.growth import PARTITION_ROWS, Growth
+from gpuensemble.backends.cpu.boosting.histograms import HALF_CAPACITY
+from gpuensemble.backends.cpu.boosting.tiles import LANES
 from gpuensemble.backends.cpu.intrinsics import fetch_add, get, low_float, put
 from gpuensemble.backends.cpu.jit import Kernel
-from gpuensemble.backends.cpu.partition import PARTITION_ROWS
-from gpuensemble.backends.cpu.tiles import LANES
 from gpuensemble.backends.rules.fixed_point import (
     MAGNITUDE_BIAS,
     N_MAGNITUDES,
     choose_unit,
+    counting_unit,
     fixed_gradient,
     fixed_hessian,
 )
 from gpuensemble.backends.rules.ops import maximum, minimum, power_of_two, to_float, where
+from gpuensemble.backends.rules.record import GRADIENT_UNIT, HESSIAN_UNIT, write_root, write_terms
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
-from gpuensemble.backends.rules.splits import GRADIENT_UNIT, HESSIAN_UNIT, write_leaf, write_terms
 
 # Statistics share a word if each fits its half, and if a half holds about a thousand average rows.
 LARGEST_PACKED = 2.0**30
@@ -31,8 +31,10 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
         for m in range(2 * N_MAGNITUDES):
             counts[m] += w.counts[other, output, m]
             w.counts[other, output, m] = 0
-    gradient_unit = choose_unit(counts, 0, w.extra_bits)
-    hessian_unit = choose_unit(counts, N_MAGNITUDES, w.extra_bits)
+    gradient_unit = choose_unit(counts, 0, w.extra_bits, 0)
+    hessian_unit = counting_unit(
+        choose_unit(counts, N_MAGNITUDES, w.extra_bits, w.count_bits), w.count_bits
+    )
     write_terms(w.terms, w.penalties, gradient_unit, hessian_unit)
     largest = 0.0
     total = 0.0
@@ -44,10 +46,11 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
             total += bound * to_float(counts[m])
             counts[m] = 0
     n_rows = to_float(len(w.hessians))
-    w.state[g.PACKED] = largest <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
-    # Rounding adds up to 1 to each of a row's statistics.
-    sums_fit = total + 2.0 * n_rows * to_float(w.max_repeats) <= HALF_CAPACITY
-    w.state[g.PACKED] |= sums_fit
+    # Rounding adds up to a unit to each of a row's statistics.
+    slack = (2.0 + power_of_two(w.count_bits)) * to_float(w.max_repeats)
+    sums_fit = total + slack * n_rows <= HALF_CAPACITY
+    rows_fit = largest + slack <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
+    w.state[g.PACKED] = sums_fit or rows_fit
     w.state[g.BIN_WORDS] = LANES if sums_fit else 2 * LANES
     w.state[g.N_SAMPLED] = 0
     w.state[g.ROOT_GRADIENT] = 0
@@ -58,7 +61,8 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
 @Kernel
 def round_statistics(w: Growth, task: int, thread: int) -> int:
     statistics, hessians, repeats = w.statistics[w.state[g.OUTPUT]], w.hessians, w.repeats
-    gradient_factor, hessian_factor = 1.0 / w.terms[GRADIENT_UNIT], 1.0 / w.terms[HESSIAN_UNIT]
+    gradient_factor, count_bits = 1.0 / w.terms[GRADIENT_UNIT], w.count_bits
+    hessian_factor = power_of_two(-count_bits) / w.terms[HESSIAN_UNIT]
     packed, key = w.state[g.PACKED], w.state[g.ROW_KEY]
     sampling = w.row_threshold < DRAW_RANGE
     taken, kept = w.row_scratch[thread, 0], w.row_scratch[thread, 1]
@@ -85,12 +89,14 @@ def round_statistics(w: Growth, task: int, thread: int) -> int:
             for i in range(n):
                 put(taken, i, get(taken, i) * get(repeats, begin + i))
         for i in range(0 if packed else n):
-            hessian = fixed_hessian(low_float(get(statistics, begin + i)), hessian_factor)
+            hessian = fixed_hessian(
+                low_float(get(statistics, begin + i)), hessian_factor, count_bits
+            )
             put(hessians, begin + i, hessian * get(taken, i))
         for i in range(n):
             word = get(statistics, begin + i)
             gradient = fixed_gradient(low_float(word >> 32), gradient_factor) * get(taken, i)
-            hessian = fixed_hessian(low_float(word), hessian_factor) * get(taken, i)
+            hessian = fixed_hessian(low_float(word), hessian_factor, count_bits) * get(taken, i)
             gradient_sum += gradient
             hessian_sum += hessian
             put(statistics, begin + i, where(packed == 1, (gradient << 32) + hessian, gradient))
@@ -100,9 +106,10 @@ def round_statistics(w: Growth, task: int, thread: int) -> int:
 
 
 @Kernel
-def write_root(w: Growth, task: int, thread: int) -> int:
+def plant_root(w: Growth, task: int, thread: int) -> int:
     state = w.state
-    write_leaf(w.nodes, 0, state[g.ROOT_GRADIENT], state[g.ROOT_HESSIAN], state[g.ROOT_KEY])
+    sums = state[g.ROOT_GRADIENT], state[g.ROOT_HESSIAN]
+    write_root(w.nodes, w.floats, w.terms, w.groups, w.n_words, sums[0], sums[1], state[g.ROOT_KEY])
     w.places[0, g.BEGIN] = 0
     w.places[0, g.END] = state[g.N_SAMPLED] if w.row_threshold < DRAW_RANGE else len(w.hessians)
     state[g.DEPTH] = 0

@@ -1,0 +1,289 @@
+"""Scanning a strip's histogram for the best candidate, in all lanes at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS, read_bin
+from gpuensemble.backends.cpu.boosting.levels import trait
+from gpuensemble.backends.cpu.boosting.tiles import LANES
+from gpuensemble.backends.cpu.intrinsics import count, get, lane, load, put, splat
+from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
+from gpuensemble.backends.rules.record import (
+    ALPHA,
+    DIRECTION,
+    FLOAT_FIELDS,
+    GRADIENT,
+    HESSIAN,
+    IS_CATEGORICAL,
+    IS_MONOTONE,
+    LAMBDA,
+    LEVEL_SMOOTHING,
+    LOWER,
+    MIN_HESSIAN,
+    MIN_LEVEL_HESSIAN,
+    NODE_FIELDS,
+    UPPER,
+    may_try,
+)
+from gpuensemble.backends.rules.splits import (
+    MISSING_BIN,
+    N_BINS,
+    NO_SPLIT,
+    SET_WORDS,
+    UNRANKED,
+    level_key,
+    monotone_gain,
+    split_score,
+    with_enough_rows,
+)
+
+# Words of a bin whose gradients and Hessians stand apart.
+WIDE = 2 * LANES
+
+
+class Scanner(NamedTuple):
+    """The scratch arrays have a line for each thread."""
+
+    growth: Any
+    score: Callable[..., Any]
+    n_bins: np.ndarray  # as in Codes; needed for categorical columns
+    directions: np.ndarray  # by lane
+    histogram: np.ndarray  # with WIDE bins
+    held: np.ndarray  # one lane's gradients, and then its Hessians
+    keys: np.ndarray  # one lane's
+    ranks: np.ndarray  # (lane, bin)
+    levels: np.ndarray
+
+
+class Node(NamedTuple):
+    gradient: int
+    hessian: int
+    lambda_: float
+    alpha: float
+    min_hessian: float
+    lower: float
+    upper: float
+    is_monotone: bool
+
+
+@inlined
+def plain_score(w: Any, node: Node, gradient: Any, hessian: Any, directions: Any) -> Any:
+    totals = to_float(node.gradient), to_float(node.hessian)
+    return split_score(
+        to_float(gradient),
+        to_float(hessian),
+        totals[0],
+        totals[1],
+        node.lambda_,
+        node.alpha,
+        node.min_hessian,
+    )
+
+
+@inlined
+def constrained_score(w: Any, node: Node, gradient: Any, hessian: Any, directions: Any) -> Any:
+    if node.is_monotone:
+        score = monotone_gain(
+            to_float(gradient),
+            to_float(hessian),
+            to_float(node.gradient),
+            to_float(node.hessian),
+            node.lambda_,
+            node.alpha,
+            node.min_hessian,
+            node.lower,
+            node.upper,
+            directions,
+        )
+    else:
+        score = plain_score(w, node, gradient, hessian, directions)
+    if w.count_bits > 0:
+        score = with_enough_rows(score, hessian, node.hessian, w.count_bits, w.min_rows)
+    return score
+
+
+def make_scanner(growth: Record, n_bins: np.ndarray) -> Record:
+    fields = growth.fields
+    n_threads = fields.n_threads
+    is_constrained = fields.penalties[IS_MONOTONE] or fields.count_bits
+    scanner = Scanner(
+        growth,
+        constrained_score if is_constrained else plain_score,
+        n_bins,
+        directions=memory.zeros((n_threads, LANES), np.float64),
+        histogram=memory.zeros((n_threads, STRIP_WORDS), np.int64),
+        held=memory.empty((n_threads, 2 * N_BINS), np.int64),
+        keys=memory.empty((n_threads, N_BINS), np.float64),
+        ranks=memory.empty((n_threads, LANES, N_BINS), np.uint8),
+        levels=memory.empty((n_threads, N_BINS), np.int64),
+    )
+    return Record(scanner)
+
+
+@routine
+def scan_strip(
+    scanner: Scanner,
+    node: int,
+    tile: int,
+    columns: np.ndarray,
+    sums: np.ndarray,
+    bin_words: int,
+    n_bins: int,
+    thread: int,
+) -> int:
+    """Improve the node's best candidate of this tile. Return the lane that did, or -1."""
+    w, terms = scanner.growth, scanner.growth.terms
+    place, n_lanes = node - w.state[g.FIRST], minimum(LANES, len(columns))
+    candidate, at = w.candidates[place, tile], node * NODE_FIELDS
+    whole = Node(
+        get(w.nodes, at + GRADIENT),
+        get(w.nodes, at + HESSIAN),
+        get(terms, LAMBDA),
+        get(terms, ALPHA),
+        get(terms, MIN_HESSIAN),
+        get(w.floats, node * FLOAT_FIELDS + LOWER),
+        get(w.floats, node * FLOAT_FIELDS + UPPER),
+        get(terms, IS_MONOTONE) > 0,
+    )
+    for i in range(n_lanes if whole.is_monotone else 0):
+        scanner.directions[thread, i] = trait(w, columns[i], DIRECTION)
+    directions = load(scanner.directions[thread], 0, LANES)
+    missing_hessian = read_bin(sums, MISSING_BIN, bin_words)[1]
+    winner = -1
+    # Without missing values, sending them right is the same candidate as sending them left.
+    for low in range(2 if count(missing_hessian > 0) else 1):
+        gradient, hessian = splat(0, LANES), splat(0, LANES)
+        best, best_high = splat(NO_SPLIT, LANES), splat(0, LANES)
+        best_gradient, best_hessian = gradient, hessian
+        for high in range(low, n_bins):
+            bin_gradient, bin_hessian = read_bin(sums, high, bin_words)
+            gradient = gradient + bin_gradient
+            hessian = hessian + bin_hessian
+            score = scanner.score(w, whole, gradient, hessian, directions)
+            best_high = where(score > best, high, best_high)
+            best_gradient = where(score > best, gradient, best_gradient)
+            best_hessian = where(score > best, hessian, best_hessian)
+            best = maximum(score, best)
+        for i in range(n_lanes if count(best >= w.scores[place, tile]) else 0):
+            so_far, column = w.scores[place, tile], columns[i]
+            is_better = lane(best, i) > so_far or (
+                lane(best, i) == so_far and column < candidate[0]
+            )
+            if is_better and may_try(
+                w.nodes, w.traits, w.groups, w.n_words, node, column, w.cutoffs[place]
+            ):
+                w.scores[place, tile] = lane(best, i)
+                candidate[0] = column
+                candidate[1] = low
+                candidate[2] = lane(best_high, i)
+                candidate[3] = lane(best_gradient, i)
+                candidate[4] = lane(best_hessian, i)
+                candidate[5] = lane(missing_hessian, i)
+                winner = i
+    return winner
+
+
+@inlined
+def rank_levels(scanner: Scanner, i: int, n_bins: int, thread: int) -> None:
+    """Rank a lane's bins by their keys. Comparing all pairs is quick, since it never branches."""
+    keys, ranks, levels = scanner.keys[thread], scanner.ranks[thread, i], scanner.levels[thread]
+    n_levels = 0
+    put(ranks, MISSING_BIN, MISSING_BIN)
+    for code in range(1, n_bins):
+        put(ranks, code, MISSING_BIN)
+        put(levels, n_levels, code)
+        put(keys, n_levels, get(keys, code))
+        n_levels += get(keys, code) != UNRANKED
+    for level in range(n_levels, n_levels + -n_levels % LANES):
+        put(keys, level, UNRANKED)
+    for first in range(0, n_levels, LANES):
+        own, rank = load(keys, first, LANES), splat(1, LANES)
+        for other in range(first):
+            rank = where(get(keys, other) <= own, rank + 1, rank)
+        for other in range(first, n_levels):
+            rank = where(get(keys, other) < own, rank + 1, rank)
+        for j in range(minimum(LANES, n_levels - first)):
+            n_equal = count(own == lane(own, j)) - 1
+            earlier = 0
+            for other in range(first, first + j if n_equal else first):
+                earlier += get(keys, other) == lane(own, j)
+            put(ranks, get(levels, first + j), lane(rank, j) + earlier)
+
+
+@routine
+def scan_with_levels(
+    scanner: Scanner,
+    node: int,
+    tile: int,
+    columns: np.ndarray,
+    sums: np.ndarray,
+    bin_words: int,
+    n_bins: int,
+    thread: int,
+) -> int:
+    """As `scan_strip`, with the bins of categorical columns put in the order of their ranks."""
+    w = scanner.growth
+    place, n_lanes = node - w.state[g.FIRST], minimum(LANES, len(columns))
+    by_set = 0
+    for i in range(n_lanes):
+        is_tried = may_try(
+            w.nodes, w.traits, w.groups, w.n_words, node, columns[i], w.cutoffs[place]
+        )
+        by_set |= (trait(w, columns[i], IS_CATEGORICAL) & is_tried) << i
+    if by_set == 0:
+        return scan_strip(scanner, node, tile, columns, sums, bin_words, n_bins, thread)
+
+    histogram, keys, ranks = scanner.histogram[thread], scanner.keys[thread], scanner.ranks[thread]
+    gradient, hessian = (
+        w.nodes[node * NODE_FIELDS + GRADIENT],
+        w.nodes[node * NODE_FIELDS + HESSIAN],
+    )
+    smoothing, min_hessian = w.terms[LEVEL_SMOOTHING], w.terms[MIN_LEVEL_HESSIAN]
+    for code in range(n_bins):
+        bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
+        put(histogram, code * WIDE, bin_gradient)
+        put(histogram, code * WIDE + LANES, bin_hessian)
+    held = scanner.held[thread]
+    for i in range(n_lanes):
+        if by_set >> i & 1:
+            n_own = scanner.n_bins[columns[i]]
+            for code in range(n_own):
+                put(held, code, get(histogram, code * WIDE + i))
+                put(held, N_BINS + code, get(histogram, code * WIDE + LANES + i))
+                put(histogram, code * WIDE + i, 0)
+                put(histogram, code * WIDE + LANES + i, 0)
+            for code in range(n_own):
+                key = level_key(
+                    get(held, code),
+                    get(held, N_BINS + code),
+                    gradient,
+                    hessian,
+                    smoothing,
+                    min_hessian,
+                )
+                put(keys, code, key)
+            rank_levels(scanner, i, n_own, thread)
+            for code in range(n_own):
+                cell = get(ranks[i], code) * WIDE + i
+                put(histogram, cell, get(histogram, cell) + get(held, code))
+                put(
+                    histogram, cell + LANES, get(histogram, cell + LANES) + get(held, N_BINS + code)
+                )
+
+    winner = scan_strip(scanner, node, tile, columns, histogram, WIDE, n_bins, thread)
+    if winner >= 0 and by_set >> winner & 1:
+        candidate = w.candidates[place, tile]
+        sets = candidate[g.CANDIDATE_SETS :]
+        for word in range(2 * SET_WORDS):
+            sets[word] = 0
+        for code in range(scanner.n_bins[columns[winner]]):
+            rank = np.int64(ranks[winner, code])
+            sets[code >> 6] |= np.int64(rank > 0) << (code & 63)
+            sets[SET_WORDS + (code >> 6)] |= np.int64(0 < rank <= candidate[2]) << (code & 63)
+    return winner

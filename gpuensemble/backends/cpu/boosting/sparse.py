@@ -1,0 +1,283 @@
+"""The workspace for sparse data. Each row knows its node, and a level is one pass over the entries.
+
+A strip's entries are sorted into lists by node. Each list makes a histogram with a slot for every
+code that occurs in it, and one more for the bin of 0.0, which gets the rest of the node's sums.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF
+from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
+from gpuensemble.backends.cpu.boosting.scanning import WIDE, make_scanner, scan_strip
+from gpuensemble.backends.cpu.boosting.tiles import LANES
+from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
+from gpuensemble.backends.cpu.intrinsics import get, lane, load, put, splat
+from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.sparse import SparseCodes
+from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.protocol import Limits, Objective, Sample
+from gpuensemble.backends.rules.ops import maximum, minimum, where
+from gpuensemble.backends.rules.record import (
+    FEATURE,
+    GRADIENT,
+    HESSIAN,
+    HIGH,
+    LEFT,
+    LOW,
+    NODE_FIELDS,
+    SOURCE,
+)
+from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS, goes_left
+
+TILES_PER_THREAD = 8
+# An item of a list: the next item, its lane and code, and the row's statistics.
+NEXT, CELL, ITEM_GRADIENT, ITEM_HESSIAN = range(4)
+ITEM_WORDS = 4
+END = -1
+
+
+class Search(NamedTuple):
+    """The scratch arrays have a line for each thread."""
+
+    scanner: Any
+    codes: Any
+    columns: np.ndarray  # the tree's
+    node_of_row: np.ndarray
+    items: np.ndarray
+    heads: np.ndarray  # by frontier node, and one for all other nodes: all END between uses
+    touched: np.ndarray  # the frontier nodes whose lists are not empty
+    code_of_slot: np.ndarray  # [slot][lane]
+    zeros: np.ndarray  # by lane: the code of 0.0, and then its slot
+
+
+class Descent(NamedTuple):
+    growth: Any
+    codes: Any
+    node_of_row: np.ndarray
+    zero_child: np.ndarray  # by node: where a row without an entry goes, or the node itself
+    is_pending: np.ndarray  # by column: all False between uses
+
+
+@inlined
+def list_entries(job: Search, columns: np.ndarray, thread: int) -> int:
+    """Make the lists of a strip, each by lane and code, and return how many nodes have one."""
+    w, codes = job.scanner.growth, job.codes
+    items, heads, touched = job.items[thread], job.heads[thread], job.touched[thread]
+    first, n_nodes = w.state[g.FIRST], w.state[g.STOP] - w.state[g.FIRST]
+    statistics, packed = w.statistics[w.state[g.OUTPUT]], w.state[g.PACKED] == 1
+    n_touched = 0
+    at = 0
+    for i in range(len(columns) - 1, -1, -1):
+        for entry in range(codes.start[columns[i] + 1] - 1, codes.start[columns[i]] - 1, -1):
+            row = get(codes.rows, entry)
+            place = get(job.node_of_row, row) - first
+            place = where(place < 0, n_nodes, place)
+            word = get(statistics, row)
+            put(items, at + NEXT, get(heads, place))
+            put(items, at + CELL, i * N_BINS + get(codes.codes, entry))
+            put(items, at + ITEM_GRADIENT, word >> 32 if packed else word)
+            put(items, at + ITEM_HESSIAN, word & LOW_HALF if packed else get(w.hessians, row))
+            put(touched, n_touched, place)
+            n_touched += get(heads, place) == END
+            put(heads, place, at)
+            at += ITEM_WORDS
+    return n_touched
+
+
+@inlined
+def fill_slots(job: Search, node: int, at: int, columns: np.ndarray, thread: int) -> int:
+    """Make a histogram of the list that starts at `at`, and return its number of slots."""
+    items, histogram = job.items[thread], job.scanner.histogram[thread]
+    code_of_slot, zeros = job.code_of_slot[thread], job.zeros[thread]
+    for i in range(LANES):
+        put(zeros, LANES + i, 1)
+    n_slots = 2
+    n_codes = 0
+    previous = -1
+    while at != END:
+        cell = get(items, at + CELL)
+        i, code = cell >> 8, cell & (N_BINS - 1)
+        n_codes = where(i == previous >> 8, n_codes, 0) + (cell != previous)
+        previous = cell
+        is_after_zero = code > get(zeros, i)
+        slot = where(code == MISSING_BIN, 0, n_codes + is_after_zero)
+        put(zeros, LANES + i, where(is_after_zero | (slot == 0), get(zeros, LANES + i), slot + 1))
+        put(code_of_slot, slot * LANES + i, code)
+        place = slot * WIDE + i
+        put(histogram, place, get(histogram, place) + get(items, at + ITEM_GRADIENT))
+        put(histogram, place + LANES, get(histogram, place + LANES) + get(items, at + ITEM_HESSIAN))
+        n_slots = maximum(n_slots, slot + 2)
+        at = get(items, at + NEXT)
+    n_slots = minimum(n_slots, N_BINS)
+    stored = splat(0, WIDE)
+    for slot in range(n_slots):
+        stored = stored + load(histogram, slot * WIDE, WIDE)
+    record = job.scanner.growth.nodes[node * NODE_FIELDS :]
+    for i in range(len(columns)):
+        slot = get(zeros, LANES + i)
+        put(code_of_slot, slot * LANES + i, get(zeros, i))
+        put(histogram, slot * WIDE + i, record[GRADIENT] - lane(stored, i))
+        put(histogram, slot * WIDE + LANES + i, record[HESSIAN] - lane(stored, LANES + i))
+    return n_slots
+
+
+@Kernel
+def search_tile(job: Search, tile: int, thread: int) -> int:
+    w, heads, histogram = job.scanner.growth, job.heads[thread], job.scanner.histogram[thread]
+    first, n_tiles = w.state[g.FIRST], w.scores.shape[1]
+    for begin in range(tile * LANES, len(job.columns), n_tiles * LANES):
+        columns = job.columns[begin : begin + LANES]
+        for i in range(len(columns)):
+            job.zeros[thread, i] = job.codes.zero_code[columns[i]]
+        for k in range(list_entries(job, columns, thread)):
+            place = job.touched[thread, k]
+            head, node = heads[place], first + place
+            heads[place] = END
+            if node == w.state[g.STOP] or not is_heavy_enough(w, node):
+                continue
+            n_slots = fill_slots(job, node, head, columns, thread)
+            winner = scan_strip(job.scanner, node, tile, columns, histogram, WIDE, n_slots, thread)
+            slot = w.candidates[place, tile, 2]
+            if winner >= 0 and slot != MISSING_BIN:
+                w.candidates[place, tile, 2] = job.code_of_slot[thread, slot * LANES + winner]
+            for slot in range(n_slots):
+                put(histogram, slot * WIDE, splat(0, WIDE))
+    return 0
+
+
+@Kernel
+def open_level(job: Search, task: int, thread: int) -> int:
+    open_frontier(job.scanner.growth)
+    return 0
+
+
+@inlined
+def child_for(nodes: np.ndarray, node: int, code: int) -> int:
+    at = node * NODE_FIELDS
+    return nodes[at + LEFT] + 1 - goes_left(code, nodes[at + LOW], nodes[at + HIGH])
+
+
+@routine
+def descend(job: Descent, first: int, stop: int) -> int:
+    """Move the rows of a level to the next, and return where that ends."""
+    nodes, codes, node_of_row = job.growth.nodes, job.codes, job.node_of_row
+    end = stop
+    for node in range(first, stop):
+        column = nodes[node * NODE_FIELDS + FEATURE]
+        job.zero_child[node] = node
+        if column != LEAF:
+            job.zero_child[node] = child_for(nodes, node, codes.zero_code[column])
+            job.zero_child[end], job.zero_child[end + 1] = end, end + 1
+            job.is_pending[column] = True
+            end += 2
+    for node in range(first, stop):
+        column = nodes[node * NODE_FIELDS + FEATURE]
+        if column != LEAF and job.is_pending[column]:
+            job.is_pending[column] = False
+            for entry in range(codes.start[column], codes.start[column + 1]):
+                own = np.int64(node_of_row[codes.rows[entry]])
+                if own < stop and nodes[own * NODE_FIELDS + FEATURE] == column:
+                    node_of_row[codes.rows[entry]] = child_for(nodes, own, codes.codes[entry])
+    for row in range(len(node_of_row)):
+        put(node_of_row, row, get(job.zero_child, get(node_of_row, row)))
+    return end
+
+
+@Kernel
+def descend_level(job: Descent, task: int, thread: int) -> int:
+    return descend(job, job.growth.state[g.PARENTS], job.growth.state[g.FIRST])
+
+
+@Kernel
+def descend_tree(job: Descent, task: int, thread: int) -> int:
+    for row in range(len(job.node_of_row)):
+        put(job.node_of_row, row, 0)
+    first, stop = 0, 1
+    while stop < job.growth.state[g.STOP]:
+        first, stop = stop, descend(job, first, stop)
+    return 0
+
+
+class SparseBoosting(CpuBoosting):
+    def __init__(
+        self,
+        team: Team,
+        codes: SparseCodes,
+        raw: np.ndarray,
+        objective: Objective,
+        limits: Limits,
+        validation: tuple[SparseCodes, np.ndarray] | None,
+    ) -> None:
+        self._lengths = np.diff(codes.start)
+        self._n_tiles = min(team.size * TILES_PER_THREAD, -(-limits.n_tree_columns // LANES))
+        super().__init__(team, objective, limits, 8 * int(codes.start[-1]), self._n_tiles)
+        n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
+        scratch = (
+            np.empty(len(self._growth.places), np.int32),
+            np.zeros(len(self._lengths), np.bool_),
+        )
+        self._scorings = [
+            (
+                descend_tree(
+                    Record(
+                        Descent(
+                            self._record, Record(rows), np.empty(rows.n_rows, np.int32), *scratch
+                        )
+                    )
+                ),
+                scores,
+            )
+            for rows, scores in (
+                [(codes, raw)] if validation is None else [(codes, raw), validation]
+            )
+        ]
+        training = self._scorings[0][0].record
+        self._descend_level, self._node_of_row = (
+            descend_level(training),
+            training.fields.node_of_row,
+        )
+        self._columns = np.empty(limits.n_tree_columns, dtype=np.int64)
+        longest_strip = LANES * int(self._lengths.max())
+        search = Search(
+            scanner=make_scanner(self._record, np.empty(0, dtype=np.int64)),
+            codes=training.fields.codes,
+            columns=self._columns,
+            node_of_row=self._node_of_row,
+            items=memory.empty((n_threads, (longest_strip + 2) * ITEM_WORDS), np.int64),
+            heads=np.full((n_threads, n_searched + 9), END, dtype=np.int64),
+            touched=np.empty((n_threads, n_searched + 9), dtype=np.int64),
+            code_of_slot=memory.empty((n_threads, N_BINS * LANES), np.uint8),
+            zeros=memory.empty((n_threads, 2 * LANES), np.int64),
+        )
+        record = Record(search)
+        self._open_level, self._search = open_level(record), search_tile(record)
+        self._is_sorted = False
+
+    def plant(self, output: int, sample: Sample) -> None:
+        if not self._is_sorted:
+            # Columns of like length share a strip, so that few slots are scanned in vain.
+            self._columns[:] = sample.columns[np.argsort(-self._lengths[sample.columns])]
+            self._is_sorted = len(sample.features) == self._limits.traits[-1, SOURCE] + 1
+        self._node_of_row.fill(0)
+        super().plant(output, sample)
+
+    def find_splits(self) -> None:
+        self._open_level()
+        self._team.run(self._search, self._n_tiles, self._n_threads)
+
+    def partition(self) -> None:
+        self._descend_level()
+
+    def _find_leaves(self) -> np.ndarray:
+        self._scorings[0][0]()
+        return self._node_of_row.copy()
+
+    def _add_to_scores(self) -> None:
+        for descent, raw in self._scorings:
+            descent()
+            raw[self._output] += self._growth.values[:, 0].take(descent.record.fields.node_of_row)

@@ -1,0 +1,176 @@
+"""What the CPU's workspaces for dense and for sparse data share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting import levels, planting
+from gpuensemble.backends.cpu.boosting.gradients import Gradients, gradient_job
+from gpuensemble.backends.cpu.encoding import BLOCK
+from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.protocol import GrownTree, Limits, Objective, Sample
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS
+from gpuensemble.backends.rules.ops import where
+from gpuensemble.backends.rules.record import FLOAT_FIELDS, NODE_FIELDS
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
+
+# Work per tree, in cells and bins, that keeps one more thread busy.
+CELLS_PER_THREAD = 40_000
+
+
+class Hiding(NamedTuple):
+    leaves: np.ndarray
+    key: int
+    threshold: int
+
+
+@Kernel
+def hide_unsampled(job: Hiding, task: int, thread: int) -> int:
+    for row in range(len(job.leaves)):
+        put(
+            job.leaves,
+            row,
+            where(is_sampled(job.key, row, job.threshold), get(job.leaves, row), -1),
+        )
+    return 0
+
+
+class CpuBoosting:
+    """All of a BoostingWorkspace but searching, partitioning and finding rows' leaves."""
+
+    def __init__(
+        self, team: Team, objective: Objective, limits: Limits, n_cells: int, n_tiles: int
+    ) -> None:
+        n_rows = objective.scores.shape[1]
+        self._team, self._limits = team, limits
+        self._n_threads = min(max(n_cells // CELLS_PER_THREAD, 1), team.size)
+        blocks_per_task = -(-n_rows // (BLOCK * self._n_threads * 4))
+        rows_per_task = BLOCK * min(max(blocks_per_task, 8), 64)
+        self._n_row_tasks = -(-n_rows // rows_per_task)
+
+        self._gradients = gradient_job(objective, self._n_threads, rows_per_task)
+        self._growth = _allocate(self._gradients.record.fields, objective, limits, n_tiles)
+        self._record = packed = Record(self._growth)
+        self._choose_units = planting.choose_units(packed)
+        self._round_statistics = planting.round_statistics(packed)
+        self._plant_root = planting.plant_root(packed)
+        self._take_best = levels.take_best_candidates(packed)
+        self._split = levels.split_frontier(packed)
+        self._write_values = levels.write_values(packed)
+        if limits.max_leaves:
+            self._limit_leaves = levels.limit_leaves(packed)
+            self._drop_unchosen = levels.drop_unchosen(packed)
+        self._kept: list[GrownTree] = []
+        self._losses: list[int] = []
+
+    def take_gradients(self) -> None:
+        self._team.run(self._gradients, self._n_row_tasks, self._n_threads)
+        parts = self._gradients.record.fields.loss
+        self._losses.append(sum((line[0] << LOSS_LOW_BITS) + line[1] for line in parts.tolist()))
+        parts.fill(0)
+
+    def plant(self, output: int, sample: Sample) -> None:
+        state = self._growth.state
+        state[g.OUTPUT] = self._output = output
+        state[g.ROW_KEY] = sample.row_key
+        state[g.ROOT_KEY] = sample.root_key
+        self._growth.features[:] = sample.features
+        self._choose_units()
+        self._team.run(self._round_statistics, self._n_row_tasks, self._n_threads)
+        self._plant_root()
+
+    def split(self) -> bool:
+        self._take_best()
+        if self._limits.max_leaves:
+            self._limit_leaves()
+        return self._split() > 0
+
+    def finish_tree(self) -> None:
+        if self._limits.max_leaves:
+            self._drop_unchosen()
+        self._n_nodes = self._write_values()
+
+    def current_tree(self) -> GrownTree:
+        growth, n = self._growth, self._n_nodes
+        nodes = growth.nodes[: n * NODE_FIELDS].reshape(n, NODE_FIELDS).copy()
+        gains = growth.floats[record.GAIN : n * FLOAT_FIELDS : FLOAT_FIELDS].copy()
+        return GrownTree(nodes, gains, growth.values[:n, 0].copy(), growth.terms.copy())
+
+    def leaves(self) -> np.ndarray:
+        leaves, threshold = self._find_leaves(), self._limits.row_threshold
+        if threshold < DRAW_RANGE:
+            hide_unsampled(Record(Hiding(leaves, self._growth.state[g.ROW_KEY], threshold)))()
+        return leaves
+
+    def keep_tree(self, values: np.ndarray | None) -> None:
+        if values is not None:
+            self._growth.values[: len(values), 0] = values
+        self._kept.append(self.current_tree())
+        self._add_to_scores()
+
+    def trees(self) -> list[GrownTree]:
+        return self._kept
+
+    def losses(self) -> list[int]:
+        return self._losses
+
+    def _find_leaves(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _add_to_scores(self) -> None:
+        raise NotImplementedError
+
+
+def _allocate(gradients: Gradients, objective: Objective, limits: Limits, n_tiles: int) -> g.Growth:
+    """Buffers for the largest tree possible. Pages that no node reaches are never touched."""
+    n_rows, n_threads = objective.scores.shape[1], len(gradients.counts)
+    n_leaves = min(1 << min(limits.max_depth, 62), n_rows)
+    n_searched = min(1 << min(limits.max_depth - 1, 62), n_rows)
+    if limits.max_leaves:
+        n_leaves = min(n_leaves, limits.max_leaves * min(limits.max_leaves, limits.max_depth))
+        n_searched = min(n_searched, 2 * limits.max_leaves)
+    n_nodes, n_words = 2 * n_leaves, limits.traits.shape[1] - record.GROUPS
+
+    def words(*shape: int) -> np.ndarray:
+        return np.empty(shape, dtype=np.int64)
+
+    return g.Growth(
+        state=memory.zeros((g.STATE_WORDS,), np.int64),
+        penalties=limits.penalties,
+        terms=np.empty(record.TERM_FIELDS),
+        nodes=words(n_nodes * NODE_FIELDS),
+        floats=np.empty(n_nodes * FLOAT_FIELDS),
+        traits=limits.traits.ravel(),
+        groups=words(n_nodes * n_words),
+        n_words=n_words,
+        values=np.empty((n_nodes, 1)),
+        heap=words(min(limits.max_leaves, n_nodes)),
+        places=words(n_nodes, g.PLACE_FIELDS),
+        max_depth=limits.max_depth,
+        max_leaves=limits.max_leaves,
+        min_rows=limits.min_rows,
+        count_bits=limits.count_bits,
+        row_threshold=limits.row_threshold,
+        n_node_features=limits.n_node_features,
+        extra_bits=objective.extra_bits,
+        n_threads=n_threads,
+        rows_per_task=gradients.rows_per_task,
+        statistics=gradients.statistics,
+        hessians=words(n_rows),
+        counts=gradients.counts,
+        repeats=gradients.repeats,
+        max_repeats=int(gradients.repeats.max(initial=1)),
+        rows=memory.empty((2, n_rows + g.PREFETCH_ROWS), np.uint32),
+        row_scratch=memory.empty((n_threads, 3, g.PARTITION_ROWS + g.ROW_LANES), np.uint32),
+        features=words(limits.n_tree_features),
+        draws=np.empty(limits.n_tree_features, dtype=np.uint32),
+        cutoffs=words(n_searched),
+        scores=np.empty((n_searched, n_tiles)),
+        candidates=words(n_searched, n_tiles, g.CANDIDATE_FIELDS),
+    )
