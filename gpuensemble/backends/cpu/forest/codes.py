@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu import encoding, memory
-from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.intrinsics import get, load, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
@@ -15,6 +15,12 @@ from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
 BLOCK = 256
+VECTOR = 8
+# A task bins this many rows of a column in 16 bits.
+TASK_ROWS = 64 * BLOCK
+WIDE_CELLS_PER_THREAD = 10_000
+# What a thread bins or transposes between returns to Python, which answers Ctrl-C.
+CELLS_PER_RUN = 1 << 23
 
 
 class Matrix(NamedTuple):
@@ -28,62 +34,77 @@ class WideEncoding(NamedTuple):
     edges: np.ndarray
     start: np.ndarray
     columns: np.ndarray
-    scratch: np.ndarray  # (n_threads, BLOCK)
+    scratch: np.ndarray  # (n_threads, 3, BLOCK)
+    first_task: int = 0
 
 
 class Transposing(NamedTuple):
     columns: np.ndarray
     rows: np.ndarray
+    first_task: int = 0
 
 
 @Kernel
-def encode_wide_column(job: WideEncoding, column: int, thread: int) -> int:
-    edges, values = job.edges[job.start[column] : job.start[column + 1]], job.scratch[thread]
-    for begin in range(0, len(job.X), BLOCK):
+def encode_wide(job: WideEncoding, task: int, thread: int) -> int:
+    n_pieces = (len(job.X) + TASK_ROWS - 1) // TASK_ROWS
+    column, piece = (job.first_task + task) // n_pieces, (job.first_task + task) % n_pieces
+    edges, scratch = job.edges[job.start[column] : job.start[column + 1]], job.scratch[thread]
+    values, probes, n_below = scratch[0], scratch[1], scratch[2].view(np.int64)
+    for begin in range(piece * TASK_ROWS, minimum((piece + 1) * TASK_ROWS, len(job.X)), BLOCK):
         n = minimum(BLOCK, len(job.X) - begin)
-        codes = job.columns[column][begin:]
         for i in range(n):
             put(values, i, job.X[np.uint64(begin + i), column])
-            put(codes, i, 1)
-        # A block's binary searches advance together, so that their cache misses overlap.
+            put(n_below, i, 0)
+        # A block's binary searches advance together, so that their cache misses overlap. They
+        # compare as vectors, since LLVM would branch on scalars.
         length = len(edges) + 1
         while length > 1:
             half = length >> 1
             for i in range(n):
-                is_past = get(edges, get(codes, i) + half - 2) < get(values, i)
-                put(codes, i, get(codes, i) + where(is_past, half, 0))
+                put(probes, i, get(edges, get(n_below, i) + half - 1))
+            for i in range(0, n, VECTOR):
+                is_past = load(probes, i, VECTOR) < load(values, i, VECTOR)
+                found = load(n_below, i, VECTOR)
+                put(n_below, i, where(is_past, found + half, found))
             length -= half
         for i in range(n):
-            put(codes, i, where(get(values, i) == get(values, i), get(codes, i), MISSING_BIN))
+            code = where(get(values, i) == get(values, i), get(n_below, i) + 1, MISSING_BIN)
+            put(job.columns[column], begin + i, code)
     return 0
 
 
 @Kernel
 def transpose_block(job: Transposing, task: int, thread: int) -> int:
     n_rows, row_step = job.rows.shape
+    begin = (job.first_task + task) * BLOCK
     for column in range(len(job.columns)):
-        for row in range(task * BLOCK, minimum((task + 1) * BLOCK, n_rows)):
+        for row in range(begin, minimum(begin + BLOCK, n_rows)):
             put(job.rows, row * row_step + column, get(job.columns[column], row))
     return 0
 
 
 def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
     n_rows, n_features = X.shape
-    n_threads = max(X.size // encoding.CELLS_PER_TASK, 1)
+
+    def run(kernel: Kernel, job: Any, n_tasks: int, cells_per_thread: int) -> None:
+        n_threads = min(max(X.size // cells_per_thread, 1), team.size)
+        step = max(n_tasks * CELLS_PER_RUN // X.size, 1) * n_threads
+        for first in range(0, n_tasks, step):
+            some = kernel(Record(job._replace(first_task=first)))
+            team.run(some, min(step, n_tasks - first), n_threads)
+
     if np.diff(edges.start).max() < LAST_BIN:
         columns = encoding.encode(team, X, edges).columns
     else:
         columns = np.empty((n_features, n_rows), dtype=np.uint16)
-        scratch = memory.empty((team.size, BLOCK), np.float64)
-        job = encode_wide_column(
-            Record(WideEncoding(Strided(X), edges.values, edges.start, columns, scratch))
-        )
-        team.run(job, n_features, n_threads)
+        scratch = memory.zeros((team.size, 3, BLOCK), np.float64)
+        job = WideEncoding(Strided(X), edges.values, edges.start, columns, scratch)
+        run(encode_wide, job, n_features * -(-n_rows // TASK_ROWS), WIDE_CELLS_PER_THREAD)
     # By row, unless a row has more cache lines than a node tries columns.
     per_line = memory.CACHE_LINE // columns.itemsize
     if n_features > per_line * plan.n_node_columns:
         return Matrix(columns.reshape(-1), 1, columns.shape[1])
     row_step = min(1 << (n_features - 1).bit_length(), -(-n_features // per_line) * per_line)
     rows = memory.empty((n_rows, row_step), columns.dtype)
-    team.run(transpose_block(Record(Transposing(columns, rows))), -(-n_rows // BLOCK), n_threads)
+    run(transpose_block, Transposing(columns, rows), -(-n_rows // BLOCK), encoding.CELLS_PER_TASK)
     return Matrix(rows.reshape(-1), row_step, 1)
