@@ -76,9 +76,7 @@ def report(what, value, at_least=None, at_most=None, unit="x"):
 def run_case(name, case, libraries, device):
     X, y, *_ = arrays = load(case.table)
     print(f"\n{name}: {X.shape[0]:,} x {X.shape[1]:,}, {case.rounds} rounds of depth {case.depth}")
-    print(
-        f"  {'':20}{'fit s':>9}{'ratio':>7}{'peak MB':>9}{'test loss':>11}{'predict ms':>12}{'1 row us':>10}"
-    )
+    print(" " * 22 + "    fit s  ratio  peak MB  test loss  predict ms  1 row us")
     n_classes = 0 if y.dtype.kind == "f" else int(y.max()) + 1
     results = {}
     with tempfile.TemporaryDirectory() as folder:

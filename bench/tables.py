@@ -13,9 +13,18 @@ R_TABLES = {
     "cells": ("modeldata", "cells", "class", ["case"]),
     "hpc_data": ("modeldata", "hpc_data", "class", []),
 }
-FLIGHT_COLUMNS = (
-    ["month", "day", "sched_dep_time", "sched_arr_time", "carrier", "flight", "tailnum", "origin", "dest", "distance"]
-)
+FLIGHT_COLUMNS = [
+    "month",
+    "day",
+    "sched_dep_time",
+    "sched_arr_time",
+    "carrier",
+    "flight",
+    "tailnum",
+    "origin",
+    "dest",
+    "distance",
+]
 REAL_TABLES = ["flights", *R_TABLES, "digits", "breast_cancer"]
 
 

@@ -80,7 +80,7 @@ def rank_by_comparing(codes: np.ndarray, n: int, slots: np.ndarray) -> None:
 def rank_by_marking(
     codes: np.ndarray, n: int, n_bins: int, occupied: np.ndarray, slots: np.ndarray
 ) -> int:
-    """The number of smaller occupied bins, with the missing bin among them. Returns the slots used."""
+    """The number of smaller bins that are occupied or missing. Returns the slots used."""
     marks, before = occupied[0], occupied[1]
     n_slots = 0
     for j in range(LANES):

@@ -1,0 +1,68 @@
+"""`nox` runs lint, types, tests and examples; `nox -l` lists the other sessions."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests", "examples"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def groups(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+@nox.session
+def quickstart(session):
+    """Train and score on a real table."""
+    session.install("-e", ".")
+    session.run("python", "examples/quickstart.py")
+
+
+@nox.session
+def lint(session):
+    """Check style and formatting."""
+    session.install(*groups("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Check the source's types."""
+    session.install("-e", ".", *groups("types"))
+    session.run("mypy")
+
+
+@nox.session
+@nox.parametrize("backend", [nox.param(b, id=b) for b in ("numpy", "strict", "emulated", "cupy")])
+def tests(session, backend):
+    """Run one backend's share of the suite."""
+    if backend == "cupy" and not shutil.which("nvidia-smi"):
+        session.skip("there is no CUDA GPU here")
+    if backend == "emulated" and sys.platform != "linux":
+        session.skip("the emulator needs Linux and g++")
+    extra = {"numpy": ["peers"], "emulated": ["emulator"], "cupy": ["emulator"]}.get(backend, [])
+    session.install("-e", ".[cuda13]" if backend == "cupy" else ".", *groups("test", *extra))
+    session.run("pytest", "--backend", backend, *session.posargs)
+
+
+@nox.session
+def examples(session):
+    """Run every example."""
+    session.install("-e", ".")
+    for script in sorted(Path("examples").glob("[!_]*.py")):
+        session.run("python", str(script))
+
+
+@nox.session
+def bench(session):
+    """Run a benchmark beside the peers, such as `nox -s bench -- boosting tall`."""
+    session.install("-e", ".", *groups("bench"))
+    name, *arguments = session.posargs or ["boosting"]
+    session.run("python", "-m", f"bench.{name}", *arguments)
