@@ -35,7 +35,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the source's types."""
-    session.install("-e", ".", *groups("types"))
+    session.install("-e", ".[plot]", *groups("types"))
     session.run("mypy")
 
 
@@ -55,9 +55,9 @@ def tests(session, backend):
 @nox.session
 def examples(session):
     """Run every example."""
-    session.install("-e", ".")
+    session.install("-e", ".[plot]")
     for script in sorted(Path("examples").glob("[!_]*.py")):
-        session.run("python", str(script))
+        session.run("python", str(script), "--out", session.create_tmp())
 
 
 @nox.session

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bench import boosters, measure, tables
+from bench.measure import report
 
 OURS = "gpuensemble"
 
@@ -53,7 +54,7 @@ CUDA_CASES = {
 FIRST_FIT = """
 import numpy as np, gpuensemble
 X = np.random.default_rng(0).normal(size=(10_000, 20))
-gpuensemble.GradientBoostingClassifier(device="cpu").fit(X, X[:, 0] > X[:, 1]).predict(X)
+gpuensemble.GradientBoostingClassifier(n_estimators=100).fit(X, X[:, 0] > X[:, 1]).predict(X)
 """
 
 
@@ -63,14 +64,6 @@ def load(table):
     n_rows, *shape = table
     X, y = tables.synthetic(n_rows + min(n_rows, 200_000), *shape)
     return X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
-
-
-def report(what, value, at_least=None, at_most=None, unit="x"):
-    verdict = ""
-    if at_least or at_most:
-        met = value >= at_least if at_least else value <= at_most
-        verdict = f" (target {at_least or at_most}{unit}: {'met' if met else 'MISSED'})"
-    print(f"  {what}: {value:.3g}{unit}{verdict}", flush=True)
 
 
 def run_case(name, case, libraries, device):

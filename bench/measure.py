@@ -47,6 +47,14 @@ def best_time(call, device, budget=3.0, most=200):
     return min(times)
 
 
+def report(what, value, at_least=None, at_most=None, unit="x"):
+    verdict = ""
+    if at_least or at_most:
+        met = value >= at_least if at_least else value <= at_most
+        verdict = f" (target {at_least or at_most}{unit}: {'met' if met else 'MISSED'})"
+    print(f"  {what}: {value:.3g}{unit}{verdict}", flush=True)
+
+
 def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1])
 
