@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, GrownNodes, Seedlings
+from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.tree import pruning
+from gpuensemble.tree.forest_sets import set_splits, with_sets
 from gpuensemble.tree.forest_table import ForestTable, averaged_nodes
 from gpuensemble.tree.grower import grow
 from gpuensemble.tree.sampling import ROOT, ColumnSample, tree_keys
@@ -53,12 +55,13 @@ class Grower:
     def __init__(
         self,
         backend: Backend,
-        X: Array,
+        X: Matrix,
         bins: Bins,
         statistics: Statistics,
         growth: Growth,
         columns: ColumnSample,
         n_trees: int,
+        is_categorical: np.ndarray | None = None,
     ) -> None:
         self.backend, self.statistics = backend, statistics
         self.growth, self.columns = growth, columns
@@ -77,6 +80,8 @@ class Grower:
             n_tree_columns=columns.n_chosen,
             n_node_columns=count_features(growth.max_features, columns.n_chosen),
         )
+        if is_categorical is not None and is_categorical.any():
+            self.plan = self.plan._replace(is_categorical=is_categorical)
         self.workspace = backend.forest_workspace(X, bins, self.plan)
 
     def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
@@ -99,6 +104,8 @@ class Grower:
         )
         grown.left[at_leaves], leaves = statistics.leaves(self.workspace, ends)
         nodes = averaged_nodes(*grown[:5], leaves.value)
+        marks = self.plan.is_categorical
+        nodes = with_sets(nodes, marks, grown.sets[set_splits(grown.feature, marks)])
         units = np.tile([statistics.weight_unit, statistics.impurity_unit], (len(trees), 1))
         gain = grown.gain.astype(np.float32)
         return ForestTable(

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend, Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.tree import forest_packing as packing
 from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.tree.forest_sets import restore_sets, set_splits, shrink_sets, with_sets
 from gpuensemble.tree.forest_shape import add_up, by_node, left_children, levels_of
 from gpuensemble.tree.table import TreeTable
 
@@ -52,7 +54,7 @@ class ForestTable(TreeTable):
     def __len__(self) -> int:
         return self.n_trees
 
-    def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
+    def add(self, backend: Backend, X: Matrix, raw: Array, first: int, stop: int) -> None:
         """Add the values of some trees to scores of shape (width, n_rows)."""
         self.predictor(backend).add(backend, X, raw, first, stop)
 
@@ -82,6 +84,8 @@ class ForestTable(TreeTable):
             ),
         )
         nodes = averaged_nodes(start, feature, threshold, missing_left, left, leaves.value)
+        sets = np.concatenate([table.nodes.sets for table in tables])
+        nodes = with_sets(nodes, tables[0].nodes.is_categorical, sets)
         return cls(nodes, cover, gain, n_rows, leaves, units, outputs)
 
     def tree(self, index: int, columns: np.ndarray) -> "ForestTable":
@@ -93,8 +97,11 @@ class ForestTable(TreeTable):
         position[columns] = np.arange(len(columns))
         start = np.array([0, len(feature)])
         nodes = averaged_nodes(
-            start, position[feature], threshold, missing_left, left.copy(), whole.value
+            start, position[feature], threshold.copy(), missing_left, left.copy(), whole.value
         )
+        if len(marks := self.nodes.is_categorical):
+            numbers = threshold[set_splits(feature, marks)].astype(np.intp)
+            nodes = with_sets(nodes, marks[columns], self.nodes.sets[numbers])
         has_own = _has_own_value(nodes, n_shared)
         rows = np.concatenate([np.arange(n_shared), left[has_own]])
         nodes.left[has_own] = np.arange(n_shared, len(rows))
@@ -136,13 +143,13 @@ class ForestTable(TreeTable):
         arrays = {
             "start": nodes.start,
             "feature": nodes.feature,
-            "threshold": nodes.threshold[~is_leaf],
+            "threshold": nodes.threshold[_has_threshold(nodes.feature, nodes.is_categorical)],
             "missing_left": nodes.missing_left[~is_leaf],
             "gain": self.gain[~is_leaf],
             "cover": self.cover[is_leaf],
             "n_rows": self.n_rows[is_leaf],
             "units": self.units,
-        }
+        } | shrink_sets(nodes)
         if self.outputs.n_classes:
             # Covers are below 2**50, so the sums behind the shares can be had back exactly.
             shares = nodes.value[n_shared:]
@@ -162,8 +169,10 @@ class ForestTable(TreeTable):
         arrays = {name: packing.unpack(packed) for name, packed in state["arrays"].items()}
         start, feature = arrays["start"], arrays["feature"]
         is_leaf = feature == LEAF
-        threshold, missing_left, gain = (
-            packing.spread(arrays[name], ~is_leaf) for name in ("threshold", "missing_left", "gain")
+        has_threshold = _has_threshold(feature, arrays["is_categorical"])
+        threshold = packing.spread(arrays["threshold"], has_threshold)
+        missing_left, gain = (
+            packing.spread(arrays[name], ~is_leaf) for name in ("missing_left", "gain")
         )
         left = left_children(start, ~is_leaf)
         if outputs.n_classes:
@@ -179,6 +188,7 @@ class ForestTable(TreeTable):
             rows = np.arange(len(leaves.value))
         left[is_leaf] = rows
         nodes = averaged_nodes(start, feature, threshold, missing_left, left, leaves.value)
+        nodes = restore_sets(nodes, arrays)
         levels = levels_of(nodes)
         cover, n_rows = (
             add_up(levels, packing.spread(arrays[name], is_leaf)) for name in ("cover", "n_rows")
@@ -189,6 +199,12 @@ class ForestTable(TreeTable):
 def averaged_nodes(start: np.ndarray, *fields: np.ndarray) -> Nodes:
     """Trees that all add to the same scores. `fields` are those of `Nodes` from `feature` on."""
     return Nodes(start, np.zeros(len(start) - 1, dtype=np.int32), *fields)
+
+
+def _has_threshold(feature: np.ndarray, is_categorical: np.ndarray) -> np.ndarray:
+    mask = feature != LEAF
+    mask[set_splits(feature, is_categorical)] = False
+    return mask
 
 
 def _has_own_value(nodes: Nodes, n_shared: int) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends.rules.splits import LEAF, value_goes_left
+from gpuensemble.backends.rules.splits import LEAF, level_code, value_goes_left
+from gpuensemble.tree.forest_sets import as_flags, set_splits
 from gpuensemble.tree.forest_shape import Levels, add_up, depths, levels_of
 from gpuensemble.tree.forest_table import ForestTable
 
@@ -37,6 +38,10 @@ class TreeArrays:
     def _is_leaf(self) -> np.ndarray:
         return self._table.nodes.feature == LEAF
 
+    @cached_property
+    def _set_splits(self) -> np.ndarray:
+        return set_splits(self._table.nodes.feature, self._table.nodes.is_categorical)
+
     @property
     def max_depth(self) -> int:
         return len(self.levels)
@@ -55,7 +60,16 @@ class TreeArrays:
 
     @cached_property
     def threshold(self) -> np.ndarray:
-        return np.where(self._is_leaf, UNDEFINED, self._table.nodes.threshold)
+        """NaN at a categorical split, which has `left_levels` instead."""
+        threshold = np.where(self._is_leaf, UNDEFINED, self._table.nodes.threshold)
+        threshold[self._set_splits] = np.nan
+        return threshold
+
+    @cached_property
+    def left_levels(self) -> dict[int, np.ndarray]:
+        """For each categorical split, whether it sends each of the levels 0 to 254 left."""
+        flags = as_flags(self._table.nodes.sets)[:, 1:]
+        return dict(zip(self._set_splits.tolist(), flags, strict=True))
 
     @cached_property
     def missing_go_to_left(self) -> np.ndarray:
@@ -120,12 +134,13 @@ class TreeArrays:
         nodes, cover = self._table.nodes, self._table.cover
         given, is_given = np.zeros(self.n_features), np.zeros(self.n_features, dtype=bool)
         given[features], is_given[features] = values, True
+        goes_left = value_goes_left(given[nodes.feature], nodes.threshold, nodes.missing_left)
+        codes = level_code(given[nodes.feature[self._set_splits]])
+        goes_left[self._set_splits] = as_flags(nodes.sets)[np.arange(len(codes)), codes]
         reach = np.ones(self.node_count)
         for parents, children in self.levels:
-            feature = nodes.feature[parents]
-            test = nodes.threshold[parents], nodes.missing_left[parents]
-            goes_left = value_goes_left(given[feature], *test)
-            share = np.where(is_given[feature], goes_left, cover[children] / cover[parents])
+            by_cover = cover[children] / cover[parents]
+            share = np.where(is_given[nodes.feature[parents]], goes_left[parents], by_cover)
             reach[children] = reach[parents] * share
             reach[children + 1] = reach[parents] * (1.0 - share)
         return float(reach[self._is_leaf] @ self.value[self._is_leaf, 0, 0])

@@ -262,7 +262,7 @@ class PortableForest:
                     self.below, self.above, self.edges, at, high, point, self.bins.exact_thresholds
                 )
             self.records += [
-                Node(node.tree, child_key(node.key, s), self.first + i) for s in (0, 1)
+                Node(node.tree, child_key(node.key, s), self.first + int(i)) for s in (0, 1)
             ]
 
         # The rows move at once, since their weights decide where unforeseen missing values go.

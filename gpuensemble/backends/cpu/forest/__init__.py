@@ -28,6 +28,8 @@ TASKS_PER_THREAD = 8
 CELLS_PER_THREAD = 10_000
 # Trees on sparse rows are deep, with little to do on a level, so their batches are larger.
 SPARSE_ROWS_PER_THREAD = 1 << 17
+# Listing this many of a tree's columns takes the memory of one of its rows.
+COLUMNS_PER_ROW = 8
 # A thread's work between returns to Python, in rows or slots of a strip: about a tenth of a second.
 BUDGET = 1 << 22
 # Of `state.Records`, but for the sets.
@@ -42,7 +44,8 @@ class CpuForest:
         cells = n_rows * plan.n_node_columns * plan.n_trees
         self._n_threads = min(max(cells // CELLS_PER_THREAD, 1), team.size)
         batch_rows = SPARSE_ROWS_PER_THREAD if isinstance(X, Sparse) else ROWS_PER_THREAD
-        self.batch_size = min(self._n_threads * max(batch_rows // n_rows, 1), plan.n_trees)
+        tree_rows = n_rows + plan.n_tree_columns // COLUMNS_PER_ROW
+        self.batch_size = min(self._n_threads * max(batch_rows // tree_rows, 1), plan.n_trees)
         self._matrix, self._routines = self._encode(X)
 
         # Room for the largest trees possible. Pages that no node reaches are never touched.

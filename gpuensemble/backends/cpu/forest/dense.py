@@ -35,7 +35,7 @@ from gpuensemble.backends.cpu.forest.strips import (
 )
 from gpuensemble.backends.cpu.intrinsics import get, lane, load, prefetch, put, repeat, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
-from gpuensemble.backends.rules.ops import maximum, minimum, where
+from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, goes_left
 
@@ -99,7 +99,7 @@ def cut_at_random(w: Search, key: int, n_lanes: int, n: int, thread: int) -> Non
         lasts = maximum(lasts, load(codes, i * LANES, LANES))
     ranges = slots[(n + GROUP) * LANES :]
     for j in range(n_lanes):
-        low, high = draw_cut(w, key, j, lane(firsts, j) + 1, np.int64(lane(lasts, j)), thread)
+        low, high = draw_cut(w, key, j, lane(firsts, j) + 1, to_int(lane(lasts, j)), thread)
         put(ranges, j, low)
         put(ranges, LANES + j, high)
     lows, highs = load(ranges, 0, LANES), load(ranges, LANES, LANES)
@@ -155,8 +155,10 @@ def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
         rank_by_comparing(codes, n, slots)
         n_slots, is_ranked = n + 1, True
     elif n_slots > N_BINS and n_slots > n:
-        n_slots, is_ranked = 0, True
-        for j in range(LANES):
+        n_slots, is_ranked = 2, True
+        for i in range(n if n_lanes < LANES else 0):  # spare lanes need some slot too
+            put(slots, i * LANES, splat(np.uint16(1), LANES))
+        for j in range(n_lanes):
             n_slots = maximum(n_slots, rank_by_marking(w, j, n, v.thread))
     else:
         slots = codes

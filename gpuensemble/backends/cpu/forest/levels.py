@@ -26,7 +26,7 @@ from gpuensemble.backends.cpu.intrinsics import get, load, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.forest_protocol import ForestPlan
 from gpuensemble.backends.rules.impurity import lead_score, level_order
-from gpuensemble.backends.rules.ops import where
+from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, SET_WORDS
 
 # Where a thread's tables start in its line. The first three are by bin, and the sums are zero
@@ -149,7 +149,7 @@ def apply_split(w: Search, v: Visit) -> None:
         put(w.forest.scratch.codes[v.thread], i * LANES, dense.code_of_item(w, v, i, feature))
     n_levels = 0
     if get(w.matrix.is_categorical, feature):
-        n_levels = rank_levels(w, v, np.int64(0), get(v.progress, WON_AT))
+        n_levels = rank_levels(w, v, to_int(0), get(v.progress, WON_AT))
     dense.split_by(w, v, code_in_first_lane)
     if n_levels == 0:
         return
@@ -160,4 +160,4 @@ def apply_split(w: Search, v: Visit) -> None:
     for k in range(n_levels):
         code = get(tables, LEVELS + k)
         differs = (get(tables, RANKS + k) <= get(v.progress, HIGH)) != missing_left
-        put(words, code >> 6, get(words, code >> 6) ^ (np.int64(differs) << (code & 63)))
+        put(words, code >> 6, get(words, code >> 6) ^ (to_int(differs) << (code & 63)))

@@ -26,7 +26,7 @@ from gpuensemble.backends.cpu.forest.state import (
 from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, positions_left
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.rules.ops import where
+from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
 
 
@@ -88,31 +88,22 @@ def assign_planes(w: Search, tree: int, node: int, items: np.ndarray, n: int, th
 
 
 @inlined
-def search_node(w: Search, tree: int, node: int, progress: np.ndarray, thread: int) -> bool:
-    """Returns whether the node is done."""
-    forest, nodes = w.forest, w.forest.nodes
-    n, key = np.int64(nodes.n_rows[tree, node]), np.int64(nodes.key[tree, node])
-    items = forest.items[tree][nodes.begin[tree, node] :]
-    if n > 0 and is_pure(forest, items, n):
-        nodes.constant[tree, node] = forest.batch.target[items[0, ROW], 0] + 0.0
-        return True
-    if n < w.min_rows_split or n < 2 * w.min_rows_leaf:
-        return True
-    if get(progress, POSITION) == 0:
-        put(progress.view(np.float64), GAIN, NO_SPLIT)
-    n_planes = assign_planes(w, tree, node, items, n, thread)
-    visit = Visit(tree, node, key, items, n, n_planes, progress, thread)
-    w.try_columns(w, visit)
-    if positions_left(w, visit) > 0:
+def is_open(w: Search, tree: int, node: int, items: np.ndarray, n: int) -> bool:
+    """Whether a node is to be searched. A pure one gets its constant."""
+    if n > 0 and is_pure(w.forest, items, n):
+        w.forest.nodes.constant[tree, node] = w.forest.batch.target[items[0, ROW], 0] + 0.0
         return False
-    if get(progress.view(np.float64), GAIN) >= forest.batch.min_gain[tree]:
-        if get(progress, HIGH) == MISSING_BIN:
+    return n >= w.min_rows_split and n >= 2 * w.min_rows_leaf
+
+
+@inlined
+def take_winner(w: Search, v: Visit) -> None:
+    if get(v.progress.view(np.float64), GAIN) >= w.forest.batch.min_gain[v.tree]:
+        if get(v.progress, HIGH) == MISSING_BIN:
             # The missing values are alone on the left, so the sides change places.
-            put(progress, LOW, 1)
-            put(progress, HIGH, ABOVE_ALL)
-        w.apply_split(w, visit)
-    put(progress, POSITION, 0)
-    return True
+            put(v.progress, LOW, 1)
+            put(v.progress, HIGH, ABOVE_ALL)
+        w.apply_split(w, v)
 
 
 @inlined
@@ -135,7 +126,17 @@ def search_part(w: Search, task: int, thread: int) -> int:
     tree, part = task // forest.n_parts, task % forest.n_parts
     first, stop = first_node_of_part(forest, tree, part), first_node_of_part(forest, tree, part + 1)
     for node in range(first + get(progress, N_DONE), stop):
-        if not search_node(w, tree, node, progress, thread):
-            break
+        n, key = to_int(forest.nodes.n_rows[tree, node]), to_int(forest.nodes.key[tree, node])
+        items = forest.items[tree][forest.nodes.begin[tree, node] :]
+        if is_open(w, tree, node, items, n):
+            if get(progress, POSITION) == 0:
+                put(progress.view(np.float64), GAIN, NO_SPLIT)
+            n_planes = assign_planes(w, tree, node, items, n, thread)
+            visit = Visit(tree, node, key, items, n, n_planes, progress, thread)
+            w.try_columns(w, visit)
+            if positions_left(w, visit) > 0:
+                break
+            take_winner(w, visit)
+            put(progress, POSITION, 0)
         put(progress, N_DONE, node + 1 - first)
     return 0

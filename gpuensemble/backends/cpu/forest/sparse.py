@@ -45,7 +45,7 @@ from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan
 from gpuensemble.backends.matrices import Sparse
-from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
+from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN, goes_left
 from gpuensemble.backends.rules.thresholds import bin_of, count_below
@@ -141,7 +141,7 @@ def place_rows(job: Placing, tree: int, thread: int) -> int:
 
 @inlined
 def first_place(w: Search, v: Visit) -> int:
-    return np.int64(w.forest.nodes.begin[v.tree, v.node])
+    return to_int(w.forest.nodes.begin[v.tree, v.node])
 
 
 @inlined
@@ -161,7 +161,8 @@ def find_entries(w: Search, v: Visit, feature: int) -> int:
         places, first = matrix.places[v.tree], first_place(w, v)
         for entry in range(begin, end):
             put(found, n_found, entry)
-            n_found += np.uint64(get(places, get(matrix.rows, entry)) - first) < np.uint64(v.n)
+            i = get(places, get(matrix.rows, entry)) - first
+            n_found += (i >= 0) & (i < v.n)
     spend(w, v, 1 + minimum(end - begin, LOOKUP_COST * v.n) // LANES + n_found // 2)
     return n_found
 

@@ -252,4 +252,4 @@ def search_large(
 
 
 # For levels or sparse columns, whose code would spill out of fewer registers.
-search_large_roomy = replace(search_large, registers=128)
+search_large_roomy = replace(search_large, registers=168)

@@ -4,9 +4,9 @@ An *item* is a row in one tree: an int64 with the number of its draws above the 
 node's items are consecutive, in any order. Each level moves them from one buffer to the other.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpuensemble.backends.cuda.encode import StridedCodes, code_at
+from gpuensemble.backends.cuda.encode import code_at
 from gpuensemble.backends.cuda.jit.language import WARP, Pointer, atomic_add
 from gpuensemble.backends.cuda.matrix import entry_at
 from gpuensemble.backends.cuda.threads import first_above
@@ -76,9 +76,9 @@ class SparseColumns(NamedTuple):
 class Columns(NamedTuple):
     """The binned rows, with the tables of `Bins`. Code for what is None is not compiled."""
 
-    dense: StridedCodes | None
+    dense: Any  # StridedCodes, or None
     sparse: SparseColumns | None
-    is_categorical: Pointer | None
+    is_categorical: Pointer  # or None
     below: Pointer
     above: Pointer
     edges: Pointer
@@ -114,7 +114,7 @@ class Level(NamedTuple):
     splits: Pointer  # int64 (stop - first, SPLIT_FIELDS), written for nodes that have a feature
     # int64 (table's nodes, SET_WORDS), or None without categorical features. Between searching and
     # splitting, a set has the node's levels that do not go with the missing values.
-    sets: Pointer | None
+    sets: Pointer
 
 
 class Group(NamedTuple):

@@ -42,8 +42,9 @@ MAX_ITEMS = 1 << 30
 # The parts of the free memory that the trees may take, and each kind of histogram.
 TREES_SHARE = 2 / 3
 HISTOGRAM_SHARE = 1 / 16
-# A count, two items and a home.
-ROW_BYTES = 28
+# A count and two items; for a sparse matrix, a home too.
+ROW_BYTES = 20
+SPARSE_ROW_BYTES = 28
 # A node's record, as much again while the table grows or is sorted, and its share of a level's.
 NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
@@ -94,7 +95,8 @@ class CudaForest:
         plan = self._plan
         n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
         leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.set_words) + 8 * plan.n_channels
-        return self._n_rows * ROW_BYTES + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
+        row_bytes = ROW_BYTES if self._columns.sparse is None else SPARSE_ROW_BYTES
+        return self._n_rows * row_bytes + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
         plan, n_trees, n_rows = self._plan, len(trees.keys), self._n_rows
