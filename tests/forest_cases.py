@@ -35,7 +35,7 @@ CASES = st.fixed_dictionaries(
     },
 )
 LEVELS = st.fixed_dictionaries(
-    {"n_levels": st.sampled_from([1, 2, 7, 70, 255])}, optional={"smoothing": st.just(2.5)}
+    {"n_levels": st.sampled_from([1, 2, 7, 70, 255])}, optional={"light_levels": st.just(True)}
 )
 DENSITIES = st.sampled_from([0.0, 0.02, 0.3, 1.0])
 
@@ -68,7 +68,7 @@ def grow_case(
     strictness=0.0,
     n_draws=None,
     n_levels=0,
-    smoothing=0.0,
+    light_levels=False,
     density=None,
     is_sparse=False,
     n_jobs=None,
@@ -111,7 +111,6 @@ def grow_case(
         n_tree_columns=n_columns,
         n_node_columns=max(int(column_share * n_columns), 1),
         is_categorical=is_categorical,
-        level_smoothing=smoothing,
     )
     keys, columns = (
         rng.integers(2**32, size=n_trees),
@@ -119,6 +118,7 @@ def grow_case(
     )
     urn = Urn(n_rows, None, None, np.array([[0, n_rows, n_rows if n_draws is None else n_draws]]))
     limit = np.full(n_trees, strictness * largest_weight)
+    light = rng.integers(8, size=(n_trees, n_columns)) * largest_weight * light_levels
     backend, results = backend_of(put(X), n_jobs), []
     with backend.active():
         bins = find_bins(backend, put(X), Weights(), max_bins, is_categorical)
@@ -126,7 +126,7 @@ def grow_case(
         for first in range(0, n_trees, workspace.batch_size):
             batch = slice(first, first + workspace.batch_size)
             counts = backend.count_draws(urn, keys[batch])
-            least = limit[batch].astype(np.int64) + 1, limit[batch] / 4
+            least = limit[batch].astype(np.int64) + 1, limit[batch] / 4, light[batch]
             workspace.plant(rows, Seedlings(counts, keys[batch], columns[batch], *least))
             grow(workspace, plan.max_depth)
             nodes = workspace.nodes()

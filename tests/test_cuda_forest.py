@@ -34,7 +34,7 @@ ROUTES = {
     "long rows": {"n_rows": 90, "n_columns": 70, "n_trees": 1, "max_depth": 4},
     "long rows of 16 bits": {**LARGE, "n_columns": 40, "max_bins": 400, "column_share": 0.05},
     "many columns": {"n_rows": 60, "n_columns": 5000, "n_trees": 1, "column_share": 0.001},
-    "levels, huge": {**HUGE, "n_columns": 7, "n_levels": 255},
+    "levels, huge": {**HUGE, "n_columns": 7, "n_levels": 255, "light_levels": True},
     "levels, huge, 16 bits": {**HUGE, "n_columns": 3, "n_levels": 40, "max_bins": 3000},
     "levels in groups of 16 bits": {**LARGE, "n_columns": 5, "n_levels": 99, "max_bins": 400},
     "levels, many classes": {**LARGE, "n_columns": 2, "n_levels": 255, "n_classes": 150},

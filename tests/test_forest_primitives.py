@@ -21,6 +21,8 @@ from tests.support import table
 
 PORTABLE = PortableBackend(array_api_strict, array_api_strict.Device("device1"))
 
+# Each criterion compiles the search anew, and only the scan that all layouts share looks at it.
+ONE_CRITERION = {"criterion": "VARIANCE"}
 WITH_SPARSE = pytest.mark.parametrize("place", ["numpy", "emulated", "cupy"], indirect=True)
 
 
@@ -53,14 +55,14 @@ def test_large_nodes(place, is_random, max_bins, n_classes):
 @settings(max_examples=40)
 @given(case=CASES, levels=LEVELS)
 def test_any_problem_with_levels(place, case, levels):
-    assert_as_portable(place, **case, **levels)
+    assert_as_portable(place, **case | ONE_CRITERION, **levels)
 
 
 @WITH_SPARSE
 @settings(max_examples=40)
 @given(case=CASES, density=DENSITIES)
 def test_any_sparse_problem(place, case, density):
-    assert_as_portable(place, **case, density=density, is_sparse=True)
+    assert_as_portable(place, **case | ONE_CRITERION, density=density, is_sparse=True)
 
 
 @WITH_SPARSE
@@ -107,7 +109,7 @@ def test_a_stump_finds_the_best_set(place, n_rows, kind, seed):
     with backend.active():
         bins = find_bins(backend, X, Weights(), 256, plan.is_categorical)
         workspace = backend.forest_workspace(X, bins, plan)
-        trees = Seedlings(counts, zero, zero[None], zero + 1, zero * 1.0)
+        trees = Seedlings(counts, zero, zero[None], zero + 1, zero * 1.0, zero[None])
         workspace.plant(RowStatistics(*map(place.put, parts)), trees)
         grow(workspace, 1)
         nodes = workspace.nodes()

@@ -28,11 +28,13 @@ def rows_with_levels(n_rows=300):
     return X, y
 
 
-def grow_table(X, y, growth, is_categorical=None, n_chosen=4):
+def grow_table(X, y, growth, is_categorical=None, n_chosen=4, repeats=None):
     """Three trees on all rows, each a batch of its own."""
     backend, n_rows = backend_of(y), len(y)
     with backend.active():
         weights = RowWeights.of(backend, Weights(), n_rows)
+        if repeats is not None:
+            weights = weights._replace(integers=repeats)
         statistics = ValueStatistics(backend, y[:, None], "squared_error", weights)
         bins = find_bins(backend, X, Weights(), 65_535, is_categorical)
         columns = ColumnSample(0, X.shape[1], n_chosen)
@@ -89,6 +91,22 @@ def test_the_view_tells_where_levels_go():
     went_left = view.paths_to(leaves).toarray()[is_known, view.children_left[0]] == 1
     assert_array_equal(view.left_levels[0][levels[is_known].astype(int)], went_left)
     assert_allclose([view.mean_given(np.arange(4), row) for row in X], view.value[leaves, 0, 0])
+
+
+def test_rare_levels_do_not_fit_noise():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.integers(255, size=(600, 3)), rng.normal(size=600)])
+    y = X[:, 3] + rng.normal(size=600)
+    table, _ = grow_table(X, y, Growth(max_depth=2), np.arange(4) < 3)
+    assert set(table.nodes.feature) == {-1, 3}
+
+
+def test_whole_weights_rank_levels_as_repeated_rows_do():
+    X, y = rows_with_levels()
+    repeats = np.arange(len(y)) % 7 + 1
+    weighted, _ = grow_table(X, y, Growth(), IS_CATEGORICAL, repeats=repeats)
+    repeated, _ = grow_table(X.repeat(repeats, 0), y.repeat(repeats), Growth(), IS_CATEGORICAL)
+    assert_same_nodes(weighted, repeated)
 
 
 def test_sparse_rows_give_the_trees_of_dense_ones():

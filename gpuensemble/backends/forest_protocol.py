@@ -63,7 +63,6 @@ class ForestPlan(NamedTuple):
     n_node_columns: int
     # By feature; empty if none is. Those have the bins of `level_code`, and X is then dense.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
-    level_smoothing: float = 0.0  # for `level_order`, as a weight
 
     @property
     def set_words(self) -> int:
@@ -90,6 +89,8 @@ class Seedlings(NamedTuple):
     columns: np.ndarray  # int64 (n_trees, n_tree_columns): features, in any order, repeats allowed
     min_weight: np.ndarray  # int64 (n_trees,), at least 1: of a leaf
     min_gain: np.ndarray  # float64 (n_trees,), at least 0: a best candidate below it is not taken
+    # int64 (n_trees, n_features), for `level_order`; unused without categorical features.
+    min_level_weight: np.ndarray = np.zeros((0, 0), dtype=np.int64)
 
 
 class GrownNodes(NamedTuple):

@@ -21,6 +21,10 @@ from gpuensemble.tree.statistics import Ends, Statistics
 
 # A limit that a tree meets exactly must not be missed by rounding.
 JUST_BELOW = 1.0 - 2.0**-48
+# A node ranks a level by its mean only if it has enough of its rows: this many for each level of
+# the feature, since more levels fit more noise, but no more than the second number.
+ROWS_PER_LEVEL = 0.25
+MOST_LEVEL_ROWS = 8
 
 
 class Growth(NamedTuple):
@@ -82,6 +86,7 @@ class Grower:
         )
         if is_categorical is not None and is_categorical.any():
             self.plan = self.plan._replace(is_categorical=is_categorical)
+        self.level_rows = np.minimum((np.diff(bins.start) + 1) * ROWS_PER_LEVEL, MOST_LEVEL_ROWS)
         self.workspace = backend.forest_workspace(X, bins, self.plan)
 
     def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
@@ -115,17 +120,29 @@ class Grower:
     def _seedlings(self, trees: range, counts: Array) -> Seedlings:
         growth, backend = self.growth, self.backend
         weight = np.zeros(len(trees))
-        if growth.min_weight_fraction_leaf or growth.min_impurity_decrease:
+        if growth.min_weight_fraction_leaf or growth.min_impurity_decrease or self.plan.set_words:
             weighted = to_int(counts) * self.statistics.rows.weights
             weight = backend.to_host(backend.xp.sum(weighted, axis=1))
         min_weight = np.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
-        return Seedlings(
+        seedlings = Seedlings(
             counts=counts,
             keys=tree_keys(self.columns.seed, trees, ROOT),
             columns=self.columns.of(trees),
             min_weight=np.maximum(min_weight.astype(np.int64), 1),
             min_gain=self._as_gain(growth.min_impurity_decrease, weight) * JUST_BELOW,
         )
+        if not self.plan.set_words:
+            return seedlings
+        row_weight = weight / np.maximum(self._count_rows_drawn(counts), 1)
+        least = np.ceil(row_weight[:, None] * self.level_rows)
+        return seedlings._replace(min_level_weight=least.astype(np.int64))
+
+    def _count_rows_drawn(self, counts: Array) -> np.ndarray:
+        """Each tree's rows. One counts once however often it was drawn, or as its whole weight."""
+        statistics, drawn = self.statistics, to_int(counts > 0)
+        if statistics.weight_unit == 1.0:
+            drawn = drawn * statistics.rows.weights
+        return self.backend.to_host(self.backend.xp.sum(drawn, axis=1))
 
     def _as_gain(self, decrease: float, tree_weight: np.ndarray) -> np.ndarray:
         """The gain that lowers the impurity of a whole tree by that much."""

@@ -110,11 +110,11 @@ class PortableForest:
             return codes, np.zeros((len(features), 0))
         is_level = self._by_item(has_levels)
         cells = self.place * N_BINS + xp.where(is_level, codes, MISSING_BIN)
-        ranks = self._rank_levels(cells, positions)
+        ranks = self._rank_levels(cells, features, positions)
         ranked = xp.take(self.backend.from_host(ranks.ravel()), cells)
         return xp.where(is_level, ranked, codes), ranks
 
-    def _rank_levels(self, cells: Array, positions: np.ndarray) -> np.ndarray:
+    def _rank_levels(self, cells: Array, features: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For each frontier node and bin, its rank; 0 if it is no level that the node has."""
         xp, plan, n_nodes = self.xp, self.plan, len(self.frontier)
         totals = self.backend.to_host(self.totals)
@@ -126,10 +126,11 @@ class PortableForest:
         )
         level_sum, level_weight = self.backend.to_host(sums).T.reshape(2, n_nodes, N_BINS)
         total, codes = np.take_along_axis(totals, lead[:, None], axis=1), np.arange(N_BINS)
-        keys = np.array([[node.key] for node in self.frontier])
+        keys, trees = np.array([(node.key, node.tree) for node in self.frontier]).T
+        min_weight = self.trees.min_level_weight[trees, features, None]
         order = level_order(
             *(codes, level_sum, level_weight, total, weight),
-            *(plan.level_smoothing, plan.is_random, keys, positions[:, None]),
+            *(min_weight, plan.is_random, keys[:, None], positions[:, None]),
         )
         is_held = (level_weight > 0) & (codes != MISSING_BIN)
         ranks = np.where(is_held, order, np.inf).argsort(axis=1, stable=True).argsort(axis=1)

@@ -79,19 +79,21 @@ def level_order(
     level_weight: Number,
     total: Number,
     weight: Number,
-    smoothing: Number,
+    min_weight: Number,
     is_random: Number,
     key: Number,
     position: Number,
 ) -> Number:
     """What a node sorts its levels by: their mean in the leading channel, or a draw.
 
-    For one numeric target or two classes, and without smoothing, the best of all sets is among the
-    first so many levels by their means. `is_random` is a scalar.
+    For one numeric target or two classes, the best of all sets is among the first so many levels
+    by their means. But sorting many light levels so would fit any noise, even with smoothed means.
+    Those below `min_weight` therefore count as having the node's mean. `is_random` is a scalar.
     """
     if is_random:
         return to_float(draw(draw(key ^ 0x3C6EF372, position), code))
-    return level_key(level_sum, level_weight, total, weight, smoothing, 1.0)
+    distance = level_key(level_sum, level_weight, total, weight, 0.0, 1.0)
+    return where(level_weight >= min_weight, distance, 0.0)
 
 
 # Gini impurity is the variance of one-hot labels.

@@ -43,14 +43,13 @@ class WithLevels(NamedTuple):
     row_step: int
     column_step: int
     is_categorical: np.ndarray  # uint8
-    smoothing: float
     tables: np.ndarray  # int64 (n_threads, LINE_WORDS)
 
 
 def with_levels(matrix: Matrix, plan: ForestPlan, n_threads: int) -> WithLevels:
     tables = memory.zeros((n_threads, LINE_WORDS), np.int64)
     flags = plan.is_categorical.astype(np.uint8)
-    return WithLevels(*matrix, flags, float(plan.level_smoothing), tables)
+    return WithLevels(*matrix, flags, tables)
 
 
 @inlined
@@ -86,7 +85,7 @@ def sum_levels(w: Search, v: Visit, j: int, lead: int) -> int:
 
 
 @routine
-def rank_levels(w: Search, v: Visit, j: int, position: int) -> int:
+def rank_levels(w: Search, v: Visit, j: int, feature: int, position: int) -> int:
     """Replace lane j's codes by their ranks, and return the number of levels."""
     scratch, tables = w.forest.scratch, w.matrix.tables[v.thread]
     floats, totals = tables.view(np.float64), scratch.totals[v.thread]
@@ -101,7 +100,7 @@ def rank_levels(w: Search, v: Visit, j: int, position: int) -> int:
             get(tables, WEIGHTS + code),
             get(totals, lead),
             weight,
-            w.matrix.smoothing,
+            w.forest.batch.min_level_weight[v.tree, feature],
             w.is_random,
             v.key,
             position,
@@ -132,8 +131,9 @@ def try_columns(w: Search, v: Visit) -> None:
     while positions_left(w, v) > 0 and budget_left(w, v) > 0:
         n_lanes = dense.gather_strip(w, v)
         for j in range(n_lanes):
-            if get(w.matrix.is_categorical, get(scratch.features[v.thread], j)):
-                rank_levels(w, v, j, get(scratch.positions[v.thread], j))
+            feature = get(scratch.features[v.thread], j)
+            if get(w.matrix.is_categorical, feature):
+                rank_levels(w, v, j, feature, get(scratch.positions[v.thread], j))
         dense.search_strip(w, v, n_lanes)
 
 
@@ -149,7 +149,7 @@ def apply_split(w: Search, v: Visit) -> None:
         put(w.forest.scratch.codes[v.thread], i * LANES, dense.code_of_item(w, v, i, feature))
     n_levels = 0
     if get(w.matrix.is_categorical, feature):
-        n_levels = rank_levels(w, v, to_int(0), get(v.progress, WON_AT))
+        n_levels = rank_levels(w, v, to_int(0), feature, get(v.progress, WON_AT))
     dense.split_by(w, v, code_in_first_lane)
     if n_levels == 0:
         return

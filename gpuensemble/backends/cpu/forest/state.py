@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     columns: np.ndarray
     min_weight: np.ndarray
     min_gain: np.ndarray
+    min_level_weight: np.ndarray
 
 
 class Records(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpuensemble.backends.cuda.forest import state
 from gpuensemble.backends.cuda.forest.state import NO_CODE, Batch, Columns, Level, row_of, split_of
 from gpuensemble.backends.rules import thresholds
-from gpuensemble.backends.rules.impurity import Criterion, allowed_gain
+from gpuensemble.backends.rules.impurity import Criterion, allowed_gain, level_order
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN
@@ -34,6 +34,14 @@ class Cut(NamedTuple):
     point: float
 
 
+class Ordering(NamedTuple):
+    """What a node's order of levels in a column depends on, beside their sums."""
+
+    min_weight: int
+    key: int
+    position: int
+
+
 class Winner(NamedTuple):
     gain: float
     feature: int
@@ -49,6 +57,26 @@ def feature_at(batch: Batch, level: Level, node: int, position: int) -> int:
     key = level.table.key[node]
     column = column_at(key, position, batch.n_tree_columns, batch.n_node_columns)
     return batch.features[level.table.tree[node] * batch.n_tree_columns + column]
+
+
+def ordering_of(batch: Batch, level: Level, node: int, position: int, feature: int) -> Ordering:
+    min_weight = batch.min_level_weight[level.table.tree[node] * batch.n_features + feature]
+    return Ordering(min_weight, level.table.key[node], position)
+
+
+def order_of(batch: Batch, ordering: Ordering, code: int, sums: Part, weight: Part) -> float:
+    """`level_order`, with the level's sums as the left parts."""
+    return level_order(
+        code,
+        sums.left,
+        weight.left,
+        sums.total,
+        weight.total,
+        ordering.min_weight,
+        batch.is_random != 0,
+        ordering.key,
+        ordering.position,
+    )
 
 
 def is_tried(batch: Batch, position: int, best_gain: float) -> bool:

@@ -235,8 +235,7 @@ def search_large(
             if batch.columns.sparse is not None:
                 add_zeros(batch, batch.columns.sparse, shape, group, histogram)
             if level.sets is not None:
-                key = level.table.key[node]
-                histogram = rank_levels(batch, shape, group, histogram, key, position, levels)
+                histogram = rank_levels(batch, shape, group, histogram, level, position, levels)
             search = Search(position, group, histogram, shape.n_planes)
             if batch.is_random != 0:
                 choice = own_random_choice(batch, criterion, level, search)

@@ -2,8 +2,16 @@
 
 import numpy as np
 
+from gpuensemble.backends.cuda.forest.candidates import Ordering, Part, order_of, ordering_of
 from gpuensemble.backends.cuda.forest.histogram import THREADS, Histogram, Shape, Slots, code_of
-from gpuensemble.backends.cuda.forest.state import FIRST_CHANNEL, WEIGHT, Batch, Group, has_levels
+from gpuensemble.backends.cuda.forest.state import (
+    FIRST_CHANNEL,
+    WEIGHT,
+    Batch,
+    Group,
+    Level,
+    has_levels,
+)
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -17,7 +25,7 @@ from gpuensemble.backends.cuda.jit.language import (
 )
 from gpuensemble.backends.cuda.ranking import Choice, best_in_block, better
 from gpuensemble.backends.cuda.threads import WARP_BITS, lane_index, warp_prefix
-from gpuensemble.backends.rules.impurity import lead_score, level_order
+from gpuensemble.backends.rules.impurity import lead_score
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, UNRANKED
 
 RANKS_PER_LANE = N_BINS // WARP
@@ -41,8 +49,7 @@ def sort_slots(
     cells: Pointer,
     slots: Slots,
     n_used: int,
-    key: int,
-    position: int,
+    ordering: Ordering,
     ranked: Pointer,
 ) -> None:
     """List the first `n_used` slots by rank: the missing values first, and the empty ones last."""
@@ -53,17 +60,9 @@ def sort_slots(
     for slot in range(thread_index(), n_used, THREADS):
         order = -UNRANKED if slot == MISSING_BIN else UNRANKED
         if slot != MISSING_BIN and sum_at(weights, slot) > 0:
-            order = level_order(
-                code_of(slots, slot),
-                sum_at(sums, slot),
-                sum_at(weights, slot),
-                sums[size - 1],
-                weights[size - 1],
-                batch.level_smoothing,
-                batch.is_random != 0,
-                key,
-                position,
-            )
+            weight = Part(sum_at(weights, slot), weights[size - 1])
+            amount = Part(sum_at(sums, slot), sums[size - 1])
+            order = order_of(batch, ordering, code_of(slots, slot), amount, weight)
         orders[slot] = order
     sync_block()
     for slot in range(thread_index(), n_used, THREADS):
@@ -99,7 +98,7 @@ def rank_levels(
     shape: Shape,
     group: Group,
     histogram: Histogram,
-    key: int,
+    level: Level,
     position: int,
     levels: Pointer,
 ) -> Histogram:
@@ -114,7 +113,8 @@ def rank_levels(
             batch.columns.start[feature + 1] - batch.columns.start[feature] + 2, slots.size
         )
         ranked = levels + column * N_BINS
-        sort_slots(batch, cells, slots, n_used, key, position + column, ranked)
+        ordering = ordering_of(batch, level, group.node, position + column, feature)
+        sort_slots(batch, cells, slots, n_used, ordering, ranked)
         rearrange(cells, shape.n_planes, slots.size, n_used, ranked)
         for rank in range(thread_index(), n_used, THREADS):
             ranked[rank] = uint8(code_of(slots, ranked[rank]))

@@ -7,7 +7,14 @@ of lanes, so the work follows the rows and the channels that the node has.
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.forest import candidates
-from gpuensemble.backends.cuda.forest.candidates import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
+from gpuensemble.backends.cuda.forest.candidates import (
+    HIGH_MASK,
+    LOW_SHIFT,
+    Gap,
+    Ordering,
+    Part,
+    Winner,
+)
 from gpuensemble.backends.cuda.forest.state import (
     NO_CODE,
     SMALL_ROWS,
@@ -36,7 +43,7 @@ from gpuensemble.backends.cuda.threads import (
     warp_minimum,
     warp_prefix,
 )
-from gpuensemble.backends.rules.impurity import Criterion, lead_score, level_order
+from gpuensemble.backends.rules.impurity import Criterion, lead_score
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, SET_WORDS, goes_left
 
 
@@ -136,24 +143,14 @@ def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
     return lead
 
 
-def rank_level(batch: Batch, own: Lane, key: int, position: int, code: int) -> Ranked:
+def rank_level(batch: Batch, own: Lane, ordering: Ordering, code: int) -> Ranked:
     alike = 0
     for lane in range(own.n_rows):
         alike |= (shuffle(code, lane) == code) << lane
     weight = sum_lanes(own.weight, present_lanes(own), alike)
     lead = find_lead(batch, own, weight.total)
     level_sum = sum_lanes(lead.amount, present_lanes(own), alike).left
-    order = level_order(
-        code,
-        level_sum,
-        weight.left,
-        lead.total,
-        weight.total,
-        batch.level_smoothing,
-        batch.is_random != 0,
-        key,
-        position,
-    )
+    order = candidates.order_of(batch, ordering, code, Part(level_sum, lead.total), weight)
     is_first = lowest_bit(alike) == lane_index() and code != MISSING_BIN
     firsts = ballot(is_first)
     rank = 1
@@ -194,7 +191,8 @@ def try_column(
     is_first = False
     if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
         if has_levels(batch.columns, feature):
-            ranked = rank_level(batch, own, level.table.key[own.node], position, own_bin)
+            ordering = candidates.ordering_of(batch, level, own.node, position, feature)
+            ranked = rank_level(batch, own, ordering, own_bin)
             code = ranked.rank
             is_first = ranked.is_first
     missing = ballot(code == MISSING_BIN) & present_lanes(own)

@@ -94,7 +94,8 @@ class Batch(NamedTuple):
     features: Pointer  # `Seedlings.columns`
     min_weight: Pointer
     min_gain: Pointer
-    level_smoothing: float
+    min_level_weight: Pointer
+    n_features: int
     is_random: int
     n_outputs: int
     n_channels: int

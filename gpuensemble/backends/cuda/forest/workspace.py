@@ -112,7 +112,10 @@ class CudaForest:
             features=self._queue_upload(trees.columns, np.int64),
             min_weight=self._queue_upload(trees.min_weight, np.int64),
             min_gain=self._queue_upload(trees.min_gain, np.float64),
-            level_smoothing=float(plan.level_smoothing),
+            min_level_weight=self._queue_upload(trees.min_level_weight, np.int64)
+            if plan.set_words
+            else None,
+            n_features=len(plan.is_categorical),
             is_random=int(plan.is_random),
             n_outputs=plan.n_outputs,
             n_channels=plan.n_channels,
