@@ -1,0 +1,211 @@
+"""Frames, sparse data, losses and constraints beside the peers: python -m bench.features [cases]"""
+
+import argparse
+import multiprocessing
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from bench import boosters, defaults, measure, tables
+from bench.boosting import OURS, report
+
+ROUNDS = 100
+DEPTH = 6
+N_COLUMNS = 28
+
+
+def flights():
+    return defaults.load("flights")
+
+
+def sparse():
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array(
+        (200_000, 20_000), density=0.002, format="csr", dtype=np.float32, rng=rng
+    )
+    effects = rng.normal(size=20_000) * (rng.random(20_000) < 0.05)
+    return scipy.sparse.csr_matrix(X), (X @ effects + rng.normal(0, 0.3, 200_000) > 0) * 1
+
+
+def dense(target="numeric"):
+    X, y = tables.synthetic(200_000, N_COLUMNS, 2 if target == "binary" else 0)
+    if target in ("positive", "counts"):
+        y = np.exp(y / y.std() / 2)
+    return X, np.random.default_rng(0).poisson(y) * 1.0 if target == "counts" else y
+
+
+class Case(NamedTuple):
+    load: object
+    parameters: dict  # of each library that has the feature, beyond those of `boosters`
+    fit_ratio: float = 2  # the targets: times the fastest peer, and our peak bytes
+    predict_ratio: float | None = None
+    memory: float | None = None
+
+
+def loss_case(target, **losses):
+    """Each library's name for the loss, or that and the name of its quantile's level."""
+    parameters = {}
+    for library, loss in losses.items():
+        name, *level = loss.split()
+        keyword = "loss" if library in (OURS, "scikit_learn") else "objective"
+        parameters[library.replace("_", "-")] = {keyword: name, **dict.fromkeys(level, 0.9)}
+    return Case(partial(dense, target), parameters)
+
+
+def bonsai_tree(**settings):
+    return {"params": {f"tree.{k}": v for k, v in {"min_data_in_leaf": 1, **settings}.items()}}
+
+
+DIRECTIONS = [1, -1, 0, 0] * (N_COLUMNS // 4)
+GROUPS = [list(range(first, first + 7)) for first in range(0, N_COLUMNS, 7)]
+CASES = {
+    "flights": Case(
+        flights, {OURS: {}, "lightgbm": {}, "xgboost": {"enable_categorical": True}}, 2, 3
+    ),
+    "sparse": Case(sparse, {OURS: {}, "lightgbm": {}, "xgboost": {}}, 1, memory=1e9),
+    "absolute-error": loss_case(
+        "numeric",
+        gpuensemble="absolute_error",
+        bonsai="mae",
+        lightgbm="l1",
+        xgboost="reg:absoluteerror",
+        scikit_learn="absolute_error",
+    ),
+    "huber": loss_case(
+        "numeric",
+        gpuensemble="huber",
+        bonsai="huber",
+        lightgbm="huber",
+        xgboost="reg:pseudohubererror",
+    ),
+    "quantile": loss_case(
+        "numeric",
+        gpuensemble="quantile quantile",
+        bonsai="quantile quantile_alpha",
+        lightgbm="quantile alpha",
+        xgboost="reg:quantileerror quantile_alpha",
+        scikit_learn="quantile quantile",
+    ),
+    "poisson": loss_case(
+        "counts",
+        gpuensemble="poisson",
+        bonsai="poisson",
+        lightgbm="poisson",
+        xgboost="count:poisson",
+        scikit_learn="poisson",
+    ),
+    "gamma": loss_case(
+        "positive", gpuensemble="gamma", lightgbm="gamma", xgboost="reg:gamma", scikit_learn="gamma"
+    ),
+    "tweedie": loss_case(
+        "counts", gpuensemble="tweedie", lightgbm="tweedie", xgboost="reg:tweedie"
+    ),
+    # No histogram booster has the exponential loss, so it runs beside their log loss.
+    "exponential": Case(
+        partial(dense, "binary"),
+        {OURS: {"loss": "exponential"}, "bonsai": {}, "lightgbm": {}, "xgboost": {}},
+    ),
+    "255-leaves": Case(
+        partial(dense, "binary"),
+        {
+            OURS: {"max_leaf_nodes": 255, "max_depth": None},
+            "lightgbm": {"num_leaves": 255, "max_depth": -1},
+            "xgboost": {"max_leaves": 255, "max_depth": 0, "grow_policy": "lossguide"},
+            "scikit-learn": {"max_leaf_nodes": 255, "max_depth": None},
+            "bonsai": {"max_leaves": 255, "max_depth": 30, "grower": "leafwise"},
+        },
+    ),
+    "monotonic": Case(
+        partial(dense, "binary"),
+        {
+            OURS: {"monotonic_cst": DIRECTIONS},
+            "bonsai": bonsai_tree(monotone_constraints=DIRECTIONS),
+            "lightgbm": {"monotone_constraints": DIRECTIONS},
+            "xgboost": {"monotone_constraints": tuple(DIRECTIONS)},
+            "scikit-learn": {"monotonic_cst": DIRECTIONS},
+        },
+    ),
+    "interaction": Case(
+        partial(dense, "binary"),
+        {
+            OURS: {"interaction_cst": GROUPS},
+            "bonsai": bonsai_tree(interaction_constraints=["+".join(map(str, g)) for g in GROUPS]),
+            "lightgbm": {"interaction_constraints": GROUPS},
+            "xgboost": {"interaction_constraints": str(GROUPS)},
+            "scikit-learn": {"interaction_cst": GROUPS},
+        },
+    ),
+}
+
+
+def as_taken(library, X):
+    """The peers take text only as pandas categories, so that conversion counts in their time."""
+    if library == OURS or not hasattr(X, "iloc"):
+        return X
+    return X.astype({name: "category" for name in X if X[name].dtype.kind not in "bif"})
+
+
+def run(name, library, rounds):
+    """The seconds of a fit and of predicting its rows, and the fit's peak bytes."""
+    warnings.simplefilter("ignore")
+    X, y = CASES[name].load()
+    model = boosters.make(library, 0 if y.dtype.kind == "f" else 2, rounds, DEPTH, "cpu")
+    model.set_params(**CASES[name].parameters[library])
+    model.fit(as_taken(library, X[:: len(y) // 300]), y[:: len(y) // 300])  # loads the kernels
+
+    def fit():
+        began = time.perf_counter()
+        model.fit(as_taken(library, X), y)
+        times.append(time.perf_counter() - began)
+
+    times = []
+    memory = measure._peak_memory(fit)
+    while sum(times) < 3:
+        fit()
+    predict = getattr(model, "predict_proba", model.predict)
+    seconds = np.nan
+    if CASES[name].predict_ratio:
+        seconds = measure.best_time(lambda: predict(as_taken(library, X)), "cpu", budget=1)
+    return min(times), seconds, memory
+
+
+def run_case(name, libraries, rounds):
+    case, results = CASES[name], {}
+    print(f"\n{name}: {rounds} rounds\n  {'':14}{'fit s':>9}{'predict s':>11}{'peak MB':>9}")
+    for library in (library for library in case.parameters if library in libraries):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            fit, predict, memory = results[library] = pool.submit(
+                run, name, library, rounds
+            ).result()
+        print(f"  {library:14}{fit:9.3f}{predict:11.3f}{memory / 1e6:9.0f}", flush=True)
+    ours = results.pop(OURS)
+    for column, (what, target) in enumerate(
+        {"fit": case.fit_ratio, "predict": case.predict_ratio}.items()
+    ):
+        if target and results:
+            fastest = min(results, key=lambda library: results[library][column])
+            report(f"{what} against {fastest}", results[fastest][column] / ours[column], target)
+    if case.memory:
+        report("peak memory", ours[2] / 1e9, at_most=case.memory / 1e9, unit=" GB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="by default, all of them")
+    parser.add_argument("--peers", nargs="*", choices=list(boosters.BOOSTERS)[1:])
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {list(CASES)}")
+    libraries = boosters.installed("cpu") if args.peers is None else [OURS, *args.peers]
+    for name in args.cases or CASES:
+        run_case(name, libraries, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
