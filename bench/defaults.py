@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 from bench import tables
-from bench.boosting import report
+from bench.measure import report
 
 # As `tables.R_TABLES`. The defaults were tuned on the first group, and never on the second.
 TUNED_ON = {

@@ -12,7 +12,8 @@ import numpy as np
 import scipy.sparse
 
 from bench import boosters, defaults, measure, tables
-from bench.boosting import OURS, report
+from bench.boosting import OURS
+from bench.measure import report
 
 ROUNDS = 100
 DEPTH = 6

@@ -8,6 +8,7 @@ from array_api_compat import device
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 
+from gpuensemble import GradientBoostingRegressor
 from tests.support import assert_same_trees, booster, exact_stump, raw_scores, table
 
 
@@ -179,9 +180,7 @@ def test_a_diverging_fit_stays_finite(place, n_classes):
         ("max_leaf_nodes", 1, "from 2"),
         ("min_samples_leaf", 0.5, "integer"),
         ("validation_fraction", 1, r"\(0, 1\)"),
-        ("validation_fraction", 0.2, "early_stopping_rounds"),
         ("validation_split", "first", "'last'"),
-        ("validation_split", "last", "early_stopping_rounds"),
         ("warm_start", "yes", "True or False"),
         ("quantile", [0.9, 0.1], "ascending"),
         ("quantile", 0.5, "loss='quantile'"),
@@ -190,7 +189,6 @@ def test_a_diverging_fit_stays_finite(place, n_classes):
         ("eval_metric", len, "CustomMetric"),
         ("eval_metric", "auc", "'rmse' or 'mae'"),
         ("eval_metric", [], "'rmse' or 'mae'"),
-        ("eval_metric", "mae", "X_val"),
         ("random_state", -1, "RandomState"),
         ("n_jobs", 0, "other than 0"),
         ("device", "gpu", "'cuda:N'"),
@@ -198,7 +196,7 @@ def test_a_diverging_fit_stays_finite(place, n_classes):
 )
 def test_a_meaningless_parameter_is_refused_with_the_choices(name, value, choices):
     with pytest.raises(ValueError, match=f"{name} .*{choices}"):
-        booster(**{name: value}).fit(*table())
+        GradientBoostingRegressor(**{name: value}).fit(*table())
 
 
 @pytest.mark.parametrize(
@@ -219,3 +217,12 @@ def test_a_meaningless_parameter_is_refused_with_the_choices(name, value, choice
 def test_bad_validation_rows_are_refused_by_name(arguments, message):
     with pytest.raises(ValueError, match=message):
         booster(2).fit(*table(n_classes=2), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("validation_fraction", 0.2), ("validation_split", "last"), ("eval_metric", "mae")],
+)
+def test_a_parameter_of_early_stopping_is_refused_without_it(name, value):
+    with pytest.raises(ValueError, match=f"{name} needs .*early_stopping_rounds"):
+        booster(**{name: value}).fit(*table())

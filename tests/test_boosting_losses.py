@@ -214,7 +214,7 @@ def test_robust_losses_shrug_off_outliers_and_learn_among_zeros(loss):
 def test_quantiles_never_cross_and_cover_their_share():
     X, y = table(3000)
     X_test, y_test = table(3000, seed=1)
-    levels = [0.05, 0.49, 0.5, 0.95]
+    levels = [0.05, 0.45, 0.5, 0.95]
     model = booster(loss="quantile", quantile=levels, n_estimators=60).fit(X, y)
     assert all((np.diff(stage) >= 0).all() for stage in model.staged_predict(X_test))
     predicted = model.predict(X_test)

@@ -88,8 +88,9 @@ def test_a_warm_start_refuses_what_does_not_continue_the_model():
 
 
 def test_auto_gives_the_same_bits_on_every_backend(place):
-    X, y = table(60, 2, 2)
-    quick = {"n_estimators": "auto", "learning_rate": 0.8, "max_depth": 1}
+    X, y = table(60, 3, 2, missing=0.1)
+    quick = {"n_estimators": "auto", "learning_rate": 0.8, "max_depth": "auto"}
+    quick |= {"validation_fraction": 0.5, "colsample_bytree": 0.7, "early_stopping_rounds": 5}
     expected, actual = (booster(2, **quick).fit(put(X), y) for put in (np.asarray, place.put))
     assert_same_trees(expected, actual)
     assert expected.evals_result_ == actual.evals_result_
@@ -97,10 +98,23 @@ def test_auto_gives_the_same_bits_on_every_backend(place):
 
 def test_auto_tells_what_it_chose_and_can_be_continued():
     X, y = table(2000)
-    model = GradientBoostingRegressor(random_state=0).fit(X, y)
-    longer = {"n_estimators": model.n_estimators_ + 5, "random_state": 0}
+    model = GradientBoostingRegressor(max_depth=4, random_state=0).fit(X, y)
+    longer = {"n_estimators": model.n_estimators_ + 5, "max_depth": 4, "random_state": 0}
     expected = GradientBoostingRegressor(**model.auto_parameters_, **longer).fit(X, y)
     assert_same_trees(model.set_params(warm_start=True, **longer).fit(X, y), expected)
+
+
+def test_auto_deepens_its_trees_and_staggers_their_thresholds(place):
+    X = np.arange(300.0)[:, None]
+    y = np.sin(X[:, 0] / 9)
+    model = GradientBoostingRegressor(learning_rate=0.5, subsample=1.0, random_state=0)
+    model.set_params(callbacks=[lambda report: report.done == 12])
+    nodes = model.fit(place.put(X), y, X_val=X, y_val=y)._trees.nodes
+    assert np.diff(nodes.start).max() == 7
+    assert len(set(nodes.threshold)) > 12
+    fine = model.set_params(max_bins=256).fit(place.put(X), y, X_val=X, y_val=y)
+    assert np.diff(fine._trees.nodes.start).tolist()[3:7] == [7, 7, 15, 15]
+    assert_array_equal(fine.evals_result_["validation"]["rmse"], fine.fit(X, y, X_val=X, y_val=y).evals_result_["validation"]["rmse"])
 
 
 def test_auto_stops_on_validation_rows_where_there_are_any():

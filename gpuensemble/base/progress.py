@@ -47,7 +47,7 @@ class Progress:
         self._began = time.perf_counter()
         self._bar: Any = None
         self.is_cancelled = False  # whether a callback has ended the fit
-        self.is_over = False  # whether the current stage has been ended
+        self.is_over = False  # whether that or the time limit has
 
     def __enter__(self) -> Self:
         return self
@@ -61,13 +61,10 @@ class Progress:
         """Whether anyone sees the metrics."""
         return bool(self._verbose or self._callbacks)
 
-    def start(
-        self, total: int | None, unit: str, stage: str = "fit", time_share: float = 1.0
-    ) -> None:
-        """Begin a stage, which must end when that share of the time limit has passed."""
+    def start(self, total: int | None, unit: str, stage: str = "fit") -> None:
+        """Begin a stage of the fit."""
         self.__exit__()
-        self._stage, self._done, self._total, self.is_over = stage, 0, total, False
-        self._deadline = None if self._time_limit is None else self._time_limit * time_share
+        self._stage, self._done, self._total = stage, 0, total
         if self._verbose:
             from tqdm.auto import tqdm
 
@@ -84,7 +81,7 @@ class Progress:
                 self._bar.update(count)
             for callback in self._callbacks:
                 self.is_cancelled |= bool(callback(report))
-        is_late = self._deadline is not None and seconds >= self._deadline
+        is_late = self._time_limit is not None and seconds >= self._time_limit
         self.is_over = self.is_cancelled or is_late
         return self.is_over
 

@@ -65,7 +65,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         subsample: float | str = "auto",
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         early_stopping_rounds: int | None = None,

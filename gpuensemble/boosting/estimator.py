@@ -11,14 +11,14 @@ from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator, all_or_nothing
 from gpuensemble.base.progress import Progress
-from gpuensemble.boosting import parameters
+from gpuensemble.boosting import auto, grids, parameters
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.metrics import Metric, choose_metrics
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows, read_offset, read_validation
-from gpuensemble.boosting.settings import PLAIN, Settings, tuned
+from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.examples import Examples
 from gpuensemble.tree.binning import byte_columns, find_bins
@@ -38,7 +38,9 @@ class GradientBoosting(Estimator):
     loss: Any
     n_estimators: Any
     max_leaf_nodes: int | None
-    max_bins: int
+    max_bins: Any
+    learning_rate: Any
+    max_depth: Any
     monotonic_cst: Any
     interaction_cst: Any
     early_stopping_rounds: int | None
@@ -164,6 +166,7 @@ class GradientBoosting(Estimator):
     def _stopping(self, loss: BoostingLoss, home: Backend) -> Stopping:
         return Stopping(
             n_rounds=None if self._is_auto else int(self.n_estimators),
+            sets_rate=self.learning_rate == "auto",
             patience=self.early_stopping_rounds,
             metrics=choose_metrics(self, self._metrics, loss, home),
             share=None if self.validation_fraction == "auto" else float(self.validation_fraction),
@@ -193,18 +196,27 @@ class GradientBoosting(Estimator):
             )
         is_categorical = np.zeros(n_features, dtype=np.bool_)
         traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
-        bins = find_bins(backend, data.X, data.rows.weights, int(self.max_bins), is_categorical)
+        max_bins, is_staggered = self.max_bins, False
+        if isinstance(max_bins, str):
+            is_staggered = self._is_auto and auto.staggers(data.rows.n_rows, n_features)
+            max_bins = grids.MAX_BINS if is_staggered else auto.PLAIN_BINS
+        bins = find_bins(backend, data.X, data.rows.weights, int(max_bins), is_categorical)
+        edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
         seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
-        return Task(backend, loss, byte_columns(bins), traits, seed, earlier)
+        return Task(backend, loss, edges, is_staggered, traits, seed, earlier)
 
     def _settings(self, task: Task, data: Part) -> Settings:
-        auto = tuned(data.rows.n_rows, self.n_features_in_, task.loss) if self._is_auto else PLAIN
-        if task.earlier is not None:
-            auto = auto | self.auto_parameters_
+        n_rows, chosen = data.rows.n_rows, dict(auto.PLAIN)
+        if self._is_auto:
+            chosen = auto.tuned(n_rows, self.n_features_in_, task.loss)
+        elif task.earlier is not None:
+            chosen |= self.auto_parameters_
         if self.max_leaf_nodes is not None:
-            auto = auto | {"max_depth": None}
-        given = {name: getattr(self, name) for name in Settings._fields}
-        return Settings(**{k: auto[k] if isinstance(v, str) else v for k, v in given.items()})
+            chosen["max_depth"] = None
+        elif self._is_auto and self.max_depth == "auto":
+            chosen["first_depth"] = auto.first_depth(n_rows)
+        given = {name: getattr(self, name, "auto") for name in Settings._fields}
+        return Settings(**chosen | {k: v for k, v in given.items() if not isinstance(v, str)})
 
     def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
         self._model, settings, evals = outcome
@@ -215,7 +227,7 @@ class GradientBoosting(Estimator):
                     values[:0] = before[name][: earlier.n_rounds]
         self.evals_result_ = evals
         self.auto_parameters_ = {
-            name: getattr(settings, name) for name in PLAIN if isinstance(getattr(self, name), str)
+            name: getattr(settings, name) for name in auto.PLAIN if isinstance(getattr(self, name), str)
         }
         self.train_score_ = self._model.train_score
         self.n_estimators_ = self._model.n_rounds

@@ -8,6 +8,9 @@ from gpuensemble.backends.matrices import Edges, Matrix
 from gpuensemble.backends.protocol import Array, Backend, Objective
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
+from gpuensemble.backends.rules.sampling import draw
+from gpuensemble.boosting import auto
+from gpuensemble.boosting.grids import GRIDS_INDEX, GridDraws
 from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows
@@ -22,6 +25,7 @@ class Task(NamedTuple):
     backend: Backend
     loss: BoostingLoss
     edges: Edges
+    is_staggered: bool  # whether a feature's columns are grids, of which a tree takes one
     traits: np.ndarray  # as in `Limits`, but with a row for each feature
     seed: int
     earlier: Model | None  # the model to go on from
@@ -46,6 +50,10 @@ class Booster:
         self.limits = engine_limits(
             settings, task.traits[task.edges.features], loss, self.start, rows
         )
+        self.grids = None
+        if task.is_staggered:
+            self.grids = GridDraws(task.edges, draw(task.seed, GRIDS_INDEX))
+            self.limits = self.limits._replace(n_tree_columns=self.limits.n_tree_features)
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)
@@ -73,10 +81,15 @@ class Booster:
     def add_round(self) -> None:
         """For each output, fit a tree to the gradients and step along it."""
         task, workspace, limits = self.task, self.workspace, self.limits
+        depth = limits.max_depth
+        if self.settings.first_depth is not None:
+            distance = self.n_rounds * self.settings.learning_rate
+            depth = min(self.settings.first_depth + int(distance / auto.DISTANCE_PER_LEVEL), depth)
         for output in range(task.loss.n_outputs):
             tree = self.n_rounds * task.loss.n_outputs + output
-            workspace.plant(output, draw_sample(task.seed, tree, task.edges.features, limits))
-            grow(workspace, limits.max_depth)
+            sample = draw_sample(task.seed, tree, task.edges.features, limits)
+            workspace.plant(output, self.grids.narrow(sample, tree) if self.grids else sample)
+            grow(workspace, depth)
             workspace.finish_tree()
             steps = self.steps.search(workspace, output, limits)
             workspace.keep_tree(None if steps is None else steps * self.settings.learning_rate)

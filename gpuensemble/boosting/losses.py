@@ -181,19 +181,19 @@ class Deviance(BoostingLoss):
             raise ValueError(f"The gamma loss needs {name} > 0; it has {smallest:g}.")
         if smallest < 0.0:
             raise ValueError(f"Poisson and Tweedie losses need {name} >= 0; it has {smallest:g}.")
+        if name == "y" and rows.means(rows.target).min() == 0.0:
+            raise ValueError("y is all zero, so its mean has no logarithm.")
 
     def start(self, backend: Backend, rows: Rows) -> Start:
         means = rows.means(rows.target)
-        if means.min() == 0.0:
-            raise ValueError("y is all zero in the training rows, so its mean has no logarithm.")
         ratio = means
         if rows.offset is not None:
             observed = rows.target * pointwise(backend, exp, (1.0 - self.power) * rows.offset)
             expected = pointwise(backend, exp, (2.0 - self.power) * rows.offset)
             ratio = rows.means(observed) / rows.means(expected)
         # A row at the mean gets a Hessian of 1.
-        divisor = float(exp((2.0 - self.power) * rules.safe_log(means.min())))
-        return Start(rules.safe_log(ratio), 1.0, divisor, 1 / divisor, 2 * divisor)
+        sizes = exp((2.0 - self.power) * rules.safe_log(means)).tolist()
+        return Start(rules.safe_log(ratio), 1.0, min(sizes), 1 / max(sizes), 2 * max(sizes))
 
     def predict(self, backend: Backend, raw: Array) -> Array:
         return pointwise(backend, exp, raw)

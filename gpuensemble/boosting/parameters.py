@@ -22,7 +22,7 @@ VALID = {
     "subsample": valid.SHARE | AUTO,
     "colsample_bytree": valid.SHARE,
     "colsample_bynode": valid.SHARE | AUTO,
-    "max_bins": valid.integer(2, MAX_BINS),
+    "max_bins": valid.integer(2, MAX_BINS) | AUTO,
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
     "validation_fraction": INNER_SHARE | AUTO,
     "validation_split": valid.one_of("stratified", "last"),
@@ -60,9 +60,9 @@ DOC = f"""
         The share of the columns that a tree may use.
     colsample_bynode : float or "auto", default="auto"
         The share of its tree's columns that a node may use. Plain: 1.
-    max_bins : int, default=256
-        Bins per column, from 2 to 65,535; at 256, missing values take one. Time and memory grow
-        with each further 254 bins of a column as with another column.
+    max_bins : int or "auto", default="auto"
+        Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
+        further 254 bins of a column cost the time and memory of another column.
     monotonic_cst : list, dict or None, default=None
         1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
         each feature, or a dict by position or name.
@@ -100,6 +100,7 @@ DOC = f"""
         The mean loss of the training rows after each round.
     evals_result_ : dict
         ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
+        After a search for the number of rounds, the key is "search", with every fifth round.
     feature_importances_ : ndarray of shape (n_features,)
         Each feature's share of the total gain.
     device_ : str

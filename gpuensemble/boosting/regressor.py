@@ -79,7 +79,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         subsample: float | str = "auto",
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         early_stopping_rounds: int | None = None,

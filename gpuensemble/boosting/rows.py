@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
@@ -29,7 +30,7 @@ class Rows(NamedTuple):
         xp = backend.xp
         target = xp.stack([data.target[:, k] for k in range(data.target.shape[1])])
         if offset is not None and data.kept is not None:
-            offset = xp.take(offset, backend.from_host(data.kept), axis=1)
+            offset = xp.take(offset, move(data.kept, backend), axis=1)
         return cls(xp.astype(target, xp.float32) if data.classes else target, data.weights, offset)
 
     @property
@@ -92,7 +93,7 @@ def read_validation(backend: Backend, X: Array, y: Any, weights: Any, like: Exam
         X=take_rows(backend, X, rows),
         target=xp.stack(columns, axis=1),
         weights=weights,
-        kept=None if rows is None else backend.to_host(rows),
+        kept=rows,
         n_given=n_rows,
     )
 
@@ -102,14 +103,13 @@ def hold_out(
 ) -> list[tuple[Array, Array]]:
     """For each fold, the rows to train on and those held out, if neither side is empty.
 
-    With `last`, the folds are the last stretches of rows, each trained on what comes before it.
+    With `last`, there is a single fold, which holds out the last rows.
     """
     xp, n_rows = backend.xp, rows.n_rows
     every = xp.arange(n_rows, device=backend.device)
     if last:
-        size = max(round(share * n_rows), 1)
-        cuts = range(n_rows - size, 0, -size)[:n_folds]
-        return [(every[:cut], every[cut : cut + size]) for cut in cuts]
+        cut = n_rows - max(round(share * n_rows), 1)
+        return [(every[:cut], every[cut:])] if cut > 0 else []
     # Picking evenly along the order of the target stratifies classes and quantities alike.
     key = draw(seed, HOLD_OUT_INDEX)
     order = xp.argsort(draw(key, every))

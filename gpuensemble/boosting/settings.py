@@ -1,4 +1,4 @@
-"""The settings of a fit, what "auto" stands for in them, and their form for the engine."""
+"""The settings of a fit, and their form for the engine."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from gpuensemble.boosting.rows import Rows
 
 # In rows' worth of Hessian: what draws a level towards its node's mean, and what it needs to be
 # told apart from the missing values.
-LEVEL_SMOOTHING = 10.0
+LEVEL_SMOOTHING = 50.0
 MIN_LEVEL_HESSIAN = 0.0
 
 
@@ -32,29 +32,7 @@ class Settings(NamedTuple):
     subsample: float
     colsample_bytree: float
     colsample_bynode: float
-
-
-# What "auto" stands for beside a whole number of rounds.
-PLAIN: dict[str, Any] = {
-    "learning_rate": 0.1,
-    "max_depth": 6,
-    "min_child_weight": 1.0,
-    "reg_lambda": 1.0,
-    "subsample": 1.0,
-    "colsample_bynode": 1.0,
-}
-
-
-def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
-    """What "auto" stands for when the number of rounds is "auto" too."""
-    return {
-        "learning_rate": 0.04,
-        "max_depth": 6,
-        "min_child_weight": 1.0,
-        "reg_lambda": 5.0,
-        "subsample": 0.8,
-        "colsample_bynode": 0.35,
-    }
+    first_depth: int | None = None  # no parameter: where trees start if they deepen with the rounds
 
 
 def engine_limits(

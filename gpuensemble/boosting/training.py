@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
+from gpuensemble.boosting import auto
 from gpuensemble.boosting.loop import Booster, Part, Task
 from gpuensemble.boosting.metrics import Metric
 from gpuensemble.boosting.model import Model
@@ -13,20 +14,25 @@ from gpuensemble.boosting.rows import hold_out
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.examples import take_rows
 
-MAX_AUTO_ROUNDS = 5000
-HELD_OUT_SHARE = 0.15
-# Rounds between two looks at the held-out rows in a search.
+# Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5
-# For tables too small to hold out a row: the rounds, times the learning rate.
-BLIND_DISTANCE = 3.0
+
+Folds = list[tuple[Array, Array]]
 
 
 class Stopping(NamedTuple):
     n_rounds: int | None  # None for "auto"
+    sets_rate: bool  # whether "auto" rounds may lower the learning rate
     patience: int | None
     metrics: dict[str, Metric]
     share: float | None  # of the rows to hold out; None for "auto"
     holds_out_last: bool
+
+    def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:
+        patience = self.patience
+        if patience is None and self.n_rounds is None:
+            patience = auto.patience(best_rounds, learning_rate)
+        return patience is not None and 0 < best_rounds <= n_rounds - patience
 
 
 class Outcome(NamedTuple):
@@ -44,28 +50,35 @@ def train(
     progress: Progress,
 ) -> Outcome:
     if validation is None and stopping.n_rounds is None:
-        return _search_and_refit(task, settings, stopping, data, progress)
-    if validation is None and stopping.patience is not None:
-        share = stopping.share or HELD_OUT_SHARE
-        folds = hold_out(task.backend, data.rows, share, 1, stopping.holds_out_last, task.seed)
-        if not folds:
-            raise ValueError(
-                f"early_stopping_rounds needs rows to hold out, and {data.rows.n_rows} sample(s) "
-                f"are too few for validation_fraction={share}. Pass X_val and y_val to fit."
-            )
-        data, validation = (_take(task.backend, data, rows) for rows in folds[0])
+        if folds := _folds(task, stopping, data):
+            return _search_and_refit(task, settings, stopping, data, folds, progress)
+        stopping = stopping._replace(
+            n_rounds=math.ceil(auto.BLIND_DISTANCE / settings.learning_rate)
+        )
+    elif validation is None and stopping.patience is not None:
+        (fold,) = _folds(task, stopping, data)
+        data, validation = (_take(task.backend, data, rows) for rows in fold)
+    elif stopping.n_rounds is None and stopping.sets_rate:  # this fit is search and model in one
+        settings = settings._replace(learning_rate=settings.learning_rate / 2)
     return _boost(task, settings, stopping, data, validation, progress)
+
+
+def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
+    n_rows, n_folds = data.rows.n_rows, 1
+    share = stopping.share or auto.held_out_share(n_rows)
+    if stopping.n_rounds is None:
+        n_folds = min(auto.n_folds(n_rows, task.loss.n_outputs), int(1 / share))
+    folds = hold_out(task.backend, data.rows, share, n_folds, stopping.holds_out_last, task.seed)
+    if not folds and (stopping.share or stopping.patience):
+        raise ValueError(
+            f"Early stopping needs rows to hold out, and {n_rows} sample(s) are too few for "
+            f"validation_fraction={share}. Pass X_val and y_val to fit."
+        )
+    return folds
 
 
 def _take(backend: Backend, part: Part, rows: Array) -> Part:
     return Part(take_rows(backend, part.X, rows), part.rows.take(backend, rows))
-
-
-def _has_stalled(monitor: Monitor, n_rounds: int, stopping: Stopping, settings: Settings) -> bool:
-    patience = stopping.patience
-    if patience is None and stopping.n_rounds is None:
-        patience = math.ceil(1.5 / settings.learning_rate) + monitor.best_rounds // 10
-    return patience is not None and n_rounds - monitor.best_rounds >= patience
 
 
 def _boost(
@@ -86,29 +99,27 @@ def _boost(
     def metrics() -> dict[str, float]:
         return {"train_loss": booster.train_scores()[-1], **(monitor.latest() if monitor else {})}
 
-    progress.start(stopping.n_rounds and stopping.n_rounds - booster.n_rounds, "round")
-    while booster.n_rounds < (stopping.n_rounds or MAX_AUTO_ROUNDS):
+    rate = settings.learning_rate
+    most = stopping.n_rounds or auto.most_rounds(data.rows.n_rows, rate)
+    progress.start(stopping.n_rounds and most - booster.n_rounds, "round")
+    while booster.n_rounds < most:
         booster.add_round()
         if monitor:
             monitor.record(booster.validation_raw, booster.n_rounds)
         if progress.advance(1, metrics):
             break
-        if monitor and _has_stalled(monitor, booster.n_rounds, stopping, settings):
+        if monitor and stopping.has_stalled(booster.n_rounds, monitor.best_rounds, rate):
             break
     keeps_all = stopping.n_rounds is not None and stopping.patience is None
     model = booster.finish(booster.n_rounds if keeps_all or not monitor else monitor.best_rounds)
     return Outcome(model, settings, {"validation": monitor.history} if monitor else {})
 
 
-def _search_and_refit(
-    task: Task, settings: Settings, stopping: Stopping, data: Part, progress: Progress
+def _search(
+    task: Task, settings: Settings, stopping: Stopping, data: Part, folds: Folds, progress: Progress
 ) -> Outcome:
-    backend, xp = task.backend, task.backend.xp
-    share = stopping.share or HELD_OUT_SHARE
-    folds = hold_out(backend, data.rows, share, 1, stopping.holds_out_last, task.seed)
-    if not folds:
-        blind = stopping._replace(n_rounds=math.ceil(BLIND_DISTANCE / settings.learning_rate))
-        return _boost(task, settings, blind, data, None, progress)
+    """Boost the folds side by side. The model is the first fold's, at the best round of all."""
+    backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
     boosters = [
         Booster(task, settings, _take(backend, data, kept), _take(backend, data, held))
         for kept, held in folds
@@ -116,18 +127,30 @@ def _search_and_refit(
     held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
     monitor = Monitor(backend, task.loss, held_out, stopping.metrics)
     progress.start(None, "round", "search")
-    for n_rounds in range(1, MAX_AUTO_ROUNDS + 1):
+    for n_rounds in range(1, auto.most_rounds(data.rows.n_rows, rate) + 1):
         for booster in boosters:
             booster.add_round()
         if n_rounds % SEARCH_STRIDE == 0:
             monitor.record(xp.concat([b.validation_raw for b in boosters], axis=1), n_rounds)
         if progress.advance(1, monitor.latest):
             break
-        if _has_stalled(monitor, n_rounds, stopping, settings):
+        if stopping.has_stalled(n_rounds, monitor.best_rounds, rate):
             break
-    best, evals = monitor.best_rounds or n_rounds, {"search": monitor.history}
+    model = boosters[0].finish(monitor.best_rounds or n_rounds)
+    return Outcome(model, settings, {"search": monitor.history})
+
+
+def _search_and_refit(
+    task: Task, settings: Settings, stopping: Stopping, data: Part, folds: Folds, progress: Progress
+) -> Outcome:
+    found = _search(task, settings, stopping, data, folds, progress)
     if progress.is_over:
-        return Outcome(boosters[0].finish(best), settings, evals)
-    del boosters, booster
-    fixed = stopping._replace(n_rounds=round(best / (1 - share)), patience=None)
-    return _boost(task, settings, fixed, data, None, progress)._replace(evals=evals)
+        return found
+    n_rounds = coarse = auto.rounds_for_all_rows(found.model.n_rounds)
+    if stopping.sets_rate:
+        n_rounds = auto.finer_rounds(coarse)
+        settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
+    fixed = stopping._replace(n_rounds=n_rounds, patience=None)
+    refit = _boost(task, settings, fixed, data, None, progress)
+    ran_out_of_time = refit.model.n_rounds < n_rounds and not progress.is_cancelled
+    return found if ran_out_of_time else refit._replace(evals=found.evals)

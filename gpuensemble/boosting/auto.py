@@ -1,0 +1,79 @@
+"""What "auto" stands for. docs/boosting.md gives the reasons, and bench/defaults.py the evidence.
+
+A fit's *distance* is its rounds times its learning rate. Fits of equal distance are much alike, so
+the search can take long steps and the final fit short ones.
+"""
+
+import math
+from typing import Any
+
+from gpuensemble.boosting.losses import BoostingLoss
+
+# Beside a whole number of rounds.
+PLAIN: dict[str, Any] = {
+    "learning_rate": 0.1,
+    "max_depth": 6,
+    "min_child_weight": 1.0,
+    "reg_lambda": 1.0,
+    "subsample": 1.0,
+    "colsample_bynode": 1.0,
+}
+PLAIN_BINS = 256
+
+LARGE_TABLE = 30_000  # rows
+# Trees start shallow and gain a level over each such distance, so that noisy data, which stops
+# early, gets simple trees.
+DISTANCE_PER_LEVEL = 2.5
+ADDED_LEVELS = 4
+# For a table too small to hold out a row.
+BLIND_DISTANCE = 10.0
+
+
+def first_depth(n_rows: int) -> int:
+    """2 below 2,048 rows, and one more for four times as many, up to 6."""
+    return min(max(n_rows.bit_length() // 2 - 3, 2), 6)
+
+
+def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
+    """The settings beside n_estimators="auto". The learning rate is that of the search."""
+    return {
+        "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2,
+        "max_depth": first_depth(n_rows) + ADDED_LEVELS,
+        "min_child_weight": 0.0,
+        # Each of many classes has only a share of the Hessian.
+        "reg_lambda": 0.3 if loss.is_softmax else 2.0,
+        "subsample": 0.7,
+        "colsample_bynode": math.ceil(2 * n_features / 5) / n_features,
+    }
+
+
+def staggers(n_rows: int, n_features: int) -> bool:
+    """Whether the table is small enough to gain by `grids`, and to afford them."""
+    return n_rows < 2_000 and n_features <= 500
+
+
+def held_out_share(n_rows: int) -> float:
+    return 0.2 if n_rows < LARGE_TABLE else 0.1
+
+
+def n_folds(n_rows: int, n_outputs: int) -> int:
+    """More where one hold-out is noisy and a fit is cheap."""
+    return min(max(round(10_000 / (n_rows * n_outputs)), 1), 5)
+
+
+def most_rounds(n_rows: int, learning_rate: float) -> int:
+    distance = 1.5 * math.sqrt(min(max(n_rows, 100), 10_000))
+    return min(math.ceil(distance / learning_rate), 100_000)
+
+
+def patience(best_rounds: int, learning_rate: float) -> int:
+    return max(math.ceil(1.5 / learning_rate), 10) + best_rounds // 4
+
+
+def rounds_for_all_rows(best_rounds: int) -> int:
+    return round(1.1 * best_rounds)
+
+
+def finer_rounds(n_rounds: int) -> int:
+    """Into how many steps the final fit divides the distance of that many."""
+    return max(n_rounds, min(3 * n_rounds, 300))

@@ -1,0 +1,49 @@
+"""Staggered grids: each tree sees a few of a feature's thresholds, and the ensemble all of them.
+
+On a small table the best threshold is mostly noise, and every tree would pick the same one. Trees
+that must use different ones add up to a slope instead of a step.
+"""
+
+import numpy as np
+
+from gpuensemble.backends.forest_protocol import Bins
+from gpuensemble.backends.matrices import Edges
+from gpuensemble.backends.protocol import Sample
+from gpuensemble.backends.rules.sampling import DRAW_MASK, draw
+
+N_GRIDS = 32
+GRID_EDGES = 3
+MAX_BINS = N_GRIDS * GRID_EDGES + 1
+# The index of the grids' key under the seed. Trees take those from 0 up.
+GRIDS_INDEX = DRAW_MASK - 1
+
+
+def staggered(bins: Bins, is_categorical: np.ndarray) -> Edges:
+    """A column for each grid: a feature's edges are dealt out to its grids in turn."""
+    counts = np.where(is_categorical, 1, np.maximum(-(-np.diff(bins.start) // GRID_EDGES), 1))
+    grids = [
+        edges[grid::count]
+        for edges, count in zip(np.split(bins.edges, bins.start[1:-1]), counts, strict=True)
+        for grid in range(count)
+    ]
+    start = np.cumulative_sum([len(grid) for grid in grids], include_initial=True)
+    return Edges(np.concatenate(grids), start, np.repeat(np.arange(len(counts)), counts))
+
+
+class GridDraws:
+    """Draws one grid of each of a tree's features."""
+
+    # Trees whose draws are made at once, since a small tree takes less time than its own would.
+    BATCH = 64
+
+    def __init__(self, edges: Edges, key: int) -> None:
+        self.counts, self.key = np.bincount(edges.features), key
+        self.firsts = np.cumsum(self.counts) - self.counts
+        self.trees = range(0)
+
+    def narrow(self, sample: Sample, tree: int) -> Sample:
+        if tree not in self.trees:
+            self.trees = range(tree, tree + self.BATCH)
+            keys = draw(self.key, np.array(self.trees))[:, None]
+            self.columns = self.firsts + draw(keys, np.arange(len(self.counts))) % self.counts
+        return sample._replace(columns=self.columns[tree - self.trees.start, sample.features])
