@@ -113,8 +113,11 @@ def test_auto_deepens_its_trees_and_staggers_their_thresholds(place):
     assert np.diff(nodes.start).max() == 7
     assert len(set(nodes.threshold)) > 12
     fine = model.set_params(max_bins=256).fit(place.put(X), y, X_val=X, y_val=y)
-    assert np.diff(fine._trees.nodes.start).tolist()[3:7] == [7, 7, 15, 15]
-    assert_array_equal(fine.evals_result_["validation"]["rmse"], fine.fit(X, y, X_val=X, y_val=y).evals_result_["validation"]["rmse"])
+    assert np.diff(fine._trees.nodes.start).tolist()[4:6] == [5, 15]
+    assert_array_equal(
+        fine.evals_result_["validation"]["rmse"],
+        fine.fit(X, y, X_val=X, y_val=y).evals_result_["validation"]["rmse"],
+    )
 
 
 def test_auto_stops_on_validation_rows_where_there_are_any():

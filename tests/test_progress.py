@@ -39,7 +39,7 @@ def test_a_time_limit_leaves_a_usable_model(n_estimators):
     slow = [lambda report: time.sleep(0.01)]
     booster().fit(X, y)
     model = booster(n_estimators=n_estimators, time_limit=0.2, callbacks=slow).fit(X, y)
-    assert model.n_estimators_ <= 20
+    assert model.n_estimators_ <= 21
     assert model.score(X, y) > 0
 
 

@@ -1,16 +1,11 @@
 """Measures of predictions. Each gives the same bits on every backend."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.reductions import exact_sum
-from gpuensemble.backends.rules import elementary
-from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.data.dataset import Dataset
+from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data.weights import Weights
 
 SMALLEST_PROBABILITY = 1e-299

@@ -227,7 +227,9 @@ class GradientBoosting(Estimator):
                     values[:0] = before[name][: earlier.n_rounds]
         self.evals_result_ = evals
         self.auto_parameters_ = {
-            name: getattr(settings, name) for name in auto.PLAIN if isinstance(getattr(self, name), str)
+            name: getattr(settings, name)
+            for name in auto.PLAIN
+            if isinstance(getattr(self, name), str)
         }
         self.train_score_ = self._model.train_score
         self.n_estimators_ = self._model.n_rounds

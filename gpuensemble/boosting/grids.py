@@ -8,7 +8,8 @@ import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.protocol import Sample
+from gpuensemble.backends.protocol import Limits, Sample
+from gpuensemble.backends.rules.record import SOURCE
 from gpuensemble.backends.rules.sampling import DRAW_MASK, draw
 
 N_GRIDS = 32
@@ -41,9 +42,16 @@ class GridDraws:
         self.firsts = np.cumsum(self.counts) - self.counts
         self.trees = range(0)
 
+    def adapt(self, limits: Limits) -> Limits:
+        """To the engine each grid is a feature, and a tree samples one for each of its own."""
+        traits = limits.traits.copy()
+        traits[:, SOURCE] = np.arange(len(traits))
+        return limits._replace(traits=traits, n_tree_columns=limits.n_tree_features)
+
     def narrow(self, sample: Sample, tree: int) -> Sample:
         if tree not in self.trees:
             self.trees = range(tree, tree + self.BATCH)
             keys = draw(self.key, np.array(self.trees))[:, None]
             self.columns = self.firsts + draw(keys, np.arange(len(self.counts))) % self.counts
-        return sample._replace(columns=self.columns[tree - self.trees.start, sample.features])
+        columns = self.columns[tree - self.trees.start][sample.features]
+        return sample._replace(features=columns, columns=columns)

@@ -53,7 +53,7 @@ class Booster:
         self.grids = None
         if task.is_staggered:
             self.grids = GridDraws(task.edges, draw(task.seed, GRIDS_INDEX))
-            self.limits = self.limits._replace(n_tree_columns=self.limits.n_tree_features)
+            self.limits = self.grids.adapt(self.limits)
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)

@@ -1,7 +1,7 @@
 """The settings of a fit, and their form for the engine."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
