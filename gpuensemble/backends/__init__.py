@@ -7,16 +7,19 @@ from array_api_compat import array_namespace
 from array_api_compat import device as device_of
 
 from gpuensemble.backends import cuda
+from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.portable import PortableBackend
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import Backend
 
 # Cells times trees from which host data moves to a GPU under device="auto". It is an estimate:
 # about half a second of work for a few cores, which is what starting CUDA costs.
 GPU_WORTHWHILE = 2 * 10**9
 
 
-def backend_of(x: Array, n_jobs: int | None = None) -> Backend:
+def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
     """The backend on which an array already lives."""
+    if isinstance(x, Sparse):
+        x = x.data
     if isinstance(x, np.ndarray):
         from gpuensemble.backends.cpu import CpuBackend
 
@@ -26,10 +29,12 @@ def backend_of(x: Array, n_jobs: int | None = None) -> Backend:
     return PortableBackend(array_namespace(x), device_of(x))
 
 
-def choose_backend(device: str, X: Array, n_trees: int, n_jobs: int | None) -> Backend:
+def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> Backend:
     """The backend on which to fit that many trees to X."""
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {device!r}.")
+    if isinstance(X, Sparse):
+        X = X.data
     if device == "cpu":
         return backend_of(np.empty(0), n_jobs)
     if device.startswith("cuda:"):
@@ -41,10 +46,13 @@ def choose_backend(device: str, X: Array, n_trees: int, n_jobs: int | None) -> B
     return backend_of(X, n_jobs)
 
 
-def move(x: Array, backend: Backend) -> Array:
+def move(x: Matrix, backend: Backend) -> Matrix:
     """x on a backend's device: itself if it is there already."""
     if isinstance(x, np.ndarray):
         return backend.from_host(x)
+    if isinstance(x, Sparse):
+        data, indices, indptr = (move(part, backend) for part in x[:3])
+        return Sparse(data, indices, indptr, x.shape)
     home = backend_of(x)
     if home.name == backend.name:
         return x

@@ -12,14 +12,25 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.intake import adopt, is_tensor
+from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.base.metrics import accuracy, r_squared
-from gpuensemble.data.arrays import as_finite, as_matrix
-from gpuensemble.data.examples import take_rows, target_columns
+from gpuensemble.data.arrays import as_finite
+from gpuensemble.data.encoding import PLAIN, Encoding
+from gpuensemble.data.examples import Examples, take_rows, target_columns
+from gpuensemble.data.features import learn_features, read_features
+from gpuensemble.data.frames import column_names, is_frame
 from gpuensemble.data.labels import positions_among, read_labels
+from gpuensemble.data.levels import Stand, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
+
+CATEGORICAL_DOC = """categorical_features : list of indices, of names or of booleans, default=None
+        Columns whose values are levels without an order. A frame's text and category columns
+        always are."""
 
 
 def all_or_nothing(fit: Fit) -> Fit:
@@ -40,10 +51,14 @@ class Estimator(BaseEstimator):
 
     n_features_in_: int
     n_jobs: int | None = None
+    categorical_features: Any = None
+    _encoding: Encoding = PLAIN
+    _marks: list[Any] | None = None  # the categorical_features of the fit
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         return tags
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
@@ -52,41 +67,72 @@ class Estimator(BaseEstimator):
             if name != "self":
                 setattr(self, name, value)
 
-    def _as_table(self, X: Any, name: str, fitting: bool) -> Array:
-        """X in the form that the model computes on."""
-        return as_matrix(X, name, fitting=fitting)
+    def _learn_table(self, X: Any) -> tuple[Matrix, Encoding]:
+        """X in the form that a first fit computes on."""
+        return learn_features(X, self.categorical_features)
 
-    def _read_training_features(self, X: Any, y: Any) -> Array:
-        matrix = self._as_table(X, "X", fitting=True)
-        validate_data(self, X, y, skip_check_array=True)
-        self.n_features_in_ = matrix.shape[1]
+    def _as_table(self, X: Any, name: str, fitting: bool) -> Matrix:
+        """X in the form that the fitted model computes on."""
+        return read_features(X, name, self._encoding, fitting=fitting)
+
+    def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
+        """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
+        if goes_on:
+            if _as_list(self.categorical_features) != self._marks:
+                raise ValueError("warm_start needs the categorical_features of the earlier fit.")
+            return self._read_features(X, fitting=True)
+        matrix, self._encoding = self._learn_table(X)
+        validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
+        self.n_features_in_, self._marks = matrix.shape[1], _as_list(self.categorical_features)
         return matrix
+
+    def _encode_levels(
+        self, backend: Backend, data: Examples, max_native: int = LAST_BIN, stand: Stand = "mean"
+    ) -> Examples:
+        """The training rows as trees take them. `encode_levels` has the arguments."""
+        data, self._encoding = encode_levels(backend, data, self._encoding, max_native, stand)
+        return data
+
+    @property
+    def categories_(self) -> dict[int, list[Any]]:
+        """The levels of each categorical feature, by its index, in order of first appearance."""
+        self._check_fitted()
+        return {feature: list(levels.names) for feature, levels in self._encoding.levels.items()}
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "n_features_in_"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _read_features(self, X: Any, name: str = "X") -> Array:
+    def _read_features(self, X: Any, name: str = "X", fitting: bool = False) -> Matrix:
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
-        matrix = self._as_table(X, name, fitting=False)
-        # scikit-learn's check takes as long as predicting a row, and a bare array has no names.
-        if not isinstance(X, np.ndarray) or hasattr(self, "feature_names_in_"):
-            self._check_names(X, name)
-        if matrix.shape[1] != self.n_features_in_:
-            raise ValueError(
-                f"{name} has {matrix.shape[1]} features, but {type(self).__name__} "
-                f"is expecting {self.n_features_in_} features as input."
-            )
+        self._check_names(X, name)
+        # Columns that are read one by one would be blamed for standing in the wrong place.
+        if not self._encoding.is_plain and len(getattr(X, "shape", ())) == 2:
+            self._check_width(X.shape[1], name)
+        matrix = self._as_table(X, name, fitting)
+        self._check_width(matrix.shape[1], name)
         return matrix
 
+    def _check_width(self, n_features: int, name: str) -> None:
+        if n_features != self.n_features_in_:
+            raise ValueError(
+                f"{name} has {n_features} features, but {type(self).__name__} "
+                f"is expecting {self.n_features_in_} features as input."
+            )
+
     def _check_names(self, X: Any, name: str) -> None:
+        names = self.__dict__.get("feature_names_in_")
+        expected = None if names is None else names.tolist()
+        given = column_names(X) if is_frame(X) else None
+        # scikit-learn's check takes as long as predicting a row.
+        if given == expected:
+            return
         try:
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
         except ValueError as error:
-            expected, given = self.feature_names_in_.tolist(), list(X.columns)
             detail = ""
-            if sorted(expected) == sorted(given):
+            if given and expected and sorted(expected) == sorted(given):
                 moved = [a for a, b in zip(given, expected, strict=True) if a != b]
                 detail = f"Out of place in {name}: {moved}."
             raise ValueError(f"{error}{detail}") from None
@@ -128,7 +174,7 @@ class Classifier(ClassifierMixin, Estimator):
 class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination R², computed on the device of X."""
-        predicted = self.predict(X)
+        predicted = self.predict(adopt(X, "X") if is_tensor(X) else X)
         backend = backend_of(predicted)
         with backend.active():
             return self._score(backend, predicted, y, sample_weight)
@@ -138,6 +184,10 @@ class Regressor(RegressorMixin, Estimator):
         values = [as_finite(column, "y", predicted.shape[0], backend) for column in columns]
         target = take_rows(backend, backend.xp.stack(values, axis=1), rows)
         return r_squared(take_rows(backend, predicted, rows), target, weights)
+
+
+def _as_list(marks: Any) -> list[Any] | None:
+    return None if marks is None else list(marks)
 
 
 def _pair_up(

@@ -9,8 +9,10 @@ from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 
 from gpuensemble.backends import backend_of, move
+from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
+from gpuensemble.data import frames
 
 # Rows are numbered in 32 bits, and so are the up to 2 * n_rows nodes of a tree.
 MAX_ROWS = 2**30
@@ -25,8 +27,13 @@ def as_array(x: Any, name: str) -> Array:
             return np.asarray(x)
         return np.where(x.mask, np.nan, x.data if x.dtype.kind == "f" else x.data.astype(object))
     if not isinstance(x, np.ndarray):
-        if issparse(x):
-            raise TypeError(f"{name} is sparse, which is not supported. Pass {name}.toarray().")
+        if issparse(x) or is_cupy_sparse(x):
+            raise TypeError(f"{name} is sparse, which only X may be. Pass {name}.toarray().")
+        if is_tensor(x):
+            return adopt(x, name)
+        if frames.is_series(x):
+            return frames.series_as_array(x)
+        frames.check_is_eager(x, name)
         if is_array_api_obj(x) and not isinstance(x, np.generic):
             return x
     try:
@@ -41,35 +48,31 @@ def as_array(x: Any, name: str) -> Array:
 
 
 def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:
-    """X as a float32 or float64 matrix on its own device, copied only if it has another dtype."""
-    X = _from_frame(X, name, fitting) if hasattr(X, "iloc") and X.ndim == 2 else as_array(X, name)
-    _check_shape(tuple(X.shape), name, fitting)
-    if isinstance(X, np.ndarray):
-        if X.dtype in (np.float32, np.float64) and X.flags.aligned:
-            return X
-        if X.dtype.kind == "O":
-            columns = [_to_numbers(X[:, i], f"Column {i} of {name}") for i in range(X.shape[1])]
-            return np.stack(columns).T
+    """An array of numbers as a float32 or float64 matrix, copied only if it has another dtype."""
+    check_shape(tuple(X.shape), name, fitting)
+    if isinstance(X, np.ndarray) and X.dtype in (np.float32, np.float64) and X.flags.aligned:
+        return X
     home = backend_of(X)
     xp = home.xp
     with home.active():
-        _check_real(xp, X.dtype, name)
+        check_real(xp, X.dtype, name)
         if X.dtype in (xp.float32, xp.float64) and not isinstance(X, np.ndarray):
             return X
-        if fitting and xp.isdtype(X.dtype, "integral") and xp.iinfo(X.dtype).bits == 64:
-            for i in range(X.shape[1]) if _is_beyond_float(xp, X) else ():
-                _check_told_apart(xp, X[:, i], f"Column {i} of {name}")
-        return xp.astype(X, xp.float32 if _fits_float32(xp, X.dtype) else xp.float64)
+        for i in range(X.shape[1]) if fitting and _is_beyond_float(xp, X) else ():
+            check_told_apart(xp, X[:, i], f"Column {i} of {name}")
+        return xp.astype(X, xp.float32 if fits_float32(xp, X.dtype) else xp.float64)
 
 
 def as_host_table(X: Any) -> Any:
     """X for another library's estimator, which judges its contents: a frame stays a frame."""
     if issparse(X):
         X = X.tocsr()
-    elif not hasattr(X, "iloc"):
+    elif is_cupy_sparse(X):
+        X = X.get().tocsr()
+    elif not frames.is_frame(X):
         X = as_array(X, "X")
         X = backend_of(X).to_host(X)
-    _check_shape(X.shape, "X", fitting=False)
+    check_shape(X.shape, "X", fitting=False)
     return X
 
 
@@ -96,16 +99,16 @@ def as_finite(x: Any, name: str, n_rows: int, backend: Backend) -> Array:
     xp = backend.xp
     x = as_vector(x, name, n_rows)
     if isinstance(x, np.ndarray):
-        x = _to_numbers(x, name)
+        x = to_numbers(x, name)
     x = move(x, backend)
-    _check_real(xp, x.dtype, name)
+    check_real(xp, x.dtype, name)
     x = xp.astype(x, xp.float64, copy=False)
     if not xp.all(xp.isfinite(x)):
         raise ValueError(f"{name} contains NaN or infinity.")
     return x
 
 
-def _check_shape(shape: tuple[int, ...], name: str, fitting: bool) -> None:
+def check_shape(shape: tuple[int, ...], name: str, fitting: bool) -> None:
     if len(shape) != 2:
         raise ValueError(
             f"{name} should be a 2D array; got shape {shape}. Reshape your data with "
@@ -120,7 +123,7 @@ def _check_shape(shape: tuple[int, ...], name: str, fitting: bool) -> None:
         raise ValueError(f"{name} has {shape[0]:,} rows; a fit takes at most {MAX_ROWS:,}.")
 
 
-def _check_real(xp: Any, dtype: Any, name: str) -> None:
+def check_real(xp: Any, dtype: Any, name: str) -> None:
     on_host = isinstance(dtype, np.dtype)
     if dtype.kind == "c" if on_host else xp.isdtype(dtype, "complex floating"):
         raise ValueError(f"Complex data not supported: {name} has dtype {dtype}.")
@@ -128,52 +131,45 @@ def _check_real(xp: Any, dtype: Any, name: str) -> None:
         raise ValueError(f"{name} must hold numbers; it has dtype {dtype}.")
 
 
-def _fits_float32(xp: Any, dtype: Any) -> bool:
+def fits_float32(xp: Any, dtype: Any) -> bool:
     if xp.isdtype(dtype, "integral"):
         return xp.iinfo(dtype).bits <= 16
     return xp.isdtype(dtype, "bool") or xp.finfo(dtype).bits <= 32
 
 
-def _to_numbers(x: np.ndarray, name: str) -> np.ndarray:
+def to_numbers(x: np.ndarray, name: str) -> np.ndarray:
     if x.dtype.kind != "O":
-        _check_real(np, x.dtype, name)
+        check_real(np, x.dtype, name)
     try:
         return x.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must hold numbers: {error}") from None
 
 
-def _from_frame(frame: Any, name: str, fitting: bool) -> np.ndarray:
-    """A pandas DataFrame of numbers and booleans, nullable ones included."""
-    dtypes = frame.dtypes.tolist()
-    for i, dtype in enumerate(dtypes):
-        if dtype.kind in "bf" or (dtype.kind in "iu" and not fitting):
-            continue
-        label = f"Column {frame.columns[i]!r} of {name}"
-        if dtype.kind in "iu":
-            _check_told_apart(np, frame.iloc[:, i].dropna().to_numpy(), label)
-        elif dtype == np.dtype(object):
-            _to_numbers(frame.iloc[:, i].dropna().to_numpy(), label)
-        else:
-            raise ValueError(f"{label} must hold numbers; it has dtype {dtype}.")
-    distinct = set(dtypes)
-    narrow = all(isinstance(d, np.dtype) and np.can_cast(d, np.float32) for d in distinct)
-    if all(isinstance(d, np.dtype) and d.kind != "O" for d in distinct):
-        return frame.to_numpy(dtype=np.float32 if narrow else np.float64)
-    return frame.to_numpy(dtype=np.float64, na_value=np.nan)
+def largest_size(xp: Any, integers: Array) -> int:
+    return max(int(xp.max(integers)), -int(xp.min(integers))) if integers.shape[0] else 0
 
 
-def _is_beyond_float(xp: Any, integers: Array) -> bool:
-    return max(int(xp.max(integers)), -int(xp.min(integers))) > EXACT_INTEGERS
+def _is_beyond_float(xp: Any, x: Array) -> bool:
+    is_wide = xp.isdtype(x.dtype, "integral") and xp.iinfo(x.dtype).bits == 64
+    return is_wide and largest_size(xp, x) > EXACT_INTEGERS
 
 
-def _check_told_apart(xp: Any, integers: Array, name: str) -> None:
-    """Refuse a column in which float64 would merge values that deserve a bin each."""
-    if integers.shape[0] == 0 or not _is_beyond_float(xp, integers):
-        return
-    distinct = xp.unique_values(integers)
-    n_as_float = xp.unique_values(xp.astype(distinct, xp.float64)).shape[0]
-    if n_as_float < min(distinct.shape[0], LAST_BIN):
+def check_told_apart(xp: Any, x: Array, name: str) -> None:
+    """Refuse a column in which float64 would merge integers that deserve a bin each."""
+    if _is_beyond_float(xp, x):
+        distinct = xp.unique_values(x)
+        as_float = xp.unique_values(xp.astype(distinct, xp.float64))
+        _check_not_merged(distinct.shape[0], as_float.shape[0], name)
+
+
+def check_objects_told_apart(values: list[Any], name: str) -> None:
+    integers = {value for value in values if type(value) is int}
+    _check_not_merged(len(integers), len(set(map(float, integers))), name)
+
+
+def _check_not_merged(n_distinct: int, n_as_float: int, name: str) -> None:
+    if n_as_float < min(n_distinct, LAST_BIN):
         raise ValueError(
             f"{name} has integers beyond 2**53 that float64 cannot tell apart. "
             "Subtract a constant from it."

@@ -1,4 +1,4 @@
-"""Rows with one or several targets, for the estimators that grow trees by impurity."""
+"""Rows with one or several targets."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,10 +7,13 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpuensemble.backends import move
+from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.data import frames
 from gpuensemble.data.arrays import as_array, as_finite
 from gpuensemble.data.labels import check_class_count, read_labels
+from gpuensemble.data.sparse import sparse_rows
 from gpuensemble.data.weights import Weights, read_weights
 
 # Leaves room for differences of targets, and for sums of them over all rows.
@@ -27,6 +30,8 @@ class Examples(NamedTuple):
     classes: list[np.ndarray]  # each output's labels; empty for numeric targets
     kept: np.ndarray | None  # where these rows stood among those given; None if they are all
     n_given: int
+    # By feature, whether trees split it on sets of levels; empty if they do so for none.
+    is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
 
     def among_given(self, by_row: np.ndarray, fill: float) -> np.ndarray:
         """A host array with an entry for each given row: `fill` for those that were dropped."""
@@ -40,7 +45,7 @@ class Examples(NamedTuple):
 def read_examples(
     backend: Backend, X: Array, y: Any, sample_weight: Any, *, labelled: bool, multi_output: bool
 ) -> Examples:
-    """X comes from `as_matrix` or `as_host_table`."""
+    """X comes from `data.features` or `as_host_table`."""
     xp, n_rows = backend.xp, X.shape[0]
     weights, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
     classes, columns = [], []
@@ -62,18 +67,27 @@ def read_examples(
 
 def target_columns(y: Any) -> list[Array]:
     """The outputs of a target that may have several."""
+    if frames.is_frame(y) and y.shape[1] > 0:
+        return list(map(frames.series_as_array, frames.series_of(y)))
     y = as_array(y, "y")
     return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
 
 
 def take_rows(backend: Backend, x: Any, rows: Array | slice | None) -> Any:
     """Some rows of an array, on the backend's device, or of a frame or sparse matrix."""
-    if hasattr(x, "iloc") or issparse(x):
-        return x if rows is None else getattr(x, "iloc", x)[rows]
+    if frames.is_frame(x) or issparse(x):
+        return x if rows is None else host_rows(x, rows)
     x = move(x, backend)
     if rows is None:
         return x
+    if isinstance(x, Sparse):
+        return sparse_rows(backend, x, rows)
     return x[rows, ...] if isinstance(rows, slice) else backend.xp.take(x, rows, axis=0)
+
+
+def host_rows(table: Any, rows: np.ndarray | slice) -> Any:
+    """Some rows of what `as_host_table` gives."""
+    return frames.frame_rows(table, rows) if frames.is_frame(table) else table[rows]
 
 
 def row_chunks(backend: Backend, X: Any, n_values: int) -> Iterator[Any]:

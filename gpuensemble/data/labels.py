@@ -7,6 +7,7 @@ import numpy as np
 from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data.arrays import as_vector
+from gpuensemble.data.columns import is_missing
 
 MAX_CLASSES = 4096
 
@@ -61,7 +62,7 @@ def _index_on_host(y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
         return classes, np.searchsorted(classes, y)
     # Sorting a million Python objects takes seconds, and hashing them does not.
     distinct = set(y.tolist())
-    if any(map(_is_missing, distinct)):
+    if any(map(is_missing, distinct)):
         raise ValueError(f"{name} contains missing labels (None or NaN).")
     try:
         classes = np.fromiter(sorted(distinct), dtype=object)
@@ -70,12 +71,6 @@ def _index_on_host(y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"{name} mixes labels of types {kinds}.") from None
     _check_classes(np.array([c for c in classes if isinstance(c, float)]), name)
     return classes, positions_among(y, classes)
-
-
-def _is_missing(label: Any) -> bool:
-    # NaN is unequal to itself, and pandas.NA compares to neither true nor false.
-    same = label == label
-    return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
 def _check_classes(classes: np.ndarray, name: str) -> None:

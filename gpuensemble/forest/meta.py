@@ -13,6 +13,7 @@ from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.data.arrays import as_host_table
+from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
 
 ESTIMATOR = valid.NONE | valid.Valid(
@@ -82,6 +83,9 @@ class MetaEnsemble(Averager):
     def _choose_backend(self, X: Array, template: Any) -> Backend:
         device = "cpu" if self._is_foreign else template.device
         return choose_backend(device, X, self.n_estimators, self.n_jobs)
+
+    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
+        return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)
 
     def _as_table(self, X: Any, name: str, fitting: bool) -> Array:
         return as_host_table(X) if self._is_foreign else super()._as_table(X, name, fitting)

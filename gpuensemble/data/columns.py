@@ -1,0 +1,161 @@
+"""One column of a table, as numbers, times or levels."""
+
+import datetime
+import math
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.rules.ops import to_float
+
+NUMBERS, MOMENTS, DURATIONS, LEVELS = "numbers", "dates", "durations", "categories"
+MISSING = -1
+_NUMBER = Real, Decimal, np.bool_
+_MOMENT = datetime.date, np.datetime64
+_DURATION = datetime.timedelta, datetime.time, np.timedelta64
+
+
+class Coded(NamedTuple):
+    """A column as indices into a list of values, of which some may be unused or missing."""
+
+    codes: Array  # integers; MISSING where there is no value
+    values: list[Any]
+    is_declared: bool = False  # whether the column's type makes it categorical
+
+    def spread(self, by_value: np.ndarray) -> Array:
+        """Each row's entry of a host array, whose last is for MISSING."""
+        if isinstance(self.codes, np.ndarray):
+            return by_value.take(self.codes)
+        backend = backend_of(self.codes)
+        return backend.xp.take(backend.from_host(by_value), self.codes % len(by_value))
+
+
+# A Coded, or a one-dimensional array of numbers, datetime64 or timedelta64.
+Column = Any
+
+
+def is_missing(value: Any) -> bool:
+    # NaN is unequal to itself, and pandas.NA compares to neither true nor false.
+    same = value == value
+    return value is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def code_objects(values: np.ndarray, label: str) -> Coded:
+    items = values.tolist()
+    try:
+        number = {value: i for i, value in enumerate(dict.fromkeys(items))}
+    except TypeError as error:
+        raise TypeError(f"{label} cannot be used: {error}.") from None
+    return Coded(np.fromiter(map(number.__getitem__, items), np.intp, len(items)), list(number))
+
+
+def kind_of(column: Column, label: str) -> str | None:
+    """What a column holds; None if it has no type and no value."""
+    if not isinstance(column, Coded):
+        return {"M": MOMENTS, "m": DURATIONS}.get(getattr(column.dtype, "kind", ""), NUMBERS)
+    return LEVELS if column.is_declared else kind_of_values(column.values, label)
+
+
+def kind_of_values(values: list[Any], label: str) -> str | None:
+    types = {type(value) for value in values if type(value) is str or not is_missing(value)}
+    if not types:
+        return None
+    for kind, members in ((DURATIONS, _DURATION), (MOMENTS, _MOMENT), (NUMBERS, _NUMBER)):
+        if all(issubclass(one, members) for one in types):
+            return kind
+    if all(issubclass(one, (str, bytes, *_NUMBER)) for one in types):
+        return LEVELS
+    raise TypeError(
+        f"{label} holds values of type {', '.join(sorted(one.__name__ for one in types))}. "
+        "Convert it to numbers, text or times, or name it in categorical_features."
+    )
+
+
+def is_empty(column: Column) -> bool:
+    """Whether every entry is missing, in which case frames guess any type."""
+    if isinstance(column, Coded):
+        return bool(column.spread(np.array([*map(is_missing, column.values), True])).all())
+    return bool(backend_of(column).xp.all(column != column))
+
+
+def as_levels(column: Column) -> Coded:
+    """Any column by its distinct values. A time stands as its seconds."""
+    if isinstance(column, Coded):
+        if any(issubclass(one, _MOMENT + _DURATION) for one in set(map(type, column.values))):
+            return column._replace(values=list(map(_as_level, column.values)))
+        return column
+    return _code_numbers(column if kind_of(column, "") == NUMBERS else as_seconds(column, 0))
+
+
+def _as_level(value: Any) -> Any:
+    if isinstance(value, _MOMENT + _DURATION):
+        return as_seconds(Coded(np.zeros(1, np.intp), [value]), 0).item()
+    return value
+
+
+def _code_numbers(x: Array) -> Coded:
+    backend = backend_of(x)
+    xp = backend.xp
+    x = xp.astype(x, xp.uint8) if x.dtype == xp.bool else x
+    is_absent = x != x
+    filled = xp.where(is_absent, xp.zeros_like(x), x)
+    # Small whole numbers are their own codes, which saves a sort.
+    if float(xp.min(filled)) >= 0 and (largest := float(xp.max(filled))) < x.shape[0]:
+        codes = xp.astype(filled, xp.int64)
+        if xp.all(to_float(codes) == to_float(filled)):
+            return Coded(xp.where(is_absent, MISSING, codes), list(range(int(largest) + 1)))
+    distinct = xp.sort(xp.unique_values(filled))
+    codes = xp.where(is_absent, MISSING, xp.searchsorted(distinct, filled))
+    return Coded(codes, backend.to_host(distinct).tolist())
+
+
+def as_numbers(column: Coded) -> np.ndarray:
+    numbers = [math.nan if is_missing(value) else float(value) for value in column.values]
+    return column.spread(np.array([*numbers, math.nan]))
+
+
+def as_seconds(column: Column, origin: int) -> np.ndarray:
+    """Seconds after `origin`, which counts from 1970 in UTC. No bit depends on the time unit."""
+    whole, fraction = _split_seconds(column)
+    return (whole - origin) + fraction
+
+
+def choose_origin(column: Column) -> int:
+    """0, unless the times have nanoseconds, which float64 loses so far from 1970."""
+    whole, fraction = _split_seconds(column)
+    is_finer = np.rint(fraction * 1e9) % 1000 > 0
+    return int(whole[is_finer][0]) if is_finer.any() else 0
+
+
+def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """Whole seconds, and what is left over; that is NaN for a missing time."""
+    if isinstance(column, Coded):
+        whole, fraction = zip(*map(_split_object, [*column.values, None]), strict=True)
+        return column.spread(np.array(whole)), column.spread(np.array(fraction))
+    unit = np.datetime_data(column.dtype)[0]
+    per_second = {"ms": 10**3, "us": 10**6, "ns": 10**9, "ps": 10**12}.get(unit, 1)
+    times = column.astype(f"{column.dtype.kind}8[{unit if per_second > 1 else 's'}]", copy=False)
+    is_absent = np.isnat(times)
+    ticks = np.where(is_absent, 0, times.view(np.int64))
+    whole = ticks // per_second
+    return whole, np.where(is_absent, np.nan, (ticks - whole * per_second) / per_second)
+
+
+def _split_object(value: Any) -> tuple[int, float]:
+    if is_missing(value):
+        return 0, math.nan
+    if isinstance(value, np.generic):
+        whole, fraction = _split_seconds(np.array([value]))
+        return whole.item(), fraction.item()
+    if isinstance(value, datetime.time):
+        return value.hour * 3600 + value.minute * 60 + value.second, value.microsecond / 10**6
+    if isinstance(value, datetime.date):
+        if not isinstance(value, datetime.datetime):
+            value = datetime.datetime(value.year, value.month, value.day)
+        value = value - datetime.datetime(1970, 1, 1, tzinfo=value.tzinfo and datetime.UTC)
+    nanoseconds = value.microseconds * 1000 + getattr(value, "nanoseconds", 0)
+    return value.days * 86400 + value.seconds, nanoseconds / 10**9

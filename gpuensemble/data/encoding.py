@@ -1,0 +1,96 @@
+"""What a fitted model remembers of the columns that do not hold plain numbers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.rules.splits import level_code, value_goes_left
+from gpuensemble.data.columns import MISSING
+
+
+class Clock(NamedTuple):
+    """A column of times, which trees see as seconds after `origin`."""
+
+    kind: str  # MOMENTS or DURATIONS
+    origin: int  # in seconds; moments count from 1970 in UTC
+
+
+class Blend(NamedTuple):
+    """How a level's number was made of the targets."""
+
+    direction: list[np.ndarray]  # for each output: a factor, or a score for each class
+    smoothing: float  # the rows at the overall mean that every level is given
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """A categorical column."""
+
+    names: list[Any]  # in order of first appearance
+    # What trees see for each level, and last for a missing or unseen one. None while fitting.
+    numbers: np.ndarray | None = None
+    is_native: bool = False  # whether they split on sets of levels, rather than at thresholds
+    blend: Blend | None = None
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    @cached_property
+    def types(self) -> set[type]:
+        return set(map(type, self.names))
+
+    def places(self, values: list[Any]) -> np.ndarray:
+        """Where each value stands among the names, or MISSING; then one more MISSING."""
+        find = self._places.get
+        return np.array([*(find(value, MISSING) for value in values), MISSING])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Levels, (self.names, self.numbers, self.is_native, self.blend)
+
+
+class Sides(NamedTuple):
+    """A split on a categorical column. Unseen levels go with the missing values."""
+
+    left: list[Any]
+    right: list[Any]
+    missing_left: bool
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """By feature. Those that neither mapping has hold numbers."""
+
+    levels: Mapping[int, Levels] = field(default_factory=dict)
+    clocks: Mapping[int, Clock] = field(default_factory=dict)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.levels and not self.clocks
+
+    def of_columns(self, columns: Sequence[int]) -> "Encoding":
+        """For a table that has only those features."""
+        return Encoding(
+            {i: self.levels[c] for i, c in enumerate(columns) if c in self.levels},
+            {i: self.clocks[c] for i, c in enumerate(columns) if c in self.clocks},
+        )
+
+    def sides(self, nodes: Nodes, node: int) -> Sides:
+        """Where the levels go at a node that splits on a feature of `levels`."""
+        levels = self.levels[int(nodes.feature[node])]
+        numbers = np.asarray(levels.numbers, dtype=np.float64)
+        if levels.is_native:
+            code = level_code(numbers)
+            is_left = (nodes.sets[int(nodes.threshold[node]), code // 64] >> code % 64) & 1 == 1
+        else:
+            is_left = value_goes_left(numbers, nodes.threshold[node], nodes.missing_left[node])
+        left, right = (np.flatnonzero(side[:-1]).tolist() for side in (is_left, ~is_left))
+        names = levels.names
+        return Sides([names[i] for i in left], [names[i] for i in right], bool(is_left[-1]))
+
+
+PLAIN = Encoding()

@@ -1,0 +1,121 @@
+"""Data frames and their series, from any library that narwhals knows."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_dataframe
+
+from gpuensemble.data.columns import MISSING, Coded, Column, code_objects
+
+_TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
+
+
+def is_frame(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) and (is_pandas_dataframe(x) or is_into_dataframe(x))
+
+
+def is_series(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) and is_into_series(x)
+
+
+def check_is_eager(x: Any, name: str) -> None:
+    if isinstance(nw.from_native(x, pass_through=True), nw.LazyFrame):
+        raise TypeError(f"{name} is a lazy frame. Collect it first.")
+
+
+def column_names(frame: Any) -> list[Any]:
+    return frame.columns.tolist() if is_pandas_dataframe(frame) else _wrap(frame).columns
+
+
+def as_one_block(frame: Any) -> Any:
+    """A pandas frame of plain floats as an array, a view if it can be; a sparse one as SciPy's."""
+    if not is_pandas_dataframe(frame):
+        return None
+    dtypes = set(frame.dtypes.tolist())
+    if dtypes <= {np.dtype(np.float32), np.dtype(np.float64)}:
+        return frame.to_numpy()
+    if all(d.kind in "biuf" and getattr(d, "fill_value", None) == 0 for d in dtypes):
+        return frame.sparse.to_coo()
+    return None
+
+
+def series_of(frame: Any) -> list[Any]:
+    """The frame's columns, as its library's series."""
+    if is_pandas_dataframe(frame):
+        return [series for _, series in frame.items()]
+    return [series.to_native() for series in _wrap(frame).iter_columns()]
+
+
+def read_series(native: Any, label: str, exact: bool = False) -> Column:
+    """With `exact`, integers that stand among nulls are not rounded to floats."""
+    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
+        return native.to_numpy()
+    series = nw.from_native(native, series_only=True)
+    dtype = series.dtype
+    if isinstance(dtype, _TEXT):
+        return _code(series, label)._replace(is_declared=True)
+    if dtype.is_nested():
+        raise TypeError(f"{label} has the type {dtype}. Give each of its parts a column.")
+    if dtype.is_integer() and exact and series.null_count():
+        return _code(series, label)
+    if isinstance(dtype, nw.Boolean):
+        return series.cast(nw.Float32).to_numpy()
+    if isinstance(dtype, nw.Decimal | nw.Int128 | nw.UInt128):
+        return series.cast(nw.Float64).to_numpy()
+    if dtype.is_numeric() or isinstance(dtype, nw.Datetime | nw.Duration | nw.Date):
+        values = series.to_numpy()
+        if values.dtype.kind != "O":
+            return values
+    return _code(series, label)
+
+
+def series_as_array(native: Any) -> np.ndarray:
+    """A target or weights. A null is NaN, NaT or None."""
+    series = nw.from_native(native, series_only=True)
+    if isinstance(series.dtype, nw.Decimal):
+        return series.cast(nw.Float64).to_numpy()
+    if series.implementation.is_pyarrow() and isinstance(series.dtype, nw.Categorical):
+        return native.cast(native.type.value_type).to_numpy()
+    return np.asarray(native) if series.implementation.is_pandas() else series.to_numpy()
+
+
+def frame_rows(frame: Any, rows: Any) -> Any:
+    return frame.iloc[rows] if is_pandas_dataframe(frame) else _wrap(frame)[rows].to_native()
+
+
+def frame_columns(frame: Any, columns: np.ndarray) -> Any:
+    if is_pandas_dataframe(frame):
+        return frame.iloc[:, columns]
+    return _wrap(frame)[:, columns.tolist()].to_native()
+
+
+def _wrap(frame: Any) -> Any:
+    return nw.from_native(frame, eager_only=True)
+
+
+def _code(series: Any, label: str) -> Coded:
+    """Each library's own hash table does this without making an object for every row."""
+    native, library = series.to_native(), series.implementation
+    if library.is_pandas():
+        if hasattr(native.array, "categories"):
+            return Coded(native.array.codes, native.array.categories.tolist())
+        try:
+            codes, values = native.array.factorize()
+        except TypeError as error:
+            raise TypeError(f"{label} cannot be used: {error}.") from None
+        return Coded(codes, values.tolist())
+    if series.null_count() == len(series):
+        return Coded(np.full(len(series), MISSING), [])
+    if library.is_pyarrow():
+        coded = native.dictionary_encode().combine_chunks()
+        codes = coded.indices.cast("int32").fill_null(MISSING)
+        return Coded(codes.to_numpy(), coded.dictionary.to_pylist())
+    if isinstance(series.dtype, nw.Object):
+        return code_objects(series.to_numpy(), label)
+    if isinstance(series.dtype, nw.Categorical | nw.Enum):
+        series = series.cast(nw.String)
+    values = series.drop_nulls().unique().to_list()
+    numbers = list(range(len(values)))
+    codes = series.replace_strict(values, numbers, default=MISSING, return_dtype=nw.Int32)
+    return Coded(codes.to_numpy(), values)

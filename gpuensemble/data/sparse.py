@@ -1,0 +1,78 @@
+"""SciPy's and CuPy's sparse matrices, in time and memory that follow their entries."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.intake import is_cupy_sparse
+from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
+
+# Columns are numbered in 32 bits.
+MAX_COLUMNS = 2**31 - 1
+
+
+def is_sparse(x: Any) -> bool:
+    return issparse(x) or is_cupy_sparse(x)
+
+
+def as_sparse(X: Any, name: str, fitting: bool) -> Sparse:
+    """X in canonical CSR form, sharing its memory where it has that form already."""
+    if X.shape[1] > MAX_COLUMNS:
+        raise ValueError(f"{name} has {X.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
+    home = backend_of(np.empty(0) if issparse(X) else X.data)
+    xp = home.xp
+    with home.active():
+        check_real(xp, X.dtype, name)
+        rows = X.tocsr()
+        if not _is_canonical(xp, rows):
+            rows = rows.copy()
+            rows.has_sorted_indices = rows.has_canonical_format = False
+            rows.sum_duplicates()
+        n_entries = int(rows.indptr[-1])
+        data, indices = rows.data[:n_entries], rows.indices[:n_entries]
+        if n_entries and not 0 <= int(xp.min(indices)) <= int(xp.max(indices)) < X.shape[1]:
+            raise ValueError(f"{name} has entries outside its {X.shape[1]} columns.")
+        if fitting:
+            check_told_apart(xp, data, name)
+        dtype = xp.float32 if fits_float32(xp, data.dtype) else xp.float64
+        parts = (data, dtype), (indices, xp.int32), (rows.indptr, xp.int64)
+        data, indices, indptr = (_packed(xp.astype(x, to, copy=False)) for x, to in parts)
+    return Sparse(data, indices, indptr, (int(X.shape[0]), int(X.shape[1])))
+
+
+def _packed(x: Array) -> Array:
+    is_strided = hasattr(x, "flags") and not x.flags.c_contiguous
+    return x.copy() if is_strided else x
+
+
+def _is_canonical(xp: Any, rows: Any) -> bool:
+    """Whether columns ascend within each row. The matrix's own flag goes stale when it is edited."""
+    indices, starts = rows.indices[: int(rows.indptr[-1])], to_int(rows.indptr)
+    if indices.shape[0] < 2:
+        return True
+    falls = xp.nonzero(indices[1:] <= indices[:-1])[0] + 1
+    return bool(xp.all(xp.take(starts, xp.searchsorted(starts, falls)) == falls))
+
+
+def sparse_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
+    """Some rows of a matrix that is on the backend's device."""
+    xp = backend.xp
+    if isinstance(rows, slice):
+        indptr = X.indptr[rows.start : rows.stop + 1]
+        own = slice(int(indptr[0]), int(indptr[-1]))
+        shape = indptr.shape[0] - 1, X.shape[1]
+        return Sparse(X.data[own], X.indices[own], indptr - own.start, shape)
+    first = xp.take(X.indptr, rows)
+    sizes = xp.take(X.indptr, rows + 1) - first
+    indptr = xp.cumulative_sum(sizes, include_initial=True)
+    entries = xp.arange(int(indptr[-1]), device=backend.device)
+    # CuPy's `repeat` takes its counts from the host.
+    row = xp.searchsorted(indptr[1:], entries, side="right")
+    entries += xp.take(first - indptr[:-1], row)
+    shape = rows.shape[0], X.shape[1]
+    return Sparse(xp.take(X.data, entries), xp.take(X.indices, entries), indptr, shape)
