@@ -4,7 +4,27 @@ import numpy as np
 from numpy.testing import assert_array_equal
 from sklearn.datasets import make_classification
 
+import gpuensemble as ge
 from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
+
+FAMILIES = [
+    ge.GradientBoostingClassifier,
+    ge.GradientBoostingRegressor,
+    ge.DecisionTreeClassifier,
+    ge.RandomForestClassifier,
+    ge.ExtraTreesRegressor,
+    ge.BaggingRegressor,
+    ge.AdaBoostClassifier,
+    ge.AdaBoostRegressor,
+    ge.IsolationForest,
+]
+
+
+def small(kind, **parameters):
+    """A seeded estimator of any class that fits quickly."""
+    model = kind(random_state=0)
+    sizes = {"n_estimators": 3, "max_depth": 4}
+    return model.set_params(**{k: v for k, v in sizes.items() if hasattr(model, k)} | parameters)
 
 
 def table(n_rows=200, n_columns=5, n_classes=0, missing=0.0, seed=0):

@@ -10,12 +10,15 @@ from sklearn.utils.validation import has_fit_parameter
 from gpuensemble.adaboost import variants
 from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
 from gpuensemble.adaboost.loop import boost
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
-from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.base.progress import DOC as PROGRESS_DOC
+from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples, row_chunks
 from gpuensemble.forest import parameters
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
@@ -35,6 +38,7 @@ _DOC = f"""{ESTIMATOR_DOC}
         Whether to record `sample_weights_`.
     n_jobs : int or None, default=None
         CPU threads. None and -1 take all the cores that the process may use.
+    {CATEGORICAL_DOC}{PROGRESS_DOC}
     {parameters.BINS_DOC}
     {parameters.DEVICE_DOC}
 
@@ -79,14 +83,16 @@ class _AdaBoost(MetaEnsemble):
         A row of weight 0 is dropped. If the fit fails, the estimator stays as it was.
         """
         valid.check_parameters(self, self._valid)
+        progress = Progress(self)
         self.estimator_ = self._make_template()
         X = self._read_training_features(X, y)
         backend = self._choose_backend(X, self.estimator_)
-        with backend.active():
+        with progress, backend.active():
             data = self._read(backend, X, y, sample_weight)
+            data = self._encode_levels(backend, data, parameters.MAX_NATIVE_LEVELS)
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
-            rounds = boost(backend, data, learner, variant, *settings)
+            rounds = boost(backend, data, learner, variant, progress, *settings)
         n_kept = len(rounds.says)
         self._members = learner.members(n_kept, np.array(rounds.says) if data.classes else None)
         unused = 0, self.n_estimators - n_kept
@@ -101,7 +107,7 @@ class _AdaBoost(MetaEnsemble):
     def _learner(self, backend: Backend, data: Examples) -> Learner:
         seed = valid.draw_seed(self.random_state)
         if not self._is_foreign:
-            return TreeLearner(backend, data, self.estimator_, seed, self._votes)
+            return TreeLearner(backend, data, self.estimator_, seed, self._votes, self._encoding)
         labels = data.classes[0] if data.classes else None
         empty = ForeignMembers([], self._outputs, labels, self._votes, self.n_jobs)
         return ForeignLearner(backend, data, self.estimator_, seed, empty)
@@ -123,11 +129,11 @@ class _AdaBoost(MetaEnsemble):
         return np.average(by_member, axis=0, weights=weights)
 
     def _answer_by_round(self, X: Any, finish: Finish) -> Iterator[Any]:
-        backend, X = self._prepare(X)
-        stages = self._stages(backend, X)
+        backend, matrix = self._prepare(X)
+        stages = self._stages(backend, matrix)
         for _ in range(len(self._members)):
             with backend.active():
-                answer = finish(backend, next(stages))
+                answer = like(finish(backend, next(stages)), X)
             yield answer
 
 
@@ -157,6 +163,10 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
         random_state: Any = None,
         keep_sample_weights: bool = False,
         n_jobs: int | None = None,
+        verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:
@@ -251,6 +261,10 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
         random_state: Any = None,
         keep_sample_weights: bool = False,
         n_jobs: int | None = None,
+        verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:

@@ -11,6 +11,7 @@ from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import ForeignMembers, fit_to_repeats, seeded_clone
 from gpuensemble.data.class_weights import member_factors
+from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights
 from gpuensemble.forest.members import Lot, TreeMembers
@@ -32,9 +33,16 @@ class TreeLearner:
     """Bins the rows once, and leaves them on the device."""
 
     def __init__(
-        self, backend: Backend, data: Examples, tree: DecisionTree, seed: int, votes: bool
+        self,
+        backend: Backend,
+        data: Examples,
+        tree: DecisionTree,
+        seed: int,
+        votes: bool,
+        encoding: Encoding,
     ) -> None:
         self.backend, self.data, self.tree, self.votes = backend, data, tree, votes
+        self.encoding = encoding
         n_rows, n_features = data.X.shape
         self.rows, self.columns = RowSample.whole(n_rows), ColumnSample.whole(seed, n_features)
         self.once_each = Draws(backend, self.rows).counts(range(1))
@@ -64,7 +72,8 @@ class TreeLearner:
 
     def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers:
         data, table = self.data, ForestTable.join(self.tables[:n_kept])
-        lot = Lot(range(n_kept), self.tree, self.rows, self.columns, None, self.backend.name)
+        origin = None, self.backend.name, self.encoding
+        lot = Lot(range(n_kept), self.tree, self.rows, self.columns, *origin)
         return TreeMembers(table, [lot], data.classes, self.votes, factors)
 
 

@@ -13,6 +13,7 @@ from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
 
 # A member's weight stays between this and its inverse, so sums and shares of them are finite.
@@ -35,11 +36,12 @@ def boost(
     data: Examples,
     learner: Learner,
     variant: Variant,
+    progress: Progress,
     n_rounds: int,
     learning_rate: float,
     keep_weights: bool,
 ) -> Rounds:
-    """Run until a member is perfect or useless, or for `n_rounds`."""
+    """Run until a member is perfect or useless or `progress` says to stop, at most `n_rounds`."""
     xp, n_rows, repeats = backend.xp, data.target.shape[0], data.weights.repeats
     stress = xp.ones((variant.n_cases, n_rows), dtype=xp.float64, device=backend.device)
     if data.weights.values is not None:
@@ -48,6 +50,7 @@ def boost(
     largest_weight = 2.0 ** (WEIGHT_BITS - n_cases.bit_length())
     chance = variant.chance_odds / (variant.chance_odds + 1)
     rounds = Rounds()
+    progress.start(n_rounds, "round")
 
     for this_round in range(n_rounds):
         weights = to_int(stress * (largest_weight - 1.0)) + 1
@@ -62,6 +65,7 @@ def boost(
         if is_useless and this_round > 0:
             break
         rounds.errors.append(error)
+        progress.advance(1, lambda: {"error": rounds.errors[-1]})
         if keep_weights:
             rounds.sample_weights.append(data.among_given(backend.to_host(by_row) / total, 0.0))
         if is_useless:
@@ -74,6 +78,8 @@ def boost(
         odds = (1.0 - error) / max(error, LEAST_SAY) * variant.chance_odds
         say = min(max(learning_rate * float(log(odds)), LEAST_SAY), 1.0 / LEAST_SAY)
         rounds.says.append(say)
+        if progress.is_over:
+            break
         exponent = xp.reshape((loss - xp.max(loss)) * say, (-1,))
         stress = _relative(backend, stress * xp.reshape(backend.map(exp, exponent), stress.shape))
     return rounds

@@ -66,7 +66,7 @@ def like(answer: Any, X: Any) -> Any:
         return answer
     if isinstance(answer, list):
         return [like(part, X) for part in answer]
-    if answer.dtype.kind not in "biuf":
+    if isinstance(answer, float) or answer.dtype.kind not in "biuf":
         return answer
     return _as_torch(answer, X) if is_torch_array(X) else _as_jax(answer, X)
 

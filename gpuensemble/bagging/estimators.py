@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.bagging.fitting import fit_members
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
@@ -46,15 +48,13 @@ class _Bagging(MetaEnsemble, Bag):
     def _column_sample(self, seed: int) -> ColumnSample:
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 
-    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot) -> None:
+    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
         if not self._is_foreign:
-            super()._fit_lot(backend, data, lot)
+            super()._fit_lot(backend, data, lot, progress)
             return
         fitted = list(self._members.estimators) if self._lots else []
-        for member in fit_members(backend, data, lot, self.n_jobs):
-            fitted.append(member)
-            self._report(len(fitted))
-        self._keep_lot(lot)
+        fitted += fit_members(backend, data, lot, self.n_jobs, progress)
+        self._keep_lot(lot, len(fitted))
         self._members = ForeignMembers(
             fitted,
             self._outputs,
@@ -86,7 +86,10 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
         voting: str = "soft",
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:
@@ -102,16 +105,16 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
     @available_if(lambda self: hasattr(self.estimator, "decision_function"))
     def decision_function(self, X: Any) -> Array:
         """The mean of the members' decision functions."""
-        backend, X = self._prepare(X)
+        backend, table = self._prepare(X)
         members = self._members
         if any(len(member.classes_) < len(self.classes_) for member in members.estimators):
             raise ValueError(
                 "decision_function needs every member to have seen every class. "
                 "Fit with bootstrap='stratified'."
             )
-        total = sum(members.answers("decision_function", X, range(len(members))))
+        total = sum(members.answers("decision_function", table, range(len(members))))
         with backend.active():
-            return backend.from_host(np.asarray(total) / len(members))
+            return like(backend.from_host(np.asarray(total) / len(members)), X)
 
 
 class BaggingRegressor(AveragingRegressor, _Bagging):
@@ -134,6 +137,9 @@ class BaggingRegressor(AveragingRegressor, _Bagging):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:

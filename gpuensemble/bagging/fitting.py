@@ -1,7 +1,8 @@
 """Fitting members that the engine does not grow, in parallel where that pays."""
 
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
+from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
 from gpuensemble.forest.members import Lot
 from gpuensemble.tree.sampling import Draws
@@ -18,8 +20,27 @@ from gpuensemble.tree.sampling import Draws
 START_SECONDS = 2.0
 
 
-def fit_members(backend: Backend, data: Examples, lot: Lot, n_jobs: int | None) -> Iterator[Any]:
-    """The fitted members in order. A classifier learns the indices of the classes."""
+def fit_members(
+    backend: Backend, data: Examples, lot: Lot, n_jobs: int | None, progress: Progress
+) -> list[Any]:
+    """The members in order, as many as `progress` allows. Classifiers learn class indices."""
+    fitted, members = [], _members(backend, data, lot, n_jobs)
+    progress.start(len(lot.numbers), "member")
+    try:
+        for member in members:
+            fitted.append(member)
+            if progress.advance():
+                break
+    finally:
+        # joblib warns of the work that it cancels.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            members.close()
+    return fitted
+
+
+def _members(
+    backend: Backend, data: Examples, lot: Lot, n_jobs: int | None
+) -> Generator[Any, None, None]:
     y = data.target.astype(np.int64) if data.classes else data.target
     y = y[:, 0] if y.shape[1] == 1 else y
     is_weighted = lot.rows.is_whole and data.weights.as_integers() is not None

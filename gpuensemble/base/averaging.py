@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags
 
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
@@ -72,9 +73,9 @@ class Averager(Estimator):
         return float(n_members)
 
     def _answer(self, X: Any, finish: Finish) -> Any:
-        backend, X = self._prepare(X)
+        backend, matrix = self._prepare(X)
         with backend.active():
-            return finish(backend, self._mean_scores(backend, X))
+            return like(finish(backend, self._mean_scores(backend, matrix)), X)
 
 
 class AveragingClassifier(Classifier, Averager):

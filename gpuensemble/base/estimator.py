@@ -67,9 +67,13 @@ class Estimator(BaseEstimator):
             if name != "self":
                 setattr(self, name, value)
 
+    @property
+    def _categorical_features(self) -> Any:
+        return self.categorical_features
+
     def _learn_table(self, X: Any) -> tuple[Matrix, Encoding]:
         """X in the form that a first fit computes on."""
-        return learn_features(X, self.categorical_features)
+        return learn_features(X, self._categorical_features)
 
     def _as_table(self, X: Any, name: str, fitting: bool) -> Matrix:
         """X in the form that the fitted model computes on."""
@@ -78,12 +82,12 @@ class Estimator(BaseEstimator):
     def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
         """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
         if goes_on:
-            if _as_list(self.categorical_features) != self._marks:
+            if _as_list(self._categorical_features) != self._marks:
                 raise ValueError("warm_start needs the categorical_features of the earlier fit.")
             return self._read_features(X, fitting=True)
         matrix, self._encoding = self._learn_table(X)
         validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
-        self.n_features_in_, self._marks = matrix.shape[1], _as_list(self.categorical_features)
+        self.n_features_in_, self._marks = matrix.shape[1], _as_list(self._categorical_features)
         return matrix
 
     def _encode_levels(

@@ -10,6 +10,8 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data.arrays import as_host_table
+from gpuensemble.data.examples import host_rows
+from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.labels import positions_among
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.sampling import member_seed
@@ -28,18 +30,20 @@ def seeded_clone(estimator: Any, seed: int, number: int) -> Any:
 def fit_to_repeats(member: Any, X: Any, y: np.ndarray, counts: np.ndarray) -> None:
     """Fit a member to a table that has each row that many times."""
     rows = np.repeat(np.arange(len(counts)), counts)
-    member.fit(getattr(X, "iloc", X)[rows], y[rows])
+    member.fit(host_rows(X, rows), y[rows])
 
 
 def take_columns(X: Any, columns: np.ndarray | None) -> Any:
     """Some columns of an array, a sparse matrix or a frame; all of them for None."""
     if columns is None or np.array_equal(columns, np.arange(X.shape[1])):
         return X
-    if not hasattr(X, "iloc"):
+    if not is_frame(X):
         return X[:, columns]
     # Names that repeat are of no use, and estimators refuse them.
-    has_repeats = len(np.unique(columns)) < len(columns)
-    return X.iloc[:, columns].to_numpy() if has_repeats else X.iloc[:, columns]
+    distinct, places = np.unique(columns, return_inverse=True)
+    if len(distinct) == len(columns):
+        return frame_columns(X, columns)
+    return np.asarray(frame_columns(X, distinct))[:, places]
 
 
 @dataclass

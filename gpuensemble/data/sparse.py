@@ -51,7 +51,7 @@ def _packed(x: Array) -> Array:
 
 
 def _is_canonical(xp: Any, rows: Any) -> bool:
-    """Whether columns ascend within each row. The matrix's own flag goes stale when it is edited."""
+    """Whether columns ascend within each row. The matrix's own flag may be stale."""
     indices, starts = rows.indices[: int(rows.indptr[-1])], to_int(rows.indptr)
     if indices.shape[0] < 2:
         return True

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+from joblib import effective_n_jobs
 
 from gpuensemble.backends import choose_backend
 from gpuensemble.backends.portable.sums import sum_by_key
@@ -12,12 +13,14 @@ from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.out_of_bag import score_out_of_bag
+from gpuensemble.base.progress import Progress
 from gpuensemble.data.arrays import MAX_ROWS
 from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
+from gpuensemble.forest.parameters import MAX_NATIVE_LEVELS
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
 from gpuensemble.tree.statistics import RowWeights
@@ -41,7 +44,7 @@ class Bag(Ensemble):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
+        X : array, data frame or sparse matrix of shape (n_rows, n_features)
             On the host or a GPU. NaN is missing; infinity is a value.
         y : array of shape (n_rows,) or (n_rows, n_outputs)
         sample_weight : array of shape (n_rows,), optional
@@ -51,23 +54,28 @@ class Bag(Ensemble):
         valid.check_parameters(self, self._valid)
         if self.oob_score and not self.bootstrap:
             raise ValueError("oob_score needs bootstrap=True.")
-        numbers, seed = self._resume(X)
-        template = self._make_template()
-        X = self._read_training_features(X, y)
-        backend = self._choose_backend(X, template)
-        with backend.active():
-            targets = self._target_description() if self._lots else None
-            data = self._read(backend, X, y, sample_weight)
-            if targets not in (None, self._target_description()):
-                raise ValueError(
-                    "warm_start needs y to have the outputs and classes it had before."
-                )
-            rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
-            if numbers:
-                lot = Lot(numbers, template, rows, columns, data.kept, backend.name)
-                self._fit_lot(backend, data, lot)
-            self._score_out_of_bag(backend, data)
+        numbers, seed = self._resume()
+        with Progress(self) as progress:
+            template = self._make_template()
+            X = self._read_training_features(X, y, goes_on=bool(self._lots))
+            backend = self._choose_backend(X, template)
+            with backend.active():
+                data = self._read_as_before(backend, X, y, sample_weight)
+                data = self._encode_levels(backend, data, MAX_NATIVE_LEVELS)
+                rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
+                if numbers:
+                    origin = data.kept, backend.name, self._encoding
+                    lot = Lot(numbers, template, rows, columns, *origin)
+                    self._fit_lot(backend, data, lot, progress)
+                self._score_out_of_bag(backend, data)
         return self
+
+    def _read_as_before(self, backend: Backend, X: Array, y: Any, sample_weight: Any) -> Examples:
+        targets = self._target_description() if self._lots else None
+        data = self._read(backend, X, y, sample_weight)
+        if targets not in (None, self._target_description()):
+            raise ValueError("warm_start needs y to have the outputs and classes it had before.")
+        return data
 
     def _make_template(self) -> Any:
         """The unfitted estimator that describes a member."""
@@ -104,17 +112,19 @@ class Bag(Ensemble):
         asked = None if self.max_samples is None else sample.n_draws
         return sample.by_class(labels, self.bootstrap == "balanced", asked)
 
-    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot) -> None:
-        table = self._join_trees(self._grow(backend, data, lot))
+    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
         # As in scikit-learn, the members know the classes by their indices.
         indices = [np.arange(len(classes)) for classes in data.classes]
-        self._keep_trees(table, lot, indices, votes=self.voting == "hard")
+        batches = self._grow(backend, data, lot, progress)
+        self._keep_trees(batches, lot, progress, indices, votes=self.voting == "hard")
 
     @property
     def _balances_each_tree(self) -> bool:
         return False
 
-    def _grow(self, backend: Backend, data: Examples, lot: Lot) -> Iterator[ForestTable]:
+    def _grow(
+        self, backend: Backend, data: Examples, lot: Lot, progress: Progress
+    ) -> Iterator[ForestTable]:
         tree, sample = lot.template, lot.rows
         weights = data.weights if sample.is_whole else Weights()
         if tree.class_weight is not None:
@@ -129,14 +139,16 @@ class Bag(Ensemble):
         )
         grower = tree._grower(backend, data, statistics, lot.columns, len(lot.numbers))
         draws = Draws(backend, sample)
-        if not self._balances_each_tree:
-            yield from grower.batches(lot.numbers, draws.counts)
-            return
-        for table in grower.batches(
-            lot.numbers, lambda n: _balance(backend, data, draws.counts(n))
-        ):
-            table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]
-            yield table
+
+        def counts(trees: range) -> Array:
+            drawn = draws.counts(trees)
+            return _balance(backend, data, drawn) if self._balances_each_tree else drawn
+
+        for trees in progress.batches(lot.numbers, least=effective_n_jobs(self.n_jobs or -1)):
+            for table in grower.batches(trees, counts):
+                if self._balances_each_tree:
+                    table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]
+                yield table
 
     def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:
         for name in OUT_OF_BAG:

@@ -9,6 +9,7 @@ import numpy as np
 from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
+from gpuensemble.base.progress import Progress
 from gpuensemble.forest.members import Lot, TreeMembers
 from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.forest_table import ForestTable
@@ -21,7 +22,6 @@ class Ensemble(Averager):
     n_estimators: int
     bootstrap: Any
     random_state: Any
-    verbose: int
     warm_start: bool
     max_bins: int
     device: str
@@ -29,12 +29,11 @@ class Ensemble(Averager):
     _members: Any  # TreeMembers or ForeignMembers
     _lots: list[Lot]
 
-    def _resume(self, X: Any) -> tuple[range, int]:
+    def _resume(self) -> tuple[range, int]:
         """The numbers of the members to fit and their seed. A cold start forgets the old ones."""
         if not self.warm_start or not hasattr(self, "_lots"):
             self._lots = []
             return range(self.n_estimators), valid.draw_seed(self.random_state)
-        self._read_features(X)
         n_fitted = len(self._members)
         if self.n_estimators < n_fitted:
             raise ValueError(
@@ -58,27 +57,27 @@ class Ensemble(Averager):
             )
         return ColumnSample(seed, n_features, count_features(max_features, n_features), replace)
 
-    def _report(self, n_fitted: int) -> None:
-        if self.verbose:
-            print(f"{type(self).__name__}: fitted {n_fitted} of {self.n_estimators}", flush=True)
-
-    def _join_trees(self, batches: Iterable[ForestTable]) -> ForestTable:
-        """The trees fitted earlier, and then the new ones."""
-        tables = [self._members.table] if self._lots else []
-        n_fitted = sum(map(len, tables))
-        for table in batches:
-            tables.append(table)
-            self._report(n_fitted := n_fitted + len(table))
-        return ForestTable.join(tables)
-
     def _keep_trees(
-        self, table: ForestTable, lot: Lot, classes: list[np.ndarray], votes: bool = False
+        self,
+        batches: Iterable[ForestTable],
+        lot: Lot,
+        progress: Progress,
+        classes: list[np.ndarray],
+        votes: bool = False,
     ) -> None:
-        self._keep_lot(lot)
+        """Add to the earlier trees as many of the lot's as `progress` lets grow."""
+        tables = [self._members.table] if self._lots else []
+        progress.start(len(lot.numbers), "tree")
+        for batch in batches:
+            tables.append(batch)
+            if progress.advance(len(batch)):
+                break
+        table = ForestTable.join(tables)
+        self._keep_lot(lot, len(table))
         self._members = TreeMembers(table, self._lots, classes, votes)
 
-    def _keep_lot(self, lot: Lot) -> None:
-        self._lots = [*self._lots, lot]
+    def _keep_lot(self, lot: Lot, n_members: int) -> None:
+        self._lots = [*self._lots, lot._replace(numbers=range(lot.numbers.start, n_members))]
         self.estimator_, self.device_ = lot.template, lot.device
 
     @property

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.sparse import hstack
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
@@ -13,8 +14,8 @@ from gpuensemble.forest.trees import DecisionTree
 
 FOREST_DOC = """
 
-    The parameters and attributes are scikit-learn's, but for those below. `monotonic_cst`,
-    `categorical_features` and the criterion "absolute_error" are refused.
+    The parameters and attributes are scikit-learn's, but for those below. `monotonic_cst` and the
+    criterion "absolute_error" are refused.
 
     Parameters
     ----------
@@ -28,8 +29,8 @@ class Forest(Bag):
     def _make_template(self) -> DecisionTree:
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples must be None unless bootstrap=True.")
-        shared = {name: getattr(self, name) for name in (*parameters.TREE, "criterion", "device")}
-        return self._tree(splitter=self._splitter, **shared)
+        names = *parameters.TREE, "criterion", "categorical_features", "device"
+        return self._tree(splitter=self._splitter, **{name: getattr(self, name) for name in names})
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -39,15 +40,17 @@ class Forest(Bag):
 
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches in each tree: (n_rows, n_trees)."""
+        return like(self._leaves(X), X)
+
+    def _leaves(self, X: Any) -> Array:
         backend, X = self._prepare(X)
         with backend.active():
-            return self._members.scoring.predictor(backend).leaves(
-                backend, X, 0, len(self._members)
-            )
+            predictor = self._members.scoring.predictor(backend)
+            return predictor.leaves(backend, X, 0, len(self._members))
 
     def decision_path(self, X: Any) -> tuple[Any, np.ndarray]:
         """A sparse matrix that marks the nodes each row passes, and where each tree's begin."""
-        leaves = self.apply(X)
+        leaves = self._leaves(X)
         by_tree = zip(self.estimators_, backend_of(leaves).to_host(leaves).T, strict=True)
         paths = hstack([tree.tree_.paths_to(reached) for tree, reached in by_tree], format="csr")
         return paths, self._members.table.nodes.start.copy()

@@ -15,8 +15,10 @@ from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.estimator import all_or_nothing
-from gpuensemble.data.examples import take_rows
+from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
+from gpuensemble.base.progress import DOC as PROGRESS_DOC
+from gpuensemble.base.progress import Progress
+from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import Ensemble
@@ -45,6 +47,7 @@ class IsolationForest(OutlierMixin, Ensemble):
     ----------
     n_jobs : int or None, default=None
         None and -1 take all the cores that the process may use.
+    {CATEGORICAL_DOC} Each level stands as its share of the rows.{PROGRESS_DOC}
     {parameters.BINS_DOC.replace("default=256", "default=65535")}
     {parameters.DEVICE_DOC}
     """
@@ -71,7 +74,10 @@ class IsolationForest(OutlierMixin, Ensemble):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
         warm_start: bool = False,
+        categorical_features: Any = None,
         max_bins: int = MAX_BINS,
         device: str = "auto",
     ) -> None:
@@ -85,17 +91,19 @@ class IsolationForest(OutlierMixin, Ensemble):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Grow the trees. Weights are the rows' chances of being drawn, and y is not used."""
         valid.check_parameters(self, self._valid)
-        numbers, seed = self._resume(X)
-        X = self._read_training_features(X, None)
+        numbers, seed = self._resume()
+        progress = Progress(self)
+        X = self._read_training_features(X, None, goes_on=bool(self._lots))
         # The trees see few rows, so a fit is about as much work as reading X once.
         backend = choose_backend(self.device, X, 1, self.n_jobs)
-        with backend.active():
+        with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
-            X = take_rows(backend, X, kept)
+            data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
+            X = self._encode_levels(backend, data, max_native=0, stand="frequency").X
             if numbers:
                 lot = self._plan(backend, X, weights, kept, numbers, seed)
-                table = self._join_trees(map(_with_path_lengths, _grow(backend, X, weights, lot)))
-                self._keep_trees(table, lot, [])
+                batches = map(_with_path_lengths, _grow(backend, X, weights, lot))
+                self._keep_trees(batches, lot, progress, [])
                 self.max_samples_ = lot.rows.n_draws
             self.offset_ = -0.5
             if self.contamination != "auto":
@@ -125,7 +133,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         )
         rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), chances)
         columns = self._choose_columns(seed, self.max_features, replace=False)
-        return Lot(numbers, tree, rows, columns, kept, backend.name)
+        return Lot(numbers, tree, rows, columns, kept, backend.name, self._encoding)
 
     def _count_draws(self, n_rows: int) -> int:
         if self.max_samples == "auto":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import DecisionTree
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
@@ -23,6 +24,7 @@ class Lot(NamedTuple):
     columns: ColumnSample
     kept: np.ndarray | None  # as in `Examples`
     device: str
+    encoding: Encoding
 
 
 class TreeMembers(Sequence[DecisionTree]):
@@ -62,6 +64,8 @@ class TreeMembers(Sequence[DecisionTree]):
         columns = lot.columns.of(range(number, number + 1))[0]
         view = copy.copy(lot.template)
         view.random_state = member_seed(lot.columns.seed, number)
+        view._encoding = lot.encoding.of_columns(columns.tolist())
+        view.categorical_features = list(view._encoding.levels) or None
         view._adopt(self.table.tree(number, columns), len(columns), self.classes, lot.device)
         return view
 

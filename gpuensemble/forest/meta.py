@@ -8,6 +8,7 @@ from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
 from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
@@ -65,10 +66,12 @@ class MetaEnsemble(Averager):
             raise ValueError(f"estimator must be a {kind}; got {template!r}.")
         self._is_foreign = not is_grown(template)
         if self._is_foreign:
-            if self.max_bins != N_BINS or self.device not in ("auto", "cpu"):
+            is_marked = self.categorical_features is not None
+            if is_marked or self.max_bins != N_BINS or self.device not in ("auto", "cpu"):
                 raise ValueError(
-                    f"max_bins and device apply only to gpuensemble's decision trees, not to "
-                    f"{type(template).__module__}.{type(template).__name__}. Leave them unset."
+                    "categorical_features, max_bins and device apply only to gpuensemble's "
+                    f"decision trees, not to {type(template).__module__}."
+                    f"{type(template).__name__}. Leave them unset."
                 )
             return template
         template._check_parameters()
@@ -76,9 +79,17 @@ class MetaEnsemble(Averager):
             raise ValueError(
                 f"device={self.device!r} conflicts with the estimator's {template.device!r}."
             )
+        if template.categorical_features is not None and self.categorical_features is not None:
+            raise ValueError("Set categorical_features on the ensemble or its estimator, not both.")
         template.max_bins = min(template.max_bins, self.max_bins)
         template.device = template.device if self.device == "auto" else self.device
         return template
+
+    @property
+    def _categorical_features(self) -> Any:
+        if self.categorical_features is None and is_grown(self.estimator):
+            return self.estimator.categorical_features
+        return self.categorical_features
 
     def _choose_backend(self, X: Array, template: Any) -> Backend:
         device = "cpu" if self._is_foreign else template.device
@@ -94,5 +105,6 @@ class MetaEnsemble(Averager):
         self._check_fitted()
         if not self._is_foreign:
             return super()._prepare(X)
-        home = X if is_array_api_obj(X) else np.empty(0)
+        X = adopt(X, "X") if is_tensor(X) else X
+        home = X.data if is_cupy_sparse(X) else X if is_array_api_obj(X) else np.empty(0)
         return backend_of(home, self.n_jobs), self._read_features(X)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import progress
+from gpuensemble.base.estimator import CATEGORICAL_DOC
 from gpuensemble.tree.binning import MAX_BINS
 from gpuensemble.tree.statistics import CLASS_CRITERIA, VALUE_CRITERIA
 
@@ -12,6 +14,9 @@ from gpuensemble.tree.statistics import CLASS_CRITERIA, VALUE_CRITERIA
 def _is_dicts(x: Any) -> bool:
     return all(isinstance(item, Mapping) for item in (x if isinstance(x, list) else [x]))
 
+
+# A column with more levels stands as their mean targets: deep trees overfit large sets.
+MAX_NATIVE_LEVELS = 32
 
 UNSUPPORTED = valid.Valid("None, as it is not supported", lambda x: x is None)
 BINS = valid.integer(2, MAX_BINS)
@@ -31,7 +36,6 @@ TREE = {
     "min_impurity_decrease": valid.NON_NEGATIVE,
     "ccp_alpha": valid.NON_NEGATIVE,
     "monotonic_cst": UNSUPPORTED,
-    "categorical_features": UNSUPPORTED,
     "max_bins": BINS,
 }
 ENSEMBLE = {
@@ -40,7 +44,6 @@ ENSEMBLE = {
     "max_bins": BINS,
     "n_jobs": valid.N_JOBS,
     "random_state": valid.RANDOM_STATE,
-    "verbose": valid.integer(0) | valid.BOOLEAN,
     "warm_start": valid.BOOLEAN,
 }
 BAG = ENSEMBLE | {
@@ -63,6 +66,7 @@ VOTING_DOC = """bootstrap : bool, "stratified" or "balanced"
         Whether the members' probabilities are averaged, or their labels counted."""
 BAG_DOC = f"""n_jobs : int or None, default=None
         None and -1 take all the cores that the process may use.
+    {CATEGORICAL_DOC}{progress.DOC}
     {BINS_DOC}
     {DEVICE_DOC}
 

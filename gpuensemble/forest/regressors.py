@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array
 from gpuensemble.base.averaging import AveragingRegressor
 from gpuensemble.forest import parameters
@@ -23,11 +24,11 @@ class _ForestRegressor(AveragingRegressor, Forest):
         The shape is (n_rows, n_quantiles), or (n_rows,) for a single number. Each answer is a
         training target, and a higher quantile never has a lower one.
         """
-        backend, X = self._prepare(X)
+        backend, matrix = self._prepare(X)
         if self.n_outputs_ > 1:
             raise ValueError("predict_quantiles needs a model of a single output.")
         with backend.active():
-            return predict_quantiles(backend, self._members.table, X, quantiles)
+            return like(predict_quantiles(backend, self._members.table, matrix, quantiles), X)
 
 
 class RandomForestRegressor(_ForestRegressor):
@@ -50,11 +51,13 @@ class RandomForestRegressor(_ForestRegressor):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
         warm_start: bool = False,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
         monotonic_cst: None = None,
-        categorical_features: None = None,
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:
@@ -83,11 +86,13 @@ class ExtraTreesRegressor(_ForestRegressor):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        callbacks: Any = None,
+        time_limit: float | None = None,
         warm_start: bool = False,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
         monotonic_cst: None = None,
-        categorical_features: None = None,
+        categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
     ) -> None:

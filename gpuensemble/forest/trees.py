@@ -7,12 +7,14 @@ from sklearn.base import clone
 from sklearn.utils import Bunch
 
 from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
-from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
 from gpuensemble.tree.binning import MAX_BINS, find_bins
 from gpuensemble.tree.forest_grower import Grower, Growth, count_features
@@ -29,12 +31,12 @@ _TREE = parameters.TREE | {
 }
 _DOC = f"""
 
-    The parameters and attributes are scikit-learn's, and those below. `monotonic_cst`,
-    `categorical_features` and the criterion "absolute_error" are refused. The nodes of `tree_` are
-    numbered level by level.
+    The parameters and attributes are scikit-learn's, and those below. `monotonic_cst` and the
+    criterion "absolute_error" are refused. The nodes of `tree_` are numbered level by level.
 
     Parameters
     ----------
+    {CATEGORICAL_DOC}
     {parameters.BINS_DOC.replace("default=256", "default=65535")}
     {parameters.DEVICE_DOC}
     """
@@ -70,6 +72,7 @@ class DecisionTree(Averager):
         with backend.active():
             data = self._read(backend, X, y, sample_weight)
             data = weigh_classes(backend, data, self.class_weight)
+            data = self._encode_levels(backend, data, stand="rank")
             n_rows, n_features = data.X.shape
             statistics = self._statistics(
                 backend, data, RowWeights.of(backend, data.weights, n_rows)
@@ -108,8 +111,11 @@ class DecisionTree(Averager):
         n_trees: int,
     ) -> Grower:
         """Bin the rows, for growing trees with this one's parameters."""
-        bins = find_bins(backend, data.X, data.weights, int(self.max_bins))
-        return Grower(backend, data.X, bins, statistics, self._growth(), columns, n_trees)
+        bins = find_bins(backend, data.X, data.weights, int(self.max_bins), data.is_categorical)
+        growth = self._growth()
+        return Grower(
+            backend, data.X, bins, statistics, growth, columns, n_trees, data.is_categorical
+        )
 
     def _growth(self) -> Growth:
         return Growth(*(getattr(self, name) for name in Growth._fields))
@@ -139,13 +145,16 @@ class DecisionTree(Averager):
 
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches, on the device of X."""
+        return like(self._leaves(X), X)
+
+    def _leaves(self, X: Any) -> Array:
         backend, X = self._prepare(X)
         with backend.active():
             return self._members.predictor(backend).leaves(backend, X, 0, 1)[:, 0]
 
     def decision_path(self, X: Any) -> Any:
         """A sparse matrix (n_rows, n_nodes) on the host that marks the nodes each row passes."""
-        leaves = self.apply(X)
+        leaves = self._leaves(X)
         return self.tree_.paths_to(backend_of(leaves).to_host(leaves))
 
     def cost_complexity_pruning_path(self, X: Any, y: Any, sample_weight: Any = None) -> Bunch:
@@ -181,7 +190,7 @@ class DecisionTreeClassifier(AveragingClassifier, DecisionTree):
         class_weight: Any = None,
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
-        categorical_features: None = None,
+        categorical_features: Any = None,
         max_bins: int = MAX_BINS,
         device: str = "auto",
     ) -> None:
@@ -209,7 +218,7 @@ class DecisionTreeRegressor(AveragingRegressor, DecisionTree):
         min_impurity_decrease: float = 0.0,
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
-        categorical_features: None = None,
+        categorical_features: Any = None,
         max_bins: int = MAX_BINS,
         device: str = "auto",
     ) -> None:
@@ -217,4 +226,6 @@ class DecisionTreeRegressor(AveragingRegressor, DecisionTree):
 
     def _compute_partial_dependence_recursion(self, grid: Any, features: Any) -> np.ndarray:
         """What `sklearn.inspection.partial_dependence` asks of a regression tree."""
+        encoding = self._encoding.of_columns(list(features))
+        grid = read_features(np.asarray(grid), "The grid", encoding)
         return np.array([self.tree_.mean_given(features, values) for values in grid])
