@@ -48,10 +48,10 @@ def test_the_score_is_the_papers():
 
 
 def test_binning_only_the_drawn_rows_changes_nothing(place, monkeypatch):
-    X = table(5000, 2, missing=0.05)[0]
+    X = table(7000, 2, missing=0.05)[0]
     model = IsolationForest(n_estimators=3, max_samples=32, random_state=0, warm_start=True)
     model.fit(place.put(X)).set_params(n_estimators=5).fit(place.put(X))
-    monkeypatch.setattr("gpuensemble.forest.isolation.GROUP_ROWS", 5000)
+    monkeypatch.setattr("gpuensemble.forest.isolation.GROUP_ROWS", 7000)
     assert_same_model(model, IsolationForest(n_estimators=5, max_samples=32, random_state=0).fit(X))
 
 

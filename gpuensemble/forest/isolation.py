@@ -34,7 +34,7 @@ from gpuensemble.tree.statistics import LN_2, Ends
 
 AUTO_SAMPLES = 256
 # Trees are binned together up to about this many rows, whose tables stay in a core's cache.
-GROUP_ROWS = 4096
+GROUP_ROWS = 6400
 
 
 class IsolationForest(OutlierMixin, Ensemble):

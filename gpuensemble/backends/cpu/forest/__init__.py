@@ -26,8 +26,8 @@ ROWS_PER_THREAD = 1 << 15
 TASKS_PER_THREAD = 8
 # Rows times columns tried that keep one more thread busy.
 CELLS_PER_THREAD = 10_000
-# Trees on sparse rows are deep, with little to do on a level, so their batches are larger.
-SPARSE_ROWS_PER_THREAD = 1 << 17
+# With sparse rows or one column a node, a level is little work, so batches are larger.
+LIGHT_ROWS_PER_THREAD = 1 << 18
 # Listing this many of a tree's columns takes the memory of one of its rows.
 COLUMNS_PER_ROW = 8
 # A thread's work between returns to Python, in rows or slots of a strip: about a tenth of a second.
@@ -43,7 +43,8 @@ class CpuForest:
         n_bins = 2 + int(np.diff(bins.start).max())
         cells = n_rows * plan.n_node_columns * plan.n_trees
         self._n_threads = min(max(cells // CELLS_PER_THREAD, 1), team.size)
-        batch_rows = SPARSE_ROWS_PER_THREAD if isinstance(X, Sparse) else ROWS_PER_THREAD
+        is_light = isinstance(X, Sparse) or plan.n_node_columns == 1
+        batch_rows = LIGHT_ROWS_PER_THREAD if is_light else ROWS_PER_THREAD
         tree_rows = n_rows + plan.n_tree_columns // COLUMNS_PER_ROW
         self.batch_size = min(self._n_threads * max(batch_rows // tree_rows, 1), plan.n_trees)
         self._matrix, self._routines = self._encode(X)
