@@ -7,6 +7,7 @@ the search can take long steps and the final fit short ones.
 import math
 from typing import Any
 
+from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.boosting.losses import BoostingLoss
 
 # Beside a whole number of rounds.
@@ -21,9 +22,7 @@ PLAIN: dict[str, Any] = {
 PLAIN_BINS = 256
 
 LARGE_TABLE = 30_000  # rows
-# Trees start shallow and gain a level over each such distance, so that noisy data, which stops
-# early, gets simple trees.
-DISTANCE_PER_LEVEL = 2.5
+SMALL_TABLE = 2_000
 ADDED_LEVELS = 4
 # For a table too small to hold out a row.
 BLIND_DISTANCE = 10.0
@@ -34,6 +33,16 @@ def first_depth(n_rows: int) -> int:
     return min(max(n_rows.bit_length() // 2 - 3, 2), 6)
 
 
+def added_levels(distance: float) -> int:
+    """Trees start shallow and deepen, so that noisy data, which stops early, gets simple ones."""
+    return int(1 + distance / 2.5).bit_length() - 1
+
+
+def most_native_levels(n_rows: int) -> int:
+    """Sets of levels fit noise unless each level has many rows."""
+    return min(max(n_rows // 200, 16), LAST_BIN)
+
+
 def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
     """The settings beside n_estimators="auto". The learning rate is that of the search."""
     return {
@@ -41,7 +50,7 @@ def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
         "max_depth": first_depth(n_rows) + ADDED_LEVELS,
         "min_child_weight": 0.0,
         # Each of many classes has only a share of the Hessian.
-        "reg_lambda": 0.3 if loss.is_softmax else 2.0,
+        "reg_lambda": min(max(n_rows / 2_500, 3.0), 20.0) / (10 if loss.is_softmax else 1),
         "subsample": 0.7,
         "colsample_bynode": math.ceil(2 * n_features / 5) / n_features,
     }
@@ -49,7 +58,7 @@ def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
 
 def staggers(n_rows: int, n_features: int) -> bool:
     """Whether the table is small enough to gain by `grids`, and to afford them."""
-    return n_rows < 2_000 and n_features <= 500
+    return n_rows < SMALL_TABLE and n_features <= 500
 
 
 def held_out_share(n_rows: int) -> float:
@@ -74,6 +83,6 @@ def rounds_for_all_rows(best_rounds: int) -> int:
     return round(1.1 * best_rounds)
 
 
-def finer_rounds(n_rounds: int) -> int:
+def finer_rounds(n_rounds: int, n_rows: int) -> int:
     """Into how many steps the final fit divides the distance of that many."""
-    return max(n_rounds, min(3 * n_rounds, 300))
+    return max(n_rounds, min(3 * n_rounds, 300 if n_rows < SMALL_TABLE else 600))

@@ -66,6 +66,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
         max_bins: int | str = "auto",
+        categorical_features: Any = None,
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         early_stopping_rounds: int | None = None,
@@ -101,12 +102,14 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         self.classes_ = data.classes if has_labels else data.classes[0]
         return data
 
-    def _weigh(self, backend: Backend, data: Examples, like: Examples) -> Examples:
+    def _weigh(self, backend: Backend, data: Examples, training: Examples) -> Examples:
         class_weight = self.class_weight
         if isinstance(class_weight, str):  # spelled out, so that validation rows get the same
-            class_weight, weights = [], like.weights.as_integers()
-            for output, classes in enumerate(like.classes):
-                totals = losses.class_totals(backend, like.target[:, output], weights, len(classes))
+            class_weight, weights = [], training.weights.as_integers()
+            for output, classes in enumerate(training.classes):
+                totals = losses.class_totals(
+                    backend, training.target[:, output], weights, len(classes)
+                )
                 factors = totals.sum() / (np.count_nonzero(totals) * np.maximum(totals, 1))
                 class_weight.append(dict(zip(classes.tolist(), factors, strict=True)))
         return weigh_classes(backend, data, class_weight)

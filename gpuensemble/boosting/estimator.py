@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator, all_or_nothing
@@ -17,7 +18,7 @@ from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.metrics import Metric, choose_metrics
 from gpuensemble.boosting.model import Model, start_scores
-from gpuensemble.boosting.rows import Rows, read_offset, read_validation
+from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validation
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.examples import Examples
@@ -57,7 +58,7 @@ class GradientBoosting(Estimator):
     def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
         raise NotImplementedError
 
-    def _weigh(self, backend: Backend, data: Examples, like: Examples) -> Examples:
+    def _weigh(self, backend: Backend, data: Examples, training: Examples) -> Examples:
         """Training or validation rows with their final weights, given the training rows."""
         return data
 
@@ -97,21 +98,24 @@ class GradientBoosting(Estimator):
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
         with Progress(self) as progress:
-            X = self._read_training_features(X, y) if earlier is None else self._read_features(X)
+            X = self._read_training_features(X, y, goes_on=earlier is not None)
             n_trees = TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
             backend = choose_backend(self.device, X, n_trees, self.n_jobs)
             with backend.active():
                 given = self._read(backend, X, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
                 stopping = self._stopping(loss, backend_of(X))
-                data = self._part(backend, loss, self._weigh(backend, given, given), offset, "")
+                rows = self._weigh(backend, given, given)
+                max_native = auto.most_native_levels(n_counted(rows.weights, rows.X.shape[0]))
+                rows = self._encode_levels(backend, rows, max_native)
+                data = self._part(backend, loss, rows, offset, "")
                 validation = None
                 if X_val is not None:
                     X_val = self._read_features(X_val, "X_val")
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
-                del given
+                del given, rows
                 task = self._task(backend, loss, data, earlier)
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)
@@ -195,6 +199,13 @@ class GradientBoosting(Estimator):
                 "cannot all rise together."
             )
         is_categorical = np.zeros(n_features, dtype=np.bool_)
+        for feature, levels in self._encoding.levels.items():
+            is_categorical[feature] = levels.is_native
+            if directions[feature]:
+                raise ValueError(
+                    f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
+                    "which is categorical: its levels have no order."
+                )
         traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
         max_bins, is_staggered = self.max_bins, False
         if isinstance(max_bins, str):
@@ -249,29 +260,29 @@ class GradientBoosting(Estimator):
 
         The shape is (n_rows, n_estimators_), with a last axis if there are several raw scores.
         """
-        backend, X = self._prepare(X)
+        backend, matrix = self._prepare(X)
         with backend.active():
-            leaves = self._trees.predictor(backend).leaves(backend, X, 0, self._trees.n_trees)
-            if self._model.loss.n_outputs == 1:
-                return leaves
-            return backend.xp.reshape(leaves, (X.shape[0], self.n_estimators_, -1))
+            leaves = self._trees.predictor(backend).leaves(backend, matrix, 0, self._trees.n_trees)
+            if self._model.loss.n_outputs > 1:
+                leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
+            return like(leaves, X)
 
     def _answer(self, X: Any, offset: Any, finish: Finish) -> Any:
-        backend, X = self._prepare(X)
+        backend, matrix = self._prepare(X)
         with backend.active():
-            offset = _read_offset(backend, self._model.loss, offset, X.shape[0])
-            return finish(backend, self._model.raw_scores(backend, X, offset))
+            offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
+            return like(finish(backend, self._model.raw_scores(backend, matrix, offset)), X)
 
     def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
-        backend, X = self._prepare(X)
+        backend, matrix = self._prepare(X)
         loss, baseline, trees = self._model[:3]
         with backend.active():
-            offset = _read_offset(backend, loss, offset, X.shape[0])
-            raw = start_scores(backend, baseline, X.shape[0], offset)
+            offset = _read_offset(backend, loss, offset, matrix.shape[0])
+            raw = start_scores(backend, baseline, matrix.shape[0], offset)
         for first in range(0, trees.n_trees, loss.n_outputs):
             with backend.active():
-                trees.predictor(backend).add(backend, X, raw, first, first + loss.n_outputs)
-                answer = finish(backend, backend.xp.asarray(raw, copy=True))
+                trees.predictor(backend).add(backend, matrix, raw, first, first + loss.n_outputs)
+                answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
             yield answer
 
 

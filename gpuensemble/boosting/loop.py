@@ -83,8 +83,8 @@ class Booster:
         task, workspace, limits = self.task, self.workspace, self.limits
         depth = limits.max_depth
         if self.settings.first_depth is not None:
-            distance = self.n_rounds * self.settings.learning_rate
-            depth = min(self.settings.first_depth + int(distance / auto.DISTANCE_PER_LEVEL), depth)
+            added = auto.added_levels(self.n_rounds * self.settings.learning_rate)
+            depth = min(self.settings.first_depth + added, depth)
         for output in range(task.loss.n_outputs):
             tree = self.n_rounds * task.loss.n_outputs + output
             sample = draw_sample(task.seed, tree, task.edges.features, limits)

@@ -2,6 +2,7 @@
 
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress
+from gpuensemble.base.estimator import CATEGORICAL_DOC
 from gpuensemble.boosting.custom import CustomLoss
 from gpuensemble.tree.binning import MAX_BINS
 
@@ -63,6 +64,7 @@ DOC = f"""
     max_bins : int or "auto", default="auto"
         Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
         further 254 bins of a column cost the time and memory of another column.
+    {CATEGORICAL_DOC}
     monotonic_cst : list, dict or None, default=None
         1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
         each feature, or a dict by position or name.

@@ -80,6 +80,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
         max_bins: int | str = "auto",
+        categorical_features: Any = None,
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         early_stopping_rounds: int | None = None,

@@ -8,7 +8,7 @@ from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
-from gpuensemble.data.arrays import as_array, as_finite
+from gpuensemble.data.arrays import as_finite
 from gpuensemble.data.examples import Examples, take_rows, target_columns
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.weights import Weights, read_weights
@@ -49,6 +49,11 @@ class Rows(NamedTuple):
         return np.array([self.weights.mean(x[k, :]) for k in range(x.shape[0])])
 
 
+def n_counted(weights: Weights, n_rows: int) -> int:
+    """The number of rows, with whole weights as repeats."""
+    return n_rows if weights.repeats is None else int(weights.total(n_rows))
+
+
 def of_output(x: Array, output: int) -> Array:
     """An output's row of an array that has one for each, or one for all."""
     return x[output if x.shape[0] > 1 else 0, :]
@@ -65,7 +70,7 @@ def read_offset(
     """An offset as (1 or n_outputs, n_rows). If outputs `can_share`, one column serves them all."""
     if offset is None:
         return None
-    columns = target_columns(as_array(offset, name))
+    columns = target_columns(offset)
     if len(columns) != n_outputs and not (len(columns) == 1 and can_share):
         raise ValueError(
             f"{name} has {len(columns)} column(s), but the model has {n_outputs} raw score(s)."
@@ -77,7 +82,7 @@ def read_validation(backend: Backend, X: Array, y: Any, weights: Any, like: Exam
     """Validation rows, which must have the outputs of the training rows and no other labels."""
     xp, n_rows = backend.xp, X.shape[0]
     weights, rows = read_weights(weights, "sample_weight_val", n_rows, backend)
-    given, columns = target_columns(as_array(y, "y_val")), []
+    given, columns = target_columns(y), []
     if len(given) != like.target.shape[1]:
         raise ValueError(f"y_val has {len(given)} outputs, but y has {like.target.shape[1]}.")
     for output, column in enumerate(given):

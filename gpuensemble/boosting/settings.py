@@ -10,7 +10,7 @@ from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting.losses import BoostingLoss, Start
-from gpuensemble.boosting.rows import Rows
+from gpuensemble.boosting.rows import Rows, n_counted
 
 # In rows' worth of Hessian: what draws a level towards its node's mean, and what it needs to be
 # told apart from the missing values.
@@ -42,14 +42,12 @@ def engine_limits(
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
     if settings.min_samples_leaf > 1:
-        n_counted = int(rows.weights.total(rows.n_rows))
-        if rows.weights.values is not None:
-            n_counted = rows.n_rows
-        least = min(int(settings.min_samples_leaf), n_counted)
+        n_rows = n_counted(rows.weights, rows.n_rows)
+        least = min(int(settings.min_samples_leaf), n_rows)
         if rows.weights.values is None and loss.rule.hessian is rules.unit_curvature:
             min_hessian = max(min_hessian, least)  # the Hessians count the rows already
         else:
-            min_rows, count_bits = least, n_counted.bit_length()
+            min_rows, count_bits = least, n_rows.bit_length()
     penalties = np.zeros(record.GRADIENT_UNIT)
     penalties[record.LAMBDA] = float(settings.reg_lambda) / weight
     penalties[record.ALPHA] = float(settings.reg_alpha) / weight / gradient

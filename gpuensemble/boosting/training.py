@@ -148,7 +148,7 @@ def _search_and_refit(
         return found
     n_rounds = coarse = auto.rounds_for_all_rows(found.model.n_rounds)
     if stopping.sets_rate:
-        n_rounds = auto.finer_rounds(coarse)
+        n_rounds = auto.finer_rounds(coarse, data.rows.n_rows)
         settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
     fixed = stopping._replace(n_rounds=n_rounds, patience=None)
     refit = _boost(task, settings, fixed, data, None, progress)
