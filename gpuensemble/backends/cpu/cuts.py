@@ -141,7 +141,10 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads:
         cut_batches(block[0])
     else:
         with ThreadPoolExecutor(n_threads) as pool:
-            list(pool.map(cut_batches, block))
+            try:
+                list(pool.map(cut_batches, block))
+            finally:
+                list(batches)  # after Ctrl-C, this leaves the threads nothing more to start
     used = np.arange(n_bins - 1) < n_cuts[:, None]
     return Cuts(below[used], above[used], np.cumulative_sum(n_cuts, include_initial=True))
 
