@@ -6,6 +6,7 @@ Threads can share such a pointer without Python, and a call costs nothing per fi
 
 import hashlib
 import struct
+from array import array as packed_array
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
 WORD = ir.IntType(64)
+SCALARS = {int: types.int64, float: types.float64}
 
 
 class Strided:
@@ -35,12 +37,15 @@ class Record:
         words: list[int] = []
         kinds = tuple([_pack(value, words) for value in fields])
         self.type = _record_type(fields._fields, kinds)
-        self._words = np.array(words, dtype=np.int64)
-        self.address = self._words.ctypes.data
+        self._words = packed_array("q", words)
+        self.address = self._words.buffer_info()[0]
 
 
 def _pack(value: Any, words: list[int]) -> Any:
     """Append a field's words, and return a hashable description of its type."""
+    if isinstance(value, int):
+        words.append(value)
+        return int
     if isinstance(value, np.ndarray):
         if not value.flags.c_contiguous:
             raise ValueError("A kernel was given an array that is not C-contiguous.")
@@ -55,11 +60,11 @@ def _pack(value: Any, words: list[int]) -> Any:
         return value.type
     if isinstance(value, float):
         words += struct.unpack("q", struct.pack("d", value))
-        return types.float64
+        return float
     if callable(value):
         return value
-    words.append(value)
-    return types.int64
+    words.append(int(value))
+    return int
 
 
 class RecordType(types.Type):
@@ -72,8 +77,8 @@ class RecordType(types.Type):
                 dtype, ndim, layout = kind
                 self.layout[name] = offset, types.Array(from_dtype(dtype), ndim, layout)
                 offset += 1 + ndim * (1 if layout == "C" else 2)
-            elif isinstance(kind, types.Type):
-                self.layout[name] = offset, kind
+            elif isinstance(kind, RecordType) or kind in SCALARS:
+                self.layout[name] = offset, SCALARS.get(kind, kind)
                 offset += 1
             else:
                 self.layout[name] = None, kind

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.encoding import BLOCK
 from gpuensemble.backends.cpu.intrinsics import get, load, look_up, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
@@ -78,7 +77,7 @@ def make_layout(
 
 def walk_scratch(n_threads: int, n_rows: int) -> np.ndarray:
     """For each thread: the rows' leaves, and the rows that are still walking with their nodes."""
-    return memory.empty((n_threads, 3, n_rows), np.uint32)
+    return np.empty((n_threads, 3, n_rows), dtype=np.uint32)
 
 
 @inlined
