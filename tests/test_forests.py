@@ -194,4 +194,4 @@ def test_verbose_reports_progress(capsys):
     forest(0).fit(*table())
     assert not capsys.readouterr().out
     forest(0, verbose=1).fit(*table())
-    assert "8 of 8" in capsys.readouterr().out
+    assert "8/8" in capsys.readouterr().err

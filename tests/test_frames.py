@@ -176,7 +176,9 @@ def test_foreign_members_get_the_frame(library, member):
     weights = np.arange(30) % 5
     bag = ge.BaggingRegressor(member, 3, max_features=2, random_state=0)
     expected = bag.fit(table.to_pandas(), y, weights).predict(table.to_pandas())
-    np.testing.assert_allclose(bag.fit(library(table), y, weights).predict(library(table)), expected)
+    np.testing.assert_allclose(
+        bag.fit(library(table), y, weights).predict(library(table)), expected
+    )
     assert len(bag.estimators_[0].feature_names_in_) == 2
 
 

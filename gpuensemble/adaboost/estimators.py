@@ -89,7 +89,7 @@ class _AdaBoost(MetaEnsemble):
         backend = self._choose_backend(X, self.estimator_)
         with progress, backend.active():
             data = self._read(backend, X, y, sample_weight)
-            data = self._encode_levels(backend, data, parameters.MAX_NATIVE_LEVELS)
+            data = self._encode_levels(backend, data)
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
             rounds = boost(backend, data, learner, variant, progress, *settings)

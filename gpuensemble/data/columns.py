@@ -134,8 +134,8 @@ def choose_origin(column: Column) -> int:
 def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Whole seconds, and what is left over; that is NaN for a missing time."""
     if isinstance(column, Coded):
-        whole, fraction = zip(*map(_split_object, [*column.values, None]), strict=True)
-        return column.spread(np.array(whole)), column.spread(np.array(fraction))
+        seconds, rest = zip(*map(_split_object, [*column.values, None]), strict=True)
+        return column.spread(np.array(seconds)), column.spread(np.array(rest))
     unit = np.datetime_data(column.dtype)[0]
     per_second = {"ms": 10**3, "us": 10**6, "ns": 10**9, "ps": 10**12}.get(unit, 1)
     times = column.astype(f"{column.dtype.kind}8[{unit if per_second > 1 else 's'}]", copy=False)

@@ -120,7 +120,7 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
     if marks is None or (isinstance(marks, str) and marks == "from_dtype"):
         return set()
     is_list = np.iterable(marks) and not isinstance(marks, str | bytes | dict)
-    items = list(marks) if is_list else [None]
+    items: list[Any] = list(marks) if is_list else [None]
     if items and all(isinstance(item, bool | np.bool_) for item in items):
         if len(items) != n_features:
             raise ValueError(

@@ -20,7 +20,6 @@ from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
-from gpuensemble.forest.parameters import MAX_NATIVE_LEVELS
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
 from gpuensemble.tree.statistics import RowWeights
@@ -61,7 +60,7 @@ class Bag(Ensemble):
             backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
-                data = self._encode_levels(backend, data, MAX_NATIVE_LEVELS)
+                data = self._encode_levels(backend, data)
                 rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
                 if numbers:
                     origin = data.kept, backend.name, self._encoding

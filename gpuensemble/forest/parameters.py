@@ -15,9 +15,6 @@ def _is_dicts(x: Any) -> bool:
     return all(isinstance(item, Mapping) for item in (x if isinstance(x, list) else [x]))
 
 
-# A column with more levels stands as their mean targets: deep trees overfit large sets.
-MAX_NATIVE_LEVELS = 32
-
 UNSUPPORTED = valid.Valid("None, as it is not supported", lambda x: x is None)
 BINS = valid.integer(2, MAX_BINS)
 COUNT_OR_SHARE = valid.integer(1) | valid.fraction("(]", 0, 1)
