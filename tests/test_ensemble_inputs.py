@@ -12,7 +12,11 @@ from sklearn.neighbors import KNeighborsClassifier
 import gpuensemble as ge
 from tests.support import answers, assert_same_model, table
 
-ALL = [getattr(ge, name)(random_state=0) for name in ge.__all__ if "Gradient" not in name]
+ALL = [
+    getattr(ge, name)(random_state=0)
+    for name in ge.__all__
+    if name.startswith(("Ada", "Bagging", "Decision", "Extra", "Isolation", "Random"))
+]
 for _model in ALL:
     if hasattr(_model, "n_estimators"):
         _model.n_estimators = 4

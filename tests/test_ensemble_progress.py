@@ -15,7 +15,7 @@ ENSEMBLES = [
     ge.BaggingRegressor(DecisionTreeRegressor(max_depth=2), n_jobs=2),
     ge.AdaBoostClassifier(),
     ge.AdaBoostRegressor(),
-    ge.IsolationForest(),
+    ge.IsolationForest(max_samples=1.0),
 ]
 
 

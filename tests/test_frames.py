@@ -97,6 +97,16 @@ def test_levels_are_matched_by_value(library):
     assert_array_equal(model.predict(library(pa.table({"c": [None]}))), [4])
 
 
+@pytest.mark.parametrize("dtype", [object, "string[python]"])
+def test_long_columns_of_shared_and_unshared_objects(dtype):
+    names = ["ab", None, "cd", "".join("ab"), np.nan] * 1000
+    for column in (names, [name[:1] + name[1:] if type(name) is str else name for name in names]):
+        frame = pd.DataFrame({"c": pd.Series(column, dtype=dtype)})
+        matrix, encoding = learn_features(frame, None)
+        assert encoding.levels[0].names == ["ab", "cd"]
+        assert matrix[:, 0].tolist() == [0, -1, 1, 0, -1] * 1000
+
+
 def test_categories_of_any_type():
     y = [1, 2, 3]
     for levels in ([30, 10, 20], pd.to_datetime(MOMENTS), pd.cut([1, 5, 9], 3), ["a", 1, 2.5]):

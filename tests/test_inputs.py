@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 
@@ -239,12 +238,10 @@ def test_bad_input_is_named_and_loses_nothing(place, n_classes, argument, value)
 
 
 def test_what_is_not_a_matrix_of_numbers_is_refused_with_the_cause():
-    with pytest.raises(TypeError, match="sparse"):
-        booster().fit(scipy.sparse.eye_array(3), [0, 1, 2])
     with pytest.raises(ValueError, match="not a rectangular"):
         booster().fit([[1, 2], [3]], [0, 1])
-    with pytest.raises(ValueError, match="Column 'city' of X must hold numbers"):
-        booster().fit(pd.DataFrame({"age": [1, 2], "city": ["a", "b"]}), [0, 1])
+    with pytest.raises(ValueError, match="Column 1 of X must hold numbers"):
+        booster().fit([[1, "a"], [2, "b"]], [0, 1])
 
 
 def test_column_names_are_kept_and_checked():

@@ -99,7 +99,7 @@ def test_rare_levels_help_if_they_matter_and_do_no_harm_if_not(kind):
 
     assert score(X, y, [1]) > 0.85
     y = X[:, 0] + np.random.default_rng(1).normal(size=len(y))
-    assert score(X, y, [1]) > score(X[:, :1], y, None) - 0.02
+    assert score(X, y, [1]) > score(X, y, None) - 0.02
 
 
 @pytest.mark.parametrize("as_outputs", [False, True])

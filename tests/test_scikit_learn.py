@@ -18,6 +18,8 @@ import gpuensemble as ge
 CHECKED = [
     ge.GradientBoostingClassifier(),
     ge.GradientBoostingRegressor(),
+    ge.GradientBoostingClassifier(n_estimators=20),
+    ge.GradientBoostingRegressor(n_estimators=20),
     ge.DecisionTreeClassifier(),
     ge.DecisionTreeRegressor(),
     ge.RandomForestClassifier(10),
@@ -37,6 +39,7 @@ CHECKED = [
 
 def expected_failures(estimator):
     draws_rows = isinstance(estimator, ge.AdaBoostRegressor | ge.IsolationForest)
+    draws_rows |= getattr(estimator, "n_estimators", None) == "auto"
     if not draws_rows and not getattr(estimator, "bootstrap", False):
         return {}
     reason = "weights are chances of being drawn, so they equal repeats only in distribution"
@@ -51,7 +54,16 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("name", [name for name in ge.__all__ if "Gradient" not in name])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in ge.__all__
+        if name.startswith(
+            ("Ada", "Bagging", "Decision", "Extra", "Isolation", "Random", "Stacking")
+        )
+    ],
+)
 def test_parameters_have_scikit_learns_names_defaults_and_positions(name):
     twin = getattr(sklearn.tree if "Decision" in name else sklearn.ensemble, name)
     ours, theirs = (inspect.signature(kind).parameters for kind in (getattr(ge, name), twin))

@@ -110,6 +110,8 @@ def test_what_cannot_be_used_is_refused():
         tree.fit(X, [0, 1, 2])
     with pytest.raises(ValueError, match="categorical_features"):
         tree.fit(np.eye(3), [0, 1, 2]).predict(X)
+    with pytest.raises(ValueError, match="X_val is sparse"):
+        ge.GradientBoostingRegressor().fit(np.eye(3), [0, 1, 2], X_val=X, y_val=[0, 1, 2])
     tree = ge.DecisionTreeRegressor()
     with pytest.raises(TypeError, match="y is sparse"):
         tree.fit(X, X)

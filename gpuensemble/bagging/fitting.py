@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -24,22 +25,24 @@ def fit_members(
     backend: Backend, data: Examples, lot: Lot, n_jobs: int | None, progress: Progress
 ) -> list[Any]:
     """The members in order, as many as `progress` allows. Classifiers learn class indices."""
-    fitted, members = [], _members(backend, data, lot, n_jobs)
+    # Cancelling joblib's work kills its processes, so it is given no more and left to finish.
+    wanted = takewhile(lambda _: not progress.is_over, lot.numbers)
+    fitted, members = [], _members(backend, data, lot, wanted, n_jobs)
     progress.start(len(lot.numbers), "member")
     try:
         for member in members:
-            fitted.append(member)
-            if progress.advance():
-                break
+            if not progress.is_over:
+                fitted.append(member)
+                progress.advance()
     finally:
-        # joblib warns of the work that it cancels.
+        # joblib warns of the work that an interrupt cancels.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             members.close()
     return fitted
 
 
 def _members(
-    backend: Backend, data: Examples, lot: Lot, n_jobs: int | None
+    backend: Backend, data: Examples, lot: Lot, numbers: Iterator[int], n_jobs: int | None
 ) -> Generator[Any, None, None]:
     y = data.target.astype(np.int64) if data.classes else data.target
     y = y[:, 0] if y.shape[1] == 1 else y
@@ -58,14 +61,12 @@ def _members(
         member = seeded_clone(lot.template, lot.columns.seed, number)
         return member, data.X, y, weights, lot.columns.of(own)[0]
 
-    numbers = lot.numbers
     if n_jobs is None:
         # The second fit tells the time, as the first may load libraries.
-        for number in numbers[:2]:
+        for number in islice(numbers, 2):
             began = time.perf_counter()
             yield _fit(*arguments(number))
-        numbers = numbers[2:]
-        n_jobs = -1 if (time.perf_counter() - began) * len(numbers) > START_SECONDS else 1
+        n_jobs = -1 if (time.perf_counter() - began) * len(lot.numbers[2:]) > START_SECONDS else 1
     yield from Parallel(n_jobs, return_as="generator")(
         delayed(_fit)(*arguments(n)) for n in numbers
     )

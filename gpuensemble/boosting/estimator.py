@@ -22,6 +22,7 @@ from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validat
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.sparse import in_form_of
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
 
@@ -111,7 +112,7 @@ class GradientBoosting(Estimator):
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
                 if X_val is not None:
-                    X_val = self._read_features(X_val, "X_val")
+                    X_val = in_form_of(backend, self._read_features(X_val, "X_val"), X)
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")

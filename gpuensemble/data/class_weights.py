@@ -56,12 +56,11 @@ def weigh_classes(backend: Backend, data: Examples, class_weight: Any) -> Exampl
     weights, rows = read_weights(product, "class_weight", product.shape[0], backend)
     if rows is None:
         return data._replace(weights=weights)
-    kept = backend.to_host(rows)
     return data._replace(
         X=take_rows(backend, data.X, rows),
         target=take_rows(backend, data.target, rows),
         weights=weights,
-        kept=kept if data.kept is None else data.kept[kept],
+        kept=rows if data.kept is None else take_rows(backend, data.kept, rows),
     )
 
 

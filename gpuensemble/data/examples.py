@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from gpuensemble.backends import move
+from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
@@ -28,17 +28,20 @@ class Examples(NamedTuple):
     target: Array  # float64 (n_rows, n_outputs): values, or indices into `classes`
     weights: Weights
     classes: list[np.ndarray]  # each output's labels; empty for numeric targets
-    kept: np.ndarray | None  # where these rows stood among those given; None if they are all
+    kept: Array | None  # where these rows stood among those given; None if they are all
     n_given: int
     # By feature, whether trees split it on sets of levels; empty if they do so for none.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+
+    def kept_on_host(self) -> np.ndarray | None:
+        return None if self.kept is None else backend_of(self.kept).to_host(self.kept)
 
     def among_given(self, by_row: np.ndarray, fill: float) -> np.ndarray:
         """A host array with an entry for each given row: `fill` for those that were dropped."""
         if self.kept is None:
             return by_row
         full = np.full((self.n_given, *by_row.shape[1:]), fill)
-        full[self.kept] = by_row
+        full[self.kept_on_host()] = by_row
         return full
 
 
@@ -60,9 +63,8 @@ def read_examples(
             if float(xp.max(xp.abs(values))) > LARGEST_TARGET:
                 raise ValueError(f"y has values beyond ±{LARGEST_TARGET:g}. Rescale it.")
             columns.append(values + 0.0)  # -0.0 becomes 0.0
-    kept = None if rows is None else backend.to_host(rows)
     X = take_rows(backend, X, rows)
-    return Examples(X, xp.stack(columns, axis=1), weights, classes, kept, n_rows)
+    return Examples(X, xp.stack(columns, axis=1), weights, classes, rows, n_rows)
 
 
 def target_columns(y: Any) -> list[Array]:

@@ -4,7 +4,7 @@ For a fit, a categorical column first holds each row's place among `Levels.names
 `data.levels` turns those into what the trees see, once the targets and weights are known.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data import arrays, columns, frames
 from gpuensemble.data.columns import LEVELS, NUMBERS, Coded, Column
 from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
@@ -90,12 +90,12 @@ def _as_plain(X: Any, name: str, fitting: bool) -> Matrix:
     )
 
 
-def _home(X: Any) -> Any:
+def _home(X: Any) -> Backend:
     return backend_of(np.empty(0) if frames.is_frame(X) else X, 1)
 
 
 def _columns(
-    X: Any, names: list[Any] | None, name: str, exact: Any
+    X: Any, names: list[Any] | None, name: str, exact: Container[int]
 ) -> Iterator[tuple[Column, str]]:
     """Each column and what messages call it. The integers of those in `exact` are not rounded."""
     series = frames.series_of(X) if frames.is_frame(X) else None
@@ -111,7 +111,9 @@ def _columns(
 
 def _read_objects(values: np.ndarray, label: str, exact: bool) -> Column:
     types = set(map(type, values.tolist()))
-    if types <= {float} or dict in types or (types <= {float, int} and not exact):
+    # What cannot be a level gets the message of a failed conversion, which scikit-learn expects.
+    is_hopeless = not all(issubclass(one, Hashable) for one in types)
+    if is_hopeless or types <= ({float} if exact else {float, int}):
         return arrays.to_numbers(values, label)
     return columns.code_objects(values, label)
 

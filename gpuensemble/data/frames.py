@@ -9,6 +9,8 @@ from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_d
 from gpuensemble.data.columns import MISSING, Coded, Column, code_objects
 
 _TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
+# The first rows of a column, which show whether its objects are shared.
+ADDRESS_SAMPLE = 4096
 
 
 def is_frame(x: Any) -> bool:
@@ -101,6 +103,8 @@ def _code(series: Any, label: str) -> Coded:
         if hasattr(native.array, "categories"):
             return Coded(native.array.codes, native.array.categories.tolist())
         try:
+            if native.dtype == object or getattr(native.dtype, "storage", None) == "python":
+                return _code_by_address(np.asarray(native.array), nw.get_native_namespace(series))
             codes, values = native.array.factorize()
         except TypeError as error:
             raise TypeError(f"{label} cannot be used: {error}.") from None
@@ -119,3 +123,17 @@ def _code(series: Any, label: str) -> Coded:
     numbers = list(range(len(values)))
     codes = series.replace_strict(values, numbers, default=MISSING, return_dtype=nw.Int32)
     return Coded(codes.to_numpy(), values)
+
+
+def _code_by_address(objects: np.ndarray, pandas: Any) -> Coded:
+    """Readers of files give equal texts one object, and addresses hash faster than texts do."""
+    addresses = np.frombuffer(objects.tobytes(), dtype=np.intp)
+    sample = addresses[:ADDRESS_SAMPLE]
+    if len(sample) < ADDRESS_SAMPLE or len(pandas.unique(sample)) > 0.9 * ADDRESS_SAMPLE:
+        codes, values = pandas.factorize(objects)
+        return Coded(codes, values.tolist())
+    by_address, distinct = pandas.factorize(addresses)
+    one_row = np.empty(len(distinct), dtype=np.intp)
+    one_row[by_address] = np.arange(len(objects))
+    codes, values = pandas.factorize(objects[one_row])
+    return Coded(codes.take(by_address), values.tolist())

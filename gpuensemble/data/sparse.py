@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gpuensemble.backends import backend_of
+from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.intake import is_cupy_sparse
-from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
@@ -76,3 +76,17 @@ def sparse_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
     entries += xp.take(first - indptr[:-1], row)
     shape = rows.shape[0], X.shape[1]
     return Sparse(xp.take(X.data, entries), xp.take(X.indices, entries), indptr, shape)
+
+
+def in_form_of(backend: Backend, X_val: Matrix, X: Matrix) -> Matrix:
+    """Validation rows as sparse as the training rows, beside which the kernels walk them."""
+    if isinstance(X_val, Sparse) == isinstance(X, Sparse):
+        return X_val
+    if isinstance(X_val, Sparse):
+        raise ValueError("X_val is sparse, but X is not. Pass both in one form.")
+    xp, (n_rows, n_columns) = backend.xp, X_val.shape
+    cells = xp.reshape(move(X_val, backend), (-1,))
+    stored = xp.nonzero(cells != 0.0)[0]
+    starts = xp.arange(n_rows + 1, device=backend.device) * n_columns
+    indices, indptr = xp.astype(stored % n_columns, xp.int32), xp.searchsorted(stored, starts)
+    return Sparse(xp.take(cells, stored), indices, indptr, (n_rows, n_columns))

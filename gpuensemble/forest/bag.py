@@ -63,7 +63,7 @@ class Bag(Ensemble):
                 data = self._encode_levels(backend, data)
                 rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
                 if numbers:
-                    origin = data.kept, backend.name, self._encoding
+                    origin = data.kept_on_host(), backend.name, self._encoding
                     lot = Lot(numbers, template, rows, columns, *origin)
                     self._fit_lot(backend, data, lot, progress)
                 self._score_out_of_bag(backend, data)

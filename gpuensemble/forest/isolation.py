@@ -102,7 +102,7 @@ class IsolationForest(OutlierMixin, Ensemble):
             X = self._encode_levels(backend, data, max_native=0, stand="frequency").X
             if numbers:
                 lot = self._plan(backend, X, weights, kept, numbers, seed)
-                batches = map(_with_path_lengths, _grow(backend, X, weights, lot))
+                batches = map(_with_path_lengths, _grow(backend, X, weights, lot, progress))
                 self._keep_trees(batches, lot, progress, [])
                 self.max_samples_ = lot.rows.n_draws
             self.offset_ = -0.5
@@ -184,7 +184,9 @@ class _NoTarget:
         return np.arange(n_leaves, dtype=np.int32), Leaves.of(np.zeros((n_leaves, 1)))
 
 
-def _grow(backend: Backend, X: Array, weights: Weights, lot: Lot) -> Iterator[ForestTable]:
+def _grow(
+    backend: Backend, X: Array, weights: Weights, lot: Lot, progress: Progress
+) -> Iterator[ForestTable]:
     draws, sample, max_bins = Draws(backend, lot.rows), lot.rows, int(lot.template.max_bins)
 
     def grower(rows: Array, weights: Weights, n_trees: int) -> Grower:
@@ -195,7 +197,9 @@ def _grow(backend: Backend, X: Array, weights: Weights, lot: Lot) -> Iterator[Fo
         return Grower(backend, rows, bins, statistics, lot.template._growth(), lot.columns, n_trees)
 
     if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
-        yield from grower(X, weights, len(lot.numbers)).batches(lot.numbers, draws.counts)
+        on_all_rows = grower(X, weights, len(lot.numbers))
+        for trees in progress.batches(lot.numbers, least=max(GROUP_ROWS // sample.n_draws, 1)):
+            yield from on_all_rows.batches(trees, draws.counts)
         return
     # Only the drawn rows are binned. Each value has a bin, so the grouping changes no threshold.
     size = max(GROUP_ROWS // sample.n_draws, 1)
