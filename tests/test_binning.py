@@ -49,3 +49,11 @@ def test_extreme_values_are_told_apart(place):
 @pytest.mark.parametrize("column", [[np.nan] * 3, [2.0] * 3, [2.0, np.nan]])
 def test_a_column_without_two_values_has_no_edges(place, column):
     assert len(edges_of(place, column)) == 0
+
+
+def test_weighted_float32_is_cut_like_float64(place):
+    rng = np.random.default_rng(0)
+    column = np.r_[rng.normal(size=900), [np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0] * 20]
+    column, weights = column.astype(np.float32), rng.integers(1, 9, len(column))
+    expected = edges_of(place, column.astype(np.float64).repeat(weights), 40)
+    assert_array_equal(edges_of(place, column, 40, weights), expected)

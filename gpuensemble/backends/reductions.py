@@ -10,13 +10,16 @@ from gpuensemble.backends.protocol import Array
 def exact_sum(x: Array) -> float:
     """The sum of a float64 vector, taken in integers, to 2**-60 of its largest entry or better."""
     xp = array_namespace(x)
-    largest = float(xp.max(xp.abs(x)))
+    largest = max(float(xp.max(x)), -float(xp.min(x)))
     if largest == 0.0 or not math.isfinite(largest):
         return float(xp.sum(x))
     bits = 62 - x.shape[0].bit_length()
     shift = bits - math.frexp(largest)[1]
     # In two steps, as the whole factor need not be a float.
-    scaled = x * 2.0 ** (shift // 2) * 2.0 ** (shift - shift // 2)
-    whole = xp.astype(scaled, xp.int64)
-    rest = xp.astype((scaled - xp.astype(whole, xp.float64)) * 2.0**bits, xp.int64)
-    return math.ldexp(((int(xp.sum(whole)) << bits) + int(xp.sum(rest))) / 2**bits, -shift)
+    scaled = x * 2.0 ** (shift // 2)
+    scaled *= 2.0 ** (shift - shift // 2)
+    whole = int(xp.sum(xp.astype(scaled, xp.int64)))
+    scaled -= xp.trunc(scaled)
+    scaled *= 2.0**bits
+    rest = int(xp.sum(xp.astype(scaled, xp.int64)))
+    return math.ldexp(((whole << bits) + rest) / 2**bits, -shift)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel, routine
+from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.matrices import Cuts
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
@@ -16,6 +16,9 @@ from gpuensemble.backends.rules.ops import minimum, where
 MAX_BATCH = 16
 ROW_BLOCK = 256
 CELLS_PER_THREAD = 50_000
+# Of a float32.
+MAGNITUDE_BITS = 0x7FFFFFFF
+INFINITY_BITS = 0x7F800000
 
 
 class Batch(NamedTuple):
@@ -31,6 +34,38 @@ class Sorted(NamedTuple):
     below: np.ndarray
     above: np.ndarray
     n_cuts: np.ndarray
+
+
+class Keys(NamedTuple):
+    """A float32 and its row fit one int64, and sorting those is much faster than argsort."""
+
+    bits: np.ndarray  # the column's, as int32
+    weights: np.ndarray
+    keys: np.ndarray  # afterwards, the weights in the order of the values
+
+
+@inlined
+def in_order(bits: int) -> int:
+    """Between a float32's bits and an integer that sorts as it does, in either direction."""
+    return bits ^ where(bits < 0, MAGNITUDE_BITS, 0)
+
+
+@Kernel
+def pack_keys(job: Keys, task: int, thread: int) -> int:
+    for row in range(len(job.bits)):
+        bits = get(job.bits, row)
+        is_nan = bits & MAGNITUDE_BITS > INFINITY_BITS
+        put(job.keys, row, in_order(where(is_nan, MAGNITUDE_BITS, bits)) << 32 | row)
+    return 0
+
+
+@Kernel
+def unpack_keys(job: Keys, task: int, thread: int) -> int:
+    for i in range(len(job.bits)):
+        key = get(job.keys, i)
+        put(job.bits, i, in_order(key >> 32))
+        put(job.keys, i, get(job.weights, key & MAGNITUDE_BITS))
+    return 0
 
 
 @Kernel
@@ -156,6 +191,12 @@ def _sort(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         return np.empty((len(values), 0), dtype=np.int64)
     sorted_weights = np.empty(values.shape, dtype=np.int64)
     for column, out in zip(values, sorted_weights, strict=True):
+        if column.dtype == np.float32:
+            job = Record(Keys(column.view(np.int32), weights, out))
+            pack_keys(job)()
+            out.sort()
+            unpack_keys(job)()
+            continue
         # One NaN would take argsort off its SIMD route.
         present = ~np.isnan(column)
         kept, kept_weights = (
