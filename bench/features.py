@@ -166,7 +166,7 @@ def run(name, library, rounds):
 
     times = []
     memory = measure._peak_memory(fit)
-    while sum(times) < 3:
+    while len(times) < 3 and sum(times) < 8:
         fit()
     predict = getattr(model, "predict_proba", model.predict)
     seconds = np.nan

@@ -23,14 +23,13 @@ PLAIN_BINS = 256
 
 LARGE_TABLE = 30_000  # rows
 SMALL_TABLE = 2_000
-ADDED_LEVELS = 4
 # For a table too small to hold out a row.
 BLIND_DISTANCE = 10.0
 
 
 def first_depth(n_rows: int) -> int:
-    """2 below 2,048 rows, and one more for four times as many, up to 6."""
-    return min(max(n_rows.bit_length() // 2 - 3, 2), 6)
+    """2 below 2,048 rows, and one more for each doubling, up to 8."""
+    return min(max(n_rows.bit_length() - 9, 2), 8)
 
 
 def added_levels(distance: float) -> int:
@@ -38,16 +37,16 @@ def added_levels(distance: float) -> int:
     return int(1 + distance / 2.5).bit_length() - 1
 
 
-def most_native_levels(n_rows: int) -> int:
-    """Sets of levels fit noise unless each level has many rows."""
-    return min(max(n_rows // 200, 16), LAST_BIN)
+def most_native_levels(n_rows: int, is_binary: bool) -> int:
+    """Sets of levels fit noise unless each level has many rows, and a yes or no says little."""
+    return min(max(n_rows // 200, 16), 32 if is_binary else LAST_BIN)
 
 
 def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
     """The settings beside n_estimators="auto". The learning rate is that of the search."""
     return {
         "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2,
-        "max_depth": first_depth(n_rows) + ADDED_LEVELS,
+        "max_depth": min(first_depth(n_rows) + 4, 10),
         "min_child_weight": 0.0,
         # Each of many classes has only a share of the Hessian.
         "reg_lambda": min(max(n_rows / 2_500, 3.0), 20.0) / (10 if loss.is_softmax else 1),

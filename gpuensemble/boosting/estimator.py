@@ -107,8 +107,7 @@ class GradientBoosting(Estimator):
                 loss = self._choose_loss(given)
                 stopping = self._stopping(loss, backend_of(X))
                 rows = self._weigh(backend, given, given)
-                max_native = auto.most_native_levels(n_counted(rows.weights, rows.X.shape[0]))
-                rows = self._encode_levels(backend, rows, max_native)
+                rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
                 if X_val is not None:
@@ -285,6 +284,11 @@ class GradientBoosting(Estimator):
                 trees.predictor(backend).add(backend, matrix, raw, first, first + loss.n_outputs)
                 answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
             yield answer
+
+
+def _most_native_levels(data: Examples) -> int:
+    is_binary = list(map(len, data.classes)) == [2]
+    return auto.most_native_levels(n_counted(data.weights, data.X.shape[0]), is_binary)
 
 
 def _read_offset(
