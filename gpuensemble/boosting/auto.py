@@ -23,8 +23,6 @@ PLAIN_BINS = 256
 
 LARGE_TABLE = 30_000  # rows
 SMALL_TABLE = 2_000
-# For a table too small to hold out a row.
-BLIND_DISTANCE = 10.0
 
 
 def first_depth(n_rows: int) -> int:

@@ -1,6 +1,5 @@
 """How many rounds a model gets: a given number, until validation stalls, or as a search finds."""
 
-import math
 from typing import Any, NamedTuple
 
 from gpuensemble.backends.protocol import Array, Backend
@@ -52,9 +51,9 @@ def train(
     if validation is None and stopping.n_rounds is None:
         if folds := _folds(task, stopping, data):
             return _search_and_refit(task, settings, stopping, data, folds, progress)
-        stopping = stopping._replace(
-            n_rounds=math.ceil(auto.BLIND_DISTANCE / settings.learning_rate)
-        )
+        # Not one row can be spared.
+        n_rounds = auto.most_rounds(data.rows.n_rows, settings.learning_rate)
+        stopping = stopping._replace(n_rounds=n_rounds)
     elif validation is None and stopping.patience is not None:
         (fold,) = _folds(task, stopping, data)
         data, validation = (_take(task.backend, data, rows) for rows in fold)
