@@ -24,6 +24,7 @@ LIBRARIES = {
     "pandas-object": lambda table: pd.DataFrame(table.to_pydict(), dtype=object),
     "polars": pl.from_arrow,
     "pyarrow": lambda table: pa.concat_tables([table[:2], table[2:]]),
+    "pyarrow-batch": lambda table: table.combine_chunks().to_batches()[0],
 }
 libraries = pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
 families = pytest.mark.parametrize("kind", FAMILIES)
@@ -62,6 +63,7 @@ def mixed(n_rows=300, seed=0):
 
 
 @libraries
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast::pandas.*")
 @pytest.mark.parametrize("has_null", [False, True])
 def test_every_type_becomes_its_numbers(library, has_null):
     rows = [0, 1, 2, None] if has_null else [0, 1, 2]

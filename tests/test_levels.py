@@ -168,3 +168,5 @@ def test_an_ensemble_takes_its_trees_marks_and_refuses_what_it_cannot_use():
             ge.BaggingRegressor(member, categorical_features=[0]).fit(X, y)
     with pytest.raises(ValueError, match=r"Column 0 of X .* categorical_features"):
         tree.fit([["a", "b"]], [0])
+    with pytest.raises(ValueError, match="Complex data not supported: Column 1"):
+        tree.fit(pd.DataFrame({0: [1.0], 1: [1j]}), [0])

@@ -21,7 +21,7 @@ from gpuensemble.data.arrays import as_finite
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples, take_rows, target_columns
 from gpuensemble.data.features import learn_features, read_features
-from gpuensemble.data.frames import column_names, is_frame
+from gpuensemble.data.frames import column_names, is_frame, unbatched
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.levels import Stand, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
@@ -86,7 +86,8 @@ class Estimator(BaseEstimator):
                 raise ValueError("warm_start needs the categorical_features of the earlier fit.")
             return self._read_features(X, fitting=True)
         matrix, self._encoding = self._learn_table(X)
-        validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
+        named = unbatched(X) if is_frame(X) else np.empty((1, 1))
+        validate_data(self, named, y, skip_check_array=True)
         self.n_features_in_, self._marks = matrix.shape[1], _as_list(self._categorical_features)
         return matrix
 
@@ -133,7 +134,7 @@ class Estimator(BaseEstimator):
         if given == expected:
             return
         try:
-            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+            validate_data(self, unbatched(X), reset=False, skip_check_array=True, ensure_2d=False)
         except ValueError as error:
             detail = ""
             if given and expected and sorted(expected) == sorted(given):

@@ -82,13 +82,15 @@ def is_empty(column: Column) -> bool:
     return bool(backend_of(column).xp.all(column != column))
 
 
-def as_levels(column: Column) -> Coded:
+def as_levels(column: Column, label: str) -> Coded:
     """Any column by its distinct values. A time stands as its seconds."""
     if isinstance(column, Coded):
         if any(issubclass(one, _MOMENT + _DURATION) for one in set(map(type, column.values))):
             return column._replace(values=list(map(_as_level, column.values)))
         return column
-    return _code_numbers(column if kind_of(column, "") == NUMBERS else as_seconds(column, 0))
+    if getattr(column.dtype, "kind", "") == "c":
+        raise ValueError(f"Complex data not supported: {label} has dtype {column.dtype}.")
+    return _code_numbers(column if kind_of(column, label) == NUMBERS else as_seconds(column, 0))
 
 
 def _as_level(value: Any) -> Any:

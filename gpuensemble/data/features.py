@@ -40,7 +40,7 @@ def learn_features(X: Any, categorical_features: Any) -> tuple[Matrix, Encoding]
                 clocks[feature] = Clock(kind, columns.choose_origin(column))
                 parts.append(columns.as_seconds(column, clocks[feature].origin))
             elif feature in marked or frames.is_frame(X):
-                coded = columns.as_levels(column)
+                coded = columns.as_levels(column, label)
                 present = (v for v in coded.values if type(v) is str or not columns.is_missing(v))
                 levels[feature] = Levels(list(dict.fromkeys(present)))
                 parts.append(coded.spread(levels[feature].places(coded.values)))
@@ -146,7 +146,7 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
 
 
 def _read_levels(column: Column, label: str, levels: Levels, fitting: bool) -> Array:
-    coded = columns.as_levels(column)
+    coded = columns.as_levels(column, label)
     places = levels.places(coded.values)
     # Numbers in place of text, or the reverse, would all pass for unseen levels.
     if levels.names and places.max() < 0 and not columns.is_empty(column):
@@ -161,7 +161,9 @@ def _read_levels(column: Column, label: str, levels: Levels, fitting: bool) -> A
 
 def _read_quantity(column: Column, label: str, clock: Clock | None, fitting: bool) -> Array:
     is_coded = isinstance(column, Coded)
-    kind = columns.kind_of_values(column.values, label) if is_coded else columns.kind_of(column, "")
+    kind = (
+        columns.kind_of_values(column.values, label) if is_coded else columns.kind_of(column, label)
+    )
     expected = NUMBERS if clock is None else clock.kind
     if kind == expected:
         if clock is None:

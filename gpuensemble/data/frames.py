@@ -4,7 +4,12 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_dataframe
+from narwhals.dependencies import (
+    get_pyarrow,
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_dataframe,
+)
 
 from gpuensemble.data.columns import MISSING, Coded, Column, code_objects
 
@@ -14,7 +19,13 @@ ADDRESS_SAMPLE = 4096
 
 
 def is_frame(x: Any) -> bool:
-    return not isinstance(x, np.ndarray) and (is_pandas_dataframe(x) or is_into_dataframe(x))
+    if isinstance(x, np.ndarray):
+        return False
+    return is_pandas_dataframe(x) or is_into_dataframe(x) or _is_batch(x)
+
+
+def _is_batch(x: Any) -> bool:
+    return (pyarrow := get_pyarrow()) is not None and isinstance(x, pyarrow.RecordBatch)
 
 
 def is_series(x: Any) -> bool:
@@ -92,8 +103,13 @@ def frame_columns(frame: Any, columns: np.ndarray) -> Any:
     return _wrap(frame)[:, columns.tolist()].to_native()
 
 
+def unbatched(x: Any) -> Any:
+    """A PyArrow record batch as a table, which narwhals and scikit-learn know; else x itself."""
+    return get_pyarrow().table(x) if _is_batch(x) else x
+
+
 def _wrap(frame: Any) -> Any:
-    return nw.from_native(frame, eager_only=True)
+    return nw.from_native(unbatched(frame), eager_only=True)
 
 
 def _code(series: Any, label: str) -> Coded:
