@@ -15,6 +15,7 @@ from gpuensemble.backends.forest_protocol import Bins, ForestPlan, ForestWorkspa
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.rules.losses import Loss
 from gpuensemble.backends.rules.splits import SET_WORDS
+from gpuensemble.backends.shap_protocol import Explainer
 from gpuensemble.backends.workspace import Array, Workspace
 
 # Binned rows, in a layout that only their backend knows.
@@ -221,3 +222,6 @@ class Backend(Protocol):
 
     def predictor(self, nodes: Nodes) -> Predictor:
         """Lay out fitted trees for prediction."""
+
+    def explainer(self) -> Explainer:
+        """The kernels of SHAP values and of permutation importance."""

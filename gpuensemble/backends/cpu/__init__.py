@@ -11,6 +11,7 @@ from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
+from gpuensemble.backends.cpu.shap import CpuExplainer
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
@@ -84,3 +85,6 @@ class CpuBackend:
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:
         return CpuPredictor(nodes)
+
+    def explainer(self) -> CpuExplainer:
+        return CpuExplainer(self.team)

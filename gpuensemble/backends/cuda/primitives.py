@@ -14,6 +14,7 @@ from gpuensemble.backends.cuda.groups import sum_groups
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.predict import CudaPredictor
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.shap import CudaExplainer
 from gpuensemble.backends.cuda.sparse.codes import encode_sparse
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
@@ -88,3 +89,6 @@ class CudaBackend:
 
     def predictor(self, nodes: Nodes) -> CudaPredictor:
         return CudaPredictor(self.gpu, nodes)
+
+    def explainer(self) -> CudaExplainer:
+        return CudaExplainer(self.gpu)

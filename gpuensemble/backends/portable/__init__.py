@@ -13,6 +13,7 @@ from gpuensemble.backends.portable.boosting import PortableBoosting
 from gpuensemble.backends.portable.drawing import count_draws
 from gpuensemble.backends.portable.forest import PortableForest
 from gpuensemble.backends.portable.predict import PortablePredictor
+from gpuensemble.backends.portable.shap import PortableExplainer
 from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int
@@ -77,3 +78,6 @@ class PortableBackend:
 
     def predictor(self, nodes: Nodes) -> PortablePredictor:
         return PortablePredictor(self, nodes)
+
+    def explainer(self) -> PortableExplainer:
+        return PortableExplainer(self)
