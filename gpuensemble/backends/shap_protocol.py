@@ -159,3 +159,11 @@ def set_rows(nodes: "Nodes") -> np.ndarray:
     """Each node's row of `sets`, or -1: int32."""
     by_set = np.isin(nodes.feature, np.flatnonzero(nodes.is_categorical))
     return np.where(by_set, nodes.threshold, -1).astype(np.int32)
+
+
+def some_trees(nodes: "Nodes", trees: range) -> "Nodes":
+    """Consecutive trees as a table of their own, which shares the values and sets."""
+    start = nodes.start[trees.start : trees.stop + 1]
+    by_node = (part[start[0] : start[-1]] for part in nodes[2:6])
+    output = nodes.output[trees.start : trees.stop]
+    return type(nodes)._make((start - start[0], output, *by_node, *nodes[6:]))

@@ -70,9 +70,7 @@ def edge_terms(before: Number, after: Number, known: Number, unknown: Number) ->
     )
 
 
-def passes_test(
-    value: float, threshold: float, missing_left: Any, sets: Any, set_row: int
-) -> Any:
+def passes_test(value: float, threshold: float, missing_left: Any, sets: Any, set_row: int) -> Any:
     """Whether one value goes left. `sets` is flat, and `set_row` negative for a threshold."""
     if set_row < 0:
         return value_goes_left(value, threshold, missing_left)
@@ -118,7 +116,7 @@ def enter(walk: Any, block: Any, edge: int, background: int) -> Any:
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
     earlier = slots_at(walk, field(walk, edge, EARLIER))
-    follows = walk.goes_left(walk, block, split) == where(edge == split + 1, 1.0, 0.0)
+    follows = walk.goes_left(walk, block, split) == (1.0 if edge == split + 1 else 0.0)
     state = next_state(walk.read(block.scratch, earlier + STATE), follows)
     walk.write(block.scratch, own + STATE, state)
     if walk.n_background == 0:

@@ -14,7 +14,7 @@ from gpuensemble.backends.cuda.threads import grid_index, grid_size
 from gpuensemble.backends.protocol import Array, Nodes
 from gpuensemble.backends.rules.shap import passes_test
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.backends.shap_protocol import Swaps, set_rows
+from gpuensemble.backends.shap_protocol import Swaps, set_rows, some_trees
 
 THREADS = 256
 
@@ -100,9 +100,7 @@ def swap_rows(trees: Trees, rows: Rows) -> None:
 
 
 def add_changes(gpu: Gpu, nodes: Nodes, swaps: Swaps, trees: range, counts: Array | None) -> None:
-    start = nodes.start[trees.start : trees.stop + 1]
-    tests = (part[start[0] : start[-1]] for part in nodes[2:6])
-    part = Nodes(start - start[0], nodes.output[trees.start : trees.stop], *tests, *nodes[6:])
+    part = some_trees(nodes, trees)
     tables = (gpu.upload(table.ravel()) for table in (*part[:7], part.sets, set_rows(part)))
     on_device = Trees._make((*tables, nodes.value.shape[1], len(trees)))
     n_repeats, n_columns, _, n_rows = swaps.changes.shape

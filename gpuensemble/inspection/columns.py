@@ -1,0 +1,37 @@
+"""The features that trees test, as a dense matrix of their own."""
+
+import numpy as np
+
+from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol import Array, Backend, Nodes
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.splits import LEAF
+
+
+def on_own_columns(nodes: Nodes) -> tuple[Nodes, np.ndarray]:
+    """The trees for a matrix of just the features that they test, and those: at least one."""
+    features = np.flatnonzero(np.bincount(nodes.feature - LEAF)[1:])
+    if len(features) == 0:
+        features = np.zeros(1, dtype=np.int64)
+    place = np.full(features[-1] + 2, LEAF, dtype=np.int32)  # LEAF indexes the last
+    place[features] = np.arange(len(features))
+    marks = nodes.is_categorical[features] if len(nodes.is_categorical) else nodes.is_categorical
+    return nodes._replace(feature=place[nodes.feature], is_categorical=marks), features
+
+
+def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:
+    """Some ascending features of X, as float64 in C order."""
+    xp, wanted = backend.xp, backend.from_host(features)
+    shape = X.shape[0], len(features)
+    if not isinstance(X, Sparse):
+        return xp.reshape(xp.reshape(to_float(xp.take(X, wanted, axis=1)), (-1,)), shape)
+    if X.data.shape[0] == 0:
+        return xp.zeros(shape, dtype=xp.float64, device=backend.device)
+    # Cells are numbered row by row, which is the order of the entries.
+    entries = xp.arange(X.data.shape[0], device=backend.device)
+    stored = xp.searchsorted(X.indptr[1:], entries, side="right") * X.shape[1] + to_int(X.indices)
+    rows = xp.arange(X.shape[0], device=backend.device)
+    cells = xp.reshape(rows[:, None] * X.shape[1] + wanted, (-1,))
+    found = xp.minimum(xp.searchsorted(stored, cells), stored.shape[0] - 1)
+    values = xp.where(xp.take(stored, found) == cells, to_float(xp.take(X.data, found)), 0.0)
+    return xp.reshape(values, shape)

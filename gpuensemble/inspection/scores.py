@@ -1,0 +1,106 @@
+"""Scoring a model on raw scores that it did not compute itself."""
+
+import copy
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.metrics import check_scoring
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.base.metrics import accuracy, root_mean_square
+from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.data.arrays import as_array
+from gpuensemble.data.examples import Examples, read_examples, take_rows
+from gpuensemble.data.labels import positions_among
+from gpuensemble.inspection.results import on_host
+
+# Takes a booster's raw scores or the members' mean scores: (n_outputs, n_rows).
+Measure = Callable[[Array], float]
+
+
+def choose_measure(
+    backend: Backend, model: Any, scores: Array, y: Any, weights: Any, scoring: Any
+) -> Measure:
+    """`scoring` as a function of scores. The given ones serve to check y and the weights."""
+    if scoring is not None:
+        return _by_scorer(backend, model, y, weights, scoring)
+    if not hasattr(model, "score"):
+        raise ValueError(f"{type(model).__name__} has no score of its own, so pass scoring.")
+
+    def own_score(scores: Array) -> float:
+        return _answering(model, backend, scores).score(scores.T, y, weights)
+
+    own_score(scores)
+    if getattr(model, "_has_level_axis", False):
+        return own_score
+    # The same, but reading y only once.
+    data = read_examples(
+        backend, scores.T, y, weights, labelled=is_classifier(model), multi_output=True
+    )
+    measure = (_accuracy if data.classes else _r_squared)(backend, model, data)
+    return lambda scores: measure(take_rows(backend, scores.T, data.kept).T)
+
+
+def _answering(model: Any, backend: Backend, scores: Array) -> Any:
+    """A copy of the model that takes these for its scores, whatever X it is given."""
+    twin = copy.copy(model)
+    twin._prepare = lambda X: (backend, scores.T)
+    if isinstance(model, GradientBoosting):
+        twin._model = SimpleNamespace(loss=model._model.loss, raw_scores=lambda *_: scores)
+    else:
+        twin._mean_scores = lambda *_: scores
+    return twin
+
+
+def _by_scorer(backend: Backend, model: Any, y: Any, weights: Any, scoring: Any) -> Measure:
+    """scikit-learn's scorers work on the host."""
+    if not isinstance(scoring, str) and not callable(scoring):
+        raise ValueError(f"scoring must be None, a scorer or the name of one; got {scoring!r}.")
+    scorer, host = check_scoring(model, scoring), backend_of(np.empty(0), 1)
+    y = None if y is None else on_host(as_array(y, "y"))
+    extra = (
+        {} if weights is None else {"sample_weight": on_host(as_array(weights, "sample_weight"))}
+    )
+
+    def measure(scores: Array) -> float:
+        scores = np.ascontiguousarray(backend.to_host(scores))
+        return float(scorer(_answering(model, host, scores), scores.T, y, **extra))
+
+    return measure
+
+
+def _accuracy(backend: Backend, model: Any, data: Examples) -> Measure:
+    xp, columns = backend.xp, []
+    for output, classes in enumerate(model._classes_by_output()):
+        places = backend.from_host(positions_among(data.classes[output], classes))
+        columns.append(xp.take(places, to_int(data.target[:, output])))
+    truth = xp.stack(columns, axis=1)
+
+    def measure(scores: Array) -> float:
+        is_boosted = isinstance(model, GradientBoosting)
+        best = model._indices(backend, scores) if is_boosted else model._outputs.best(scores)
+        return accuracy(xp.reshape(best, truth.shape), truth, data.weights)
+
+    return measure
+
+
+def _r_squared(backend: Backend, model: Any, data: Examples) -> Measure:
+    targets, weights = backend.xp.unstack(data.target, axis=1), data.weights
+    spreads = [root_mean_square(target - weights.mean(target), weights) for target in targets]
+
+    def measure(scores: Array) -> float:
+        if isinstance(model, GradientBoosting):
+            scores = model._model.loss.predict(backend, scores)
+        total = 0.0
+        for output, (target, spread) in enumerate(zip(targets, spreads, strict=True)):
+            errors = (scores[output, :] - target) / (spread or 1.0)
+            unexplained = weights.mean(errors * errors)
+            total += 1.0 - unexplained if spread else float(unexplained == 0.0)
+        return total / len(targets)
+
+    return measure

@@ -1,0 +1,149 @@
+"""Exact Shapley values of a sum of trees."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends import move
+from gpuensemble.backends.intake import like
+from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.shap import LANES
+from gpuensemble.backends.shap_protocol import Game
+from gpuensemble.data.examples import take_rows
+from gpuensemble.inspection.columns import dense_columns
+from gpuensemble.inspection.models import TreeSum, feature_names, output_names, tree_sum
+from gpuensemble.inspection.results import ShapValues
+from gpuensemble.inspection.tour import Layout, layout_of
+
+# The largest sum of the trees is below 2**CREDIT_BITS units. The rest of an int64 is room for a
+# feature's main effect, which is its value less all its interactions.
+CREDIT_BITS = 55
+LARGEST_EXPONENT = 1023
+# Rows are explained in chunks of at most this many, with at most this many credits.
+CHUNK_ROWS = 1 << 16
+CHUNK_CREDITS = 1 << 24
+
+
+def shap_values(model: Any, X: Any, background: Any = None) -> ShapValues:
+    """Share out each row's raw output among its features, by exact TreeSHAP.
+
+    A row's `values` and `base_values` add up to the `decision_function` of a boosting or AdaBoost
+    classifier, the `predict_proba` of any other classifier, and the `predict` of a regressor (its
+    logarithm under a log link). Of two classes, the second is explained.
+
+    Parameters
+    ----------
+    model : a fitted booster, forest or tree, bagged trees, or an AdaBoost classifier of trees
+    X : array, data frame or sparse matrix of shape (n_rows, n_features)
+        The work is done, and the result stays, where X is.
+    background : like X, optional
+        An unknown feature takes its value from each of these rows in turn, so the time grows with
+        their number. Without them, it goes both ways at a split, in the shares of the cover.
+    """
+    return _explain(model, X, background, pairs=False)
+
+
+def shap_interaction_values(model: Any, X: Any, background: Any = None) -> ShapValues:
+    """As `shap_values`, with a symmetric matrix of features by features for each row.
+
+    Off the diagonal is half of each pair's Shapley interaction index. A feature's line of the
+    matrix adds up to its SHAP value.
+    """
+    return _explain(model, X, background, pairs=True)
+
+
+def _explain(model: Any, X: Any, background: Any, pairs: bool) -> ShapValues:
+    trees = tree_sum(model)
+    backend, matrix = model._prepare(X)
+    others = None if background is None else model._read_features(background, "background")
+    xp, n_rows, n_outputs = backend.xp, matrix.shape[0], len(trees.baseline)
+    layout = layout_of(trees.table, n_outputs)
+    with backend.active():
+        game, mean = _game(backend, trees, layout, others, pairs)
+        shape = n_rows, *[matrix.shape[1]] * (1 + pairs), n_outputs
+        values = xp.empty(shape, dtype=xp.float64, device=backend.device)
+        base_values = xp.empty((n_rows, n_outputs), dtype=xp.float64, device=backend.device)
+        base_values[...] = backend.from_host(trees.baseline + trees.factor * mean)
+        size = max(min(CHUNK_ROWS, CHUNK_CREDITS // game.n_credits) // LANES, 1) * LANES
+        for begin in range(0, n_rows, size):
+            rows = slice(begin, min(begin + size, n_rows))
+            columns = dense_columns(backend, take_rows(backend, matrix, rows), layout.features)
+            part = _play(backend, game, columns) * trees.factor
+            values[rows, ...] = _among_features(backend, part, layout.features, matrix.shape[1])
+        if trees.is_sorted:
+            order = xp.argsort(model._model.raw_scores(backend, matrix, None).T, axis=1)
+            base_values = xp.take_along_axis(base_values, order, axis=1)
+            order = xp.reshape(order, (n_rows, *[1] * (1 + pairs), n_outputs))
+            values = xp.take_along_axis(values, xp.broadcast_to(order, shape), axis=len(shape) - 1)
+        if n_outputs == 1 and not getattr(model, "_has_level_axis", False):
+            values, base_values = values[..., 0], base_values[..., 0]
+        return ShapValues(
+            values=like(values, X),
+            base_values=like(base_values, X),
+            data=like(_shown(backend, model, X, matrix), X),
+            feature_names=feature_names(model),
+            output_names=output_names(model),
+            levels=model.categories_,
+        )
+
+
+def _game(
+    backend: Backend, trees: TreeSum, layout: Layout, others: Matrix | None, pairs: bool
+) -> tuple[Game, np.ndarray]:
+    """The game, and the sum of the trees when no feature is known."""
+    background, mean = np.empty((0, len(layout.features))), layout.mean
+    if others is not None:
+        others = move(others, backend)
+        background = backend.to_host(dense_columns(backend, others, layout.features))
+        sums = backend.xp.unstack(trees.of(backend, others))
+        mean = np.array([exact_sum(output) for output in sums]) / len(background)
+    exponents = CREDIT_BITS - np.frexp(layout.bound)[1] - len(background).bit_length()
+    scales = np.ldexp(1.0, np.minimum(exponents, LARGEST_EXPONENT))
+    return Game(layout.tour, scales, background, pairs), mean
+
+
+def _play(backend: Backend, game: Game, columns: Array) -> Array:
+    """The values of the game: (n_rows, n_columns, n_outputs), with a second axis for pairs."""
+    xp, (n_rows, n_columns) = backend.xp, columns.shape
+    # The last block is filled up with the last row.
+    rows = xp.arange(-(-n_rows // LANES) * LANES, device=backend.device)
+    blocks = xp.reshape(
+        xp.take(columns, xp.minimum(rows, n_rows - 1), axis=0), (-1, LANES, n_columns)
+    )
+    blocks = xp.reshape(xp.reshape(blocks.mT, (-1,)), (-1, n_columns, LANES))
+    credits = backend.explainer().credits(game, blocks)
+    shape = -1, *[n_columns] * (1 + game.pairs), len(game.scales)
+    credits = xp.reshape(credits.mT, shape)[:n_rows, ...]
+    if game.pairs:
+        # In half units, so that the halves of an index are exact.
+        credits = credits + xp.permute_dims(credits, (0, 2, 1, 3))
+        diagonal = xp.eye(n_columns, dtype=xp.int64, device=backend.device)[:, :, None]
+        credits -= diagonal * xp.sum(credits * (1 - diagonal), axis=2, keepdims=True)
+    n_parts = float(max(len(game.background), 1) * (1 + game.pairs))
+    return to_float(credits) / backend.from_host(game.scales) / n_parts
+
+
+def _among_features(backend: Backend, part: Array, features: np.ndarray, n_features: int) -> Array:
+    """With zeros for the features that no tree tests."""
+    if len(features) == n_features:
+        return part
+    xp, place = backend.xp, np.full(n_features, len(features))
+    place[features] = np.arange(len(features))
+    for axis in range(1, part.ndim - 1):
+        zeros = xp.zeros_like(part[(*[slice(None)] * axis, slice(1), ...)])
+        part = xp.take(xp.concat([part, zeros], axis=axis), backend.from_host(place), axis=axis)
+    return part
+
+
+def _shown(backend: Backend, model: Any, X: Any, matrix: Matrix) -> Array:
+    """`ShapValues.data`."""
+    features = np.arange(matrix.shape[1])
+    if not model.categories_:
+        return dense_columns(backend, matrix, features)
+    # As for a fit, X has each level's place, and a negative number for a missing one.
+    data = dense_columns(backend, model._read_features(X, fitting=True), features)
+    is_level = backend.from_host(np.isin(features, list(model.categories_)))
+    return backend.xp.where(is_level & (data < 0.0), np.nan, data)

@@ -1,0 +1,115 @@
+"""One tree, in the names of the user's features and levels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.backends.shap_protocol import some_trees
+from gpuensemble.base import parameters as valid
+from gpuensemble.data.columns import MOMENTS
+from gpuensemble.data.encoding import Clock
+from gpuensemble.inspection.arguments import check_argument
+from gpuensemble.inspection.models import feature_names, output_names, trees_of
+from gpuensemble.inspection.results import NodeTable
+from gpuensemble.tree.forest_shape import depths, levels_of
+from gpuensemble.tree.forest_table import ForestTable
+
+DIGITS = 6
+# Levels that a condition spells out.
+MOST_LEVELS = 12
+
+
+def tree_table(model: Any, index: int = 0) -> NodeTable:
+    """A tree's nodes: `pandas.DataFrame(tree_table(model).to_dict())` makes a frame of them.
+
+    A booster with several raw scores has a tree for each in turn, so `index` is
+    `round * n_outputs + output`. Its values are what a tree adds to the raw score.
+    """
+    table = trees_of(model)
+    check_argument("index", index, valid.integer(-table.n_trees, table.n_trees - 1))
+    index = range(table.n_trees)[index]
+    own = slice(*table.nodes.start[index : index + 2])
+    nodes = some_trees(table.nodes, range(index, index + 1))
+    is_leaf, levels = nodes.feature == LEAF, levels_of(nodes)
+
+    weight_unit, impurity_unit = (
+        table.units[index] if isinstance(table, ForestTable) else (1.0, 1.0)
+    )
+    cover = table.cover[own] * weight_unit
+    value = nodes.value[nodes.left * is_leaf]
+    for splits, left in reversed(levels):
+        right_share = cover[left + 1] / (cover[left] + cover[left + 1])
+        value[splits] = value[left] + (value[left + 1] - value[left]) * right_share[:, None]
+
+    names = feature_names(model)
+    described = [_describe(model, names, nodes, node) for node in range(len(is_leaf))]
+    conditions, left_levels = map(list, zip(*described, strict=True))
+    has_threshold = ~is_leaf & ~np.isin(nodes.feature, list(model.categories_))
+    return NodeTable(
+        depth=depths(levels, len(is_leaf)),
+        left=np.where(is_leaf, -1, nodes.left),
+        right=np.where(is_leaf, -1, nodes.left + 1),
+        feature=[None if feature == LEAF else names[feature] for feature in nodes.feature],
+        threshold=np.where(has_threshold, nodes.threshold, np.nan),
+        levels=left_levels,
+        missing_left=nodes.missing_left & ~is_leaf,
+        condition=conditions,
+        gain=table.gain[own].astype(np.float64) * weight_unit * impurity_unit,
+        cover=cover,
+        value=value,
+        output_names=output_names(model)[nodes.output[0] :][: value.shape[1]],
+    )
+
+
+def tree_text(model: Any, index: int = 0, *, max_depth: int | None = None) -> str:
+    """A tree as indented lines, down to `max_depth`. `index` is as in `tree_table`."""
+    check_argument("max_depth", max_depth, valid.NONE | valid.integer(0))
+    table = tree_table(model, index)
+    lines, waiting = [], [(0, "")]
+    while waiting:
+        node, answer = waiting.pop()
+        text = table.condition[node]
+        if text is None or table.depth[node] == max_depth:
+            pairs = zip(table.output_names, table.value[node], strict=True)
+            values = ", ".join(f"{name}: {value:.{DIGITS}g}" for name, value in pairs)
+            text = f"[{values}]" if text is None else f"[{values}] ..."
+        else:
+            waiting += (table.right[node], "no:  "), (table.left[node], "yes: ")
+        lines.append(f"{'    ' * table.depth[node]}{answer}{text}")
+    return "\n".join(lines)
+
+
+def _describe(
+    model: Any, names: list[str], nodes: Nodes, node: int
+) -> tuple[str | None, list[Any] | None]:
+    """A node's condition for going left, and the levels that meet it."""
+    feature, threshold = int(nodes.feature[node]), float(nodes.threshold[node])
+    if feature == LEAF:
+        return None, None
+    name, or_missing = names[feature], " or missing" if nodes.missing_left[node] else ""
+    if feature in model._encoding.levels:
+        left = model._encoding.sides(nodes, node).left
+        shown = list(map(str, left[:MOST_LEVELS]))
+        if len(left) > MOST_LEVELS:
+            shown.append(f"and {len(left) - MOST_LEVELS} more")
+        return f"{name} in {{{', '.join(shown)}}}{or_missing}", left
+    if threshold == math.inf and not or_missing:
+        return f"{name} is not missing", None
+    return f"{name} <= {_bound(threshold, model._encoding.clocks.get(feature))}{or_missing}", None
+
+
+def _bound(threshold: float, clock: Clock | None) -> str:
+    if not math.isfinite(threshold):
+        return str(threshold)
+    if clock is None:
+        # Large numbers are often stamps or keys, of which the last digit matters.
+        whole_digits = len(str(int(abs(threshold))))
+        return f"{threshold:.{min(max(DIGITS, whole_digits + 1), 17)}g}"
+    if clock.kind != MOMENTS:
+        return f"{_bound(clock.origin + threshold, None)} s"
+    seconds, fraction = divmod(threshold, 1.0)
+    decimals = f"{min(fraction, 1 - 1e-9):.9f}".strip("0").rstrip(".")
+    return f"{np.datetime64(clock.origin + int(seconds), 's')}{decimals}"

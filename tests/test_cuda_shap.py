@@ -1,0 +1,48 @@
+"""The routes of the CUDA explainer that small models do not take."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpuensemble as ge
+from gpuensemble.backends import cuda
+from gpuensemble.inspection import permutation_importance, shap_interaction_values, shap_values
+from tests.boosting_cases import to_sparse
+from tests.emulator import emulated_cuda
+from tests.support import table
+
+
+def use_every_explainer(gpu):
+    """Each specialisation of the kernels."""
+    X, y = table(60, 8)
+    for depth in (1, None):  # the scratch of deep trees is too large for shared memory
+        model = ge.ExtraTreesRegressor(1, max_depth=depth, bootstrap=True, random_state=0).fit(X, y)
+        shap_values(model, gpu.asarray(X[:1]))
+        shap_interaction_values(model, gpu.asarray(X[:1]))
+    for out_of_bag in (False, True):
+        permutation_importance(model, gpu.asarray(X), y, n_repeats=1, out_of_bag=out_of_bag)
+
+
+@pytest.mark.parametrize("explain", [shap_values, shap_interaction_values])
+@pytest.mark.parametrize("n_background", [0, 2])
+def test_deep_trees_in_batches_with_scratch_in_global_memory(explain, n_background):
+    X, y = table(300, 8, missing=0.1)
+    model = ge.ExtraTreesRegressor(4, random_state=0).fit(X, y)
+    background = X[-n_background:] if n_background else None
+    with emulated_cuda(memory_bytes=1 << 20) as gpu:
+        gpu.launches.clear()
+        result = explain(model, gpu.asarray(X[:70]), background)
+        assert gpu.launches["walk_blocks"] > 1
+        assert_array_equal(gpu.to_numpy(result.values), explain(model, X[:70], background).values)
+
+
+def test_sparse_rows(monkeypatch):
+    X, y = table(100, 6)
+    X[np.abs(X) < 0.7] = 0.0
+    model = ge.RandomForestRegressor(2, max_depth=3, random_state=0).fit(X, y)
+    expected = shap_values(model, X).values
+    with emulated_cuda() as gpu:
+        # CuPy's sparse matrices do not exist on the emulator.
+        prepared = cuda.backend(None), to_sparse(X, gpu.asarray)
+        monkeypatch.setattr(model, "_prepare", lambda X: prepared)
+        assert_array_equal(gpu.to_numpy(shap_values(model, X).values), expected)
