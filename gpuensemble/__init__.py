@@ -1,8 +1,17 @@
 """Fast tree ensembles that give the same model on every CPU and CUDA GPU."""
 
+import importlib
+from types import ModuleType
+
 from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
 from gpuensemble.bagging import BaggingClassifier, BaggingRegressor
-from gpuensemble.boosting import GradientBoostingClassifier, GradientBoostingRegressor
+from gpuensemble.base.progress import Report
+from gpuensemble.boosting import (
+    CustomLoss,
+    CustomMetric,
+    GradientBoostingClassifier,
+    GradientBoostingRegressor,
+)
 from gpuensemble.forest import (
     DecisionTreeClassifier,
     DecisionTreeRegressor,
@@ -12,19 +21,48 @@ from gpuensemble.forest import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from gpuensemble.stacking import (
+    DynamicSelectionClassifier,
+    DynamicSelectionRegressor,
+    FeatureWeightedClassifier,
+    FeatureWeightedRegressor,
+    StackingClassifier,
+    StackingRegressor,
+    SuperLearnerClassifier,
+    SuperLearnerRegressor,
+)
 
 __all__ = [
     "AdaBoostClassifier",
     "AdaBoostRegressor",
     "BaggingClassifier",
     "BaggingRegressor",
+    "CustomLoss",
+    "CustomMetric",
     "DecisionTreeClassifier",
     "DecisionTreeRegressor",
+    "DynamicSelectionClassifier",
+    "DynamicSelectionRegressor",
     "ExtraTreesClassifier",
     "ExtraTreesRegressor",
+    "FeatureWeightedClassifier",
+    "FeatureWeightedRegressor",
     "GradientBoostingClassifier",
     "GradientBoostingRegressor",
     "IsolationForest",
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "Report",
+    "StackingClassifier",
+    "StackingRegressor",
+    "SuperLearnerClassifier",
+    "SuperLearnerRegressor",
 ]
+
+_ON_FIRST_USE = "inspection", "plot"
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

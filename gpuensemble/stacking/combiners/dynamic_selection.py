@@ -1,0 +1,138 @@
+"""Woods, Kegelmeyer and Bowyer's choice of members by their accuracy near each row."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.base import parameters as valid
+from gpuensemble.data.weights import Weights
+from gpuensemble.stacking.combiners import base
+
+# Distances at a time.
+CHUNK_PAIRS = 1 << 20
+# Errors count up to this many times the largest error of the steadiest member.
+ERROR_RANGE = 16.0
+
+_DOC = f"""
+
+    Nearness is Euclidean distance in the standardised features that the stack passes through, or,
+    without any, in the members' predictions. Rows and members that tie are all taken.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=30
+        The training rows on which members are judged. Whole weights count as repeated rows.
+    n_selected : int, default=1
+        How many of the best members are averaged.
+    max_references : int or None, default=10000
+        The most training rows to keep, evenly spaced. Predicting takes time in proportion.\
+{base.DOC}
+    """
+
+
+class _DynamicSelection(base.Combiner):
+    _valid: ClassVar[dict[str, valid.Valid]] = {
+        "n_neighbors": valid.integer(1),
+        "n_selected": valid.integer(1),
+        "max_references": valid.integer(1) | valid.NONE,
+    }
+
+    n_neighbors: int
+    n_selected: int
+    max_references: int | None
+
+    def __init__(
+        self,
+        n_neighbors: int = 30,
+        *,
+        n_selected: int = 1,
+        max_references: int | None = 10_000,
+        n_members: int | None = None,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _losses(self, backend: Backend, members: Array, target: Array) -> Array:
+        """Each member's loss in each row, from 0 to 1: (n_members, n_rows)."""
+        raise NotImplementedError
+
+    def _learn(
+        self, backend: Backend, inputs: base.Inputs, target: Array, weights: Weights
+    ) -> None:
+        xp, (n_members, _, n_rows) = backend.xp, inputs.members.shape
+        if self.n_selected > n_members:
+            raise ValueError(f"n_selected is {self.n_selected}, but there are {n_members} members.")
+        n_kept = min(n_rows, int(self.max_references or n_rows))
+        kept = backend.from_host(np.arange(n_kept) * n_rows // n_kept)
+        places = _places(backend, inputs)
+        self._scaler = base.Scaler.of(backend, places, weights)
+        references = self._scaler.apply(backend, xp.take(places, kept, axis=1))
+        self._references = np.ascontiguousarray(backend.to_host(references))
+        losses = self._losses(backend, inputs.members, target)
+        # In integers, so that the sum over a neighbourhood has no order.
+        unit = 2.0 ** (62 - math.frexp(weights.total(n_rows))[1])
+        if weights.repeats is None:
+            costs = to_int(losses * base.row_weights(backend, weights, n_rows) * unit)
+            counts = xp.ones_like(costs[0, :])
+        else:
+            costs, counts = to_int(losses * unit) * weights.repeats, weights.repeats
+        self._costs = backend.to_host(xp.take(costs, kept, axis=1))
+        self._counts = backend.to_host(xp.take(counts, kept))
+
+    def _weigh(self, backend: Backend, inputs: base.Inputs) -> Array:
+        xp = backend.xp
+        places = self._scaler.apply(backend, _places(backend, inputs))
+        references, costs, counts = map(
+            backend.from_host, (self._references, self._costs, self._counts)
+        )
+        n_rows, step, local = places.shape[1], max(CHUNK_PAIRS // len(self._counts), 1), []
+        for begin in range(0, n_rows, step):
+            rows = places[:, begin : min(begin + step, n_rows)]
+            local.append(to_int(self._are_near(backend, rows, references, counts)) @ costs.T)
+        cost = xp.concat(local).T
+        is_chosen = cost <= xp.sort(cost, axis=0)[int(self.n_selected) - 1, :]
+        return to_float(is_chosen) / to_float(xp.count_nonzero(is_chosen, axis=0))
+
+    def _are_near(self, backend: Backend, rows: Array, references: Array, counts: Array) -> Array:
+        """Whether a reference is among a row's neighbours: (n_rows, n_references)."""
+        xp, wanted = backend.xp, int(self.n_neighbors)
+        distance = xp.zeros_like(rows[0, :, None] - references[0, :])
+        for feature in range(rows.shape[0]):
+            gap = rows[feature, :, None] - references[feature, :]
+            gap *= gap
+            distance += gap
+        nearest = xp.argsort(distance, axis=1, stable=False)[:, : min(wanted, counts.shape[0])]
+        sizes = xp.reshape(xp.take(counts, xp.reshape(nearest, (-1,))), nearest.shape)
+        n_short = xp.sum(to_int(xp.cumulative_sum(sizes, axis=1) < wanted), axis=1, keepdims=True)
+        last = xp.take_along_axis(nearest, xp.minimum(n_short, nearest.shape[1] - 1), axis=1)
+        return distance <= xp.take_along_axis(distance, last, axis=1)
+
+
+def _places(backend: Backend, inputs: base.Inputs) -> Array:
+    """The coordinates of the rows: (n_coordinates, n_rows)."""
+    if inputs.features.shape[0]:
+        return inputs.features
+    return backend.xp.reshape(inputs.members, (-1, inputs.members.shape[-1]))
+
+
+class DynamicSelectionClassifier(base.CombiningClassifier, _DynamicSelection):
+    __doc__ = f"For each row, the probabilities of the member most often right nearby.{_DOC}"
+
+    def _losses(self, backend: Backend, members: Array, target: Array) -> Array:
+        return to_float(backend.xp.argmax(members, axis=1) != backend.xp.argmax(target, axis=0))
+
+
+class DynamicSelectionRegressor(base.CombiningRegressor, _DynamicSelection):
+    __doc__ = f"For each row, the prediction of the member of least squared error nearby.{_DOC}"
+
+    def _losses(self, backend: Backend, members: Array, target: Array) -> Array:
+        errors = members[:, 0, :] - target
+        xp = backend.xp
+        # The cap keeps a wild member from rounding the others' errors to nothing.
+        cap = ERROR_RANGE * float(xp.min(xp.max(xp.abs(errors), axis=1)))
+        if cap == 0.0:
+            return to_float(errors != 0.0)
+        errors = xp.minimum(xp.abs(errors), cap) / cap
+        return errors * errors

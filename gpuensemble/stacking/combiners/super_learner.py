@@ -1,0 +1,69 @@
+"""Van der Laan, Polley and Hubbard's Super Learner: the best weighted mean of the members."""
+
+import math
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.data.weights import Weights
+from gpuensemble.stacking.combiners import base
+from gpuensemble.stacking.combiners.algebra import gram, solve_non_negative
+
+_DOC = f"""
+
+    Parameters
+    ----------{base.DOC}
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_members,)
+        Non-negative, with a sum of 1.
+    """
+
+
+class _SuperLearner(base.Combiner):
+    def __init__(self, *, n_members: int | None = None) -> None:
+        self._keep_parameters(locals())
+
+    def _learn(
+        self, backend: Backend, inputs: base.Inputs, target: Array, weights: Weights
+    ) -> None:
+        if inputs.features.shape[0]:
+            raise ValueError(
+                f"{type(self).__name__} has no use for features. Set passthrough=False, or take "
+                "a FeatureWeighted or DynamicSelection combiner."
+            )
+        xp = backend.xp
+        errors = inputs.members - target
+        largest = xp.max(xp.abs(errors), axis=(1, 2), keepdims=True)
+        errors = errors / xp.where(largest > 0.0, largest, 1.0)
+        products = gram(backend, errors, base.row_weights(backend, weights, target.shape[1]))
+        self.weights_ = _best_mean(products, backend.to_host(largest)[:, 0, 0])
+
+    def _weigh(self, backend: Backend, inputs: base.Inputs) -> Array:
+        return backend.xp.zeros_like(inputs.members[:, 0, :]) + backend.from_host(
+            self.weights_[:, None]
+        )
+
+
+def _best_mean(products: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The weights of least squared error, given the products of errors in units of their own."""
+    norms = np.sqrt(products.diagonal())
+    if norms.all():
+        # Minimising |Eu|^2 + (sum(u) - 1)^2 over u >= 0 gives a multiple of the best weights. Each
+        # member's errors are scaled to length 1, so that a wild member does not drown the others.
+        lengths = norms * units
+        merit = lengths.min() / lengths
+        cosines = products / norms / norms[:, None]
+        shares = merit * solve_non_negative(cosines + merit * merit[:, None], merit)
+    else:
+        shares = (norms == 0.0).astype(np.float64)
+    return shares / math.fsum(shares)
+
+
+class SuperLearnerClassifier(base.CombiningClassifier, _SuperLearner):
+    __doc__ = f"The weighted mean of the members' probabilities with the least Brier score.{_DOC}"
+
+
+class SuperLearnerRegressor(base.CombiningRegressor, _SuperLearner):
+    __doc__ = f"The weighted mean of the members' predictions with the least squared error.{_DOC}"

@@ -1,0 +1,303 @@
+"""What the two stacking estimators share."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import TransformerMixin, clone, is_classifier
+from sklearn.utils import Bunch, Tags, get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.progress import Progress
+from gpuensemble.data.arrays import as_vector
+from gpuensemble.data.weights import read_weights
+from gpuensemble.stacking import tables
+from gpuensemble.stacking.combiners.base import Combiner, row_weights
+from gpuensemble.stacking.folds import make_folds
+from gpuensemble.stacking.members import (
+    Data,
+    Member,
+    Model,
+    Reader,
+    Source,
+    cut_arguments,
+    fit_model,
+    row_arguments,
+)
+from gpuensemble.stacking.named import DROP, NamedMembers, is_estimator
+from gpuensemble.stacking.out_of_fold import Coverage, Recipe, fit_members
+from gpuensemble.stacking.tables import as_table, cut, home_of, on_host
+
+
+class Stack(TransformerMixin, NamedMembers):
+    _valid: ClassVar[dict[str, valid.Valid]]
+    # The stack itself drops the rows of weight 0, and splits by the groups.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_weight": True, "groups": True}
+
+    final_estimator: Any
+    cv: Any
+    passthrough: Any
+    refit: bool
+    feature_names_in_: np.ndarray
+
+    def _default_final(self) -> Any:
+        raise NotImplementedError
+
+    def _check_kinds(self) -> None:
+        """Refuse members and a final estimator that are for another task."""
+        raise NotImplementedError
+
+    def _read_target(self, backend: Backend, y: Any, n_rows: int, kept: Array | None) -> Array:
+        """What the members learn, for each given row."""
+        raise NotImplementedError
+
+    def _reader(self, name: str, template: Any) -> Reader:
+        raise NotImplementedError
+
+    def _check_held_out(self, y: Array) -> None:
+        """Refuse a target from which the final estimator could not learn the task."""
+
+    def _final_template(self) -> Any:
+        return self._default_final() if self.final_estimator is None else self.final_estimator
+
+    @property
+    def _is_prefit(self) -> bool:
+        return isinstance(self.cv, str)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        readers = list(self._templates().values())
+        final = self._final_template()
+        if self.passthrough is not False and is_estimator(final) and not combiners_in(final):
+            readers.append(final)
+        inputs = [get_tags(reader).input_tags for reader in readers]
+        tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
+        tags.input_tags.sparse = all(each.sparse for each in inputs)
+        tags.input_tags.pairwise = bool(inputs) and all(each.pairwise for each in inputs)
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "final_estimator_")
+
+    def _check_fitted(self) -> None:
+        check_is_fitted(self)
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """For scikit-learn's metadata routing: `fit` feeds the members, `predict` the final one."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        fits = MethodMapping().add(caller="fit", callee="fit")
+        router.add(method_mapping=fits, **self._templates())
+        predicts = MethodMapping().add(caller="predict", callee="predict")
+        return router.add(method_mapping=predicts, final_estimator=self._final_template())
+
+    @all_or_nothing
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, **metadata: Any
+    ) -> Self:
+        """Fit the members, and the final estimator to their out-of-fold predictions.
+
+        If that fails or is interrupted, the stack stays as it was.
+
+        Parameters
+        ----------
+        X : whatever the members take, with a row for each sample
+        y : array of shape (n_rows,)
+            A classifier also takes columns of 0 and 1, if all its estimators do.
+        sample_weight : array of shape (n_rows,), optional
+            For every fit. A row of weight 0 is dropped.
+        groups : array of shape (n_rows,), optional
+            For the splitter, and for estimators that make folds of their own.
+        **metadata
+            For the members that request it, if scikit-learn's metadata routing is enabled.
+        """
+        self._check_members()
+        valid.check_parameters(self, self._valid)
+        self._check_kinds()
+        with Progress(self) as progress:
+            X = self._read_table(X, y)
+            backend, n_rows = home_of(X), X.shape[0]
+            with backend.active():
+                positive, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
+                target = self._read_target(backend, y, n_rows, rows)
+                kept, weights = None if rows is None else backend.to_host(rows), None
+                numbers = cut(np.arange(n_rows), kept)
+                if sample_weight is not None:
+                    weights = row_weights(backend, positive, len(numbers))
+            if groups is not None:
+                groups = on_host(as_vector(groups, "groups", n_rows))
+            data = Data(Source(cut(X, kept)), Source(cut(target, kept)), numbers)
+            recipes = self._recipes(
+                weights, cut(groups, kept), cut_arguments(metadata, n_rows, kept)
+            )
+            final = row_arguments(
+                "final_estimator", self._final_template(), weights, cut(groups, kept)
+            )
+            if self._is_prefit:
+                if not self.refit or (groups is not None and "groups" not in final):
+                    raise ValueError(
+                        "With cv='prefit' there are no folds for refit=False or groups."
+                    )
+                covered, fitted = None, [_take_as_fitted(recipe, data.X) for recipe in recipes]
+            else:
+                stratify = is_classifier(self) and target.ndim == 1
+                folds = make_folds(self.cv, X, target, groups, kept, stratify)
+                coverage = Coverage(folds, len(numbers))
+                covered = None if len(coverage.rows) == len(numbers) else coverage.rows
+                self._check_held_out(cut(data.y.values, covered))
+                settings = bool(self.refit), self.n_jobs, progress
+                fitted = list(fit_members(recipes, data, folds, coverage, *settings))
+            members, columns = zip(*fitted, strict=True)
+            self._keep_members(members, [part.shape[1] for part in columns])
+            self._fit_final(columns, data, final, covered)
+        return self
+
+    def _read_table(self, X: Any, y: Any) -> Any:
+        X = as_table(X)
+        validate_data(self, X, y, skip_check_array=True, ensure_2d=False)
+        self.__dict__.pop("n_features_in_", None)
+        if len(X.shape) > 1:
+            self.n_features_in_ = X.shape[1]
+        if self.passthrough is not False and len(X.shape) != 2:
+            raise ValueError(f"passthrough needs X to be a 2D table; got shape {X.shape}.")
+        names = list(getattr(self, "feature_names_in_", []))
+        self._passed = tables.find_columns(self.passthrough, names, X.shape[-1])
+        return X
+
+    def _recipes(self, weights: Any, groups: Any, metadata: dict[str, Any]) -> list[Recipe]:
+        templates = self._templates()
+        is_routed = get_config()["enable_metadata_routing"]
+        if metadata and (self._is_prefit or not is_routed):
+            raise ValueError(
+                f"fit got {sorted(metadata)}, which only members that it fits could take, after "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        if self._is_prefit:
+            arguments: dict[str, Any] = {name: {} for name in templates}
+        elif is_routed:
+            given = {"sample_weight": weights, "groups": groups}
+            given = {key: value for key, value in given.items() if value is not None}
+            routed = process_routing(self, "fit", **given, **metadata)
+            arguments = {name: dict(routed[name]["fit"]) for name in templates}
+        else:
+            arguments = {
+                name: row_arguments(f"Member {name!r}", template, weights, groups)
+                for name, template in templates.items()
+            }
+        return [
+            Recipe(self._reader(f"member {name!r}", template), template, arguments[name])
+            for name, template in templates.items()
+        ]
+
+    def _keep_members(self, members: Iterable[Member], widths: list[int]) -> None:
+        self._members = dict(zip(self._templates(), members, strict=False))
+        self._widths = widths
+        fitted = {
+            name: member.models[0].estimator if self.refit else [m.estimator for m in member.models]
+            for name, member in self._members.items()
+        }
+        self.estimators_ = list(fitted.values())
+        self.named_estimators_ = Bunch(
+            **{name: fitted.get(name, DROP) for name, _ in self._pairs()}
+        )
+        self.stack_method_ = [member.reader.method for member in self._members.values()]
+
+    def _fit_final(
+        self, columns: Iterable[Array], data: Data, arguments: Any, rows: np.ndarray | None
+    ) -> None:
+        template = clone(self._final_template())
+        combiners = combiners_in(template)
+        for combiner in combiners:
+            if combiner.n_members not in (None, len(self._members)):
+                raise ValueError(
+                    f"The combiner has n_members={combiner.n_members}, but the stack has "
+                    f"{len(self._members)}. Leave it unset."
+                )
+            combiner.n_members = len(self._members)
+        self._needs_dense = bool(combiners)
+        X = self._join(columns, cut(data.X.values, rows) if self._passed else None)
+        meta = Data(Source(X), Source(cut(data.y.values, rows)), np.arange(X.shape[0]))
+        arguments = cut_arguments(arguments, len(data.columns), rows)
+        self.final_estimator_ = fit_model(template, meta, arguments, None).estimator
+
+    def _join(self, columns: Iterable[Array], X: Any) -> Any:
+        columns = list(columns)
+        backend = home_of(columns[0])
+        with backend.active():
+            predictions = backend.xp.concat(columns, axis=1)
+        if not self._passed:
+            return predictions
+        names = self._names_out(self._names_in())
+        return tables.join(predictions, X, self._passed, names, self._needs_dense)
+
+    def _meta_features(self, X: Any) -> Any:
+        self._check_fitted()
+        X = as_table(X)
+        if hasattr(self, "n_features_in_"):
+            if len(X.shape) == 1:
+                raise ValueError(f"X should be a 2D array; got shape {X.shape}. Reshape your data.")
+            self._check_names(X, "X")
+            if X.shape[1] != self.n_features_in_:
+                raise ValueError(
+                    f"X has {X.shape[1]} features, but {type(self).__name__} "
+                    f"is expecting {self.n_features_in_} features as input."
+                )
+        source = Source(X)
+        return self._join([member.columns(source) for member in self._members.values()], X)
+
+    def transform(self, X: Any) -> Any:
+        """What the final estimator sees: the members' columns, then those passed through."""
+        return self._meta_features(X)
+
+    def _ask_final(self, method: str, X: Any, **arguments: Any) -> tuple[Backend, Any]:
+        """Where X lives, and the answer of the final estimator, wherever that is."""
+        self._check_fitted()
+        X, final = as_table(X), self.final_estimator_
+        meta = Source(self._meta_features(X)).read_by(final)
+        return home_of(X), getattr(final, method)(meta, **arguments)
+
+    def _names_in(self) -> list[str]:
+        generated = (f"x{i}" for i in range(getattr(self, "n_features_in_", 0)))
+        return list(getattr(self, "feature_names_in_", generated))
+
+    def _names_out(self, names_in: list[str]) -> list[str]:
+        names = [
+            f"{type(self).__name__.lower()}_{name}{i if width > 1 else ''}"
+            for name, width in zip(self._members, self._widths, strict=True)
+            for i in range(width)
+        ]
+        return names + [names_in[column] for column in self._passed]
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns of `transform`."""
+        self._check_fitted()
+        names = self._names_in()
+        if input_features is not None:
+            if hasattr(self, "feature_names_in_") and list(input_features) != names:
+                raise ValueError("input_features is not equal to feature_names_in_.")
+            if names and len(input_features) != len(names):
+                raise ValueError(
+                    f"input_features should have length equal to the {len(names)} features of X; "
+                    f"got {len(input_features)}."
+                )
+            names = list(input_features)
+        return np.array(self._names_out(names), dtype=object)
+
+
+def combiners_in(final: Any) -> list[Combiner]:
+    """The final estimator if it is a combiner, or those that it wraps, as a search does."""
+    if isinstance(final, Stack):
+        return []
+    return [part for part in (final, *final.get_params().values()) if isinstance(part, Combiner)]
+
+
+def _take_as_fitted(recipe: Recipe, X: Source) -> tuple[Member, Array]:
+    check_is_fitted(
+        recipe.template, msg=f"cv='prefit' needs fitted members, and {recipe.reader.name} is not."
+    )
+    member = Member(recipe.reader, [Model(recipe.template, None)])
+    return member, member.columns(X)

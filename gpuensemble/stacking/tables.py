@@ -1,0 +1,104 @@
+"""The user's own X, cut by rows and joined to predictions without changing its kind."""
+
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from array_api_compat import is_array_api_obj
+from scipy import sparse
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.base import parameters as valid
+from gpuensemble.data.arrays import as_array, as_matrix
+
+
+def _as_frame(X: Any) -> Any:
+    """A frame or series of any library behind narwhals; None for anything else."""
+    frame = nw.from_native(X, pass_through=True, eager_only=True, allow_series=True)
+    return frame if isinstance(frame, nw.DataFrame | nw.Series) else None
+
+
+def _is_sparse(X: Any) -> bool:
+    """SciPy's or CuPy's."""
+    return hasattr(X, "tocsr")
+
+
+def as_table(X: Any) -> Any:
+    """X in a form that can be cut by rows. Its contents are for the members to judge."""
+    if _is_sparse(X):
+        X = X.tocsr()
+    elif not hasattr(X, "iloc") and _as_frame(X) is None:
+        X = as_array(X, "X")
+    if len(X.shape) == 0:
+        raise ValueError("X should have a row for each sample; got a scalar.")
+    if X.shape[0] == 0:
+        raise ValueError(f"X has 0 sample(s) (shape={X.shape}) while a minimum of 1 is required.")
+    return X
+
+
+def home_of(X: Any) -> Backend:
+    """The backend on which a table lives."""
+    values = X.data if _is_sparse(X) else X
+    return backend_of(values if is_array_api_obj(values) else np.empty(0))
+
+
+def on_host(X: Any) -> Any:
+    if _is_sparse(X):
+        return X if sparse.issparse(X) else X.get()
+    return home_of(X).to_host(X) if is_array_api_obj(X) else X
+
+
+def cut(X: Any, rows: np.ndarray | None) -> Any:
+    """Some rows of a table or vector; all of them for None."""
+    if X is None or rows is None:
+        return X
+    if isinstance(X, np.ndarray) or sparse.issparse(X) or hasattr(X, "iloc"):
+        return getattr(X, "iloc", X)[rows]
+    if (frame := _as_frame(X)) is not None:
+        return frame[rows].to_native()
+    home = home_of(X)
+    with home.active():
+        index = home.from_host(rows)
+        return X[index] if _is_sparse(X) else home.xp.take(X, index, axis=0)
+
+
+def find_columns(passthrough: Any, names: list[str], n_columns: int) -> list[int]:
+    """The positions of the columns to pass through."""
+    if valid.BOOLEAN.holds(passthrough):
+        return list(range(n_columns)) if passthrough else []
+    position: dict[Any, int] = {i: i for i in range(n_columns)}
+    position |= {name: i for i, name in enumerate(names)}
+    if unknown := [column for column in passthrough if column not in position]:
+        raise ValueError(f"passthrough has columns that X lacks: {unknown}.")
+    return list(dict.fromkeys(position[column] for column in passthrough))
+
+
+def join(predictions: Array, X: Any, columns: list[int], names: list[str], dense: bool) -> Any:
+    """The predictions, then some columns of X. `names` are those of the result's columns."""
+    if _is_sparse(X):
+        chosen = X[:, columns]
+        if not dense:
+            both = [sparse.csr_array(on_host(predictions)), on_host(chosen)]
+            return type(both[1])(sparse.hstack(both, format="csr"))
+        X = chosen.toarray()
+    elif (frame := _as_frame(X)) is not None:
+        frame = frame[:, columns]
+        if not all(dtype.is_numeric() or dtype == nw.Boolean for dtype in frame.schema.values()):
+            return _join_frame(predictions, frame, names)
+        X = as_matrix(frame.to_native())
+    elif isinstance(X, np.ndarray):
+        X = X[:, columns] if X.dtype.kind in "biuf" else X[:, columns].astype(object)
+        return np.hstack([predictions, X])
+    else:
+        X = cut(X.T, np.array(columns)).T
+    home = home_of(X)
+    with home.active():
+        return home.xp.concat([predictions, home.xp.astype(X, home.xp.float64)], axis=1)
+
+
+def _join_frame(predictions: np.ndarray, frame: Any, names: list[str]) -> Any:
+    width = predictions.shape[1]
+    frame = frame.rename(dict(zip(frame.columns, names[width:], strict=True)))
+    own = dict(zip(names[:width], predictions.T, strict=True))
+    return frame.with_columns(**own).select(names).to_native()
