@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -102,8 +103,8 @@ def test_our_members_and_combiners_keep_rows_on_the_device(place, monkeypatch):
     kind, sizes = type(backend_of(X)), []
     to_host = kind.to_host
     monkeypatch.setattr(kind, "to_host", lambda b, x: sizes.append(x.size) or to_host(b, x))
-    stack = our_stack(0, ge.FeatureWeightedRegressor(), passthrough=True).fit(X, y)
-    stack.score(X, y)
+    stack = our_stack(0, ge.FeatureWeightedRegressor(), passthrough=True).set_params(tree="drop")
+    stack.fit(X, y).score(X, y)
     assert place.name == "numpy" or 0 < max(sizes) < 1500
 
 
@@ -240,6 +241,26 @@ def test_levels_pass_through_as_a_frame(kind):
     assert_array_equal(seen["a b"], X[:, 0])
     with pytest.raises(ValueError, match=r"Out of place.*安全"):
         stack.predict(frame[["安全", "a b", "$k$"]])
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_cascade_of_our_trees_on_levels(kind):
+    X, y = table(60, 2)
+    frame = kind({"x": X[:, 0], "city": np.where(y > 0, "Oslo", "Rome")})
+    trees = [("tree", ge.DecisionTreeRegressor(max_depth=1))]
+    inner = ge.StackingRegressor(trees, ge.DecisionTreeRegressor(max_depth=1), passthrough=True)
+    assert ge.StackingRegressor(trees, inner, passthrough=True).fit(frame, y).score(frame, y) > 0.4
+    with pytest.raises(ValueError, match="takes no categorical columns"):
+        ge.StackingRegressor(trees, ge.FeatureWeightedRegressor(), passthrough=True).fit(frame, y)
+
+
+def test_a_tensor_is_answered_with_one():
+    jnp = pytest.importorskip("jax.numpy")
+    X, y = table(40, n_classes=2)
+    stack = ge.StackingClassifier([("m", GaussianNB())], ge.SuperLearnerClassifier(), cv=2)
+    X = jnp.asarray(X)
+    stack.fit(X, jnp.asarray(y))
+    assert {type(f(X)) for f in (stack.predict, stack.predict_proba, stack.transform)} == {type(X)}
 
 
 def test_sparse_columns_pass_through_sparse():

@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.utils.metaestimators import available_if
 
 from gpuensemble.backends import move
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
@@ -22,7 +23,7 @@ from gpuensemble.stacking.named import is_estimator
 from gpuensemble.stacking.stack import Stack, combiners_in
 from gpuensemble.stacking.tables import home_of
 
-METHODS = "predict_proba", "decision_function", "predict"
+METHODS: tuple[str, ...] = "predict_proba", "decision_function", "predict"
 
 _VALID = {
     "final_estimator": valid.NONE | valid.Valid("an instance of an estimator", is_estimator),
@@ -81,12 +82,12 @@ def _final_has(method: str) -> Callable[[Any], bool]:
     )
 
 
-def _moved(backend: Backend, answer: Any) -> Any:
-    """An array, or a tuple of them such as a mean and its deviation, on a backend's device."""
+def _moved(backend: Backend, answer: Any, X: Any) -> Any:
+    """An array, or a tuple of them such as a mean and its deviation, where X lives."""
     if isinstance(answer, tuple):
-        return tuple(_moved(backend, part) for part in answer)
+        return tuple(_moved(backend, part, X) for part in answer)
     with backend.active():
-        return move(answer, backend)
+        return like(move(answer, backend), X)
 
 
 class StackingClassifier(Classifier, Stack):
@@ -188,23 +189,24 @@ class StackingClassifier(Classifier, Stack):
         backend, indices = self._indices(X, **arguments)
         with backend.active():
             if not isinstance(self.classes_, list):
-                return labels_at(self.classes_, indices, backend)
+                return like(labels_at(self.classes_, indices, backend), X)
             labels = [labels_at(c, indices[:, i], backend) for i, c in enumerate(self.classes_)]
-            return home_of(labels[0]).xp.stack(labels, axis=1)
+            return like(home_of(labels[0]).xp.stack(labels, axis=1), X)
 
     @available_if(_final_has("predict_proba"))
     def predict_proba(self, X: Any) -> Array:
         """Probabilities (n_rows, n_classes); for several labels, that of each one's last class."""
         backend, shares = self._ask_final("predict_proba", X)
         if not isinstance(shares, list):
-            return _moved(backend, shares)
+            return _moved(backend, shares, X)
         with backend.active():
-            return backend.xp.stack([move(part, backend)[:, -1] for part in shares], axis=1)
+            last = [move(part, backend)[:, -1] for part in shares]
+            return like(backend.xp.stack(last, axis=1), X)
 
     @available_if(_final_has("decision_function"))
     def decision_function(self, X: Any) -> Array:
         """The final estimator's decision function, on the device of X."""
-        return _moved(*self._ask_final("decision_function", X))
+        return _moved(*self._ask_final("decision_function", X), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are predicted right, computed on the device of X."""
@@ -257,4 +259,4 @@ class StackingRegressor(Regressor, Stack):
 
     def predict(self, X: Any, **arguments: Any) -> Array:
         """The predicted target, on the device of X. The arguments go to the final estimator."""
-        return _moved(*self._ask_final("predict", X, **arguments))
+        return _moved(*self._ask_final("predict", X, **arguments), X)

@@ -12,12 +12,15 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuensemble.backends import move
+from gpuensemble.backends.intake import is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base.estimator import Estimator
+from gpuensemble.base.foreign import take_columns
 from gpuensemble.data.arrays import as_array
+from gpuensemble.data.frames import is_series
 from gpuensemble.data.labels import positions_among
-from gpuensemble.stacking.tables import cut, home_of, on_host
+from gpuensemble.stacking.tables import as_table, cut, home_of, on_host
 
 
 def is_ours(estimator: Any) -> bool:
@@ -76,7 +79,8 @@ def cut_arguments(arguments: dict[str, Any], n_rows: int, rows: np.ndarray | Non
     """Arguments of `fit` for some rows. Those without an entry for each row stay as they are."""
 
     def for_rows(value: Any) -> Any:
-        value = as_array(value, "") if isinstance(value, list) and len(value) == n_rows else value
+        is_list = isinstance(value, list) and len(value) == n_rows
+        value = as_table(value) if is_list or is_series(value) or is_tensor(value) else value
         return cut(value, rows) if getattr(value, "shape", ())[:1] == (n_rows,) else value
 
     return {key: for_rows(value) for key, value in arguments.items()}
@@ -90,16 +94,15 @@ class Model(NamedTuple):
 
     def features(self, X: Source, rows: np.ndarray | None) -> Any:
         table = cut(X.read_by(self.estimator), rows)
-        return table if self.columns is None else getattr(table, "iloc", table)[:, self.columns]
+        return table if self.columns is None else take_columns(table, self.columns)
 
 
 def fit_model(template: Any, data: Data, arguments: Any, rows: np.ndarray | None) -> Model:
     """A clone, fitted to some rows or all."""
     is_kernel = get_tags(template).input_tags.pairwise
     model = Model(clone(template), cut(data.columns, rows) if is_kernel else None)
-    if not is_ours(template):
-        arguments = {key: on_host(value) for key, value in arguments.items()}
     arguments = cut_arguments(arguments, len(data.columns), rows)
+    arguments = {key: Source(value).read_by(template) for key, value in arguments.items()}
     model.estimator.fit(
         model.features(data.X, rows), cut(data.y.read_by(template), rows), **arguments
     )

@@ -10,11 +10,13 @@ from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.arrays import as_vector
+from gpuensemble.data.frames import is_frame
 from gpuensemble.data.weights import read_weights
 from gpuensemble.stacking import tables
 from gpuensemble.stacking.combiners.base import Combiner, row_weights
@@ -158,7 +160,7 @@ class Stack(TransformerMixin, NamedMembers):
 
     def _read_table(self, X: Any, y: Any) -> Any:
         X = as_table(X)
-        validate_data(self, X, y, skip_check_array=True, ensure_2d=False)
+        validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
         self.__dict__.pop("n_features_in_", None)
         if len(X.shape) > 1:
             self.n_features_in_ = X.shape[1]
@@ -241,17 +243,13 @@ class Stack(TransformerMixin, NamedMembers):
             if len(X.shape) == 1:
                 raise ValueError(f"X should be a 2D array; got shape {X.shape}. Reshape your data.")
             self._check_names(X, "X")
-            if X.shape[1] != self.n_features_in_:
-                raise ValueError(
-                    f"X has {X.shape[1]} features, but {type(self).__name__} "
-                    f"is expecting {self.n_features_in_} features as input."
-                )
+            self._check_width(X.shape[1], "X")
         source = Source(X)
         return self._join([member.columns(source) for member in self._members.values()], X)
 
     def transform(self, X: Any) -> Any:
         """What the final estimator sees: the members' columns, then those passed through."""
-        return self._meta_features(X)
+        return like(self._meta_features(X), X)
 
     def _ask_final(self, method: str, X: Any, **arguments: Any) -> tuple[Backend, Any]:
         """Where X lives, and the answer of the final estimator, wherever that is."""
@@ -270,7 +268,11 @@ class Stack(TransformerMixin, NamedMembers):
             for name, width in zip(self._members, self._widths, strict=True)
             for i in range(width)
         ]
-        return names + [names_in[column] for column in self._passed]
+        passed = [names_in[column] for column in self._passed]
+        # In a cascade, X may hold the columns of a stack whose members have the same names.
+        while not set(names).isdisjoint(passed):
+            names = [f"{name}_" for name in names]
+        return names + passed
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns of `transform`."""

@@ -2,33 +2,27 @@
 
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 from array_api_compat import is_array_api_obj
 from scipy import sparse
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
-from gpuensemble.data.arrays import as_array, as_matrix
-
-
-def _as_frame(X: Any) -> Any:
-    """A frame or series of any library behind narwhals; None for anything else."""
-    frame = nw.from_native(X, pass_through=True, eager_only=True, allow_series=True)
-    return frame if isinstance(frame, nw.DataFrame | nw.Series) else None
-
-
-def _is_sparse(X: Any) -> bool:
-    """SciPy's or CuPy's."""
-    return hasattr(X, "tocsr")
+from gpuensemble.data.arrays import as_array
+from gpuensemble.data.examples import host_rows
+from gpuensemble.data.features import learn_features
+from gpuensemble.data.frames import frame_columns, is_frame
+from gpuensemble.data.sparse import is_sparse
 
 
 def as_table(X: Any) -> Any:
     """X in a form that can be cut by rows. Its contents are for the members to judge."""
-    if _is_sparse(X):
+    if is_sparse(X):
         X = X.tocsr()
-    elif not hasattr(X, "iloc") and _as_frame(X) is None:
+    elif not is_frame(X):
         X = as_array(X, "X")
     if len(X.shape) == 0:
         raise ValueError("X should have a row for each sample; got a scalar.")
@@ -39,12 +33,12 @@ def as_table(X: Any) -> Any:
 
 def home_of(X: Any) -> Backend:
     """The backend on which a table lives."""
-    values = X.data if _is_sparse(X) else X
+    values = X.data if is_sparse(X) else X
     return backend_of(values if is_array_api_obj(values) else np.empty(0))
 
 
 def on_host(X: Any) -> Any:
-    if _is_sparse(X):
+    if is_sparse(X):
         return X if sparse.issparse(X) else X.get()
     return home_of(X).to_host(X) if is_array_api_obj(X) else X
 
@@ -53,14 +47,12 @@ def cut(X: Any, rows: np.ndarray | None) -> Any:
     """Some rows of a table or vector; all of them for None."""
     if X is None or rows is None:
         return X
-    if isinstance(X, np.ndarray) or sparse.issparse(X) or hasattr(X, "iloc"):
-        return getattr(X, "iloc", X)[rows]
-    if (frame := _as_frame(X)) is not None:
-        return frame[rows].to_native()
+    if isinstance(X, np.ndarray) or sparse.issparse(X) or is_frame(X):
+        return host_rows(X, rows)
     home = home_of(X)
     with home.active():
         index = home.from_host(rows)
-        return X[index] if _is_sparse(X) else home.xp.take(X, index, axis=0)
+        return X[index] if is_sparse(X) else home.xp.take(X, index, axis=0)
 
 
 def find_columns(passthrough: Any, names: list[str], n_columns: int) -> list[int]:
@@ -76,17 +68,18 @@ def find_columns(passthrough: Any, names: list[str], n_columns: int) -> list[int
 
 def join(predictions: Array, X: Any, columns: list[int], names: list[str], dense: bool) -> Any:
     """The predictions, then some columns of X. `names` are those of the result's columns."""
-    if _is_sparse(X):
+    if is_sparse(X):
         chosen = X[:, columns]
         if not dense:
             both = [sparse.csr_array(on_host(predictions)), on_host(chosen)]
             return type(both[1])(sparse.hstack(both, format="csr"))
         X = chosen.toarray()
-    elif (frame := _as_frame(X)) is not None:
-        frame = frame[:, columns]
+    elif is_frame(X):
+        frame = nw.from_native(frame_columns(X, np.array(columns)), eager_only=True)
         if not all(dtype.is_numeric() or dtype == nw.Boolean for dtype in frame.schema.values()):
             return _join_frame(predictions, frame, names)
-        X = as_matrix(frame.to_native())
+        X, _ = learn_features(frame.to_native(), None)
+        X = frame.to_numpy() if isinstance(X, Sparse) else X
     elif isinstance(X, np.ndarray):
         X = X[:, columns] if X.dtype.kind in "biuf" else X[:, columns].astype(object)
         return np.hstack([predictions, X])

@@ -1,12 +1,15 @@
 """What the combiners share: the layout of their input, and the frame of fit and predict."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils import Tags
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.intake import like
+from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid
@@ -97,6 +100,11 @@ class Combiner(Estimator):
         """Learn from members' predictions for rows that they were not fitted to."""
         valid.check_parameters(self, self._valid | {"n_members": valid.NONE | valid.integer(1)})
         X = self._read_training_features(X, y)
+        if self._encoding.levels:
+            raise ValueError(
+                f"{type(self).__name__} takes no categorical columns, such as "
+                f"{list(self._encoding.levels)} of X. List other columns in passthrough."
+            )
         backend, labelled = backend_of(X), isinstance(self, Classifier)
         with backend.active():
             data = read_examples(
@@ -111,6 +119,8 @@ class Combiner(Estimator):
         return self
 
     def _take_apart(self, backend: Backend, X: Array) -> Inputs:
+        if isinstance(X, Sparse):
+            raise TypeError(f"{type(self).__name__} takes no sparse X. Pass X.toarray().")
         xp, n_columns = backend.xp, X.shape[1]
         n_classes = len(getattr(self, "classes_", ()))
         width = n_classes if n_classes > 2 else 1
@@ -131,11 +141,14 @@ class Combiner(Estimator):
             members = xp.concat([1.0 - members, members], axis=1)
         return Inputs(members, xp.take(columns, xp.arange(end, n_columns, device=X.device), axis=0))
 
+    def _answer(self, X: Any, answer: Callable[[Backend, Array], Array]) -> Array:
+        backend, matrix = self._prepare(X)
+        with backend.active():
+            return like(answer(backend, matrix), X)
+
     def member_weights(self, X: Any) -> Array:
         """The weight of each member in each row: (n_rows, n_members), on the device of X."""
-        backend, X = self._prepare(X)
-        with backend.active():
-            return self._weigh(backend, self._take_apart(backend, X)).T
+        return self._answer(X, lambda on, X: self._weigh(on, self._take_apart(on, X)).T)
 
 
 class CombiningClassifier(Classifier, Combiner):
@@ -148,23 +161,19 @@ class CombiningClassifier(Classifier, Combiner):
 
     def predict_proba(self, X: Any) -> Array:
         """Probabilities (n_rows, n_classes) in the order of `classes_`, on the device of X."""
-        backend, X = self._prepare(X)
-        with backend.active():
-            return self._probabilities(backend, X)
+        return self._answer(X, self._probabilities)
 
     def predict(self, X: Any) -> Array:
         """The likeliest label of each row, on the device of X; text comes as a NumPy array."""
-        backend, X = self._prepare(X)
-        with backend.active():
-            return labels_at(self.classes_, self._predict_indices(backend, X), backend)
+        return self._answer(
+            X, lambda on, X: labels_at(self.classes_, self._predict_indices(on, X), on)
+        )
 
 
 class CombiningRegressor(Regressor, Combiner):
     def predict(self, X: Any) -> Array:
         """The combined prediction of each row, on the device of X."""
-        backend, X = self._prepare(X)
-        with backend.active():
-            return self._combine(backend, self._take_apart(backend, X))[0, :]
+        return self._answer(X, lambda on, X: self._combine(on, self._take_apart(on, X))[0, :])
 
 
 def row_weights(backend: Backend, weights: Weights, n_rows: int) -> Array:

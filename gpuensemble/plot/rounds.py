@@ -1,0 +1,152 @@
+"""How a fit went, round by round or member by member."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import MaxNLocator
+from sklearn.base import is_classifier
+
+from gpuensemble.base import parameters as valid
+from gpuensemble.boosting.training import SEARCH_STRIDE
+from gpuensemble.inspection.arguments import check_argument
+from gpuensemble.plot.canvas import GREY, add_legend, as_written, attribute, axes_or_new
+
+
+def _axes_by(unit: str, ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax)
+    ax.set_xlabel(unit)
+    ax.xaxis.set_major_locator(
+        MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+    )
+    return ax
+
+
+def _curve(ax: Axes, values: Any, first: int = 1, stride: int = 1, **style: Any) -> Any:
+    style = {"marker": "o" if len(values) == 1 else None, **style}
+    return ax.plot(first + stride * np.arange(len(values)), values, **style)[0]
+
+
+def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = None) -> Axes:
+    """A booster's training loss and a validation metric, by default the one that decides stopping.
+
+    A metric that is not the loss has its own scale, on the right.
+    """
+    results = attribute(model, "evals_result_", "a gradient boosting model")
+    kind, history = next(iter(results.items()), ("", {}))
+    check_argument("metric", metric, valid.NONE | valid.one_of(*history) if history else valid.NONE)
+    ax = _axes_by("round", ax)
+    lines = [_curve(ax, model.train_score_, color="C0", label="training")]
+    ax.set_ylabel("training loss")
+    top = ax
+    if history:
+        metric = metric or list(history)[-1]
+        if metric == model.loss == "log_loss":
+            ax.set_ylabel(metric)
+        else:
+            top = ax.twinx()
+            top.spines["top"].set_visible(False)
+            ax.yaxis.label.set_color("C0")
+            as_written(top.set_ylabel(f"validation {metric}", color="C1"))
+        values = history[metric]
+        if kind == "search":
+            label = "held out in the search"
+            lines.append(_curve(top, values, SEARCH_STRIDE, SEARCH_STRIDE, color="C1", label=label))
+        else:
+            # After a warm start, only the later rounds may have been measured.
+            first = max(model.n_estimators_ - len(values), 0) + 1
+            lines.append(_curve(top, values, first, color="C1", label="validation"))
+        label = f"{model.n_estimators_} rounds kept"
+        lines.append(ax.axvline(model.n_estimators_, color=GREY, linestyle=":", label=label))
+    add_legend(top, lines, loc="upper center", frameon=True, edgecolor="none", framealpha=0.9)
+    return ax
+
+
+def out_of_bag(models: Any, *, ax: Axes | None = None) -> Axes:
+    """The out-of-bag score after each member, for a model or a mapping from labels to models."""
+    named = models if isinstance(models, Mapping) else {"": models}
+    needed = "a forest or bagging model that was fitted with oob_score=True"
+    curves = {f"{label}": attribute(m, "oob_scores_", needed) for label, m in named.items()}
+    if len(set(map(is_classifier, named.values()))) != 1:
+        raise ValueError("models must hold either classifiers or regressors.")
+    ax = _axes_by("members", ax)
+    lines = [_curve(ax, scores, label=label) for label, scores in curves.items()]
+    ax.set_ylabel(f"out-of-bag {'accuracy' if all(map(is_classifier, named.values())) else 'R²'}")
+    if named is models:
+        add_legend(ax, lines, loc="lower right")
+    return ax
+
+
+def _by_round(model: Any, name: str) -> np.ndarray:
+    """An AdaBoost model's record, without the rounds that never ran."""
+    return attribute(model, name, "an AdaBoost model")[: len(model.estimators_)]
+
+
+def adaboost_errors(
+    model: Any, data: Mapping[str, tuple[Any, Any]] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Each member's weighted error, and the ensemble's on each labelled (X, y) of `data`.
+
+    The ensemble's error is its share of wrong labels, or 1 - R² for a regressor.
+    """
+    errors = _by_round(model, "estimator_errors_")
+    if not isinstance(data, Mapping | None):
+        raise TypeError("data must map labels to pairs, such as {'test': (X_test, y_test)}.")
+    curves = {
+        f"ensemble, {label}": 1.0 - np.fromiter(model.staged_score(*pair), float)
+        for label, pair in (data or {}).items()
+    }
+    ax = _axes_by("round", ax)
+    lines = [_curve(ax, errors, color=GREY, linewidth=1.0, label="member, weighted")]
+    lines += [_curve(ax, curve, label=label) for label, curve in curves.items()]
+    ax.set_ylabel("error")
+    ax.set_ylim(bottom=0.0)
+    add_legend(
+        ax,
+        lines,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1.0),
+        ncols=3,
+        fontsize="small",
+        columnspacing=1.0,
+    )
+    return ax
+
+
+def member_weights(model: Any, *, ax: Axes | None = None) -> Axes:
+    """The say that each member of an AdaBoost model has."""
+    weights = _by_round(model, "estimator_weights_")
+    ax = _axes_by("round", ax)
+    ax.stairs(weights, np.arange(len(weights) + 1) + 0.5, fill=True)
+    ax.set_ylabel("member weight")
+    return ax
+
+
+def sample_weights(model: Any, *, max_rows: int = 200, ax: Axes | None = None) -> Axes:
+    """AdaBoost's weight on each row in each round, with the most stressed rows at the top.
+
+    At most `max_rows` rows are drawn, evenly spaced in that order. Rows of weight 0 are left out.
+    """
+    check_argument("max_rows", max_rows, valid.integer(1))
+    needed = "an AdaBoost model that was fitted with keep_sample_weights=True"
+    weights = attribute(model, "sample_weights_", needed)
+    weights = weights[:, weights[0] > 0.0]
+    n_rounds, n_rows = weights.shape
+    n_drawn = min(max_rows, n_rows)
+    shown = np.argsort(-weights.mean(axis=0), kind="stable")[np.arange(n_drawn) * n_rows // n_drawn]
+    relative = weights[:, shown].T * n_rows
+    reach = max(relative.max(), 10.0)
+    ax = _axes_by("round", ax)
+    image = ax.imshow(
+        relative,
+        cmap="RdBu_r",
+        norm=LogNorm(1.0 / reach, reach),
+        aspect="auto",
+        interpolation="nearest",
+        extent=(0.5, n_rounds + 0.5, n_rows, 0),
+    )
+    ax.set_ylabel("rows, by mean weight")
+    ax.figure.colorbar(image, ax=ax, label="weight / mean weight", extend="min", format="%g")
+    return ax
