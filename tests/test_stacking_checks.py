@@ -23,7 +23,9 @@ CHECKED = [
         cv=2,
     ),
     ge.StackingRegressor(
-        [("tree", ge.DecisionTreeRegressor(random_state=0)), ("linear", Ridge())], Ridge(), cv=2
+        [("tree", ge.DecisionTreeRegressor(random_state=0)), ("linear", Ridge(tol=1e-13))],
+        Ridge(),
+        cv=2,
     ),
     ge.SuperLearnerRegressor(),
     ge.FeatureWeightedRegressor(),

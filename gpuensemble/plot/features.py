@@ -70,7 +70,7 @@ def shap_summary(
     max_rows: int = 2000,
     ax: Axes | None = None,
 ) -> Axes:
-    """A dot for each row and feature at its SHAP value, coloured by the rank of the feature's value.
+    """A dot for each row and feature at its SHAP value, coloured by the feature's rank there.
 
     Missing values and levels are grey. `output` is the position or name of one of several outputs.
     At most `max_rows` rows are drawn, evenly spaced.
