@@ -1,4 +1,4 @@
-"""Each plot holds the numbers and the names that it should. Warnings are errors, even in drawing."""
+"""Each plot holds the numbers and names that it should, and draws without a warning."""
 
 import io
 import subprocess
