@@ -29,7 +29,7 @@ models = {
     "gradient boosting": booster,
     "output codes": OutputCodeClassifier(booster, code_size=2, random_state=0),
     "soft vote": VotingClassifier(pair, voting="soft"),
-    "stacking": ge.StackingClassifier(pair, ge.SuperLearnerClassifier(), cv=3),
+    "stacking": ge.StackingClassifier(pair, cv=3),
 }
 for _, member in pair:  # so that loading the kernels is not timed
     member.fit(X[:100], y[:100])

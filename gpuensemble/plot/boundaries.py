@@ -22,7 +22,7 @@ from gpuensemble.inspection.results import on_host
 from gpuensemble.plot.canvas import add_legend, as_written
 
 MARGIN = 0.06
-DOT_AREA = 14.0
+DOT_AREA, LEAST_DOT_AREA = 14.0, 2.5
 MOST_IN_LEGEND = 10
 PANELS_ACROSS = 4
 
@@ -78,6 +78,7 @@ def decision_boundary(
         areas = DOT_AREA * _relative_weights(
             model, len(points), None if rounds is None else rounds[i]
         )
+        areas = np.maximum(areas, LEAST_DOT_AREA)
         fill = "0.3" if truth is None else colours(scale(truth))
         panel.scatter(*points.T, s=areas, c=fill, edgecolors="white", linewidths=0.3)
         as_written(panel.set_xlabel(f"{names[0]}"), panel.set_ylabel(f"{names[1]}"))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import PercentFormatter
 
 from gpuensemble.base import parameters as valid
@@ -16,6 +16,8 @@ from gpuensemble.plot.canvas import GREY, add_legend, as_written, axes_or_new, n
 # The share of its row that a feature's bars or dots may fill.
 ROW_FILL = 0.8
 SWARM_BINS = 100
+# Without a pale middle, which would pass for the grey of a missing value.
+LOW_TO_HIGH = "#1e88e5", "#9b4dca", "#f0284b"
 
 
 def importances(
@@ -91,7 +93,7 @@ def shap_summary(
     rows = np.arange(n_drawn) * len(values) // n_drawn
 
     ax = axes_or_new(ax, 7.0, 1.4 + 0.36 * len(shown))
-    colours = colormaps["coolwarm"].with_extremes(bad=GREY)
+    colours = LinearSegmentedColormap.from_list("rank", LOW_TO_HIGH).with_extremes(bad=GREY)
     ax.axvline(0.0, color="0.8", linewidth=0.8, zorder=0)
     span = np.ptp(values[np.ix_(rows, shown)]) or 1.0
     for place, feature in enumerate(shown):

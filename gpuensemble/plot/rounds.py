@@ -60,7 +60,9 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
             lines.append(_curve(top, values, first, color="C1", label="validation"))
         label = f"{model.n_estimators_} rounds kept"
         lines.append(ax.axvline(model.n_estimators_, color=GREY, linestyle=":", label=label))
-    add_legend(top, lines, loc="upper center", frameon=True, edgecolor="none", framealpha=0.9)
+    # The search for the best place sees the lines of only one of two twins.
+    place = "best" if top is ax else "upper center"
+    add_legend(top, lines, loc=place, frameon=True, edgecolor="none")
     return ax
 
 
@@ -103,15 +105,7 @@ def adaboost_errors(
     lines += [_curve(ax, curve, label=label) for label, curve in curves.items()]
     ax.set_ylabel("error")
     ax.set_ylim(bottom=0.0)
-    add_legend(
-        ax,
-        lines,
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1.0),
-        ncols=3,
-        fontsize="small",
-        columnspacing=1.0,
-    )
+    add_legend(ax, lines, loc="best")
     return ax
 
 

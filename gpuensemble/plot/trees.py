@@ -93,8 +93,10 @@ def _describe(table: NodeTable, node: int, is_end: bool) -> list[str]:
         largest = np.sort(np.argsort(-values, kind="stable")[:MOST_OUTPUTS])
         lines = [f"{names[i]}: {_number(values[i])}" for i in largest]
     else:
+        test = f"{table.condition[node]}".removesuffix(" or missing")
         # A comparison stays on the line of its bound.
-        lines = [f"{table.condition[node]}".replace(" <= ", " ≤\N{NO-BREAK SPACE}")]
+        lines = [" ≤\N{NO-BREAK SPACE}".join(test.rsplit(" <= ", 1))]
+        lines += ["or missing"] if table.missing_left[node] else []
     breaks = {"break_long_words": False, "break_on_hyphens": False}
     wrapped = [part for line in lines for part in textwrap.wrap(line, LINE_LENGTH, **breaks)]
     return [*wrapped, f"cover {_number(table.cover[node])}"]
