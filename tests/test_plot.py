@@ -102,6 +102,15 @@ def test_training_curves():
     assert searched.lines[1].get_xdata()[:2].tolist() == [5, 10]
 
 
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
+def test_both_curves_have_one_unit(loss):
+    X, y = table()
+    training, validation, _ = plot.training_curves(
+        booster(loss=loss).fit(X, y, X_val=X, y_val=y)
+    ).lines
+    assert_allclose(training.get_ydata(), validation.get_ydata(), rtol=1e-4)
+
+
 def test_out_of_bag():
     forest = ge.RandomForestRegressor(9, oob_score=True, random_state=0).fit(*table())
     (line,) = plot.out_of_bag(forest).lines

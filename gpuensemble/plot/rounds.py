@@ -14,6 +14,13 @@ from gpuensemble.boosting.training import SEARCH_STRIDE
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, attribute, axes_or_new
 
+# For a loss and a metric that measure the same thing, how the first turns into the second.
+_LOSS_AS_METRIC: dict[tuple[str, str | None], Any] = {
+    ("log_loss", "log_loss"): np.asarray,
+    ("squared_error", "rmse"): np.sqrt,
+    ("absolute_error", "mae"): np.asarray,
+}
+
 
 def _axes_by(unit: str, ax: Axes | None) -> Axes:
     ax = axes_or_new(ax)
@@ -38,14 +45,14 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
     kind, history = next(iter(results.items()), ("", {}))
     check_argument("metric", metric, valid.NONE | valid.one_of(*history) if history else valid.NONE)
     ax = _axes_by("round", ax)
-    lines = [_curve(ax, model.train_score_, color="C0", label="training")]
-    ax.set_ylabel("training loss")
+    metric = metric or next(reversed(history), None)
+    as_metric = _LOSS_AS_METRIC.get((model.loss, metric)) if isinstance(model.loss, str) else None
+    losses = model.train_score_ if as_metric is None else as_metric(model.train_score_)
+    lines = [_curve(ax, losses, color="C0", label="training")]
+    ax.set_ylabel("training loss" if as_metric is None else f"{metric}")
     top = ax
     if history:
-        metric = metric or list(history)[-1]
-        if metric == model.loss == "log_loss":
-            ax.set_ylabel(metric)
-        else:
+        if as_metric is None:
             top = ax.twinx()
             top.spines["top"].set_visible(False)
             ax.yaxis.label.set_color("C0")
