@@ -32,8 +32,8 @@ def importances(
     is shown as shares of its own total.
     """
     check_argument("max_features", max_features, valid.integer(1))
-    given = results.values() if isinstance(results, Mapping) else results
-    parts = list(given) if isinstance(results, Mapping | Sequence) else [results]
+    given = list(results.values()) if isinstance(results, Mapping) else results
+    parts = list(given) if isinstance(given, Sequence) else [given]
     if not parts or not all(isinstance(part, Importances) for part in parts):
         raise TypeError("results must be Importances from gpuensemble.inspection, or some of them.")
     names = parts[0].feature_names

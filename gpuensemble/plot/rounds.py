@@ -42,7 +42,8 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
     A metric that is not the loss has its own scale, on the right.
     """
     results = attribute(model, "evals_result_", "a gradient boosting model")
-    kind, history = next(iter(results.items()), ("", {}))
+    kind = next(iter(results), None)
+    history = results.get(kind, {})
     check_argument("metric", metric, valid.NONE | valid.one_of(*history) if history else valid.NONE)
     ax = _axes_by("round", ax)
     metric = metric or next(reversed(history), None)

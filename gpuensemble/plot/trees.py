@@ -35,7 +35,7 @@ def tree(model: Any, index: int = 0, *, max_depth: int | None = 3, ax: Axes | No
     depth = table.depth
     is_shown = depth <= (depth.max() if max_depth is None else max_depth)
     is_end = is_shown & ((table.left < 0) | (depth == depth[is_shown].max()))
-    nodes, x = np.flatnonzero(is_shown), _places(table, is_shown, is_end)
+    nodes, x = np.flatnonzero(is_shown).tolist(), _places(table, is_shown, is_end)
     texts = [_describe(table, node, is_end[node]) for node in nodes]
 
     n_across, n_down = is_end.sum(), depth[is_shown].max() + 1
@@ -45,9 +45,10 @@ def tree(model: Any, index: int = 0, *, max_depth: int | None = 3, ax: Axes | No
     ax = axes_or_new(ax, *np.clip(needed * FONT_POINTS + 0.2, 2.0, LARGEST_FIGURE))
     ax.set(xlim=(-0.5, n_across - 0.5), ylim=(n_down - 0.5, -0.5))
     ax.set_axis_off()
-    if (layout := ax.figure.get_layout_engine()) is not None:
-        layout.execute(ax.figure)
-    size = max(min(FONT_POINTS, *(ax.bbox.size / ax.figure.dpi / needed)), 1.0)
+    figure = ax.figure.figure  # the whole one, if the axes are in a subfigure
+    if (layout := figure.get_layout_engine()) is not None:
+        layout.execute(figure)
+    size = max(min(FONT_POINTS, *np.divide(ax.bbox.size, figure.dpi * needed)), 1.0)
 
     fills = iter(_fills(table.value[is_end]))
     for node, lines in zip(nodes, texts, strict=True):
@@ -97,8 +98,8 @@ def _describe(table: NodeTable, node: int, is_end: bool) -> list[str]:
         # A comparison stays on the line of its bound.
         lines = [" ≤\N{NO-BREAK SPACE}".join(test.rsplit(" <= ", 1))]
         lines += ["or missing"] if table.missing_left[node] else []
-    breaks = {"break_long_words": False, "break_on_hyphens": False}
-    wrapped = [part for line in lines for part in textwrap.wrap(line, LINE_LENGTH, **breaks)]
+    wrapper = textwrap.TextWrapper(LINE_LENGTH, break_long_words=False, break_on_hyphens=False)
+    wrapped = [part for line in lines for part in wrapper.wrap(line)]
     return [*wrapped, f"cover {_number(table.cover[node])}"]
 
 
