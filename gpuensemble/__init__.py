@@ -1,7 +1,7 @@
 """Fast tree ensembles that give the same model on every CPU and CUDA GPU."""
 
 import importlib
-from types import ModuleType
+import types
 
 from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
 from gpuensemble.bagging import BaggingClassifier, BaggingRegressor
@@ -62,7 +62,7 @@ __all__ = [
 _ON_FIRST_USE = "inspection", "plot"
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> types.ModuleType:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
