@@ -165,7 +165,7 @@ def run(name, library, rounds):
         times.append(time.perf_counter() - began)
 
     times = []
-    memory = measure._peak_memory(fit)
+    memory = measure.peak_memory(fit)
     while len(times) < 3 and sum(times) < 8:
         fit()
     predict = getattr(model, "predict_proba", model.predict)

@@ -14,7 +14,7 @@ from sklearn.metrics import brier_score_loss, root_mean_squared_error
 from sklearn.model_selection import GridSearchCV
 
 from bench import measure, tables
-from bench.boosting import report
+from bench.measure import report
 
 OURS, SKLEARN, ONEDAL = "gpuensemble", "scikit-learn", "oneDAL"
 MODULES = {OURS: "gpuensemble", SKLEARN: "sklearn.ensemble", ONEDAL: "sklearnex.ensemble"}

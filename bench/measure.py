@@ -33,10 +33,10 @@ def save(folder, arrays):
         np.save(Path(folder, f"{i}.npy"), array)
 
 
-def best_time(call, device, budget=3.0, most=200):
-    """The shortest of as many calls as fit in the budget, and of at least two."""
+def best_time(call, device, budget=1.5, most=200, least=2):
+    """The shortest of as many calls as fit in the budget, but of at least `least`."""
     times = []
-    while len(times) < 2 or (sum(times) < budget and len(times) < most):
+    while len(times) < least or (sum(times) < budget and len(times) < most):
         start = time.perf_counter()
         call()
         if device != "cpu":
@@ -59,7 +59,7 @@ def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1])
 
 
-def _peak_memory(call):
+def peak_memory(call):
     if not STATUS.exists():
         call()
         return np.nan
@@ -82,8 +82,11 @@ def _measure(make, folder, device):
     make().fit(X[few], y[few])
 
     model = make()
-    memory = _peak_memory(lambda: model.fit(X, y))
-    fit = best_time(lambda: make().fit(X, y), device)
+    first = []
+    memory = peak_memory(
+        lambda: first.append(best_time(lambda: model.fit(X, y), device, 0, least=1))
+    )
+    fit = min(*first, best_time(lambda: make().fit(X, y), device, least=1))
     if y_test.dtype.kind == "f":
         predict = model.predict
         loss = root_mean_squared_error(y_test, to_host(predict(X_test)))
@@ -95,6 +98,6 @@ def _measure(make, folder, device):
         fit,
         memory,
         loss,
-        best_time(lambda: predict(X), device, budget=0.5),
-        best_time(lambda: predict(row), device, budget=0.2),
+        best_time(lambda: predict(X), device, budget=0.5, least=1),
+        best_time(lambda: predict(row), device, budget=0.1, most=2000),
     )

@@ -19,6 +19,7 @@ from tests.boosting_cases import LOSSES, boost_case, to_sparse
 from tests.emulator import EmulatedGpu, emulated_cuda
 from tests.forest_cases import grow_case
 from tests.test_cuda_primitives import random_trees
+from tests.test_cuda_shap import use_every_explainer
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
 
@@ -66,6 +67,7 @@ def use_every_specialisation(gpu):
     for criterion, kind in itertools.product(("VARIANCE", "ENTROPY", "POISSON"), kinds):
         grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
     grow_case(gpu.asarray, 5000, 1, n_trees=1, max_depth=1)
+    use_every_explainer(gpu)
 
 
 @pytest.fixture(scope="module")

@@ -337,7 +337,9 @@ def test_the_layout_does_not_keep_a_model_alive():
     assert trees() is None
 
 
-@pytest.mark.filterwarnings("ignore::Warning:shap", "ignore::Warning:matplotlib")
+@pytest.mark.filterwarnings(
+    "ignore::Warning:shap", "ignore::Warning:matplotlib", "ignore:The NumPy global RNG"
+)
 def test_the_plots_of_the_shap_package_take_the_result():
     shap, matplotlib = pytest.importorskip("shap"), pytest.importorskip("matplotlib")
     matplotlib.use("agg")

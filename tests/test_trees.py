@@ -155,3 +155,10 @@ def test_a_tree_as_deep_as_it_has_rows():
 def test_poisson_refuses_what_is_not_a_count(y):
     with pytest.raises(ValueError, match=r"poisson.* y "):
         DecisionTreeRegressor(criterion="poisson").fit(np.eye(3), y)
+
+
+def test_a_tiny_target_keeps_its_precision_beside_a_large_one(place):
+    X, y = table(2000)
+    model = DecisionTreeRegressor(max_depth=4).fit(place.put(X), place.put(np.c_[y, y * 1e-14]))
+    large, tiny = place.get(model.predict(place.put(X))).T
+    np.testing.assert_allclose(tiny, large * 1e-14, rtol=1e-9)

@@ -57,7 +57,9 @@ def labels_at(classes: np.ndarray, indices: Array, backend: Backend) -> Array:
 
 def _index_on_host(y: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     if y.dtype.kind != "O":
-        classes = np.unique(y).astype(y.dtype.newbyteorder("=") if y.dtype.kind != "T" else y.dtype)
+        # With counts NumPy sorts, which for few distinct numbers is much faster than its hashing.
+        found = np.unique(y, return_counts=True)[0] if y.dtype.kind in "biuf" else np.unique(y)
+        classes = found.astype(y.dtype.newbyteorder("=") if y.dtype.kind != "T" else y.dtype)
         _check_classes(classes, name)
         return classes, np.searchsorted(classes, y)
     # Sorting a million Python objects takes seconds, and hashing them does not.

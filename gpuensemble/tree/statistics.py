@@ -28,6 +28,7 @@ VALUE_CRITERIA = {
 }
 LN_2 = 0.6931471805599453
 SMALLEST_LOGGED = 1e-299
+SHARED_UNIT_BITS = 8
 
 
 class RowWeights(NamedTuple):
@@ -133,8 +134,9 @@ class ValueStatistics:
             # Within a factor of two of each other, floats subtract exactly.
             is_far = ((low > 0) & (high <= 2 * low)) | ((high < 0) & (low >= 2 * high))
             self.offset, self.power = np.where(is_far, low, 0.0), 2
-        largest = np.maximum(high - self.offset, self.offset - low).max()
-        self.exponent = max(math.frexp(largest)[1], -1000)
+        largest = np.maximum(high - self.offset, self.offset - low)
+        exponents = np.maximum(np.frexp(largest)[1], -1000).tolist()
+        self.exponent = max(math.frexp(largest.max())[1], -1000)
         total = n_draws * int(xp.max(weights.integers)) if n_draws else xp.sum(weights.integers)
         self.bits = MAX_SUM_BITS - int(total).bit_length()
         with np.errstate(over="ignore", under="ignore"):
@@ -148,6 +150,12 @@ class ValueStatistics:
         self.rows = RowStatistics(weights.integers, channels, self._fixed(scaled), target)
         losses = [self._convex(column, backend) for column in xp.unstack(scaled, axis=1)]
         self.extra = self._fixed(sum(losses[1:], losses[0])[:, None] / n_outputs)[:, 0]
+        # Gains need one unit for all targets. A much smaller one gets its own for its leaves.
+        self.finer = {
+            k: (own, self._fixed((target[:, k : k + 1] - float(self.offset[k])) * 2.0**-own)[:, 0])
+            for k, own in enumerate(exponents)
+            if own < self.exponent - SHARED_UNIT_BITS
+        }
 
     def _fixed(self, x: Array) -> Array:
         xp, weights = self.backend.xp, self.weights.integers[:, None]
@@ -177,6 +185,9 @@ class ValueStatistics:
         mean = np.ldexp(summary.sums / weight[:, None], -self.bits)
         samples = self._targets_at(summary.samples)
         value[summed] = np.ldexp(mean, self.exponent) + self.offset
+        for k, (exponent, amounts) in self.finer.items():
+            sums = workspace.summarise(ends.places[summed], amounts, 0).extra
+            value[summed, k] = np.ldexp(sums / weight, exponent - self.bits) + self.offset[k]
         if n_outputs > 1:
             value[~mixed] = samples[~mixed, 0]
         loss = np.ldexp(summary.extra, -self.bits) - weight * self._convex(mean).mean(axis=1)

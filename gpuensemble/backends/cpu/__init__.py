@@ -8,7 +8,6 @@ import numpy as np
 from gpuensemble.backends.cpu import cuts, drawing, encoding, grouping, pointwise, sparse
 from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
-from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
 from gpuensemble.backends.cpu.shap import CpuExplainer
@@ -73,7 +72,7 @@ class CpuBackend:
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, np.ndarray] | None,
-    ) -> CpuBoosting:
+    ) -> DenseBoosting | SparseBoosting:
         kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
         return kind(self.team, codes, raw, objective, limits, validation)
 

@@ -58,7 +58,10 @@ def draw_rows(job: Drawing, task: int, thread: int) -> int:
 
 def count_draws(team: Team, urn: Urn, keys: np.ndarray) -> np.ndarray:
     counts = np.empty((len(keys), urn.n_rows), dtype=np.int32)
-    arrays = (np.ascontiguousarray([] if a is None else a, np.int64) for a in (*urn[1:], keys))
-    job = draw_rows(Record(Drawing(*arrays, counts, memory.empty((team.size, 2, BLOCK), np.int64))))
+    order, ends, strata, keys = (
+        np.ascontiguousarray([] if part is None else part, np.int64) for part in (*urn[1:], keys)
+    )
+    scratch = memory.empty((team.size, 2, BLOCK), np.int64)
+    job = draw_rows(Record(Drawing(order, ends, strata, keys, counts, scratch)))
     team.run(job, len(keys), max(counts.size // DRAWS_PER_THREAD, 1))
     return counts

@@ -153,7 +153,9 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Ask for an element's cache line. The index may be out of range."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, array, *args, 0), cgutils.voidptr_t)
+        pointer = builder.bitcast(
+            address(context, builder, array, args[0], args[1], 0), cgutils.voidptr_t
+        )
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [pointer, INT32(0), INT32(3), INT32(1)])

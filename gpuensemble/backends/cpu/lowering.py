@@ -55,6 +55,8 @@ def convert(context: Any, builder: Any, value: Any, source: Any, target: Any) ->
         return builder.shuffle_vector(
             first, first, ir.VectorType(ir.IntType(32), target.lanes)(None)
         )
+    if isinstance(source.dtype, types.Float):
+        return builder.fptosi(value, llvm_type)
     if isinstance(target.dtype, types.Float):
         return builder.sitofp(value, llvm_type)
     return (builder.sext if source.dtype.signed else builder.zext)(value, llvm_type)
@@ -93,7 +95,8 @@ def _unified(context: Any, builder: Any, kinds: Any, values: Any) -> tuple[Any, 
 
 def _compare(builder: Any, symbol: str, dtype: Any, a: Any, b: Any) -> Any:
     if isinstance(dtype, types.Float):
-        return builder.fcmp_ordered(symbol, a, b)
+        # As for scalars, "!=" alone is true of NaN.
+        return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
     return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, a, b)
 
 

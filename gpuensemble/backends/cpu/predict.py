@@ -179,7 +179,9 @@ class CpuPredictor:
         rows_per_task = -(-n_rows // (n_tasks * BLOCK)) * BLOCK
         scratch = walk_scratch(n_threads, rows_per_task)
         is_sparse = isinstance(X, Sparse)
-        matrix = (sparse.pack(X), sparse.value_at) if is_sparse else (Strided(X), dense_value)
+        matrix: tuple[Any, Any] = (
+            (sparse.pack(X), sparse.value_at) if is_sparse else (Strided(X), dense_value)
+        )
         rows = Record(
             Rows(self._table, *matrix, n_rows, out, trees.start, trees.stop, rows_per_task, scratch)
         )

@@ -89,9 +89,8 @@ class PortableBoosting:
         self.nodes, self.floats = np.empty(NODE_FIELDS, dtype=np.int64), np.empty(FLOAT_FIELDS)
         self.groups = np.empty(self.n_words, dtype=np.int64)
         totals = self.backend.to_host(xp.sum(self.statistics, axis=0))
-        record.write_root(
-            self.nodes, self.floats, self.terms, self.groups, self.n_words, *totals, sample.root_key
-        )
+        tables = self.nodes, self.floats, self.terms, self.groups, self.n_words
+        record.write_root(*tables, totals[0], totals[1], sample.root_key)
         self.frontier = range(1)
         self.node_of_row = xp.zeros_like(self.rows)
 
@@ -134,7 +133,7 @@ class PortableBoosting:
             direction = from_host(
                 limits.traits[self.sample.columns, record.DIRECTION, None, None] * 1.0
             )
-            scores = splits.monotone_gain(*sums, *penalties, *bounds, direction)
+            scores = splits.monotone_gain(*sums, *penalties, *(*bounds, direction))
         else:
             scores = splits.split_score(*sums, *penalties)
         if limits.count_bits:

@@ -21,7 +21,7 @@ from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.sparse import SparseCodes
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.protocol import Limits, Objective, Sample
-from gpuensemble.backends.rules.ops import maximum, minimum, where
+from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.record import (
     FEATURE,
     GRADIENT,
@@ -180,7 +180,7 @@ def descend(job: Descent, first: int, stop: int) -> int:
         if column != LEAF and job.is_pending[column]:
             job.is_pending[column] = False
             for entry in range(codes.start[column], codes.start[column + 1]):
-                own = np.int64(node_of_row[codes.rows[entry]])
+                own = to_int(node_of_row[codes.rows[entry]])
                 if own < stop and nodes[own * NODE_FIELDS + FEATURE] == column:
                     node_of_row[codes.rows[entry]] = child_for(nodes, own, codes.codes[entry])
     for row in range(len(node_of_row)):

@@ -103,7 +103,7 @@ def by_threshold(job: Job, node: int, value: float) -> bool:
 
 @inlined
 def donors_by_threshold(job: Job, node: int, values: np.ndarray, at: int) -> int:
-    """`by_threshold` for a cell's donors, as bits. Every comparison of vectors is false of NaN."""
+    """`by_threshold` for a cell's donors, as bits. Both comparisons are false of NaN."""
     donated, threshold = load(values, at, REPEATS), get(job.packed, 2 * node + 1)
     if_missing = -(part_of(job, node, LINK) & 1)
     return as_bits(donated <= threshold) | (

@@ -22,6 +22,7 @@ from gpuensemble.backends.rules.shap import (
     one_goes_left,
     walk_tree,
 )
+from gpuensemble.backends.rules.splits import value_goes_left
 from gpuensemble.backends.shap_protocol import Block, Game, Lanes, Walk, walks
 
 # A batch's terms take 2 MiB, so they are still in the cache for the next block.
@@ -82,10 +83,9 @@ def any_lane(booleans: Any) -> bool:
 def goes_left(walk: Walk, block: Block, split: int) -> Any:
     column = field(walk, split, COLUMN)
     if field(walk, split, ROW) < 0:
-        # `value_goes_left`, in the comparisons that vectors have: all are false of NaN.
-        values, threshold = read(block.columns, column), walk.threshold[split]
-        if_missing = to_float(field(walk, split, MISSING_LEFT))
-        return where(values <= threshold, 1.0, where(values > threshold, 0.0, if_missing))
+        missing_left = splat(field(walk, split, MISSING_LEFT), LANES) == 1
+        values = read(block.columns, column)
+        return where(value_goes_left(values, walk.threshold[split], missing_left), 1.0, 0.0)
     spare = len(block.scratch) - 1
     for lane in range(LANES):
         is_left = one_goes_left(walk, split, get(block.columns, column * LANES + lane))
