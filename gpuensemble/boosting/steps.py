@@ -93,7 +93,7 @@ class HuberSteps(QuantileSteps):
         if delta == 0.0:
             return medians
         residual -= xp.take(backend.from_host(medians), leaves)
-        parts = xp.minimum(xp.maximum(residual, -delta), delta)
+        parts = xp.clip(residual, -delta, delta)
         parts /= delta
         parts *= PARTS_OF_DELTA if weights.values is None else PARTS_OF_DELTA * weights.values
         amounts = to_int(parts) if weights.repeats is None else to_int(parts) * weights.repeats

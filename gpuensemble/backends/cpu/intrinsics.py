@@ -114,11 +114,11 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
     """table[i] for each lane i, all in range. LLVM knows this pattern as a byte shuffle."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = []
-        for first in range(0, indices.lanes, table.lanes):
-            lanes = ir.VectorType(INT32, table.lanes)(list(range(first, first + table.lanes)))
-            some, part = builder.shuffle_vector(args[1], args[1], lanes), args[0]
-            for i in map(INT32, range(table.lanes)):
+        parts, step = [], min(table.lanes, indices.lanes)
+        for first in range(0, indices.lanes, step):
+            lanes = ir.VectorType(INT32, step)(list(range(first, first + step)))
+            part = some = builder.shuffle_vector(args[1], args[1], lanes)
+            for i in map(INT32, range(step)):
                 found = builder.extract_element(args[0], builder.extract_element(some, i))
                 part = builder.insert_element(part, found, i)
             parts.append(part)
@@ -132,6 +132,17 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
         return parts[0]
 
     return Vector(table.dtype, indices.lanes)(table, indices), emit
+
+
+@intrinsic
+def as_pairs(typing: Any, vector: Any) -> Any:
+    """A vector of bytes as half as many uint16."""
+    pairs = Vector(types.uint16, vector.lanes // 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(pairs))
+
+    return pairs(vector), emit
 
 
 @intrinsic

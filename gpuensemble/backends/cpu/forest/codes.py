@@ -21,6 +21,8 @@ TASK_ROWS = 64 * BLOCK
 WIDE_CELLS_PER_THREAD = 10_000
 # What a thread bins or transposes between returns to Python, which answers Ctrl-C.
 CELLS_PER_RUN = 1 << 23
+# Rows of up to this size are read as one vector. There is room for that after the last.
+SHORT_ROW_BYTES = 32
 
 
 class Matrix(NamedTuple):
@@ -105,6 +107,7 @@ def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
     if n_features > per_line * plan.n_node_columns:
         return Matrix(columns.reshape(-1), 1, columns.shape[1])
     row_step = min(1 << (n_features - 1).bit_length(), -(-n_features // per_line) * per_line)
-    rows = memory.empty((n_rows, row_step), columns.dtype)
+    padded = memory.empty((n_rows + SHORT_ROW_BYTES, row_step), columns.dtype)
+    rows = padded[:n_rows]
     run(transpose_block, Transposing(columns, rows), -(-n_rows // BLOCK), encoding.CELLS_PER_TASK)
-    return Matrix(rows.reshape(-1), row_step, 1)
+    return Matrix(padded.reshape(-1), row_step, 1)

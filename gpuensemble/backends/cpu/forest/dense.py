@@ -1,9 +1,11 @@
 """Searching and splitting a node of a dense matrix."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from gpuensemble.backends.cpu.forest.codes import SHORT_ROW_BYTES
 from gpuensemble.backends.cpu.forest.state import (
     AMOUNT,
     CHANNEL,
@@ -15,6 +17,7 @@ from gpuensemble.backends.cpu.forest.state import (
     POSITION,
     ROW,
     WEIGHT,
+    WEIGHT_PLANE,
     Search,
     Visit,
 )
@@ -33,7 +36,17 @@ from gpuensemble.backends.cpu.forest.strips import (
     spend,
     swap_items,
 )
-from gpuensemble.backends.cpu.intrinsics import get, lane, load, prefetch, put, repeat, splat
+from gpuensemble.backends.cpu.intrinsics import (
+    as_pairs,
+    get,
+    lane,
+    load,
+    look_up,
+    prefetch,
+    put,
+    repeat,
+    splat,
+)
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
@@ -48,6 +61,7 @@ GROUP_LANES = GROUP * LANES
 MAX_COMPARED = 128
 MAX_COMPARED_WIDE = 512
 NO_CODE = 0xFFFF
+LANE_BYTES = 2 * LANES
 
 
 @inlined
@@ -65,13 +79,23 @@ def gather_strip(w: Search, v: Visit) -> int:
 
     codes, row_step, out = w.matrix.codes, w.matrix.row_step, scratch.codes[v.thread]
     offsets = load(features, 0, LANES) * w.matrix.column_step
+    # A short row is one register, from which a single shuffle picks both bytes of every lane.
+    size = codes.itemsize
+    is_short = w.matrix.column_step == 1 and row_step * size <= SHORT_ROW_BYTES
+    for j in range(LANES):
+        put(out, j, lane(offsets, j) * size * 0x101 + (size - 1) * 0x100)
+    picks, mask = load(out.view(np.uint8), 0, LANE_BYTES), (1 << 8 * size) - 1
     for i in range(v.n):
         # Near a node's end this fetches for the next one, which is searched next.
         ahead = get(v.items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
         prefetch(codes, ahead + lane(offsets, 0))
         at = get(v.items, i * ITEM_WORDS + ROW) * row_step
-        for j in range(LANES):
-            put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
+        if is_short:
+            row = load(codes.view(np.uint8), at * size, SHORT_ROW_BYTES)
+            put(out, i * LANES, as_pairs(look_up(row, picks)) & mask)
+        else:
+            for j in range(LANES):
+                put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
     spend(w, v, v.n * w.forest.batch.amounts.shape[1])
     return n_lanes
 
@@ -87,25 +111,47 @@ def rank_by_comparing(codes: np.ndarray, n: int, slots: np.ndarray) -> None:
         put(slots, i, where(own == MISSING_BIN, own, rank))
 
 
+@inlined
+def add_to_left(histogram: np.ndarray, v: Visit, plane: int, amounts: Any) -> None:
+    cell = (LEFT_SLOT * v.n_planes + plane) * LANES
+    put(histogram, cell, load(histogram, cell, LANES) + amounts)
+
+
 @routine
-def cut_at_random(w: Search, key: int, n_lanes: int, n: int, thread: int) -> None:
-    """Draw each lane's cut, and give each item the slot of its side."""
-    codes, slots = w.forest.scratch.codes[thread], w.forest.scratch.slots[thread]
+def cut_at_random(w: Search, v: Visit, n_lanes: int) -> None:
+    """Draw each lane's cut, and sum the items on its left. The scan needs no more than that."""
+    batch, scratch, key, n, thread = w.forest.batch, w.forest.scratch, v.key, v.n, v.thread
+    codes, ranges = scratch.codes[thread], scratch.slots[thread]
     # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
     firsts = splat(np.uint16(NO_CODE), LANES)
     lasts = splat(np.uint16(0), LANES)
     for i in range(n):
         firsts = minimum(firsts, load(codes, i * LANES, LANES) - 1)
         lasts = maximum(lasts, load(codes, i * LANES, LANES))
-    ranges = slots[(n + GROUP) * LANES :]
     for j in range(n_lanes):
         low, high = draw_cut(w, key, j, lane(firsts, j) + 1, to_int(lane(lasts, j)), thread)
         put(ranges, j, low)
         put(ranges, LANES + j, high)
     lows, highs = load(ranges, 0, LANES), load(ranges, LANES, LANES)
+    histogram, plane_of = scratch.histogram[thread], scratch.plane_of[thread]
+    n_outputs, has_one_channel = batch.amounts.shape[1], w.forest.n_channels == 1
+    weights, amounts, rows = splat(0, LANES), splat(0, LANES), splat(0, LANES)
     for i in range(n):
-        is_left = goes_left(load(codes, i * LANES, LANES), lows, highs)
-        put(slots, i * LANES, where(is_left, splat(np.uint16(LEFT_SLOT), LANES), RIGHT_SLOT))
+        is_left, item = goes_left(load(codes, i * LANES, LANES), lows, highs), i * ITEM_WORDS
+        weights = where(is_left, weights + get(v.items, item + WEIGHT), weights)
+        amounts = where(is_left, amounts + get(v.items, item + AMOUNT), amounts)
+        rows = where(is_left, rows + 1, rows)
+        if not has_one_channel:
+            add_to_left(histogram, v, get(plane_of, get(v.items, item + CHANNEL)), amounts)
+            amounts, row = splat(0, LANES), get(v.items, item + ROW)
+            for output in range(1, n_outputs):
+                amount = batch.amounts[row, output] * batch.counts[v.tree, row]
+                plane = plane_of[batch.channels[row, output]]
+                add_to_left(histogram, v, plane, where(is_left, amount, 0))
+    add_to_left(histogram, v, WEIGHT_PLANE, weights)
+    add_to_left(histogram, v, get(plane_of, 0), amounts)
+    if w.min_rows_leaf > 1:
+        add_to_left(histogram, v, v.n_planes - 1, rows)
 
 
 @inlined
@@ -149,7 +195,7 @@ def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
         n_slots = maximum(n_slots, count_bins(w, get(scratch.features[v.thread], j)))
     is_ranked = False
     if w.is_random:
-        cut_at_random(w, v.key, n_lanes, n, v.thread)
+        cut_at_random(w, v, n_lanes)
         n_slots = RIGHT_SLOT + 1
     elif n < n_slots and n <= (MAX_COMPARED if n_slots <= N_BINS else MAX_COMPARED_WIDE):
         rank_by_comparing(codes, n, slots)
@@ -162,7 +208,8 @@ def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
             n_slots = maximum(n_slots, rank_by_marking(w, j, n, v.thread))
     else:
         slots = codes
-    fill_histogram(w, v, slots)
+    if not w.is_random:
+        fill_histogram(w, v, slots)
     winner = judge_strip(w, v, n_lanes, n_slots)
     if winner >= 0 and is_ranked:
         restore_high(w, v, winner, n)
@@ -184,6 +231,7 @@ def code_of_item(w: Search, v: Visit, i: int, feature: int) -> int:
 def split_by(w: Search, v: Visit, code_of: Callable[..., int]) -> None:
     """Move the items that go left to the front, and record the test."""
     items, feature = v.items, get(v.progress, FEATURE)
+    sides = w.forest.scratch.slots[v.thread]
     low, high = get(v.progress, LOW), get(v.progress, HIGH)
     n_left = 0
     left_weight = 0
@@ -195,9 +243,12 @@ def split_by(w: Search, v: Visit, code_of: Callable[..., int]) -> None:
         left_weight += where(is_left, get(items, i * ITEM_WORDS + WEIGHT), 0)
         least = minimum(least, code)
         following = minimum(following, where(code > high, code, ABOVE_ALL))
+        put(sides, i, is_left)
+    # In a loop of their own, the swaps do not hold up the loads of codes.
+    for i in range(v.n):
         # Swapping with the first item that goes right is harmless if this one does too.
         swap_items(items, i, n_left)
-        n_left += is_left
+        n_left += get(sides, i)
     record_split(w, v, n_left, left_weight, least, following)
 
 
