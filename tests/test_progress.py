@@ -1,6 +1,7 @@
 """Progress bars, callbacks, time limits and Ctrl-C."""
 
 import _thread
+import signal
 import threading
 import time
 from types import SimpleNamespace
@@ -43,13 +44,22 @@ def test_a_time_limit_leaves_a_usable_model(n_estimators):
     assert model.score(X, y) > 0
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process started in the background inherits a handler that ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_answers_within_a_second_and_loses_nothing():
     X, y = table(20_000)
     model = booster().fit(X, y)
     timer, began = threading.Timer(0.1, _thread.interrupt_main), time.perf_counter()
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        model.set_params(n_estimators=ENDLESS).fit(X, y)
+        model.set_params(n_estimators=ENDLESS, time_limit=10).fit(X, y)
     assert time.perf_counter() - began < 1.1
     assert_same_trees(model, booster().fit(X, y))
 
