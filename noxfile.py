@@ -48,7 +48,8 @@ def tests(session, backend):
     if backend == "emulated" and sys.platform != "linux":
         session.skip("the emulator needs Linux and g++")
     extra = {"numpy": ["peers"], "emulated": ["emulator"], "cupy": ["emulator"]}.get(backend, [])
-    session.install("-e", ".[cuda13]" if backend == "cupy" else ".", *groups("test", *extra))
+    project = {"numpy": ".[dask,onnx,skops,treelite]", "cupy": ".[cuda13]"}.get(backend, ".")
+    session.install("-e", project, *groups("test", *extra))
     session.run("pytest", "--backend", backend, *session.posargs)
 
 
