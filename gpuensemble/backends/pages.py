@@ -1,7 +1,7 @@
 """Rows that are not in memory at once, as backends see them."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,3 +21,20 @@ class Pages(NamedTuple):
     blocks: Callable[[], Iterable[np.ndarray]]
     shape: tuple[int, int]
     budget: Budget
+
+
+def blocks_of(X: Any, from_host: Callable[[np.ndarray], Any]) -> Iterator[tuple[int, Any]]:
+    """Each block on the device, with its first row. A matrix that is there already is one block."""
+    if not isinstance(X, Pages):
+        yield 0, X
+        return
+    n_rows, n_features = X.shape
+    first = 0
+    for block in X.blocks():
+        # Kernels check no bounds.
+        if block.shape[1] != n_features or first + len(block) > n_rows:
+            raise ValueError(f"The blocks of rows do not make up a matrix of shape {X.shape}.")
+        yield first, from_host(block)
+        first += len(block)
+    if first < n_rows:
+        raise ValueError(f"The blocks of rows ended after {first:,} of {n_rows:,} rows.")

@@ -1,5 +1,6 @@
 """Values to bins, one byte each, column by column."""
 
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.matrices import Edges
+from gpuensemble.backends.pages import Pages, blocks_of
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 
@@ -39,6 +41,7 @@ class Encoding(NamedTuple):
     X: Any
     encoder: Any
     columns: np.ndarray
+    first_row: int  # of `columns`, for the first of X
     rows_per_task: int
 
 
@@ -110,16 +113,17 @@ def encode_rows(
 def encode_task(job: Encoding, task: int, thread: int) -> int:
     begin = task * job.rows_per_task
     end = minimum(begin + job.rows_per_task, job.X.shape[0])
-    encode_rows(job.encoder, job.X, begin, end, job.columns, begin)
+    encode_rows(job.encoder, job.X, begin, end, job.columns, job.first_row + begin)
     return 0
 
 
-def encode(team: Team, X: np.ndarray, edges: Edges) -> Codes:
-    n_rows, n_features = len(X), len(edges.features)
+def encode(team: Team, X: np.ndarray | Pages, edges: Edges) -> Codes:
+    n_rows, n_features = X.shape[0], len(edges.features)
     columns = memory.empty((n_features, padded_length(n_rows)), np.uint8)
     columns[:, n_rows:] = 0
-    encoder = make_encoder(edges, X.dtype)
+    encoder_for = cache(partial(make_encoder, edges))
     rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * n_features), 1)
-    job = encode_task(Record(Encoding(Strided(X), encoder, columns, rows_per_task)))
-    team.run(job, -(-n_rows // rows_per_task))
+    for first, block in blocks_of(X, np.asarray):
+        job = Encoding(Strided(block), encoder_for(block.dtype), columns, first, rows_per_task)
+        team.run(encode_task(Record(job)), -(-len(block) // rows_per_task))
     return Codes(columns, n_rows, 2 + np.diff(edges.start))

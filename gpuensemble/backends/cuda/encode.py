@@ -1,5 +1,6 @@
 """Bin a matrix, and copy the bins of a tree's columns to the layout that histograms read."""
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, 
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
 from gpuensemble.backends.matrices import Edges
+from gpuensemble.backends.pages import blocks_of
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.splits import LAST_BIN
@@ -89,9 +91,11 @@ def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
 
 
 def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
-    table = edge_table(gpu, edges, dtype_of(gpu, X))
-    n_items = X.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
-    launch_over(gpu, find_bins, n_items, matrix_of(gpu, X), table, codes, n_items)()
+    table_for = cache(partial(edge_table, gpu, edges))
+    for first, block in blocks_of(X, gpu.upload):
+        table = table_for(dtype_of(gpu, block))
+        n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
+        launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()
 
 
 def bin_of(table: EdgeTable, column: int, value: float) -> int:
@@ -108,13 +112,15 @@ def code_at(codes: StridedCodes, row: int, column: int) -> int:
 
 
 @kernel(threads=256)
-def find_bins(X: Matrix, table: EdgeTable, codes: StridedCodes, n_items: int) -> None:
+def find_bins(
+    X: Matrix, table: EdgeTable, codes: StridedCodes, first_row: int, n_items: int
+) -> None:
     for item in range(grid_index(), n_items, grid_size()):
         row = item % X.n_rows
         first = item // X.n_rows * COLUMNS_PER_THREAD
         for column in range(first, min(first + COLUMNS_PER_THREAD, table.n_columns)):
             code = bin_of(table, column, cell(X, row, table.features[column]))
-            place = row * codes.row_step + column * codes.column_step
+            place = (first_row + row) * codes.row_step + column * codes.column_step
             codes.data[place] = uint8(code)
             if codes.n_bytes == 2:
                 codes.data[place + 1] = uint8(code >> BIN_BITS)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpuensemble.backends.matrices import Cuts, Edges
+from gpuensemble.backends.pages import blocks_of
 from gpuensemble.backends.portable.sums import sum_by_key
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
@@ -49,8 +50,10 @@ def encode(backend: Backend, X: Array, edges: Edges) -> Array:
     xp = backend.xp
     values = backend.from_host(np.append(edges.values, np.inf))
     codes = xp.empty((X.shape[0], len(edges.features)), dtype=xp.uint16, device=backend.device)
-    for c, feature in enumerate(edges.features.tolist()):
-        column = to_float(X[:, feature])
-        code = xp.searchsorted(values[int(edges.start[c]) : int(edges.start[c + 1])], column) + 1
-        codes[:, c] = xp.astype(xp.where(xp.isnan(column), MISSING_BIN, code), xp.uint16)
+    for first, block in blocks_of(X, backend.from_host):
+        for c, feature in enumerate(edges.features.tolist()):
+            column = to_float(block[:, feature])
+            below = xp.searchsorted(values[int(edges.start[c]) : int(edges.start[c + 1])], column)
+            code = xp.where(xp.isnan(column), MISSING_BIN, below + 1)
+            codes[first : first + block.shape[0], c] = xp.astype(code, xp.uint16)
     return codes

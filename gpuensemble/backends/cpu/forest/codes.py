@@ -11,6 +11,7 @@ from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import ForestPlan
 from gpuensemble.backends.matrices import Edges
+from gpuensemble.backends.pages import Pages, blocks_of
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
@@ -37,6 +38,7 @@ class WideEncoding(NamedTuple):
     start: np.ndarray
     columns: np.ndarray
     scratch: np.ndarray  # (n_threads, 3, BLOCK)
+    first_row: int  # of `columns`, for the first of X
     first_task: int = 0
 
 
@@ -71,7 +73,7 @@ def encode_wide(job: WideEncoding, task: int, thread: int) -> int:
             length -= half
         for i in range(n):
             code = where(get(values, i) == get(values, i), get(n_below, i) + 1, MISSING_BIN)
-            put(job.columns[column], begin + i, code)
+            put(job.columns[column], job.first_row + begin + i, code)
     return 0
 
 
@@ -85,12 +87,12 @@ def transpose_block(job: Transposing, task: int, thread: int) -> int:
     return 0
 
 
-def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
+def encode(team: Team, X: np.ndarray | Pages, edges: Edges, plan: ForestPlan) -> Matrix:
     n_rows, n_features = X.shape
 
-    def run(kernel: Kernel, job: Any, n_tasks: int, cells_per_thread: int) -> None:
-        n_threads = min(max(X.size // cells_per_thread, 1), team.size)
-        step = max(n_tasks * CELLS_PER_RUN // X.size, 1) * n_threads
+    def run(kernel: Kernel, job: Any, n_tasks: int, n_cells: int, cells_per_thread: int) -> None:
+        n_threads = min(max(n_cells // cells_per_thread, 1), team.size)
+        step = max(n_tasks * CELLS_PER_RUN // n_cells, 1) * n_threads
         for first in range(0, n_tasks, step):
             some = kernel(Record(job._replace(first_task=first)))
             team.run(some, min(step, n_tasks - first), n_threads)
@@ -100,8 +102,10 @@ def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
     else:
         columns = np.empty((n_features, n_rows), dtype=np.uint16)
         scratch = memory.zeros((team.size, 3, BLOCK), np.float64)
-        job = WideEncoding(Strided(X), edges.values, edges.start, columns, scratch)
-        run(encode_wide, job, n_features * -(-n_rows // TASK_ROWS), WIDE_CELLS_PER_THREAD)
+        for first, block in blocks_of(X, np.asarray):
+            job = WideEncoding(Strided(block), edges.values, edges.start, columns, scratch, first)
+            n_tasks = n_features * -(-len(block) // TASK_ROWS)
+            run(encode_wide, job, n_tasks, block.size, WIDE_CELLS_PER_THREAD)
     # By row, unless a row has more cache lines than a node tries columns.
     per_line = memory.CACHE_LINE // columns.itemsize
     if n_features > per_line * plan.n_node_columns:
@@ -109,5 +113,11 @@ def encode(team: Team, X: np.ndarray, edges: Edges, plan: ForestPlan) -> Matrix:
     row_step = min(1 << (n_features - 1).bit_length(), -(-n_features // per_line) * per_line)
     padded = memory.empty((n_rows + SHORT_ROW_BYTES, row_step), columns.dtype)
     rows = padded[:n_rows]
-    run(transpose_block, Transposing(columns, rows), -(-n_rows // BLOCK), encoding.CELLS_PER_TASK)
+    run(
+        transpose_block,
+        Transposing(columns, rows),
+        -(-n_rows // BLOCK),
+        n_rows * n_features,
+        encoding.CELLS_PER_TASK,
+    )
     return Matrix(padded.reshape(-1), row_step, 1)
