@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.pages import Budget, Pages
 from gpuensemble.backends.protocol import Limits, Objective
 from gpuensemble.backends.rules import losses, record
+from gpuensemble.backends.shards import Shard
 from gpuensemble.data.weights import read_weights
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.grower import draw_sample, grow
@@ -61,6 +63,10 @@ def to_sparse(X, put):
     return Sparse(put(data), put(stored.indices), put(stored.indptr.astype(np.int64)), X.shape)
 
 
+def _as_pages(X):
+    return Pages(lambda: [X] if len(X) else [], X.shape, Budget())
+
+
 def boost_case(
     put,
     n_rows,
@@ -84,8 +90,12 @@ def boost_case(
     sets_values=False,
     as_sparse=False,
     n_jobs=None,
+    part=None,
 ):
-    """A dict of the trees of two rounds, their leaves, the losses, and scores by three routes."""
+    """A dict of the trees of two rounds, their leaves, the losses, and scores by three routes.
+
+    With `part`, a pair of peers and row numbers, the workspace is a shard of those rows.
+    """
     rng = np.random.default_rng(seed)
     X, y = table(n_rows, n_columns, 0, missing, seed)
     is_categorical = (np.arange(n_columns) % 3 == 0) & (n_levels > 0)
@@ -130,22 +140,28 @@ def boost_case(
             n_tree_features=n_tree_features,
             n_node_features=max(int(node_share * n_tree_features), 1),
         )
-        raw, predicted = put(np.zeros((n_outputs, n_rows))), put(np.zeros((n_outputs, n_rows)))
+        shard = None if part is None else Shard(*part, n_rows, 2 + np.diff(edges.start))
+
+        def own(x):
+            if x is None or shard is None:
+                return x
+            return put(np.ascontiguousarray(backend.to_host(x)[..., shard.rows]))
+
+        raw, predicted = own(put(np.zeros((n_outputs, n_rows)))), put(np.zeros((n_outputs, n_rows)))
         validation_raw = put(np.zeros((n_outputs, validation_rows.shape[0])))
         objective = Objective(
             getattr(losses, loss),
-            put(y[None, :]) if loss == "GIVEN" else raw,
-            put(np.stack(make_target(y))),
+            own(put(y[None, :])) if loss == "GIVEN" else raw,
+            own(put(np.stack(make_target(y)))),
             put(np.array(parameters, dtype=float)),
-            weights.values,
-            weights.repeats,
+            own(weights.values),
+            own(weights.repeats),
             *(0.5, 0.75, 0.25),
             extra_bits=seed % 3 * 30,
         )
         validation = backend.encode(validation_rows, edges), validation_raw
-        workspace = backend.boosting_workspace(
-            backend.encode(rows, edges), raw, objective, limits, validation
-        )
+        codes = backend.encode(rows if shard is None else _as_pages(X[shard.rows]), edges)
+        workspace = backend.boosting_workspace(codes, raw, objective, limits, validation, shard)
         for tree in range(2 * n_outputs):
             if tree % n_outputs == 0:
                 workspace.take_gradients()
@@ -160,7 +176,7 @@ def boost_case(
         workspace.take_gradients()
         result["losses"] = np.array(workspace.losses(), dtype=object)
         for number, tree in enumerate(workspace.trees()):
-            result |= {f"{name} {number}": part for name, part in tree._asdict().items()}
+            result |= {f"{name} {number}": array for name, array in tree._asdict().items()}
         fitted = TreeTable.from_grown(workspace.trees(), edges, is_categorical, n_outputs)
         predictor = fitted.predictor(backend)
         predictor.add(backend, rows, predicted, 0, fitted.n_trees)
@@ -171,4 +187,4 @@ def boost_case(
             "predicted": predicted,
             "reached": reached,
         }
-        return result | {name: backend.to_host(part) for name, part in scores.items()}
+        return result | {name: backend.to_host(array) for name, array in scores.items()}

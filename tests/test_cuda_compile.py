@@ -15,6 +15,7 @@ from gpuensemble.backends.cuda.jit.language import Kernel
 from gpuensemble.backends.forest_protocol import Urn
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.splits import SET_WORDS
+from gpuensemble.cluster.circle import Circle
 from tests.boosting_cases import LOSSES, boost_case, to_sparse
 from tests.emulator import EmulatedGpu, emulated_cuda
 from tests.forest_cases import grow_case
@@ -35,6 +36,9 @@ def use_every_boosting_kernel(gpu):
         # The seed chooses the dtype of X.
         options |= {"seed": 1, "weighting": "whole"} if is_monotone else {"seed": 0}
         boost_case(gpu.asarray, 20, 2, max_leaves=3, node_share=0.5, sets_values=True, **options)
+    alone = Circle(0, 1, links=None), np.arange(20)
+    for options in [{}, {"n_levels": 3, "is_monotone": True, "min_rows": 2, "weighting": "whole"}]:
+        boost_case(gpu.asarray, 20, 2, sets_values=True, part=alone, **options)
 
 
 def use_every_predictor(gpu, backend):
@@ -86,8 +90,8 @@ def test_the_sources_cover_every_kernel(sources):
     names = [name for name, _ in sources]
     assert set(names) == {x.body.__name__ for x in members if isinstance(x, Kernel)}
     assert names.count("add_leaf_values") == names.count("write_leaves") == 16
-    assert names.count("take_statistics") == 3 * len(LOSSES)
-    assert names.count("scan_histograms") + names.count("scan_with_options") == 8
+    assert names.count("take_statistics") == 3 * len(LOSSES) + 2
+    assert names.count("scan_histograms") + names.count("scan_with_options") == 10
     assert names.count("search_small") == names.count("search_large") == 9
 
 

@@ -16,6 +16,7 @@ from gpuensemble.backends.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.rules.losses import Loss
 from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.shap_protocol import Explainer
+from gpuensemble.backends.shards import Shard
 from gpuensemble.backends.workspace import Array, Workspace
 
 # Binned rows, in a layout that only their backend knows.
@@ -50,7 +51,7 @@ class Limits(NamedTuple):
 
     penalties: np.ndarray  # float64, for `write_terms`
     traits: np.ndarray  # int64 (n_columns, GROUPS + n_words), as `rules.record` says
-    max_depth: int  # at least 1, at most n_rows
+    max_depth: int  # at least 1, at most n_rows; for shards, less than `max_leaves` if that is set
     max_leaves: int  # at least 2 for best-first growth; 0 otherwise
     # For `with_enough_rows`, which applies only if `count_bits` is not 0. Those bits are spare in
     # the Hessians' `choose_unit`, and `write_terms` gets their `counting_unit`.
@@ -211,8 +212,12 @@ class Backend(Protocol):
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, Array] | None,
+        shard: Shard | None = None,
     ) -> BoostingWorkspace:
-        """A workspace that updates `raw`, and the validation rows' raw scores, in place."""
+        """A workspace that updates `raw`, and the validation rows' raw scores, in place.
+
+        Those of the shards of a fit are made and used side by side, and wait for each other.
+        """
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
         """How often each row is drawn under each int64 key: int32 (n_keys, n_rows)."""

@@ -61,10 +61,11 @@ def engine_limits(
     n_columns = np.bincount(traits[:, record.SOURCE])
     n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)
     max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
+    most_splits = max_leaves - 1 if max_leaves else math.inf
     return Limits(
         penalties=penalties,
         traits=traits,
-        max_depth=int(min(settings.max_depth or rows.n_rows, max_leaves or math.inf, rows.n_rows)),
+        max_depth=int(min(settings.max_depth or rows.n_rows, most_splits, rows.n_rows)),
         max_leaves=max_leaves,
         min_rows=min_rows,
         count_bits=count_bits,

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu import cuts, drawing, encoding, grouping, pointwise, sparse
 from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
+from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
@@ -15,6 +16,7 @@ from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective
+from gpuensemble.backends.shards import Shard
 
 
 class CpuBackend:
@@ -72,7 +74,10 @@ class CpuBackend:
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, np.ndarray] | None,
+        shard: Shard | None = None,
     ) -> DenseBoosting | SparseBoosting:
+        if shard is not None:
+            return ShardBoosting(self.team, codes, raw, objective, limits, validation, shard)
         kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
         return kind(self.team, codes, raw, objective, limits, validation)
 

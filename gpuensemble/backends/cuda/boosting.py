@@ -1,17 +1,22 @@
 """The host's side of boosting: the launches before and after a tree's levels."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from gpuensemble.backends.cuda import finish, gradients
 from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.dense import DenseSearch
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
-from gpuensemble.backends.cuda.levels import Levels, Shape
+from gpuensemble.backends.cuda.levels import Levels, Search, Shape
 from gpuensemble.backends.cuda.logs import LossLog, TreeLog
 from gpuensemble.backends.cuda.pointwise import Scores, find_normalisers
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.shard import ShardSearch
 from gpuensemble.backends.cuda.sparse.search import SparseSearch
 from gpuensemble.backends.protocol import Array, Codes, GrownTree, Limits, Objective, Sample
+from gpuensemble.backends.shards import Shard
 
 
 class CudaBoosting(Levels):
@@ -23,6 +28,7 @@ class CudaBoosting(Levels):
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, Array] | None,
+        shard: Shard | None,
     ) -> None:
         if codes.n_columns > finish.MAX_COLUMNS:
             raise ValueError(
@@ -36,14 +42,17 @@ class CudaBoosting(Levels):
             counts=zeros(gpu, self._n_outputs * gradients.N_COUNTS, "int64"),
             repeats=objective.repeats,
             n_rows=n_rows,
+            row_numbers=None if shard is None else gpu.upload(shard.rows),
         )
         shape = Shape.of(limits)
-        search = SparseSearch if codes.is_sparse else DenseSearch
+        search: Callable[..., Search] = SparseSearch if codes.is_sparse else DenseSearch
+        if shard is not None:
+            search = partial(ShardSearch, shard=shard)
         super().__init__(gpu, search(gpu, codes, self._statistics, shape), limits, shape)
-        self._codes = codes
+        self._codes, self._shard = codes, shard
         self._scored = [(codes, raw)] if validation is None else [(codes, raw), validation]
         self._extra_bits, self._repeat_bits = objective.extra_bits, 0
-        if objective.repeats is not None:
+        if objective.repeats is not None and n_rows > 0:
             self._repeat_bits = (int(gpu.download(gpu.xp.max(objective.repeats))) - 1).bit_length()
         self._n_unplanted = 0
         self._trees, self._losses = TreeLog(gpu), LossLog(gpu)
@@ -56,7 +65,13 @@ class CudaBoosting(Levels):
         self._n_unplanted = self._n_outputs
         if self._find_normalisers is not None:
             self._find_normalisers()
-        self._take_statistics(self._losses.reserve())
+        entry = self._losses.reserve()
+        self._take_statistics(entry)
+        if self._shard is not None:
+            gpu, counts, losses = self.gpu, self._statistics.counts, self._losses.words
+            own = gpu.download(gpu.xp.concat([counts, losses[entry : entry + 2]]))
+            total = gpu.queue_upload(self._shard.sum(own))
+            counts[...], losses[entry : entry + 2] = total[:-2], total[-2:]
 
     def plant(self, output: int, sample: Sample) -> None:
         self._output, self._row_key = output, sample.row_key
@@ -77,8 +92,9 @@ class CudaBoosting(Levels):
     def leaves(self) -> Array:
         n_rows = self._codes.n_rows
         out = empty(self.gpu, n_rows, "int32")
-        arguments = self._packed, self._sets, self._codes, out, self.plan.row_threshold
-        launch_over(self.gpu, finish.note_leaves, n_rows, *arguments)(self._row_key)
+        arguments = self._packed, self._sets, self._codes, out, self._statistics.row_numbers
+        note_leaves = launch_over(self.gpu, finish.note_leaves, n_rows, *arguments)
+        note_leaves(self.plan.row_threshold, self._row_key)
         return out
 
     def keep_tree(self, values: np.ndarray | None) -> None:

@@ -92,12 +92,16 @@ class DenseSearch:
     def partition(self, level: int) -> None:
         self._partition_rows(level)
 
-    def _make_pool(self) -> Pool:
-        gpu, size = self._gpu, self._tiles.n_tiles * TILE_CELLS
-        affordable = int(gpu.capacity.memory_bytes * POOL_SHARE) // (8 * size)
+    def _count_kept(self, n_rows: int) -> int:
+        size = self._tiles.n_tiles * TILE_CELLS
+        affordable = int(self._gpu.capacity.memory_bytes * POOL_SHARE) // (8 * size)
         # The last level to be searched keeps no histograms, and builds one for each parent.
         most_parents = min((1 << min(self._shape.max_depth, 32)) // 4, self._shape.max_width)
-        n_kept = min(most_parents, self._codes.n_rows, affordable // 3, histogram.MAX_BATCH_SIZE)
+        return min(most_parents, n_rows, affordable // 3, histogram.MAX_BATCH_SIZE)
+
+    def _make_pool(self) -> Pool:
+        gpu, size = self._gpu, self._tiles.n_tiles * TILE_CELLS
+        n_kept = self._count_kept(self._codes.n_rows)
         batch_size = max(n_kept, 1)
         kept = empty(gpu, 2 * n_kept * size, "int64")
         return Pool(zeros(gpu, batch_size * size, "int64"), kept, batch_size, n_kept)

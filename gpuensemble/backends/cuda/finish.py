@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.frontier import STOP, Tree, sends_left
+from gpuensemble.backends.cuda.gradients import number_of
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -100,9 +101,10 @@ def note_leaves(
     nodes: Pointer | None,
     codes: Codes,
     out: Pointer,
+    row_numbers: Pointer | None,
     row_threshold: int,
     row_key: int,
 ) -> None:
     for row in range(grid_index(), codes.n_rows, grid_size()):
-        is_in = is_sampled(row_key, row, row_threshold)
+        is_in = is_sampled(row_key, number_of(row_numbers, row), row_threshold)
         out[row] = leaf_of(packed, nodes, codes, row) if is_in else -1

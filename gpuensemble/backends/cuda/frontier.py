@@ -75,6 +75,7 @@ class Pool(NamedTuple):
     kept: Pointer  # (2, n_kept) histograms, cumulative over the bins, for even and odd levels
     batch_size: int
     n_kept: int
+    is_shared: bool = False  # whether shards add their builds, as `backends.shards` says
 
 
 def row_order(rows: Rows, level: int) -> Pointer:
@@ -104,8 +105,11 @@ def count_builds(tree: Tree, pool: Pool, first_build: int) -> int:
     return min(n_builds - first_build, pool.batch_size)
 
 
-def built_node(tree: Tree, build: int) -> int:
+def built_node(tree: Tree, pool: Pool, build: int) -> int:
     if build >= tree.state[N_DERIVED]:
         return tree.state[START] + tree.state[N_DERIVED] + build
     left = tree.state[START] + 2 * build
+    if pool.is_shared:
+        hessians = tree.nodes + left * record.NODE_FIELDS + record.HESSIAN
+        return left + (hessians[record.NODE_FIELDS] < hessians[0])
     return left + (count_rows(tree, left + 1) < count_rows(tree, left))

@@ -56,6 +56,7 @@ class Statistics(NamedTuple):
     counts: Pointer
     repeats: Pointer | None
     n_rows: int
+    row_numbers: Pointer | None  # int64, as in `Shard`
 
 
 class Units(NamedTuple):
@@ -64,6 +65,12 @@ class Units(NamedTuple):
     per_gradient: float
     per_hessian: float
     count_bits: int
+
+
+def number_of(row_numbers: Pointer | None, row: int) -> int:
+    if row_numbers is None:
+        return row
+    return row_numbers[row]
 
 
 def repeats_of(statistics: Statistics, row: int) -> int:
@@ -225,5 +232,6 @@ def round_statistics(
             if row < rows.n_rows:
                 whole = rounded(units, gradients[k], hessians[k], repeats_of(statistics, row))
                 write_digits(rows, row, n_digits, whole.gradient, whole.hessian)
-                sampled |= is_sampled(row_key, row, plan.row_threshold) << k
+                number = number_of(statistics.row_numbers, row)
+                sampled |= is_sampled(row_key, number, plan.row_threshold) << k
         append_rows(own_rows, sampled, rows.orders, tree.end, 1)

@@ -145,7 +145,7 @@ def sum_histograms(
     n_passes = tiles.n_tiles * tree.state[N_DIGITS]
     length = 0
     if thread_index() < n_builds:
-        node = built_node(tree, first_build + thread_index())
+        node = built_node(tree, pool, first_build + thread_index())
         length = FLUSH_ROWS + count_rows(tree, node)
     # The plan borrows the histogram's shared memory: some GPUs have none to spare.
     scratch = dynamic_shared(pool.built)
@@ -171,7 +171,7 @@ def sum_histograms(
     sync_block()
 
     while remaining > 0:
-        node = built_node(tree, first_build + slot)
+        node = built_node(tree, pool, first_build + slot)
         length = FLUSH_ROWS + count_rows(tree, node)
         taken = min(length - done, remaining)
         skipped = max(done - FLUSH_ROWS, 0)

@@ -22,6 +22,7 @@ from gpuensemble.backends.portable import sums
 from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
+from gpuensemble.backends.shards import Shard
 
 
 class CudaBackend:
@@ -78,8 +79,9 @@ class CudaBackend:
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, Array] | None,
+        shard: Shard | None = None,
     ) -> CudaBoosting:
-        return CudaBoosting(self.gpu, codes, raw, objective, limits, validation)
+        return CudaBoosting(self.gpu, codes, raw, objective, limits, validation, shard)
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
         return count_draws(self.gpu, urn, keys)

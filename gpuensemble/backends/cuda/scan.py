@@ -142,7 +142,7 @@ def scan_batch(scan: Scan, level: int, first_build: int) -> None:
         group = item - slot * scan.candidates.n_groups
         position = int32(group * GROUP_COLUMNS + thread_index() % GROUP_COLUMNS)
         build = first_build + slot
-        index = int32(built_node(tree, build) - tree.state[START])
+        index = int32(built_node(tree, pool, build) - tree.state[START])
         segment = take_sums(column_in(pool.built, scan.tiles, slot, position), gradients, hessians)
         if level == 0 and item == 0 and thread_index() == 0:
             tree.nodes[record.GRADIENT] = segment.total.gradient

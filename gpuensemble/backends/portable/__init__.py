@@ -14,9 +14,11 @@ from gpuensemble.backends.portable.drawing import count_draws
 from gpuensemble.backends.portable.forest import PortableForest
 from gpuensemble.backends.portable.predict import PortablePredictor
 from gpuensemble.backends.portable.shap import PortableExplainer
+from gpuensemble.backends.portable.shard import PortableShard
 from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.shards import Shard
 
 
 class PortableBackend:
@@ -67,7 +69,10 @@ class PortableBackend:
         objective: Objective,
         limits: Limits,
         validation: tuple[Codes, Array] | None,
+        shard: Shard | None = None,
     ) -> PortableBoosting:
+        if shard is not None:
+            return PortableShard(self, codes, raw, objective, limits, validation, shard)
         return PortableBoosting(self, codes, raw, objective, limits, validation)
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:

@@ -62,22 +62,32 @@ class PortableBoosting:
         values = fixed_point.fixed_loss(loss.value(*at, objective.loss_factor), weight)
         high = int(xp.sum((values >> fixed_point.LOSS_LOW_BITS) * self.repeats))
         low = int(xp.sum((values & fixed_point.LOSS_LOW_MASK) * self.repeats))
-        self.logged.append((high << fixed_point.LOSS_LOW_BITS) + low)
+        counts = [
+            self._count_magnitudes(statistic[output, :])
+            for output in range(self.gradients.shape[0])
+            for statistic in (self.gradients, self.hessians)
+        ]
+        sums = self._add_over_shards(np.append(counts, [high, low]))
+        self.counts = sums[:-2].reshape(-1, 2, fixed_point.N_MAGNITUDES)
+        self.logged.append((int(sums[-2]) << fixed_point.LOSS_LOW_BITS) + int(sums[-1]))
 
-    def _unit(self, statistic: Array, spare_bits: int) -> float:
+    def _count_magnitudes(self, statistic: Array) -> np.ndarray:
         magnitudes = fixed_point.magnitude(statistic)
         counts = sum_by_key(magnitudes, self.repeats[:, None], fixed_point.N_MAGNITUDES)
-        on_host = self.backend.to_host(counts[:, 0])
-        return float(fixed_point.choose_unit(on_host, 0, self.objective.extra_bits, spare_bits))
+        return self.backend.to_host(counts[:, 0])
+
+    def _add_over_shards(self, sums: np.ndarray) -> np.ndarray:
+        return sums
+
+    def _unit(self, counts: np.ndarray, spare_bits: int) -> float:
+        return float(fixed_point.choose_unit(counts, 0, self.objective.extra_bits, spare_bits))
 
     def plant(self, output: int, sample: Sample) -> None:
         xp, limits = self.xp, self.limits
         self.output, self.sample = output, sample
         gradient, hessian = self.gradients[output, :], self.hessians[output, :]
-        gradient_unit, hessian_unit = (
-            self._unit(gradient, 0),
-            self._unit(hessian, limits.count_bits),
-        )
+        gradient_unit = self._unit(self.counts[output, 0], 0)
+        hessian_unit = self._unit(self.counts[output, 1], limits.count_bits)
         self.terms = np.empty(record.TERM_FIELDS)
         counting_unit = fixed_point.counting_unit(hessian_unit, limits.count_bits)
         record.write_terms(self.terms, limits.penalties, gradient_unit, counting_unit)
@@ -102,11 +112,15 @@ class PortableBoosting:
             for candidate in self._best_candidates(self.frontier[begin : begin + batch])
         ]
 
-    def _histogram(self, nodes: range, column: int) -> tuple[Array, Array | None]:
-        """Sums of shape (n_nodes, N_BINS, 2) and, if the column is categorical, its bins' ranks."""
-        xp = self.xp
+    def _sums(self, nodes: range, column: int) -> Array:
+        """Of shape (n_nodes, N_BINS, 2)."""
         keys = (self.node_of_row - nodes.start) * N_BINS + to_int(self.codes[:, column])
-        sums = xp.reshape(sum_by_key(keys, self.statistics, len(nodes) * N_BINS), (-1, N_BINS, 2))
+        sums = sum_by_key(keys, self.statistics, len(nodes) * N_BINS)
+        return self.xp.reshape(sums, (-1, N_BINS, 2))
+
+    def _histogram(self, nodes: range, column: int) -> tuple[Array, Array | None]:
+        """The `_sums` and, if the column is categorical, the ranks by which its bins then stand."""
+        xp, sums = self.xp, self._sums(nodes, column)
         if not self.limits.traits[column, record.IS_CATEGORICAL]:
             return sums, None
         total = xp.sum(sums, axis=1, keepdims=True)

@@ -1,5 +1,6 @@
 """The workspace for dense data: its buffers, and adding a finished tree to the scores."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,8 +97,7 @@ class DenseBoosting(CpuBoosting):
         dense = Record(self._allocate(codes))
         scan = scanning.scan_with_levels if has_sets else scanning.scan_strip
         scanner = scanning.make_scanner(self._record, codes.n_bins)
-        self._plan_level = search.plan_level(dense)
-        self._search = search.search_piece(Record(search.Search(dense, scanner, scan)))
+        self._bind_search(dense, scanner, scan)
         self._plan_partition = partition.plan_partition(dense)
         self._partition = partition.partition_piece(dense)
 
@@ -115,6 +115,10 @@ class DenseBoosting(CpuBoosting):
             )
             self._scorings.append((add_to_scores(record), -(-rows.n_rows // growth.rows_per_task)))
         self._lay_out = lay_out_tree(record)
+
+    def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
+        self._plan_level = search.plan_level(dense)
+        self._search = search.search_piece(Record(search.Search(dense, scanner, scan)))
 
     def _allocate(self, codes: Codes) -> g.Dense:
         n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)

@@ -73,6 +73,8 @@ class Growth(NamedTuple):
     extra_bits: int
     n_threads: int
     rows_per_task: int
+    n_rows: int  # of all shards
+    row_numbers: np.ndarray  # as in `Shard`; empty if these rows are all
 
     statistics: np.ndarray  # (n_outputs, n_rows): floats at first, then packed words or gradients
     hessians: np.ndarray  # (n_rows,): in use while the statistics are not packed

@@ -1,11 +1,13 @@
 """Starting a tree: choose the units, round the statistics, and sample the rows."""
 
+import numpy as np
+
 from gpuensemble.backends.cpu.boosting import growth as g
 from gpuensemble.backends.cpu.boosting.growth import PARTITION_ROWS, Growth
 from gpuensemble.backends.cpu.boosting.histograms import HALF_CAPACITY
 from gpuensemble.backends.cpu.boosting.tiles import LANES
 from gpuensemble.backends.cpu.intrinsics import fetch_add, get, low_float, put
-from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.rules.fixed_point import (
     MAGNITUDE_BIAS,
     N_MAGNITUDES,
@@ -21,6 +23,11 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
 # Statistics share a word if each fits its half, and if a half holds about a thousand average rows.
 LARGEST_PACKED = 2.0**30
 LARGEST_PACKED_MEAN = 2.0**21
+
+
+@inlined
+def number_of(row_numbers: np.ndarray, row: int) -> int:
+    return get(row_numbers, row) if len(row_numbers) > 0 else row
 
 
 @Kernel
@@ -45,7 +52,7 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
             largest = maximum(largest, bound * to_float(w.max_repeats))
             total += bound * to_float(counts[m])
             counts[m] = 0
-    n_rows = to_float(len(w.hessians))
+    n_rows = to_float(w.n_rows)
     # Rounding adds up to a unit to each of a row's statistics.
     slack = (2.0 + power_of_two(w.count_bits)) * to_float(w.max_repeats)
     sums_fit = total + slack * n_rows <= HALF_CAPACITY
@@ -73,7 +80,7 @@ def round_statistics(w: Growth, task: int, thread: int) -> int:
         n = minimum(PARTITION_ROWS, last - begin)
         if sampling:
             for i in range(n):
-                put(taken, i, is_sampled(key, begin + i, w.row_threshold))
+                put(taken, i, is_sampled(key, number_of(w.row_numbers, begin + i), w.row_threshold))
             n_kept = 0
             for i in range(n):
                 put(kept, n_kept, begin + i)

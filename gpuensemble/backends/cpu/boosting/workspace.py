@@ -26,6 +26,7 @@ CELLS_PER_THREAD = 40_000
 
 class Hiding(NamedTuple):
     leaves: np.ndarray
+    row_numbers: np.ndarray
     key: int
     threshold: int
 
@@ -33,11 +34,8 @@ class Hiding(NamedTuple):
 @Kernel
 def hide_unsampled(job: Hiding, task: int, thread: int) -> int:
     for row in range(len(job.leaves)):
-        put(
-            job.leaves,
-            row,
-            where(is_sampled(job.key, row, job.threshold), get(job.leaves, row), -1),
-        )
+        is_in = is_sampled(job.key, planting.number_of(job.row_numbers, row), job.threshold)
+        put(job.leaves, row, where(is_in, get(job.leaves, row), -1))
     return 0
 
 
@@ -55,7 +53,8 @@ class CpuBoosting:
         self._n_row_tasks = -(-n_rows // rows_per_task)
 
         self._gradients = gradient_job(objective, self._n_threads, rows_per_task)
-        self._growth = _allocate(self._gradients.record.fields, objective, limits, n_tiles)
+        gradients = self._gradients.record.fields
+        self._growth = _allocate(gradients, objective, limits, n_tiles, *self._numbering(n_rows))
         self._record = packed = Record(self._growth)
         self._choose_units = planting.choose_units(packed)
         self._round_statistics = planting.round_statistics(packed)
@@ -72,6 +71,7 @@ class CpuBoosting:
     def take_gradients(self) -> None:
         self._team.run(self._gradients, self._n_row_tasks, self._n_threads)
         parts = self._gradients.record.fields.loss
+        self._add_over_shards(self._growth.counts, parts)
         self._losses.append(sum((line[0] << LOSS_LOW_BITS) + line[1] for line in parts.tolist()))
         parts.fill(0)
 
@@ -105,7 +105,8 @@ class CpuBoosting:
     def leaves(self) -> np.ndarray:
         leaves, threshold = self._find_leaves(), self._limits.row_threshold
         if threshold < DRAW_RANGE:
-            hide_unsampled(Record(Hiding(leaves, self._growth.state[g.ROW_KEY], threshold)))()
+            numbers, key = self._growth.row_numbers, self._growth.state[g.ROW_KEY]
+            hide_unsampled(Record(Hiding(leaves, numbers, key, threshold)))()
         return leaves
 
     def keep_tree(self, values: np.ndarray | None) -> None:
@@ -120,6 +121,13 @@ class CpuBoosting:
     def losses(self) -> list[int]:
         return self._losses
 
+    def _numbering(self, n_rows: int) -> tuple[np.ndarray, int]:
+        """`row_numbers` and `n_rows` for `Growth`."""
+        return np.empty(0, dtype=np.int64), n_rows
+
+    def _add_over_shards(self, counts: np.ndarray, loss: np.ndarray) -> None:
+        """Add what other shards have counted to these arrays of `Gradients`."""
+
     def _find_leaves(self) -> np.ndarray:
         raise NotImplementedError
 
@@ -127,11 +135,18 @@ class CpuBoosting:
         raise NotImplementedError
 
 
-def _allocate(gradients: Gradients, objective: Objective, limits: Limits, n_tiles: int) -> g.Growth:
+def _allocate(
+    gradients: Gradients,
+    objective: Objective,
+    limits: Limits,
+    n_tiles: int,
+    row_numbers: np.ndarray,
+    n_all_rows: int,
+) -> g.Growth:
     """Buffers for the largest tree possible. Pages that no node reaches are never touched."""
     n_rows, n_threads = objective.scores.shape[1], len(gradients.counts)
-    n_leaves = min(1 << min(limits.max_depth, 62), n_rows)
-    n_searched = min(1 << min(limits.max_depth - 1, 62), n_rows)
+    n_leaves = min(1 << min(limits.max_depth, 62), n_all_rows)
+    n_searched = min(1 << min(limits.max_depth - 1, 62), n_all_rows)
     if limits.max_leaves:
         n_leaves = min(n_leaves, limits.max_leaves * min(limits.max_leaves, limits.max_depth))
         n_searched = min(n_searched, 2 * limits.max_leaves)
@@ -161,6 +176,8 @@ def _allocate(gradients: Gradients, objective: Objective, limits: Limits, n_tile
         extra_bits=objective.extra_bits,
         n_threads=n_threads,
         rows_per_task=gradients.rows_per_task,
+        n_rows=n_all_rows,
+        row_numbers=row_numbers,
         statistics=gradients.statistics,
         hessians=words(n_rows),
         counts=gradients.counts,

@@ -1,0 +1,58 @@
+"""The workspace of one shard among several. `backends.shards` says what they exchange."""
+
+import numpy as np
+
+from gpuensemble.backends.portable.boosting import BATCH_SIZE, PortableBoosting
+from gpuensemble.backends.protocol import Array, Backend, Limits, Objective, Sample
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.backends.shards import NO_NODE, Shard, builds
+
+
+class PortableShard(PortableBoosting):
+    def __init__(
+        self,
+        backend: Backend,
+        codes: Array,
+        raw: Array,
+        objective: Objective,
+        limits: Limits,
+        validation: tuple[Array, Array] | None,
+        shard: Shard,
+    ) -> None:
+        super().__init__(backend, codes, raw, objective, limits, validation)
+        self.shard, self.rows = shard, backend.from_host(shard.rows)
+        self.n_kept = shard.agree_on_kept(BATCH_SIZE // (limits.n_tree_columns * N_BINS))
+
+    def _add_over_shards(self, sums: np.ndarray) -> np.ndarray:
+        return self.shard.sum(sums)
+
+    def plant(self, output: int, sample: Sample) -> None:
+        super().plant(output, sample)
+        self.parents = range(0)
+        # (nodes of the frontier, columns of the sample, N_BINS, 2), over all shards.
+        self.histograms = np.empty(0, dtype=np.int64)
+
+    def find_splits(self) -> None:
+        frontier, columns, above = self.frontier, self.sample.columns, self.histograms
+        own = super()._sums
+        by_column = [self.backend.to_host(own(frontier, column)) for column in columns.tolist()]
+        self.histograms = histograms = np.stack(by_column, axis=1)
+        exists = np.arange(N_BINS) < self.shard.n_bins[columns, None]
+        lines, batch = builds(self.nodes, self.parents, frontier, self.n_kept), max(self.n_kept, 1)
+        for begin in range(0, len(lines), batch):
+            places = lines[begin : begin + batch, 0]
+            built = histograms[places]
+            built[:, exists] = self.shard.sum(built[:, exists])
+            histograms[places] = built
+        for place, parent in lines[lines[:, 1] != NO_NODE]:
+            histograms[place ^ 1] = above[parent] - histograms[place]
+        if frontier.start == 0:
+            self.nodes[[record.GRADIENT, record.HESSIAN]] = histograms[0, 0].sum(axis=0)
+        self.parents = frontier
+        super().find_splits()
+
+    def _sums(self, nodes: range, column: int) -> Array:
+        first = nodes.start - self.frontier.start
+        position = np.searchsorted(self.sample.columns, column)
+        return self.backend.from_host(self.histograms[first : first + len(nodes), position])
