@@ -35,15 +35,20 @@ def mapped(shape: tuple[int, ...], dtype: Any, folder: str | None) -> np.ndarray
         raise OSError(error.errno, f"{message}. Choose another with temp_folder.") from error
 
 
-def release(part: np.ndarray) -> None:
+def release(part: np.ndarray, is_shared: bool = False) -> None:
     """Take the pages that a view of a `mapped` array spans out of the process. Its values stay.
 
-    The system still caches them while it has room. Any other array is left alone.
+    The system still caches them while it has room. Any other array is left alone, unless its
+    mapping `is_shared` with a file.
     """
     whole = part
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
-    if isinstance(whole.base, _Spilled) and part.size > 0 and hasattr(mmap, "MADV_DONTNEED"):
+    if (
+        isinstance(whole.base, mmap.mmap if is_shared else _Spilled)
+        and part.size > 0
+        and hasattr(mmap, "MADV_DONTNEED")
+    ):
         begin, end = (at - whole.ctypes.data for at in np.lib.array_utils.byte_bounds(part))
         # A fault maps the pages around it too.
         begin, end = begin - begin % PIECE_BYTES, end + -end % PIECE_BYTES

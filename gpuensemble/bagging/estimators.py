@@ -13,6 +13,7 @@ from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.streams.sources import Source
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
 from gpuensemble.forest.members import Lot
@@ -44,6 +45,17 @@ class _Bagging(MetaEnsemble, Bag):
         if self._lots and is_grown(self._given_estimator()) == self._is_foreign:
             raise ValueError("warm_start cannot mix gpuensemble's trees with other estimators.")
         return super()._make_template()
+
+    def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
+        source = super()._source_of(X, y, sample_weight)
+        if not self._is_foreign:
+            return source
+        if source is not None and not isinstance(X, np.memmap):
+            raise ValueError(
+                f"{type(self.estimator).__name__} needs all its rows in memory. "
+                "Only gpuensemble's decision trees are bagged from batches or from Dask."
+            )
+        return None
 
     def _column_sample(self, seed: int) -> ColumnSample:
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))

@@ -17,9 +17,9 @@ from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.base.metrics import accuracy, r_squared
-from gpuensemble.data.arrays import as_finite
+from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.encoding import PLAIN, Encoding
-from gpuensemble.data.examples import Examples, take_rows, target_columns
+from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_frame, unbatched
 from gpuensemble.data.labels import positions_among, read_labels
@@ -82,14 +82,22 @@ class Estimator(BaseEstimator):
     def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
         """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
         if goes_on:
-            if _as_list(self._categorical_features) != self._marks:
-                raise ValueError("warm_start needs the categorical_features of the earlier fit.")
+            self._check_same_marks()
             return self._read_features(X, fitting=True)
-        matrix, self._encoding = self._learn_table(X)
+        matrix, encoding = self._learn_table(X)
+        self._note_columns(X, matrix.shape[1], encoding, y)
+        return matrix
+
+    def _check_same_marks(self) -> None:
+        if _as_list(self._categorical_features) != self._marks:
+            raise ValueError("warm_start needs the categorical_features of the earlier fit.")
+
+    def _note_columns(self, X: Any, n_features: int, encoding: Encoding, y: Any) -> None:
+        """Begin a first fit. Of X, only the names are read."""
         named = unbatched(X) if is_frame(X) else np.empty((1, 1))
         validate_data(self, named, y, skip_check_array=True)
-        self.n_features_in_, self._marks = matrix.shape[1], _as_list(self._categorical_features)
-        return matrix
+        self.n_features_in_, self._encoding = n_features, encoding
+        self._marks = _as_list(self._categorical_features)
 
     def _encode_levels(
         self, backend: Backend, data: Examples, max_native: int = LAST_BIN, stand: Stand = "mean"

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,11 @@ from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import Members, zero_scores
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.data.examples import Examples, take_rows
+from gpuensemble.data.streams.sources import working_bytes
+from gpuensemble.data.streams.stream import Stream
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.tree.streamed_scores import streamed_scores
 
 
 class OutOfBag(NamedTuple):
@@ -36,15 +39,10 @@ def score_out_of_bag(
     measure = accuracy if outputs.n_classes else r_squared
     total, n_answers = zero_scores(backend, outputs.width, n_rows), zero_scores(backend, 1, n_rows)
     curve = []
-    for member, count in enumerate(counts):
-        is_out = count == 0
-        (rows,) = xp.nonzero(is_out)
-        if rows.shape[0]:
-            scores = zero_scores(backend, outputs.width, rows.shape[0])
-            members.add(backend, take_rows(backend, data.X, rows), scores, member, member + 1)
-            place = xp.maximum(xp.cumulative_sum(to_int(is_out)) - 1, 0)
-            total += xp.where(is_out, xp.take(scores, place, axis=1), 0.0)
-            n_answers += to_float(is_out)
+    answer = _streamed_answers if isinstance(data.X, Stream) else _answers
+    for is_out, scores in answer(backend, data.X, members, outputs.width, counts):
+        total += xp.where(is_out, scores, 0.0)
+        n_answers += to_float(is_out)
         mean = total / xp.maximum(n_answers, 1.0)
         predicted, truth = outputs.best(mean) if outputs.n_classes else mean.T, target
         if not xp.all(is_answered := n_answers[0, :] > 0.0):
@@ -60,6 +58,33 @@ def score_out_of_bag(
     answers = _by_row(outputs, backend.to_host(mean))
     answers[~backend.to_host(is_answered)] = np.nan
     return OutOfBag(data.among_given(answers, np.nan), score, np.array(curve))
+
+
+def _answers(
+    backend: Backend, X: Array, members: Members, width: int, counts: Iterable[Array]
+) -> Iterator[tuple[Array, Array]]:
+    """For each member, which rows it did not draw, and scores that are right for those."""
+    xp = backend.xp
+    for member, count in enumerate(counts):
+        is_out = count == 0
+        (rows,) = xp.nonzero(is_out)
+        scores = zero_scores(backend, width, max(rows.shape[0], 1))
+        if rows.shape[0]:
+            members.add(backend, take_rows(backend, X, rows), scores, member, member + 1)
+        yield is_out, xp.take(scores, xp.maximum(xp.cumulative_sum(to_int(is_out)) - 1, 0), axis=1)
+
+
+def _streamed_answers(
+    backend: Backend, X: Stream, members: Any, width: int, counts: Iterable[Array]
+) -> Iterator[tuple[Array, Array]]:
+    """The same for `TreeMembers`. A pass serves as many of them as there is room for."""
+    size = max(working_bytes(X.budget) // (8 * width * X.shape[0]), 1)
+    for member, count in enumerate(counts):
+        if member % size == 0:
+            trees = [range(tree, tree + 1) for tree in range(len(members))[member : member + size]]
+            scores = np.zeros((len(trees), width, X.shape[0]))
+            scores = streamed_scores(members.scoring, X, trees, scores)
+        yield count == 0, backend.from_host(scores[member % size])
 
 
 def _by_row(outputs: Outputs, mean: np.ndarray) -> np.ndarray:

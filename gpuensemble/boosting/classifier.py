@@ -14,8 +14,9 @@ from gpuensemble.boosting.custom import CustomLoss, GivenLoss
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.metrics import CLASSIFICATION_METRICS, best_classes
 from gpuensemble.boosting.rows import by_row
+from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
-from gpuensemble.data.examples import Examples, read_examples, target_columns
+from gpuensemble.data.examples import Examples, read_examples
 from gpuensemble.data.labels import labels_at
 
 
@@ -80,6 +81,8 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         random_state: Any = None,
         n_jobs: int | None = None,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 

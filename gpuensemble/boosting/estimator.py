@@ -10,8 +10,9 @@ from gpuensemble.backends import backend_of, choose_backend
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.estimator import Estimator, all_or_nothing
+from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
+from gpuensemble.base.streaming import Streaming
 from gpuensemble.boosting import auto, grids, parameters
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.loop import Part, Task
@@ -23,6 +24,7 @@ from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.sparse import in_form_of
+from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
 
@@ -33,7 +35,7 @@ Finish = Callable[[Backend, Array], Array]
 TYPICAL_AUTO_TREES = 1000
 
 
-class GradientBoosting(Estimator):
+class GradientBoosting(Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
     _metrics: ClassVar[dict[str, Metric]]
 
@@ -99,13 +101,13 @@ class GradientBoosting(Estimator):
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
         with Progress(self) as progress:
-            X = self._read_training_features(X, y, goes_on=earlier is not None)
+            X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
             n_trees = TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
-            backend = choose_backend(self.device, X, n_trees, self.n_jobs)
+            backend = choose_backend(self.device, stand_in(X), n_trees, self.n_jobs)
             with backend.active():
                 given = self._read(backend, X, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
-                stopping = self._stopping(loss, backend_of(X))
+                stopping = self._stopping(loss, backend_of(stand_in(X)))
                 rows = self._weigh(backend, given, given)
                 rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")

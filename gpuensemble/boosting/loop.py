@@ -15,6 +15,7 @@ from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings, engine_limits
+from gpuensemble.data.streams.stream import for_backend
 from gpuensemble.tree.grower import draw_sample, grow
 from gpuensemble.tree.table import TreeTable
 
@@ -57,12 +58,16 @@ class Booster:
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)
-            scored = backend.encode(validation.X, task.edges), self.validation_raw
+            scored = backend.encode(for_backend(validation.X), task.edges), self.validation_raw
         raw = self._raw_scores(train)
         objective = _objective(loss, self.start, rows, raw, backend.from_host(parameters.copy()))
         self.steps = loss.steps(backend, rows, objective)
         self.workspace = backend.boosting_workspace(
-            backend.encode(train.X, task.edges), raw, self.steps.objective, self.limits, scored
+            backend.encode(for_backend(train.X), task.edges),
+            raw,
+            self.steps.objective,
+            self.limits,
+            scored,
         )
         total_weight = rows.weights.total(rows.n_rows) / rows.weights.scale
         self.loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * self.start.loss_unit

@@ -8,6 +8,7 @@ from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend, Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.tree.streamed_scores import add_scores
 from gpuensemble.tree.table import TreeTable
 
 
@@ -26,7 +27,7 @@ class Model(NamedTuple):
 
     def raw_scores(self, backend: Backend, X: Matrix, offset: Array | None) -> Array:
         raw = start_scores(backend, self.baseline, X.shape[0], offset)
-        self.trees.predictor(backend).add(backend, X, raw, 0, self.trees.n_trees)
+        add_scores(backend, self.trees, X, raw, 0, self.trees.n_trees)
         return raw
 
     def after(self, earlier: "Model") -> "Model":

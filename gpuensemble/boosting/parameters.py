@@ -1,7 +1,7 @@
 """The parameters that both boosters have: their valid values and their description."""
 
 from gpuensemble.base import parameters as valid
-from gpuensemble.base import progress
+from gpuensemble.base import progress, streaming
 from gpuensemble.base.estimator import CATEGORICAL_DOC
 from gpuensemble.boosting.custom import CustomLoss
 from gpuensemble.tree.binning import MAX_BINS
@@ -89,6 +89,7 @@ DOC = f"""
         CPU threads. None and -1 take all the cores that the process may use.
     device : {{"auto", "cpu", "cuda", "cuda:N"}}, default="auto"
         Where to fit. The model is the same everywhere, and predicts wherever `X` lives.
+    {streaming.DOC}
 
     Attributes
     ----------

@@ -94,6 +94,8 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         random_state: Any = None,
         n_jobs: int | None = None,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 

@@ -8,8 +8,8 @@ from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
-from gpuensemble.data.arrays import as_finite
-from gpuensemble.data.examples import Examples, take_rows, target_columns
+from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.weights import Weights, read_weights
 

@@ -20,6 +20,10 @@ MAX_ROWS = 2**30
 EXACT_INTEGERS = 2**53
 
 
+class Columns(list[np.ndarray]):
+    """A target of several outputs, each with a dtype of its own."""
+
+
 def as_array(x: Any, name: str) -> Array:
     """x as a plain NumPy array, unless it is an array of another Array API library."""
     if isinstance(x, np.ma.MaskedArray):
@@ -74,6 +78,16 @@ def as_host_table(X: Any) -> Any:
         X = backend_of(X).to_host(X)
     check_shape(X.shape, "X", fitting=False)
     return X
+
+
+def target_columns(y: Any) -> list[Array]:
+    """The outputs of a target that may have several."""
+    if isinstance(y, Columns):
+        return list(y)
+    if frames.is_frame(y) and y.shape[1] > 0:
+        return list(map(frames.series_as_array, frames.series_of(y)))
+    y = as_array(y, "y")
+    return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
 
 
 def as_vector(x: Any, name: str, n_rows: int) -> Array:

@@ -129,8 +129,13 @@ def as_seconds(column: Column, origin: int) -> np.ndarray:
 def choose_origin(column: Column) -> int:
     """0, unless the times have nanoseconds, which float64 loses so far from 1970."""
     whole, fraction = _split_seconds(column)
-    is_finer = np.rint(fraction * 1e9) % 1000 > 0
+    is_finer = has_nanoseconds(fraction)
     return int(whole[is_finer][0]) if is_finer.any() else 0
+
+
+def has_nanoseconds(fraction: np.ndarray) -> np.ndarray:
+    """Whether each part of a second is finer than microseconds."""
+    return np.rint(fraction * 1e9) % 1000 > 0
 
 
 def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:

@@ -11,9 +11,10 @@ from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data import frames
-from gpuensemble.data.arrays import as_array, as_finite
+from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.labels import check_class_count, read_labels
 from gpuensemble.data.sparse import sparse_rows
+from gpuensemble.data.streams.stream import Stream
 from gpuensemble.data.weights import Weights, read_weights
 
 # Leaves room for differences of targets, and for sums of them over all rows.
@@ -67,16 +68,10 @@ def read_examples(
     return Examples(X, xp.stack(columns, axis=1), weights, classes, rows, n_rows)
 
 
-def target_columns(y: Any) -> list[Array]:
-    """The outputs of a target that may have several."""
-    if frames.is_frame(y) and y.shape[1] > 0:
-        return list(map(frames.series_as_array, frames.series_of(y)))
-    y = as_array(y, "y")
-    return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
-
-
 def take_rows(backend: Backend, x: Any, rows: Array | slice | None) -> Any:
-    """Some rows of an array, on the backend's device, or of a frame or sparse matrix."""
+    """Some rows of an array, on the backend's device, or of a frame, sparse matrix or stream."""
+    if isinstance(x, Stream):
+        return x if rows is None else x.take(backend.to_host(rows))
     if frames.is_frame(x) or issparse(x):
         return x if rows is None else host_rows(x, rows)
     x = move(x, backend)

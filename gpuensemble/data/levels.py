@@ -18,6 +18,7 @@ from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.data.encoding import Blend, Encoding, Levels
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.streams.stream import column_of, set_column
 
 # What stands for a level of a column that has too many for sets. A rank among the means tells all
 # levels apart, and is not cross-fitted: it is for a tree that has to reproduce its training rows.
@@ -43,7 +44,7 @@ def encode_levels(
     xp, rows, fitted = backend.xp, _Rows(backend, data), {}
     for feature, levels in encoding.levels.items():
         # Group 0 has the missing values.
-        groups = to_int(data.X[:, feature]) + 1
+        groups = to_int(column_of(backend, data.X, feature)) + 1
         if levels.numbers is None:
             levels, groups = _by_first_appearance(backend, levels, groups)
             levels = _number(rows, levels, groups, max_native, stand)
@@ -51,7 +52,7 @@ def encode_levels(
             column = _cross_fitted(rows, groups, len(levels.names) + 1, levels.blend)
         else:
             column = xp.take(backend.from_host(np.roll(np.asarray(levels.numbers), 1)), groups)
-        data.X[:, feature] = xp.astype(column, data.X.dtype)
+        set_column(backend, data.X, feature, column)
         fitted[feature] = levels
     is_native = np.zeros(data.X.shape[1], dtype=np.bool_)
     is_native[[feature for feature, levels in fitted.items() if levels.is_native]] = True

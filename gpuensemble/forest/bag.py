@@ -17,6 +17,7 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.data.arrays import MAX_ROWS
 from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
@@ -56,8 +57,8 @@ class Bag(Ensemble):
         numbers, seed = self._resume()
         with Progress(self) as progress:
             template = self._make_template()
-            X = self._read_training_features(X, y, goes_on=bool(self._lots))
-            backend = self._choose_backend(X, template)
+            X, y, sample_weight = self._read_training_rows(X, y, sample_weight, bool(self._lots))
+            backend = self._choose_backend(stand_in(X), template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
                 data = self._encode_levels(backend, data)

@@ -71,6 +71,8 @@ class RandomForestClassifier(_ForestClassifier):
         voting: str = "soft",
         max_bins: int = 256,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -108,5 +110,7 @@ class ExtraTreesClassifier(_ForestClassifier):
         voting: str = "soft",
         max_bins: int = 256,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())

@@ -10,13 +10,14 @@ from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.progress import Progress
+from gpuensemble.base.streaming import Streaming
 from gpuensemble.forest.members import Lot, TreeMembers
 from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws
 
 
-class Ensemble(Averager):
+class Ensemble(Averager, Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]
 
     n_estimators: int

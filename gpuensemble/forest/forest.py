@@ -8,17 +8,19 @@ from scipy.sparse import hstack
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array
+from gpuensemble.base import streaming
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
 from gpuensemble.forest.trees import DecisionTree
 
-FOREST_DOC = """
+FOREST_DOC = f"""
 
     The parameters and attributes are scikit-learn's, but for those below. `monotonic_cst` and the
     criterion "absolute_error" are refused.
 
     Parameters
     ----------
+    {streaming.DOC}
     """
 
 

@@ -19,6 +19,7 @@ from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples, take_rows
+from gpuensemble.data.streams.stream import Stream, stand_in
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import Ensemble
@@ -80,6 +81,8 @@ class IsolationForest(OutlierMixin, Ensemble):
         categorical_features: Any = None,
         max_bins: int = MAX_BINS,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -93,9 +96,9 @@ class IsolationForest(OutlierMixin, Ensemble):
         valid.check_parameters(self, self._valid)
         numbers, seed = self._resume()
         progress = Progress(self)
-        X = self._read_training_features(X, None, goes_on=bool(self._lots))
+        X, _, sample_weight = self._read_training_rows(X, None, sample_weight, bool(self._lots))
         # The trees see few rows, so a fit is about as much work as reading X once.
-        backend = choose_backend(self.device, X, 1, self.n_jobs)
+        backend = choose_backend(self.device, stand_in(X), 1, self.n_jobs)
         with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
             data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
@@ -208,6 +211,7 @@ def _grow(
         union, places = np.unique(draws.rows(group), return_inverse=True)
         counts = backend.from_host(count_rows(places.reshape(len(group), -1), len(union)))
         rows = take_rows(backend, X, backend.from_host(union))
+        rows = backend.from_host(rows.gather()) if isinstance(rows, Stream) else rows
         yield from grower(rows, Weights(), len(group)).batches(group, _among(counts, group))
 
 

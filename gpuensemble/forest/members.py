@@ -12,6 +12,7 @@ from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import DecisionTree
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
+from gpuensemble.tree.streamed_scores import add_scores
 from gpuensemble.tree.table import TreeTable
 
 
@@ -79,4 +80,4 @@ class TreeMembers(Sequence[DecisionTree]):
         return self.table.scoring(self.votes, self.factors)
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        self.scoring.predictor(backend).add(backend, X, raw, first, stop)
+        add_scores(backend, self.scoring, X, raw, first, stop)

@@ -60,6 +60,8 @@ class RandomForestRegressor(_ForestRegressor):
         categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -95,5 +97,7 @@ class ExtraTreesRegressor(_ForestRegressor):
         categorical_features: Any = None,
         max_bins: int = 256,
         device: str = "auto",
+        memory_limit: float | str | None = None,
+        temp_folder: Any = None,
     ) -> None:
         self._keep_parameters(locals())

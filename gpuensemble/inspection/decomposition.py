@@ -10,8 +10,8 @@ from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import seeded_clone
-from gpuensemble.data.arrays import as_array, as_finite, as_vector
-from gpuensemble.data.examples import take_rows, target_columns
+from gpuensemble.data.arrays import as_array, as_finite, as_vector, target_columns
+from gpuensemble.data.examples import take_rows
 from gpuensemble.data.frames import is_frame
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.forest.bag import Bag

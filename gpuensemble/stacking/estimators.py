@@ -15,8 +15,7 @@ from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress
 from gpuensemble.base.estimator import Classifier, Regressor
-from gpuensemble.data.arrays import as_finite
-from gpuensemble.data.examples import target_columns
+from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.labels import labels_at, positions_among, read_labels
 from gpuensemble.stacking.members import Reader
 from gpuensemble.stacking.named import is_estimator

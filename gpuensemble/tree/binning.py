@@ -7,14 +7,16 @@ from gpuensemble.backends.matrices import Edges, Matrix
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, level_code
+from gpuensemble.data.streams.stream import Stream, column_of
 from gpuensemble.data.weights import Weights
+from gpuensemble.tree.streamed_cuts import streamed_cuts
 
 MAX_BINS = 65_535
 
 
 def find_bins(
     backend: Backend,
-    X: Matrix,
+    X: Matrix | Stream,
     weights: Weights,
     max_bins: int,
     is_categorical: np.ndarray | None = None,
@@ -24,11 +26,16 @@ def find_bins(
     A categorical feature gets the bins of `level_code`, whatever `max_bins` is.
     """
     n_bins = LAST_BIN if max_bins == N_BINS else min(max_bins, max(X.shape[0], N_BINS))
-    below, above, start = backend.find_cuts(X, weights.as_integers(), n_bins)
+    integers = weights.as_integers()
+    if isinstance(X, Stream):
+        on_host = None if integers is None else backend.to_host(integers)
+        below, above, start = streamed_cuts(X, on_host, n_bins)
+    else:
+        below, above, start = backend.find_cuts(X, integers, n_bins)
     if is_categorical is not None and is_categorical.any():
         lows, highs = np.split(below, start[1:-1]), np.split(above, start[1:-1])
         for feature in np.flatnonzero(is_categorical).tolist():
-            levels = level_code(to_float(X[:, feature]))
+            levels = level_code(to_float(column_of(backend, X, feature)))
             lows[feature] = np.arange(float(backend.xp.max(levels)) - 1)
             highs[feature] = lows[feature] + 1
         below, above = np.concatenate(lows), np.concatenate(highs)

@@ -12,6 +12,7 @@ from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.data.streams.stream import for_backend
 from gpuensemble.tree import pruning
 from gpuensemble.tree.forest_sets import set_splits, with_sets
 from gpuensemble.tree.forest_table import ForestTable, averaged_nodes
@@ -87,7 +88,7 @@ class Grower:
         if is_categorical is not None and is_categorical.any():
             self.plan = self.plan._replace(is_categorical=is_categorical)
         self.level_rows = np.minimum((np.diff(bins.start) + 1) * ROWS_PER_LEVEL, MOST_LEVEL_ROWS)
-        self.workspace = backend.forest_workspace(X, bins, self.plan)
+        self.workspace = backend.forest_workspace(for_backend(X), bins, self.plan)
 
     def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
         """The trees of those numbers, given how often each of a batch of them has each row."""

@@ -1,0 +1,107 @@
+"""Fits to rows that are not in memory at once."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.pages import Budget
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Estimator
+from gpuensemble.data.streams import sources
+from gpuensemble.data.streams.reading import Layout
+from gpuensemble.data.streams.sources import LocalSource, Source
+from gpuensemble.data.streams.survey import Opened, open_stream
+
+_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*([kmgt])(i?)b\s*", re.IGNORECASE)
+
+VALID = {
+    "memory_limit": valid.NONE
+    | valid.Valid(
+        'a number of bytes or a size such as "8GB" or "512MiB"',
+        lambda x: valid.number("[)", 1, math.inf).holds(_as_bytes(x)),
+    ),
+    "temp_folder": valid.NONE | valid.Valid("a path", lambda x: isinstance(x, str | os.PathLike)),
+}
+DOC = """memory_limit : int, str or None, default=None
+        The memory that a fit may take on its device, in bytes or like "8GB". `X` is then read in
+        blocks, and the bins that do not fit wait on disk, or for a GPU on the host.
+    temp_folder : path or None, default=None
+        Where such a fit puts its temporary files; by default the system's place."""
+
+
+class Streaming(Estimator):
+    """An estimator whose `fit` also takes a `Stream` for X."""
+
+    # An estimator without these parameters has their defaults.
+    memory_limit: Any = None
+    temp_folder: Any = None
+
+    def fit_batches(self, make_batches: Callable[[], Iterable[Any]], **arguments: Any) -> Self:
+        """Fit to rows that come in batches. The model is the one that `fit` gives for all at once.
+
+        Parameters
+        ----------
+        make_batches : callable
+            Returns a fresh iterable of ``(X, y)`` or ``(X, y, sample_weight)``, as arrays or
+            frames. It is called several times, and must give the same batches each time.
+        **arguments
+            The further arguments of `fit`.
+        """
+        needs_y = self.__sklearn_tags__().target_tags.required
+        return self.fit(sources.of_batches(make_batches, needs_y), None, **arguments)
+
+    def _read_training_rows(
+        self, X: Any, y: Any, sample_weight: Any, goes_on: bool
+    ) -> tuple[Matrix, Any, Any]:
+        """As `_read_training_features`, with the targets and weights, which batches bring."""
+        valid.check_parameters(self, VALID)
+        source = self._source_of(X, y, sample_weight)
+        if source is None:
+            return self._read_training_features(X, y, goes_on), y, sample_weight
+        if goes_on:
+            self._check_same_marks()
+            opened = self._open_like_before(source, "X", fitting=True)
+        else:
+            opened = open_stream(source, self._budget, self.n_jobs, self._categorical_features)
+        if opened.sample_weight is not None and sample_weight is not None:
+            raise ValueError("The batches have weights, so sample_weight cannot be passed as well.")
+        y = y if opened.y is None else opened.y
+        if not goes_on:
+            self._note_columns(opened.header, opened.X.shape[1], opened.X.layout.encoding, y)
+        return opened.X, y, opened.sample_weight if sample_weight is None else sample_weight
+
+    def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
+        """Where the rows are to be streamed from, if they are."""
+        if isinstance(X, LocalSource):
+            return X
+        # A mapped file of one block is read at once anyway.
+        is_mapped = isinstance(X, np.memmap) and X.nbytes > sources.BLOCK_BYTES
+        if is_mapped or self.memory_limit is not None:
+            return sources.of_table(X, self._budget)
+        return None
+
+    def _open_like_before(self, source: Source, name: str, fitting: bool) -> Opened:
+        """A source whose columns are those of the fit."""
+        names = self.__dict__.get("feature_names_in_")
+        names = None if names is None else names.tolist()
+        known = Layout(names, self.n_features_in_, self._encoding, fitting)
+        opened = open_stream(source, self._budget, self.n_jobs, None, known)
+        self._check_names(np.empty((1, 1)) if opened.header is None else opened.header, name)
+        return opened
+
+    @property
+    def _budget(self) -> Budget:
+        limit, folder = self.memory_limit, self.temp_folder
+        return Budget(limit and int(_as_bytes(limit)), folder and os.fspath(folder))
+
+
+def _as_bytes(size: Any) -> Any:
+    if not isinstance(size, str) or not (match := _SIZE.fullmatch(size)):
+        return size
+    number, prefix, is_binary = match.groups()
+    return float(number) * (1024 if is_binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)

@@ -1,0 +1,98 @@
+"""Learning the columns from batches, as `learn_features` would from all of them at once."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.data import frames
+from gpuensemble.data.columns import LEVELS, NUMBERS, has_nanoseconds
+from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
+from gpuensemble.data.features import learn_features
+from gpuensemble.data.streams.reading import Layout, about, on_host
+from gpuensemble.data.streams.sources import Batch, check_is_dense
+
+
+class Schema:
+    """What the batches so far say. A column in which all is missing says next to nothing."""
+
+    def __init__(self, marks: Any) -> None:
+        self.marks = marks  # categorical_features
+        self.first: Layout | None = None
+        self.kinds: dict[int, tuple[str, str]] = {}  # each with the batch that showed it
+        self.guesses: dict[int, str] = {}  # of the kinds, for columns that stay empty
+        self.levels: dict[int, dict[Any, None]] = {}
+        self.origins: dict[int, int] = {}
+
+    def see(self, batch: Batch) -> np.ndarray:
+        """Learn from a batch, and return its matrix under an encoding of its own."""
+        check_is_dense(batch.X)
+        names = frames.column_names(batch.X) if frames.is_frame(batch.X) else None
+        self._check(batch, names)
+        with about(batch):
+            matrix, encoding = learn_features(batch.X, self.marks)
+        matrix = on_host(matrix)
+        self.first = self.first or Layout(names, matrix.shape[1], PLAIN, fitting=True)
+        kinds = dict.fromkeys(encoding.levels, LEVELS)
+        kinds |= {feature: clock.kind for feature, clock in encoding.clocks.items()}
+        self.guesses = kinds | self.guesses
+        for feature in range(matrix.shape[1]):
+            kind, column = kinds.get(feature, NUMBERS), matrix[:, feature]
+            if self.kinds.get(feature, "?")[0] != kind and _has_values(column, kind):
+                self._note_kind(feature, kind, batch.label)
+        for feature, levels in encoding.levels.items():
+            self.levels.setdefault(feature, {}).update(dict.fromkeys(levels.names))
+        for feature, clock in encoding.clocks.items():
+            seconds = matrix[:, feature]
+            if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
+                self.origins.setdefault(feature, clock.origin)
+        return matrix
+
+    def add(self, later: "Schema") -> None:
+        """Take in what the next run showed."""
+        if later.first is None:
+            return
+        if self.first is not None and self.first[:2] != later.first[:2]:
+            raise ValueError(
+                f"X has the columns {self.first.names or self.first.n_features} in one part, "
+                f"but {later.first.names or later.first.n_features} in another."
+            )
+        self.first = self.first or later.first
+        for feature, (kind, label) in later.kinds.items():
+            self._note_kind(feature, kind, label)
+        for feature, levels in later.levels.items():
+            self.levels.setdefault(feature, {}).update(levels)
+        self.guesses, self.origins = later.guesses | self.guesses, later.origins | self.origins
+
+    def layout(self) -> Layout:
+        assert self.first is not None
+        kinds = self.guesses | {feature: kind for feature, (kind, _) in self.kinds.items()}
+        levels, clocks = {}, {}
+        for feature, kind in sorted(kinds.items()):
+            if kind == LEVELS:
+                levels[feature] = Levels(list(self.levels[feature]))
+            elif kind != NUMBERS:
+                clocks[feature] = Clock(kind, self.origins.get(feature, 0))
+        return self.first._replace(encoding=Encoding(levels, clocks))
+
+    def _check(self, batch: Batch, names: list[Any] | None) -> None:
+        if self.first is None:
+            return
+        if (names is None) != (self.first.names is None):
+            now, before = ("an array", "a frame")[:: 1 if names is None else -1]
+            raise ValueError(f"X is {now} in {batch.label}, but was {before} before.")
+        self.first.check(batch)
+
+    def _note_kind(self, feature: int, kind: str, label: str) -> None:
+        known, shown_by = self.kinds.setdefault(feature, (kind, label))
+        if known != kind:
+            name = self.first.names[feature] if self.first and self.first.names else feature
+            raise ValueError(
+                f"Column {name!r} of X holds {known} in {shown_by}, but {kind} in {label}. "
+                "Give it one type."
+            )
+
+
+def _has_values(column: np.ndarray, kind: str) -> bool:
+    if kind == LEVELS:
+        return bool(column.max() >= 0)
+    return not (np.isnan(column[0]) and np.isnan(column).all())
