@@ -59,7 +59,7 @@ __all__ = [
     "SuperLearnerRegressor",
 ]
 
-_ON_FIRST_USE = "inspection", "plot"
+_ON_FIRST_USE = "export", "inspection", "plot"
 
 
 def __getattr__(name: str) -> types.ModuleType:
