@@ -1,0 +1,79 @@
+"""Splits on categorical columns as lists of codes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.rules.splits import N_BINS, level_code, value_goes_left
+from gpuensemble.data.encoding import Levels
+from gpuensemble.inspection.models import feature_names
+from gpuensemble.tree.forest_sets import as_flags
+
+# Pairs of node and level that are tested together.
+BATCH_SIZE = 2**22
+# A gigabyte of 32-bit codes, of which a runtime makes several copies as it loads.
+MOST_CODES = 2**28
+
+
+class LevelLists(NamedTuple):
+    """A split lists the levels that do not go with the missing values.
+
+    So a code that is in no list goes where an unseen level would.
+    """
+
+    has_list: np.ndarray  # bool, by node
+    missing_left: np.ndarray  # bool, by node, whether it has a list or not
+    start: np.ndarray  # (n_nodes + 1,): node i lists the codes from start[i] to start[i + 1]
+    codes: np.ndarray  # int32, ascending within a list
+
+    def never_empty(self, spare_code: int) -> "LevelLists":
+        """With a code that no level has in each list that had none."""
+        is_empty = self.has_list & (np.diff(self.start) == 0)
+        return self._replace(
+            start=self.start + np.cumulative_sum(is_empty, include_initial=True),
+            codes=np.insert(self.codes, self.start[:-1][is_empty], spare_code),
+        )
+
+
+def level_lists(model: Any, nodes: Nodes, codes: Mapping[int, np.ndarray]) -> LevelLists:
+    """Lists for the splits on the features of `codes`, which has a code for each level."""
+    has_list, missing_left = np.isin(nodes.feature, list(codes)), nodes.missing_left.copy()
+    sizes, batches, n_codes = np.zeros(len(has_list), dtype=np.int64), [], 0
+    for feature, own_codes in codes.items():
+        order = np.argsort(own_codes)
+        ascending = own_codes[order].astype(np.int32)
+        for splits, goes_left in _sides(nodes, feature, model._encoding.levels[feature], order):
+            is_listed = goes_left[:, :-1] != goes_left[:, -1:]
+            missing_left[splits], sizes[splits] = goes_left[:, -1], is_listed.sum(axis=1)
+            batches.append((splits, np.broadcast_to(ascending, is_listed.shape)[is_listed]))
+            if (n_codes := n_codes + len(batches[-1][1])) > MOST_CODES:
+                raise ValueError(
+                    f"The splits on categorical columns, such as {feature_names(model)[feature]!r} "
+                    f"with its {len(order):,} levels, would list more than {MOST_CODES:,} codes. "
+                    "Fit fewer or smaller trees. to_onnx needs no lists for a column of more than "
+                    "255 levels."
+                )
+    start = np.cumulative_sum(sizes, include_initial=True)
+    joined = np.empty(n_codes, dtype=np.int32)
+    for splits, listed in batches:
+        shifts = start[splits + 1] - np.cumsum(sizes[splits])
+        joined[np.repeat(shifts, sizes[splits]) + np.arange(len(listed))] = listed
+    return LevelLists(has_list, missing_left, start, joined)
+
+
+def _sides(
+    nodes: Nodes, feature: int, levels: Levels, order: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Batches of a feature's splits, and whether each level and last a missing one goes left."""
+    numbers = np.asarray(levels.numbers, dtype=np.float64)[np.append(order, -1)]
+    every = np.flatnonzero(nodes.feature == feature)
+    size = BATCH_SIZE // max(len(numbers), N_BINS) + 1
+    for first in range(0, len(every), size):
+        splits = every[first : first + size]
+        threshold, missing_left = nodes.threshold[splits], nodes.missing_left[splits]
+        if levels.is_native:
+            yield splits, as_flags(nodes.sets[threshold.astype(np.intp)])[:, level_code(numbers)]
+        else:
+            yield splits, value_goes_left(numbers, threshold[:, None], missing_left[:, None])

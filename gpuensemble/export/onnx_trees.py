@@ -1,0 +1,101 @@
+"""The attributes of ONNX's `TreeEnsemble`, whose leaves each add one weight to one target."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.export.formula import Formula
+from gpuensemble.export.level_lists import LevelLists, level_lists
+from gpuensemble.export.onnx_inputs import set_members
+from gpuensemble.export.trees import tree_slices
+
+BRANCH_LEQ, BRANCH_MEMBER = 0, 6
+# A protobuf message holds less than 2 GiB, and lists of integers cannot be stored outside it.
+MOST_BYTES = 2**31 - 1
+# The most that a split with a leaf takes, and a member of a set.
+SPLIT_BYTES, MEMBER_BYTES = 41, 8
+
+_TENSORS = {
+    "nodes_modes": np.uint8,
+    "nodes_splits": np.float64,
+    "membership_values": np.float64,
+    "leaf_weights": np.float64,
+}
+
+
+def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str, Any]:
+    """Each tree is written once for each value of its fullest leaf, zeros aside.
+
+    So a classification tree with pure leaves is written once, however many classes there are. For
+    a median, each tree has a target of its own.
+    """
+    nodes, by_tree = formula.table.nodes, formula.link == "median"
+    members = {f: set_members(x) for f, x in model._encoding.levels.items() if x.is_native}
+    lists = level_lists(model, nodes, members)
+    is_leaf = nodes.feature == LEAF
+    n_values = np.count_nonzero(nodes.value, axis=1)[nodes.left * is_leaf] * is_leaf
+    n_copies = np.maximum(np.maximum.reduceat(n_values, nodes.start[:-1]), 1)
+    _check_size(nodes.start, lists, n_copies, bytes_taken)
+
+    parts, n_splits, n_leaves = defaultdict(list), 0, 0
+    for number, own in enumerate(tree_slices(nodes)):
+        tests, branches, values = _tree(formula, lists, own)
+        ranked = np.argsort(values == 0.0, axis=1, kind="stable")
+        for column in ranked.T[: n_copies[number]]:
+            for name, part in tests.items():
+                parts[name].append(part)
+            for side, (ends, index) in branches.items():
+                parts[f"nodes_{side}leafs"].append(ends)
+                parts[f"nodes_{side}nodeids"].append(index + np.where(ends, n_leaves, n_splits))
+            parts["tree_roots"].append(np.array([n_splits]))
+            parts["leaf_weights"].append(values[np.arange(len(values)), column])
+            parts["leaf_targetids"].append(column + (number if by_tree else nodes.output[number]))
+            n_splits, n_leaves = n_splits + len(values) - 1, n_leaves + len(values)
+    if not lists.has_list.any():
+        del parts["membership_values"]
+    attributes: dict[str, Any] = {
+        name: np.concatenate(part).astype(_TENSORS[name], copy=False) if name in _TENSORS else part
+        for name, part in parts.items()
+    }
+    return attributes | {"n_targets": formula.table.n_trees if by_tree else formula.width}
+
+
+def _check_size(start: np.ndarray, lists: LevelLists, n_copies: np.ndarray, taken: int) -> None:
+    n_members = np.diff(lists.start[start]) + np.add.reduceat(lists.has_list, start[:-1], dtype=int)
+    by_tree = (np.diff(start) // 2 + 2) * SPLIT_BYTES + n_members * MEMBER_BYTES
+    if (size := taken + int(by_tree @ n_copies)) > MOST_BYTES:
+        raise ValueError(
+            f"The model would take about {size / 2**30:.1f} GiB in ONNX, which holds less than 2. "
+            "Use to_treelite, or fit fewer or smaller trees."
+        )
+
+
+def _tree(
+    formula: Formula, lists: LevelLists, own: slice
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]], np.ndarray]:
+    """A tree's tests; for either outcome whether it is a leaf, and which; the leaves' values."""
+    nodes, values = formula.table.nodes, formula.leaf_values(own)
+    is_leaf, left = nodes.feature[own] == LEAF, nodes.left[own]
+    if len(is_leaf) == 1:
+        # A lone leaf becomes a split between two alike, as onnxruntime misreads ONNX's own way.
+        splits, is_leaf, left = np.array([own.start]), np.array([False, True, True]), np.array([1])
+        values = np.repeat(values, 3, axis=0)
+    else:
+        splits, left = own.start + np.flatnonzero(~is_leaf), left[~is_leaf]
+    has_list, missing_left = lists.has_list[splits], lists.missing_left[splits]
+    listed = lists.codes[lists.start[own.start] : lists.start[own.stop]].astype(np.float64)
+    ends = lists.start[splits[has_list] + 1] - lists.start[own.start]
+    tests = {
+        "nodes_featureids": np.maximum(nodes.feature[splits], 0),
+        "nodes_modes": np.where(has_list, BRANCH_MEMBER, BRANCH_LEQ),
+        "nodes_splits": np.where(has_list, 0.0, nodes.threshold[splits]),
+        "nodes_missing_value_tracks_true": missing_left & ~has_list,
+        "membership_values": np.insert(listed, ends, np.nan),
+    }
+    index = np.where(is_leaf, np.cumsum(is_leaf), np.cumsum(~is_leaf)) - 1
+    is_true_right = has_list & missing_left
+    children = {"true": left + is_true_right, "false": left + ~is_true_right}
+    branches = {side: (is_leaf[child], index[child]) for side, child in children.items()}
+    return tests, branches, values[is_leaf]
