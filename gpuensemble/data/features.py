@@ -177,6 +177,8 @@ def _read_quantity(column: Column, label: str, clock: Clock | None, fitting: boo
 
 
 def _as_numbers(column: Column, label: str, fitting: bool) -> Array:
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
+        return column
     if isinstance(column, Coded):
         if fitting:
             arrays.check_objects_told_apart(column.values, label)
@@ -200,6 +202,6 @@ def _assemble(parts: list[Array]) -> Array:
 
 
 def _is_exact_in_single(xp: Any, x: Array) -> bool:
-    if arrays.fits_float32(xp, x.dtype):
+    if x.dtype == xp.float32 or arrays.fits_float32(xp, x.dtype):
         return True
     return xp.isdtype(x.dtype, "integral") and arrays.largest_size(xp, x) <= EXACT_IN_SINGLE

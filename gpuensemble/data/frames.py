@@ -9,11 +9,16 @@ from narwhals.dependencies import (
     is_into_dataframe,
     is_into_series,
     is_pandas_dataframe,
+    is_polars_dataframe,
+    is_polars_series,
+    is_pyarrow_chunked_array,
+    is_pyarrow_table,
 )
 
 from gpuensemble.data.columns import MISSING, Coded, Column, code_objects
 
 _TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
+_INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
 # The first rows of a column, which show whether its objects are shared.
 ADDRESS_SAMPLE = 4096
 
@@ -57,12 +62,27 @@ def series_of(frame: Any) -> list[Any]:
     """The frame's columns, as its library's series."""
     if is_pandas_dataframe(frame):
         return [series for _, series in frame.items()]
+    if is_polars_dataframe(frame):
+        return frame.get_columns()
+    if is_pyarrow_table(table := unbatched(frame)):
+        return table.columns
     return [series.to_native() for series in _wrap(frame).iter_columns()]
+
+
+def _is_plain(native: Any) -> bool:
+    """Whether `to_numpy` reads a series rightly. Wrapping it would take longer than that."""
+    if is_pyarrow_chunked_array(native):
+        types, dtype = get_pyarrow().types, native.type
+        return types.is_floating(dtype) or (types.is_integer(dtype) and not native.null_count)
+    if is_polars_series(native):
+        name = type(native.dtype).__name__
+        return name in ("Float32", "Float64") or (name in _INTEGERS and not native.has_nulls())
+    return isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O"
 
 
 def read_series(native: Any, label: str, exact: bool = False) -> Column:
     """With `exact`, integers that stand among nulls are not rounded to floats."""
-    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
+    if _is_plain(native):
         return native.to_numpy()
     series = nw.from_native(native, series_only=True)
     dtype = series.dtype
