@@ -33,17 +33,18 @@ def save(folder, arrays):
         np.save(Path(folder, f"{i}.npy"), array)
 
 
-def best_time(call, device, budget=1.5, most=200, least=2):
+def best_time(call, device, budget=1.5, most=200, least=2, clock=time.perf_counter):
     """The shortest of as many calls as fit in the budget, but of at least `least`."""
-    times = []
-    while len(times) < least or (sum(times) < budget and len(times) < most):
-        start = time.perf_counter()
+    times, spent = [], 0.0
+    while len(times) < least or (spent < budget and len(times) < most):
+        start = clock()
         call()
         if device != "cpu":
             import cupy
 
             cupy.cuda.Device().synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
+        spent += times[-1]
     return min(times)
 
 
