@@ -311,6 +311,8 @@ ARRAY = np.eye(2)
         ([(ARRAY, Y), (ARRAY, Y, [1, 2])], "sample_weight has no column.* in batch 0"),
         ([(ARRAY, Y), (ARRAY, ["a", "b"])], "y has the dtype int64 in batch 0"),
         ([(ARRAY, Y), (ARRAY, [0, np.nan])], "y contains NaN"),
+        ([(ARRAY.astype(int) * (2**53 + i), Y) for i in (0, 1)], "Column 0 of X has integers"),
+        ([(FRAME.assign(a=2**60 + i), Y) for i in (0, 1)], "Column 'a' of X has integers"),
         ([], "0 sample"),
         ([ARRAY], r"must be \(X, y\)"),
         ([(scipy.sparse.csr_array(ARRAY), Y)], "sparse X cannot be streamed"),

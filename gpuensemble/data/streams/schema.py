@@ -1,10 +1,13 @@
 """Learning the columns from batches, as `learn_features` would from all of them at once."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
+from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
+from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart
 from gpuensemble.data.columns import LEVELS, NUMBERS, has_nanoseconds
 from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
 from gpuensemble.data.features import learn_features
@@ -22,6 +25,7 @@ class Schema:
         self.guesses: dict[int, str] = {}  # of the kinds, for columns that stay empty
         self.levels: dict[int, dict[Any, None]] = {}
         self.origins: dict[int, int] = {}
+        self.integers: dict[int, set[int]] = {}  # of columns that float64 may round
 
     def see(self, batch: Batch) -> np.ndarray:
         """Learn from a batch, and return its matrix under an encoding of its own."""
@@ -45,6 +49,8 @@ class Schema:
             seconds = matrix[:, feature]
             if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
                 self.origins.setdefault(feature, clock.origin)
+        if matrix.dtype == np.float64:
+            self._note_integers(batch.X, matrix, kinds)
         return matrix
 
     def add(self, later: "Schema") -> None:
@@ -61,11 +67,15 @@ class Schema:
             self._note_kind(feature, kind, label)
         for feature, levels in later.levels.items():
             self.levels.setdefault(feature, {}).update(levels)
+        for feature, integers in later.integers.items():
+            self.integers.setdefault(feature, set()).update(integers)
         self.guesses, self.origins = later.guesses | self.guesses, later.origins | self.origins
 
     def layout(self) -> Layout:
         assert self.first is not None
         kinds = self.guesses | {feature: kind for feature, (kind, _) in self.kinds.items()}
+        for feature, integers in self.integers.items():
+            check_objects_told_apart(list(integers), self._label(feature))
         levels, clocks = {}, {}
         for feature, kind in sorted(kinds.items()):
             if kind == LEVELS:
@@ -85,11 +95,29 @@ class Schema:
     def _note_kind(self, feature: int, kind: str, label: str) -> None:
         known, shown_by = self.kinds.setdefault(feature, (kind, label))
         if known != kind:
-            name = self.first.names[feature] if self.first and self.first.names else feature
             raise ValueError(
-                f"Column {name!r} of X holds {known} in {shown_by}, but {kind} in {label}. "
+                f"{self._label(feature)} holds {known} in {shown_by}, but {kind} in {label}. "
                 "Give it one type."
             )
+
+    def _note_integers(self, X: Any, matrix: np.ndarray, others: Container[int]) -> None:
+        """Integers that float64 merges may each be alone in their batch."""
+        if isinstance(X, np.ndarray) and X.dtype.kind == "f":
+            return
+        sizes = np.fmax(np.fmax.reduce(matrix), -np.fmin.reduce(matrix))
+        for feature in np.flatnonzero(sizes >= EXACT_INTEGERS).tolist():
+            known = self.integers.setdefault(feature, set())
+            if feature in others or len(set(map(float, known))) >= LAST_BIN:
+                continue
+            if frames.is_frame(X):
+                column = frames.series_as_array(frames.series_of(X)[feature])
+            else:
+                column = on_host(as_array(X, "X"))[:, feature]
+            known.update(value for value in column.tolist() if type(value) is int)
+
+    def _label(self, feature: int) -> str:
+        names = self.first and self.first.names
+        return f"Column {names[feature] if names else feature!r} of X"
 
 
 def _has_values(column: np.ndarray, kind: str) -> bool:
