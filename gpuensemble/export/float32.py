@@ -22,28 +22,47 @@ LAST_BITS = 2**10 - 1
 _OTHER_TARGETS = "to_onnx and to_treelite compare in float64."
 
 
-def first_above(threshold: np.ndarray) -> np.ndarray:
+def first_above(threshold: np.ndarray, decimals: bool = False) -> np.ndarray:
     """The float32 for which `x < it` equals `x <= threshold` for every float32 x.
 
-    A threshold of +inf has none.
+    With `decimals`, x stands for the shortest decimal that rounds to it, as 0.2 does for
+    0.200000003. Only the x nearest the threshold is in doubt. A threshold of +inf has no answer.
     """
     with np.errstate(over="ignore", under="ignore"):
-        nearest = threshold.astype(np.float32)
-        return np.where(nearest > threshold, nearest, np.nextafter(nearest, np.float32(np.inf)))
+        meant = nearest = threshold.astype(np.float32)
+        if decimals:
+            distinct, places = np.unique(nearest, return_inverse=True)
+            meant = np.array([float(np.format_float_scientific(x)) for x in distinct])[places]
+        return np.where(meant > threshold, nearest, np.nextafter(nearest, np.float32(np.inf)))
 
 
-def check_rows(model: Any, table: TreeTable, X: Any) -> None:
-    """Refuse if rounding X to float32 sends any of its rows to another leaf."""
+def _numeric_splits(model: Any, nodes: Nodes) -> np.ndarray:
+    """The places of the splits that rounding can upset."""
+    is_numeric = ~np.isin(nodes.feature, [LEAF, *model._encoding.levels])
+    return np.flatnonzero(is_numeric & (nodes.threshold < np.inf))
+
+
+def cuts_of(model: Any, nodes: Nodes, decimals: bool) -> np.ndarray:
+    """By node, `first_above` at the splits that have one, and NaN elsewhere."""
+    splits, cuts = _numeric_splits(model, nodes), np.full(len(nodes.feature), np.nan, np.float32)
+    cuts[splits] = first_above(nodes.threshold[splits], decimals)
+    return cuts
+
+
+def check_rows(model: Any, table: TreeTable, cuts: np.ndarray, X: Any) -> None:
+    """Refuse if any row of X, rounded to float32, reaches another leaf under those cuts."""
     numbers = {feature: levels.numbers[:-1] for feature, levels in model._encoding.levels.items()}
     exact = read_with_numbers(model, X, numbers)
     backend, n_moved, features = backend_of(exact, model.n_jobs), 0, set()
     nodes, parent = table.nodes, parents_of(table.nodes)
     with backend.active(), np.errstate(over="ignore", under="ignore"):
-        predictor = table.predictor(backend)
+        last_left = np.nextafter(cuts, np.float32(-np.inf))
+        cut_nodes = nodes._replace(threshold=np.where(np.isnan(cuts), nodes.threshold, last_left))
+        ours, theirs = table.predictor(backend), backend.predictor(cut_nodes)
         for rows in row_chunks(backend, exact, table.n_trees):
             given, rounded = (
                 predictor.leaves(backend, x, 0, table.n_trees) + nodes.start[:-1]
-                for x in (rows, rows.astype(np.float32))
+                for predictor, x in ((ours, rows), (theirs, rows.astype(np.float32)))
             )
             is_moved = given != rounded
             n_moved += int(is_moved.any(axis=1).sum())
@@ -52,8 +71,9 @@ def check_rows(model: Any, table: TreeTable, X: Any) -> None:
     if n_moved:
         raise ValueError(
             f"XGBoost rounds to float32, which sends {n_moved:,} of the {len(exact):,} rows of X "
-            f"down another branch, in columns {_names(model, list(features))}. {_OTHER_TARGETS} If "
-            "the model's answers for the rounded rows will do, pass X as float32."
+            f"down another branch, in columns {_names(model, list(features))}. {_OTHER_TARGETS} "
+            "exact_for='decimals' suits float64 values of up to six digits, and the default "
+            "suits an X that is float32."
         )
 
 
@@ -67,17 +87,18 @@ def _forks(parent: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray
     return one
 
 
-def check_thresholds(model: Any, nodes: Nodes) -> None:
+def check_thresholds(model: Any, nodes: Nodes, decimals: bool) -> None:
     """Without rows to try: refuse what shows a need for float64, and warn of what may have one."""
-    is_numeric = ~np.isin(nodes.feature, [LEAF, *model._encoding.levels])
-    splits = np.flatnonzero(is_numeric & np.isfinite(nodes.threshold))
+    splits = _numeric_splits(model, nodes)
+    splits = splits[np.isfinite(nodes.threshold[splits])]
     feature, size = nodes.feature[splits], np.abs(nodes.threshold[splits])
     dates = [column for column, clock in model._encoding.clocks.items() if clock.kind == MOMENTS]
+    merged = _merged(nodes, splits, decimals)
     causes = {
         "on dates, of which float32 keeps only minutes": feature[np.isin(feature, dates)],
         "beyond 2^24, where float32 skips whole numbers": feature[size > EXACT_IN_SINGLE],
         "too near 0 for float32": feature[(size > 0.0) & (size < SINGLE.tiny)],
-        "with no float32 between them on one path": nodes.feature[_merged(nodes, splits)],
+        "with no float32 between them on one path": nodes.feature[merged],
     }
     for cause, features in causes.items():
         if len(features):
@@ -86,24 +107,26 @@ def check_thresholds(model: Any, nodes: Nodes) -> None:
                 f"thresholds {cause}. {_OTHER_TARGETS} If your values lie far enough apart, pass "
                 "them as X to have that checked."
             )
-    if len(features := feature[size.view(np.int64) & LAST_BITS != 0]):
+    if not decimals and len(features := feature[size.view(np.int64) & LAST_BITS != 0]):
         warnings.warn(
             f"XGBoost rounds to float32, so a float64 value of columns {_names(model, features)} "
-            "on or next to a threshold can take the other branch. Pass X to have that checked.",
+            "on or next to a threshold can take the other branch. Pass X to have that checked, or "
+            "exact_for='decimals' if the values have at most six digits.",
             stacklevel=3,
         )
 
 
-def _merged(nodes: Nodes, splits: np.ndarray) -> np.ndarray:
+def _merged(nodes: Nodes, splits: np.ndarray, decimals: bool) -> np.ndarray:
     """Those of the splits that float32 cannot tell from a different one above them."""
-    cuts = first_above(np.unique(nodes.threshold[splits]))
-    splits = splits[np.isin(first_above(nodes.threshold[splits]), cuts[1:][cuts[1:] == cuts[:-1]])]
+    cuts = np.full(len(nodes.feature), np.nan, np.float32)
+    cuts[splits] = first_above(nodes.threshold[splits], decimals)
+    in_order = first_above(np.unique(nodes.threshold[splits]), decimals)
+    splits = splits[np.isin(cuts[splits], in_order[1:][in_order[1:] == in_order[:-1]])]
     parent, above, merged = parents_of(nodes), splits, [splits[:0]]
     while (has_parent := parent[above] >= 0).any():
         splits, above = splits[has_parent], parent[above[has_parent]]
-        own, other = nodes.threshold[splits], nodes.threshold[above]
-        is_same = (own != other) & (first_above(own) == first_above(other)) & np.isfinite(other)
-        merged.append(splits[is_same & (nodes.feature[splits] == nodes.feature[above])])
+        is_alike = (nodes.feature[splits] == nodes.feature[above]) & (cuts[splits] == cuts[above])
+        merged.append(splits[is_alike & (nodes.threshold[splits] != nodes.threshold[above])])
     return np.concatenate(merged)
 
 

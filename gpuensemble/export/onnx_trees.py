@@ -10,12 +10,15 @@ from gpuensemble.export.formula import Formula
 from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.onnx_inputs import set_members
 from gpuensemble.export.trees import tree_slices
+from gpuensemble.tree.forest_shape import levels_of
 
 BRANCH_LEQ, BRANCH_MEMBER = 0, 6
 # A protobuf message holds less than 2 GiB, and lists of integers cannot be stored outside it.
 MOST_BYTES = 2**31 - 1
 # The most that a split with a leaf takes, and a member of a set.
 SPLIT_BYTES, MEMBER_BYTES = 41, 8
+# onnxruntime loads a tree by recursion, and overflows a stack of 8 MB at a depth of 12,000.
+MAX_DEPTH = 5000
 
 _TENSORS = {
     "nodes_modes": np.uint8,
@@ -32,6 +35,11 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
     a median, each tree has a target of its own.
     """
     nodes, by_tree = formula.table.nodes, formula.link == "median"
+    if (depth := len(levels_of(nodes))) > MAX_DEPTH:
+        raise ValueError(
+            f"The model has a tree of depth {depth:,}, and one deeper than {MAX_DEPTH:,} can crash "
+            "onnxruntime. Set max_depth, or use to_treelite or to_xgboost."
+        )
     members = {f: set_members(x) for f, x in model._encoding.levels.items() if x.is_native}
     lists = level_lists(model, nodes, members)
     is_leaf = nodes.feature == LEAF
@@ -39,7 +47,10 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
     n_copies = np.maximum(np.maximum.reduceat(n_values, nodes.start[:-1]), 1)
     _check_size(nodes.start, lists, n_copies, bytes_taken)
 
-    parts, n_splits, n_leaves = defaultdict(list), 0, 0
+    # Two unused leaves keep a root's leaf and its split from having the same index, which older
+    # releases of onnxruntime take for a tree that is only a leaf.
+    parts = defaultdict(list, leaf_weights=[np.zeros(2)], leaf_targetids=[np.zeros(2)])
+    n_splits, n_leaves = 0, 2
     for number, own in enumerate(tree_slices(nodes)):
         tests, branches, values = _tree(formula, lists, own)
         ranked = np.argsort(values == 0.0, axis=1, kind="stable")

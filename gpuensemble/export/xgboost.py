@@ -1,12 +1,14 @@
 """Export to XGBoost, through its model file."""
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.base import parameters as valid
 from gpuensemble.base.extras import needs_extra
 from gpuensemble.data.encoding import Levels
 from gpuensemble.export import float32, ubjson
@@ -15,9 +17,9 @@ from gpuensemble.export.formula import Formula, formula_of, node_statistics, ref
 from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.trees import tree_slices
 from gpuensemble.forest import IsolationForest
+from gpuensemble.inspection.arguments import check_argument
 
 VERSION = [3, 1, 0]
-FIRST_TO_SORT_QUANTILES = 3, 3
 NO_PARENT = 2**31 - 1
 INT64_LEVELS = 15  # XGBoost's number for the type of an array
 # Scores of this size, and their sums, keep all of float32's digits.
@@ -25,13 +27,18 @@ SMALLEST_SCORE, LARGEST_SCORE = 2.0**-100, 2.0**127
 
 
 def to_xgboost(
-    model: Any, X: Any = None, *, raw: bool = False, feature_names: Sequence[str] | None = None
+    model: Any,
+    X: Any = None,
+    *,
+    exact_for: str = "float32",
+    raw: bool = False,
+    feature_names: Sequence[str] | None = None,
 ) -> Any:
     """The model as an `xgboost.Booster`, which computes in float32.
 
     It predicts a regressor's values, a classifier's probabilities (of two classes, the second's),
-    or an isolation forest's `-score_samples`. Every float32 row reaches the same leaves as in the
-    model. XGBoost rounds a float64 row first, which can move it across a threshold.
+    or an isolation forest's `-score_samples`. XGBoost rounds a float64 row to float32, which can
+    move it across a threshold.
 
     Parameters
     ----------
@@ -39,6 +46,9 @@ def to_xgboost(
     X : whatever `model.predict` takes, optional
         Rows like those that the booster will get. The export is refused if rounding moves any of
         them. Without X, the thresholds alone decide on a refusal or a warning.
+    exact_for : {"float32", "decimals"}, default="float32"
+        The rows that are sure to reach the same leaves as in the model: those in float32, or those
+        in float64 whose values have up to six digits. Whole numbers up to 2^24 suit either.
     raw : bool, default=False
         Whether the booster predicts the scores before the link.
     feature_names : list of str, optional
@@ -47,22 +57,36 @@ def to_xgboost(
     with needs_extra("xgboost", "to_xgboost"):
         import xgboost
 
+    check_argument("exact_for", exact_for, valid.one_of("float32", "decimals"))
     formula = formula_of(model, raw)
     refuse_median(formula, "XGBoost")
-    version = tuple(map(int, xgboost.__version__.split(".")[:2]))
-    if formula.link == "sort" and version < FIRST_TO_SORT_QUANTILES:
-        raise ValueError(
-            "A model of several quantiles sorts them in each row, which XGBoost does from 3.3 on. "
-            "Upgrade it, use to_onnx, or export with raw=True and sort the answers."
-        )
+    if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4):
+        _check_for_older_release(model, formula)
     names = _check_names(model, feature_names)
     _check_scores(formula)
+    nodes, decimals = formula.table.nodes, exact_for == "decimals"
+    cuts = float32.cuts_of(model, nodes, decimals)
     if X is None:
-        float32.check_thresholds(model, formula.table.nodes)
+        float32.check_thresholds(model, nodes, decimals)
     else:
-        float32.check_rows(model, formula.table, X)
-    document = {"learner": _learner(model, formula, names), "version": VERSION}
+        float32.check_rows(model, formula.table, cuts, X)
+    document = {"learner": _learner(model, formula, cuts, names), "version": VERSION}
     return xgboost.Booster(model_file=bytearray().join(ubjson.encode(document)))
+
+
+def _check_for_older_release(model: Any, formula: Formula) -> None:
+    if formula.link == "sort":
+        raise ValueError(
+            "A model of several quantiles sorts them in each row, which XGBoost does from 3.4 on. "
+            "Upgrade it, use to_onnx, or export with raw=True and sort the answers."
+        )
+    levels = (name for names in model.categories_.values() for name in names)
+    if level := next((x for x in levels if isinstance(x, str) and not x.isascii()), None):
+        warnings.warn(
+            f"Before 3.4, XGBoost misreads a pandas column with a level such as {level!r}, which "
+            "is not ASCII. Upgrade it, or predict on as_matrix(model, X).",
+            stacklevel=3,
+        )
 
 
 def _check_names(model: Any, given: Sequence[str] | None) -> list[str]:
@@ -96,8 +120,8 @@ def _check_scores(formula: Formula) -> None:
         )
 
 
-def _learner(model: Any, formula: Formula, names: list[str]) -> dict[str, Any]:
-    trees = [tree | {"id": number} for number, tree in enumerate(_trees(model, formula))]
+def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -> dict[str, Any]:
+    trees = [tree | {"id": number} for number, tree in enumerate(_trees(model, formula, cuts))]
     width, is_softmax, levels = formula.width, formula.link == "softmax", model._encoding.levels
     # The baseline is in the first trees, since a base score is a rounded prediction, which may
     # not lead back to it. This way `base_margin` also does what `offset` does.
@@ -148,7 +172,7 @@ def _objective(model: Any, formula: Formula) -> dict[str, Any]:
     return {"name": "reg:squarederror", **plain}
 
 
-def _trees(model: Any, formula: Formula) -> Iterator[dict[str, Any]]:
+def _trees(model: Any, formula: Formula, cuts: np.ndarray) -> Iterator[dict[str, Any]]:
     """A tree for each value of a leaf, since XGBoost's vector leaves differ between releases."""
     nodes = formula.table.nodes
     codes = {feature: codes_of(levels) for feature, levels in model._encoding.levels.items()}
@@ -157,12 +181,9 @@ def _trees(model: Any, formula: Formula) -> Iterator[dict[str, Any]]:
         max([OWN_CODES, *map(len, codes.values())])
     )
     n_values = nodes.value.shape[1]
-    cover, gain = node_statistics(model)
-    # Gains are squares of the scores, so they leave float32's range first. Their ratios are kept.
-    if (largest := gain.max()) > 0.0 and not SMALLEST_SCORE < largest < 1 / SMALLEST_SCORE:
-        gain = gain / largest
+    cover, gain = map(_within_range, node_statistics(model))
     for number, own in enumerate(tree_slices(nodes)):
-        order, shape, cut = _shape(formula, lists, own)
+        order, shape, cut = _shape(formula, lists, cuts, own)
         shape["tree_param"]["num_feature"] = str(model.n_features_in_)
         shape["sum_hessian"] = cover[own][order].astype(np.float32)
         shape["loss_changes"] = (gain[own][order] / n_values).astype(np.float32)
@@ -174,8 +195,14 @@ def _trees(model: Any, formula: Formula) -> Iterator[dict[str, Any]]:
             yield shape | {"base_weights": value, "split_conditions": np.where(is_leaf, value, cut)}
 
 
+def _within_range(statistic: np.ndarray) -> np.ndarray:
+    """Covers and gains count by their ratios, so those that float32 cannot hold are rescaled."""
+    largest = statistic.max() or 1.0
+    return statistic if SMALLEST_SCORE < largest < 1 / SMALLEST_SCORE else statistic / largest
+
+
 def _shape(
-    formula: Formula, lists: LevelLists, own: slice
+    formula: Formula, lists: LevelLists, cuts: np.ndarray, own: slice
 ) -> tuple[np.ndarray, dict[str, Any], np.ndarray]:
     """The order of a tree's nodes in XGBoost, the fields that route a row, and the thresholds.
 
@@ -189,7 +216,7 @@ def _shape(
     order = np.arange(len(feature))
     order[left[is_mirrored]] += 1
     order[left[is_mirrored] + 1] -= 1
-    cut = np.where(is_mirrored, np.float32(-np.inf), float32.first_above(threshold))
+    cut = np.where(is_mirrored, np.float32(-np.inf), cuts[own])
     cut[has_list] = 0.0
     default_left = is_split & (lists.missing_left[own] != is_mirrored)
 
