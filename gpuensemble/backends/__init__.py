@@ -29,10 +29,14 @@ def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
     return PortableBackend(array_namespace(x), device_of(x))
 
 
-def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> Backend:
-    """The backend on which to fit that many trees to X."""
+def check_device(device: str) -> None:
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {device!r}.")
+
+
+def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> Backend:
+    """The backend on which to fit that many trees to X."""
+    check_device(device)
     if isinstance(X, Sparse):
         X = X.data
     if device == "cpu":

@@ -12,6 +12,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
+from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.sources import Source
 from gpuensemble.forest import parameters
@@ -115,6 +116,7 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
         return DecisionTreeClassifier()
 
     @available_if(lambda self: hasattr(self.estimator, "decision_function"))
+    @by_partition
     def decision_function(self, X: Any) -> Array:
         """The mean of the members' decision functions."""
         backend, table = self._prepare(X)

@@ -17,11 +17,12 @@ from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.base.metrics import accuracy, r_squared
+from gpuensemble.cluster.lazy import collect
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
-from gpuensemble.data.frames import column_names, is_frame, unbatched
+from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.levels import Stand, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
@@ -81,12 +82,20 @@ class Estimator(BaseEstimator):
 
     def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
         """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
+        self._refuse_dask(X, "X", "fit")
         if goes_on:
             self._check_same_marks()
             return self._read_features(X, fitting=True)
         matrix, encoding = self._learn_table(X)
         self._note_columns(X, matrix.shape[1], encoding, y)
         return matrix
+
+    def _refuse_dask(self, X: Any, name: str, purpose: str) -> None:
+        if is_dask(X):
+            raise TypeError(
+                f"{type(self).__name__} takes no Dask collection as {name} for {purpose}. "
+                "Compute it first, if it fits in memory."
+            )
 
     def _check_same_marks(self) -> None:
         if _as_list(self._categorical_features) != self._marks:
@@ -119,6 +128,7 @@ class Estimator(BaseEstimator):
     def _read_features(self, X: Any, name: str = "X", fitting: bool = False) -> Matrix:
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
+        self._refuse_dask(X, name, "this method")
         self._check_names(X, name)
         # Columns that are read one by one would be blamed for standing in the wrong place.
         if not self._encoding.is_plain and len(getattr(X, "shape", ())) == 2:
@@ -161,9 +171,17 @@ class Classifier(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are predicted right, computed on the device of X."""
+        if is_dask(X):
+            predicted, y, sample_weight = collect(self, "_class_indices", X, y, sample_weight)
+        else:
+            predicted = self._class_indices(X)
+        with (backend := backend_of(predicted, self.n_jobs)).active():
+            return self._score(backend, predicted, y, sample_weight)
+
+    def _class_indices(self, X: Any) -> Array:
         backend, matrix = self._prepare(X)
         with backend.active():
-            return self._score(backend, self._predict_indices(backend, matrix), y, sample_weight)
+            return self._predict_indices(backend, matrix)
 
     def _score(self, backend: Backend, predicted: Array, y: Any, sample_weight: Any) -> float:
         xp = backend.xp
@@ -187,7 +205,10 @@ class Classifier(ClassifierMixin, Estimator):
 class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination R², computed on the device of X."""
-        predicted = self.predict(adopt(X, "X") if is_tensor(X) else X)
+        if is_dask(X):
+            predicted, y, sample_weight = collect(self, "predict", X, y, sample_weight)
+        else:
+            predicted = self.predict(adopt(X, "X") if is_tensor(X) else X)
         backend = backend_of(predicted)
         with backend.active():
             return self._score(backend, predicted, y, sample_weight)

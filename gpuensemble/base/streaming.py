@@ -1,17 +1,21 @@
 """Fits to rows that are not in memory at once."""
 
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from functools import wraps
+from typing import Any, Self, cast
 
 import numpy as np
 
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.pages import Budget
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.estimator import Estimator
+from gpuensemble.base.estimator import Estimator, Fit
+from gpuensemble.cluster.source import ClusterSource, on_cluster
+from gpuensemble.data.frames import is_dask
 from gpuensemble.data.streams import sources
 from gpuensemble.data.streams.reading import Layout
 from gpuensemble.data.streams.sources import LocalSource, Source
@@ -32,6 +36,25 @@ DOC = """memory_limit : int, str or None, default=None
         blocks, and the bins that do not fit wait on disk, or for a GPU on the host.
     temp_folder : path or None, default=None
         Where such a fit puts its temporary files; by default the system's place."""
+
+
+def takes_dask(fit: Fit) -> Fit:
+    """For a `Streaming` estimator: if X is a Dask collection, `fit` gets a source in its place."""
+    signature = inspect.signature(fit)
+
+    @wraps(fit)
+    def here_or_on_cluster(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dask(X):
+            return fit(self, X, *args, **kwargs)
+        if self.memory_limit is not None or self.temp_folder is not None:
+            raise ValueError(
+                "memory_limit and temp_folder do not apply to a Dask collection, whose workers "
+                "have limits and folders of their own. Leave them unset."
+            )
+        with on_cluster(signature.bind(self, X, *args, **kwargs).arguments) as arguments:
+            return fit(**arguments)
+
+    return cast(Fit, here_or_on_cluster)
 
 
 class Streaming(Estimator):
@@ -67,7 +90,7 @@ class Streaming(Estimator):
             self._check_same_marks()
             opened = self._open_like_before(source, "X", fitting=True)
         else:
-            opened = open_stream(source, self._budget, self.n_jobs, self._categorical_features)
+            opened = self._open(source, self._categorical_features)
         if opened.sample_weight is not None and sample_weight is not None:
             raise ValueError("The batches have weights, so sample_weight cannot be passed as well.")
         y = y if opened.y is None else opened.y
@@ -77,7 +100,7 @@ class Streaming(Estimator):
 
     def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
         """Where the rows are to be streamed from, if they are."""
-        if isinstance(X, LocalSource):
+        if isinstance(X, LocalSource | ClusterSource):
             return X
         # A mapped file of one block is read at once anyway.
         is_mapped = isinstance(X, np.memmap) and X.nbytes > sources.BLOCK_BYTES
@@ -85,12 +108,16 @@ class Streaming(Estimator):
             return sources.of_table(X, self._budget)
         return None
 
+    def _open(self, source: Source, marks: Any, known: Layout | None = None) -> Opened:
+        n_jobs = 1 if isinstance(source, ClusterSource) else self.n_jobs  # a run for each thread
+        return open_stream(source, self._budget, n_jobs, marks, known)
+
     def _open_like_before(self, source: Source, name: str, fitting: bool) -> Opened:
         """A source whose columns are those of the fit."""
         names = self.__dict__.get("feature_names_in_")
         names = None if names is None else names.tolist()
         known = Layout(names, self.n_features_in_, self._encoding, fitting)
-        opened = open_stream(source, self._budget, self.n_jobs, None, known)
+        opened = self._open(source, None, known)
         self._check_names(np.empty((1, 1)) if opened.header is None else opened.header, name)
         return opened
 

@@ -14,6 +14,7 @@ from gpuensemble.boosting.custom import CustomLoss, GivenLoss
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.metrics import CLASSIFICATION_METRICS, best_classes
 from gpuensemble.boosting.rows import by_row
+from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples, read_examples
@@ -151,6 +152,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
             return chances.T
         return backend.xp.stack([1.0 - chances[0, :], chances[0, :]], axis=1)
 
+    @by_partition
     def predict(self, X: Any, *, offset: Any = None) -> Array:
         """The likeliest class of each row, on the device of X; text comes as a NumPy array.
 
@@ -158,10 +160,12 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         """
         return self._answer(X, offset, self._labels)
 
+    @by_partition
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
         return self._answer(X, offset, self._probabilities)
 
+    @by_partition
     def decision_function(self, X: Any, *, offset: Any = None) -> Array:
         """Raw scores: the second class's (n_rows,), or a column for each class or label."""
         return self._answer(X, offset, _raw_by_row)
@@ -181,10 +185,10 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The share of rows that are predicted right, in all their labels."""
 
-        def accuracy(backend: Backend, raw: Array) -> float:
+        def accuracy(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
             return self._score(backend, self._indices(backend, raw), y, sample_weight)
 
-        return self._answer(X, offset, accuracy)
+        return self._judge(X, y, sample_weight, offset, accuracy)
 
 
 def _raw_by_row(backend: Backend, raw: Array) -> Array:

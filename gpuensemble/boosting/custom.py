@@ -88,7 +88,9 @@ class GivenLoss(BoostingLoss):
         name = f"{type(self.custom).__name__}.{method}"
         if given != shape and not (method == "value" and given == shape[:1]):
             raise ValueError(f"{name} must return an array of shape {shape}; got shape {given}.")
-        answer = xp.reshape(xp.astype(answer, xp.float64, copy=False), (shape[0], -1)).T
+        answer = xp.reshape(
+            xp.astype(answer, xp.float64, copy=False), (shape[0], math.prod(given[1:]))
+        ).T
         if not xp.all(xp.isfinite(answer)):
             raise ValueError(f"{name} returned NaN or infinity.")
         return answer
@@ -152,7 +154,7 @@ class _GivenSteps(NewtonSteps):
         backend, loss = self.backend, self.loss
         self.objective.scores[...] = loss.call(backend, "gradient", self.y, self.raw)
         hessians = loss.call(backend, "hessian", self.y, self.raw)
-        if this_round == 0 and not backend.xp.any(hessians > 0.0):
+        if this_round == 0 and not self.rows.means(to_float(hessians > 0.0)).any():
             raise ValueError(
                 f"{type(loss.custom).__name__}.hessian is nowhere positive, so no Newton step "
                 "can be taken. Leave the method out to take gradient steps."

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
-from gpuensemble.base.streaming import Streaming
+from gpuensemble.base.streaming import Streaming, takes_dask
 from gpuensemble.boosting import auto, grids, parameters
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.loop import Part, Task
@@ -22,7 +22,10 @@ from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validation
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
+from gpuensemble.cluster.lazy import by_partition, collect
+from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.frames import is_dask
 from gpuensemble.data.sparse import in_form_of
 from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.tree.binning import byte_columns, find_bins
@@ -69,6 +72,7 @@ class GradientBoosting(Streaming):
         raise NotImplementedError
 
     @all_or_nothing
+    @takes_dask
     def fit(
         self,
         X: Any,
@@ -103,7 +107,7 @@ class GradientBoosting(Streaming):
         with Progress(self) as progress:
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
             n_trees = TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
-            backend = choose_backend(self.device, stand_in(X), n_trees, self.n_jobs)
+            backend = backend_for(self.device, X, n_trees, self.n_jobs)
             with backend.active():
                 given = self._read(backend, X, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
@@ -113,7 +117,7 @@ class GradientBoosting(Streaming):
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
                 if X_val is not None:
-                    X_val = in_form_of(backend, self._read_features(X_val, "X_val"), X)
+                    X_val = self._read_validation_features(backend, X_val, X)
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
@@ -121,8 +125,13 @@ class GradientBoosting(Streaming):
                 task = self._task(backend, loss, data, earlier)
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)
-        self.device_ = backend.name
+        self.device_ = device_name(backend, X)
         return self
+
+    def _read_validation_features(self, backend: Backend, X_val: Any, X: Any) -> Any:
+        if isinstance(X_val, ClusterSource):
+            return self._open_like_before(X_val, "X_val", fitting=False).X
+        return in_form_of(backend, self._read_features(X_val, "X_val"), X)
 
     @property
     def _is_auto(self) -> bool:
@@ -257,6 +266,7 @@ class GradientBoosting(Streaming):
         self._check_fitted()
         return self._trees.gain_shares(self.n_features_in_)
 
+    @by_partition
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches in each tree.
 
@@ -274,6 +284,19 @@ class GradientBoosting(Streaming):
         with backend.active():
             offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
             return like(finish(backend, self._model.raw_scores(backend, matrix, offset)), X)
+
+    def _judge(
+        self, X: Any, y: Any, sample_weight: Any, offset: Any, measure: Callable[..., float]
+    ) -> float:
+        """`measure(backend, raw scores, y, sample_weight)`."""
+        if not is_dask(X):
+            return self._answer(X, offset, lambda *both: measure(*both, y, sample_weight))
+        raw, y, sample_weight = collect(self, "_raw_columns", X, y, sample_weight, offset)
+        with (backend := backend_of(raw, self.n_jobs)).active():
+            return measure(backend, np.ascontiguousarray(raw.T), y, sample_weight)
+
+    def _raw_columns(self, X: Any, offset: Any = None) -> Array:
+        return self._answer(X, offset, lambda backend, raw: raw.T)
 
     def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
         backend, matrix = self._prepare(X)

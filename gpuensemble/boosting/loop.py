@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.matrices import Edges, Matrix
-from gpuensemble.backends.protocol import Array, Backend, Objective
+from gpuensemble.backends.protocol import Array, Backend, Limits, Objective
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import draw
@@ -37,20 +37,41 @@ class Part(NamedTuple):
     rows: Rows
 
 
-class Booster:
-    """A model in the making. It keeps the raw scores of its validation rows up to date."""
+class Setup(NamedTuple):
+    """What a booster needs to know of all its training rows together."""
 
-    def __init__(self, task: Task, settings: Settings, train: Part, validation: Part | None):
+    settings: Settings
+    start: Start
+    limits: Limits
+    extra_bits: int  # as in `Objective`
+    loss_unit: float  # what 1 in the workspace's log of losses stands for
+
+    @classmethod
+    def of(cls, task: Task, settings: Settings, rows: Rows) -> "Setup":
+        loss, weights = task.loss, rows.weights
+        start = loss.start(task.backend, rows)
+        if task.earlier is not None:
+            start = start._replace(baseline=task.earlier.baseline)
+        limits = engine_limits(settings, task.traits[task.edges.features], loss, start, rows)
+        extra_bits = MAX_SUM_BITS if loss.rule.scale_free else weights.spread_bits()
+        total_weight = weights.total(rows.n_rows) / weights.scale
+        loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * start.loss_unit
+        return cls(settings, start, limits, extra_bits, loss_unit)
+
+
+class Booster:
+    """A model in the making. It keeps the raw scores of its validation rows up to date.
+
+    If its training rows are a shard, the boosters of all shards take each step side by side.
+    """
+
+    def __init__(self, task: Task, setup: Setup, train: Part, validation: Part | None):
         backend, loss, rows = task.backend, task.loss, train.rows
-        self.task, self.settings = task, settings
-        self.start = loss.start(backend, rows)
+        self.task, self.shard = task, rows.shard
+        self.settings, self.start, self.limits, _, self.loss_unit = setup
         self.n_rounds, parameters = 0, loss.parameters
         if task.earlier is not None:
-            self.start = self.start._replace(baseline=task.earlier.baseline)
             self.n_rounds, parameters = task.earlier.n_rounds, task.earlier.loss_parameters
-        self.limits = engine_limits(
-            settings, task.traits[task.edges.features], loss, self.start, rows
-        )
         self.grids = None
         if task.is_staggered:
             self.grids = GridDraws(task.edges, draw(task.seed, GRIDS_INDEX))
@@ -60,7 +81,7 @@ class Booster:
             self.validation_raw = self._raw_scores(validation)
             scored = backend.encode(for_backend(validation.X), task.edges), self.validation_raw
         raw = self._raw_scores(train)
-        objective = _objective(loss, self.start, rows, raw, backend.from_host(parameters.copy()))
+        objective = _objective(loss, setup, rows, raw, backend.from_host(parameters.copy()))
         self.steps = loss.steps(backend, rows, objective)
         self.workspace = backend.boosting_workspace(
             backend.encode(for_backend(train.X), task.edges),
@@ -68,14 +89,13 @@ class Booster:
             self.steps.objective,
             self.limits,
             scored,
+            self.shard,
         )
-        total_weight = rows.weights.total(rows.n_rows) / rows.weights.scale
-        self.loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * self.start.loss_unit
         self._take_gradients()
 
     def _raw_scores(self, part: Part) -> Array:
         backend, earlier = self.task.backend, self.task.earlier
-        if earlier is not None:
+        if earlier is not None and part.rows.n_rows > 0:
             return earlier.raw_scores(backend, part.X, part.rows.offset)
         return start_scores(backend, self.start.baseline, part.rows.n_rows, part.rows.offset)
 
@@ -122,8 +142,9 @@ class Booster:
 
 
 def _objective(
-    loss: BoostingLoss, start: Start, rows: Rows, raw: Array, parameters: Array
+    loss: BoostingLoss, setup: Setup, rows: Rows, raw: Array, parameters: Array
 ) -> Objective:
+    start = setup.start
     return Objective(
         loss=loss.rule,
         scores=raw,
@@ -134,5 +155,5 @@ def _objective(
         gradient_factor=1 / (start.gradient_scale * start.divisor),
         hessian_factor=1 / start.divisor,
         loss_factor=start.loss_factor,
-        extra_bits=MAX_SUM_BITS if loss.rule.scale_free else rows.weights.spread_bits(),
+        extra_bits=setup.extra_bits,
     )

@@ -16,6 +16,7 @@ from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.metrics import REGRESSION_METRICS
 from gpuensemble.boosting.model import start_scores
 from gpuensemble.boosting.rows import Rows, by_row
+from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples, read_examples
 
 _LOSSES = "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"
@@ -135,6 +136,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         values = self._model.loss.predict(backend, raw)
         return values.T if self._has_level_axis else by_row(values)
 
+    @by_partition
     def predict(self, X: Any, *, offset: Any = None) -> Array:
         """Float64 on the device of X: (n_rows,), or a column for each target or quantile.
 
@@ -149,10 +151,10 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R², or for a list of quantiles D²: the share of the pinball loss that is explained."""
 
-        def r_squared(backend: Backend, raw: Array) -> float:
+        def r_squared(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
             return self._score(backend, self._values(backend, raw), y, sample_weight)
 
-        def d_squared(backend: Backend, raw: Array) -> float:
+        def d_squared(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
             data = read_examples(
                 backend, raw.T, y, sample_weight, labelled=False, multi_output=False
             )
@@ -162,4 +164,5 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
             return 1.0 - left / whole if whole else float(left == 0.0)
 
         self._check_fitted()
-        return self._answer(X, offset, d_squared if self._has_level_axis else r_squared)
+        measure = d_squared if self._has_level_axis else r_squared
+        return self._judge(X, y, sample_weight, offset, measure)

@@ -8,6 +8,7 @@ from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
+from gpuensemble.backends.shards import Shard
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.labels import positions_among, read_labels
@@ -37,12 +38,21 @@ class Rows(NamedTuple):
     def n_rows(self) -> int:
         return self.target.shape[1]
 
+    @property
+    def shard(self) -> Shard | None:
+        return self.weights.shard
+
     def take(self, backend: Backend, rows: Array) -> "Rows":
         target, values, repeats, offset = (
             None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1)
             for x in (self.target, self.weights.values, self.weights.repeats, self.offset)
         )
         return Rows(target, Weights(values, repeats, self.weights.scale), offset)
+
+    def on_device(self, backend: Backend, shard: Shard | None) -> "Rows":
+        """These host rows on a backend, perhaps as a shard of a fit."""
+        offset = None if self.offset is None else backend.from_host(self.offset)
+        return Rows(backend.from_host(self.target), self.weights.on(backend, shard), offset)
 
     def means(self, x: Array) -> np.ndarray:
         """The weighted mean of each output's float64 values."""

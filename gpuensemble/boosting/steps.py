@@ -12,6 +12,7 @@ from gpuensemble.backends.protocol import (
     Limits,
     Objective,
 )
+from gpuensemble.backends.reductions import group_quantiles, group_sums
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
@@ -61,9 +62,13 @@ class QuantileSteps(NewtonSteps):
         return steps
 
     def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
-        return self.backend.group_quantiles(
-            leaves, self._residual(output), self.weights, len(tree.nodes), self.parameters[output]
+        return self._quantiles(
+            leaves, self._residual(output), len(tree.nodes), self.parameters[output]
         )
+
+    def _quantiles(self, groups: Array, values: Array, n_groups: int, level: float) -> np.ndarray:
+        shard = self.rows.shard
+        return group_quantiles(self.backend, shard, groups, values, self.weights, n_groups, level)
 
 
 class HuberSteps(QuantileSteps):
@@ -82,14 +87,14 @@ class HuberSteps(QuantileSteps):
             size = xp.abs(self._residual(output))
             # Exact rows are left out: were they most, delta would be 0 and nothing be learned.
             groups = -xp.astype(size == 0.0, xp.int32)
-            deltas = self.backend.group_quantiles(groups, size, self.weights, 1, self.level)
+            deltas = self._quantiles(groups, size, 1, self.level)
             self.parameters[output] = float(deltas[0])
         self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
 
     def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
         backend, xp, weights = self.backend, self.backend.xp, self.rows.weights
         residual, delta, n_nodes = self._residual(output), self.parameters[output], len(tree.nodes)
-        medians = backend.group_quantiles(leaves, residual, self.weights, n_nodes, 0.5)
+        medians = self._quantiles(leaves, residual, n_nodes, 0.5)
         if delta == 0.0:
             return medians
         residual -= xp.take(backend.from_host(medians), leaves)
@@ -97,7 +102,7 @@ class HuberSteps(QuantileSteps):
         parts /= delta
         parts *= PARTS_OF_DELTA if weights.values is None else PARTS_OF_DELTA * weights.values
         amounts = to_int(parts) if weights.repeats is None else to_int(parts) * weights.repeats
-        sums = backend.group_sums(leaves, amounts, n_nodes) / PARTS_OF_DELTA
+        sums = group_sums(backend, self.rows.shard, leaves, amounts, n_nodes) / PARTS_OF_DELTA
         totals = np.maximum(tree.nodes[:, record.HESSIAN], 1) * tree.terms[record.HESSIAN_UNIT]
         return medians + delta * (sums / totals)
 

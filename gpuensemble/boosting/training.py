@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
-from gpuensemble.boosting.loop import Booster, Part, Task
+from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.metrics import Metric
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
+from gpuensemble.boosting.remote import make_booster
 from gpuensemble.boosting.rows import hold_out
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.examples import take_rows
@@ -88,7 +89,7 @@ def _boost(
     validation: Part | None,
     progress: Progress,
 ) -> Outcome:
-    booster, monitor = Booster(task, settings, data, validation), None
+    booster, monitor = make_booster(task, settings, data, validation), None
     if validation is not None:
         monitor = Monitor(task.backend, task.loss, validation.rows, stopping.metrics)
         if task.earlier is not None:  # it stays the best unless a new round beats it
@@ -120,7 +121,7 @@ def _search(
     """Boost the folds side by side. The model is the first fold's, at the best round of all."""
     backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
     boosters = [
-        Booster(task, settings, _take(backend, data, kept), _take(backend, data, held))
+        make_booster(task, settings, _take(backend, data, kept), _take(backend, data, held))
         for kept, held in folds
     ]
     held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))

@@ -34,6 +34,11 @@ class Circle:
             self._steps.append((-(-size // 2), size))
             size = self._steps[-1][0]
 
+    @property
+    def partners(self) -> set[int]:
+        """The ranks that this peer sends to."""
+        return {(self.rank + way * kept) % self.size for kept, _ in self._steps for way in (1, -1)}
+
     def add(self, vector: np.ndarray) -> None:
         if self.size == 2:  # one swap carries as much as two of half the length
             self._pass_on(vector, 1, vector)

@@ -37,7 +37,14 @@ def is_series(x: Any) -> bool:
     return not isinstance(x, np.ndarray) and is_into_series(x)
 
 
+def is_dask(x: Any) -> bool:
+    kind = type(x)
+    return hasattr(kind, "__dask_graph__") and kind.__module__.startswith("dask")
+
+
 def check_is_eager(x: Any, name: str) -> None:
+    if is_dask(x):
+        raise TypeError(f"{name} is a Dask collection, which is not taken here. Compute it first.")
     if isinstance(nw.from_native(x, pass_through=True), nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame. Collect it first.")
 

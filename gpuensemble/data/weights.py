@@ -6,10 +6,12 @@ from typing import Any
 
 from array_api_compat import array_namespace
 
+from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.shards import Shard
 from gpuensemble.data.arrays import as_finite
 
 MAX_REPEATS = 2**31
@@ -22,13 +24,21 @@ class Weights:
     values: Array | None = None
     repeats: Array | None = None
     scale: float = 1.0
+    shard: Shard | None = None  # if given, `as_integers` and `mean` are over all shards
+
+    def on(self, backend: Backend, shard: Shard | None = None) -> "Weights":
+        """These weights on a backend's device."""
+        values, repeats = (
+            x if x is None else move(x, backend) for x in (self.values, self.repeats)
+        )
+        return Weights(values, repeats, self.scale, shard)
 
     def as_integers(self) -> Array | None:
         """Positive int64 weights in proportion, summing to less than 2**WEIGHT_BITS."""
         if self.values is None:
             return self.repeats
         xp = array_namespace(self.values)
-        factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values)
+        factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values, self.shard)
         return xp.maximum(xp.astype(self.values * factor, xp.int64), 1)
 
     def times(self, factors: Array) -> Array:
@@ -55,8 +65,8 @@ class Weights:
         xp = array_namespace(x)
         weights = self.values if self.repeats is None else xp.astype(self.repeats, xp.float64)
         if weights is None:
-            return exact_sum(x) / x.shape[0]
-        return exact_sum(x * weights) / exact_sum(weights)
+            return exact_sum(x, self.shard) / (self.shard.n_rows if self.shard else x.shape[0])
+        return exact_sum(x * weights, self.shard) / exact_sum(weights, self.shard)
 
 
 def read_weights(

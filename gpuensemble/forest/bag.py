@@ -1,12 +1,14 @@
 """Bootstrap aggregation: the fit that random forests, extra trees and bagging share."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from joblib import effective_n_jobs
 
-from gpuensemble.backends import choose_backend
+from gpuensemble.backends import move
+from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.portable.sums import sum_by_key
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
@@ -14,13 +16,15 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.out_of_bag import score_out_of_bag
 from gpuensemble.base.progress import Progress
+from gpuensemble.base.streaming import takes_dask
+from gpuensemble.cluster.source import backend_for, device_name
 from gpuensemble.data.arrays import MAX_ROWS
 from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
+from gpuensemble.forest.remote import Grow, grow_trees
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
 from gpuensemble.tree.statistics import RowWeights
@@ -39,6 +43,7 @@ class Bag(Ensemble):
     _n_leaf_samples = 0
 
     @all_or_nothing
+    @takes_dask
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the members. If that fails, the estimator stays as it was.
 
@@ -58,7 +63,7 @@ class Bag(Ensemble):
         with Progress(self) as progress:
             template = self._make_template()
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, bool(self._lots))
-            backend = self._choose_backend(stand_in(X), template)
+            backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
                 data = self._encode_levels(backend, data)
@@ -67,6 +72,7 @@ class Bag(Ensemble):
                     origin = data.kept_on_host(), backend.name, self._encoding
                     lot = Lot(numbers, template, rows, columns, *origin)
                     self._fit_lot(backend, data, lot, progress)
+                    self._note_device(device_name(backend, X))
                 self._score_out_of_bag(backend, data)
         return self
 
@@ -82,7 +88,7 @@ class Bag(Ensemble):
         raise NotImplementedError
 
     def _choose_backend(self, X: Array, template: Any) -> Backend:
-        return choose_backend(self.device, X, self.n_estimators, self.n_jobs)
+        return backend_for(self.device, X, self.n_estimators, self.n_jobs)
 
     def _target_description(self) -> tuple[int, list[list[Any]]]:
         classes = self._classes_by_output() if self._outputs.n_classes else []
@@ -125,30 +131,18 @@ class Bag(Ensemble):
     def _grow(
         self, backend: Backend, data: Examples, lot: Lot, progress: Progress
     ) -> Iterator[ForestTable]:
-        tree, sample = lot.template, lot.rows
-        weights = data.weights if sample.is_whole else Weights()
-        if tree.class_weight is not None:
-            product = weights.times(member_factors(backend, data, tree.class_weight))
-            weights = read_weights(product, "class_weight", sample.n_rows, backend)[0]
-        statistics = tree._statistics(
-            backend,
-            data,
-            RowWeights.of(backend, weights, sample.n_rows),
-            sample.n_draws if sample.replace else None,
-            self._n_leaf_samples if self.n_outputs_ == 1 else 0,
+        bins = lot.template._bins(backend, data)
+        n_samples = self._n_leaf_samples if self.n_outputs_ == 1 else 0
+        prepare = partial(
+            _prepare,
+            data._replace(X=None, kept=None),
+            bins,
+            lot,
+            n_samples,
+            self._balances_each_tree,
         )
-        grower = tree._grower(backend, data, statistics, lot.columns, len(lot.numbers))
-        draws = Draws(backend, sample)
-
-        def counts(trees: range) -> Array:
-            drawn = draws.counts(trees)
-            return _balance(backend, data, drawn) if self._balances_each_tree else drawn
-
-        for trees in progress.batches(lot.numbers, least=effective_n_jobs(self.n_jobs or -1)):
-            for table in grower.batches(trees, counts):
-                if self._balances_each_tree:
-                    table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]
-                yield table
+        least = effective_n_jobs(self.n_jobs or -1)
+        return grow_trees(backend, data.X, bins, prepare, lot.numbers, progress, least)
 
     def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:
         for name in OUT_OF_BAG:
@@ -171,6 +165,39 @@ class Bag(Ensemble):
             draws = Draws(backend, lot.rows)
             for number in lot.numbers:
                 yield draws.counts(range(number, number + 1))[0, :]
+
+
+def _prepare(
+    data: Examples, bins: Bins, lot: Lot, n_samples: int, balances: bool, backend: Backend, X: Any
+) -> Grow:
+    """`data` is without its X, and need not be on the backend's device yet."""
+    tree, sample = lot.template, lot.rows
+    data = data._replace(X=X, target=move(data.target, backend), weights=data.weights.on(backend))
+    weights = data.weights if sample.is_whole else Weights()
+    if tree.class_weight is not None:
+        product = weights.times(member_factors(backend, data, tree.class_weight))
+        weights = read_weights(product, "class_weight", sample.n_rows, backend)[0]
+    statistics = tree._statistics(
+        backend,
+        data,
+        RowWeights.of(backend, weights, sample.n_rows),
+        sample.n_draws if sample.replace else None,
+        n_samples,
+    )
+    grower = tree._grower(backend, data, statistics, lot.columns, len(lot.numbers), bins)
+    draws = Draws(backend, sample)
+
+    def counts(trees: range) -> Array:
+        drawn = draws.counts(trees)
+        return _balance(backend, data, drawn) if balances else drawn
+
+    def grow(trees: range) -> Iterator[ForestTable]:
+        for table in grower.batches(trees, counts):
+            if balances:
+                table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]
+            yield table
+
+    return grow
 
 
 def _balance(backend: Backend, data: Examples, counts: Array) -> Array:

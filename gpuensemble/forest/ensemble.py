@@ -81,6 +81,10 @@ class Ensemble(Averager, Streaming):
         self._lots = [*self._lots, lot._replace(numbers=range(lot.numbers.start, n_members))]
         self.estimator_, self.device_ = lot.template, lot.device
 
+    def _note_device(self, name: str) -> None:
+        """Of the newest lot. A cluster's devices are known only once its trees are grown."""
+        self._lots[-1], self.device_ = self._lots[-1]._replace(device=name), name
+
     @property
     def estimators_(self) -> Sequence[Any]:
         """The fitted members. A tree is made when it is first asked for."""

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from gpuensemble.backends import choose_backend
-from gpuensemble.backends.forest_protocol import ForestWorkspace, RowStatistics
+from gpuensemble.backends.forest_protocol import Bins, ForestWorkspace, RowStatistics
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.impurity import VARIANCE
@@ -18,19 +18,22 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
+from gpuensemble.base.streaming import takes_dask
+from gpuensemble.cluster.lazy import by_partition
+from gpuensemble.cluster.source import backend_for, device_name
 from gpuensemble.data.examples import Examples, take_rows
-from gpuensemble.data.streams.stream import Stream, stand_in
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
+from gpuensemble.forest.remote import Grow, grow_on_few_rows, grow_trees
 from gpuensemble.forest.trees import DecisionTreeRegressor
 from gpuensemble.tree.binning import MAX_BINS, find_bins
 from gpuensemble.tree.forest_grower import Grower
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.forest_shape import depths, levels_of
 from gpuensemble.tree.forest_table import ForestTable, Leaves
-from gpuensemble.tree.sampling import Draws, RowSample, count_rows
+from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample, count_rows
 from gpuensemble.tree.statistics import LN_2, Ends
 
 AUTO_SAMPLES = 256
@@ -91,6 +94,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         return False
 
     @all_or_nothing
+    @takes_dask
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Grow the trees. Weights are the rows' chances of being drawn, and y is not used."""
         valid.check_parameters(self, self._valid)
@@ -98,7 +102,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         progress = Progress(self)
         X, _, sample_weight = self._read_training_rows(X, None, sample_weight, bool(self._lots))
         # The trees see few rows, so a fit is about as much work as reading X once.
-        backend = choose_backend(self.device, stand_in(X), 1, self.n_jobs)
+        backend = backend_for(self.device, X, 1, self.n_jobs)
         with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
             data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
@@ -107,6 +111,7 @@ class IsolationForest(OutlierMixin, Ensemble):
                 lot = self._plan(backend, X, weights, kept, numbers, seed)
                 batches = map(_with_path_lengths, _grow(backend, X, weights, lot, progress))
                 self._keep_trees(batches, lot, progress, [])
+                self._note_device(device_name(backend, X))
                 self.max_samples_ = lot.rows.n_draws
             self.offset_ = -0.5
             if self.contamination != "auto":
@@ -154,14 +159,17 @@ class IsolationForest(OutlierMixin, Ensemble):
         typical = float(_unfinished_path(np.array(self.max_samples_)))
         return -backend.map(exp, path_lengths[0, :] / typical * -LN_2)
 
+    @by_partition
     def score_samples(self, X: Any) -> Array:
         """The paper's anomaly score, negated: from -1 for an anomaly up to 0."""
         return self._answer(X, self._normality)
 
+    @by_partition
     def decision_function(self, X: Any) -> Array:
         """`score_samples` less `offset_`: negative for an anomaly."""
         return self._answer(X, self._margin)
 
+    @by_partition
     def predict(self, X: Any) -> Array:
         """1 for an ordinary row and -1 for an anomaly, on the device of X."""
         return self._answer(X, lambda *both: 1 - 2 * to_int(self._margin(*both) < 0.0))
@@ -191,28 +199,40 @@ def _grow(
     backend: Backend, X: Array, weights: Weights, lot: Lot, progress: Progress
 ) -> Iterator[ForestTable]:
     draws, sample, max_bins = Draws(backend, lot.rows), lot.rows, int(lot.template.max_bins)
-
-    def grower(rows: Array, weights: Weights, n_trees: int) -> Grower:
-        bins, statistics = (
-            find_bins(backend, rows, weights, max_bins),
-            _NoTarget(backend, rows.shape[0]),
-        )
-        return Grower(backend, rows, bins, statistics, lot.template._growth(), lot.columns, n_trees)
-
+    size = max(GROUP_ROWS // sample.n_draws, 1)
     if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
-        on_all_rows = grower(X, weights, len(lot.numbers))
-        for trees in progress.batches(lot.numbers, least=max(GROUP_ROWS // sample.n_draws, 1)):
-            yield from on_all_rows.batches(trees, draws.counts)
+        bins = find_bins(backend, X, weights, max_bins)
+        prepare = partial(_prepare, lot, bins)
+        yield from grow_trees(backend, X, bins, prepare, lot.numbers, progress, least=size)
         return
     # Only the drawn rows are binned. Each value has a bin, so the grouping changes no threshold.
-    size = max(GROUP_ROWS // sample.n_draws, 1)
     for first in range(0, len(lot.numbers), size):
         group = lot.numbers[first : first + size]
         union, places = np.unique(draws.rows(group), return_inverse=True)
-        counts = backend.from_host(count_rows(places.reshape(len(group), -1), len(union)))
+        counts = count_rows(places.reshape(len(group), -1), len(union))
         rows = take_rows(backend, X, backend.from_host(union))
-        rows = backend.from_host(rows.gather()) if isinstance(rows, Stream) else rows
-        yield from grower(rows, Weights(), len(group)).batches(group, _among(counts, group))
+        grow = partial(_grow_group, lot.template, lot.columns, group, counts)
+        yield from grow_on_few_rows(backend, rows, grow)
+
+
+def _prepare(lot: Lot, bins: Bins, backend: Backend, X: Any) -> Grow:
+    statistics, growth = _NoTarget(backend, X.shape[0]), lot.template._growth()
+    grower = Grower(backend, X, bins, statistics, growth, lot.columns, len(lot.numbers))
+    return partial(grower.batches, counts_of=Draws(backend, lot.rows).counts)
+
+
+def _grow_group(
+    tree: DecisionTreeRegressor,
+    columns: ColumnSample,
+    group: range,
+    counts: np.ndarray,
+    backend: Backend,
+    rows: Array,
+) -> list[ForestTable]:
+    bins = find_bins(backend, rows, Weights(), int(tree.max_bins))
+    statistics = _NoTarget(backend, rows.shape[0])
+    grower = Grower(backend, rows, bins, statistics, tree._growth(), columns, len(group))
+    return list(grower.batches(group, _among(backend.from_host(counts), group)))
 
 
 def _among(counts: Array, group: range) -> Callable[[range], Array]:

@@ -7,12 +7,13 @@ from array_api_compat import is_array_api_obj
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
-from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
+from gpuensemble.cluster.source import backend_for
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
@@ -93,7 +94,7 @@ class MetaEnsemble(Averager):
 
     def _choose_backend(self, X: Array, template: Any) -> Backend:
         device = "cpu" if self._is_foreign else template.device
-        return choose_backend(device, X, self.n_estimators, self.n_jobs)
+        return backend_for(device, X, self.n_estimators, self.n_jobs)
 
     def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
         return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)

@@ -7,11 +7,13 @@ from sklearn.base import clone
 from sklearn.utils import Bunch
 
 from gpuensemble.backends import backend_of, choose_backend
+from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
+from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.features import read_features
@@ -109,13 +111,16 @@ class DecisionTree(Averager):
         statistics: Statistics,
         columns: ColumnSample,
         n_trees: int,
+        bins: Bins | None = None,
     ) -> Grower:
         """Bin the rows, for growing trees with this one's parameters."""
-        bins = find_bins(backend, data.X, data.weights, int(self.max_bins), data.is_categorical)
-        growth = self._growth()
+        bins, growth = bins or self._bins(backend, data), self._growth()
         return Grower(
             backend, data.X, bins, statistics, growth, columns, n_trees, data.is_categorical
         )
+
+    def _bins(self, backend: Backend, data: Examples) -> Bins:
+        return find_bins(backend, data.X, data.weights, int(self.max_bins), data.is_categorical)
 
     def _growth(self) -> Growth:
         return Growth(*(getattr(self, name) for name in Growth._fields))
@@ -143,6 +148,7 @@ class DecisionTree(Averager):
         self._check_fitted()
         return self.tree_.n_leaves
 
+    @by_partition
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches, on the device of X."""
         return like(self._leaves(X), X)

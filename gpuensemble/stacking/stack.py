@@ -159,6 +159,7 @@ class Stack(TransformerMixin, NamedMembers):
         return self
 
     def _read_table(self, X: Any, y: Any) -> Any:
+        self._refuse_dask(X, "X", "fit")
         X = as_table(X)
         validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
         self.__dict__.pop("n_features_in_", None)
@@ -238,6 +239,7 @@ class Stack(TransformerMixin, NamedMembers):
 
     def _meta_features(self, X: Any) -> Any:
         self._check_fitted()
+        self._refuse_dask(X, "X", "prediction")
         X = as_table(X)
         if hasattr(self, "n_features_in_"):
             if len(X.shape) == 1:
@@ -254,6 +256,7 @@ class Stack(TransformerMixin, NamedMembers):
     def _ask_final(self, method: str, X: Any, **arguments: Any) -> tuple[Backend, Any]:
         """Where X lives, and the answer of the final estimator, wherever that is."""
         self._check_fitted()
+        self._refuse_dask(X, "X", "prediction")
         X, final = as_table(X), self.final_estimator_
         meta = Source(self._meta_features(X)).read_by(final)
         return home_of(X), getattr(final, method)(meta, **arguments)
