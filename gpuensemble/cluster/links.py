@@ -21,7 +21,6 @@ class WorkerLinks:
         self._incoming: list[Any] = []
         self._inboxes: dict[int, SimpleQueue[np.ndarray | None]] = defaultdict(SimpleQueue)
         self._is_closed = False
-        self.bytes_sent = self.messages_sent = 0
         worker.handlers[name] = self._listen
 
     async def connect(self, own_rank: int, addresses: dict[int, str]) -> None:
@@ -52,8 +51,6 @@ class WorkerLinks:
             inbox.put(None)
 
     def send(self, rank: int, message: np.ndarray) -> None:
-        self.bytes_sent += message.nbytes
-        self.messages_sent += 1
         # Waiting for the write to be queued keeps the messages in order.
         asyncio.run_coroutine_threadsafe(self._write(rank, message), self._loop).result()
 
