@@ -21,6 +21,7 @@ from gpuensemble.forest import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from gpuensemble.io import load, save
 from gpuensemble.stacking import (
     DynamicSelectionClassifier,
     DynamicSelectionRegressor,
@@ -57,6 +58,8 @@ __all__ = [
     "StackingRegressor",
     "SuperLearnerClassifier",
     "SuperLearnerRegressor",
+    "load",
+    "save",
 ]
 
 _ON_FIRST_USE = "export", "inspection", "plot"

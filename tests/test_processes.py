@@ -158,8 +158,8 @@ print(backend_of(np.zeros(1)).map(sigmoid, np.zeros(1))[0])
 
 
 def test_public_names():
-    names = {name for name, value in vars(gpuensemble).items() if isinstance(value, type)}
-    assert names == set(gpuensemble.__all__)
+    names = {name for name, value in vars(gpuensemble).items() if callable(value)}
+    assert names - {"__getattr__"} == set(gpuensemble.__all__)
 
 
 @pytest.mark.skipif(

@@ -1,0 +1,91 @@
+"""What a model knows of the columns of X and of y."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuensemble.backends.rules.splits import LAST_BIN
+from gpuensemble.data.columns import DURATIONS, MOMENTS
+from gpuensemble.data.encoding import Blend, Clock, Encoding, Levels
+from gpuensemble.io.fields import Fields, Record
+
+if TYPE_CHECKING:
+    from gpuensemble.io.document import Writer
+
+ATTRIBUTES = {"n_features_in_", "feature_names_in_", "_encoding", "_marks", "classes_"}
+
+_CLOCKS = {"dates": MOMENTS, "durations": DURATIONS}
+_CLOCK_TAGS = {kind: tag for tag, kind in _CLOCKS.items()}
+
+
+def write_columns(model: Any, writer: "Writer") -> Record:
+    names, classes = (getattr(model, name, None) for name in ("feature_names_in_", "classes_"))
+    encoding = model._encoding
+    return {
+        "n_features": getattr(model, "n_features_in_", None),
+        "feature_names": None if names is None else names.tolist(),
+        "marked": writer.value(model._marks),
+        "levels": [_write_levels(f, levels, writer) for f, levels in encoding.levels.items()],
+        "clocks": [
+            {"feature": feature, "kind": _CLOCK_TAGS[clock.kind], "origin": clock.origin}
+            for feature, clock in encoding.clocks.items()
+        ],
+        "classes": writer.value(classes),
+    }
+
+
+def _write_levels(feature: int, levels: Levels, writer: "Writer") -> Record:
+    blend = levels.blend
+    return {
+        "feature": feature,
+        "names": writer.value(levels.names),
+        "numbers": levels.numbers,
+        "by_set": levels.is_native,
+        "blend": blend
+        and {
+            "directions": [{"factors": factors} for factors in blend.direction],
+            "smoothing": writer.value(blend.smoothing),
+        },
+    }
+
+
+def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
+    n_features = 0
+    if fields.has("n_features"):
+        model.n_features_in_ = n_features = fields.integer("n_features", 0)
+    if fields.has("feature_names"):
+        names = fields.raw("feature_names", list)
+        is_sound = len(names) == n_features and set(map(type, names)) <= {str}
+        fields.require(is_sound, "feature_names does not have a name for each feature")
+        model.feature_names_in_ = np.array(names, dtype=object)
+    model._marks = fields.value("marked", list | None)
+    levels, clocks = {}, {}
+    for one in fields.records("levels"):
+        levels[one.integer("feature", 0, n_features - 1)] = _read_levels(one)
+    for one in fields.records("clocks"):
+        origin = one.integer("origin", -(2**62), 2**62)
+        feature = one.integer("feature", 0, n_features - 1)
+        clocks[feature] = Clock(_CLOCKS[one.choice("kind", _CLOCKS)], origin)
+    fields.require(levels.keys().isdisjoint(clocks), "a feature has both levels and a clock")
+    model._encoding = Encoding(levels, clocks)
+    fields.require(fields.has("classes") == has_classes, "classes does not fit the estimator")
+    if has_classes:
+        model.classes_ = classes = fields.value("classes", np.ndarray | list)
+        fields.require(not isinstance(classes, list) or len(classes) > 1, "classes is too short")
+        for labels in model._classes_by_output():
+            is_sound = isinstance(labels, np.ndarray) and labels.ndim == 1 and len(labels) > 0
+            fields.require(is_sound and len(set(labels.tolist())) == len(labels), "classes is bad")
+
+
+def _read_levels(fields: Fields) -> Levels:
+    names, is_native, blend = fields.value("names", list), fields.flag("by_set"), None
+    fields.require(len(set(names)) == len(names), "names repeat")
+    numbers = fields.array("numbers", "f4", (len(names) + 1,))
+    if is_native:
+        is_counted = np.array_equal(numbers[:-1], np.arange(len(names))) and np.isnan(numbers[-1])
+        fields.require(is_counted and len(names) <= LAST_BIN, "numbers cannot index a set")
+    if fields.has("blend"):
+        parts = fields.record("blend")
+        direction = [one.array("factors", "f8", (None,)) for one in parts.records("directions", 1)]
+        blend = Blend(direction, parts.value("smoothing", float))
+    return Levels(names, numbers, is_native, blend)

@@ -1,0 +1,164 @@
+"""Objects of other libraries, through skops.
+
+Whatever the format has a record for is first taken out of them, such as one of our estimators at
+the end of a pipeline. It is then checked on loading, and outlasts changes to its class.
+"""
+
+import copy
+import io
+import json
+import zipfile
+from collections.abc import Callable, Iterable
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuensemble.base.estimator import Estimator
+from gpuensemble.base.extras import needs_extra
+from gpuensemble.io import randomness
+from gpuensemble.io.code import name_of
+from gpuensemble.io.fields import Fields, Record
+
+if TYPE_CHECKING:
+    from gpuensemble.io.document import Writer
+
+TAG = "skops"
+SCHEMA = "schema.json"
+PLACEHOLDER = "gpuensemble-object:"
+
+
+def type_names(trusted: Iterable[str | type]) -> set[str]:
+    listed: list[Any] = (
+        list(trusted) if np.iterable(trusted) and not isinstance(trusted, str) else [None]
+    )
+    if not all(isinstance(item, str) or hasattr(item, "__name__") for item in listed):
+        raise TypeError(f"trusted must be a list of types or their names; got {trusted!r}.")
+    return {x if isinstance(x, str) else f"{x.__module__}.{x.__name__}" for x in listed}
+
+
+def _skops(purpose: str) -> ModuleType:
+    with needs_extra("skops", purpose):
+        import skops.io
+    return skops.io
+
+
+def write(thing: Any, writer: "Writer", must_equal: bool) -> Record:
+    """`must_equal` is for a level or a label, which is looked up by equality."""
+    name, inside = name_of(thing), []
+    skops = _skops(f"Saving {name}")
+
+    def take_out(part: Any) -> Any:
+        if not isinstance(part, Estimator) and not randomness.is_known(part):
+            return part
+        inside.append(writer.member(part))
+        return f"{PLACEHOLDER}{len(inside) - 1}"
+
+    # skops cannot make a member of an enumeration, but it can name the class.
+    is_enum = isinstance(thing, Enum)
+    hollow = (type(thing), thing.value) if is_enum else _replaced(thing, take_out, {})
+    try:
+        archive = _canonical(skops.dumps(hollow))
+        needed = skops.get_untrusted_types(data=archive)
+        twin = skops.loads(archive, trusted=needed)
+    except Exception as error:
+        raise TypeError(f"{name} cannot be saved, since skops fails on it: {error}") from error
+    if ours := _ours(needed):
+        raise TypeError(f"{name} cannot be saved: it holds {ours} where they cannot be reached.")
+    if must_equal and twin != hollow:
+        raise TypeError(f"A level or label of type {name} cannot be saved: no copy equals it.")
+    writer.untrusted.update(needed)
+    data = np.frombuffer(archive, np.uint8)
+    return {"type": TAG, "class": name, "archive": data, "inside": inside, "enum": is_enum}
+
+
+def _ours(names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith("gpuensemble.")]
+
+
+def read_archive(fields: Fields) -> tuple[bytes, list[str]]:
+    """A record's archive, and the types in it that skops does not trust."""
+    skops = _skops(f"Loading {fields.raw('class', str)}")
+    archive = fields.array("archive", "u1", (None,)).tobytes()
+    try:
+        members = zipfile.ZipFile(io.BytesIO(archive)).infolist()
+        is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        if not is_stored or sum(member.file_size for member in members) > len(archive):
+            raise ValueError("its members are compressed, or overlap")
+        needed = skops.get_untrusted_types(data=archive)
+    except Exception as error:
+        raise ValueError(f"a skops archive is bad: {error!r}") from error
+    fields.require(not _ours(needed), "the archive holds gpuensemble's own types")
+    return archive, needed
+
+
+def read(fields: Fields, archive: bytes, trusted: set[str]) -> Any:
+    inside = {f"{PLACEHOLDER}{i}": part for i, part in enumerate(fields.value("inside", list))}
+    try:
+        thing = _skops("Loading").loads(archive, trusted=sorted(trusted))
+    except (ImportError, Warning):
+        raise
+    except Exception as error:
+        raise ValueError(f"skops cannot read {fields.raw('class')}: {error!r}") from error
+    if fields.flag("enum"):
+        fields.require(issubclass(thing[0], Enum), "the archive holds no enumeration")
+        return thing[0](thing[1])
+    if not inside:
+        return thing
+    return _replaced(thing, lambda part: inside.get(part, part) if type(part) is str else part, {})
+
+
+def _replaced(thing: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+    """The object with some parts replaced, at any depth. Only what holds those is copied."""
+    if id(thing) in seen:
+        return seen[id(thing)][1]
+    # The entry keeps the object alive, so that no other takes its id.
+    seen[id(thing)] = thing, (result := replace(thing))
+    if result is not thing:
+        return result
+    is_objects = isinstance(thing, np.ndarray) and thing.dtype == object
+    parts: Any = {}
+    if isinstance(thing, dict):
+        parts = thing
+    elif isinstance(thing, list | tuple) or is_objects:
+        parts = dict(np.ndenumerate(thing) if is_objects else enumerate(thing))
+    elif not isinstance(thing, type | ModuleType | FunctionType):
+        parts = getattr(thing, "__dict__", {})
+    after = {key: _replaced(part, replace, seen) for key, part in parts.items()}
+    if not (changed := {key: part for key, part in after.items() if part is not parts[key]}):
+        return thing
+    if isinstance(thing, tuple):
+        result = getattr(thing, "_make", tuple)(after.values())
+    else:
+        result = copy.copy(thing)
+        holder = result if isinstance(thing, dict | list | np.ndarray) else vars(result)
+        for key, part in changed.items():
+            holder[key] = part
+    seen[id(thing)] = thing, result
+    return result
+
+
+def _canonical(archive: bytes) -> bytes:
+    """The same archive without the addresses, random names and times that skops puts in it."""
+    source = zipfile.ZipFile(io.BytesIO(archive))
+    numbers: dict[Any, int] = {}
+    files: dict[str, str] = {}
+
+    def renumber(node: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(node.get("__loader__"), str):
+            if "__id__" in node:
+                # Whether two equal numbers or strings are one object is chance.
+                key = object() if node["__loader__"] == "JsonNode" else node["__id__"]
+                node["__id__"] = numbers.setdefault(key, len(numbers) + 1)
+            if name := node.get("file"):
+                node["file"] = files.setdefault(name, f"{len(files)}.{name.rpartition('.')[2]}")
+        return node
+
+    schema = json.loads(source.read(SCHEMA), object_hook=renumber)
+    contents = {new: source.read(old) for old, new in files.items()}
+    contents[SCHEMA] = json.dumps(schema, separators=(",", ":")).encode()
+    with zipfile.ZipFile(result := io.BytesIO(), "w") as target:
+        for name, content in contents.items():
+            target.writestr(zipfile.ZipInfo(name), content)
+    return result.getvalue()

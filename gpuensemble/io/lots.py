@@ -1,0 +1,99 @@
+"""How an ensemble's members drew their rows and columns."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuensemble.backends.rules.sampling import DRAW_RANGE
+from gpuensemble.forest.members import Lot
+from gpuensemble.io.fields import LARGEST, Fields, Record
+from gpuensemble.tree.sampling import ColumnSample, RowSample
+
+if TYPE_CHECKING:
+    from gpuensemble.io.document import Writer
+
+MOST_TICKETS = 2**62
+
+
+def write_lot(lot: Lot, has_trees: bool, writer: "Writer") -> Record:
+    rows, columns = lot.rows, lot.columns
+    return {
+        "n_members": len(lot.numbers),
+        "template": writer.member(lot.template),
+        "device": lot.device,
+        "rows": {
+            "seed": rows.seed,
+            "n_rows": rows.n_rows,
+            "n_draws": rows.n_draws,
+            "replace": rows.replace,
+            "chances": rows.chances,
+            "order": rows.order,
+            "strata": rows.strata,
+            "kept": lot.kept,
+        },
+        "columns": {
+            "seed": columns.seed,
+            "n_chosen": columns.n_chosen,
+            "replace": columns.replace,
+            "drawn": _drawn(columns, lot.numbers) if has_trees and _is_random(columns) else None,
+        },
+    }
+
+
+def _is_random(columns: ColumnSample) -> bool:
+    return columns.replace or columns.n_chosen < columns.n_features
+
+
+def _drawn(columns: ColumnSample, numbers: range) -> np.ndarray:
+    drawn = np.zeros((len(numbers), columns.n_features), dtype=np.bool_)
+    np.put_along_axis(drawn, columns.of(numbers), True, axis=1)
+    return drawn
+
+
+def read_lots(fields: Fields, model: Any, has_trees: bool) -> list[Lot]:
+    lots, numbers = [], range(0)
+    for one in fields.records("lots"):
+        numbers = range(numbers.stop, numbers.stop + one.integer("n_members", 1))
+        rows, kept = _read_rows(one.record("rows"))
+        columns = _read_columns(one.record("columns"), model.n_features_in_, numbers, has_trees)
+        origin = kept, one.raw("device", str), model._encoding
+        lots.append(Lot(numbers, one.value("template"), rows, columns, *origin))
+    return lots
+
+
+def _read_columns(fields: Fields, n_features: int, numbers: range, has_trees: bool) -> ColumnSample:
+    seed, n_chosen = _read_seed(fields), fields.integer("n_chosen", 1, n_features)
+    columns = ColumnSample(seed, n_features, n_chosen, fields.flag("replace"))
+    if has_trees and _is_random(columns):
+        # Drawing again takes time and memory by the feature, which this array makes a file back.
+        drawn = fields.array("drawn", "b1", (len(numbers), n_features))
+        fields.require(np.array_equal(drawn, _drawn(columns, numbers)), "drawn is not the seed's")
+    return columns
+
+
+def _read_seed(fields: Fields) -> int:
+    return fields.integer("seed", 0, DRAW_RANGE - 1)
+
+
+def _read_rows(fields: Fields) -> tuple[RowSample, np.ndarray | None]:
+    n_rows, replace = fields.integer("n_rows", 1), fields.flag("replace")
+    n_draws = fields.integer("n_draws", 1, LARGEST if replace else n_rows)
+    highest = {"chances": MOST_TICKETS, "order": n_rows - 1, "kept": LARGEST}
+    chances, order, kept = (
+        fields.indices(name, (n_rows,), high) if fields.has(name) else None
+        for name, high in highest.items()
+    )
+    fields.require(kept is None or (np.diff(kept) > 0).all(), "kept does not ascend")
+    fields.require(order is None or np.bincount(order).max() == 1, "order repeats a row")
+    n_tickets, strata = n_rows, None
+    if chances is not None:
+        fields.require(0 < chances.sum(dtype=np.float64) <= MOST_TICKETS, "chances is bad")
+        n_tickets = int(chances.sum())
+    if fields.has("strata"):
+        strata = fields.indices("strata", (None, 3), max(n_tickets, n_draws))
+        begin, end, draws = strata.T
+        # Without chances a ticket is a row's place, so there must be one to draw.
+        is_within = (begin + (chances is None) <= end) & (end <= n_tickets)
+        is_sound = is_within.all() and sum(draws.tolist()) == n_draws
+        fields.require(is_sound, "strata does not fit the rows")
+    return RowSample(_read_seed(fields), n_rows, n_draws, replace, chances, order, strata), kept

@@ -1,0 +1,25 @@
+"""Checks of the estimators inside an estimator."""
+
+from typing import Any
+
+from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Estimator
+from gpuensemble.io.fields import Fields
+
+
+def is_fitted(model: Estimator) -> bool:
+    return hasattr(model, "n_features_in_") or hasattr(model, "final_estimator_")
+
+
+def check_member(fields: Fields, member: Any, method: str, n_features: int | None) -> None:
+    """Of another library's estimator, only the method can be checked."""
+    fields.require(hasattr(member, method), f"the estimator has no {method}")
+    if isinstance(member, Estimator):
+        fits = n_features is None or getattr(member, "n_features_in_", n_features) == n_features
+        fields.require(is_fitted(member) and fits, "the estimator is not fitted to these columns")
+
+
+def read_n_jobs(fields: Fields) -> int | None:
+    n_jobs = fields.value("n_jobs")
+    fields.require(valid.N_JOBS.holds(n_jobs), "n_jobs is bad")
+    return n_jobs
