@@ -91,10 +91,12 @@ def boost_case(
     as_sparse=False,
     n_jobs=None,
     part=None,
+    as_pages=None,
 ):
     """A dict of the trees of two rounds, their leaves, the losses, and scores by three routes.
 
     With `part`, a pair of peers and row numbers, the workspace is a shard of those rows.
+    `as_pages(X, use)` turns the host's training and validation rows into `Pages`.
     """
     rng = np.random.default_rng(seed)
     X, y = table(n_rows, n_columns, 0, missing, seed)
@@ -159,8 +161,12 @@ def boost_case(
             *(0.5, 0.75, 0.25),
             extra_bits=seed % 3 * 30,
         )
+        training_rows = rows if shard is None else _as_pages(X[shard.rows])
+        if as_pages is not None:
+            training_rows = as_pages(X if shard is None else X[shard.rows], "boosting")
+            validation_rows = as_pages(X[::-2], "validation")
         validation = backend.encode(validation_rows, edges), validation_raw
-        codes = backend.encode(rows if shard is None else _as_pages(X[shard.rows]), edges)
+        codes = backend.encode(training_rows, edges)
         workspace = backend.boosting_workspace(codes, raw, objective, limits, validation, shard)
         for tree in range(2 * n_outputs):
             if tree % n_outputs == 0:

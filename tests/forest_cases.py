@@ -72,11 +72,12 @@ def grow_case(
     density=None,
     is_sparse=False,
     n_jobs=None,
+    as_pages=None,
 ):
     """For each tree, a dict of its counts, its nodes, and summaries of its leaves and its root.
 
     With `n_levels`, every other column is categorical. With `density`, the first column stays full
-    and the others are mostly 0.
+    and the others are mostly 0. `as_pages(X, "forest")` turns the host's rows into `Pages`.
     """
     rng = np.random.default_rng(seed)
     X, y = table(n_rows, n_columns, n_classes, missing, seed)
@@ -122,7 +123,10 @@ def grow_case(
     backend, results = backend_of(put(X), n_jobs), []
     with backend.active():
         bins = find_bins(backend, put(X), Weights(), max_bins, is_categorical)
-        workspace = backend.forest_workspace(as_sparse(X, put) if is_sparse else put(X), bins, plan)
+        matrix = as_sparse(X, put) if is_sparse else put(X)
+        workspace = backend.forest_workspace(
+            as_pages(X, "forest") if as_pages else matrix, bins, plan
+        )
         for first in range(0, n_trees, workspace.batch_size):
             batch = slice(first, first + workspace.batch_size)
             counts = backend.count_draws(urn, keys[batch])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.cpu.boosting import shard as cpu_shard
+from gpuensemble.backends.cpu.boosting import dense as cpu_dense
 from gpuensemble.backends.reductions import exact_sum, group_quantiles
 from gpuensemble.backends.shards import Shard
 from tests.boosting_cases import CASES, boost_case
@@ -71,7 +71,7 @@ def test_nodes_that_a_shard_cuts_into_pieces():
 
 @pytest.mark.parametrize("pool_bytes", [0, 600_000])
 def test_a_shard_that_keeps_few_histograms(place, monkeypatch, pool_bytes):
-    monkeypatch.setattr(cpu_shard, "POOL_BYTES", pool_bytes)
+    monkeypatch.setattr(cpu_dense, "POOL_BYTES", pool_bytes)
     case = {"n_rows": 300, "n_columns": 9, "max_depth": 6, "loss": "BINARY_LOG_LOSS"}
     assert_as_whole([place.put, np.asarray], **case)
 

@@ -1,9 +1,13 @@
 """Rows that are not in memory at once, as backends see them."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+# What rows are binned for.
+Use = Literal["boosting", "validation", "forest"]
 
 
 class Budget(NamedTuple):
@@ -11,6 +15,17 @@ class Budget(NamedTuple):
 
     limit: int | None = None  # in bytes
     folder: str | None = None  # for temporary files; None for the system's
+    spent: int = 0  # the bytes of the user's memory_limit that are not part of `limit`
+
+    def require(self, n_bytes: int) -> None:
+        """Refuse a limit below that."""
+        if self.limit is not None and self.limit < n_bytes:
+            least = self.spent + n_bytes
+            raise ValueError(
+                f"memory_limit allows {self.spent + self.limit:,} bytes, but this fit needs at "
+                f"least {least:,} ({-(-least // 10**6):,} MB), since each row keeps some state in "
+                "memory. Raise the limit, or use fewer rows."
+            )
 
 
 class Pages(NamedTuple):
@@ -23,8 +38,13 @@ class Pages(NamedTuple):
     budget: Budget
 
 
-def blocks_of(X: Any, from_host: Callable[[np.ndarray], Any]) -> Iterator[tuple[int, Any]]:
-    """Each block on the device, with its first row. A matrix that is there already is one block."""
+def blocks_of(
+    X: Any, from_host: Callable[[np.ndarray], Any], most_bytes: int = sys.maxsize
+) -> Iterator[tuple[int, Any]]:
+    """Each block on the device, with its first row. A matrix that is there already is one block.
+
+    A block of more than `most_bytes` is cut into several.
+    """
     if not isinstance(X, Pages):
         yield 0, X
         return
@@ -34,7 +54,9 @@ def blocks_of(X: Any, from_host: Callable[[np.ndarray], Any]) -> Iterator[tuple[
         # Kernels check no bounds.
         if block.shape[1] != n_features or first + len(block) > n_rows:
             raise ValueError(f"The blocks of rows do not make up a matrix of shape {X.shape}.")
-        yield first, from_host(block)
+        step = max(most_bytes // (n_features * block.itemsize), 1)
+        for begin in range(0, len(block), step):
+            yield first + begin, from_host(block[begin : begin + step])
         first += len(block)
     if first < n_rows:
         raise ValueError(f"The blocks of rows ended after {first:,} of {n_rows:,} rows.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, ForestWorkspace, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix
+from gpuensemble.backends.pages import Use
 from gpuensemble.backends.rules.losses import Loss
 from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.shap_protocol import Explainer
@@ -190,7 +191,12 @@ class Backend(Protocol):
         """Bin X: MISSING_BIN for NaN, else 1 + the number of its column's edges below the value.
 
         A column has fewer than LAST_BIN edges. Values are compared exactly, whatever their dtype.
+        X may be `Pages`, here and for `forest_workspace`, and is then read once. The limit of
+        training rows covers their workspace too, but for the nodes of trees.
         """
+
+    def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
+        """The least limit that `Pages` of this shape may have, if a byte holds a feature's bins."""
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         """The sum of the int64 amounts in each group. `groups` is int32, and -1 is no group."""

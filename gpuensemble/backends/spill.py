@@ -3,17 +3,24 @@
 import math
 import mmap
 import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from io import BufferedRandom
 from typing import Any
 
 import numpy as np
 
-# The file is reserved in writes of this size, a huge page, so that the system may cache it in
-# pieces that take one fault to map again.
+# A huge page. The file is reserved in writes of this size, so that the system may cache it in
+# pieces that take one fault to map. Touching a byte then brings its whole piece into the process.
 PIECE_BYTES = 2 << 20
 
 
 class _Spilled(mmap.mmap):
     """Tells our mappings from a user's, which may be private and lose values with its pages."""
+
+    file: BufferedRandom
+    folder: str | None
 
 
 def mapped(shape: tuple[int, ...], dtype: Any, folder: str | None) -> np.ndarray:
@@ -21,35 +28,74 @@ def mapped(shape: tuple[int, ...], dtype: Any, folder: str | None) -> np.ndarray
 
     Its space is taken here, where a full disk is an OSError. In a mapping it would be a SIGBUS.
     """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    zeros = memoryview(bytes(min(size, PIECE_BYTES) or 1))
-    try:
-        with tempfile.TemporaryFile(prefix="gpuensemble-", dir=folder) as file:
-            for begin in range(0, size or 1, PIECE_BYTES):
-                file.write(zeros[: size - begin or 1])
-            file.flush()
-            return np.ndarray(shape, dtype, _Spilled(file.fileno(), 0))
-    except OSError as error:
-        place = folder or tempfile.gettempdir()
-        message = f"{error.strerror}: a temporary file of {size:,} bytes cannot be made in {place}"
-        raise OSError(error.errno, f"{message}. Choose another with temp_folder.") from error
+    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    zeros = memoryview(bytes(min(size, PIECE_BYTES)))
+    with _explained(size, folder), ExitStack() as closing:
+        file = closing.enter_context(tempfile.TemporaryFile(prefix="gpuensemble-", dir=folder))
+        for begin in range(0, size, PIECE_BYTES):
+            file.write(zeros[: size - begin])
+        file.flush()
+        mapping = _Spilled(file.fileno(), size)
+        mapping.file, mapping.folder = file, folder
+        weakref.finalize(mapping, closing.pop_all().close)
+    return np.ndarray(shape, dtype, mapping)
+
+
+def is_mapped(part: np.ndarray) -> bool:
+    """Whether it is a view of a `mapped` array."""
+    return isinstance(_whole(part).base, _Spilled)
 
 
 def release(part: np.ndarray, is_shared: bool = False) -> None:
-    """Take the pages that a view of a `mapped` array spans out of the process. Its values stay.
+    """Take the pieces that a view of a `mapped` array spans out of the process. Its values stay.
 
     The system still caches them while it has room. Any other array is left alone, unless its
     mapping `is_shared` with a file.
     """
-    whole = part
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if (
-        isinstance(whole.base, mmap.mmap if is_shared else _Spilled)
-        and part.size > 0
-        and hasattr(mmap, "MADV_DONTNEED")
-    ):
-        begin, end = (at - whole.ctypes.data for at in np.lib.array_utils.byte_bounds(part))
-        # A fault maps the pages around it too.
+    is_safe = isinstance(_whole(part).base, mmap.mmap if is_shared else _Spilled)
+    if is_safe and part.size > 0 and hasattr(mmap, "MADV_DONTNEED"):
+        mapping, begin, end = _locate(part)
         begin, end = begin - begin % PIECE_BYTES, end + -end % PIECE_BYTES
-        whole.base.madvise(mmap.MADV_DONTNEED, begin, end - begin)
+        mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
+
+
+def write(lines: np.ndarray, values: np.ndarray) -> None:
+    """`lines[:] = values` for contiguous lines of a `mapped` array, without mapping their pages."""
+    mapping, begin, _ = _locate(lines)
+    with _explained(len(mapping), mapping.folder):
+        for number, line in enumerate(values):
+            mapping.file.seek(begin + number * lines.strides[0])
+            mapping.file.write(line)
+        mapping.file.flush()
+
+
+def read(lines: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> None:
+    """`out[:] = lines[numbers]`, likewise."""
+    mapping, begin, _ = _locate(lines)
+    for number, line in zip(numbers.tolist(), out, strict=True):
+        mapping.file.seek(begin + number * lines.strides[0])
+        mapping.file.readinto(line)
+
+
+def _whole(part: np.ndarray) -> Any:
+    while isinstance(part.base, np.ndarray):
+        part = part.base
+    return part
+
+
+def _locate(part: np.ndarray) -> tuple[_Spilled, int, int]:
+    whole = _whole(part)
+    begin, end = np.lib.array_utils.byte_bounds(part)
+    return whole.base, begin - whole.ctypes.data, end - whole.ctypes.data
+
+
+@contextmanager
+def _explained(size: int, folder: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{error.strerror}: a temporary file of {size:,} bytes cannot be written in "
+            f"{folder or tempfile.gettempdir()}. Choose another place with temp_folder.",
+        ) from error

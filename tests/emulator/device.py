@@ -1,6 +1,7 @@
 """Stand-ins for the two classes of `gpuensemble.backends.cuda.runtime`."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ POISON = 0xA5
 
 
 def _poisoned(shape: int | tuple[int, ...], *, dtype: object, device: object) -> Array:
+    """As on a GPU, fresh memory is not zero."""
     array = array_api_strict.empty(shape, dtype=dtype, device=device)
     array._array.reshape(-1).view(np.uint8).fill(POISON)
     return array
@@ -33,14 +35,29 @@ class EmulatedGpu:
 
     index = 0
     device = DEVICE
-    # As on a GPU, fresh memory is not zero.
-    xp = SimpleNamespace(**{**vars(array_api_strict), "empty": _poisoned})
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.launches: Counter[str] = Counter()
         self.n_waits = 0
+        # Of the arrays from `empty`, `zeros` and uploads; not of the results of array operations.
+        self.used_bytes = self.peak_bytes = 0
+        self.pinned_shapes: list[tuple[int, ...]] = []
+        self.xp = SimpleNamespace(**vars(array_api_strict))
+        self.xp.empty = lambda *args, **kwargs: self._counted(_poisoned(*args, **kwargs))
+        self.xp.zeros = lambda *args, **kwargs: self._counted(
+            array_api_strict.zeros(*args, **kwargs)
+        )
         self._thread = threading.local()
+
+    def _counted(self, array: Array) -> Array:
+        self._use(array._array.nbytes)
+        weakref.finalize(array._array, self._use, -array._array.nbytes)
+        return array
+
+    def _use(self, n_bytes: int) -> None:
+        self.used_bytes += n_bytes
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
 
     def asarray(self, host: np.ndarray) -> Array:
         """A device copy of a NumPy array."""
@@ -77,10 +94,14 @@ class EmulatedGpu:
 
     def upload(self, host: np.ndarray) -> Array:
         self.wait()
-        return self.asarray(host.copy(order="A"))
+        return self._counted(self.asarray(host.copy(order="A")))
+
+    def pinned(self, shape: tuple[int, ...], dtype: str) -> Array:
+        self.pinned_shapes.append(shape)
+        return _poisoned(shape, dtype=getattr(array_api_strict, dtype), device=DEVICE)
 
     def queue_upload(self, host: np.ndarray) -> Array:
-        return self.asarray(host)
+        return self._counted(self.asarray(host))
 
     def download(self, array: Array) -> np.ndarray:
         self.wait()

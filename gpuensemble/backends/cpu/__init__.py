@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu import cuts, drawing, encoding, grouping, pointwise, sparse
+from gpuensemble.backends.cpu import columns, cuts, drawing, encoding, grouping, pointwise, sparse
+from gpuensemble.backends.cpu.boosting import room as boosting_room
 from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
+from gpuensemble.backends.cpu.forest import room as forest_room
+from gpuensemble.backends.cpu.forest.paged import PagedForest
 from gpuensemble.backends.cpu.predict import CpuPredictor
 from gpuensemble.backends.cpu.shap import CpuExplainer
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.pages import Use
 from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective
 from gpuensemble.backends.shards import Shard
 
@@ -54,6 +58,13 @@ class CpuBackend:
             else encoding.encode(self.team, X, edges)
         )
 
+    def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
+        if use == "boosting":
+            return boosting_room.least_memory(shape, n_outputs, self.team.size)
+        if use == "forest":
+            return forest_room.least_memory(shape, n_outputs, self.team.size, code_bytes=1)
+        return columns.fixed_bytes(shape[1])
+
     def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
         return grouping.group_sums(groups, amounts, n_groups)
 
@@ -84,8 +95,9 @@ class CpuBackend:
     def count_draws(self, urn: Urn, keys: np.ndarray) -> np.ndarray:
         return drawing.count_draws(self.team, urn, keys)
 
-    def forest_workspace(self, X: np.ndarray, bins: Bins, plan: ForestPlan) -> CpuForest:
-        return CpuForest(self.team, X, bins, plan)
+    def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> CpuForest:
+        room = forest_room.make_room(X, bins, plan, self.team.size)
+        return (PagedForest if room.n_loaded else CpuForest)(self.team, X, bins, plan, room)
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:
         return CpuPredictor(nodes)

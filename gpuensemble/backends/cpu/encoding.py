@@ -5,30 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cpu import columns as storage
 from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.columns import BLOCK, Binner, Codes
 from gpuensemble.backends.cpu.intrinsics import count, get, load, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.pages import Pages, blocks_of
+from gpuensemble.backends.pages import Pages
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 
-# Rows that are handled together. Columns of codes are padded to a multiple of it.
-BLOCK = 256
 # A search compares a value with every FAN-th edge at once, and then with the FAN edges it fell in.
 FAN = 16
 TABLE_SIZE = FAN + N_BINS
 # The tables of this many columns fit in the first-level cache.
 COLUMN_BATCH = 16
 CELLS_PER_TASK = 1 << 16
-
-
-class Codes(NamedTuple):
-    columns: np.ndarray  # uint8 (n_features, padded rows)
-    n_rows: int
-    n_bins: np.ndarray  # (n_features,): no code of the column is this high
 
 
 class Encoder(NamedTuple):
@@ -57,11 +51,6 @@ def make_encoder(edges: Edges, dtype: Any) -> Record:
     tables[:, :FAN] = fine[:, FAN - 1 :: FAN]
     first_column = np.searchsorted(features, np.arange(features.max(initial=0) + 2))
     return Record(Encoder(features.astype(np.int64), first_column, tables))
-
-
-def padded_length(n_rows: int) -> int:
-    """Whole blocks, and an odd number of cache lines so that columns use different cache sets."""
-    return -(-n_rows // BLOCK) * BLOCK + memory.CACHE_LINE
 
 
 @inlined
@@ -117,13 +106,30 @@ def encode_task(job: Encoding, task: int, thread: int) -> int:
     return 0
 
 
-def encode(team: Team, X: np.ndarray | Pages, edges: Edges) -> Codes:
-    n_rows, n_features = X.shape[0], len(edges.features)
-    columns = memory.empty((n_features, padded_length(n_rows)), np.uint8)
-    columns[:, n_rows:] = 0
+def byte_binner(team: Team, edges: Edges) -> Binner:
     encoder_for = cache(partial(make_encoder, edges))
-    rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * n_features), 1)
-    for first, block in blocks_of(X, np.asarray):
-        job = Encoding(Strided(block), encoder_for(block.dtype), columns, first, rows_per_task)
-        team.run(encode_task(Record(job)), -(-len(block) // rows_per_task))
-    return Codes(columns, n_rows, 2 + np.diff(edges.start))
+    rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * len(edges.features)), 1)
+
+    def bin_rows(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
+        job = Encoding(Strided(X), encoder_for(X.dtype), columns, first_row, rows_per_task)
+        team.run(encode_task(Record(job)), -(-len(X) // rows_per_task))
+
+    return bin_rows
+
+
+def encode(team: Team, X: np.ndarray | Pages, edges: Edges) -> Codes:
+    n_columns, binner, n_bins = len(edges.features), byte_binner(team, edges), count_bins(edges)
+    if not isinstance(X, Pages):
+        return Codes(X, binner, n_bins, np.uint8, in_file=False)
+    limit, fixed = X.budget.limit, storage.fixed_bytes(n_columns)
+    X.budget.require(fixed)
+    free = storage.UNLIMITED_BYTES if limit is None else limit - fixed
+    # Training rows will need as much again for their tiles.
+    codes = Codes(X, binner, n_bins, np.uint8, in_file=2 * X.shape[0] * n_columns > free)
+    if limit is not None:
+        codes.keep_within(free)
+    return codes
+
+
+def count_bins(edges: Edges) -> np.ndarray:
+    return 2 + np.diff(edges.start)

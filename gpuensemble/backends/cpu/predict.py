@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu import memory, sparse
+from gpuensemble.backends.cpu.columns import BLOCK, padded_length
 from gpuensemble.backends.cpu.encoding import (
-    BLOCK,
     encode_rows,
     encode_sparse_rows,
     make_encoder,
-    padded_length,
 )
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine

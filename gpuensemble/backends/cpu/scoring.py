@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.encoding import BLOCK
+from gpuensemble.backends.cpu.columns import BLOCK
 from gpuensemble.backends.cpu.intrinsics import get, load, look_up, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import Number, minimum, where

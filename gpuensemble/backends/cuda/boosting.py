@@ -12,6 +12,7 @@ from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.levels import Levels, Search, Shape
 from gpuensemble.backends.cuda.logs import LossLog, TreeLog
 from gpuensemble.backends.cuda.pointwise import Scores, find_normalisers
+from gpuensemble.backends.cuda.room import Room, StreamedCodes
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.shard import ShardSearch
 from gpuensemble.backends.cuda.sparse.search import SparseSearch
@@ -30,6 +31,12 @@ class CudaBoosting(Levels):
         validation: tuple[Codes, Array] | None,
         shard: Shard | None,
     ) -> None:
+        room = Room()
+        if isinstance(codes, StreamedCodes):
+            room = codes.make_room(raw.shape[0], limits.n_tree_columns)
+            codes = codes.codes
+        if validation is not None and isinstance(validation[0], StreamedCodes):
+            validation = validation[0].codes, validation[1]
         if codes.n_columns > finish.MAX_COLUMNS:
             raise ValueError(
                 f"X has {codes.n_columns:,} columns of bins; "
@@ -45,9 +52,11 @@ class CudaBoosting(Levels):
             row_numbers=None if shard is None else gpu.upload(shard.rows),
         )
         shape = Shape.of(limits)
-        search: Callable[..., Search] = SparseSearch if codes.is_sparse else DenseSearch
+        search: Callable[..., Search] = (
+            SparseSearch if codes.is_sparse else partial(DenseSearch, room=room)
+        )
         if shard is not None:
-            search = partial(ShardSearch, shard=shard)
+            search = partial(ShardSearch, room=room, shard=shard)
         super().__init__(gpu, search(gpu, codes, self._statistics, shape), limits, shape)
         self._codes, self._shard = codes, shard
         self._scored = [(codes, raw)] if validation is None else [(codes, raw), validation]

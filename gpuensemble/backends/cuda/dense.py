@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuensemble.backends.cuda import histogram, scan, segments
-from gpuensemble.backends.cuda.arrays import empty, zeros
+from gpuensemble.backends.cuda.arrays import allocate, empty, zeros
 from gpuensemble.backends.cuda.candidates import Candidates
 from gpuensemble.backends.cuda.encode import (
     TILE_COLUMNS,
@@ -17,6 +17,7 @@ from gpuensemble.backends.cuda.gradients import Statistics, round_statistics
 from gpuensemble.backends.cuda.jit.language import WARP
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.levels import Shape
+from gpuensemble.backends.cuda.room import Room
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.split import partition_rows
 from gpuensemble.backends.cuda.threads import CHUNK_ROWS
@@ -28,7 +29,10 @@ POOL_SHARE = 1 / 8
 class DenseSearch:
     """A `Search`."""
 
-    def __init__(self, gpu: Gpu, codes: ColumnCodes, statistics: Statistics, shape: Shape) -> None:
+    def __init__(
+        self, gpu: Gpu, codes: ColumnCodes, statistics: Statistics, shape: Shape, room: Room
+    ) -> None:
+        self._room = room
         self._gpu, self._codes, self._statistics, self._shape = gpu, codes, statistics, shape
         n_rows, n_columns = codes.n_rows, shape.n_tree_columns
         n_tiles = -(-n_columns // TILE_COLUMNS)
@@ -38,7 +42,7 @@ class DenseSearch:
             n_rows=n_rows,
         )
         self._tiles = Tiles(
-            words=empty(gpu, n_tiles * n_rows * TILE_WORDS, "int32"),
+            words=allocate(gpu, (n_tiles * n_rows * TILE_WORDS,), "int32", room.pins_tiles),
             columns=empty(gpu, n_columns, "int64"),
             n_columns=n_columns,
             n_tiles=n_tiles,
@@ -94,7 +98,8 @@ class DenseSearch:
 
     def _count_kept(self, n_rows: int) -> int:
         size = self._tiles.n_tiles * TILE_CELLS
-        affordable = int(self._gpu.capacity.memory_bytes * POOL_SHARE) // (8 * size)
+        share = int(self._gpu.capacity.memory_bytes * POOL_SHARE)
+        affordable = min(share, self._room.pool_bytes) // (8 * size)
         # The last level to be searched keeps no histograms, and builds one for each parent.
         most_parents = min((1 << min(self._shape.max_depth, 32)) // 4, self._shape.max_width)
         return min(most_parents, n_rows, affordable // 3, histogram.MAX_BATCH_SIZE)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cuda.arrays import allocate
 from gpuensemble.backends.cuda.jit.language import WARP, Pointer, kernel, uint8, unrolled
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, round_down
@@ -17,6 +18,8 @@ from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.splits import LAST_BIN
 
 BIN_BITS = 8
+# Of the blocks of streamed rows, this much is sent to the device at a time.
+UPLOAD_BYTES = 16 << 20
 # A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
 COLUMNS_PER_THREAD = 16
 # The bins of a row this short stay together, so that one or two fetches bring any of them.
@@ -64,18 +67,22 @@ class Tiles(NamedTuple):
     n_tiles: int
 
 
-def encode(gpu: Gpu, X: Array, edges: Edges) -> ColumnCodes:
+def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnCodes:
     n_rows, n_columns = X.shape[0], len(edges.features)
-    bins = gpu.xp.empty((n_columns, n_rows), dtype=gpu.xp.uint8, device=gpu.device)
+    bins = allocate(gpu, (n_columns, n_rows), "uint8", is_pinned)
     _write_codes(gpu, X, edges, StridedCodes(bins, 1, n_rows, 1))
     return ColumnCodes(bins, n_rows, n_columns)
 
 
-def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges) -> StridedCodes:
+def code_bytes(edges: Edges) -> int:
+    return 1 if np.diff(edges.start).max() < LAST_BIN else 2
+
+
+def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> StridedCodes:
     """Bin X for readers that want a few columns of scattered rows."""
     n_rows, n_columns = X.shape[0], len(edges.features)
-    n_bytes = 1 if np.diff(edges.start).max() < LAST_BIN else 2
-    data = gpu.xp.empty(n_rows * n_columns * n_bytes, dtype=gpu.xp.uint8, device=gpu.device)
+    n_bytes = code_bytes(edges)
+    data = allocate(gpu, (n_rows * n_columns * n_bytes,), "uint8", is_pinned)
     if n_columns * n_bytes <= SHORT_ROW_BYTES:
         codes = StridedCodes(data, n_columns * n_bytes, n_bytes, n_bytes)
     else:
@@ -92,7 +99,7 @@ def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
 
 def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
     table_for = cache(partial(edge_table, gpu, edges))
-    for first, block in blocks_of(X, gpu.upload):
+    for first, block in blocks_of(X, gpu.upload, UPLOAD_BYTES):
         table = table_for(dtype_of(gpu, block))
         n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
         launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()

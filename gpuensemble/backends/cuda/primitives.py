@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cuda import cuts, encode, pointwise, ragged_cuts
+from gpuensemble.backends.cuda import cuts, encode, pointwise, ragged_cuts, room
 from gpuensemble.backends.cuda.boosting import CudaBoosting
 from gpuensemble.backends.cuda.forest.drawing import count_draws
 from gpuensemble.backends.cuda.forest.workspace import CudaForest
@@ -18,6 +18,7 @@ from gpuensemble.backends.cuda.shap import CudaExplainer
 from gpuensemble.backends.cuda.sparse.codes import encode_sparse
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.pages import Pages, Use
 from gpuensemble.backends.portable import sums
 from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
 from gpuensemble.backends.rules.ops import to_int
@@ -62,7 +63,12 @@ class CudaBackend:
     def encode(self, X: Matrix, edges: Edges) -> Codes:
         if isinstance(X, Sparse):
             return encode_sparse(self.gpu, X, edges)
+        if isinstance(X, Pages):
+            return room.StreamedCodes(self.gpu, X, edges)
         return encode.encode(self.gpu, X, edges)
+
+    def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
+        return room.least_memory(shape, n_outputs, use)
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         return sum_groups(self.gpu, groups, amounts, n_groups)

@@ -3,6 +3,7 @@
 The rest of the backend reaches the hardware only through `driver` and the `Gpu` that it opens.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -90,6 +91,22 @@ class Gpu:
             array = self._cupy.empty(host.shape, host.dtype, "F" if np.isfortran(host) else "C")
             array.set(host)
         return array
+
+    def pinned(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """An uninitialised array in host memory, which kernels read and write over the bus."""
+        cuda = self._cupy.cuda
+        size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+        # Not from CuPy's pool, which would round the size up to a power of two and keep it.
+        try:
+            owner = cuda.PinnedMemory(size, cuda.runtime.hostAllocMapped)
+        except cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(
+                f"{size:,} bytes of bins fit neither the GPU nor pinned host memory ({error}). "
+                "With device='cpu' they would go to a temporary file."
+            ) from error
+        # In a 64-bit process, host and device know such memory by the same address.
+        memory = cuda.UnownedMemory(owner.ptr, size, owner, self.index)
+        return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
 
     def queue_upload(self, host: np.ndarray) -> Array:
         """A copy of a small array on the device, without waiting for the queued work."""

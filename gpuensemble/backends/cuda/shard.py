@@ -12,6 +12,7 @@ from gpuensemble.backends.cuda.encode import TILE_COLUMNS, ColumnCodes
 from gpuensemble.backends.cuda.frontier import BIN_CELLS, TILE_CELLS, Plan, Pool, Tree
 from gpuensemble.backends.cuda.gradients import Statistics
 from gpuensemble.backends.cuda.levels import Shape
+from gpuensemble.backends.cuda.room import Room
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.backends.shards import Shard
@@ -19,10 +20,16 @@ from gpuensemble.backends.shards import Shard
 
 class ShardSearch(DenseSearch):
     def __init__(
-        self, gpu: Gpu, codes: ColumnCodes, statistics: Statistics, shape: Shape, shard: Shard
+        self,
+        gpu: Gpu,
+        codes: ColumnCodes,
+        statistics: Statistics,
+        shape: Shape,
+        room: Room,
+        shard: Shard,
     ) -> None:
         self._shard = shard
-        super().__init__(gpu, codes, statistics, shape)
+        super().__init__(gpu, codes, statistics, shape, room)
 
     def _count_kept(self, n_rows: int) -> int:
         return self._shard.agree_on_kept(super()._count_kept(self._shard.n_rows))

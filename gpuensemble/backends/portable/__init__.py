@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges
+from gpuensemble.backends.pages import Use
 from gpuensemble.backends.portable import binning, sums
 from gpuensemble.backends.portable.boosting import PortableBoosting
 from gpuensemble.backends.portable.drawing import count_draws
@@ -53,6 +54,9 @@ class PortableBackend:
 
     def encode(self, X: Array, edges: Edges) -> Codes:
         return binning.encode(self, X, edges)
+
+    def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
+        return 2 * shape[0] * shape[1]  # the standard has no memory outside the device
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         return self.to_host(sums.sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])

@@ -1,6 +1,6 @@
 """The workspace for dense data: its buffers, and adding a finished tree to the scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,12 @@ from gpuensemble.backends.cpu import memory, scoring
 from gpuensemble.backends.cpu.boosting import growth as g
 from gpuensemble.backends.cpu.boosting import partition, scanning, search
 from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS
-from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS, Tiler
+from gpuensemble.backends.cpu.boosting.room import make_room
+from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS, Tiler, tile_shape
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
-from gpuensemble.backends.cpu.encoding import Codes
+from gpuensemble.backends.cpu.columns import Codes, Stretch
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel
+from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, pack_leaf, pack_test, plan_sweep
 from gpuensemble.backends.cpu.team import Team
@@ -38,7 +39,7 @@ POOL_BYTES = 128 << 20
 class Scoring(NamedTuple):
     growth: Any
     layout: Any
-    columns: np.ndarray
+    stretch: Any
     raw: np.ndarray
     leaves: np.ndarray
     scratch: np.ndarray
@@ -53,34 +54,45 @@ def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
         low, high = record[LOW], record[HIGH]
         if high == BY_SET:
             low, high = scoring.SET_LOW, scoring.SET_HIGH
-        test = pack_test(record[FEATURE], low, high, record[LEFT])
-        layout.tests[node] = pack_leaf(node) if record[FEATURE] == LEAF else test
+        if record[FEATURE] == LEAF:
+            layout.tests[node] = pack_leaf(node)
+        else:
+            place = job.stretch.places[record[FEATURE]]
+            layout.tests[node] = pack_test(place, low, high, record[LEFT])
         if len(layout.set_at) > 0:
             layout.set_at[node] = node * NODE_FIELDS + SET
     plan_sweep(layout, 0)
     return 0
 
 
+@inlined
+def rows_of_task(job: Scoring, task: int) -> tuple[int, int, int]:
+    """Where they start in the stretch's columns, the first of them, and their number."""
+    stretch, skipped = job.stretch, task * job.growth.rows_per_task
+    n_rows = minimum(job.growth.rows_per_task, stretch.end - stretch.begin - skipped)
+    return stretch.offset + skipped, stretch.begin + skipped, n_rows
+
+
 @Kernel
 def add_to_scores(job: Scoring, task: int, thread: int) -> int:
-    begin = task * job.growth.rows_per_task
-    n_rows = minimum(job.growth.rows_per_task, job.raw.shape[1] - begin)
+    offset, begin, n_rows = rows_of_task(job, task)
     raw = job.raw[job.growth.state[g.OUTPUT] :]
-    add_tree(job.layout, 0, job.columns, begin, n_rows, raw, begin, job.scratch[thread])
+    add_tree(job.layout, 0, job.stretch.columns, offset, n_rows, raw, begin, job.scratch[thread])
     return 0
 
 
 @Kernel
 def write_leaves(job: Scoring, task: int, thread: int) -> int:
-    begin = task * job.growth.rows_per_task
-    n_rows = minimum(job.growth.rows_per_task, len(job.leaves) - begin)
-    find_leaves(job.layout, 0, job.columns, begin, n_rows, job.scratch[thread])
+    offset, begin, n_rows = rows_of_task(job, task)
+    find_leaves(job.layout, 0, job.stretch.columns, offset, n_rows, job.scratch[thread])
     for i in range(n_rows):
         put(job.leaves, begin + i, get(job.scratch[thread], i))
     return 0
 
 
 class DenseBoosting(CpuBoosting):
+    _POOL_LEVELS = 1  # how many times the histograms of a level are held
+
     def __init__(
         self,
         team: Team,
@@ -90,9 +102,16 @@ class DenseBoosting(CpuBoosting):
         limits: Limits,
         validation: tuple[Codes, np.ndarray] | None,
     ) -> None:
-        self._tiler = Tiler(codes, limits.n_tree_columns)
-        n_cells = (codes.n_rows + 4 * N_BINS) * limits.n_tree_columns
-        super().__init__(team, objective, limits, n_cells, len(self._tiler.tiles.words))
+        self._codes, n_columns = codes, limits.n_tree_columns
+        pool_bytes = max(POOL_BYTES, 2 * codes.n_rows * n_columns)
+        n_kept = min(1 << min(limits.max_depth, 62) >> 2, limits.max_leaves or pool_bytes)
+        level_bytes = n_kept * -(-n_columns // LANES) * STRIP_WORDS * 8
+        pool_bytes = min(pool_bytes, self._POOL_LEVELS * level_bytes)
+        room = make_room(codes, len(raw), n_columns, pool_bytes, team.size)
+        self._pool_bytes = min(pool_bytes, room.pool_bytes)
+        n_tiles = tile_shape(codes.n_rows, n_columns, room.tiling.max_strips)[0]
+        super().__init__(team, objective, limits, (codes.n_rows + 4 * N_BINS) * n_columns, n_tiles)
+        self._tiler = Tiler(team, self._n_threads, codes, n_columns, room.tiling)
         growth, has_sets = self._growth, limits.traits[:, IS_CATEGORICAL].any()
         dense = Record(self._allocate(codes))
         scan = scanning.scan_with_levels if has_sets else scanning.scan_strip
@@ -103,18 +122,18 @@ class DenseBoosting(CpuBoosting):
 
         n_nodes = len(growth.places)
         tests, set_at = np.empty(n_nodes, np.int64), np.empty(n_nodes * has_sets, np.int64)
-        layout = Record(
+        self._layout = Record(
             scoring.make_layout(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
         )
-        scratch = scoring.walk_scratch(self._n_threads, growth.rows_per_task)
-        self._leaves = np.empty(codes.n_rows, dtype=np.int32)
-        self._scorings = []
-        for rows, scores in [(codes, raw)] if validation is None else [(codes, raw), validation]:
-            record = Record(
-                Scoring(self._record, layout, rows.columns, scores, self._leaves, scratch)
+        self._scratch = scoring.walk_scratch(self._n_threads, growth.rows_per_task)
+        # A finished tree no longer needs its lists of rows.
+        self._leaves = growth.rows[0, : codes.n_rows].view(np.int32)
+        self._scored = [
+            (rows, scores, self._scoring(rows.whole(), scores))
+            for rows, scores in (
+                [(codes, raw)] if validation is None else [(codes, raw), validation]
             )
-            self._scorings.append((add_to_scores(record), -(-rows.n_rows // growth.rows_per_task)))
-        self._lay_out = lay_out_tree(record)
+        ]
 
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
         self._plan_level = search.plan_level(dense)
@@ -123,8 +142,7 @@ class DenseBoosting(CpuBoosting):
     def _allocate(self, codes: Codes) -> g.Dense:
         n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
         slot_words = len(self._tiler.tiles.strip_bins) * STRIP_WORDS
-        pool_bytes = max(POOL_BYTES, 2 * codes.n_rows * self._limits.n_tree_columns)
-        n_slots = min(n_searched // 2, pool_bytes // (8 * slot_words))
+        n_slots = min(n_searched // 2, self._pool_bytes // (8 * slot_words))
         n_partials = 3 * n_threads * search.TASKS_PER_THREAD
         n_pieces = n_searched + max(n_partials, codes.n_rows // g.PARTITION_ROWS)
         return g.Dense(
@@ -132,6 +150,8 @@ class DenseBoosting(CpuBoosting):
             tiles=self._tiler.record,
             pieces=np.empty((n_pieces, g.PIECE_FIELDS), dtype=np.int64),
             by_column=np.empty(len(codes.columns) + 1, dtype=np.int64),
+            columns=codes.columns,
+            first_piece=np.zeros(1, dtype=np.int64),
             pool=memory.empty((n_slots, slot_words), np.int64),
             slot_is_taken=np.empty(n_slots, dtype=np.bool_),
             partials=memory.empty((n_partials, MAX_STRIPS * STRIP_WORDS), np.int64),
@@ -141,22 +161,52 @@ class DenseBoosting(CpuBoosting):
         )
 
     def plant(self, output: int, sample: Sample) -> None:
-        self._tiler.select(self._team, sample.columns, self._n_threads)
+        self._tiler.select(sample.columns)
         super().plant(output, sample)
 
     def find_splits(self) -> None:
-        self._team.run(self._search, self._plan_level(), self._n_threads)
+        self._tiler.search(self._search, self._plan_level())
 
     def partition(self) -> None:
-        self._team.run(self._partition, self._plan_partition(), self._n_threads)
+        n_pieces = self._plan_partition()
+        if self._codes.window is None:
+            self._team.run(self._partition, n_pieces, self._n_threads)
+            return
+        dense = self._partition.record.fields
+        bounds = np.append(0, dense.by_column[:-1])
+        for group in self._codes.groups(np.flatnonzero(np.diff(bounds))):
+            dense.first_piece[0] = first = bounds[group[0]]
+            self._team.run(self._partition, int(bounds[group[-1] + 1] - first), self._n_threads)
 
     def _find_leaves(self) -> np.ndarray:
-        self._lay_out()
-        training, n_tasks = self._scorings[0]
-        self._team.run(write_leaves(training.record), n_tasks, self._n_threads)
+        for job, n_tasks in self._laid_out(*self._scored[0]):
+            self._team.run(write_leaves(job.record), n_tasks, self._n_threads)
         return self._leaves
 
     def _add_to_scores(self) -> None:
-        self._lay_out()
-        for job, n_tasks in self._scorings:
-            self._team.run(job, n_tasks, self._n_threads)
+        for scored in self._scored:
+            for job, n_tasks in self._laid_out(*scored):
+                self._team.run(job, n_tasks, self._n_threads)
+
+    def _laid_out(
+        self, codes: Codes, scores: np.ndarray, whole: tuple[Job, Job, int]
+    ) -> Iterator[tuple[Job, int]]:
+        """For each stretch of the rows, the job that adds the finished tree, and its tasks."""
+        scorings: Iterable[tuple[Job, Job, int]] = (whole,)
+        if codes.window is not None:
+            features = self._growth.nodes[FEATURE : self._n_nodes * NODE_FIELDS : NODE_FIELDS]
+            # Rows that walk on from a leaf read the first line.
+            stretches = codes.stretches(np.unique(np.append(features[features != LEAF], 0)))
+            scorings = (self._scoring(stretch, scores) for stretch in stretches)
+        for lay_out, add, n_tasks in scorings:
+            lay_out()
+            yield add, n_tasks
+
+    def _scoring(self, stretch: Stretch, scores: np.ndarray) -> tuple[Job, Job, int]:
+        job = Record(
+            Scoring(
+                self._record, self._layout, Record(stretch), scores, self._leaves, self._scratch
+            )
+        )
+        n_tasks = -(-(stretch.end - stretch.begin) // self._growth.rows_per_task)
+        return lay_out_tree(job), add_to_scores(job), n_tasks

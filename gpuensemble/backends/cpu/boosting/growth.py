@@ -99,6 +99,8 @@ class Dense(NamedTuple):
     tiles: Any
     pieces: np.ndarray  # (most pieces of a level, PIECE_FIELDS)
     by_column: np.ndarray  # (n_columns + 1,), scratch
+    columns: np.ndarray  # as in Codes
+    first_piece: np.ndarray  # (1,): of those being partitioned
     pool: np.ndarray  # (n_slots, n_strips * STRIP_WORDS): kept histograms
     slot_is_taken: np.ndarray
     partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS * STRIP_WORDS)

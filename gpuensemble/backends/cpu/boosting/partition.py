@@ -13,7 +13,10 @@ from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_set
 
 @Kernel
 def plan_partition(d: Dense, task: int, thread: int) -> int:
-    """Return the number of pieces. Those that test one column come together, to share its trip."""
+    """Return the number of pieces. Those that test one column come together, to share its trip.
+
+    `by_column` is left with the end of each column's pieces.
+    """
     w, by_column = d.growth, d.by_column
     for column in range(len(by_column)):
         by_column[column] = 0
@@ -42,11 +45,11 @@ def plan_partition(d: Dense, task: int, thread: int) -> int:
 @Kernel
 def partition_piece(d: Dense, task: int, thread: int) -> int:
     """Pieces land in whatever order they finish: exact sums make the order of rows irrelevant."""
-    w = d.growth
-    record = w.nodes[d.pieces[task, g.NODE] * NODE_FIELDS :]
-    column, low, span = d.tiles.columns[record[FEATURE]], record[LOW], record[HIGH] - record[LOW]
+    w, piece = d.growth, d.pieces[d.first_piece[0] + task]
+    record = w.nodes[piece[g.NODE] * NODE_FIELDS :]
+    column, low, span = d.columns[record[FEATURE]], record[LOW], record[HIGH] - record[LOW]
     depth = w.state[g.DEPTH]
-    rows = w.rows[1 - depth % 2][d.pieces[task, g.PIECE_BEGIN] : d.pieces[task, g.PIECE_END]]
+    rows = w.rows[1 - depth % 2][piece[g.PIECE_BEGIN] : piece[g.PIECE_END]]
     lefts, rights = w.row_scratch[thread, 0], w.row_scratch[thread, 1]
     codes = w.row_scratch[thread, 2].view(np.uint8)
     for i in range(len(rows)):

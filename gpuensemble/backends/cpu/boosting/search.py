@@ -12,7 +12,7 @@ from gpuensemble.backends.cpu.boosting import growth as g
 from gpuensemble.backends.cpu.boosting.growth import NOWHERE, Dense
 from gpuensemble.backends.cpu.boosting.histograms import sum_rows
 from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
-from gpuensemble.backends.cpu.boosting.tiles import LANES
+from gpuensemble.backends.cpu.boosting.tiles import LANES, piece_and_tile
 from gpuensemble.backends.cpu.intrinsics import fetch_add, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, routine
 from gpuensemble.backends.rules.ops import maximum, minimum
@@ -38,10 +38,10 @@ def can_split(w: Any, node: int) -> bool:
 
 @Kernel
 def plan_level(d: Dense, task: int, thread: int) -> int:
-    """Decide which nodes are summed and where, and return the number of tasks."""
+    """Decide which nodes are summed and where, and return the number of pieces."""
     w, pieces = d.growth, d.pieces
     state, places = w.state, w.places
-    first, stop, n_tiles = state[g.FIRST], state[g.STOP], w.scores.shape[1]
+    first, stop, n_tiles = state[g.FIRST], state[g.STOP], d.tiles.tiles_per_turn
     open_frontier(w)
     for slot in range(len(d.slot_is_taken)):
         d.slot_is_taken[slot] = False
@@ -94,21 +94,20 @@ def plan_level(d: Dense, task: int, thread: int) -> int:
         n_pieces += n
         if n > 1:
             n_partials += n * n_tiles
-    return n_pieces * n_tiles
+    return n_pieces
 
 
 @Kernel
 def search_piece(job: Search, task: int, thread: int) -> int:
     d, w = job.dense, job.dense.growth
-    n_tiles, bin_words = w.scores.shape[1], w.state[g.BIN_WORDS]
-    index, tile = task // n_tiles, task % n_tiles
-    piece = d.pieces[index]
+    index, tile = piece_and_tile(d.tiles, task)
+    piece, bin_words = d.pieces[index], w.state[g.BIN_WORDS]
     node, sibling, n_pieces = piece[g.NODE], piece[g.SIBLING], piece[g.N_PIECES]
     first_strip, strip_words = tile * d.tiles.strips_per_tile, N_BINS * bin_words
     strip_bins = d.tiles.strip_bins[first_strip : first_strip + d.tiles.strips_per_tile]
     slot = w.places[node, g.SLOT]
     own = d.own_histograms[thread] if slot == NOWHERE else d.pool[slot][first_strip * strip_words :]
-    first_partial = piece[g.FIRST_PARTIAL] + tile * n_pieces
+    first_partial = piece[g.FIRST_PARTIAL] + (tile - d.tiles.turn[0]) * n_pieces
     out = own if n_pieces == 1 else d.partials[first_partial + index - piece[g.FIRST_PIECE]]
     sum_rows(d, tile, piece[g.PIECE_BEGIN], piece[g.PIECE_END], out, thread)
     if n_pieces > 1:

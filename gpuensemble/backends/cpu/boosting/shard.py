@@ -11,13 +11,13 @@ import numpy as np
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.dense import POOL_BYTES, DenseBoosting
+from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF, STRIP_WORDS, sum_rows
 from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
 from gpuensemble.backends.cpu.boosting.scanning import WIDE
 from gpuensemble.backends.cpu.boosting.search import MIN_PIECE_ROWS, TASKS_PER_THREAD
-from gpuensemble.backends.cpu.boosting.tiles import LANES
-from gpuensemble.backends.cpu.encoding import Codes
+from gpuensemble.backends.cpu.boosting.tiles import LANES, piece_and_tile
+from gpuensemble.backends.cpu.columns import Codes
 from gpuensemble.backends.cpu.intrinsics import fetch_add, get, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
@@ -52,9 +52,9 @@ def open_level(x: Exchange, task: int, thread: int) -> int:
 
 @Kernel
 def plan_batch(x: Exchange, task: int, thread: int) -> int:
-    """Cut the builds into pieces, and return the number of tasks."""
+    """Cut the builds into pieces, and return the number of pieces."""
     w, pieces = x.dense.growth, x.dense.pieces
-    first, n_tiles, words = w.state[g.FIRST], w.scores.shape[1], x.message_words[0]
+    first, n_tiles, words = w.state[g.FIRST], x.dense.tiles.tiles_per_turn, x.message_words[0]
     n_rows = 0
     for build in range(x.n_builds[0]):
         node = first + x.builds[build, 0]
@@ -75,7 +75,7 @@ def plan_batch(x: Exchange, task: int, thread: int) -> int:
             piece[g.PIECE_END] = begin + size * (i + 1) // n
             piece[g.N_PIECES] = n
         n_pieces += n
-    return n_pieces * n_tiles
+    return n_pieces
 
 
 @inlined
@@ -87,8 +87,8 @@ def lanes_of(tiles: Any, tile: int) -> tuple[int, int]:
 @Kernel
 def sum_piece(x: Exchange, task: int, thread: int) -> int:
     d, w = x.dense, x.dense.growth
-    n_tiles, bin_words = w.scores.shape[1], w.state[g.BIN_WORDS]
-    piece, tile, own = d.pieces[task // n_tiles], task % n_tiles, d.own_histograms[thread]
+    index, tile = piece_and_tile(d.tiles, task)
+    piece, own, bin_words = d.pieces[index], d.own_histograms[thread], w.state[g.BIN_WORDS]
     sum_rows(d, tile, piece[g.PIECE_BEGIN], piece[g.PIECE_END], own, thread)
     first, stop = lanes_of(d.tiles, tile)
     is_alone = piece[g.N_PIECES] == 1
@@ -146,6 +146,8 @@ def scan_build(x: Exchange, task: int, thread: int) -> int:
 
 
 class ShardBoosting(DenseBoosting):
+    _POOL_LEVELS = 3  # two levels are kept, and a message is as long as one
+
     def __init__(
         self,
         team: Team,
@@ -165,9 +167,7 @@ class ShardBoosting(DenseBoosting):
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
         n_columns = self._limits.n_tree_columns
         slot_words = len(self._tiler.tiles.strip_bins) * STRIP_WORDS
-        pool_bytes = max(POOL_BYTES, 2 * len(self._shard.rows) * n_columns)
-        # Two levels are kept, and a message is as long as one.
-        affordable = pool_bytes // (3 * 8 * slot_words)
+        affordable = self._pool_bytes // (self._POOL_LEVELS * 8 * slot_words)
         n_kept = self._shard.agree_on_kept(min(len(self._growth.cutoffs) // 2, affordable))
         self._exchange = Exchange(
             dense,
@@ -207,7 +207,7 @@ class ShardBoosting(DenseBoosting):
         for begin in range(0, len(lines), len(x.builds)):
             x.n_builds[0] = n_builds = min(len(x.builds), len(lines) - begin)
             x.builds[:n_builds] = lines[begin : begin + n_builds]
-            self._team.run(self._sum_piece, self._plan_batch(), self._n_threads)
+            self._tiler.search(self._sum_piece, self._plan_batch())
             self._shard.peers.add(x.message[: n_builds * x.message_words[0]])
             if first == 0:
                 sums = x.message[: self._first_column_words].reshape(-1, 2).sum(axis=0)

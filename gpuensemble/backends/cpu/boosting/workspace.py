@@ -8,7 +8,7 @@ from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.boosting import growth as g
 from gpuensemble.backends.cpu.boosting import levels, planting
 from gpuensemble.backends.cpu.boosting.gradients import Gradients, gradient_job
-from gpuensemble.backends.cpu.encoding import BLOCK
+from gpuensemble.backends.cpu.columns import BLOCK
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record

@@ -1,5 +1,6 @@
 """The CPU's workspace for trees grown by impurity. A task is part of one tree's frontier."""
 
+from collections.abc import Iterator
 from types import ModuleType
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.forest import codes, dense, levels, records, sparse, state
 from gpuensemble.backends.cpu.forest.dense import GROUP, PREFETCH_ITEMS
+from gpuensemble.backends.cpu.forest.room import Room, most_nodes
 from gpuensemble.backends.cpu.forest.search import search_part
-from gpuensemble.backends.cpu.forest.state import FIRST, LANES, STOP
+from gpuensemble.backends.cpu.forest.state import FIRST, LANES, N_NODES, STOP
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import (
@@ -37,71 +39,87 @@ GROWN_DTYPES = "i4", "f8", "?", "i4", "i4", "i8", "f8", "f8"
 
 
 class CpuForest:
-    def __init__(self, team: Team, X: Matrix, bins: Bins, plan: ForestPlan) -> None:
+    def __init__(self, team: Team, X: Matrix, bins: Bins, plan: ForestPlan, room: Room) -> None:
         n_rows = X.shape[0]
-        self._team, self._plan, self._bins = team, plan, bins
+        self._team, self._plan, self._bins, self._room = team, plan, bins, room
         n_bins = 2 + int(np.diff(bins.start).max())
         cells = n_rows * plan.n_node_columns * plan.n_trees
         self._n_threads = min(max(cells // CELLS_PER_THREAD, 1), team.size)
         is_light = isinstance(X, Sparse) or plan.n_node_columns == 1
         batch_rows = LIGHT_ROWS_PER_THREAD if is_light else ROWS_PER_THREAD
         tree_rows = n_rows + plan.n_tree_columns // COLUMNS_PER_ROW
-        self.batch_size = min(self._n_threads * max(batch_rows // tree_rows, 1), plan.n_trees)
-        self._matrix, self._routines = self._encode(X)
+        self.batch_size = min(
+            self._n_threads * max(batch_rows // tree_rows, 1), plan.n_trees, room.n_trees
+        )
+        self._routines: ModuleType = levels if plan.set_words else dense
+        if isinstance(X, Sparse):
+            self._routines = sparse
+        self._matrix = self._encode(X)
 
         # Room for the largest trees possible. Pages that no node reaches are never touched.
-        n_leaves = min(1 << min(plan.max_depth, 62), max(n_rows // plan.min_rows_leaf, 1))
-        shape = self.batch_size, 2 * n_leaves
+        shape = self.batch_size, most_nodes(n_rows, plan)
         begin, key = np.empty(shape, np.int32), np.empty(shape, np.uint32)
         self._nodes = Record(state.Records(*self._grown_fields(shape), begin, key))  # type: ignore[call-arg]
         self._items = memory.empty(
             (self.batch_size, n_rows + PREFETCH_ITEMS, state.ITEM_WORDS), np.int64
         )
         self._levels = memory.empty((self.batch_size, memory.CACHE_LINE // 8), np.int64)
-        self._scratch = Record(_scratch(self._n_threads, n_rows, n_bins, plan))
+        # Under a limit, the threads together may have scratch for only a few trees' rows.
+        self._shares_scratch = room.n_trees < self._n_threads
+        self._thread_rows = -(-n_rows * min(room.n_trees, self._n_threads) // self._n_threads)
+        n_ranked = n_rows if isinstance(X, Sparse) else min(n_rows, n_bins)
+        self._all_scratch = _scratch(self._n_threads, self._thread_rows, n_ranked, n_bins, plan)
+        self._scratch = Record(self._all_scratch)
 
-    def _encode(self, X: Matrix) -> tuple[Record, ModuleType]:
-        """The binned rows, and the module that searches them."""
-        team, bins, plan, n_threads = self._team, self._bins, self._plan, self._n_threads
+    def _encode(self, X: Matrix) -> Record:
+        """The binned rows, as the routines take them."""
+        team, bins, plan = self._team, self._bins, self._plan
         if isinstance(X, Sparse):
-            return Record(sparse.encode(team, X, bins, plan, self.batch_size, n_threads)), sparse
-        matrix = codes.encode(team, X, bins.as_edges(), plan)
-        if plan.set_words:
-            return Record(levels.with_levels(matrix, plan, n_threads)), levels
-        return Record(matrix), dense
+            return Record(sparse.encode(team, X, bins, plan, self.batch_size, self._n_threads))
+        return self._searchable(codes.encode(team, X, bins.as_edges(), plan, self._room.in_file))
+
+    def _searchable(self, matrix: codes.Matrix) -> Record:
+        if self._plan.set_words:
+            return Record(levels.with_levels(matrix, self._plan, self._n_threads))
+        return Record(matrix)
 
     def _grown_fields(self, shape: tuple[int, ...]) -> list[np.ndarray]:
         sets = np.zeros((*shape, self._plan.set_words), dtype=np.int64)
         return [*(np.empty(shape, dtype) for dtype in GROWN_DTYPES), sets]
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
-        plan, bins = self._plan, self._bins
         self._n_trees = len(trees.keys)
-        n_parts = (
+        self._n_parts = (
             1 if self._n_threads == 1 else -(-self._n_threads * TASKS_PER_THREAD // self._n_trees)
         )
-        self._n_tasks = self._n_trees * n_parts
+        self._n_tasks = self._n_trees * self._n_parts
         self._progress = memory.empty((self._n_tasks, state.PROGRESS_WORDS), np.int64)
-        arrays = map(np.ascontiguousarray, (*rows, *trees))
-        batch = Record(state.Batch(*arrays))
+        self._bind(state.Batch(*map(np.ascontiguousarray, (*rows, *trees))), self._matrix)
+        self._team.run(records.plant_tree(self._forest), self._n_trees, self._n_threads)
+        if self._routines is sparse:
+            placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))
+            self._team.run(sparse.place_rows(placing), self._n_trees, self._n_threads)
+
+    def _bind(self, batch: state.Batch, matrix: Record) -> None:
+        plan, self._batch, self._matrix = self._plan, batch, matrix
         self._forest = Record(
             state.Forest(
-                batch,
+                Record(batch),
                 self._nodes,
                 self._scratch,
                 self._items,
                 self._levels,
                 self._progress,
                 plan.n_channels,
-                n_parts,
+                self._n_parts,
             )
         )
         search = state.Search(
             self._forest,
-            self._matrix,
+            matrix,
             self._routines.try_columns,
             self._routines.apply_split,
-            *bins,
+            *self._bins,
             *plan.criterion,
             plan.is_random,
             plan.min_rows_split,
@@ -110,19 +128,39 @@ class CpuForest:
         )
         self._search = search_part(Record(search))
         self._write_children = records.write_children(self._forest)
-        self._team.run(records.plant_tree(self._forest), self._n_trees, self._n_threads)
-        if self._routines is sparse:
-            placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))
-            self._team.run(sparse.place_rows(placing), self._n_trees, self._n_threads)
 
     def find_splits(self) -> None:
+        for _ in self._search_in_runs(BUDGET):
+            pass
+
+    def _search_in_runs(self, budget: int) -> Iterator[None]:
+        """Search the frontier, with a pause whenever a thread has spent its budget."""
+        n_threads = self._deal_scratch() if self._shares_scratch else self._n_threads
         budgets = self._scratch.fields.budget[:, 0]
         self._progress.fill(0)
         while True:
-            budgets.fill(BUDGET)
-            self._team.run(self._search, self._n_tasks, self._n_threads)
+            budgets.fill(budget)
+            self._team.run(self._search, self._n_tasks, n_threads)
             if min(budgets.tolist()) > 0:
                 return
+            yield
+
+    def _deal_scratch(self) -> int:
+        """Join lines of scratch until one holds the largest node. Returns how many there are."""
+        sizes, frontiers = self._nodes.fields.n_rows, self._levels[: self._n_trees].tolist()
+        largest = max(
+            sizes[tree, line[FIRST] : line[STOP]].max(initial=1)
+            for tree, line in enumerate(frontiers)
+        )
+        n_joined = -(-int(largest) // self._thread_rows)
+        n_lines, scratch = self._n_threads // n_joined, self._all_scratch
+        joined = {
+            name: getattr(scratch, name)[: n_lines * n_joined].reshape(n_lines, -1)
+            for name in ("codes", "slots")
+        }
+        self._scratch = Record(scratch._replace(**joined))
+        self._bind(self._batch, self._matrix)
+        return n_lines
 
     def split(self) -> bool:
         self._team.run(self._write_children, self._n_trees, self._n_threads)
@@ -133,7 +171,7 @@ class CpuForest:
         """`find_splits` has moved the items."""
 
     def _starts(self) -> np.ndarray:
-        return np.cumulative_sum(self._levels[: self._n_trees, STOP], include_initial=True)
+        return np.cumulative_sum(self._levels[: self._n_trees, N_NODES], include_initial=True)
 
     def nodes(self) -> GrownNodes:
         start = self._starts()
@@ -157,14 +195,16 @@ class CpuForest:
         return summary
 
 
-def _scratch(n_threads: int, n_rows: int, n_bins: int, plan: ForestPlan) -> state.Scratch:
+def _scratch(
+    n_threads: int, n_rows: int, n_ranked: int, n_bins: int, plan: ForestPlan
+) -> state.Scratch:
     def lines(length: int, dtype: type = np.int64) -> np.ndarray:
         return memory.zeros((n_threads, -(-length // memory.CACHE_LINE) * memory.CACHE_LINE), dtype)
 
     n_planes = plan.n_channels + 2
     return state.Scratch(
         codes=lines((n_rows + GROUP) * LANES, np.uint16),
-        slots=lines((n_rows + GROUP + 2) * LANES, np.uint16),
+        slots=lines(max(n_rows, (n_ranked + GROUP + 2) * LANES), np.uint16),
         histogram=lines((3 if plan.is_random else n_bins + 1) * n_planes * LANES),
         running=lines(n_planes * LANES),
         totals=lines(plan.n_channels),

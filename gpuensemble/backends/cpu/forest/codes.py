@@ -1,21 +1,24 @@
 """A forest's bins: bytes or 16 bits, by row or by column."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends import spill
+from gpuensemble.backends.cpu import columns as storage
 from gpuensemble.backends.cpu import encoding, memory
+from gpuensemble.backends.cpu.columns import BLOCK, Binner, Codes
 from gpuensemble.backends.cpu.intrinsics import get, load, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import ForestPlan
 from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.pages import Pages, blocks_of
+from gpuensemble.backends.pages import Pages
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
-BLOCK = 256
 VECTOR = 8
 # A task bins this many rows of a column in 16 bits.
 TASK_ROWS = 64 * BLOCK
@@ -42,9 +45,11 @@ class WideEncoding(NamedTuple):
     first_task: int = 0
 
 
-class Transposing(NamedTuple):
+class Copying(NamedTuple):
     columns: np.ndarray
-    rows: np.ndarray
+    rows: np.ndarray  # int64: those to take from the columns
+    matrix: Any
+    start: int  # where the first of those rows has its code of the first of those columns
     first_task: int = 0
 
 
@@ -78,46 +83,91 @@ def encode_wide(job: WideEncoding, task: int, thread: int) -> int:
 
 
 @Kernel
-def transpose_block(job: Transposing, task: int, thread: int) -> int:
-    n_rows, row_step = job.rows.shape
+def copy_block(job: Copying, task: int, thread: int) -> int:
+    codes, row_step, column_step = job.matrix.codes, job.matrix.row_step, job.matrix.column_step
     begin = (job.first_task + task) * BLOCK
     for column in range(len(job.columns)):
-        for row in range(begin, minimum(begin + BLOCK, n_rows)):
-            put(job.rows, row * row_step + column, get(job.columns[column], row))
+        source, start = job.columns[column], job.start + column * column_step
+        for i in range(begin, minimum(begin + BLOCK, len(job.rows))):
+            put(codes, start + i * row_step, get(source, get(job.rows, i)))
     return 0
 
 
-def encode(team: Team, X: np.ndarray | Pages, edges: Edges, plan: ForestPlan) -> Matrix:
-    n_rows, n_features = X.shape
+def code_type(edges: Edges) -> np.dtype[Any]:
+    return np.dtype(np.uint8 if np.diff(edges.start).max() < LAST_BIN else np.uint16)
 
-    def run(kernel: Kernel, job: Any, n_tasks: int, n_cells: int, cells_per_thread: int) -> None:
-        n_threads = min(max(n_cells // cells_per_thread, 1), team.size)
-        step = max(n_tasks * CELLS_PER_RUN // n_cells, 1) * n_threads
-        for first in range(0, n_tasks, step):
-            some = kernel(Record(job._replace(first_task=first)))
-            team.run(some, min(step, n_tasks - first), n_threads)
 
-    if np.diff(edges.start).max() < LAST_BIN:
-        columns = encoding.encode(team, X, edges).columns
-    else:
-        columns = np.empty((n_features, n_rows), dtype=np.uint16)
-        scratch = memory.zeros((team.size, 3, BLOCK), np.float64)
-        for first, block in blocks_of(X, np.asarray):
-            job = WideEncoding(Strided(block), edges.values, edges.start, columns, scratch, first)
-            n_tasks = n_features * -(-len(block) // TASK_ROWS)
-            run(encode_wide, job, n_tasks, block.size, WIDE_CELLS_PER_THREAD)
-    # By row, unless a row has more cache lines than a node tries columns.
-    per_line = memory.CACHE_LINE // columns.itemsize
+def row_length(n_features: int, code_bytes: int, plan: ForestPlan) -> int:
+    """The codes lie by row, unless a row has more cache lines than a node tries columns: then 0."""
+    per_line = memory.CACHE_LINE // code_bytes
     if n_features > per_line * plan.n_node_columns:
-        return Matrix(columns.reshape(-1), 1, columns.shape[1])
-    row_step = min(1 << (n_features - 1).bit_length(), -(-n_features // per_line) * per_line)
-    padded = memory.empty((n_rows + SHORT_ROW_BYTES, row_step), columns.dtype)
-    rows = padded[:n_rows]
-    run(
-        transpose_block,
-        Transposing(columns, rows),
-        -(-n_rows // BLOCK),
-        n_rows * n_features,
-        encoding.CELLS_PER_TASK,
-    )
-    return Matrix(padded.reshape(-1), row_step, 1)
+        return 0
+    return min(1 << (n_features - 1).bit_length(), -(-n_features // per_line) * per_line)
+
+
+def by_column(columns: np.ndarray) -> Matrix:
+    return Matrix(columns.reshape(-1), 1, columns.shape[1])
+
+
+def make_matrix(
+    n_rows: int,
+    n_features: int,
+    dtype: np.dtype[Any],
+    plan: ForestPlan,
+    allocate: Any = memory.empty,
+) -> Matrix:
+    if row_step := row_length(n_features, dtype.itemsize, plan):
+        return Matrix(allocate((n_rows * row_step + SHORT_ROW_BYTES,), dtype), row_step, 1)
+    return by_column(allocate((n_features, n_rows), dtype))
+
+
+def copy_rows(
+    team: Team, columns: np.ndarray, rows: np.ndarray, to: Matrix, first_row: int, first_column: int
+) -> None:
+    """Copy those rows of the columns to consecutive rows and columns of a matrix."""
+    start = first_row * to.row_step + first_column * to.column_step
+    job, n_cells = Copying(columns, rows, Record(to), start), len(columns) * len(rows)
+    _run(team, copy_block, job, -(-len(rows) // BLOCK), n_cells, encoding.CELLS_PER_TASK)
+
+
+def encode_columns(team: Team, X: np.ndarray | Pages, edges: Edges, in_file: bool) -> Codes:
+    return Codes(X, _binner(team, edges), encoding.count_bins(edges), code_type(edges), in_file)
+
+
+def encode(
+    team: Team, X: np.ndarray | Pages, edges: Edges, plan: ForestPlan, in_file: bool
+) -> Matrix:
+    (n_rows, n_features), dtype = X.shape, code_type(edges)
+    if not row_length(n_features, dtype.itemsize, plan):
+        return by_column(encode_columns(team, X, edges, in_file).columns)
+    allocate: Any = memory.empty
+    if isinstance(X, Pages) and in_file:
+        allocate = partial(spill.mapped, folder=X.budget.folder)
+    matrix = make_matrix(n_rows, n_features, dtype, plan, allocate)
+    stage = storage.make_stage(n_features, n_rows, dtype, storage.STAGE_BYTES)
+    for begin, end in storage.staged(X, _binner(team, edges), stage):
+        copy_rows(team, stage, np.arange(end - begin), matrix, begin, 0)
+    return matrix
+
+
+def _binner(team: Team, edges: Edges) -> Binner:
+    if code_type(edges) == np.uint8:
+        return encoding.byte_binner(team, edges)
+    scratch = memory.zeros((team.size, 3, BLOCK), np.float64)
+
+    def bin_rows(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
+        job = WideEncoding(Strided(X), edges.values, edges.start, columns, scratch, first_row)
+        n_tasks = X.shape[1] * -(-len(X) // TASK_ROWS)
+        _run(team, encode_wide, job, n_tasks, X.size, WIDE_CELLS_PER_THREAD)
+
+    return bin_rows
+
+
+def _run(
+    team: Team, kernel: Kernel, job: Any, n_tasks: int, n_cells: int, cells_per_thread: int
+) -> None:
+    n_threads = min(max(n_cells // cells_per_thread, 1), team.size)
+    step = max(n_tasks * CELLS_PER_RUN // max(n_cells, 1), 1) * n_threads
+    for first in range(0, n_tasks, step):
+        some = kernel(Record(job._replace(first_task=first)))
+        team.run(some, min(step, n_tasks - first), n_threads)

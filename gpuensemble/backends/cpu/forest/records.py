@@ -9,6 +9,7 @@ from gpuensemble.backends.cpu.forest.state import (
     CHANNEL,
     FIRST,
     ITEM_WORDS,
+    N_NODES,
     ROW,
     STOP,
     WEIGHT,
@@ -71,6 +72,7 @@ def plant_tree(forest: Forest, tree: int, thread: int) -> int:
     write_node(forest.nodes, tree * forest.nodes.key.shape[1], 0, n_items, total, batch.keys[tree])
     forest.levels[tree, FIRST] = 0
     forest.levels[tree, STOP] = 1
+    forest.levels[tree, N_NODES] = 1
     return 0
 
 
@@ -78,7 +80,7 @@ def plant_tree(forest: Forest, tree: int, thread: int) -> int:
 def write_children(forest: Forest, tree: int, thread: int) -> int:
     nodes, level = forest.nodes, forest.levels[tree]
     root = tree * nodes.key.shape[1]
-    left = level[STOP]
+    left = level[N_NODES]
     for place in range(root + level[FIRST], root + level[STOP]):
         if get(nodes.feature, place) == LEAF:
             continue
@@ -96,8 +98,9 @@ def write_children(forest: Forest, tree: int, thread: int) -> int:
         put(nodes.left, place, left)
         put(nodes.constant, place, np.nan)
         left += 2
-    level[FIRST] = level[STOP]
+    level[FIRST] = level[N_NODES]
     level[STOP] = left
+    level[N_NODES] = left
     return 0
 
 

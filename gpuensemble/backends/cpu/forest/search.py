@@ -108,9 +108,12 @@ def take_winner(w: Search, v: Visit) -> None:
 
 @inlined
 def first_node_of_part(forest: Forest, tree: int, part: int) -> int:
-    """Parts hold about equally many of a tree's items, and a node goes by its middle one."""
+    """Parts hold about equally many of a frontier's items; a node goes by its middle one."""
     nodes, node, stop = forest.nodes, forest.levels[tree, FIRST], forest.levels[tree, STOP]
-    boundary = nodes.n_rows[tree, 0] * part // forest.n_parts
+    if node == stop:
+        return node
+    begin, end = nodes.begin[tree, node], nodes.begin[tree, stop - 1] + nodes.n_rows[tree, stop - 1]
+    boundary = begin + (end - begin) * part // forest.n_parts
     while node < stop:
         middle = (node + stop) // 2
         if nodes.begin[tree, middle] + nodes.n_rows[tree, middle] // 2 < boundary:

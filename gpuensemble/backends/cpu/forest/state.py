@@ -12,7 +12,7 @@ ROW, WEIGHT, CHANNEL, AMOUNT = range(4)  # the last two for the first output
 ITEM_WORDS = 4
 
 # Words of a tree's line in `Forest.levels`: its frontier is the nodes from FIRST to STOP.
-FIRST, STOP = range(2)
+FIRST, STOP, N_NODES = range(3)
 
 # Words of a task's line in `Forest.progress`: how many of its nodes are done, the POSITION that the
 # next one has reached, and that one's best candidate so far. GAIN and POINT are floats.

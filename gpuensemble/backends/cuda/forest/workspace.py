@@ -1,11 +1,13 @@
 """The host's side of growing a batch of trees: buffers, launches, and two waits a level."""
 
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cuda import room
 from gpuensemble.backends.cuda.arrays import empty, zeros
-from gpuensemble.backends.cuda.encode import encode_for_gathers
+from gpuensemble.backends.cuda.encode import code_bytes, encode_for_gathers
 from gpuensemble.backends.cuda.forest import histogram, nodes, summary
 from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large, search_large_roomy
 from gpuensemble.backends.cuda.forest.small import search_small
@@ -34,6 +36,7 @@ from gpuensemble.backends.forest_protocol import (
     Summary,
 )
 from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.pages import Pages
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
 
@@ -69,8 +72,12 @@ class CudaForest:
                 f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
             )
         width = int(np.diff(bins.start).max()) + 1
+        self._is_sparse = isinstance(X, Sparse)
+        is_pinned, most_bytes = self._make_room(X, bins)
         self._columns = Columns(
-            dense=None if isinstance(X, Sparse) else encode_for_gathers(gpu, X, bins.as_edges()),
+            dense=None
+            if self._is_sparse
+            else encode_for_gathers(gpu, X, bins.as_edges(), is_pinned),
             sparse=encode_columns(gpu, X, bins) if isinstance(X, Sparse) else None,
             is_categorical=self._upload(plan.is_categorical) if plan.set_words else None,
             below=self._upload(bins.below),
@@ -81,7 +88,7 @@ class CudaForest:
         )
         self._shape = histogram.choose_shape(plan.n_channels, width + 1, self._n_rows)
         self._n_tasks = gpu.capacity.processors * TASKS_PER_PROCESSOR
-        free_bytes = gpu.free_bytes()
+        free_bytes = min(gpu.free_bytes(), most_bytes)
         self._histogram_cells = int(free_bytes * HISTOGRAM_SHARE) // 8
         affordable = int(free_bytes * TREES_SHARE) // self._tree_bytes()
         self.batch_size = max(min(affordable, MAX_ITEMS // self._n_rows, plan.n_trees), 1)
@@ -90,12 +97,21 @@ class CudaForest:
         )
         self._table = Table(*(self._empty(self.batch_size, dtype) for dtype in TABLE_DTYPES))
 
+    def _make_room(self, X: Matrix, bins: Bins) -> tuple[bool, int]:
+        """Whether the bins stay on the host, and the most bytes that are left for growing trees."""
+        if not isinstance(X, Pages):
+            return False, sys.maxsize
+        X.budget.require(room.least_memory(X.shape, self._plan.n_outputs, "forest"))
+        free = max(room.usable_bytes(self._gpu, X.budget) - room.FIXED_BYTES, 0)
+        rest = free - X.shape[0] * X.shape[1] * code_bytes(bins.as_edges())
+        return (True, free) if rest * TREES_SHARE < self._tree_bytes() else (False, rest)
+
     def _tree_bytes(self) -> int:
         """What the largest possible tree takes, with a summary of its leaves."""
         plan = self._plan
         n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
         leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.set_words) + 8 * plan.n_channels
-        row_bytes = ROW_BYTES if self._columns.sparse is None else SPARSE_ROW_BYTES
+        row_bytes = SPARSE_ROW_BYTES if self._is_sparse else ROW_BYTES
         return self._n_rows * row_bytes + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
