@@ -25,14 +25,15 @@ def test_peers_add_vectors_of_any_size(size, length, large_share):
     vectors = rng.integers(-(2**bits), 2**bits)
 
     def add(peers):
-        vector = vectors[peers.rank].copy()
-        peers.add(vector)
-        return vector, peers._links.sent
+        totals = vectors[peers.rank] // np.arange(1, 5)[:, None]
+        for vector in totals:
+            peers.add(vector)
+        return totals, peers._links.sent
 
-    for total, sent in side_by_side(add, size):
-        assert_array_equal(total, vectors.sum(axis=0))
-        assert sent["messages"] <= 2 * math.ceil(math.log2(size))
-        assert sent["bytes"] <= 2 * (8 if large_share else 4) * (length + size)
+    for totals, sent in side_by_side(add, size):
+        assert_array_equal(totals, [(vectors // n).sum(axis=0) for n in range(1, 5)])
+        assert sent["messages"] / 4 <= 2 * math.ceil(math.log2(size))
+        assert sent["bytes"] / 4 <= 2 * (8 if large_share else 4) * (length + size)
 
 
 def owners_of(n_rows, size, seed):

@@ -33,6 +33,9 @@ class Circle:
         while size > 1:
             self._steps.append((-(-size // 2), size))
             size = self._steps[-1][0]
+        # Fresh memory for each message would cost more than filling it. Sums take turns with two
+        # buffers: once a sum is complete, every peer has done with the messages of the one before.
+        self._buffers = [np.empty(0, dtype=np.int32)] * 2
 
     @property
     def partners(self) -> set[int]:
@@ -40,6 +43,10 @@ class Circle:
         return {(self.rank + way * kept) % self.size for kept, _ in self._steps for way in (1, -1)}
 
     def add(self, vector: np.ndarray) -> None:
+        self._buffers.reverse()
+        if len(self._buffers[0]) < (n_words := 2 * (len(vector) + self.size)):
+            self._buffers[0] = np.empty(n_words, dtype=np.int32)
+        self._room = self._buffers[0]
         if self.size == 2:  # one swap carries as much as two of half the length
             self._pass_on(vector, 1, vector)
         elif self.size > 2:
@@ -57,16 +64,17 @@ class Circle:
 
     def _pass_on(self, part: np.ndarray, ahead: int, total: np.ndarray) -> None:
         """Send a part to the peer that far ahead, and add the part of the one as far behind."""
-        self._links.send((self.rank + ahead) % self.size, pack(part))
+        low, self._room = self._room[: len(part)], self._room[len(part) :]
+        self._links.send((self.rank + ahead) % self.size, pack(part, low))
         add_packed(total, self._links.receive((self.rank - ahead) % self.size))
 
 
-def pack(vector: np.ndarray) -> np.ndarray:
-    """The low halves as int32, and then what the few large entries lack; else a plain copy."""
-    low = vector.astype(np.int32)
-    places = np.flatnonzero(low != vector)
-    if len(places) == 0:
+def pack(vector: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """The int32 `low` halves, and then what the few large entries lack; else a plain copy."""
+    low[:] = vector
+    if vector.min(initial=0) >= -(2**31) and vector.max(initial=0) < 2**31:
         return low
+    places = np.flatnonzero(low != vector)
     if EXCESS_WORDS * len(places) >= len(vector):
         return vector.copy()
     excess = np.concatenate([places, vector[places] - low[places]])
