@@ -5,6 +5,8 @@ from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
+import sklearn.tree
+from sklearn.linear_model import LinearRegression, Ridge
 
 from bench import boosters, forests
 from bench.forests import ONEDAL, OURS, SKLEARN
@@ -30,6 +32,14 @@ class UnsupportedError(Exception):
     """The library has no such model or call."""
 
 
+class ConvexRegression(LinearRegression):
+    """Least squares whose weights are then scaled to sum to 1, as a Super Learner's do."""
+
+    def fit(self, X, y):
+        self.coef_ = super().fit(X, y).coef_ / self.coef_.sum()
+        return self
+
+
 def libraries_with(family):
     return [
         name
@@ -45,6 +55,8 @@ def make(library, setup, device, n_threads):
     if setup.family == "Stacking":
         return _stack(library, setup, task, device, n_threads)
     name = setup.family + task * (setup.family != "IsolationForest")
+    if (library, setup.family) == (SKLEARN, "DecisionTree"):
+        return getattr(sklearn.tree, name)(random_state=0, **setup.settings)
     model = forests.make(library, name, device, **setup.settings)
     return model.set_params(n_jobs=n_threads) if "n_jobs" in model.get_params() else model
 
@@ -107,7 +119,7 @@ def _catboost(table, n_threads, rounds, depth, shares):
 
 def _stack(library, setup, task, device, n_threads):
     """A booster and a forest. The peers stack LightGBM with their own forest."""
-    from sklearn import ensemble, linear_model, neighbors
+    from sklearn import ensemble, neighbors
 
     import gpuensemble
 
@@ -123,8 +135,8 @@ def _stack(library, setup, task, device, n_threads):
     else:  # the nearest that scikit-learn has to each combiner
         combiner = {
             None: None,
-            "SuperLearner": linear_model.LinearRegression(positive=True, fit_intercept=False),
-            "FeatureWeighted": linear_model.Ridge(),
+            "SuperLearner": ConvexRegression(positive=True, fit_intercept=False),
+            "FeatureWeighted": Ridge(),
             "DynamicSelection": neighbors.KNeighborsClassifier(30),
         }[final]
     kind = getattr(gpuensemble if library == OURS else ensemble, f"Stacking{task}")
@@ -248,9 +260,7 @@ def _peer_calls(library, model, X, n_threads):
             "shap": lambda: explain(Pool(X), type="ShapValues"),
         }
     if hasattr(model, "tree_"):
-        from sklearn.tree import export_text
-
-        return {"text": lambda: export_text(model)}
+        return {"text": lambda: sklearn.tree.export_text(model)}
     return {}
 
 

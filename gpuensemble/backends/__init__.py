@@ -1,6 +1,9 @@
 """The backends, and the choice among them. Their kernels are imported on first use."""
 
 import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -16,17 +19,29 @@ from gpuensemble.backends.protocol import Backend
 GPU_WORTHWHILE = 2 * 10**9
 
 
+@cache
+def _cpu_backend() -> Callable[[int | None], Backend]:
+    from gpuensemble.backends.cpu import CpuBackend
+
+    return CpuBackend
+
+
 def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
     """The backend on which an array already lives."""
-    if isinstance(x, Sparse):
-        x = x.data
     if isinstance(x, np.ndarray):
-        from gpuensemble.backends.cpu import CpuBackend
-
-        return CpuBackend(n_jobs)
+        return _cpu_backend()(n_jobs)
+    if isinstance(x, Sparse):
+        return backend_of(x.data, n_jobs)
     if cuda.owns(x):
         return cuda.backend_of(x)
     return PortableBackend(array_namespace(x), device_of(x))
+
+
+def few_rows(predictor_for: Callable[[Backend], Any]) -> Any:
+    """The `FewRows` of the trees for which that function gives a backend's `Predictor`."""
+    from gpuensemble.backends.cpu.few_rows import FewRows
+
+    return FewRows(predictor_for(FewRows.backend).trees)
 
 
 def check_device(device: str) -> None:

@@ -22,6 +22,8 @@ from gpuensemble.backends.workspace import Array, Workspace
 
 # Binned rows, in a layout that only their backend knows.
 Codes = Any
+# Up to this many rows are not worth a thread, or being binned.
+FEW_ROWS = 24
 
 
 class Objective(NamedTuple):
@@ -177,6 +179,9 @@ class Backend(Protocol):
 
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         """A pointwise rule of `rules.elementary` over a one-dimensional float64 array."""
+
+    def complements(self, rule: Callable[[Any], Any], raw: Array) -> Array:
+        """For raw scores of one output, the columns 1 - p and p, where p is `map` of the rule."""
 
     def softmax(self, raw: Array) -> Array:
         """Probabilities of the shape of `raw`: exp(raw - max) over its sum in output order."""

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils import Tags
 
 from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.elementary import sigmoid
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Classifier
 from gpuensemble.boosting import losses, parameters
@@ -147,10 +148,10 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         return backend.xp.reshape(flat, indices.shape)
 
     def _probabilities(self, backend: Backend, raw: Array) -> Array:
-        chances = self._model.loss.predict(backend, raw)
-        if raw.shape[0] > 1:
-            return chances.T
-        return backend.xp.stack([1.0 - chances[0, :], chances[0, :]], axis=1)
+        loss: Any = self._model.loss
+        if loss.n_outputs > 1:
+            return loss.predict(backend, raw).T
+        return backend.complements(sigmoid, loss.log_odds(raw))
 
     @by_partition
     def predict(self, X: Any, *, offset: Any = None) -> Array:
@@ -163,6 +164,9 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     @by_partition
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
+        rows = self._as_few_rows(X) if offset is None else None
+        if rows is not None and self._model.loss.gives_shares:
+            return self._model.trees.few_rows.shares(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
 
     @by_partition

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
@@ -24,9 +24,10 @@ from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.cluster.lazy import by_partition, collect
 from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
+from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask
-from gpuensemble.data.sparse import in_form_of
+from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
@@ -279,7 +280,25 @@ class GradientBoosting(Streaming):
                 leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
             return like(leaves, X)
 
+    def _as_few_rows(self, X: Any) -> np.ndarray | None:
+        """X for `FewRows`, if it is a few bare rows in which `_prepare` would find no fault."""
+        if type(X) is not np.ndarray and (X := small_as_dense(X)) is None:
+            return None
+        is_few = (
+            X.dtype in FLOATS
+            and X.ndim == 2
+            and 0 < len(X) <= FEW_ROWS
+            and X.shape[1] == self.__dict__.get("n_features_in_")
+            and "feature_names_in_" not in self.__dict__
+            and self._encoding.is_plain
+            and X.flags.aligned
+        )
+        return X if is_few else None
+
     def _answer(self, X: Any, offset: Any, finish: Finish) -> Any:
+        if offset is None and (rows := self._as_few_rows(X)) is not None:
+            few = self._model.trees.few_rows
+            return finish(few.backend, few.scores(rows, self._model.baseline))
         backend, matrix = self._prepare(X)
         with backend.active():
             offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
@@ -304,9 +323,10 @@ class GradientBoosting(Streaming):
         with backend.active():
             offset = _read_offset(backend, loss, offset, matrix.shape[0])
             raw = start_scores(backend, baseline, matrix.shape[0], offset)
-        for first in range(0, trees.n_trees, loss.n_outputs):
+        rounds = trees.add_in_turn(backend, matrix, raw, loss.n_outputs)
+        for _ in range(self.n_estimators_):
             with backend.active():
-                trees.predictor(backend).add(backend, matrix, raw, first, first + loss.n_outputs)
+                next(rounds)
                 answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
             yield answer
 

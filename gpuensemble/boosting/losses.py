@@ -45,6 +45,11 @@ class BoostingLoss:
     def rule(self) -> rules.Loss:
         raise NotImplementedError
 
+    @property
+    def gives_shares(self) -> bool:
+        """Whether the raw scores are the plain log odds of one target's classes."""
+        return self.is_softmax or (type(self) is BinaryLogLoss and self.n_outputs == 1)
+
     def is_like(self, other: "BoostingLoss") -> bool:
         """Whether the raw scores of the two mean the same."""
         return type(self) is type(other) and np.array_equal(self.parameters, other.parameters)

@@ -24,7 +24,7 @@ def by_partition(method: Method) -> Method:
 
     @wraps(method)
     def eager_or_lazy(self: Any, X: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not is_dask(X):
+        if type(X) is np.ndarray or not is_dask(X):
             return method(self, X, *arguments, **keywords)
         return _lazy_answer(_Question(self, method.__name__, arguments, keywords), X)
 

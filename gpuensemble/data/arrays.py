@@ -13,6 +13,7 @@ from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
+from gpuensemble.data.columns import FLOATS
 
 # Rows are numbered in 32 bits, and so are the up to 2 * n_rows nodes of a tree.
 MAX_ROWS = 2**30
@@ -54,7 +55,7 @@ def as_array(x: Any, name: str) -> Array:
 def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:
     """An array of numbers as a float32 or float64 matrix, copied only if it has another dtype."""
     check_shape(tuple(X.shape), name, fitting)
-    if isinstance(X, np.ndarray) and X.dtype in (np.float32, np.float64) and X.flags.aligned:
+    if isinstance(X, np.ndarray) and X.dtype in FLOATS and X.flags.aligned:
         return X
     home = backend_of(X)
     xp = home.xp

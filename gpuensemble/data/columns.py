@@ -14,6 +14,7 @@ from gpuensemble.backends.rules.ops import to_float
 
 NUMBERS, MOMENTS, DURATIONS, LEVELS = "numbers", "dates", "durations", "categories"
 MISSING = -1
+FLOATS = frozenset(map(np.dtype, ("float32", "float64")))  # what kernels read
 _NUMBER = Real, Decimal, np.bool_
 _MOMENT = datetime.date, np.datetime64
 _DURATION = datetime.timedelta, datetime.time, np.timedelta64

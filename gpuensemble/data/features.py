@@ -53,7 +53,7 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
     """The matrix that fitted trees take, or with `fitting` the one for growing more of them."""
     if encoding.is_plain and type(X) is np.ndarray and X.dtype.kind == "f":
         return arrays.as_matrix(X, name, fitting=fitting)
-    X, names = _open(X, name, fitting)
+    X, names = _open(X, name, fitting, is_plain=encoding.is_plain)
     if encoding.is_plain and not _has_typed_columns(X):
         return _as_plain(X, name, fitting)
     if is_sparse(X):
@@ -68,12 +68,16 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
         return _assemble(parts)
 
 
-def _open(X: Any, name: str, fitting: bool) -> tuple[Any, list[Any] | None]:
-    """X as a frame, a sparse matrix or an array, and its columns' names."""
+def _open(X: Any, name: str, fitting: bool, is_plain: bool = False) -> tuple[Any, list[Any] | None]:
+    """X as a frame, a sparse matrix or an array, and its columns' names.
+
+    Where the encoding `is_plain`, there is no use for the names of what becomes an array.
+    """
     names = None
     if frames.is_frame(X):
-        names = frames.column_names(X)
-        X = X if (block := frames.as_one_block(X)) is None else block
+        block = frames.as_one_block(X)
+        names = None if is_plain and block is not None else frames.column_names(X)
+        X = X if block is None else block
     elif not is_sparse(X):
         X = arrays.as_array(X, name)
     arrays.check_shape(tuple(X.shape), name, fitting)

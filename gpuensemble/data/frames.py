@@ -5,17 +5,20 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.dependencies import (
+    get_polars,
     get_pyarrow,
     is_into_dataframe,
     is_into_series,
     is_pandas_dataframe,
+    is_pandas_series,
     is_polars_dataframe,
     is_polars_series,
     is_pyarrow_chunked_array,
     is_pyarrow_table,
 )
+from scipy.sparse import issparse
 
-from gpuensemble.data.columns import MISSING, Coded, Column, code_objects
+from gpuensemble.data.columns import FLOATS, MISSING, Coded, Column, code_objects
 
 _TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
 _INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
@@ -26,7 +29,10 @@ ADDRESS_SAMPLE = 4096
 def is_frame(x: Any) -> bool:
     if isinstance(x, np.ndarray):
         return False
-    return is_pandas_dataframe(x) or is_into_dataframe(x) or _is_batch(x)
+    if is_pandas_dataframe(x) or is_polars_dataframe(x):
+        return True
+    # narwhals takes longer to say no than a sparse row takes to predict.
+    return not issparse(x) and (is_into_dataframe(x) or _is_batch(x))
 
 
 def _is_batch(x: Any) -> bool:
@@ -50,15 +56,23 @@ def check_is_eager(x: Any, name: str) -> None:
 
 
 def column_names(frame: Any) -> list[Any]:
-    return frame.columns.tolist() if is_pandas_dataframe(frame) else _wrap(frame).columns
+    if is_pandas_dataframe(frame):
+        return frame.columns.tolist()
+    return frame.columns if is_polars_dataframe(frame) else _wrap(frame).columns
 
 
 def as_one_block(frame: Any) -> Any:
-    """A pandas frame of plain floats as an array, a view if it can be; a sparse one as SciPy's."""
+    """A frame of plain floats as an array, a view if it can be; a sparse one as SciPy's."""
+    if is_polars_dataframe(frame):
+        polars, kinds = get_polars(), set(map(type, frame.dtypes))
+        if not kinds or not kinds <= {polars.Float32, polars.Float64}:
+            return None
+        # Polars hands even a single row to its threads.
+        return np.array([frame.row(0)], np.float64) if frame.height == 1 else frame.to_numpy()
     if not is_pandas_dataframe(frame):
         return None
     dtypes = set(frame.dtypes.tolist())
-    if dtypes <= {np.dtype(np.float32), np.dtype(np.float64)}:
+    if dtypes <= FLOATS:
         return frame.to_numpy()
     if all(d.kind in "biuf" and getattr(d, "fill_value", None) == 0 for d in dtypes):
         return frame.sparse.to_coo()
@@ -78,19 +92,23 @@ def series_of(frame: Any) -> list[Any]:
 
 def _is_plain(native: Any) -> bool:
     """Whether `to_numpy` reads a series rightly. Wrapping it would take longer than that."""
+    if is_pandas_series(native):
+        return isinstance(native.dtype, np.dtype) and native.dtype.kind != "O"
     if is_pyarrow_chunked_array(native):
         types, dtype = get_pyarrow().types, native.type
         return types.is_floating(dtype) or (types.is_integer(dtype) and not native.null_count)
     if is_polars_series(native):
         name = type(native.dtype).__name__
         return name in ("Float32", "Float64") or (name in _INTEGERS and not native.has_nulls())
-    return isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O"
+    return False
 
 
 def read_series(native: Any, label: str, exact: bool = False) -> Column:
     """With `exact`, integers that stand among nulls are not rounded to floats."""
     if _is_plain(native):
         return native.to_numpy()
+    if is_pandas_series(native) and hasattr(array := native.array, "categories"):
+        return Coded(array.codes, array.categories.tolist(), is_declared=True)
     series = nw.from_native(native, series_only=True)
     dtype = series.dtype
     if isinstance(dtype, _TEXT):
@@ -143,8 +161,6 @@ def _code(series: Any, label: str) -> Coded:
     """Each library's own hash table does this without making an object for every row."""
     native, library = series.to_native(), series.implementation
     if library.is_pandas():
-        if hasattr(native.array, "categories"):
-            return Coded(native.array.codes, native.array.categories.tolist())
         try:
             if native.dtype == object or getattr(native.dtype, "storage", None) == "python":
                 return _code_by_address(np.asarray(native.array), nw.get_native_namespace(series))

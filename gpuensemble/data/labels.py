@@ -51,7 +51,7 @@ def positions_among(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
 def labels_at(classes: np.ndarray, indices: Array, backend: Backend) -> Array:
     """classes[indices], on the backend's device if it can hold such labels."""
     if classes.dtype.kind in "biuf":
-        return backend.xp.take(backend.from_host(classes), indices)
+        return backend.from_host(classes)[indices]
     return classes[backend.to_host(indices)]
 
 

@@ -3,17 +3,18 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, csr_matrix, issparse
 
 from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.intake import is_cupy_sparse
 from gpuensemble.backends.matrices import Matrix, Sparse
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
 
 # Columns are numbered in 32 bits.
 MAX_COLUMNS = 2**31 - 1
+SMALL_CELLS = 1 << 16
 
 
 def is_sparse(x: Any) -> bool:
@@ -43,6 +44,18 @@ def as_sparse(X: Any, name: str, fitting: bool) -> Sparse:
         parts = (data, dtype), (indices, xp.int32), (rows.indptr, xp.int64)
         data, indices, indptr = (_packed(xp.astype(x, to, copy=False)) for x, to in parts)
     return Sparse(data, indices, indptr, (int(X.shape[0]), int(X.shape[1])))
+
+
+def small_as_dense(X: Any) -> np.ndarray | None:
+    """A few short CSR rows of SciPy's as an array, which takes less time than `as_sparse` does."""
+    if type(X) is not csr_matrix and type(X) is not csr_array:
+        return None
+    shape = X.shape
+    if shape[0] > FEW_ROWS or shape[0] * shape[-1] > SMALL_CELLS:
+        return None
+    # SciPy would write outside the array for a column that does not exist.
+    columns = X.indices.tolist() or [0]
+    return X.toarray() if min(columns) >= 0 and max(columns) < shape[-1] else None
 
 
 def _packed(x: Array) -> Array:

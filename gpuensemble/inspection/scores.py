@@ -51,6 +51,7 @@ def _answering(model: Any, backend: Backend, scores: Array) -> Any:
     twin = copy.copy(model)
     twin._prepare = lambda X: (backend, scores.T)
     if isinstance(model, GradientBoosting):
+        twin._as_few_rows = lambda X: None
         twin._model = SimpleNamespace(loss=model._model.loss, raw_scores=lambda *_: scores)
     else:
         twin._mean_scores = lambda *_: scores

@@ -1,13 +1,19 @@
 """The fitted form of trees: host arrays, with real feature values as thresholds."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.protocol import Backend, GrownTree, Nodes, Predictor
+from gpuensemble.backends import few_rows
+from gpuensemble.backends.matrices import Edges, Matrix
+from gpuensemble.backends.protocol import Array, Backend, GrownTree, Nodes, Predictor
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN
+
+# The most that `add_in_turn` looks ahead.
+LEAVES_AT_ONCE, TREES_AT_ONCE = 1 << 24, 128
 
 
 class TreeTable:
@@ -63,6 +69,30 @@ class TreeTable:
         if backend.name not in self._predictors:
             self._predictors[backend.name] = backend.predictor(self.nodes)
         return self._predictors[backend.name]
+
+    @cached_property
+    def few_rows(self) -> Any:
+        """The trees laid out for a few rows in a NumPy matrix: a `FewRows`."""
+        return few_rows(self.predictor)
+
+    def add_in_turn(self, backend: Backend, X: Matrix, raw: Array, step: int) -> Iterator[None]:
+        """Add the trees to `raw`, and pause after every `step` of them.
+
+        The leaves of many trees are found at once, since each pass over X has its price.
+        """
+        xp, nodes = backend.xp, self.nodes
+        size = min(max(LEAVES_AT_ONCE // X.shape[0], 1), TREES_AT_ONCE)
+        for tree, output in enumerate(nodes.output.tolist()):
+            if tree % size == 0:
+                stop = min(tree + size, self.n_trees)
+                leaves = self.predictor(backend).leaves(backend, X, tree, stop)
+            own = slice(nodes.start[tree], nodes.start[tree + 1])
+            value_rows = np.where(nodes.feature[own] == LEAF, nodes.left[own], 0)
+            by_node = backend.from_host(nodes.value[value_rows].T)
+            values = xp.take(by_node, leaves[:, tree % size], axis=1)
+            raw[output : output + values.shape[0], :] += values
+            if (tree + 1) % step == 0:
+                yield
 
     def gain_shares(self, n_features: int) -> np.ndarray:
         """Each feature's share of the total gain; zeros if no tree has a split."""

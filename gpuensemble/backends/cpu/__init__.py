@@ -43,6 +43,9 @@ class CpuBackend:
     def map(self, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
         return pointwise.map_rule(self.team, rule, x)
 
+    def complements(self, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
+        return pointwise.complements(self.team, rule, raw)
+
     def softmax(self, raw: np.ndarray) -> np.ndarray:
         return pointwise.softmax(self.team, raw)
 

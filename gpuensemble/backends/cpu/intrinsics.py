@@ -27,6 +27,28 @@ def address(context: Any, builder: Any, kind: Any, array: Any, index: Any, exten
     return builder.gep(parts.data, [index])
 
 
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, dtype: Any, length: Any) -> Any:
+    """An uninitialised array that lasts until its function returns. `length` is a constant."""
+    kind = types.Array(dtype.instance_type, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        item = context.get_data_type(kind.dtype)
+        size, array = (
+            INT64(context.get_abi_sizeof(item)),
+            context.make_array(kind)(context, builder),
+        )
+        with builder.goto_entry_block():
+            data = builder.alloca(item, length.literal_value)
+        shape = [INT64(length.literal_value)]
+        context.populate_array(
+            array, data=data, shape=shape, strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(dtype, length), emit
+
+
 @intrinsic
 def get(typing: Any, array: Any, index: Any) -> Any:
     """array.flat[index], without the test for a negative index."""
@@ -246,6 +268,16 @@ def pause(typing: Any) -> Any:
             )
         else:
             builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
+def keep_scalar(typing: Any) -> Any:
+    """Keep LLVM from vectorising this loop: its gathers can be slower than single loads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
     return types.void(), emit
 

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import inspect
 import pkgutil
+import struct
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -54,6 +55,17 @@ class Job(NamedTuple):
         return self.function(self.record.address, task, 0)
 
 
+class Direct(NamedTuple):
+    """For jobs that take less time than making a `Record`: `run(pack(*words), 0, 0)` is task 0.
+
+    The words are those of a record of the same type: its ints, the addresses of its records and the
+    ids of its `Borrowed` arrays. Nothing checks them.
+    """
+
+    run: Callable[[bytes, int, int], int]
+    pack: Callable[..., bytes]
+
+
 class Kernel:
     """Decorates `body(record, task, thread) -> int`; calling the result with a record binds it."""
 
@@ -63,6 +75,9 @@ class Kernel:
     def __call__(self, record: Record) -> Job:
         compiled, function = _compile(self._body, record.type)
         return Job(function, compiled.address, record)
+
+    def direct(self, like: Record) -> Direct:
+        return Direct(_compile(self._body, like.type)[1], struct.Struct(f"{like.n_words}q").pack)
 
 
 @cache

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.backends.cpu.records import address_of
+
 CACHE_LINE = 64
 
 
@@ -12,7 +14,7 @@ def empty(shape: tuple[int, ...], dtype: Any, allocate: Any = np.empty) -> np.nd
     """An uninitialised array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = allocate(size + CACHE_LINE, dtype=np.uint8)
-    skip = -buffer.ctypes.data % CACHE_LINE
+    skip = -address_of(buffer) % CACHE_LINE
     return buffer[skip : skip + size].view(dtype).reshape(shape)
 
 

@@ -1,14 +1,14 @@
 """Rules over whole arrays."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel, routine
-from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.intrinsics import get, on_stack, put
+from gpuensemble.backends.cpu.jit import Direct, Kernel, routine
+from gpuensemble.backends.cpu.records import Borrowed, Record
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import maximum, minimum
@@ -20,14 +20,13 @@ VALUES_PER_THREAD = 1 << 18
 
 class Mapping(NamedTuple):
     rule: Callable[[Any], Any]
-    x: np.ndarray
-    out: np.ndarray
+    x: Any  # borrowed and C-contiguous, like all arrays here
+    out: Any
 
 
 class Softmax(NamedTuple):
-    raw: np.ndarray
-    out: np.ndarray
-    scratch: np.ndarray  # (n_threads, 2, SOFTMAX_ROWS)
+    raw: Any
+    out: Any
 
 
 @Kernel
@@ -38,12 +37,20 @@ def map_task(job: Mapping, task: int, thread: int) -> int:
     return 0
 
 
+@Kernel
+def complement_task(job: Mapping, task: int, thread: int) -> int:
+    begin = task * VALUES_PER_TASK
+    for i in range(begin, minimum(begin + VALUES_PER_TASK, len(job.out))):
+        chance = job.rule(get(job.x, i))
+        put(job.out, 2 * i, 1.0 - chance)
+        put(job.out, 2 * i + 1, chance)
+    return 0
+
+
 @routine
-def softmax_rows(
-    raw: np.ndarray, begin: int, n: int, out: np.ndarray, offset: int, scratch: np.ndarray
-) -> None:
+def softmax_rows(raw: np.ndarray, begin: int, n: int, out: np.ndarray, offset: int) -> None:
     """Write the probabilities of n rows from `begin` on to out[:, offset:]."""
-    largest, total = scratch[0], scratch[1]
+    largest, total = on_stack(np.float64, SOFTMAX_ROWS), on_stack(np.float64, SOFTMAX_ROWS)
     for i in range(n):
         put(largest, i, -np.inf)
         put(total, i, 0.0)
@@ -64,21 +71,49 @@ def softmax_rows(
 def softmax_task(job: Softmax, task: int, thread: int) -> int:
     begin = task * SOFTMAX_ROWS
     n = minimum(SOFTMAX_ROWS, job.raw.shape[1] - begin)
-    softmax_rows(job.raw, begin, n, job.out, begin, job.scratch[thread])
+    softmax_rows(job.raw, begin, n, job.out, begin)
     return 0
 
 
-def map_rule(team: Team, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
-    out = np.empty(len(x))
-    job = map_task(Record(Mapping(rule, np.ascontiguousarray(x), out)))
-    team.run(job, -(-len(x) // VALUES_PER_TASK), max(len(x) // VALUES_PER_THREAD, 1))
+@cache
+def _direct_mapping(kernel: Kernel, rule: Callable[[Any], Any], ndim: int) -> Direct:
+    array = Borrowed(np.empty((0,) * ndim))
+    return kernel.direct(Record(Mapping(rule, array, array)))
+
+
+@cache
+def _direct_softmax() -> Direct:
+    array = Borrowed(np.empty((0, 0)))
+    return softmax_task.direct(Record(Softmax(array, array)))
+
+
+def _apply(
+    team: Team, kernel: Kernel, rule: Callable[[Any], Any], x: np.ndarray, out: np.ndarray
+) -> np.ndarray:
+    x, n = np.ascontiguousarray(x, np.float64), len(out)
+    if n <= VALUES_PER_TASK:
+        run, pack = _direct_mapping(kernel, rule, out.ndim)
+        run(pack(id(x), id(out)), 0, 0)
+    else:
+        job = kernel(Record(Mapping(rule, Borrowed(x), Borrowed(out))))
+        team.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
     return out
 
 
+def map_rule(team: Team, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
+    return _apply(team, map_task, rule, x, np.empty(len(x)))
+
+
+def complements(team: Team, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
+    return _apply(team, complement_task, rule, raw, np.empty((raw.size, 2)))
+
+
 def softmax(team: Team, raw: np.ndarray) -> np.ndarray:
-    out = np.empty(raw.shape)
-    n_threads = max(raw.size // VALUES_PER_THREAD, 1)
-    scratch = memory.empty((1 if n_threads == 1 else team.size, 2, SOFTMAX_ROWS), np.float64)
-    job = softmax_task(Record(Softmax(raw, out, scratch)))
-    team.run(job, -(-raw.shape[1] // SOFTMAX_ROWS), n_threads)
+    raw, out = np.ascontiguousarray(raw, np.float64), np.empty(raw.shape)
+    if (n_rows := raw.shape[1]) <= SOFTMAX_ROWS:
+        run, pack = _direct_softmax()
+        run(pack(id(raw), id(out)), 0, 0)
+    else:
+        job = softmax_task(Record(Softmax(Borrowed(raw), Borrowed(out))))
+        team.run(job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1))
     return out

@@ -1,4 +1,4 @@
-"""Prediction. Many rows are binned by the model's own thresholds; a few walk the table as it is."""
+"""Prediction. Many rows are binned by the model's own thresholds; a few walk the trees."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -14,19 +14,28 @@ from gpuensemble.backends.cpu.encoding import (
     make_encoder,
 )
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.records import Record, Strided
+from gpuensemble.backends.cpu.jit import Direct, Kernel
+from gpuensemble.backends.cpu.records import Borrowed, Record, Strided
 from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, walk_scratch
 from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.cpu.thresholds import EDGES_PER_COLUMN, Binned, bin_model, is_by_set
+from gpuensemble.backends.cpu.thresholds import EDGES_PER_COLUMN, Binned, bin_model
+from gpuensemble.backends.cpu.walking import (
+    Walk,
+    add_values,
+    dense_value,
+    pack_trees,
+    walk_rows,
+    write_leaves,
+)
 from gpuensemble.backends.matrices import Matrix, Sparse
-from gpuensemble.backends.protocol import Nodes
-from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
-from gpuensemble.backends.rules.splits import LEAF, is_in_set, level_code, value_goes_left
+from gpuensemble.backends.protocol import FEW_ROWS, Nodes
+from gpuensemble.backends.rules.losses import identity
+from gpuensemble.backends.rules.ops import minimum
 
-# Binning pays from this many rows on, and from one tree for this many columns.
-MIN_BINNED_ROWS = 32
-COLUMNS_PER_TREE = 16
+# Binning pays for up to this many columns for each step of a walk.
+COLUMNS_PER_STEP, SPARSE_COLUMNS_PER_STEP = 1, 8
+# A step of a walk takes about as long as this many on binned rows.
+WALK_COST = 4
 # Laying out this many nodes takes about as long as one row's walk down one tree.
 NODES_PER_WALK = 4
 # Steps of a row, down a tree or through a column, that are worth starting a thread for.
@@ -34,109 +43,43 @@ STEPS_PER_THREAD = 2_000_000
 # A task's codes should stay in the second-level cache, beside a tree.
 CODES_PER_TASK = 1 << 19
 MAX_TASK_ROWS = 64 * BLOCK
+NO_BASELINE = Borrowed(np.empty(0))
 
 
-class Rows(NamedTuple):
+class Blocks(NamedTuple):
     nodes: Any
     X: Any  # strided, or a packed Sparse
-    value_at: Callable[..., Any]
-    n_rows: int
+    encode_rows: Callable[..., Any]
     out: np.ndarray
     first: int
     stop: int
     rows_per_task: int
-    scratch: np.ndarray
-
-
-class Blocks(NamedTuple):
-    rows: Any
-    encode_rows: Callable[..., Any]
     encoder: Any
     layout: Any
     columns: np.ndarray  # (n_threads, n_columns, padded rows of a task)
-
-
-@inlined
-def dense_value(X: np.ndarray, row: int, feature: int) -> float:
-    return X[np.uint64(row), np.uint64(feature)]
-
-
-@routine
-def walk(job: Rows, tree: int, begin: int, n_rows: int, scratch: np.ndarray) -> None:
-    """Leave the leaf of each row from `begin` on in scratch[0], moving all a level at a time."""
-    nodes = job.nodes
-    root, places = nodes.start[tree], scratch[0]
-    for i in range(n_rows):
-        put(places, i, 0)
-        put(scratch[1], i, i)
-    n_walking = n_rows
-    turn = 0
-    while n_walking > 0:
-        walking, still_walking = scratch[1 + turn], scratch[2 - turn]
-        n_before = n_walking
-        n_walking = 0
-        for i in range(n_before):
-            row = get(walking, i)
-            node = root + get(places, row)
-            feature = get(nodes.feature, node)
-            value = job.value_at(job.X, begin + row, maximum(feature, 0))
-            missing_left = get(nodes.missing_left.view(np.uint8), node) == 1
-            left = value_goes_left(value, get(nodes.threshold, node), missing_left)
-            if is_by_set(nodes, maximum(feature, 0)) and feature != LEAF:
-                code = level_code(to_float(value))
-                left = is_in_set(nodes.sets[to_int(get(nodes.threshold, node)), code >> 6], code)
-            put(places, row, where(feature == LEAF, node - root, get(nodes.left, node) + 1 - left))
-            put(still_walking, n_walking, row)
-            n_walking += feature != LEAF
-        turn = 1 - turn
-
-
-@Kernel
-def add_by_walking(job: Rows, task: int, thread: int) -> int:
-    nodes, scratch, begin = job.nodes, job.scratch[thread], task * job.rows_per_task
-    n_rows, width = minimum(job.rows_per_task, job.n_rows - begin), nodes.value.shape[1]
-    for tree in range(job.first, job.stop):
-        walk(job, tree, begin, n_rows, scratch)
-        for output in range(width):
-            scores = job.out[nodes.output[tree] + output]
-            for i in range(n_rows):
-                value_row = get(nodes.left, nodes.start[tree] + get(scratch, i))
-                value = get(nodes.value, value_row * width + output)
-                put(scores, begin + i, get(scores, begin + i) + value)
-    return 0
-
-
-@Kernel
-def leaves_by_walking(job: Rows, task: int, thread: int) -> int:
-    scratch, begin = job.scratch[thread], task * job.rows_per_task
-    n_rows = minimum(job.rows_per_task, job.n_rows - begin)
-    for tree in range(job.first, job.stop):
-        walk(job, tree, begin, n_rows, scratch)
-        for i in range(n_rows):
-            put(job.out[tree - job.first], begin + i, get(scratch, i))
-    return 0
+    scratch: np.ndarray
 
 
 @Kernel
 def add_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    rows, columns, begin = job.rows, job.columns[thread], task * job.rows.rows_per_task
-    n_rows = minimum(rows.rows_per_task, rows.n_rows - begin)
-    job.encode_rows(job.encoder, rows.X, begin, begin + n_rows, columns, 0)
-    for tree in range(rows.first, rows.stop):
-        raw = rows.out[rows.nodes.output[tree] :]
-        add_tree(job.layout, tree, columns, 0, n_rows, raw, begin, rows.scratch[thread])
+    columns, begin = job.columns[thread], task * job.rows_per_task
+    n_rows = minimum(job.rows_per_task, job.out.shape[1] - begin)
+    job.encode_rows(job.encoder, job.X, begin, begin + n_rows, columns, 0)
+    for tree in range(job.first, job.stop):
+        raw = job.out[job.nodes.output[tree] :]
+        add_tree(job.layout, tree, columns, 0, n_rows, raw, begin, job.scratch[thread])
     return 0
 
 
 @Kernel
 def leaves_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    rows, columns, begin = job.rows, job.columns[thread], task * job.rows.rows_per_task
-    n_rows, scratch = minimum(rows.rows_per_task, rows.n_rows - begin), rows.scratch[thread]
-    job.encode_rows(job.encoder, rows.X, begin, begin + n_rows, columns, 0)
-    for tree in range(rows.first, rows.stop):
+    columns, begin = job.columns[thread], task * job.rows_per_task
+    n_rows, scratch = minimum(job.rows_per_task, job.out.shape[1] - begin), job.scratch[thread]
+    job.encode_rows(job.encoder, job.X, begin, begin + n_rows, columns, 0)
+    for tree in range(job.first, job.stop):
         find_leaves(job.layout, tree, columns, 0, n_rows, scratch)
         for i in range(n_rows):
-            put(rows.out[tree - rows.first], begin + i, get(scratch, i))
+            put(job.out[tree - job.first], begin + i, get(scratch, i))
     return 0
 
 
@@ -146,64 +89,93 @@ class CpuPredictor:
         self._table = Record(nodes)
         self._encoders: dict[np.dtype, Record] = {}
         self._mean_size = len(nodes.feature) // len(nodes.output)
+        self._n_trees = len(nodes.output)
         self._n_walks = 0
+        self._adding: dict[np.dtype, Direct] = {}
 
     def add(self, backend: Any, X: Matrix, raw: np.ndarray, first: int, stop: int) -> None:
-        self._run(add_by_walking, add_by_blocks, backend.team, X, raw, range(first, stop))
+        if isinstance(X, Sparse) or len(X) > FEW_ROWS:
+            self._run(add_values, add_by_blocks, backend.team, X, raw, range(first, stop))
+            return
+        if X.dtype not in self._adding:
+            self._adding[X.dtype] = walk_rows.direct(self._walk(X, add_values, raw, (0, 0, 0)))
+        run, pack = self._adding[X.dtype]
+        no_baseline = id(NO_BASELINE.array)
+        run(pack(self.trees.address, id(X), no_baseline, id(raw), first, stop, len(X)), 0, 0)
 
     def leaves(self, backend: Any, X: Matrix, first: int, stop: int) -> np.ndarray:
         out = np.empty((stop - first, X.shape[0]), dtype=np.int32)
-        self._run(leaves_by_walking, leaves_by_blocks, backend.team, X, out, range(first, stop))
+        self._run(write_leaves, leaves_by_blocks, backend.team, X, out, range(first, stop))
         return out.T
 
     def _run(
         self,
-        by_walking: Kernel,
+        finish: Callable[..., None],
         by_blocks: Kernel,
         team: Team,
         X: Matrix,
         out: np.ndarray,
         trees: range,
     ) -> None:
-        n_rows = X.shape[0]
-        binned = self._binned_if_worthwhile(n_rows, len(trees))
-        n_columns = X.shape[1] if binned is None else max(len(binned.edges.features), 1)
-        n_steps = n_rows * (len(trees) * self._mean_size.bit_length() + 4 * n_columns)
+        n_rows, is_sparse = X.shape[0], isinstance(X, Sparse)
+        binned = self._binned_if_worthwhile(n_rows, len(trees), is_sparse)
+        n_columns = 0 if binned is None else max(len(binned.edges.features), 1)
+        n_steps = n_rows * (
+            self._n_steps(len(trees)) * (1 if binned else WALK_COST) + 4 * n_columns
+        )
         n_threads = (
             min(n_steps // STEPS_PER_THREAD, team.size) if n_steps >= 2 * STEPS_PER_THREAD else 1
         )
         # The larger the trees, the more rows should share each trip to memory for them.
-        wanted = min(max(8 * BLOCK, self._mean_size), CODES_PER_TASK // n_columns, MAX_TASK_ROWS)
+        if binned is None:
+            wanted = min(self._mean_size * len(trees) // NODES_PER_WALK, MAX_TASK_ROWS)
+        else:
+            wanted = min(
+                max(8 * BLOCK, self._mean_size), CODES_PER_TASK // n_columns, MAX_TASK_ROWS
+            )
         n_tasks = -(-n_rows // (max(wanted, BLOCK) * n_threads)) * n_threads
         rows_per_task = -(-n_rows // (n_tasks * BLOCK)) * BLOCK
-        scratch = walk_scratch(n_threads, rows_per_task)
-        is_sparse = isinstance(X, Sparse)
-        matrix: tuple[Any, Any] = (
-            (sparse.pack(X), sparse.value_at) if is_sparse else (Strided(X), dense_value)
-        )
-        rows = Record(
-            Rows(self._table, *matrix, n_rows, out, trees.start, trees.stop, rows_per_task, scratch)
-        )
+        work = trees.start, trees.stop, rows_per_task
         if binned is None:
-            job = by_walking(rows)
+            job = walk_rows(self._walk(X, finish, out, work))
         else:
             if X.dtype not in self._encoders:
                 self._encoders[X.dtype] = make_encoder(binned.edges, X.dtype)
+            rows = (sparse.pack(X), encode_sparse_rows) if is_sparse else (Strided(X), encode_rows)
             columns = memory.empty((n_threads, n_columns, padded_length(rows_per_task)), np.uint8)
-            encoding = encode_sparse_rows if is_sparse else encode_rows, self._encoders[X.dtype]
-            job = by_blocks(Record(Blocks(rows, *encoding, binned.layout, columns)))
+            model = self._encoders[X.dtype], binned.layout
+            scratch = columns, walk_scratch(n_threads, rows_per_task)
+            job = by_blocks(
+                Record(Blocks._make((self._table, *rows, out, *work, *model, *scratch)))
+            )
         team.run(job, -(-n_rows // rows_per_task), n_threads)
 
-    def _binned_if_worthwhile(self, n_rows: int, n_trees: int) -> Binned | None:
+    def _walk(
+        self, X: Matrix, finish: Callable[..., None], out: np.ndarray, work: tuple[int, int, int]
+    ) -> Record:
+        is_sparse = isinstance(X, Sparse)
+        rows: tuple[Any, Any] = (
+            (sparse.pack(X), sparse.value_at) if is_sparse else (Borrowed(X), dense_value)
+        )
+        return Record(Walk(self.trees, *rows, finish, identity, NO_BASELINE, Borrowed(out), *work))
+
+    @cached_property
+    def trees(self) -> Record:
+        return pack_trees(self._nodes, self._table)
+
+    def _n_steps(self, n_trees: int) -> int:
+        """About how many splits a row passes."""
+        return n_trees * max(self._mean_size.bit_length() - 1, 1)
+
+    def _binned_if_worthwhile(self, n_rows: int, n_trees: int, is_sparse: bool) -> Binned | None:
         self._n_walks += n_rows * n_trees
-        if n_rows < MIN_BINNED_ROWS or self._n_walks * NODES_PER_WALK < len(self._nodes.feature):
+        if n_rows <= FEW_ROWS or self._n_walks * NODES_PER_WALK < len(self._nodes.feature):
             return None
         binned = self._binned
-        return (
-            binned if binned and len(binned.edges.features) <= n_trees * COLUMNS_PER_TREE else None
-        )
+        most = self._n_steps(n_trees) * (SPARSE_COLUMNS_PER_STEP if is_sparse else COLUMNS_PER_STEP)
+        return binned if binned and len(binned.edges.features) <= most else None
 
     @cached_property
     def _binned(self) -> Binned | None:
-        n_columns = len(self._nodes.output) * COLUMNS_PER_TREE
+        n_columns = self._n_steps(self._n_trees) * SPARSE_COLUMNS_PER_STEP
         return bin_model(self._nodes, self._table, n_columns * EDGES_PER_COLUMN)

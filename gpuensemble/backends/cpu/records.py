@@ -4,6 +4,7 @@ Threads can share such a pointer without Python, and a call costs nothing per fi
 `record.name` is an array, an int, a float, a rule or another record, as it was in the tuple.
 """
 
+import ctypes
 import hashlib
 import struct
 from array import array as packed_array
@@ -20,6 +21,10 @@ from numba.extending import infer_getattr, lower_getattr_generic, models, regist
 
 WORD = ir.IntType(64)
 SCALARS = {int: types.int64, float: types.float64}
+# Where NumPy's array object has the addresses of its data, its shape and its strides. These are
+# part of NumPy's binary interface, and far quicker to read than `array.ctypes`.
+DATA, SHAPE, STRIDES = (object.__basicsize__ + 8 * word for word in (0, 2, 3))
+_word_at = ctypes.c_int64.from_address
 
 
 class Strided:
@@ -27,6 +32,14 @@ class Strided:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
+
+
+class Borrowed(Strided):
+    """Marks an array whose one word is its `id`: the kernel reads the rest from the object."""
+
+
+def address_of(array: np.ndarray) -> int:
+    return _word_at(id(array) + DATA).value
 
 
 class Record:
@@ -38,7 +51,7 @@ class Record:
         kinds = tuple([_pack(value, words) for value in fields])
         self.type = _record_type(fields._fields, kinds)
         self._words = packed_array("q", words)
-        self.address = self._words.buffer_info()[0]
+        self.address, self.n_words = self._words.buffer_info()
 
 
 def _pack(value: Any, words: list[int]) -> Any:
@@ -49,11 +62,14 @@ def _pack(value: Any, words: list[int]) -> Any:
     if isinstance(value, np.ndarray):
         if not value.flags.c_contiguous:
             raise ValueError("A kernel was given an array that is not C-contiguous.")
-        words += (value.ctypes.data, *value.shape)
+        words += (address_of(value), *value.shape)
         return value.dtype, value.ndim, "C"
     if isinstance(value, Strided):
         array = value.array
-        words += (array.ctypes.data, *array.shape, *array.strides)
+        if isinstance(value, Borrowed):
+            words.append(id(array))
+            return array.dtype, array.ndim, "borrowed"
+        words += (address_of(array), *array.shape, *array.strides)
         return array.dtype, array.ndim, "A"
     if isinstance(value, Record):
         words.append(value.address)
@@ -71,9 +87,14 @@ class RecordType(types.Type):
     def __init__(self, names: tuple[str, ...], kinds: tuple[Any, ...]) -> None:
         # For each field, its first word and its Numba type; or None and a rule.
         self.layout: dict[str, tuple[int | None, Any]] = {}
+        self.borrowed = set()
         offset = 0
         for name, kind in zip(names, kinds, strict=True):
-            if isinstance(kind, tuple):
+            if isinstance(kind, tuple) and kind[2] == "borrowed":
+                self.layout[name] = offset, types.Array(from_dtype(kind[0]), kind[1], "A")
+                self.borrowed.add(name)
+                offset += 1
+            elif isinstance(kind, tuple):
                 dtype, ndim, layout = kind
                 self.layout[name] = offset, types.Array(from_dtype(dtype), ndim, layout)
                 offset += 1 + ndim * (1 if layout == "C" else 2)
@@ -83,7 +104,7 @@ class RecordType(types.Type):
             else:
                 self.layout[name] = None, kind
         described = ", ".join(
-            f"{name}: {kind.__name__ if at is None else kind}"
+            f"{'*' * (name in self.borrowed)}{name}: {kind.__name__ if at is None else kind}"
             for name, (at, kind) in self.layout.items()
         )
         super().__init__(f"Record({described})")
@@ -111,28 +132,37 @@ def _load_field(context: Any, builder: Any, record: RecordType, pointer: Any, na
     offset, kind = record.layout[name]
     if offset is None:
         return context.get_dummy_value()
-    words = builder.bitcast(pointer, WORD.as_pointer())
 
-    def word(i: int) -> Any:
-        value = builder.load(builder.gep(words, [WORD(offset + i)]))
+    def read(words: Any, i: int) -> Any:
+        value = builder.load(builder.gep(words, [WORD(i)]))
         # No store changes a record, so these loads may leave loops.
         value.set_metadata("invariant.load", builder.module.add_metadata([]))
         return value
+
+    def word(i: int) -> Any:
+        return read(builder.bitcast(pointer, WORD.as_pointer()), offset + i)
+
+    def behind(address: Any, n_bytes: int) -> Any:
+        return read(builder.inttoptr(address, WORD.as_pointer()), n_bytes // 8)
 
     if isinstance(kind, RecordType):
         return builder.inttoptr(word(0), cgutils.voidptr_t)
     if not isinstance(kind, types.Array):
         return builder.bitcast(word(0), context.get_value_type(kind))
-    shape = [word(1 + axis) for axis in range(kind.ndim)]
+    axes = range(kind.ndim)
     item_size = WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
-    if kind.layout == "C":
-        strides = [item_size]
+    if name in record.borrowed:
+        data, *lists = (behind(word(0), at) for at in (DATA, SHAPE, STRIDES))
+        shape, strides = ([behind(address, 8 * axis) for axis in axes] for address in lists)
+    elif kind.layout == "C":
+        data, shape, strides = word(0), [word(1 + axis) for axis in axes], [item_size]
         for length in reversed(shape[1:]):
             strides.insert(0, builder.mul(strides[0], length))
     else:
-        strides = [word(1 + kind.ndim + axis) for axis in range(kind.ndim)]
+        data, shape = word(0), [word(1 + axis) for axis in axes]
+        strides = [word(1 + kind.ndim + axis) for axis in axes]
     array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(word(0), array.data.type)
+    data = builder.inttoptr(data, array.data.type)
     context.populate_array(
         array, data=data, shape=shape, strides=strides, itemsize=item_size, meminfo=None
     )

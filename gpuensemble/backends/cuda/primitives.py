@@ -45,6 +45,10 @@ class CudaBackend:
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         return pointwise.map_rule(self.gpu, rule, x)
 
+    def complements(self, rule: Callable[[Any], Any], raw: Array) -> Array:
+        chances = self.map(rule, raw[0, :])
+        return self.xp.stack([1.0 - chances, chances], axis=1)
+
     def softmax(self, raw: Array) -> Array:
         n_outputs, n_rows = raw.shape
         scores = pointwise.Scores(raw, n_outputs, n_rows)

@@ -42,6 +42,10 @@ class PortableBackend:
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         return rule(x)
 
+    def complements(self, rule: Callable[[Any], Any], raw: Array) -> Array:
+        chances = self.map(rule, raw[0, :])
+        return self.xp.stack([1.0 - chances, chances], axis=1)
+
     def softmax(self, raw: Array) -> Array:
         odds = exp(raw - self.xp.max(raw, axis=0))
         total = odds[0, :]

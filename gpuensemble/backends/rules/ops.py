@@ -12,17 +12,18 @@ from array_api_compat import array_namespace, device
 Number = Any
 
 _POWERS_OF_TWO = np.ldexp(1.0, np.arange(-1022, 1024))
+_ON_HOST = np.ndarray, int, float, np.generic
 
 
 def _namespace(*values: Number) -> Any:
-    arrays = [v for v in values if not isinstance(v, int | float | np.generic | np.ndarray)]
+    arrays = [v for v in values if not isinstance(v, _ON_HOST)]
     return array_namespace(*arrays) if arrays else np
 
 
 def _cast(x: Number, dtype: str) -> Number:
-    xp = _namespace(x)
-    if xp is np:
+    if isinstance(x, _ON_HOST):
         return np.asarray(x).astype(dtype)[()]
+    xp = _namespace(x)
     return xp.astype(x, getattr(xp, dtype))
 
 

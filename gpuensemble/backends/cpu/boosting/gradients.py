@@ -46,7 +46,7 @@ class Gradients(NamedTuple):
     )  # a line for each thread: the sums of the high and the low part of `fixed_loss`
     counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
     magnitudes: np.ndarray  # uint8 (n_threads, 2, BLOCK), scratch
-    scratch: np.ndarray  # (n_threads, n_outputs + 3, SOFTMAX_ROWS), for the softmax
+    scratch: np.ndarray  # (n_threads, n_outputs + 1, SOFTMAX_ROWS), for the softmax
 
 
 @routine
@@ -126,11 +126,11 @@ def pointwise_gradients(job: Gradients, task: int, thread: int) -> int:
 @Kernel
 def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
     n_outputs = len(job.raw)
-    probabilities, is_class = job.scratch[thread], job.scratch[thread, n_outputs + 2]
+    probabilities, is_class = job.scratch[thread], job.scratch[thread, n_outputs]
     last = minimum((task + 1) * job.rows_per_task, job.raw.shape[1])
     for begin in range(task * job.rows_per_task, last, SOFTMAX_ROWS):
         n = minimum(SOFTMAX_ROWS, last - begin)
-        softmax_rows(job.raw, begin, n, probabilities, 0, probabilities[n_outputs:])
+        softmax_rows(job.raw, begin, n, probabilities, 0)
         for output in range(n_outputs):
             for i in range(n):
                 put(is_class, i, get(job.target, begin + i) == output)
@@ -164,6 +164,6 @@ def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Jo
         loss=memory.zeros((n_threads, memory.CACHE_LINE // 8), np.int64),
         counts=memory.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
         magnitudes=memory.empty((n_threads, 2, BLOCK), np.uint8),
-        scratch=memory.empty((n_threads, n_outputs + 3, SOFTMAX_ROWS), np.float64),
+        scratch=memory.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
     )
     return (pointwise_gradients if loss.inverse_link else softmax_gradients)(Record(fields))
