@@ -43,7 +43,9 @@ def assert_same(one, other, where="model"):
     assert type(one) is type(other), where
     if isinstance(one, np.ndarray | np.generic):
         assert (one.dtype, one.shape) == (other.dtype, other.shape), where
-        if one.dtype.kind in "OT":
+        if one.dtype.char == "g":  # whose bytes include padding
+            assert np.array_equal(one, other), where
+        elif one.dtype.kind in "OT":
             assert_same(one.tolist(), other.tolist(), where)
         else:
             assert one.tobytes() == other.tobytes(), where

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import model_selection
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import f1_score
 from sklearn.pipeline import make_pipeline
@@ -73,6 +74,12 @@ def test_files_of_version_1_open(name):
     for key, value in recipe.get_params(deep=False).items():
         if isinstance(value, str | int | float):
             assert getattr(model, key) == value
+
+
+@pytest.mark.parametrize("name", ["forest_classifier", "forest_regressor", "bagging_trees"])
+def test_a_member_can_be_saved_alone(name, tmp_path):
+    member = fitted(name).estimators_[-1]
+    assert_same(member, reloaded(member, tmp_path))
 
 
 def test_an_older_document_goes_through_each_later_step(monkeypatch, tmp_path):
@@ -142,7 +149,7 @@ def test_parameters_keep_their_types(tmp_path):
         *(np.random.Generator(one) for one in generators),
         *(np.random.RandomState(3), np.random.RandomState(np.random.PCG64(2))),
         {0: 1.5, True: 2, (1, "a"): [np.inf, -np.inf, np.nan, -0.0], None: 2**70},
-        [(1, [2, (3,)]), {1, 2}, range(3), "\ud800 \0"],
+        [(1, [2, (3,)]), {1, 2}, range(3), "\ud800 \0", tmp_path],
         [np.float32(0.1), np.int8(-3), np.True_, np.str_(""), np.datetime64("2020-01")],
         [np.arange(6.0).reshape(2, 3).T, np.array(3), np.array([1j]), np.zeros((0, 2), bool)],
         [model_selection.PredefinedSplit([0, 1, -1]), model_selection.LeavePOut(2)],
@@ -196,7 +203,7 @@ def test_levels_of_a_users_type_need_trust_and_equality(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["?", "i1", "u8", "f2", "U5", "S2", "O", "T", "M8[D]", "m8[ns]", ">i4"]
+    "dtype", ["?", "i1", "u8", "f2", "g", "U5", "S2", "O", "T", "M8[D]", "m8[ns]", ">i4"]
 )
 def test_labels_keep_their_dtype(dtype, tmp_path):
     model = ge.DecisionTreeClassifier(max_depth=2).fit(X, LABELS.astype(dtype))
@@ -223,6 +230,7 @@ def test_shared_objects_stay_shared(tmp_path):
     ("model", "rows"),
     [
         (ge.BaggingRegressor(booster(), 2, max_features=2), X),
+        (ge.StackingRegressor([("f", FrozenEstimator(tree().fit(X, Y)))], cv=2), X),
         (ge.StackingRegressor([("svr", SVR(kernel="precomputed"))], cv=2), X @ X.T),
         (ge.StackingClassifier([("l", LogisticRegression())], cv=2, passthrough=True), X),
         (ge.StackingRegressor([("s", ge.StackingRegressor([("t", tree())], cv=2))], cv=2), X),

@@ -5,6 +5,7 @@ NUMBA_BOUNDSCHECK=1.
 """
 
 import copy
+import importlib
 import io
 import json
 import os
@@ -127,6 +128,9 @@ def swap_root_with_a_leaf(bits):
         ("huber", "trees.blocks.0.threshold", filled(np.nan), "a threshold is NaN"),
         ("huber", "trees.blocks.0.value.shape", [2**40, 1], "do not fit its dtype and shape"),
         ("huber", "baseline.dtype", "O", "not a dtype"),
+        ("huber", "baseline", filled(np.nan), "not finite"),
+        ("huber", "auto_parameters", {"dict": [["max_depth", -1]]}, "auto_parameters is bad"),
+        ("quantile", "loss.parameters", filled(np.nan), "a quantile is bad"),
         ("huber", "loss.kind", "softmax", "is unknown"),
         ("softmax", "levels", [], "is_categorical does not match"),
         ("forest_classifier", "trees.blocks.0.pure_class", filled(3), "pure_class has entries"),
@@ -172,10 +176,11 @@ def test_small_files_cannot_ask_for_much_memory_or_time(load):
         "nested too deeply": edited("huber", "evals_result", json.loads("[" * 99 + "]" * 99)),
         "more than 32 deep": nested(40, 1),
         "shared more than": nested(30, 2),
+        "not made of pairs": edited("huber", "evals_result", {"dict": [{"range": [0, 10**8, 1]}]}),
         "compressed": put_together(compressed, {"0": bomb}),
         "drawn has a bad shape": edited("isolation", "lots.0.n_members", 2**31 - 1),
     }
-    pytest.importorskip("skops.io")
+    importlib.import_module("skops.io")  # which takes memory too
     tracemalloc.start()
     try:
         for cause, data in files.items():
@@ -267,25 +272,26 @@ def assert_walkable(model):
         assert n_seen == stop - root
 
 
-def exercise(model, X):
+def exercise(model, X, y):
     """With many rows and with few, which take different kernels."""
     has_trees = not hasattr(model, "final_estimator_") and not getattr(model, "_is_foreign", False)
     if has_trees:
         assert_walkable(model)
     model.predict(X)
-    if (
-        max((lot.rows.n_draws + lot.rows.n_rows for lot in getattr(model, "_lots", [])), default=0)
-        < 1e6
-    ):
+    # A sample of billions of rows is valid, but too large to list.
+    if all(lot.rows.n_draws + lot.rows.n_rows < 10**6 for lot in getattr(model, "_lots", [])):
         make.answers(model, X)
     if has_trees:
         for member in list(getattr(model, "estimators_", [])):
             assert_walkable(member)
+        if not isinstance(model, ge.IsolationForest):
+            inspection.permutation_importance(model, X[:20], y[:20], n_repeats=1, random_state=0)
 
 
 @pytest.mark.parametrize("name", make.CASES)
 def test_mutated_files_are_refused_or_safe(name, load):
-    data, X, rng = data_of(name), make.inputs(make.CASES[name][1]), random.Random(name)
+    data, rng = data_of(name), random.Random(name)
+    X, y = make.inputs(make.CASES[name][1]), make.target(make.CASES[name][2])
     n_loaded = 0
     for _ in range(N_MUTATIONS):
         # Altered numbers give overflows and the like, and altered names other complaints.
@@ -296,7 +302,7 @@ def test_mutated_files_are_refused_or_safe(name, load):
                 continue
             n_loaded += 1
             try:
-                exercise(model, X)
+                exercise(model, X, y)
             except (ValueError, TypeError):
                 continue
     assert 0 < n_loaded < N_MUTATIONS

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting import losses
+from gpuensemble.boosting import auto, losses
 from gpuensemble.boosting.custom import CustomLoss, GivenLoss
 from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.parameters import VALID
 from gpuensemble.io.code import AbsentLoss, name_of
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.tables import read_boosted, write_table
@@ -39,6 +40,8 @@ _TAGS = {kind: tag for tag, kind in (_OF_REGRESSORS | _OF_TWO_CLASSES | _OF_MORE
 
 def write(model: Any, writer: "Writer") -> Record:
     fitted: Model = model._model
+    if not _is_finite(fitted):
+        raise ValueError("The model cannot be saved: its fit diverged, to infinity or NaN.")
     return {
         "device": model.device_,
         "loss": _write_loss(fitted.loss),
@@ -51,6 +54,17 @@ def write(model: Any, writer: "Writer") -> Record:
         "auto_parameters": writer.value(model.auto_parameters_),
         "evals_result": writer.value(model.evals_result_),
     }
+
+
+def _is_finite(fitted: Model) -> bool:
+    """A warm start hands these to kernels that search for quantiles, which NaN would not end."""
+    parts = (
+        fitted.baseline,
+        fitted.trees.nodes.value,
+        fitted.loss.parameters,
+        fitted.loss_parameters,
+    )
+    return all(np.isfinite(part).all() for part in parts)
 
 
 def _write_loss(loss: losses.BoostingLoss) -> Record:
@@ -83,9 +97,15 @@ def read(model: Any, fields: Fields) -> None:
         seed=fields.integer("seed", 0, DRAW_RANGE - 1),
         loss_parameters=fields.array("last_loss_parameters", "f8", each),
     )
+    fields.require(_is_finite(model._model), "a value is not finite")
+    is_same = np.array_equal(loss.parameters, model._model.loss_parameters)
+    fields.require(is_same or isinstance(loss, losses.Huber), "last_loss_parameters is bad")
     if not hasattr(model, "classes_"):
         model._has_level_axis = fields.flag("has_quantile_axis")
     model.auto_parameters_ = fields.value("auto_parameters", dict)
+    for name, value in model.auto_parameters_.items():
+        is_sound = name in auto.PLAIN and VALID[name].holds(value) and not isinstance(value, str)
+        fields.require(is_sound, "auto_parameters is bad")
     model.evals_result_ = fields.value("evals_result", dict)
     model.train_score_, model.device_ = score, fields.raw("device", str)
     model.n_estimators_, model.best_iteration_ = len(score), len(score) - 1
@@ -104,7 +124,10 @@ def _read_loss(model: Any, fields: Fields) -> losses.BoostingLoss:
     fields.require(len(parameters) == n_outputs, "parameters does not have one for each output")
     kind = kinds[fields.choice("kind", kinds)]
     if kind is losses.Huber:
-        return losses.Huber(n_outputs, fields.raw("quantile", float))
+        fields.require(0.0 < fields.raw("quantile", float) <= 1.0, "quantile is bad")
+        return losses.Huber(n_outputs, fields.raw("quantile"))
+    if issubclass(kind, losses.Quantile):
+        fields.require(((parameters > 0.0) & (parameters < 1.0)).all(), "a quantile is bad")
     if kind is GivenLoss:
         absent = AbsentLoss(fields.raw("name", str))
         return GivenLoss(absent, n_outputs, link(np.zeros(n_outputs)) if link else None)

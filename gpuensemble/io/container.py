@@ -35,7 +35,10 @@ _LOOKS = {
     rb'.{8}\{"': "some other safetensors file",
 }
 # What Python and NumPy raise when a field holds something that it should not.
-_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError),
+    OSError,  # for a time zone
+)
 
 
 class UntrustedError(ValueError):

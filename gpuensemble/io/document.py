@@ -1,6 +1,7 @@
 """A model as a list of objects that refer only to earlier ones. The last is the model."""
 
 import json
+import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -113,6 +114,8 @@ class Writer:
             is_estimator = hasattr(thing, "get_params") and not isinstance(thing, type)
             if is_estimator or randomness.is_known(thing):
                 return self.member(thing)
+            if isinstance(thing, os.PathLike):
+                return os.fsdecode(thing)
             if isinstance(thing, Collection) and not isinstance(thing, str | bytes):
                 plain = dict(thing) if isinstance(thing, Mapping) else list(thing)
                 return write_value(plain, other, depth + 1)

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.forest import parameters
 from gpuensemble.forest.members import Lot, TreeMembers
@@ -151,7 +150,6 @@ def _read_members(
     model: Any, fields: Fields, classes: list[np.ndarray], factors: np.ndarray | None
 ) -> list[Lot]:
     is_foreign, votes, outputs = fields.has("others"), fields.flag("votes"), model._outputs
-    lots = read_lots(fields, model, not is_foreign)
     if isinstance(model, MetaEnsemble):
         model._is_foreign = is_foreign
     if is_foreign:
@@ -159,6 +157,7 @@ def _read_members(
         parts, labels = fields.record("others"), classes[0] if classes else None
         method = "predict_proba" if classes and not votes else "predict"
         estimators, columns = _read_others(parts, model.n_features_in_, method)
+        lots = read_lots(fields, model, None)
         fields.require(bool(columns) == bool(lots), "only members of lots have columns")
         n_jobs = read_n_jobs(parts)
         model._members = ForeignMembers(
@@ -167,12 +166,12 @@ def _read_members(
     else:
         fields.require(classes or not votes, "regression trees cannot vote")
         table = read_forest(fields.record("trees"), model, outputs)
+        lots = read_lots(fields, model, table.nodes)
+        fields.require(all(_describes(lot.template, table) for lot in lots), "a template is bad")
         model._members = TreeMembers(table, lots, classes, votes, factors)
     n_planned = lots[-1].numbers.stop if lots else 0
     is_planned = n_planned == len(model._members) or (is_foreign and not lots)
     fields.require(is_planned, "the lots do not add up to the members")
-    for lot in [] if is_foreign else lots:
-        _check_trees(fields, table, lot)
     return lots
 
 
@@ -189,21 +188,11 @@ def _read_others(
     return estimators, columns or None
 
 
-def _check_trees(fields: Fields, table: ForestTable, lot: Lot) -> None:
-    """That each of `estimators_` can be made, with a place for every feature that it tests."""
-    tree = lot.template
-    fields.require(
-        is_grown(tree)
-        and not hasattr(tree, "n_features_in_")
-        and hasattr(tree, "predict_proba") == bool(table.outputs.n_classes)
-        and parameters.TREE["max_features"].holds(tree.max_features),
-        "a lot's template does not describe its trees",
+def _describes(template: Any, table: ForestTable) -> bool:
+    """Whether `estimators_` can be made from it."""
+    return (
+        is_grown(template)
+        and not hasattr(template, "n_features_in_")
+        and hasattr(template, "predict_proba") == bool(table.outputs.n_classes)
+        and parameters.TREE["max_features"].holds(template.max_features)
     )
-    if lot.columns.n_chosen == lot.columns.n_features and not lot.columns.replace:
-        return
-    start = table.nodes.start
-    for number, columns in zip(lot.numbers, lot.columns.of(lot.numbers), strict=True):
-        is_known = np.zeros(lot.columns.n_features + 1, dtype=np.bool_)
-        is_known[columns] = is_known[LEAF] = True
-        tested = table.nodes.feature[start[number] : start[number + 1]]
-        fields.require(is_known[tested].all(), "a tree tests a feature that it did not draw")

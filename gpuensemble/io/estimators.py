@@ -1,10 +1,12 @@
 """Every estimator's tag, and the record that all of them share."""
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sklearn import config_context
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 
 from gpuensemble import adaboost, bagging, boosting, forest, stacking
 from gpuensemble.base import parameters as valid
@@ -82,7 +84,7 @@ def write_estimator(model: Any, writer: "Writer") -> Record:
             "gpuensemble's own class, or pickle."
         )
     tag, fitted = _TAGS[type(model)], None
-    family, parameters = KINDS[tag][1], BaseEstimator.get_params(model, deep=False)
+    family, parameters = KINDS[tag][1], {name: getattr(model, name) for name in _names(type(model))}
     if is_fitted(model):
         _check_in_use(model)
         fitted = columns.write_columns(model, writer) | family.write(model, writer)
@@ -99,6 +101,12 @@ def write_estimator(model: Any, writer: "Writer") -> Record:
         "requests": _requests(model),
         "fitted": fitted,
     }
+
+
+@cache
+def _names(kind: Any) -> list[str]:
+    """Of the parameters. `get_params` would look for them anew at every save."""
+    return sorted(inspect.signature(kind.__init__).parameters.keys() - {"self"})
 
 
 def _requests(model: Any) -> Record:

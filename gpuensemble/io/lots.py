@@ -1,10 +1,13 @@
 """How an ensemble's members drew their rows and columns."""
 
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpuensemble.backends.protocol import Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
+from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.forest.members import Lot
 from gpuensemble.io.fields import LARGEST, Fields, Record
 from gpuensemble.tree.sampling import ColumnSample, RowSample
@@ -46,28 +49,36 @@ def _is_random(columns: ColumnSample) -> bool:
 
 def _drawn(columns: ColumnSample, numbers: range) -> np.ndarray:
     drawn = np.zeros((len(numbers), columns.n_features), dtype=np.bool_)
-    np.put_along_axis(drawn, columns.of(numbers), True, axis=1)
+    for row, number in zip(drawn, numbers, strict=True):
+        row[columns.of(range(number, number + 1))[0]] = True
     return drawn
 
 
-def read_lots(fields: Fields, model: Any, has_trees: bool) -> list[Lot]:
+def read_lots(fields: Fields, model: Any, trees: Nodes | None) -> list[Lot]:
     lots, numbers = [], range(0)
     for one in fields.records("lots"):
         numbers = range(numbers.stop, numbers.stop + one.integer("n_members", 1))
         rows, kept = _read_rows(one.record("rows"))
-        columns = _read_columns(one.record("columns"), model.n_features_in_, numbers, has_trees)
+        columns = _read_columns(one.record("columns"), model.n_features_in_, numbers, trees)
         origin = kept, one.raw("device", str), model._encoding
         lots.append(Lot(numbers, one.value("template"), rows, columns, *origin))
     return lots
 
 
-def _read_columns(fields: Fields, n_features: int, numbers: range, has_trees: bool) -> ColumnSample:
+def _read_columns(
+    fields: Fields, n_features: int, numbers: range, trees: Nodes | None
+) -> ColumnSample:
     seed, n_chosen = _read_seed(fields), fields.integer("n_chosen", 1, n_features)
     columns = ColumnSample(seed, n_features, n_chosen, fields.flag("replace"))
-    if has_trees and _is_random(columns):
-        # Drawing again takes time and memory by the feature, which this array makes a file back.
-        drawn = fields.array("drawn", "b1", (len(numbers), n_features))
-        fields.require(np.array_equal(drawn, _drawn(columns, numbers)), "drawn is not the seed's")
+    if trees is None or not _is_random(columns):
+        return columns
+    # Drawing again takes time by the feature. With this array, no small file can ask for much.
+    drawn = fields.array("drawn", "b1", (len(numbers), n_features))
+    fields.require(np.array_equal(drawn, _drawn(columns, numbers)), "drawn is not the seed's")
+    # Each of `estimators_` numbers its features among those that it drew.
+    for is_drawn, bounds in zip(drawn, pairwise(trees.start[numbers.start :]), strict=False):
+        tested = trees.feature[slice(*bounds)]
+        fields.require(is_drawn[tested[tested != LEAF]].all(), "a tree tests what it did not draw")
     return columns
 
 

@@ -60,6 +60,8 @@ def read(fields: Fields) -> Any:
         return getattr(model_selection, tag)(**parameters)
     state = fields.value("state", dict)
     fields.require(state["bit_generator"] in _ALGORITHMS, "the algorithm is unknown")
+    parts = [*(state | {"state": 0}).values(), *state["state"].values()]
+    fields.require(set(map(type, parts)) <= {str, int, float, np.ndarray}, "state is bad")
     # NumPy indexes with these two as it gets them.
     is_within = 0 <= state["state"].get("pos", 0) <= TWISTER_WORDS
     fields.require(is_within and 0 <= state.get("buffer_pos", 0) <= PHILOX_WORDS, "state is bad")

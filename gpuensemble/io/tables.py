@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import effective_n_jobs
+from joblib import cpu_count
 
 from gpuensemble.backends.protocol import Nodes
 from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
@@ -30,7 +30,9 @@ LARGEST_COVER = 2**62
 def _each(work: Callable[[Any], Any], items: list[Any], n_jobs: int | None) -> list[Any]:
     if len(items) == 1:
         return [work(items[0])]
-    with ThreadPoolExecutor(min(effective_n_jobs(n_jobs or -1), len(items))) as threads:
+    cores, wanted = cpu_count(), int(n_jobs or -1)
+    n_threads = min(wanted, cores) if wanted > 0 else max(cores + 1 + wanted, 1)
+    with ThreadPoolExecutor(n_threads) as threads:
         return list(threads.map(work, items))
 
 

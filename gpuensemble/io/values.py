@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -39,7 +40,11 @@ def _clock(time: Any) -> list[Any]:
 
 def _timestamp(parts: list[Any]) -> Any:
     moment, zone = _from_pandas("Timestamp", parts[0]), parts[1]
-    return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
+    if zone is None:
+        return moment
+    if not isinstance(zone, dt.tzinfo):  # pandas can take a string for the name of a file
+        raise ValueError("a timestamp has a bad zone")
+    return moment.tz_localize("UTC").tz_convert(zone)
 
 
 def _scalar(parts: list[Any]) -> np.generic:
@@ -75,6 +80,13 @@ def _whole(parts: list[Any]) -> list[int]:
     return parts
 
 
+def _mapping(pairs: list[Any]) -> dict[Any, Any]:
+    # `dict` would spell out any other sequence first, however long a range it is.
+    if not all(type(pair) is list for pair in pairs):
+        raise ValueError("a dict is not made of pairs")
+    return dict(pairs)
+
+
 def _in_order(items: Any) -> list[Any]:
     return sorted(items, key=repr)
 
@@ -83,13 +95,14 @@ NOTATIONS = {
     "tuple": Notation(tuple, list, tuple),
     "set": Notation(set, _in_order, set),
     "frozenset": Notation(frozenset, _in_order, frozenset),
-    "dict": Notation(dict, lambda x: map(list, x.items()), dict),
+    "dict": Notation(dict, lambda x: map(list, x.items()), _mapping),
     "range": Notation(range, lambda x: [x.start, x.stop, x.step], lambda p: range(*p)),
     "bytes": Notation(bytes, lambda x: [x.hex()], lambda p: bytes.fromhex(*p)),
     "complex": Notation(complex, lambda x: [x.real, x.imag], lambda p: complex(*p)),
     "decimal": Notation(Decimal, lambda x: [str(x)], lambda p: Decimal(*p)),
     "fraction": Notation(Fraction, Fraction.as_integer_ratio, lambda p: Fraction(*_whole(p))),
     "uuid": Notation(UUID, lambda x: [x.hex], lambda p: UUID(*p)),
+    "path": Notation(type(Path()), lambda x: [str(x)], lambda p: Path(*p)),
     "date": Notation(dt.date, lambda x: x.timetuple()[:3], lambda p: dt.date(*p)),
     "time": Notation(dt.time, _clock, lambda p: dt.time(*p[:5], fold=p[5])),
     "datetime": Notation(
@@ -103,6 +116,11 @@ NOTATIONS = {
     "scalar": Notation(None, _scalar_parts, _scalar),
     "objects": Notation(None, _object_parts, _objects),
     "strings": Notation(None, _object_parts, _strings),
+    "longdoubles": Notation(
+        None,
+        lambda x: [list(x.shape), list(map(str, x.ravel()))],
+        lambda p: _objects(p, np.longdouble),
+    ),
     "metric": Notation(
         CustomMetric,
         lambda x: [x.function, x.greater_is_better, x.name],
@@ -129,7 +147,7 @@ def _tag_of(value: Any) -> str | None:
     if isinstance(value, np.generic):
         return "scalar"
     if kind is np.ndarray:
-        return {"O": "objects", "T": "strings"}.get(value.dtype.kind, "array")
+        return {"O": "objects", "T": "strings", "g": "longdoubles"}.get(value.dtype.char, "array")
     return _TAGS.get(kind.__name__ if kind.__module__.split(".")[0] == "pandas" else kind)
 
 
