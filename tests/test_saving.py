@@ -230,6 +230,7 @@ def test_shared_objects_stay_shared(tmp_path):
     ("model", "rows"),
     [
         (ge.BaggingRegressor(booster(), 2, max_features=2), X),
+        (ge.BaggingClassifier(ge.GradientBoostingClassifier(max_leaf_nodes=3), 1), X),
         (ge.StackingRegressor([("f", FrozenEstimator(tree().fit(X, Y)))], cv=2), X),
         (ge.StackingRegressor([("svr", SVR(kernel="precomputed"))], cv=2), X @ X.T),
         (ge.StackingClassifier([("l", LogisticRegression())], cv=2, passthrough=True), X),
