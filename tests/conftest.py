@@ -1,5 +1,6 @@
 """The `place` fixture runs a test on each of the four backends."""
 
+import os
 from types import SimpleNamespace
 
 import array_api_strict
@@ -8,6 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gpuensemble.backends import cuda
+
+# Small tables would otherwise never reach the CPU kernels. test_startup.py covers the other route.
+os.environ.setdefault("GPUENSEMBLE_COMPILE_FIRST", "1")
 
 settings.register_profile(
     "seeded",

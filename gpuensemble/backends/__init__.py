@@ -1,5 +1,6 @@
 """The backends, and the choice among them. Their kernels are imported on first use."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import cache
@@ -21,9 +22,10 @@ GPU_WORTHWHILE = 2 * 10**9
 
 @cache
 def _cpu_backend() -> Callable[[int | None], Backend]:
-    from gpuensemble.backends.cpu import CpuBackend
+    from gpuensemble.backends.cpu import CpuBackend, startup
 
-    return CpuBackend
+    compiles_first = os.environ.get("GPUENSEMBLE_COMPILE_FIRST", "0") != "0"
+    return CpuBackend if compiles_first else startup.StartingBackend
 
 
 def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pkgutil
 import struct
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 from gpuensemble.backends import rules
@@ -93,6 +95,16 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
     except (RuntimeError, OSError):  # there is nowhere to write a cache
         compiled = numba.cfunc(signature, **_OPTIONS)(named)
     return compiled, _PROTOTYPE(compiled.address)
+
+
+def cache_file(name: str) -> Path | None:
+    """A path beside the cached kernels that goes stale when they do; None if there is no cache."""
+    try:
+        folder = FunctionCache(inlined).cache_path
+    except (RuntimeError, OSError):
+        return None
+    identity = f"{_sources()}{numba.__version__}{sys.version_info[:2]}"
+    return Path(folder, f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-{name}")
 
 
 @cache

@@ -1,5 +1,10 @@
-"""Growing boosted trees. Rows stay on the device; the nodes are recorded on the host."""
+"""Growing boosted trees. Rows stay on the device; the nodes are recorded on the host.
 
+A small first fit runs here (`cpu.startup`), and its time goes by the number of array
+operations. So they take all columns at once, and the record is kept in Python's own numbers.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +17,14 @@ from gpuensemble.backends.rules.record import FLOAT_FIELDS, NODE_FIELDS
 from gpuensemble.backends.rules.sampling import draw, is_sampled
 from gpuensemble.backends.rules.splits import N_BINS
 
-# Histogram cells that are held at once.
+# Cells, of histograms or of rows, that are held at once.
 BATCH_SIZE = 1 << 20
 
 
 class Candidate(NamedTuple):
     score: float
     details: tuple[int, ...]  # the arguments of `write_split` from `column` on
-    sets: np.ndarray | None  # for `write_set`
+    sets: list[int] | None  # for `write_set`
 
 
 class PortableBoosting:
@@ -35,10 +40,17 @@ class PortableBoosting:
         self.backend = backend
         self.xp = xp = backend.xp
         self.codes, self.objective, self.limits = codes, objective, limits
-        self.scored = [(codes, raw)] if validation is None else [(codes, raw), validation]
-        self.rows = xp.arange(codes.shape[0], device=backend.device)
+        self.n_rows = codes.shape[0]
+        self.n_bins = int(xp.max(codes)) + 1 if self.n_rows else 1
+        self.rows = xp.arange(self.n_rows, device=backend.device)
+        self.raws = [raw]
+        if validation is not None:  # they move through the tree behind the training rows
+            self.codes = xp.concat([codes, validation[0]])
+            self.raws.append(validation[1])
+        self.all_rows = xp.arange(self.codes.shape[0], device=backend.device)
         self.repeats = xp.ones_like(self.rows) if objective.repeats is None else objective.repeats
         self.traits, self.n_words = limits.traits.ravel(), limits.traits.shape[1] - record.GROUPS
+        self.has_levels = bool(limits.traits[:, record.IS_CATEGORICAL].any())
         self.kept: list[GrownTree] = []
         self.logged: list[int] = []
 
@@ -62,85 +74,94 @@ class PortableBoosting:
         values = fixed_point.fixed_loss(loss.value(*at, objective.loss_factor), weight)
         high = int(xp.sum((values >> fixed_point.LOSS_LOW_BITS) * self.repeats))
         low = int(xp.sum((values & fixed_point.LOSS_LOW_MASK) * self.repeats))
-        counts = [
-            self._count_magnitudes(statistic[output, :])
-            for output in range(self.gradients.shape[0])
-            for statistic in (self.gradients, self.hessians)
-        ]
-        sums = self._add_over_shards(np.append(counts, [high, low]))
+        sums = self._add_over_shards(np.append(self._count_magnitudes(), [high, low]))
         self.counts = sums[:-2].reshape(-1, 2, fixed_point.N_MAGNITUDES)
         self.logged.append((int(sums[-2]) << fixed_point.LOSS_LOW_BITS) + int(sums[-1]))
 
-    def _count_magnitudes(self, statistic: Array) -> np.ndarray:
-        magnitudes = fixed_point.magnitude(statistic)
-        counts = sum_by_key(magnitudes, self.repeats[:, None], fixed_point.N_MAGNITUDES)
-        return self.backend.to_host(counts[:, 0])
+    def _count_magnitudes(self) -> np.ndarray:
+        """By output, then by statistic, then by magnitude."""
+        xp, step = self.xp, fixed_point.N_MAGNITUDES
+        statistics = xp.stack([self.gradients, self.hessians], axis=1)
+        magnitudes = fixed_point.magnitude(
+            xp.reshape(statistics, (2 * statistics.shape[0], self.n_rows))
+        )
+        n_keys = magnitudes.shape[0] * step
+        keys = magnitudes + xp.arange(0, n_keys, step, device=self.backend.device)[:, None]
+        return self.backend.to_host(sum_by_key(keys, self.repeats[:, None], n_keys))
 
     def _add_over_shards(self, sums: np.ndarray) -> np.ndarray:
         return sums
 
     def _unit(self, counts: np.ndarray, spare_bits: int) -> float:
-        return float(fixed_point.choose_unit(counts, 0, self.objective.extra_bits, spare_bits))
+        return fixed_point.choose_unit(counts.tolist(), 0, self.objective.extra_bits, spare_bits)
 
     def plant(self, output: int, sample: Sample) -> None:
         xp, limits = self.xp, self.limits
         self.output, self.sample = output, sample
         gradient, hessian = self.gradients[output, :], self.hessians[output, :]
-        gradient_unit = self._unit(self.counts[output, 0], 0)
-        hessian_unit = self._unit(self.counts[output, 1], limits.count_bits)
-        self.terms = np.empty(record.TERM_FIELDS)
-        counting_unit = fixed_point.counting_unit(hessian_unit, limits.count_bits)
-        record.write_terms(self.terms, limits.penalties, gradient_unit, counting_unit)
+        gradient_unit = float(self._unit(self.counts[output, 0], 0))
+        hessian_unit = float(self._unit(self.counts[output, 1], limits.count_bits))
+        self.terms = [0.0] * record.TERM_FIELDS
+        counting_unit = float(fixed_point.counting_unit(hessian_unit, limits.count_bits))
+        record.write_terms(self.terms, limits.penalties.tolist(), gradient_unit, counting_unit)
         gradient = fixed_point.fixed_gradient(gradient, 1.0 / gradient_unit)
         hessian = fixed_point.fixed_hessian(hessian, 1.0 / hessian_unit, limits.count_bits)
         self.in_sample = is_sampled(sample.row_key, self.rows, limits.row_threshold)
         count = self.repeats * to_int(self.in_sample)
         self.statistics = xp.stack([gradient * count, hessian * count], axis=1)
-        self.nodes, self.floats = np.empty(NODE_FIELDS, dtype=np.int64), np.empty(FLOAT_FIELDS)
-        self.groups = np.empty(self.n_words, dtype=np.int64)
-        totals = self.backend.to_host(xp.sum(self.statistics, axis=0))
+        columns = self.backend.from_host(sample.columns)
+        self.by_column = xp.take(self.codes, columns, axis=1)[: self.n_rows, :].T
+        self.nodes, self.floats = [0] * NODE_FIELDS, [0.0] * FLOAT_FIELDS
+        self.groups = [0] * self.n_words
+        gradient, hessian = self.backend.to_host(xp.sum(self.statistics, axis=0)).tolist()
         tables = self.nodes, self.floats, self.terms, self.groups, self.n_words
-        record.write_root(*tables, totals[0], totals[1], sample.root_key)
+        record.write_root(*tables, gradient, hessian, int(sample.root_key))
         self.frontier = range(1)
-        self.node_of_row = xp.zeros_like(self.rows)
+        self.node_of_row = xp.zeros_like(self.all_rows)
 
     def find_splits(self) -> None:
-        batch = max(BATCH_SIZE // (len(self.sample.columns) * N_BINS), 1)
+        batch = max(BATCH_SIZE // (len(self.sample.columns) * self.n_bins), 1)
         self.candidates = [
             candidate
             for begin in range(0, len(self.frontier), batch)
             for candidate in self._best_candidates(self.frontier[begin : begin + batch])
         ]
 
-    def _sums(self, nodes: range, column: int) -> Array:
-        """Of shape (n_nodes, N_BINS, 2)."""
-        keys = (self.node_of_row - nodes.start) * N_BINS + to_int(self.codes[:, column])
-        sums = sum_by_key(keys, self.statistics, len(nodes) * N_BINS)
-        return self.xp.reshape(sums, (-1, N_BINS, 2))
+    def _sums(self, nodes: range) -> Array:
+        """Of shape (n_nodes, columns of the sample, n_bins, 2)."""
+        xp, n_bins, n_rows = self.xp, self.n_bins, self.n_rows
+        n_columns, batch = len(self.sample.columns), max(BATCH_SIZE // max(n_rows, 1), 1)
+        place, parts = self.node_of_row[:n_rows] - nodes.start, []
+        for begin in range(0, n_columns, batch):
+            codes = to_int(self.by_column[begin : min(begin + batch, n_columns), :])
+            width = codes.shape[0] * n_bins
+            firsts = xp.arange(0, width, n_bins, device=self.backend.device)[:, None]
+            sums = sum_by_key(codes + firsts + place * width, self.statistics, len(nodes) * width)
+            parts.append(xp.reshape(sums, (len(nodes), -1, n_bins, 2)))
+        return xp.concat(parts, axis=1)
 
-    def _histogram(self, nodes: range, column: int) -> tuple[Array, Array | None]:
-        """The `_sums` and, if the column is categorical, the ranks by which its bins then stand."""
-        xp, sums = self.xp, self._sums(nodes, column)
-        if not self.limits.traits[column, record.IS_CATEGORICAL]:
-            return sums, None
-        total = xp.sum(sums, axis=1, keepdims=True)
-        penalties = self.terms[[record.LEVEL_SMOOTHING, record.MIN_LEVEL_HESSIAN]].tolist()
+    def _by_rank(self, sums: Array) -> tuple[Array, Array]:
+        """The `_sums` with categorical columns rearranged, and the place to which each bin went."""
+        xp, backend = self.xp, self.backend
+        total = xp.sum(sums, axis=2, keepdims=True)
+        penalties = self.terms[record.LEVEL_SMOOTHING], self.terms[record.MIN_LEVEL_HESSIAN]
         key = splits.level_key(sums[..., 0], sums[..., 1], total[..., 0], total[..., 1], *penalties)
-        key[:, splits.MISSING_BIN] = splits.UNRANKED
-        rank = xp.argsort(xp.argsort(key, axis=1, stable=True), axis=1) + 1
+        key[..., splits.MISSING_BIN] = splits.UNRANKED
+        rank = xp.argsort(xp.argsort(key, axis=2, stable=True), axis=2) + 1
         rank = xp.where(key == splits.UNRANKED, splits.MISSING_BIN, rank)
-        places = rank + N_BINS * xp.arange(len(nodes), device=self.backend.device)[:, None]
-        moved = sum_by_key(
-            xp.reshape(places, (-1,)), xp.reshape(sums, (-1, 2)), len(nodes) * N_BINS
-        )
+        has_levels = self.limits.traits[self.sample.columns, record.IS_CATEGORICAL, None] != 0
+        cells = xp.reshape(xp.arange(math.prod(key.shape), device=backend.device), key.shape)
+        places = xp.where(backend.from_host(has_levels), cells[..., :1] + rank, cells)
+        places = xp.reshape(places, (-1,))
+        moved = sum_by_key(places, xp.reshape(sums, (-1, 2)), places.shape[0])
         return xp.reshape(moved, sums.shape), rank
 
     def _scores(self, nodes: range, left: Array, total: Array) -> Array:
-        limits, from_host = self.limits, self.backend.from_host
+        limits, from_host, terms = self.limits, self.backend.from_host, self.terms
         sums = [to_float(part[..., statistic]) for part in (left, total) for statistic in (0, 1)]
-        penalties = self.terms[[record.LAMBDA, record.ALPHA, record.MIN_HESSIAN]].tolist()
-        if self.terms[record.IS_MONOTONE]:
-            floats = self.floats.reshape(-1, FLOAT_FIELDS)[nodes.start : nodes.stop]
+        penalties = [terms[field] for field in (record.LAMBDA, record.ALPHA, record.MIN_HESSIAN)]
+        if terms[record.IS_MONOTONE]:
+            floats = np.reshape(self.floats, (-1, FLOAT_FIELDS))[nodes.start : nodes.stop]
             bounds = (
                 from_host(floats[:, end, None, None, None]) for end in (record.LOWER, record.UPPER)
             )
@@ -153,51 +174,61 @@ class PortableBoosting:
         if limits.count_bits:
             counting = limits.count_bits, limits.min_rows
             scores = splits.with_enough_rows(scores, left[..., 1], total[..., 1], *counting)
-        allowed = from_host(np.array([self._allowed_columns(node) for node in nodes]))
+        allowed = from_host(self._allowed_columns(nodes))
         return self.xp.where(allowed[:, :, None, None], scores, splits.NO_SPLIT)
 
-    def _allowed_columns(self, node: int) -> list[bool]:
-        draws = draw(self.nodes[node * NODE_FIELDS + record.KEY], self.sample.features)
-        cutoff = np.sort(draws)[self.limits.n_node_features - 1]
+    def _allowed_columns(self, nodes: range) -> np.ndarray:
+        """Of shape (n_nodes, columns of the sample)."""
+        sample, keys = self.sample, self.nodes[record.KEY :: NODE_FIELDS][nodes.start : nodes.stop]
+        draws = draw(np.array(keys)[:, None], sample.features)
+        cutoffs = np.sort(draws)[:, self.limits.n_node_features - 1, None]
+        if self.n_words == 0:  # all that is left of `may_try` is its draw, which has been made
+            sources = self.limits.traits[sample.columns, record.SOURCE]
+            return (draws <= cutoffs)[:, sample.features.searchsorted(sources)]
         tables = self.nodes, self.traits, self.groups, self.n_words
-        return [record.may_try(*tables, node, column, cutoff) for column in self.sample.columns]
+        return np.array(
+            [
+                [record.may_try(*tables, node, column, cutoff) for column in sample.columns]
+                for node, (cutoff,) in zip(nodes, cutoffs, strict=True)
+            ]
+        )
 
     def _best_candidates(self, nodes: range) -> list[Candidate]:
-        xp, backend, columns = self.xp, self.backend, self.sample.columns.tolist()
-        histograms, ranks = zip(
-            *(self._histogram(nodes, column) for column in columns), strict=True
-        )
-        running = xp.cumulative_sum(xp.stack(histograms, axis=1), axis=2)
-        missing = running[:, :, :1, :]
+        xp, backend, sums = self.xp, self.backend, self._sums(nodes)
+        if self.has_levels:
+            sums, ranks = self._by_rank(sums)
+        running = xp.cumulative_sum(sums, axis=2)
         # Axes: node, column, low, high, statistic. Their order is the order of the tie-break.
-        left = xp.stack([running, running - missing], axis=2)
+        left = xp.concat(
+            [running[:, :, None, ...], (running - sums[:, :, :1, :])[:, :, None, ...]], axis=2
+        )
         scores = self._scores(nodes, left, running[:, :1, None, -1:, :])
         best = backend.to_host(xp.argmax(xp.reshape(scores, (len(nodes), -1)), axis=1))
         candidates = []
-        for i, place in enumerate(best):
-            c, low, high = map(int, np.unravel_index(place, scores.shape[1:]))
-            sums = backend.to_host(left[i, c, low, high, :])
-            details = (columns[c], low, high, *sums, int(missing[i, c, 0, 1]))
-            sets = None
-            if (all_ranks := ranks[c]) is not None:
-                rank = backend.to_host(all_ranks[i, :])
+        for i, place in enumerate(best.tolist()):
+            side, high = divmod(place, self.n_bins)
+            c, low = divmod(side, 2)
+            column, sets = int(self.sample.columns[c]), None
+            gradient, hessian = int(left[i, c, low, high, 0]), int(left[i, c, low, high, 1])
+            details = column, low, high, gradient, hessian, int(sums[i, c, splits.MISSING_BIN, 1])
+            if self.has_levels and self.limits.traits[column, record.IS_CATEGORICAL]:
+                rank = np.pad(backend.to_host(ranks[i, c, :]), (0, N_BINS - self.n_bins))
                 members = np.concatenate([rank > 0, (rank > 0) & (rank <= high)])
-                sets = np.packbits(members, bitorder="little").view("<i8")
+                sets = np.packbits(members, bitorder="little").view("<i8").tolist()
             candidates.append(Candidate(float(scores[i, c, low, high]), details, sets))
         return candidates
 
     def split(self) -> bool:
-        n_nodes, most = self.frontier.stop, self.frontier.stop + 2 * len(self.frontier)
-        self.nodes = nodes = np.resize(self.nodes, most * NODE_FIELDS)
-        self.floats = floats = np.resize(self.floats, most * FLOAT_FIELDS)
-        self.groups = np.resize(self.groups, most * self.n_words)
+        nodes, floats, n_nodes = self.nodes, self.floats, self.frontier.stop
         for node, candidate in zip(self.frontier, self.candidates, strict=True):
             record.write_gain(nodes, floats, self.terms, node, candidate.score)
         if self.limits.max_leaves:
-            heap = np.empty(most, dtype=np.int64)
-            best_first.choose_best_first(nodes, floats, heap, self.limits.max_leaves)
+            best_first.choose_best_first(nodes, floats, [0] * n_nodes, self.limits.max_leaves)
         for node, candidate in zip(self.frontier, self.candidates, strict=True):
             if floats[node * FLOAT_FIELDS + record.GAIN] != record.NO_GAIN:
+                nodes += [0] * (2 * NODE_FIELDS)
+                floats += [0.0] * (2 * FLOAT_FIELDS)
+                self.groups += [0] * (2 * self.n_words)
                 record.write_split(nodes, floats, node, n_nodes, *candidate.details)
                 if candidate.sets is not None:
                     record.write_set(nodes, node, candidate.sets, 0)
@@ -206,50 +237,61 @@ class PortableBoosting:
                 )
                 n_nodes += 2
         self.frontier = range(self.frontier.stop, n_nodes)
+        self.has_arrived = not self.frontier
         return len(self.frontier) > 0
 
-    def _step(self, codes: Array, node: Array) -> Array:
-        """Move each row that stands at a split node to its child."""
-        xp = self.xp
-        fields = xp.take(self.backend.from_host(self.nodes.reshape(-1, NODE_FIELDS)), node, axis=0)
-        column, high = fields[:, record.FEATURE], fields[:, record.HIGH]
-        code = to_int(xp.take_along_axis(codes, xp.maximum(column, 0)[:, None], axis=1)[:, 0])
-        word = xp.take_along_axis(fields, (record.SET + (code >> 6))[:, None], axis=1)[:, 0]
-        in_range = splits.goes_left(code, fields[:, record.LOW], high)
-        left = xp.where(high == record.BY_SET, splits.is_in_set(word, code), in_range)
-        return xp.where(column == splits.LEAF, node, fields[:, record.LEFT] + to_int(~left))
-
-    def _leaves_of(self, codes: Array) -> Array:
-        node = self.xp.zeros(codes.shape[0], dtype=self.xp.int64, device=self.backend.device)
-        while self.xp.any((child := self._step(codes, node)) != node):
-            node = child
-        return node
-
     def partition(self) -> None:
-        self.node_of_row = self._step(self.codes, self.node_of_row)
+        """Move each row that stands at a split node to its child."""
+        xp, node = self.xp, self.node_of_row
+        table = self.backend.from_host(np.array(self.nodes, np.int64).reshape(-1, NODE_FIELDS))
+        fields = xp.take(table, node, axis=0)
+        column, high = fields[:, record.FEATURE], fields[:, record.HIGH]
+        code = to_int(self.codes[self.all_rows, xp.maximum(column, 0)])
+        left = splits.goes_left(code, fields[:, record.LOW], high)
+        if self.has_levels:
+            word = table[node, record.SET + (code >> 6)]
+            left = xp.where(high == record.BY_SET, splits.is_in_set(word, code), left)
+        child = fields[:, record.LEFT] + to_int(~left)
+        self.node_of_row = xp.where(column == splits.LEAF, node, child)
+        self.has_arrived = True
 
     def finish_tree(self) -> None:
         n_nodes = self.frontier.stop
         if self.limits.max_leaves:
             n_nodes = best_first.undo_unchosen(self.nodes, self.floats)
-        steps = record.step_of_node(self.nodes, self.floats, self.terms, np.arange(n_nodes))
-        nodes = self.nodes.reshape(-1, NODE_FIELDS)[:n_nodes]
-        gains = self.floats[record.GAIN :: FLOAT_FIELDS][:n_nodes]
-        self.tree = GrownTree(nodes, gains, steps * self.terms[record.STEP], self.terms)
+            self._descend_again()
+        elif not self.has_arrived:
+            self.partition()
+        nodes, floats = np.array(self.nodes, np.int64), np.array(self.floats)
+        steps = record.step_of_node(nodes, floats, self.terms, np.arange(n_nodes))
+        self.tree = GrownTree(
+            nodes=nodes.reshape(-1, NODE_FIELDS)[:n_nodes],
+            gains=floats[record.GAIN :: FLOAT_FIELDS][:n_nodes],
+            values=steps * self.terms[record.STEP],
+            terms=np.array(self.terms),
+        )
+
+    def _descend_again(self) -> None:
+        before = self.node_of_row = self.xp.zeros_like(self.all_rows)
+        self.partition()
+        while self.xp.any(self.node_of_row != before):
+            before = self.node_of_row
+            self.partition()
 
     def current_tree(self) -> GrownTree:
         return self.tree
 
     def leaves(self) -> Array:
-        return self.xp.astype(
-            self.xp.where(self.in_sample, self._leaves_of(self.codes), -1), self.xp.int32
-        )
+        xp = self.xp
+        return xp.astype(xp.where(self.in_sample, self.node_of_row[: self.n_rows], -1), xp.int32)
 
     def keep_tree(self, values: np.ndarray | None) -> None:
         self.kept.append(self.tree if values is None else self.tree._replace(values=values))
-        on_device = self.backend.from_host(self.kept[-1].values)
-        for codes, raw in self.scored:
-            raw[self.output, :] += self.xp.take(on_device, self._leaves_of(codes))
+        added = self.xp.take(self.backend.from_host(self.kept[-1].values), self.node_of_row)
+        first = 0
+        for raw in self.raws:
+            raw[self.output, :] += added[first : first + raw.shape[1]]
+            first += raw.shape[1]
 
     def trees(self) -> list[GrownTree]:
         return self.kept

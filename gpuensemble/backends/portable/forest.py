@@ -206,10 +206,9 @@ class PortableForest:
     ) -> list[tuple[int, int, float]]:
         """Each frontier node's random `low`, `high` and point."""
         firsts = -self._largest(-self.xp.where(codes == MISSING_BIN, N_CODES, codes))
+        columns = keys, features, firsts, self._largest(codes)
         ranges = []
-        for key, feature, first, last in zip(
-            keys, features, firsts, self._largest(codes), strict=True
-        ):
+        for key, feature, first, last in zip(*(c.tolist() for c in columns), strict=True):
             if first >= last:
                 ranges.append((MISSING_BIN, MISSING_BIN, np.nan))
                 continue
@@ -218,7 +217,7 @@ class PortableForest:
         return ranges
 
     def _cut(self, feature: int, first: int, last: int, share: float) -> tuple[int, float]:
-        at = self.bins.start[feature]
+        at = int(self.bins.start[feature])
         with np.errstate(invalid="ignore", over="ignore", under="ignore"):
             point = thresholds.point_between(self.below, self.above, at, first, last, share)
         return int(thresholds.last_bin_below(self.below, at, first, last, point)), point
@@ -257,7 +256,7 @@ class PortableForest:
             else:
                 high, point = best.high, best.point
                 if not self.plan.is_random:
-                    high, point = self._cut(best.feature, best.high, following[i], 0.5)
+                    high, point = self._cut(best.feature, best.high, int(following[i]), 0.5)
                 at = self.bins.start[best.feature]
                 node.threshold = thresholds.threshold_after(
                     self.below, self.above, self.edges, at, high, point, self.bins.exact_thresholds

@@ -22,6 +22,7 @@ class PortableShard(PortableBoosting):
     ) -> None:
         super().__init__(backend, codes, raw, objective, limits, validation)
         self.shard, self.rows = shard, backend.from_host(shard.rows)
+        self.n_bins = N_BINS  # this shard's rows need not reach the last bin
         self.n_kept = shard.agree_on_kept(BATCH_SIZE // (limits.n_tree_columns * N_BINS))
 
     def _add_over_shards(self, sums: np.ndarray) -> np.ndarray:
@@ -35,11 +36,10 @@ class PortableShard(PortableBoosting):
 
     def find_splits(self) -> None:
         frontier, columns, above = self.frontier, self.sample.columns, self.histograms
-        own = super()._sums
-        by_column = [self.backend.to_host(own(frontier, column)) for column in columns.tolist()]
-        self.histograms = histograms = np.stack(by_column, axis=1)
+        self.histograms = histograms = self.backend.to_host(super()._sums(frontier))
         exists = np.arange(N_BINS) < self.shard.n_bins[columns, None]
-        lines, batch = builds(self.nodes, self.parents, frontier, self.n_kept), max(self.n_kept, 1)
+        nodes = np.array(self.nodes, np.int64)
+        lines, batch = builds(nodes, self.parents, frontier, self.n_kept), max(self.n_kept, 1)
         for begin in range(0, len(lines), batch):
             places = lines[begin : begin + batch, 0]
             built = histograms[places]
@@ -48,11 +48,11 @@ class PortableShard(PortableBoosting):
         for place, parent in lines[lines[:, 1] != NO_NODE]:
             histograms[place ^ 1] = above[parent] - histograms[place]
         if frontier.start == 0:
-            self.nodes[[record.GRADIENT, record.HESSIAN]] = histograms[0, 0].sum(axis=0)
+            totals = histograms[0, 0].sum(axis=0).tolist()
+            self.nodes[record.GRADIENT], self.nodes[record.HESSIAN] = totals
         self.parents = frontier
         super().find_splits()
 
-    def _sums(self, nodes: range, column: int) -> Array:
+    def _sums(self, nodes: range) -> Array:
         first = nodes.start - self.frontier.start
-        position = np.searchsorted(self.sample.columns, column)
-        return self.backend.from_host(self.histograms[first : first + len(nodes), position])
+        return self.backend.from_host(self.histograms[first : first + len(nodes)])

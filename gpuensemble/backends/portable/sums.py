@@ -1,5 +1,8 @@
 """Reductions by key. The standard cannot scatter: sort, accumulate, and take differences."""
 
+import math
+
+import numpy as np
 from array_api_compat import array_namespace, device
 
 from gpuensemble.backends.protocol import Array
@@ -8,14 +11,28 @@ from gpuensemble.backends.protocol import Array
 def sum_by_key(keys: Array, values: Array, n_keys: int) -> Array:
     """Row k of the result sums the rows of int64 `values` (n, m) whose key is k.
 
-    Keys outside range(n_keys) are left out.
+    `keys` are int64 (n,), or (c, n) for c keys a row. Those outside range(n_keys) are left out.
     """
+    if isinstance(keys, np.ndarray):
+        return _scatter(keys, values, n_keys)
     xp = array_namespace(keys, values)
+    keys = xp.reshape(keys, (-1,))
     order = xp.argsort(keys)
-    running = xp.cumulative_sum(xp.take(values, order, axis=0), axis=0, include_initial=True)
+    ordered = xp.take(values, order % max(values.shape[0], 1), axis=0)
+    running = xp.cumulative_sum(ordered, axis=0, include_initial=True)
     bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys + 1, device=device(keys)))
     at_bounds = xp.take(running, bounds, axis=0)
     return at_bounds[1:, :] - at_bounds[:-1, :]
+
+
+def _scatter(keys: np.ndarray, values: np.ndarray, n_keys: int) -> np.ndarray:
+    """NumPy can scatter, which makes a small fit several times as fast."""
+    # Read as unsigned, a negative key is too large as well. Both kinds go to a spare slot.
+    slots = np.minimum(keys.ravel().view(np.uint64), n_keys).view(np.int64)
+    sums = np.zeros((values.shape[1], n_keys + 1), dtype=np.int64)
+    for total, amounts in zip(sums, values.T, strict=True):
+        np.add.at(total, slots, amounts[None].repeat(math.prod(keys.shape[:-1]), axis=0).ravel())
+    return sums[:, :n_keys].T.copy()
 
 
 def first_of_largest(keys: Array, values: Array, n_keys: int) -> Array:

@@ -55,8 +55,10 @@ def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: N
     n_rows = 0
     total = 0.0
     for m in range(1, N_MAGNITUDES):
-        n_rows += counts[start + m]
-        total += to_float(counts[start + m]) * power_of_two(m - MAGNITUDE_BIAS)
+        count = counts[start + m]
+        if count > 0:
+            n_rows += count
+            total += to_float(count) * power_of_two(m - MAGNITUDE_BIAS)
     if n_rows == 0:
         return 1.0
     small = 0

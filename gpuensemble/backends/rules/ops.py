@@ -1,8 +1,10 @@
 """The operations that rules need beyond operators, for Array API arrays and host scalars.
 
-The CPU and CUDA backends supply their own version of each.
+The CPU and CUDA backends supply their own version of each. Python's own numbers take a short cut,
+as table rules spend most of their time here when they run uncompiled.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,18 +14,20 @@ from array_api_compat import array_namespace, device
 Number = Any
 
 _POWERS_OF_TWO = np.ldexp(1.0, np.arange(-1022, 1024))
-_ON_HOST = np.ndarray, int, float, np.generic
+_ON_HOST = int, float, np.ndarray, np.generic
 
 
 def _namespace(*values: Number) -> Any:
-    arrays = [v for v in values if not isinstance(v, _ON_HOST)]
-    return array_namespace(*arrays) if arrays else np
+    for value in values:
+        if not isinstance(value, _ON_HOST):
+            return array_namespace(value)
+    return np
 
 
 def _cast(x: Number, dtype: str) -> Number:
     if isinstance(x, _ON_HOST):
         return np.asarray(x).astype(dtype)[()]
-    xp = _namespace(x)
+    xp = array_namespace(x)
     return xp.astype(x, getattr(xp, dtype))
 
 
@@ -35,16 +39,22 @@ def _powers_beside(x: Number) -> tuple[Any, Number, Number]:
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     """Choose without branching. At least one of the two choices is not a literal."""
+    if type(if_true) is type(if_false) is int and type(condition) is np.bool_:
+        return if_true if condition else if_false
     return _namespace(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
 def minimum(a: Number, b: Number) -> Number:
     """The smaller of two values, neither of them NaN."""
+    if type(a) is type(b) in (int, float):
+        return a if a < b else b
     return _namespace(a, b).minimum(a, b)
 
 
 def maximum(a: Number, b: Number) -> Number:
     """The larger of two values, neither of them NaN."""
+    if type(a) is type(b) in (int, float):
+        return a if a > b else b
     return _namespace(a, b).maximum(a, b)
 
 
@@ -55,7 +65,7 @@ def rint(x: Number) -> Number:
 
 def to_float(x: Number) -> Number:
     """Convert to float64."""
-    return _cast(x, "float64")
+    return float(x) if type(x) is int else _cast(x, "float64")
 
 
 def to_single(x: Number) -> Number:
@@ -70,12 +80,16 @@ def to_int(x: Number) -> Number:
 
 def power_of_two(exponent: Number) -> Number:
     """Exactly 2.0 ** exponent, for integers from -1022 to 1023."""
+    if type(exponent) is int:
+        return math.ldexp(1.0, exponent)
     xp, flat, powers = _powers_beside(exponent)
     return xp.reshape(xp.take(powers, flat + 1022), getattr(exponent, "shape", ()))
 
 
 def exponent_of(x: Number) -> Number:
     """floor(log2(|x|)) of a finite float64; -1023 for zero and subnormals."""
+    if type(x) is float:
+        return max(math.frexp(x)[1] - 1, -1023) if x else -1023
     xp, flat, powers = _powers_beside(x)
     position = to_int(xp.searchsorted(powers, abs(flat), side="right"))
     return xp.reshape(position - 1023, getattr(x, "shape", ()))
