@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedRandom
 from typing import Any
 
@@ -38,6 +38,9 @@ def mapped(shape: tuple[int, ...], dtype: Any, folder: str | None) -> np.ndarray
         mapping = _Spilled(file.fileno(), size)
         mapping.file, mapping.folder = file, folder
         weakref.finalize(mapping, closing.pop_all().close)
+    # What the cache has lost is then read back in whole pieces. Not every system has huge pages.
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(shape, dtype, mapping)
 
 

@@ -25,6 +25,8 @@ TASK_ROWS = 64 * BLOCK
 WIDE_CELLS_PER_THREAD = 10_000
 # What a thread bins or transposes between returns to Python, which answers Ctrl-C.
 CELLS_PER_RUN = 1 << 23
+# Columns that are copied side by side.
+COPIED_COLUMNS = 8
 # Rows of up to this size are read as one vector. There is room for that after the last.
 SHORT_ROW_BYTES = 32
 
@@ -86,10 +88,14 @@ def encode_wide(job: WideEncoding, task: int, thread: int) -> int:
 def copy_block(job: Copying, task: int, thread: int) -> int:
     codes, row_step, column_step = job.matrix.codes, job.matrix.row_step, job.matrix.column_step
     begin = (job.first_task + task) * BLOCK
-    for column in range(len(job.columns)):
-        source, start = job.columns[column], job.start + column * column_step
+    n_columns, length = job.columns.shape
+    for first in range(0, n_columns, COPIED_COLUMNS):
         for i in range(begin, minimum(begin + BLOCK, len(job.rows))):
-            put(codes, start + i * row_step, get(source, get(job.rows, i)))
+            source = first * length + get(job.rows, i)
+            target = job.start + i * row_step + first * column_step
+            for k in range(COPIED_COLUMNS):  # a fixed length, so that the loop is unrolled
+                if first + k < n_columns:
+                    put(codes, target + k * column_step, get(job.columns, source + k * length))
     return 0
 
 

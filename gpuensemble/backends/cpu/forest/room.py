@@ -58,12 +58,15 @@ def make_room(X: Matrix, bins: Bins, plan: ForestPlan, n_threads: int) -> Room:
 
     histogram = (int(np.diff(bins.start).max()) + 3) * (plan.n_channels + 2) * LANES * 8
     extra = n_threads * max(histogram - HISTOGRAM_BYTES, 0)
-    X.budget.require(least_memory(X.shape, plan.n_outputs, n_threads, code_bytes) + extra)
+    least = least_memory(X.shape, plan.n_outputs, n_threads, code_bytes) + extra
+    X.budget.require(least)
     free = limit - _state_bytes(X.shape, n_threads) - extra
+    all_nodes = most_nodes(n_rows, plan) * (NODE_BYTES + 2 * 8 * plan.set_words)
+    # The first tree's nodes get what can be spared. Few trees come near their greatest size.
+    free -= min(all_nodes, (limit - least) // 3)
     if (rest := free - n_rows * row_bytes) >= 0:
-        node_bytes = NODE_BYTES + 2 * 8 * plan.set_words
-        return Room(1 + rest // (n_rows * ROW_BYTES + most_nodes(n_rows, plan) * node_bytes))
-    window = max(_least_window(X.shape, code_bytes), free // 8)
+        return Room(1 + rest // (n_rows * ROW_BYTES + all_nodes))
+    window = _least_window(X.shape, code_bytes) + (limit - least) // 8
     return Room(1, True, window, (free - window) // _loaded_bytes(row_bytes, plan.n_outputs))
 
 
