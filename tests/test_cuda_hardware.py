@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble import GradientBoostingRegressor
 from gpuensemble.backends import cuda
+from gpuensemble.backends.pages import Budget, Pages
 from tests.boosting_cases import boost_case
 
 cupy = pytest.importorskip("cupy")
@@ -47,6 +48,17 @@ def test_a_full_gpu_gives_the_cpu_model(n_rows, n_features):
 def test_a_full_gpu_gives_the_cpu_trees_with_options(case):
     on_gpu, on_cpu = (boost_case(put, 400_000, 60, **case) for put in (cupy.asarray, np.asarray))
     for name, part in on_cpu.items():
+        assert_array_equal(on_gpu[name], part, err_msg=name)
+
+
+def test_a_full_gpu_reads_bins_from_the_host():
+    def as_pages(X, use):
+        least = cuda.backend(None).least_memory(X.shape, 2, use)
+        return Pages(lambda: np.array_split(X, 3), X.shape, Budget(least))
+
+    case = {"n_rows": 400_000, "n_columns": 60, "max_depth": 8, "tree_share": 0.9}
+    on_gpu = boost_case(cupy.asarray, as_pages=as_pages, **case)
+    for name, part in boost_case(np.asarray, **case).items():
         assert_array_equal(on_gpu[name], part, err_msg=name)
 
 

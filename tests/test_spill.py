@@ -20,11 +20,12 @@ from gpuensemble.backends.cpu.forest import room as forest_room
 from gpuensemble.backends.cuda import encode as cuda_encode
 from gpuensemble.backends.cuda import room as cuda_room
 from gpuensemble.backends.pages import Budget, Pages, blocks_of
+from gpuensemble.inspection import shap_values
 from tests import boosting_cases, forest_cases
 from tests.boosting_cases import LOSSES, boost_case
 from tests.forest_cases import grow_case
 from tests.shards import side_by_side
-from tests.support import small
+from tests.support import small, table
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 ON_A_GPU = pytest.mark.parametrize("place", ["emulated"], indirect=True)
@@ -196,6 +197,25 @@ def test_what_a_forest_leaves_on_the_host(place, miniature, spare, n_pinned):
     pinned.clear()
     assert_grows_alike(place.put, spare, n_rows=900, n_columns=40, max_depth=3, column_share=0.2)
     assert len(pinned) == n_pinned
+
+
+@ON_A_GPU
+@pytest.mark.parametrize(
+    "kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor, ge.AdaBoostRegressor]
+)
+def test_host_rows_are_predicted_and_explained_without_the_gpu(place, kind):
+    from gpuensemble.backends.cuda import runtime
+
+    X, y = table(60)
+    model = small(kind, device="cuda").fit(X, y)
+    stack = ge.StackingRegressor([("only", model)], cv="prefit").fit(X, y)
+    gpu = runtime.driver.open(0)
+    n_waits = gpu.n_waits  # every upload is one
+    stack.predict(X)
+    model.score(X, y)
+    if kind is not ge.AdaBoostRegressor:
+        shap_values(model, X)
+    assert (model.device_, gpu.n_waits) == ("cuda:0", n_waits)
 
 
 def resident_bytes(field):
