@@ -26,10 +26,11 @@ def quickstart(session):
 
 @nox.session
 def lint(session):
-    """Check style and formatting."""
+    """Check style, formatting and the direction of imports."""
     session.install(*groups("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session
