@@ -22,10 +22,14 @@ class Result(NamedTuple):
     predict_one: float  # seconds for one row
 
 
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def in_fresh_process(make, folder, device):
     """Measure `make()` on the arrays that `save` put in the folder."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, make, folder, device).result()
+    return in_own_process(_measure, make, folder, device)
 
 
 def save(folder, arrays):
@@ -56,7 +60,7 @@ def report(what, value, at_least=None, at_most=None, unit="x"):
     print(f"  {what}: {value:.3g}{unit}{verdict}", flush=True)
 
 
-def _resident(field):
+def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1])
 
 
@@ -65,9 +69,9 @@ def peak_memory(call):
         call()
         return np.nan
     STATUS.with_name("clear_refs").write_text("5")  # resets the high-water mark
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     call()
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def _measure(make, folder, device):

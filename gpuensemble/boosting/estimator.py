@@ -17,6 +17,7 @@ from gpuensemble.boosting import auto, grids, parameters
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.metrics import Metric, choose_metrics
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validation
@@ -28,6 +29,7 @@ from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask
 from gpuensemble.data.sparse import in_form_of, small_as_dense
+from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
@@ -114,6 +116,9 @@ class GradientBoosting(Streaming):
                 loss = self._choose_loss(given)
                 stopping = self._stopping(loss, backend_of(stand_in(X)))
                 rows = self._weigh(backend, given, given)
+                held_out = stopping.held_out_share(X.shape[0]) if X_val is None else 0.0
+                n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
+                rows = within_limit(backend, rows, loss, held_out, n_validation)
                 rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
@@ -122,7 +127,7 @@ class GradientBoosting(Streaming):
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
-                del given, rows
+                del y, sample_weight, given, rows
                 task = self._task(backend, loss, data, earlier)
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)

@@ -6,6 +6,7 @@ from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.memory import held_out_bytes
 from gpuensemble.boosting.metrics import Metric
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
@@ -13,6 +14,7 @@ from gpuensemble.boosting.remote import make_booster
 from gpuensemble.boosting.rows import hold_out
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.examples import take_rows
+from gpuensemble.data.streams.memory import has_limit, with_limit
 
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5
@@ -27,6 +29,12 @@ class Stopping(NamedTuple):
     metrics: dict[str, Metric]
     share: float | None  # of the rows to hold out; None for "auto"
     holds_out_last: bool
+
+    def held_out_share(self, n_rows: int) -> float:
+        """Of that many rows, without validation rows from the user."""
+        if self.n_rounds is not None and self.patience is None:
+            return 0.0
+        return self.share or auto.held_out_share(n_rows)
 
     def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:
         patience = self.patience
@@ -57,7 +65,7 @@ def train(
         stopping = stopping._replace(n_rounds=n_rounds)
     elif validation is None and stopping.patience is not None:
         (fold,) = _folds(task, stopping, data)
-        data, validation = (_take(task.backend, data, rows) for rows in fold)
+        data, validation = _divide(task.backend, data, *fold)
     elif stopping.n_rounds is None and stopping.sets_rate:  # this fit is search and model in one
         settings = settings._replace(learning_rate=settings.learning_rate / 2)
     return _boost(task, settings, stopping, data, validation, progress)
@@ -65,7 +73,7 @@ def train(
 
 def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
     n_rows, n_folds = data.rows.n_rows, 1
-    share = stopping.share or auto.held_out_share(n_rows)
+    share = stopping.held_out_share(n_rows)
     if stopping.n_rounds is None:
         n_folds = min(auto.n_folds(n_rows, task.loss.n_outputs), int(1 / share))
     folds = hold_out(task.backend, data.rows, share, n_folds, stopping.holds_out_last, task.seed)
@@ -77,8 +85,11 @@ def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
     return folds
 
 
-def _take(backend: Backend, part: Part, rows: Array) -> Part:
-    return Part(take_rows(backend, part.X, rows), part.rows.take(backend, rows))
+def _divide(backend: Backend, part: Part, kept: Array, held: Array) -> tuple[Part, Part]:
+    X, X_held = (take_rows(backend, part.X, rows) for rows in (kept, held))
+    if has_limit(X_held):
+        X_held = with_limit(X_held, held_out_bytes(backend, X_held.shape))
+    return Part(X, part.rows.take(backend, kept)), Part(X_held, part.rows.take(backend, held))
 
 
 def _boost(
@@ -120,10 +131,7 @@ def _search(
 ) -> Outcome:
     """Boost the folds side by side. The model is the first fold's, at the best round of all."""
     backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
-    boosters = [
-        make_booster(task, settings, _take(backend, data, kept), _take(backend, data, held))
-        for kept, held in folds
-    ]
+    boosters = [make_booster(task, settings, *_divide(backend, data, *fold)) for fold in folds]
     held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
     monitor = Monitor(backend, task.loss, held_out, stopping.metrics)
     progress.start(None, "round", "search")

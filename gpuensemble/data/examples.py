@@ -34,6 +34,10 @@ class Examples(NamedTuple):
     # By feature, whether trees split it on sets of levels; empty if they do so for none.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
 
+    @property
+    def is_weighted(self) -> bool:
+        return any(x is not None for x in (self.weights.values, self.weights.repeats, self.kept))
+
     def kept_on_host(self) -> np.ndarray | None:
         return None if self.kept is None else backend_of(self.kept).to_host(self.kept)
 

@@ -24,6 +24,7 @@ from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
+from gpuensemble.forest.memory import within_limit
 from gpuensemble.forest.remote import Grow, grow_trees
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
@@ -66,6 +67,9 @@ class Bag(Ensemble):
             backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
+                del y, sample_weight
+                by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
+                data = within_limit(backend, data, self._outputs, by_class, bool(self.oob_score))
                 data = self._encode_levels(backend, data)
                 rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
                 if numbers:

@@ -15,6 +15,7 @@ from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import streaming
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
@@ -26,6 +27,7 @@ from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
+from gpuensemble.forest.memory import within_limit
 from gpuensemble.forest.remote import Grow, grow_on_few_rows, grow_trees
 from gpuensemble.forest.trees import DecisionTreeRegressor
 from gpuensemble.tree.binning import MAX_BINS, find_bins
@@ -54,6 +56,7 @@ class IsolationForest(OutlierMixin, Ensemble):
     {CATEGORICAL_DOC} Each level stands as its share of the rows.{PROGRESS_DOC}
     {parameters.BINS_DOC.replace("default=256", "default=65535")}
     {parameters.DEVICE_DOC}
+    {streaming.DOC}
     """
 
     _valid = parameters.ENSEMBLE | {
@@ -106,6 +109,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
             data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
+            data = within_limit(backend, data, self._outputs, by_class=False, out_of_bag=False)
             X = self._encode_levels(backend, data, max_native=0, stand="frequency").X
             if numbers:
                 lot = self._plan(backend, X, weights, kept, numbers, seed)

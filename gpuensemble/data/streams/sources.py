@@ -86,7 +86,8 @@ def of_table(X: Any, budget: Budget) -> LocalSource:
     check_is_dense(X)
     table = as_host_table(X)
     n_rows, n_columns = table.shape
-    size = max(block_bytes(budget) // (8 * n_columns), 1)
+    # A block may be held as it is mapped, as it is converted, and without the rows left out.
+    size = max(block_bytes(budget) // (3 * 8 * n_columns), 1)
 
     def batches() -> Iterator[Batch]:
         for begin in range(0, n_rows, size):

@@ -1,0 +1,50 @@
+"""What a streamed fit holds for each row beside its bins, so that the bins get what is left.
+
+The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py holds them to that.
+"""
+
+from gpuensemble.backends.protocol import Backend
+from gpuensemble.boosting.custom import GivenLoss
+from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
+from gpuensemble.data.examples import Examples
+from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside
+
+WORD = 8
+LINE_SEARCH_BYTES = 56
+# For each raw score.
+CUSTOM_LOSS_BYTES = 72
+METRIC_BYTES = 72
+# The rows' numbers and masks, and the sorts that choose them.
+HOLD_OUT_BYTES = 12
+CHOOSING_BYTES = 32
+
+
+def within_limit(
+    backend: Backend, data: Examples, loss: BoostingLoss, held_out: float, n_validation: int
+) -> Examples:
+    """Refuse a limit that is too low, or else leave X what is for its bins.
+
+    `held_out` is the share of the rows to be held out, and `n_validation` counts those of X_val.
+    """
+    if not has_limit(data.X):
+        return data
+    (n_rows, n_features), n_outputs = data.X.shape, loss.n_outputs
+    given = WORD * (data.target.shape[1] + 2 * data.is_weighted)
+    held = given + WORD * n_outputs
+    if isinstance(loss, Huber | Quantile):
+        held += LINE_SEARCH_BYTES
+    if isinstance(loss, GivenLoss):
+        held += CUSTOM_LOSS_BYTES * n_outputs
+    n_bytes = n_rows * held + n_validation * (n_features + given + METRIC_BYTES * n_outputs)
+    peak = preparation_bytes(data.X, data.target.shape[1], data.is_weighted)
+    if held_out:
+        n_bytes += n_rows * (HOLD_OUT_BYTES + given + int(held_out * METRIC_BYTES * n_outputs))
+        n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_features))
+        peak += CHOOSING_BYTES
+    least = backend.least_memory(data.X.shape, n_outputs, "boosting")
+    return data._replace(X=set_aside(data.X, n_bytes, least, n_rows * peak))
+
+
+def held_out_bytes(backend: Backend, shape: tuple[int, int]) -> int:
+    """The limit for the bins of rows that are held out."""
+    return backend.least_memory(shape, 0, "validation") + 4 * WORD * shape[0]

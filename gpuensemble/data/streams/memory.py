@@ -1,0 +1,41 @@
+"""Sharing out a streamed fit's memory limit."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from gpuensemble.backends.pages import Budget
+from gpuensemble.data.streams.sources import BLOCK_SHARE, block_bytes
+from gpuensemble.data.streams.stream import Stream
+
+# The sample of rows, and the rows on their way from the source.
+N_BLOCKS = 2
+# In bytes a row, the most that reading targets and weights and numbering levels take.
+TARGET_BYTES = 32
+WEIGHT_BYTES = 48
+LEVEL_BYTES = 72
+
+
+def has_limit(X: Any) -> bool:
+    return isinstance(X, Stream) and X.budget.limit is not None
+
+
+def preparation_bytes(X: Stream, n_targets: int, is_weighted: bool) -> int:
+    """For each row."""
+    n_bytes = TARGET_BYTES * n_targets + WEIGHT_BYTES * is_weighted
+    return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.levels)
+
+
+def set_aside(X: Stream, n_bytes: int, least_left: int, peak: int) -> Stream:
+    """X with a limit that is lower by what the fit holds anyway.
+
+    Refuses one that would leave less than `least_left`, or is below a `peak` without the bins.
+    """
+    X.budget.require(math.ceil(max(n_bytes + least_left, peak) / (1 - N_BLOCKS * BLOCK_SHARE)))
+    spent = n_bytes + N_BLOCKS * block_bytes(X.budget)
+    return with_limit(X, (X.budget.limit or 0) - spent)
+
+
+def with_limit(X: Stream, limit: int) -> Stream:
+    whole = X.budget.spent + (X.budget.limit or 0)
+    return replace(X, budget=Budget(limit, X.budget.folder, whole - limit))

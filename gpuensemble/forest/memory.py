@@ -1,0 +1,36 @@
+"""What a streamed fit holds for each row beside its bins, so that the bins get what is left.
+
+The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py holds them to that.
+"""
+
+from gpuensemble.backends.protocol import Backend
+from gpuensemble.data.examples import Examples
+from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside
+from gpuensemble.tree.forest_outputs import Outputs
+
+ROW_BYTES = 24
+OUTPUT_BYTES = 20
+WEIGHT_BYTES = 32
+# For bootstraps by class and for "balanced_subsample".
+BY_CLASS_BYTES = 88
+# While the statistics are made, and while rows are scored out of bag.
+PEAK_OUTPUT_BYTES = 56
+OUT_OF_BAG_BYTES = 96
+OUT_OF_BAG_SCORE_BYTES = 64
+
+
+def within_limit(
+    backend: Backend, data: Examples, outputs: Outputs, by_class: bool, out_of_bag: bool
+) -> Examples:
+    """Refuse a limit that is too low, or else leave X what is for its bins."""
+    if not has_limit(data.X):
+        return data
+    n_rows, n_outputs = data.X.shape[0], outputs.n_outputs
+    held = ROW_BYTES + OUTPUT_BYTES * n_outputs
+    held += WEIGHT_BYTES * data.is_weighted + BY_CLASS_BYTES * by_class
+    peak = preparation_bytes(data.X, n_outputs, data.is_weighted)
+    peak = max(peak, held + PEAK_OUTPUT_BYTES * n_outputs)
+    if out_of_bag:
+        peak = max(peak, held + OUT_OF_BAG_BYTES + OUT_OF_BAG_SCORE_BYTES * outputs.width)
+    least = backend.least_memory(data.X.shape, n_outputs, "forest")
+    return data._replace(X=set_aside(data.X, n_rows * held, least, n_rows * peak))
