@@ -8,8 +8,8 @@ from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakSet
 
-from gpuensemble.base.extras import needs_extra
 from gpuensemble.cluster.partitions import Parcel
+from gpuensemble.extras import needs_extra
 
 # While it waits, the client looks this often at which workers there are.
 LOOK_SECONDS = 0.5

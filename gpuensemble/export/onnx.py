@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.base.extras import needs_extra
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.export.codes import describe
 from gpuensemble.export.formula import Formula, classes_of, formula_of
 from gpuensemble.export.onnx_inputs import add_inputs, check_dtype, input_names
 from gpuensemble.export.onnx_trees import tree_attributes
+from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
 
 if TYPE_CHECKING:

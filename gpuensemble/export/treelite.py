@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.base.extras import needs_extra
 from gpuensemble.export.codes import codes_of, describe
 from gpuensemble.export.formula import (
     Formula,
@@ -21,6 +20,7 @@ from gpuensemble.export.formula import (
 )
 from gpuensemble.export.level_lists import level_lists
 from gpuensemble.export.trees import tree_slices
+from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
 
 # Treelite's enums.

@@ -9,13 +9,13 @@ import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.extras import needs_extra
 from gpuensemble.data.encoding import Levels
 from gpuensemble.export import float32, ubjson
 from gpuensemble.export.codes import OWN_CODES, are_whole, codes_of, describe
 from gpuensemble.export.formula import Formula, formula_of, node_statistics, refuse_median
 from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.trees import tree_slices
+from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.arguments import check_argument
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.base.extras import needs_extra
+from gpuensemble.extras import needs_extra
 from gpuensemble.io import randomness
 from gpuensemble.io.code import name_of
 from gpuensemble.io.fields import Fields, Record
