@@ -242,6 +242,12 @@ def test_nested_estimators(model, rows, tmp_path):
     assert_same(model, reloaded(model, tmp_path))
 
 
+def test_a_stack_of_several_labels_even_if_one_never_occurs(tmp_path):
+    y = np.stack([LABELS, 1 - LABELS, 0 * LABELS], axis=1)
+    model = ge.StackingClassifier([("b", booster(2))], booster(2), cv=2).fit(X, y)
+    assert_same(model, reloaded(model, tmp_path))
+
+
 def test_our_estimators_are_taken_out_of_foreign_ones(tmp_path):
     search = model_selection.GridSearchCV(tree(), {"max_depth": [1]}, cv=model_selection.KFold(2))
     model = ge.StackingRegressor([("search", search)], cv=2).fit(X, Y)

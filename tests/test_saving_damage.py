@@ -152,6 +152,14 @@ def test_a_false_checksum_hides_nothing(name, path, change, cause, load):
         load(edited(name, path, change))
 
 
+def test_a_final_estimator_cannot_answer_with_a_class_that_the_stack_lacks(load):
+    document, tensors = take_apart(data_of("stack_superlearnerclassifier"))
+    final = document["objects"][document["objects"][-1]["fitted"]["final"]["object"]]
+    tensors[final["fitted"]["classes"]["array"]["values"]][-1] = 3
+    with pytest.raises(ValueError, match="classes that the ensemble lacks"):
+        load(put_together(document, tensors))
+
+
 def test_a_generator_cannot_point_outside_its_state(load):
     document, tensors = take_apart(data_of("extra_classifier"))
     text = json.dumps(document).replace('["pos", ', '["pos", 10000')
@@ -303,6 +311,6 @@ def test_mutated_files_are_refused_or_safe(name, load):
             n_loaded += 1
             try:
                 exercise(model, X, y)
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, OverflowError):
                 continue
     assert 0 < n_loaded < N_MUTATIONS

@@ -102,6 +102,7 @@ def read(model: Any, fields: Fields) -> None:
     fields.require(is_same or isinstance(loss, losses.Huber), "last_loss_parameters is bad")
     if not hasattr(model, "classes_"):
         model._has_level_axis = fields.flag("has_quantile_axis")
+        fields.require(type(loss) is losses.Quantile or not model._has_level_axis, "loss is bad")
     model.auto_parameters_ = fields.value("auto_parameters", dict)
     for name, value in model.auto_parameters_.items():
         is_sound = name in auto.PLAIN and VALID[name].holds(value) and not isinstance(value, str)

@@ -11,7 +11,7 @@ from gpuensemble.forest.meta import MetaEnsemble, is_grown
 from gpuensemble.forest.quantiles import LEAF_SAMPLES
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.lots import read_lots, write_lot
-from gpuensemble.io.members import check_member, read_n_jobs
+from gpuensemble.io.members import check_labels, check_member, read_n_jobs
 from gpuensemble.io.tables import read_forest, write_table
 from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.view import TreeArrays
@@ -157,6 +157,8 @@ def _read_members(
         parts, labels = fields.record("others"), classes[0] if classes else None
         method = "predict_proba" if classes and not votes else "predict"
         estimators, columns = _read_others(parts, model.n_features_in_, method)
+        for estimator in estimators:
+            check_labels(parts, estimator, [] if labels is None else labels.tolist())
         lots = read_lots(fields, model, None)
         fields.require(bool(columns) == bool(lots), "only members of lots have columns")
         n_jobs = read_n_jobs(parts)

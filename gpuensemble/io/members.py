@@ -1,9 +1,10 @@
 """Checks of the estimators inside an estimator."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.estimator import Estimator
+from gpuensemble.base.estimator import Classifier, Estimator
 from gpuensemble.io.fields import Fields
 
 
@@ -17,6 +18,13 @@ def check_member(fields: Fields, member: Any, method: str, n_features: int | Non
     if isinstance(member, Estimator):
         fits = n_features is None or getattr(member, "n_features_in_", n_features) == n_features
         fields.require(is_fitted(member) and fits, "the estimator is not fitted to these columns")
+
+
+def check_labels(fields: Fields, member: Any, labels: Iterable[Any]) -> None:
+    """That one of our classifiers answers only with labels that its ensemble can look up."""
+    if isinstance(member, Classifier):
+        known = {label for classes in member._classes_by_output() for label in classes.tolist()}
+        fields.require(known.issubset(labels), "the estimator has classes that the ensemble lacks")
 
 
 def read_n_jobs(fields: Fields) -> int | None:

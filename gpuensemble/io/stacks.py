@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from sklearn.utils import Bunch
 
 from gpuensemble.io.fields import LARGEST, Fields, Record
-from gpuensemble.io.members import check_member
+from gpuensemble.io.members import check_labels, check_member
 from gpuensemble.stacking.combiners.base import Scaler
 from gpuensemble.stacking.members import Member, Model, Reader
 from gpuensemble.stacking.named import DROP
@@ -81,6 +81,12 @@ def read_stack(model: Any, fields: Fields) -> None:
     model.stack_method_ = [member.reader.method for member in model._members.values()]
     model._needs_dense, model.final_estimator_ = fields.flag("dense"), fields.value("final")
     check_member(fields, model.final_estimator_, "fit", sum(model._widths) + len(model._passed))
+    check_labels(fields, model.final_estimator_, _indices(classes))
+
+
+def _indices(classes: list[Any]) -> range:
+    """The labels that a stack teaches. A booster knows 0 and 1 in each of several outputs."""
+    return range(len(classes[0]) if len(classes) == 1 else 2)
 
 
 def _read_member(fields: Fields, classes: list[Any], n_features: int | None) -> Member:
@@ -98,6 +104,8 @@ def _read_member(fields: Fields, classes: list[Any], n_features: int | None) -> 
         if one.has("columns"):
             columns = one.indices("columns", (None,), (n_features or LARGEST) - 1)
         check_member(one, estimator, reader.method, n_features if columns is None else len(columns))
+        if not reader.is_prefit:
+            check_labels(one, estimator, _indices(classes))
         models.append(Model(estimator, columns))
     return Member(reader, models)
 
