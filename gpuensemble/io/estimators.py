@@ -84,7 +84,7 @@ def write_estimator(model: Any, writer: "Writer") -> Record:
             "gpuensemble's own class, or pickle."
         )
     tag, fitted = _TAGS[type(model)], None
-    family, parameters = KINDS[tag][1], {name: getattr(model, name) for name in _names(type(model))}
+    family, parameters = KINDS[tag][1], {name: getattr(model, name) for name in _names(tag)}
     if is_fitted(model):
         _check_in_use(model)
         fitted = columns.write_columns(model, writer) | family.write(model, writer)
@@ -104,9 +104,9 @@ def write_estimator(model: Any, writer: "Writer") -> Record:
 
 
 @cache
-def _names(kind: Any) -> list[str]:
+def _names(tag: str) -> list[str]:
     """Of the parameters. `get_params` would look for them anew at every save."""
-    return sorted(inspect.signature(kind.__init__).parameters.keys() - {"self"})
+    return sorted(inspect.signature(KINDS[tag][0].__init__).parameters.keys() - {"self"})
 
 
 def _requests(model: Any) -> Record:
