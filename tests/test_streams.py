@@ -17,7 +17,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
-from gpuensemble.backends import backend_of
+from gpuensemble import backends
+from gpuensemble.backends import backend_of, cuda
 from gpuensemble.backends.pages import Budget
 from gpuensemble.data.streams import sample, sources
 from gpuensemble.data.streams.sources import Batch
@@ -123,11 +124,25 @@ def test_batches_on_each_backend(place):
     X, y = table(600, missing=0.1)
     device = "cuda" if place.name in ("emulated", "cupy") else "cpu"
     for model in booster(subsample=0.7), small(ge.RandomForestRegressor, oob_score=True):
-        make_batches = cut(place.put(X), place.put(y), ends=[0, 64, 600])
+        batches = [tuple(map(place.put, batch)) for batch in cut(X, y, ends=[0, 64, 600])()]
         streamed = clone(model).set_params(device=device)
-        streamed.fit_batches(make_batches)
+        streamed.fit_batches(batches.copy)
         assert streamed.device_.startswith(device)
         assert_same(streamed, model.fit(X, y), X)
+
+
+@pytest.mark.parametrize("place", ["emulated"], indirect=True)
+@pytest.mark.parametrize("kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor])
+def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
+    X, y = table(600)
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**5)
+    gpu, shapes = cuda.backend(None).gpu, []
+    upload = gpu.upload
+    monkeypatch.setattr(gpu, "upload", lambda x: shapes.append(x.shape) or upload(x))
+    assert_same(small(kind, device="cuda").fit(X, y), small(kind, device="cpu").fit(X, y), X)
+    assert sum(shape[0] for shape in shapes if shape[1:] == (5,)) == 600
+    assert X.shape not in shapes
 
 
 @pytest.mark.parametrize("kind", STREAMING)

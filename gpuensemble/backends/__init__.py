@@ -18,6 +18,8 @@ from gpuensemble.backends.protocol import Backend
 # Cells times trees from which host data moves to a GPU under device="auto". It is an estimate:
 # about half a second of work for a few cores, which is what starting CUDA costs.
 GPU_WORTHWHILE = 2 * 10**9
+# What a fit may hold of a value on a GPU: a float64, a copy for holding out, its sort and its bins.
+GPU_BYTES_PER_CELL = 24
 
 
 @cache
@@ -65,6 +67,15 @@ def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> 
     if isinstance(X, np.ndarray) and X.size * n_trees >= GPU_WORTHWHILE and cuda.usable():
         return cuda.backend(None)
     return backend_of(X, n_jobs)
+
+
+def outgrows_gpu(device: str, shape: tuple[int, int], n_trees: int) -> bool:
+    """Whether host data of that shape is for a GPU that has no room for all of it at once."""
+    backend: Any = choose_backend(device, np.broadcast_to(np.float32(0), shape), n_trees, None)
+    if backend.name == "cpu":
+        return False
+    with backend.active():
+        return shape[0] * shape[1] * GPU_BYTES_PER_CELL > backend.gpu.free_bytes()
 
 
 def move(x: Matrix, backend: Backend) -> Matrix:

@@ -13,8 +13,9 @@ from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
 from gpuensemble.cluster.lazy import by_partition
+from gpuensemble.cluster.source import ClusterSource
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.streams.sources import Source
+from gpuensemble.data.streams.sources import LocalSource, Source
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
 from gpuensemble.forest.members import Lot
@@ -48,10 +49,9 @@ class _Bagging(MetaEnsemble, Bag):
         return super()._make_template()
 
     def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
-        source = super()._source_of(X, y, sample_weight)
         if not self._is_foreign:
-            return source
-        if source is not None and not isinstance(X, np.memmap):
+            return super()._source_of(X, y, sample_weight)
+        if isinstance(X, LocalSource | ClusterSource):
             raise ValueError(
                 f"{type(self.estimator).__name__} needs all its rows in memory. "
                 "Only gpuensemble's decision trees are bagged from batches or from Dask."

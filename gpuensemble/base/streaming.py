@@ -10,12 +10,13 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from gpuensemble.backends import outgrows_gpu
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.pages import Budget
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator, Fit
 from gpuensemble.cluster.source import ClusterSource, on_cluster
-from gpuensemble.data.frames import is_dask
+from gpuensemble.data.frames import is_dask, is_frame, is_sparse_frame
 from gpuensemble.data.streams import sources
 from gpuensemble.data.streams.reading import Layout
 from gpuensemble.data.streams.sources import LocalSource, Source
@@ -104,9 +105,20 @@ class Streaming(Estimator):
             return X
         # A mapped file of one block is read at once anyway.
         is_mapped = isinstance(X, np.memmap) and X.nbytes > sources.BLOCK_BYTES
-        if is_mapped or self.memory_limit is not None:
+        if is_mapped or self.memory_limit is not None or self._outgrows_gpu(X):
             return sources.of_table(X, self._budget)
         return None
+
+    def _outgrows_gpu(self, X: Any) -> bool:
+        is_table = (isinstance(X, np.ndarray) and X.ndim == 2) or is_frame(X)
+        if not is_table or math.prod(X.shape) * 8 <= sources.BLOCK_BYTES or is_sparse_frame(X):
+            return False
+        return outgrows_gpu(self.device, X.shape, self._n_trees)
+
+    @property
+    def _n_trees(self) -> int:
+        """About how many will be grown on all rows, for the choice of a device."""
+        return self.n_estimators
 
     def _open(self, source: Source, marks: Any, known: Layout | None = None) -> Opened:
         n_jobs = 1 if isinstance(source, ClusterSource) else self.n_jobs  # a run for each thread

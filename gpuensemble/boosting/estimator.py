@@ -109,8 +109,7 @@ class GradientBoosting(Streaming):
         earlier = self._earlier_model()
         with Progress(self) as progress:
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
-            n_trees = TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
-            backend = backend_for(self.device, X, n_trees, self.n_jobs)
+            backend = backend_for(self.device, X, self._n_trees, self.n_jobs)
             with backend.active():
                 given = self._read(backend, X, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
@@ -142,6 +141,10 @@ class GradientBoosting(Streaming):
     @property
     def _is_auto(self) -> bool:
         return isinstance(self.n_estimators, str)
+
+    @property
+    def _n_trees(self) -> int:
+        return TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
 
     def _check_validation_arguments(
         self, X_val: Any, y_val: Any, weights: Any, offset: Any, offset_val: Any

@@ -74,9 +74,15 @@ def as_one_block(frame: Any) -> Any:
     dtypes = set(frame.dtypes.tolist())
     if dtypes <= FLOATS:
         return frame.to_numpy()
-    if all(d.kind in "biuf" and getattr(d, "fill_value", None) == 0 for d in dtypes):
-        return frame.sparse.to_coo()
-    return None
+    return frame.sparse.to_coo() if _are_sparse(dtypes) else None
+
+
+def is_sparse_frame(x: Any) -> bool:
+    return is_pandas_dataframe(x) and _are_sparse(set(x.dtypes.tolist()))
+
+
+def _are_sparse(dtypes: set[Any]) -> bool:
+    return all(d.kind in "biuf" and getattr(d, "fill_value", None) == 0 for d in dtypes)
 
 
 def series_of(frame: Any) -> list[Any]:
