@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from functools import cache
+from functools import cache, cached_property
 from types import FunctionType
 
 import numpy as np
@@ -13,8 +13,8 @@ from tests.saved.v1 import make
 
 fitted = cache(make.fitted)
 
-# What models work out again when they need it.
-CACHES = {"_predictors", "_views", "scoring", "_places", "types"}
+# What models work out again when they need it, besides cached properties.
+CACHES = {"_predictors", "_views"}
 KINDS = {"U": "u", "I": "i", "F": "f"}
 
 
@@ -32,7 +32,11 @@ def state_of(thing):
         return thing.__reduce__()[1]
     if not type(thing).__module__.startswith("gpuensemble"):
         return thing.__getstate__()
-    state = {name: part for name, part in vars(thing).items() if name not in CACHES}
+    state = {
+        name: part
+        for name, part in vars(thing).items()
+        if name not in CACHES and not isinstance(getattr(type(thing), name, None), cached_property)
+    }
     if isinstance(thing, Estimator):
         state = {"_marks": None, "_encoding": Estimator._encoding} | state
     return dict(sorted(state.items()))
