@@ -59,12 +59,13 @@ class Swaps(NamedTuple):
 
 
 class Explainer(Protocol):
-    def credits(self, game: Game, blocks: Array) -> Array:
+    def credits(self, game: Game, blocks: Array, n_rows: int) -> Array:
         """The sums of `walk_tree` over all items, for rows in blocks (n_blocks, n_columns, LANES).
 
         The result is int64 (n_blocks, n_credits, LANES). Credits go by column, for pairs then by
         a second column, and then by output. Of pairs, the diagonal has the single columns' credits
-        and the rest is to be added to its transpose.
+        and the rest is to be added to its transpose. Those of the rows from `n_rows` on, which only
+        fill up the last block, may be anything.
         """
 
     def add_changes(self, nodes: "Nodes", swaps: Swaps, trees: range, counts: Array | None) -> None:
@@ -128,8 +129,19 @@ class Walk(NamedTuple):
     terms: Any  # (4, n_points, n_terms): `edge_terms`
 
 
+def all_terms(before: Array, shares: Array, points: Array) -> Array:
+    """`Walk.terms` by whole arrays."""
+    xp = array_namespace(shares)
+    terms = edge_terms(before, before * shares, points[:, None], xp.flip(points)[:, None])
+    return xp.reshape(xp.stack(terms), (-1,))
+
+
 def walks(
-    game: Game, lanes: Lanes, put: Callable[[np.ndarray], Array], most_terms: int
+    game: Game,
+    lanes: Lanes,
+    put: Callable[[np.ndarray], Array],
+    most_terms: int,
+    make_terms: Callable[[Array, Array, Array], Array] = all_terms,
 ) -> Iterator[Walk]:
     """The game in batches of at least one tree, with its arrays where `put` takes them."""
     tour, n_background = game.tour, len(game.background)
@@ -137,8 +149,7 @@ def walks(
     flat = [put(np.ascontiguousarray(array).ravel()) for array in arrays]
     width, n_points = tour.value.shape[1], len(tour.points)
     sizes = width, n_points, tour.n_columns, len(game.scales), n_background, game.pairs
-    known, unknown = put(tour.points[:, None]), put(tour.points[::-1, None].copy())
-    first = 0
+    points, first = put(tour.points), 0
     while first < len(tour.output):
         root = int(tour.start[first])
         stop = int(np.searchsorted(tour.start, root + most_terms // n_points, side="right")) - 1
@@ -147,8 +158,7 @@ def walks(
         # A background row's state on an edge is FAILED, FAILS or PASSES.
         before = put(np.array([0.0, 1.0, 1.0]) if n_background else tour.share_before[own])
         shares = put(np.array([0.0, 0.0, 1.0]) if n_background else tour.share[own])
-        xp = array_namespace(shares)
-        terms = xp.reshape(xp.stack(edge_terms(before, before * shares, known, unknown)), (-1,))
+        terms = make_terms(before, shares, points)
         n_items = (stop - first) * width * max(n_background, 1)
         batch = first, stop - first, n_items, root, shares.shape[0], shares, terms
         yield Walk._make((*lanes, *flat, *sizes, *batch))

@@ -114,7 +114,7 @@ def _play(backend: Backend, game: Game, columns: Array) -> Array:
         xp.take(columns, xp.minimum(rows, n_rows - 1), axis=0), (-1, LANES, n_columns)
     )
     blocks = xp.reshape(xp.reshape(blocks.mT, (-1,)), (-1, n_columns, LANES))
-    credits = backend.explainer().credits(game, blocks)
+    credits = backend.explainer().credits(game, blocks, n_rows)
     shape = -1, *[n_columns] * (1 + game.pairs), len(game.scales)
     credits = xp.reshape(credits.mT, shape)[:n_rows, ...]
     if game.pairs:

@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
+from numba import config, from_dtype, types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
@@ -38,6 +37,13 @@ class Borrowed(Strided):
     """Marks an array whose one word is its `id`: the kernel reads the rest from the object."""
 
 
+class Pointer:
+    """Marks a flat array whose indices are never negative, which saves a test of each."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
 def address_of(array: np.ndarray) -> int:
     return _word_at(id(array) + DATA).value
 
@@ -52,6 +58,11 @@ class Record:
         self.type = _record_type(fields._fields, kinds)
         self._words = packed_array("q", words)
         self.address, self.n_words = self._words.buffer_info()
+
+
+@cache
+def _pointer_type(dtype: np.dtype) -> types.CPointer:
+    return types.CPointer(from_dtype(dtype))
 
 
 def _pack(value: Any, words: list[int]) -> Any:
@@ -71,6 +82,11 @@ def _pack(value: Any, words: list[int]) -> Any:
             return array.dtype, array.ndim, "borrowed"
         words += (address_of(array), *array.shape, *array.strides)
         return array.dtype, array.ndim, "A"
+    if isinstance(value, Pointer):
+        if config.BOUNDSCHECK:
+            return _pack(value.array, words)
+        words.append(address_of(value.array))
+        return _pointer_type(value.array.dtype)
     if isinstance(value, Record):
         words.append(value.address)
         return value.type
@@ -98,7 +114,7 @@ class RecordType(types.Type):
                 dtype, ndim, layout = kind
                 self.layout[name] = offset, types.Array(from_dtype(dtype), ndim, layout)
                 offset += 1 + ndim * (1 if layout == "C" else 2)
-            elif isinstance(kind, RecordType) or kind in SCALARS:
+            elif isinstance(kind, types.Type) or kind in SCALARS:
                 self.layout[name] = offset, SCALARS.get(kind, kind)
                 offset += 1
             else:
@@ -145,8 +161,8 @@ def _load_field(context: Any, builder: Any, record: RecordType, pointer: Any, na
     def behind(address: Any, n_bytes: int) -> Any:
         return read(builder.inttoptr(address, WORD.as_pointer()), n_bytes // 8)
 
-    if isinstance(kind, RecordType):
-        return builder.inttoptr(word(0), cgutils.voidptr_t)
+    if isinstance(kind, RecordType | types.CPointer):
+        return builder.inttoptr(word(0), context.get_value_type(kind))
     if not isinstance(kind, types.Array):
         return builder.bitcast(word(0), context.get_value_type(kind))
     axes = range(kind.ndim)

@@ -72,14 +72,18 @@ class Team:
     @cached_property
     def size(self) -> int:
         """The most threads that will run at once."""
-        cores = joblib.cpu_count()  # respects affinity and a container's quota
         if self._n_jobs is not None and self._n_jobs > 0:
             return int(self._n_jobs)
+        cores = joblib.cpu_count()  # respects affinity and a container's quota
         # joblib and Dask tell each of their workers its share of the cores this way.
         share = os.environ.get("OMP_NUM_THREADS", "")
         if share.isdecimal() and int(share) > 0:
             cores = min(cores, int(share))
         return max(cores + 1 + int(self._n_jobs or -1), 1)
+
+    def at_most(self, n_threads: int) -> int:
+        """That many threads, or `size`, which takes tens of microseconds to find out."""
+        return 1 if n_threads <= 1 else min(n_threads, self.size)
 
     @cached_property
     def _member(self) -> Job:

@@ -54,7 +54,7 @@ class PortableExplainer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def credits(self, game: Game, blocks: Array) -> Array:
+    def credits(self, game: Game, blocks: Array, n_rows: int) -> Array:
         xp = self.backend.xp
 
         def slots(n_slots: int, dtype: Any) -> Array:

@@ -12,8 +12,8 @@ class CpuExplainer:
     def __init__(self, team: Team) -> None:
         self._team = team
 
-    def credits(self, game: Game, blocks: np.ndarray) -> np.ndarray:
-        return walking.credits(self._team, game, blocks)
+    def credits(self, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarray:
+        return walking.credits(self._team, game, blocks, n_rows)
 
     def add_changes(
         self, nodes: Nodes, swaps: Swaps, trees: range, counts: np.ndarray | None

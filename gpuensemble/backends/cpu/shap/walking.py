@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import count, get, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.cpu.lowering import like
-from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.records import Pointer, Record
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.rules.ops import to_float, where
 from gpuensemble.backends.rules.shap import (
@@ -18,6 +18,7 @@ from gpuensemble.backends.rules.shap import (
     LANES,
     MISSING_LEFT,
     ROW,
+    edge_terms,
     field,
     one_goes_left,
     walk_tree,
@@ -28,14 +29,23 @@ from gpuensemble.backends.shap_protocol import Block, Game, Lanes, Walk, walks
 # A batch's terms take 2 MiB, so they are still in the cache for the next block.
 BATCH_TERMS = 1 << 16
 # Pairs of a block and an edge that are worth starting a thread for.
-EDGES_PER_THREAD = 10_000
+EDGES_PER_THREAD = 20_000
+# The rows of a narrow vector, and the depth beyond which a background's walks are better for it.
+NARROW, DEEP = 8, 10
 
 
 class Job(NamedTuple):
     walk: Any
-    blocks: np.ndarray
-    scratch: np.ndarray  # for each thread
+    blocks: np.ndarray  # (n_blocks, n_columns * LANES)
+    scratch: np.ndarray  # (n_threads, n_slots + 1, rows of a vector)
     credits: np.ndarray  # (n_parts, n_blocks, ...): few blocks share their items out among parts
+
+
+class Terms(NamedTuple):
+    before: np.ndarray
+    shares: np.ndarray
+    points: np.ndarray
+    terms: np.ndarray
 
 
 @intrinsic
@@ -50,68 +60,97 @@ def truncate(typing: Any, numbers: Any) -> Any:
 
 
 @inlined
-def read(array: np.ndarray, slot: int) -> Any:
-    return load(array, slot * LANES, LANES)
-
-
-@inlined
-def write(array: np.ndarray, slot: int, numbers: Any) -> None:
-    put(array, slot * LANES, numbers)
-
-
-@inlined
-def add(credits: np.ndarray, slot: int, numbers: Any) -> None:
-    write(credits, slot, read(credits, slot) + truncate(numbers))
-
-
-@inlined
-def peek(array: np.ndarray, slot: int) -> float:
-    return get(array, slot * LANES)
-
-
-@inlined
-def fill(block: Block, number: float) -> Any:
-    return splat(number, LANES)
-
-
-@inlined
 def any_lane(booleans: Any) -> bool:
     return count(booleans) > 0
 
 
-@inlined
-def goes_left(walk: Walk, block: Block, split: int) -> Any:
-    column = field(walk, split, COLUMN)
-    if field(walk, split, ROW) < 0:
-        missing_left = splat(field(walk, split, MISSING_LEFT), LANES) == 1
-        values = read(block.columns, column)
-        return where(value_goes_left(values, walk.threshold[split], missing_left), 1.0, 0.0)
-    spare = len(block.scratch) - 1
-    for lane in range(LANES):
-        is_left = one_goes_left(walk, split, get(block.columns, column * LANES + lane))
-        put(block.scratch, spare * LANES + lane, to_float(is_left))
-    return read(block.scratch, spare)
+def lanes_of(width: int) -> Lanes:
+    """For vectors of that many rows. Only the slots of the scratch are that narrow."""
+
+    def read(scratch: np.ndarray, slot: int) -> Any:
+        return load(scratch, slot * width, width)
+
+    def write(scratch: np.ndarray, slot: int, numbers: Any) -> None:
+        put(scratch, slot * width, numbers)
+
+    def add(credits: np.ndarray, slot: int, numbers: Any) -> None:
+        put(credits, slot * LANES, load(credits, slot * LANES, width) + truncate(numbers))
+
+    def peek(scratch: np.ndarray, slot: int) -> float:
+        return get(scratch, slot * width)
+
+    def fill(block: Block, number: float) -> Any:
+        return splat(number, width)
+
+    def goes_left(walk: Walk, block: Block, split: int) -> Any:
+        at = field(walk, split, COLUMN) * LANES
+        if field(walk, split, ROW) < 0:
+            missing_left = splat(field(walk, split, MISSING_LEFT), width) == 1
+            values = load(block.columns, at, width)
+            return where(value_goes_left(values, walk.threshold[split], missing_left), 1.0, 0.0)
+        spare = (len(block.scratch) - 1) * width
+        for lane in range(width):
+            is_left = one_goes_left(walk, split, get(block.columns, at + lane))
+            put(block.scratch, spare + lane, to_float(is_left))
+        return load(block.scratch, spare, width)
+
+    for function in (read, write, add, peek, fill, goes_left):
+        # A kernel is known by the names of its functions.
+        function.__name__ = function.__qualname__ = f"{function.__name__}_{width}"
+        inlined(function)
+    return Lanes(read, write, add, peek, fill, any_lane, goes_left)
+
+
+WIDTHS = {width: lanes_of(width) for width in (NARROW, LANES)}
 
 
 @Kernel
 def walk_block(job: Job, task: int, thread: int) -> int:
-    n_parts, walk = len(job.credits), job.walk
-    number, part = task // n_parts, task % n_parts
-    block = Block(job.blocks[number], job.scratch[thread], job.credits[part, number])
+    n_parts, walk, scratch = len(job.credits), job.walk, job.scratch[thread]
+    first_row, part = task // n_parts * scratch.shape[1], task % n_parts
+    number, lane = first_row // LANES, first_row % LANES
+    block = Block(job.blocks[number][lane:], scratch, job.credits[part, number][lane:])
     for item in range(part, walk.n_items, n_parts):
         walk_tree(walk, block, item)
     return 0
 
 
-def credits(team: Team, game: Game, blocks: np.ndarray) -> np.ndarray:
-    n_blocks, tour = len(blocks), game.tour
-    n_edges = n_blocks * len(tour.nodes) * tour.value.shape[1] * max(len(game.background), 1)
-    n_threads = min(n_edges // EDGES_PER_THREAD + 1, team.size)
-    n_parts = -(-n_threads // n_blocks)
-    sums = memory.zeros((n_parts, n_blocks, game.n_credits, LANES), np.int64)
-    scratch = memory.empty((n_threads, tour.n_slots + 1, LANES), np.float64)
-    lanes = Lanes(read, write, add, peek, fill, any_lane, goes_left)
-    for walk in walks(game, lanes, np.asarray, BATCH_TERMS * n_parts):
-        job = walk_block(Record(Job(Record(walk), blocks, scratch, sums)))
-        team.run(job, n_blocks * n_parts, n_threads)
-    return sums[0] if n_parts == 1 else sums.sum(axis=0)
+@Kernel
+def write_terms(job: Terms, task: int, thread: int) -> int:
+    n_points, n_edges = len(job.points), len(job.shares)
+    for point in range(n_points):
+        known, unknown = job.points[point], job.points[n_points - 1 - point]
+        for edge in range(n_edges):
+            before = get(job.before, edge)
+            terms = edge_terms(before, before * get(job.shares, edge), known, unknown)
+            at, step = point * n_edges + edge, n_points * n_edges
+            put(job.terms, at, terms[0])
+            put(job.terms, at + step, terms[1])
+            put(job.terms, at + 2 * step, terms[2])
+            put(job.terms, at + 3 * step, terms[3])
+    return 0
+
+
+def all_terms(before: np.ndarray, shares: np.ndarray, points: np.ndarray) -> np.ndarray:
+    terms = np.empty(4 * len(points) * len(shares))
+    write_terms(Record(Terms(before, shares, points, terms)))()
+    return terms
+
+
+def credits(team: Team, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarray:
+    tour, n_background = game.tour, len(game.background)
+    # Against a background row, rows that go together visit every node that one of them needs.
+    is_narrow = n_rows <= NARROW or (n_background and tour.depth > DEEP)
+    width = NARROW if is_narrow else LANES
+    n_groups = -(-n_rows // width)
+    n_edges = n_groups * len(tour.nodes) * tour.value.shape[1] * max(n_background, 1)
+    n_threads = team.at_most(n_edges // EDGES_PER_THREAD + 1)
+    n_parts = -(-n_threads // n_groups)
+    sums = memory.zeros((n_parts, len(blocks), game.n_credits * LANES), np.int64)
+    scratch = memory.empty((n_threads, tour.n_slots + 1, width), np.float64)
+    blocks = blocks.reshape(len(blocks), -1)
+    for walk in walks(game, WIDTHS[width], np.asarray, BATCH_TERMS * n_parts, all_terms):
+        packed = Record(Walk._make(Pointer(x) if isinstance(x, np.ndarray) else x for x in walk))
+        job = walk_block(Record(Job(packed, blocks, scratch, sums)))
+        team.run(job, n_groups * n_parts, n_threads)
+    return (sums[0] if n_parts == 1 else sums.sum(axis=0)).reshape(len(blocks), -1, LANES)

@@ -10,7 +10,7 @@ class CudaExplainer:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def credits(self, game: Game, blocks: Array) -> Array:
+    def credits(self, game: Game, blocks: Array, n_rows: int) -> Array:
         return walking.credits(self._gpu, game, blocks)
 
     def add_changes(self, nodes: Nodes, swaps: Swaps, trees: range, counts: Array | None) -> None:
