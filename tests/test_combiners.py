@@ -8,7 +8,8 @@ from sklearn.base import clone, is_classifier
 from sklearn.neighbors import NearestNeighbors
 
 import gpuensemble as ge
-from gpuensemble.stacking.combiners import dynamic_selection, feature_weighted
+from gpuensemble.backends.portable import neighbours
+from gpuensemble.stacking.combiners import feature_weighted
 from tests.support import answers
 
 COMBINERS = [
@@ -39,7 +40,7 @@ def inputs_for(combiner, n_rows=101):
 @pytest.mark.parametrize("combiner", COMBINERS, ids=repr)
 def test_every_backend_gives_the_same_bits(place, combiner, monkeypatch):
     monkeypatch.setattr(feature_weighted, "CHUNK_VALUES", 1500)
-    monkeypatch.setattr(dynamic_selection, "CHUNK_PAIRS", 4000)
+    monkeypatch.setattr(neighbours, "CHUNK_PAIRS", 4000)
     X, y = inputs_for(combiner)
     weights = np.arange(101) % 5 * 0.7
     expected = clone(combiner).fit(X, y, weights)

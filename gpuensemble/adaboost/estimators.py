@@ -12,7 +12,6 @@ from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
 from gpuensemble.adaboost.loop import boost
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
@@ -22,8 +21,10 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples, row_chunks
 from gpuensemble.forest import parameters
+from gpuensemble.forest.members import TreeMembers
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+from gpuensemble.tree.streamed_scores import add_scores
 
 _VALID = {
     "estimator": ESTIMATOR,
@@ -281,6 +282,9 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
     def _predictions(self, backend: Backend, X: Array) -> Array:
         """Each member's: (n_rows, n_members)."""
         raw = zero_scores(backend, len(self._members), X.shape[0])
+        if isinstance(self._members, TreeMembers):
+            add_scores(backend, self._members.apart, X, raw, 0, len(self._members))
+            return raw.T
         for member in range(len(self._members)):
             self._members.add(backend, X, raw[member : member + 1, :], member, member + 1)
         return raw.T
@@ -293,7 +297,7 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
         order = xp.argsort(predictions, axis=1, stable=False)
         weights = xp.take(backend.from_host(whole), xp.reshape(order, (-1,)))
         running = xp.cumulative_sum(xp.reshape(weights, order.shape), axis=1)
-        place = xp.sum(to_int(running < (int(whole.sum()) + 1) // 2), axis=1, keepdims=True)
+        place = xp.count_nonzero(running < (int(whole.sum()) + 1) // 2, axis=1, keepdims=True)
         return xp.take_along_axis(predictions, xp.take_along_axis(order, place, axis=1), axis=1).T
 
     def _mean_scores(self, backend: Backend, X: Array) -> Array:

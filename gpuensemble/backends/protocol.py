@@ -103,6 +103,14 @@ class Nodes(NamedTuple):
     sets: np.ndarray = np.zeros((0, SET_WORDS), dtype=np.int64)
 
 
+class References(NamedTuple):
+    """Points among which neighbours are sought. Each array has a column for each."""
+
+    places: np.ndarray  # finite float64 (n_axes, n)
+    counts: np.ndarray  # positive int64 (n,): how many neighbours it stands for
+    amounts: np.ndarray  # int64 (n_kinds, n)
+
+
 class BoostingWorkspace(Workspace, Protocol):
     """Grows one tree at a time on the gradients of an objective at given raw scores.
 
@@ -214,6 +222,13 @@ class Backend(Protocol):
         `weights` are positive int64 that sum to less than 2**53, and 0 < level < 1. The quantile
         is `a / 2 + b / 2 + 0.0`, where a is the first value whose cumulative weight reaches
         `level * total` and b the first whose weight exceeds it, or the last if none does.
+        """
+
+    def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
+        """The amounts near each of the points (n_axes, n_points), summed: (n_kinds, n_points).
+
+        Squared gaps are added axis by axis. The radius is the least within which the counts reach
+        `wanted`, or else takes in all references.
         """
 
     def boosting_workspace(

@@ -79,5 +79,11 @@ class TreeMembers(Sequence[DecisionTree]):
         """The trees with the leaf values that the ensemble adds up."""
         return self.table.scoring(self.votes, self.factors)
 
+    @cached_property
+    def apart(self) -> TreeTable:
+        """`scoring` with an output for each tree, whose leaves must hold a single value."""
+        nodes = self.scoring.nodes._replace(output=np.arange(len(self), dtype=np.int32))
+        return TreeTable(nodes, self.table.cover, self.table.gain)
+
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
         add_scores(backend, self.scoring, X, raw, first, stop)

@@ -30,12 +30,12 @@ def feature_importances(model: Any, kind: str = "gain") -> Importances:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(f"kind must be {' or '.join(map(repr, KINDS))}; got {kind!r}.")
     table, n_features = trees_of(model), model.n_features_in_
-    is_split = table.nodes.feature != LEAF
+    tested = table.nodes.feature
     values: np.ndarray
     if kind == "split":
-        values = np.bincount(table.nodes.feature[is_split], minlength=n_features)
+        values = np.bincount(tested[tested != LEAF], minlength=n_features)
     elif kind == "cover":
-        values = np.bincount(table.nodes.feature[is_split], cover_of(table)[is_split], n_features)
+        values = np.bincount(tested[tested != LEAF], cover_of(table)[tested != LEAF], n_features)
         values = values / (values.sum() or 1.0)
     elif isinstance(model, IsolationForest):
         raise ValueError("IsolationForest splits at random and has no gain; use another kind.")

@@ -16,6 +16,7 @@ from gpuensemble.inspection.models import feature_names, output_names, trees_of
 from gpuensemble.inspection.results import NodeTable
 from gpuensemble.tree.forest_shape import depths, levels_of
 from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.table import TreeTable
 
 DIGITS = 6
 # Levels that a condition spells out.
@@ -28,11 +29,8 @@ def tree_table(model: Any, index: int = 0) -> NodeTable:
     A booster with several raw scores has a tree for each in turn, so `index` is
     `round * n_outputs + output`. Its values are what a tree adds to the raw score.
     """
-    table = trees_of(model)
-    check_argument("index", index, valid.integer(-table.n_trees, table.n_trees - 1))
-    index = range(table.n_trees)[index]
+    table, index, nodes = _one_tree(model, index)
     own = slice(*table.nodes.start[index : index + 2])
-    nodes = some_trees(table.nodes, range(index, index + 1))
     is_leaf, levels = nodes.feature == LEAF, levels_of(nodes)
 
     weight_unit, impurity_unit = (
@@ -45,14 +43,13 @@ def tree_table(model: Any, index: int = 0) -> NodeTable:
         value[splits] = value[left] + (value[left + 1] - value[left]) * right_share[:, None]
 
     names = feature_names(model)
-    described = [_describe(model, names, nodes, node) for node in range(len(is_leaf))]
-    conditions, left_levels = map(list, zip(*described, strict=True))
+    conditions, left_levels = _describe(model, names, nodes)
     has_threshold = ~is_leaf & ~np.isin(nodes.feature, list(model.categories_))
     return NodeTable(
         depth=depths(levels, len(is_leaf)),
         left=np.where(is_leaf, -1, nodes.left),
         right=np.where(is_leaf, -1, nodes.left + 1),
-        feature=[None if feature == LEAF else names[feature] for feature in nodes.feature],
+        feature=[None if feature == LEAF else names[feature] for feature in nodes.feature.tolist()],
         threshold=np.where(has_threshold, nodes.threshold, np.nan),
         levels=left_levels,
         missing_left=nodes.missing_left & ~is_leaf,
@@ -67,41 +64,61 @@ def tree_table(model: Any, index: int = 0) -> NodeTable:
 def tree_text(model: Any, index: int = 0, *, max_depth: int | None = None) -> str:
     """A tree as indented lines, down to `max_depth`. `index` is as in `tree_table`."""
     check_argument("max_depth", max_depth, valid.NONE | valid.integer(0))
-    table = tree_table(model, index)
-    lines, waiting = [], [(0, "")]
+    nodes = _one_tree(model, index)[2]
+    conditions = _describe(model, feature_names(model), nodes)[0]
+    lefts, names = nodes.left.tolist(), output_names(model)[nodes.output[0] :]
+    # Only a tree that is cut short shows the values of splits.
+    values = nodes.value[nodes.left * (nodes.feature == LEAF)]
+    rows = (values if max_depth is None else tree_table(model, index).value).tolist()
+    labels = [f"{name.replace('%', '%%')}: %.{DIGITS}g" for name in names[: values.shape[1]]]
+    shown = f"[{', '.join(labels)}]"
+    lines, waiting = [], [(0, 0, "")]
     while waiting:
-        node, answer = waiting.pop()
-        text = table.condition[node]
-        if text is None or table.depth[node] == max_depth:
-            pairs = zip(table.output_names, table.value[node], strict=True)
-            values = ", ".join(f"{name}: {value:.{DIGITS}g}" for name, value in pairs)
-            text = f"[{values}]" if text is None else f"[{values}] ..."
+        node, depth, start = waiting.pop()
+        if (text := conditions[node]) is None:
+            text = shown % tuple(rows[node])
+        elif depth == max_depth:
+            text = f"{shown % tuple(rows[node])} ..."
         else:
-            waiting += (table.right[node], "no:  "), (table.left[node], "yes: ")
-        lines.append(f"{'    ' * table.depth[node]}{answer}{text}")
+            left, indent = lefts[node], "    " * (depth + 1)
+            waiting += (left + 1, depth + 1, f"{indent}no:  "), (left, depth + 1, f"{indent}yes: ")
+        lines.append(start + text)
     return "\n".join(lines)
 
 
-def _describe(
-    model: Any, names: list[str], nodes: Nodes, node: int
-) -> tuple[str | None, list[Any] | None]:
-    """A node's condition for going left, and the levels that meet it."""
-    feature, threshold = int(nodes.feature[node]), float(nodes.threshold[node])
-    if feature == LEAF:
-        return None, None
-    name, or_missing = names[feature], " or missing" if nodes.missing_left[node] else ""
-    if feature in model._encoding.levels:
-        left = model._encoding.sides(nodes, node).left
-        shown = list(map(str, left[:MOST_LEVELS]))
-        if len(left) > MOST_LEVELS:
-            shown.append(f"and {len(left) - MOST_LEVELS} more")
-        return f"{name} in {{{', '.join(shown)}}}{or_missing}", left
-    if threshold == math.inf and not or_missing:
-        return f"{name} is not missing", None
-    return f"{name} <= {_bound(threshold, model._encoding.clocks.get(feature))}{or_missing}", None
+def _one_tree(model: Any, index: int) -> tuple[TreeTable, int, Nodes]:
+    """The model's trees, the index counted from the first, and that tree's nodes."""
+    table = trees_of(model)
+    check_argument("index", index, valid.integer(-table.n_trees, table.n_trees - 1))
+    index = range(table.n_trees)[index]
+    return table, index, some_trees(table.nodes, range(index, index + 1))
+
+
+def _describe(model: Any, names: list[str], nodes: Nodes) -> tuple[list[Any], list[Any]]:
+    """Each node's condition for going left, and the levels that meet it."""
+    encoding, splits = model._encoding, np.flatnonzero(nodes.feature != LEAF)
+    conditions: list[str | None] = [None] * len(nodes.feature)
+    levels: list[list[Any] | None] = [None] * len(nodes.feature)
+    tests = (part[splits].tolist() for part in (nodes.feature, nodes.threshold, nodes.missing_left))
+    for node, feature, threshold, missing_left in zip(splits.tolist(), *tests, strict=True):
+        name, or_missing = names[feature], " or missing" if missing_left else ""
+        if feature in encoding.levels:
+            left = levels[node] = encoding.sides(nodes, node).left
+            shown = list(map(str, left[:MOST_LEVELS]))
+            if len(left) > MOST_LEVELS:
+                shown.append(f"and {len(left) - MOST_LEVELS} more")
+            conditions[node] = f"{name} in {{{', '.join(shown)}}}{or_missing}"
+        elif threshold == math.inf and not missing_left:
+            conditions[node] = f"{name} is not missing"
+        else:
+            bound = _bound(threshold, encoding.clocks.get(feature))
+            conditions[node] = f"{name} <= {bound}{or_missing}"
+    return conditions, levels
 
 
 def _bound(threshold: float, clock: Clock | None) -> str:
+    if clock is None and abs(threshold) < 10 ** (DIGITS - 1):
+        return f"{threshold:.{DIGITS}g}"
     if not math.isfinite(threshold):
         return str(threshold)
     if clock is None:

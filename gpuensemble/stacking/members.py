@@ -166,6 +166,8 @@ class Reader(NamedTuple):
         """A column for each of the stack's classes, from one for each that a model has seen."""
         xp, answer = backend.xp, _as_columns(backend, answer)
         position = np.asarray(labels)
+        if position.tolist() == list(range(len(classes))):
+            return answer
         if self.is_prefit or position.dtype.kind not in "iu" or len(labels) == len(classes):
             position = self._positions(position, classes)
         if np.array_equal(position, np.arange(len(classes))):
@@ -176,8 +178,6 @@ class Reader(NamedTuple):
         return xp.take(padded, backend.from_host(source), axis=1)
 
     def _positions(self, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        if np.array_equal(labels, np.arange(len(classes))):
-            return np.arange(len(classes))
         position = positions_among(labels, classes)
         if (position < 0).any():
             raise ValueError(
@@ -199,4 +199,5 @@ class Member(NamedTuple):
         backend = home_of(X.values)
         scores = [self.reader.scores(model, X, None) for model in self.models]
         with backend.active():
-            return self.reader.finish(backend, sum(scores[1:], scores[0]) / float(len(scores)))
+            mean = sum(scores[1:], scores[0]) / float(len(scores)) if scores[1:] else scores[0]
+            return self.reader.finish(backend, mean)

@@ -87,7 +87,8 @@ class Stack(TransformerMixin, NamedMembers):
         return hasattr(self, "final_estimator_")
 
     def _check_fitted(self) -> None:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check gathers the members' tags first
+            check_is_fitted(self)
 
     def get_metadata_routing(self) -> MetadataRouter:
         """For scikit-learn's metadata routing: `fit` feeds the members, `predict` the final one."""

@@ -33,11 +33,15 @@ def as_table(X: Any) -> Any:
 
 def home_of(X: Any) -> Backend:
     """The backend on which a table lives."""
+    if isinstance(X, np.ndarray):
+        return backend_of(X)
     values = X.data if is_sparse(X) else X
     return backend_of(values if is_array_api_obj(values) else np.empty(0))
 
 
 def on_host(X: Any) -> Any:
+    if isinstance(X, np.ndarray):
+        return X
     if is_sparse(X):
         return X if sparse.issparse(X) else X.get()
     return home_of(X).to_host(X) if is_array_api_obj(X) else X

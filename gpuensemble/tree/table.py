@@ -28,6 +28,7 @@ class TreeTable:
         self.cover = cover
         self.gain = gain
         self._predictors: dict[str, Predictor] = {}
+        self._gain_shares: dict[int, np.ndarray] = {}
 
     @classmethod
     def from_grown(
@@ -96,9 +97,11 @@ class TreeTable:
 
     def gain_shares(self, n_features: int) -> np.ndarray:
         """Each feature's share of the total gain; zeros if no tree has a split."""
-        inner = self.nodes.feature != LEAF
-        gains = np.bincount(self.nodes.feature[inner], self.gain[inner], minlength=n_features)
-        return gains / (gains.sum() or 1.0)
+        if n_features not in self._gain_shares:
+            inner = self.nodes.feature != LEAF
+            gains = np.bincount(self.nodes.feature[inner], self.gain[inner], minlength=n_features)
+            self._gain_shares[n_features] = gains / (gains.sum() or 1.0)
+        return self._gain_shares[n_features].copy()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"nodes": self.nodes._asdict(), "cover": self.cover, "gain": self.gain}

@@ -13,13 +13,14 @@ from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.forest import CpuForest
 from gpuensemble.backends.cpu.forest import room as forest_room
 from gpuensemble.backends.cpu.forest.paged import PagedForest
+from gpuensemble.backends.cpu.neighbours import neighbour_sums
 from gpuensemble.backends.cpu.predict import CpuPredictor
 from gpuensemble.backends.cpu.shap import CpuExplainer
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.pages import Use
-from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective
+from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective, References
 from gpuensemble.backends.shards import Shard
 
 
@@ -80,6 +81,9 @@ class CpuBackend:
         level: float,
     ) -> np.ndarray:
         return grouping.group_quantiles(self.team, groups, values, weights, n_groups, level)
+
+    def neighbour_sums(self, points: np.ndarray, references: References, wanted: int) -> np.ndarray:
+        return neighbour_sums(self.team, points, references, wanted)
 
     def boosting_workspace(
         self,

@@ -19,7 +19,7 @@ from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, w
 from gpuensemble.backends.rules.splits import LEAF, is_in_set, level_code, value_goes_left
 
 WALKERS = 256
-# Levels between two checks for walkers that have arrived, after the first.
+# Levels between two checks for walkers that have arrived.
 STRIDE = 2
 # Small trees share each trip to memory for a row, and many rows share those for a large tree.
 NODES_TOGETHER, TREES_TOGETHER = 2048, 32
@@ -101,35 +101,40 @@ def dense_value(X: np.ndarray, row: int, feature: int) -> float:
 
 
 @inlined
-def find_leaves(job: Walk, first: int, stop: int, begin: int, end: int, leaves: np.ndarray) -> None:
-    """Write the places in the table of some rows' leaves in some trees, row by row."""
+def step(job: Walk, node: int, row: int) -> int:
+    keep_scalar()
     trees = job.trees
-    places, rows = on_stack(np.int64, WALKERS), on_stack(np.int64, WALKERS)
-    numbers = on_stack(np.int64, WALKERS)
-    n_walking = 0
+    value = job.value_at(job.X, row, part_of(trees, node, TEST) >> 1)
+    return node + part_of(trees, node, JUMP) + 1 - trees.goes_left(trees, node, value)
+
+
+@inlined
+def find_leaves(job: Walk, first: int, stop: int, begin: int, end: int, places: np.ndarray) -> None:
+    """Write the places in the table of some rows' leaves in some trees, row by row."""
+    rows, walking = on_stack(np.int64, WALKERS), on_stack(np.int64, WALKERS)
+    n_walkers = 0
     for row in range(begin, end):
         for tree in range(first, stop):
-            put(places, n_walking, get(trees.nodes.start, tree))
-            put(rows, n_walking, row)
-            put(numbers, n_walking, n_walking)
-            n_walking += 1
-    n_levels = trees.least_depth
+            put(places, n_walkers, step(job, get(job.trees.nodes.start, tree), row))
+            put(rows, n_walkers, row)
+            n_walkers += 1
+    for _ in range(1, job.trees.least_depth):
+        for walker in range(n_walkers):
+            put(places, walker, step(job, get(places, walker), get(rows, walker)))
+    n_walking = 0
+    for walker in range(n_walkers):
+        put(walking, n_walking, walker)
+        n_walking += part_of(job.trees, get(places, walker), JUMP) > 0
     while n_walking > 0:
-        for _ in range(n_levels):
+        for _ in range(STRIDE):
             for i in range(n_walking):
-                keep_scalar()
-                node = get(places, i)
-                value = job.value_at(job.X, get(rows, i), part_of(trees, node, TEST) >> 1)
-                is_left = trees.goes_left(trees, node, value)
-                put(places, i, node + part_of(trees, node, JUMP) + 1 - is_left)
-        n_before, n_walking, n_levels = n_walking, 0, STRIDE
+                walker = get(walking, i)
+                put(places, walker, step(job, get(places, walker), get(rows, walker)))
+        n_before, n_walking = n_walking, 0
         for i in range(n_before):
-            node, row, number = get(places, i), get(rows, i), get(numbers, i)
-            put(leaves, number, node)
-            put(places, n_walking, node)
-            put(rows, n_walking, row)
-            put(numbers, n_walking, number)
-            n_walking += part_of(trees, node, JUMP) > 0
+            walker = get(walking, i)
+            put(walking, n_walking, walker)
+            n_walking += part_of(job.trees, get(places, walker), JUMP) > 0
 
 
 @inlined

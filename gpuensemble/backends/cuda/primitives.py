@@ -20,7 +20,8 @@ from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.pages import Pages, Use
 from gpuensemble.backends.portable import sums
-from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
+from gpuensemble.backends.portable.neighbours import neighbour_sums
+from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective, References
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.backends.shards import Shard
@@ -81,6 +82,9 @@ class CudaBackend:
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
     ) -> np.ndarray:
         return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
+
+    def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
+        return neighbour_sums(self, points, references, wanted)
 
     def boosting_workspace(
         self,

@@ -13,10 +13,11 @@ from gpuensemble.backends.portable import binning, sums
 from gpuensemble.backends.portable.boosting import PortableBoosting
 from gpuensemble.backends.portable.drawing import count_draws
 from gpuensemble.backends.portable.forest import PortableForest
+from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.portable.predict import PortablePredictor
 from gpuensemble.backends.portable.shap import PortableExplainer
 from gpuensemble.backends.portable.shard import PortableShard
-from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective
+from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective, References
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.shards import Shard
@@ -69,6 +70,9 @@ class PortableBackend:
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
     ) -> np.ndarray:
         return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
+
+    def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
+        return neighbour_sums(self, points, references, wanted)
 
     def boosting_workspace(
         self,

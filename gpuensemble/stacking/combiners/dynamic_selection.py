@@ -5,14 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import Array, Backend, References
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
 
-# Distances at a time.
-CHUNK_PAIRS = 1 << 20
 # Errors count up to this many times the largest error of the steadiest member.
 ERROR_RANGE = 16.0
 
@@ -84,30 +82,10 @@ class _DynamicSelection(base.Combiner):
     def _weigh(self, backend: Backend, inputs: base.Inputs) -> Array:
         xp = backend.xp
         places = self._scaler.apply(backend, _places(backend, inputs))
-        references, costs, counts = map(
-            backend.from_host, (self._references, self._costs, self._counts)
-        )
-        n_rows, step, local = places.shape[1], max(CHUNK_PAIRS // len(self._counts), 1), []
-        for begin in range(0, n_rows, step):
-            rows = places[:, begin : min(begin + step, n_rows)]
-            local.append(to_int(self._are_near(backend, rows, references, counts)) @ costs.T)
-        cost = xp.concat(local).T
+        references = References(self._references, self._counts, self._costs)
+        cost = backend.neighbour_sums(places, references, int(self.n_neighbors))
         is_chosen = cost <= xp.sort(cost, axis=0)[int(self.n_selected) - 1, :]
         return to_float(is_chosen) / to_float(xp.count_nonzero(is_chosen, axis=0))
-
-    def _are_near(self, backend: Backend, rows: Array, references: Array, counts: Array) -> Array:
-        """Whether a reference is among a row's neighbours: (n_rows, n_references)."""
-        xp, wanted = backend.xp, int(self.n_neighbors)
-        distance = xp.zeros_like(rows[0, :, None] - references[0, :])
-        for feature in range(rows.shape[0]):
-            gap = rows[feature, :, None] - references[feature, :]
-            gap *= gap
-            distance += gap
-        nearest = xp.argsort(distance, axis=1, stable=False)[:, : min(wanted, counts.shape[0])]
-        sizes = xp.reshape(xp.take(counts, xp.reshape(nearest, (-1,))), nearest.shape)
-        n_short = xp.sum(to_int(xp.cumulative_sum(sizes, axis=1) < wanted), axis=1, keepdims=True)
-        last = xp.take_along_axis(nearest, xp.minimum(n_short, nearest.shape[1] - 1), axis=1)
-        return distance <= xp.take_along_axis(distance, last, axis=1)
 
 
 def _places(backend: Backend, inputs: base.Inputs) -> Array:
