@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from sklearn.utils import Bunch
 
+from gpuensemble.base import parameters as valid
 from gpuensemble.io.fields import LARGEST, Fields, Record
 from gpuensemble.io.members import check_labels, check_member
 from gpuensemble.stacking.combiners.base import Scaler
@@ -151,7 +152,12 @@ def read_feature_weighted(model: Any, fields: Fields) -> None:
         model.intercept_ = fields.array("intercept", "f8", (1 + n_passed,))
 
 
+def _check_selected(model: Any) -> None:
+    valid.check_parameters(model, {"n_selected": valid.integer(1, len(model._costs))})
+
+
 def write_dynamic_selection(model: Any, writer: "Writer") -> Record:
+    _check_selected(model)
     return {
         "scaler": _write_scaler(model._scaler),
         "references": model._references,
@@ -164,6 +170,7 @@ def read_dynamic_selection(model: Any, fields: Fields) -> None:
     model._costs = fields.array("costs", "i8", (None, None))
     n_members, n_references = model._costs.shape
     fields.require(n_references > 0, "costs is empty")
+    _check_selected(model)
     n_predictions = n_members * max(len(getattr(model, "classes_", ())), 1)
     size = _n_passed(model, fields, n_members) or n_predictions
     model._counts = fields.array("counts", "i8", (n_references,))
