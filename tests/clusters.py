@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import contextmanager
 from itertools import cycle, pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,22 +19,24 @@ CUTS = 0.0, 0.1, 0.1, 0.55, 0.6, 1.0
 
 
 @contextmanager
-def local_client(n_workers, **options):
+def local_client(n_workers, processes=True):
     settings = {
         "distributed.worker.profile.enabled": False,
         "distributed.scheduler.work-stealing": False,
     }
     with (
         dask.config.set(settings),
+        # Workers within this process would look up the address of its outer interface.
+        mock.patch("distributed.comm.inproc.get_ip", return_value="127.0.0.1"),
         distributed.LocalCluster(
             n_workers=n_workers,
-            host="127.0.0.1",
-            protocol="tcp",
+            **({"host": "127.0.0.1"} if processes else {}),
+            processes=processes,
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
             silence_logs=logging.CRITICAL,
             memory_limit=0,
-            **{"threads_per_worker": 1, **options},
+            threads_per_worker=1,
         ) as cluster,
         distributed.Client(cluster) as client,
     ):

@@ -1,5 +1,6 @@
 """Fits to batches and to mapped files give the model of the same rows in memory."""
 
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -72,6 +73,9 @@ class Runs:
 
     def map(self, function, arguments):
         return map(function, self.runs, arguments or [None] * len(self.runs))
+
+    def fold(self, function, arguments, join):
+        return reduce(join, self.map(function, arguments))
 
 
 COLUMNS = {

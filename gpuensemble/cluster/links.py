@@ -44,7 +44,7 @@ class WorkerLinks:
         try:
             await comm.write("listening")
             while True:
-                inbox.put(await comm.read())
+                inbox.put((await comm.read())["sums"])
         except OSError:
             comm.abort()
         finally:
@@ -58,7 +58,7 @@ class WorkerLinks:
         from distributed.protocol import to_serialize
 
         try:
-            await self._outgoing[rank].write(to_serialize(message))
+            await self._outgoing[rank].write({"sums": to_serialize(message)})
         except OSError as error:
             raise PeerLost("a connection between workers was closed") from error
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -50,13 +51,7 @@ class ClusterSource:
         self, function: Callable[[Iterable[Batch], Any], Result], arguments: Sequence[Any] | None
     ) -> Iterator[Result]:
         session = self.session
-        shared = session.submit(Parcel, [], function)
-        tasks = (
-            session.submit(_on_run, [batch, shared], argument, near=holder)
-            for batch, holder, argument in zip(
-                self.batches, self.holders(), arguments or [None] * len(self.batches), strict=True
-            )
-        )
+        tasks = (task for _, task in self._tasks(function, arguments or [None] * len(self.batches)))
         under_way = deque(islice(tasks, TASKS_PER_THREAD * max(sum(session.workers().values()), 1)))
         while under_way:
             result = session.result(under_way.popleft())
@@ -64,6 +59,29 @@ class ClusterSource:
             if self.is_unconfirmed and not under_way:
                 self._confirm()
             yield result
+
+    def fold(
+        self,
+        function: Callable[[Iterable[Batch], Any], Result],
+        arguments: Sequence[Any],
+        join: Callable[[Result, Result], Result],
+    ) -> Result:
+        """Each worker joins its own results, so the client gets no more than one from each."""
+        session = self.session
+        totals: dict[str, Any] = {}
+        for holder, task in self._tasks(function, arguments):
+            if holder in totals:
+                task = session.submit(_join, [totals[holder], task], join, near=holder)
+            totals[holder] = task
+        return reduce(join, map(session.result, totals.values()))
+
+    def _tasks(
+        self, function: Callable[[Iterable[Batch], Any], Any], arguments: Sequence[Any]
+    ) -> Iterator[tuple[str, Any]]:
+        """For each partition, its worker and a task there, which starts when it is asked for."""
+        shared = self.session.submit(Parcel, [], function)
+        for batch, holder, argument in zip(self.batches, self.holders(), arguments, strict=True):
+            yield holder, self.session.submit(_on_run, [batch, shared], argument, near=holder)
 
     def holders(self) -> list[str]:
         """For each partition, a worker that has it. Lost ones are waited for."""
@@ -84,6 +102,10 @@ class ClusterSource:
 
 def _on_run(batch: Batch, function: Parcel, argument: Any) -> Any:
     return function.content([batch], argument)
+
+
+def _join(one: Result, other: Result, join: Callable[[Result, Result], Result]) -> Result:
+    return join(one, other)
 
 
 def cluster_of(X: Any) -> ClusterSource | None:

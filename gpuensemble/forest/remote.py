@@ -80,6 +80,7 @@ def _share_out(
         if run.n_rows
     ]
     nursery = session.submit(_make_nursery, codes, placement, edges, prepare)
+    del codes  # Dask drops them once they are in the nursery
     session.wait([nursery])
     workers = session.workers() or {"": 1}
     n_tasks = TASKS_PER_WORKER * len(workers)

@@ -86,25 +86,27 @@ def _cut_columns(
     edges: list[np.ndarray],
     n_bins: int,
 ) -> list[Cuts]:
-    def sift(method: str, features: np.ndarray, edges: list[np.ndarray]) -> Any:
+    def sifter(method: str, features: np.ndarray, edges: list[np.ndarray]) -> Any:
         n_rows = block_bytes(X.budget) // (len(features) * X.dtype.itemsize)
         sieve = features, edges, X.dtype, min(n_rows, X.shape[0])
-        return X.map(partial(_sift, method, sieve, X.n_jobs), weights)
+        return partial(_sift, method, sieve, X.n_jobs)
 
     # Minus infinity gets a cell to itself, since no edge could set it apart later.
-    by_run = sift("tally", features, [np.append(-np.inf, own) for own in edges])
-    tallies = next(by_run)
-    for more in by_run:
-        for field, join in enumerate([np.add, np.minimum, np.maximum]):
-            join(tallies[..., field], more[..., field], out=tallies[..., field])
+    tally = sifter("tally", features, [np.append(-np.inf, own) for own in edges])
+    tallies = X.fold(tally, _join_tallies, weights)
     columns = [_Column(own, n_bins) for own in tallies]
     del tallies
     doubts = dict.fromkeys(range(len(columns)), np.empty(0))
     while doubts := {i: own for i in doubts if len(own := columns[i].cut())}:
-        for picked in sift("pick", features[list(doubts)], list(doubts.values())):
+        for picked in X.map(sifter("pick", features[list(doubts)], list(doubts.values())), weights):
             for i, part in zip(doubts, picked, strict=True):
                 columns[i].picked.append(part)
     return [column.cuts for column in columns]
+
+
+def _join_tallies(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    joins = enumerate([np.add, np.minimum, np.maximum])
+    return np.stack([join(one[..., field], other[..., field]) for field, join in joins], axis=-1)
 
 
 def _sift(

@@ -41,6 +41,14 @@ class Source(Protocol):
         The function, the arguments and the results can be pickled.
         """
 
+    def fold(
+        self,
+        function: Callable[[Iterable[Batch], Any], Result],
+        arguments: Sequence[Any],
+        join: Callable[[Result, Result], Result],
+    ) -> Result:
+        """The results of `map` joined, in any order. `join` changes neither of the two."""
+
 
 class LocalSource(NamedTuple):
     """One run, in this process."""
@@ -51,6 +59,14 @@ class LocalSource(NamedTuple):
         self, function: Callable[[Iterable[Batch], Any], Result], arguments: Sequence[Any] | None
     ) -> Iterable[Result]:
         return [function(self.batches(), arguments[0] if arguments else None)]
+
+    def fold(
+        self,
+        function: Callable[[Iterable[Batch], Any], Result],
+        arguments: Sequence[Any],
+        join: Callable[[Result, Result], Result],
+    ) -> Result:
+        return function(self.batches(), arguments[0])
 
 
 def block_bytes(budget: Budget) -> int:

@@ -55,6 +55,16 @@ class Stream:
         answers = self.source.map(partial(_apply, function), list(parts))
         return (answer for run, answer in zip(self.runs, answers, strict=True) if run.n_rows)
 
+    def fold(
+        self,
+        function: Callable[..., Result],
+        join: Callable[[Result, Result], Result],
+        *by_row: np.ndarray | None,
+    ) -> Result:
+        """The results of `map` joined, as `Source.fold` does it."""
+        parts = zip(self.runs, *map(self.by_run, by_row), strict=True)
+        return self.source.fold(partial(_apply, function), list(parts), partial(_join, join))
+
     def by_run(self, by_row: np.ndarray | None) -> list[Any]:
         """A host array whose last axis is by row, cut into the runs' parts."""
         return [None if by_row is None else by_row[..., a:b] for a, b in pairwise(self.starts)]
@@ -108,6 +118,10 @@ def _kept(run: Run) -> Any:
 def _apply(function: Callable[..., Any], batches: Iterable[Batch], arguments: Any) -> Any:
     run, *parts = arguments
     return function(run.blocks(batches), *parts) if run.n_rows else None
+
+
+def _join(join: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
+    return other if one is None else one if other is None else join(one, other)
 
 
 def for_backend(X: Matrix | Stream) -> Matrix | Pages:
