@@ -23,6 +23,8 @@ def local_client(n_workers, processes=True):
     settings = {
         "distributed.worker.profile.enabled": False,
         "distributed.scheduler.work-stealing": False,
+        # Or the cluster gives up a worker that is restarting when this time after a kill is up.
+        "distributed.deploy.lost-worker-timeout": "1h",
     }
     with (
         dask.config.set(settings),
