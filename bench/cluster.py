@@ -31,7 +31,7 @@ def xgboost(rounds):
 
     tracker = Config(tracker_host_ip="127.0.0.1")
     return DaskXGBClassifier(
-        n_estimators=rounds, max_depth=DEPTH, learning_rate=RATE, coll_cfg=tracker
+        n_estimators=rounds, max_depth=DEPTH, learning_rate=RATE, coll_cfg=tracker, verbosity=0
     )
 
 

@@ -14,7 +14,9 @@ from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
 from gpuensemble.boosting import remote
+from gpuensemble.cluster.circle import Circle
 from gpuensemble.cluster.crew import Crew
+from tests.boosting_cases import boost_case
 from tests.clusters import assert_nothing_is_left, da, dd, distributed, local_client, spread
 from tests.support import assert_same_model, assert_same_trees, booster, small, table
 
@@ -28,9 +30,9 @@ WHOLE, SPREAD, OFFSET = RNG.integers(0, 4, N_ROWS), RNG.lognormal(0, 3, N_ROWS),
 @pytest.fixture(scope="module")
 def cluster():
     # Compiled here once, the kernels are in Numba's cache for the workers.
-    from tests.test_shards import assert_as_whole
-
-    assert_as_whole([np.asarray] * 2, n_rows=50, n_columns=2)
+    for n_levels in 0, 3:
+        boost_case(np.asarray, 20, 2, n_levels=n_levels, part=(Circle(0, 1, None), np.arange(20)))
+    booster().fit_batches(lambda: [(X, Y)])
     with local_client(3) as client:
         assert_nothing_is_left(client)  # which has all workers import the package at once
         yield client
