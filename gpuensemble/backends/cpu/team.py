@@ -111,6 +111,7 @@ class Team:
         while not done:
             time.sleep(NAP_SECONDS)
             done = member()
+        del self._job
 
     def _help(self, thread: int) -> None:
         member = self._member
