@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
 from gpuensemble.base.progress import Progress
@@ -67,7 +68,7 @@ def _members(
             began = time.perf_counter()
             yield _fit(*arguments(number))
         n_jobs = -1 if (time.perf_counter() - began) * len(lot.numbers[2:]) > START_SECONDS else 1
-    yield from Parallel(n_jobs, return_as="generator")(
+    yield from Parallel(within_reason(n_jobs), return_as="generator")(
         delayed(_fit)(*arguments(n)) for n in numbers
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
+from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.examples import host_rows
@@ -78,7 +79,8 @@ class ForeignMembers:
 
         if len(members) == 1 or len(members) * X.shape[0] < THREADS_WORTHWHILE:
             return map(ask, members)
-        threads = Parallel(self.n_jobs or -1, require="sharedmem", return_as="generator")
+        n_jobs = within_reason(self.n_jobs or -1)
+        threads = Parallel(n_jobs, require="sharedmem", return_as="generator")
         return threads(map(delayed(ask), members))
 
     def _as_scores(self, estimator: Any, answer: np.ndarray) -> np.ndarray:

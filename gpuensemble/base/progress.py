@@ -8,6 +8,8 @@ from gpuensemble.base import parameters as valid
 
 # Python notices Ctrl-C between steps, so a step should not take much longer than this.
 STEP_SECONDS = 0.25
+# Trees are numbered in 32 bits.
+MOST_STEPS = 2**31 - 1
 
 VALID = {
     "verbose": valid.BOOLEAN | valid.integer(0),
@@ -44,6 +46,15 @@ class Progress:
         valid.check_parameters(estimator, VALID)
         self._verbose, self._time_limit = estimator.verbose, estimator.time_limit
         self._callbacks = estimator.callbacks or ()
+        can_end = (
+            self._time_limit or self._callbacks or getattr(estimator, "early_stopping_rounds", None)
+        )
+        n_steps = getattr(estimator, "n_estimators", 0)
+        if valid.is_integer(n_steps) and n_steps > MOST_STEPS and not can_end:
+            raise ValueError(
+                f"n_estimators must be at most {MOST_STEPS:,}, unless something else can end the "
+                f"fit, such as time_limit; got {n_steps:,}."
+            )
         self._began = time.perf_counter()
         self._bar: Any = None
         self.is_cancelled = False  # whether a callback has ended the fit

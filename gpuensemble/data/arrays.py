@@ -17,6 +17,8 @@ from gpuensemble.data.columns import FLOATS
 
 # Rows are numbered in 32 bits, and so are the up to 2 * n_rows nodes of a tree.
 MAX_ROWS = 2**30
+# Columns are numbered in 32 bits.
+MAX_COLUMNS = 2**31 - 1
 # float64 holds every integer up to here.
 EXACT_INTEGERS = 2**53
 
@@ -134,8 +136,14 @@ def check_shape(shape: tuple[int, ...], name: str, fitting: bool) -> None:
             raise ValueError(
                 f"{name} has 0 {what} (shape={shape}) while a minimum of 1 is required."
             )
+    check_size(shape, name, fitting)
+
+
+def check_size(shape: tuple[int, ...], name: str, fitting: bool) -> None:
     if fitting and shape[0] > MAX_ROWS:
         raise ValueError(f"{name} has {shape[0]:,} rows; a fit takes at most {MAX_ROWS:,}.")
+    if len(shape) == 2 and shape[1] > MAX_COLUMNS:
+        raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
 def check_real(xp: Any, dtype: Any, name: str) -> None:

@@ -12,8 +12,6 @@ from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
 
-# Columns are numbered in 32 bits.
-MAX_COLUMNS = 2**31 - 1
 SMALL_CELLS = 1 << 16
 
 
@@ -23,8 +21,6 @@ def is_sparse(x: Any) -> bool:
 
 def as_sparse(X: Any, name: str, fitting: bool) -> Sparse:
     """X in canonical CSR form, sharing its memory where it has that form already."""
-    if X.shape[1] > MAX_COLUMNS:
-        raise ValueError(f"{name} has {X.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
     home = backend_of(np.empty(0) if issparse(X) else X.data)
     xp = home.xp
     with home.active():

@@ -9,6 +9,7 @@ from joblib import effective_n_jobs
 
 from gpuensemble.backends import move
 from gpuensemble.backends.forest_protocol import Bins
+from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.portable.sums import sum_by_key
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
@@ -145,7 +146,7 @@ class Bag(Ensemble):
             n_samples,
             self._balances_each_tree,
         )
-        least = effective_n_jobs(self.n_jobs or -1)
+        least = effective_n_jobs(within_reason(self.n_jobs or -1))
         return grow_trees(backend, data.X, bins, prepare, lot.numbers, progress, least)
 
     def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:

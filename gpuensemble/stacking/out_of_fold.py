@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
+from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.stacking.folds import Fold
@@ -68,6 +69,7 @@ def fit_members(
     # Device memory belongs to this process.
     sharing = None if backend.name == "cpu" else "sharedmem"
     models, by_fold = [], []
+    n_jobs = n_jobs and within_reason(n_jobs)
     results = Parallel(n_jobs, require=sharing, return_as="generator")(jobs())
     for number, (model, scores) in enumerate(results):
         models += [] if model is None else [model]

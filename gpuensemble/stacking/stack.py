@@ -161,7 +161,7 @@ class Stack(TransformerMixin, NamedMembers):
 
     def _read_table(self, X: Any, y: Any) -> Any:
         self._refuse_dask(X, "X", "fit")
-        X = as_table(X)
+        X = as_table(X, fitting=True)
         validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
         self.__dict__.pop("n_features_in_", None)
         if len(X.shape) > 1:

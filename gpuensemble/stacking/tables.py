@@ -11,24 +11,23 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
-from gpuensemble.data.arrays import as_array
+from gpuensemble.data.arrays import as_array, check_size
 from gpuensemble.data.examples import host_rows
 from gpuensemble.data.features import learn_features
 from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.sparse import is_sparse
 
 
-def as_table(X: Any) -> Any:
+def as_table(X: Any, fitting: bool = False) -> Any:
     """X in a form that can be cut by rows. Its contents are for the members to judge."""
-    if is_sparse(X):
-        X = X.tocsr()
-    elif not is_frame(X):
+    if not is_sparse(X) and not is_frame(X):
         X = as_array(X, "X")
     if len(X.shape) == 0:
         raise ValueError("X should have a row for each sample; got a scalar.")
     if X.shape[0] == 0:
         raise ValueError(f"X has 0 sample(s) (shape={X.shape}) while a minimum of 1 is required.")
-    return X
+    check_size(tuple(X.shape), "X", fitting)
+    return X.tocsr() if is_sparse(X) else X
 
 
 def home_of(X: Any) -> Backend:
