@@ -1,5 +1,6 @@
 """`nox` runs lint, types, tests and examples; `nox -l` lists the other sessions."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -60,6 +61,14 @@ def examples(session):
     session.install("-e", ".[plot]")
     for script in sorted(Path("examples").glob("[!_]*.py")):
         session.run("python", str(script), "--out", session.create_tmp())
+
+
+@nox.session
+def gpu(session):
+    """On a GPU: the suite, the sanitizers, identity with the CPU at scale, and the benchmarks."""
+    extra = os.environ.get("CUDA_EXTRA", "cuda13")
+    session.install("-e", f".[{extra}]", *groups("test", "bench"))
+    session.run("python", "-m", "bench.gpu", *session.posargs)
 
 
 @nox.session

@@ -70,4 +70,6 @@ def place(request):
             pytest.skip("no usable CUDA GPU")
         import cupy
 
+        if "GPUENSEMBLE_TEST_UNPOOLED" in os.environ:  # so that a sanitizer sees each array's end
+            cupy.cuda.set_allocator(None)
         yield SimpleNamespace(name=name, put=cupy.asarray, get=cupy.asnumpy)

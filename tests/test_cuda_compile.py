@@ -26,6 +26,9 @@ compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_typ
 
 TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
 
+# ATOM.CAS, ATOMS.CAS and ATOMG.CAS: an atomic that the hardware lacks becomes a loop around one.
+COMPARE_AND_SWAP = {0x38B, 0x38D, 0x3A9}
+
 
 def use_every_boosting_kernel(gpu):
     for loss, weighting in itertools.product(LOSSES, [None, "whole", "spread"]):
@@ -95,10 +98,40 @@ def test_the_sources_cover_every_kernel(sources):
     assert names.count("search_small") == names.count("search_large") == 9
 
 
+def opcodes(cubin):
+    """The low 12 bits of each 16-byte instruction in an ELF file's executable sections."""
+    (table,) = struct.unpack_from("<Q", cubin, 40)
+    entry_size, n_entries = struct.unpack_from("<HH", cubin, 58)
+    found = set()
+    for entry in range(table, table + n_entries * entry_size, entry_size):
+        flags, _, offset, size = struct.unpack_from("<4Q", cubin, entry + 8)
+        if flags & 4:
+            found |= set(np.frombuffer(cubin, "<u2", size // 2, offset)[::8] & 0xFFF)
+    return found
+
+
 @pytest.mark.parametrize("architecture", [75, 80, 90])
-def test_kernels_compile_without_spills(sources, architecture):
+@pytest.mark.parametrize(
+    "atomic",
+    [
+        "[&] { __shared__ double s[2]; return atomicAdd(s + (x[1] > 0), x[2]); }()",
+        "[&] { __shared__ size_t s[2]; return atomicAdd((U*) s + (x[1] > 0), (U) x[2]); }()",
+        "atomicCAS((int*) x + 4, 1, 2)",
+        "atomicCAS(*(int**) x, 1, 2)",
+    ],
+)
+def test_an_emulated_atomic_would_be_noticed(atomic, architecture):
+    cubin, _ = compiler.compile_cubin(
+        "using U = unsigned long long;" + TRIVIAL % atomic, architecture
+    )
+    assert opcodes(cubin) & COMPARE_AND_SWAP
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+def test_kernels_compile_without_spills_and_with_native_atomics(sources, architecture):
     for name, source in sources:
-        _, log = compiler.compile_cubin(source, architecture, "--ptxas-options=-v")
+        cubin, log = compiler.compile_cubin(source, architecture, "--ptxas-options=-v")
+        assert not opcodes(cubin) & COMPARE_AND_SWAP, name
         local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)
         assert set(local_bytes) == {"0"}, f"{name}: {log}"
         if name == "sum_histograms":

@@ -84,14 +84,6 @@ def limit_leaves(tree: Tree, candidates: Candidates, heap: Pointer, max_leaves: 
     if thread_index() == 0:
         best_first.choose_best_first(tree.nodes, tree.floats, heap, max_leaves)
     sync_block()
-    # Whatever grew below a displaced split would be undone. Without it, fewer than `max_leaves`
-    # nodes of a level are split.
-    for node in range(start + thread_index(), stop, THREADS):
-        above = node
-        while above > 0 and has_gain(tree, above):
-            above = parent_of(tree, above)
-        if above > 0:
-            tree.floats[node * FLOAT_FIELDS + GAIN] = NO_GAIN
 
 
 def record_split(

@@ -291,7 +291,7 @@ class CudaForest:
         if len(nodes) == 0:
             shapes = (0, self._plan.n_channels), (0,), (0, n_samples)
             return Summary(*(np.zeros(shape, dtype=np.int64) for shape in shapes))
-        xp, wanted = self._gpu.xp, self._upload(nodes)
+        xp, wanted = self._gpu.xp, self._queue_upload(nodes, np.int64)
         if self._n_trees > 1:
             wanted = xp.take(self._table_order(), wanted)
         items_through = xp.cumulative_sum(xp.take(self._table.n_rows, wanted), dtype=xp.int64)
