@@ -166,7 +166,7 @@ def test_a_gpu_with_too_little_shared_memory():
 def test_without_cupy_the_error_says_what_to_install():
     with mock.patch.dict(sys.modules, cupy=None):
         assert not cuda.usable()
-        with pytest.raises(RuntimeError, match=r"pip install 'gpuensemble\[cuda13\]'"):
+        with pytest.raises(RuntimeError, match=r'pip install "\.\[cuda13\]"'):
             cuda.backend(None)
 
 

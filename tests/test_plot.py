@@ -55,7 +55,7 @@ sys.modules["matplotlib"] = None
 gpuensemble.plot
 """
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "pip install 'gpuensemble[plot]'" in error.splitlines()[-1]
+    assert 'pip install ".[plot]"' in error.splitlines()[-1]
 
 
 def test_importances_stand_side_by_side_as_shares():

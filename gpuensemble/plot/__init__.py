@@ -1,11 +1,9 @@
 """Pictures of fitted models. Each function draws on `ax`, or on a new figure, and returns axes."""
 
-try:
+from gpuensemble.extras import needs_extra
+
+with needs_extra("plot", "gpuensemble.plot"):
     import matplotlib  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "gpuensemble.plot needs matplotlib: pip install 'gpuensemble[plot]'"
-    ) from error
 
 from gpuensemble.plot.boundaries import decision_boundary
 from gpuensemble.plot.features import importances, shap_summary

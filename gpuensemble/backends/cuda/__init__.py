@@ -8,7 +8,7 @@ MIN_SHARED_BYTES = 64 * 1024
 
 _ADVICE = (
     "It needs an NVIDIA GPU of compute capability 7.0 or more, its driver, and CuPy: "
-    "pip install 'gpuensemble[cuda13]', or 'gpuensemble[cuda12]' for a CUDA 12 driver."
+    'in a clone of gpuensemble, pip install ".[cuda13]", or ".[cuda12]" for a CUDA 12 driver.'
 )
 
 
