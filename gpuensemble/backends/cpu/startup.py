@@ -262,9 +262,9 @@ class StartingExplainer:
     def __init__(self, compiled: Explainer) -> None:
         self.compiled, self.add_changes = compiled, compiled.add_changes
 
-    def credits(self, game: Game, blocks: np.ndarray) -> np.ndarray:
+    def credits(self, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarray:
         is_plain = not game.pairs and len(game.background) == 0
         is_small = len(game.tour.threshold) * len(game.scales) <= MOST_SHAP_SPLITS
-        account = _allowed("shap", is_plain and is_small and blocks[:, 0].size <= MOST_SHAP_ROWS)
+        account = _allowed("shap", is_plain and is_small and n_rows <= MOST_SHAP_ROWS)
         explainer = self.compiled if account is None else Uncompiled(PORTABLE.explainer(), account)
-        return explainer.credits(game, blocks)
+        return explainer.credits(game, blocks, n_rows)
