@@ -264,3 +264,8 @@ def test_input_past_a_limit_is_refused_at_once():
     y = np.arange(MAX_CLASSES + 1)
     with pytest.raises(ValueError, match=f"limit is {MAX_CLASSES:,}"):
         booster(2).fit(y[:, None], y)
+
+
+def test_a_score_too_bad_for_a_float_is_minus_infinity():
+    X, y = table()
+    assert booster().fit(X, 1e200 * y).score(X, y) == -np.inf

@@ -26,7 +26,8 @@ def r_squared(predicted: Array, target: Array, weights: Weights) -> float:
         values = target[:, output]
         error = root_mean_square(predicted[:, output] - values, weights)
         spread = root_mean_square(values - weights.mean(values), weights)
-        scores.append(1.0 - (error / spread) ** 2 if spread else float(error == 0.0))
+        # A product overflows to infinity, where a power would raise.
+        scores.append(1.0 - (error / spread) * (error / spread) if spread else float(error == 0.0))
     return math.fsum(scores) / len(scores)
 
 

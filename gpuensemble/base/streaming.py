@@ -30,7 +30,10 @@ VALID = {
         'a number of bytes or a size such as "8GB" or "512MiB"',
         lambda x: valid.number("[)", 1, math.inf).holds(_as_bytes(x)),
     ),
-    "temp_folder": valid.NONE | valid.Valid("a path", lambda x: isinstance(x, str | os.PathLike)),
+    "temp_folder": valid.NONE
+    | valid.Valid(
+        "a folder that exists", lambda x: isinstance(x, str | os.PathLike) and os.path.isdir(x)
+    ),
 }
 DOC = """memory_limit : int, str or None, default=None
         The memory that a fit may take on its device, in bytes or like "8GB". `X` is then read in
