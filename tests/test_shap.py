@@ -277,12 +277,15 @@ def test_every_backend_gives_the_same_bits(place, explain, n_background):
 
 
 @pytest.mark.parametrize("n_rows", [1, 33, 700])
-def test_threads_and_chunks_change_no_bit(n_rows, monkeypatch):
+@pytest.mark.parametrize("n_background", [0, 2])
+def test_threads_and_chunks_change_no_bit(n_rows, n_background, monkeypatch):
     X, y = table(3000, 6)
     model = ge.RandomForestRegressor(12, n_jobs=1, **SEEDED).fit(X, y)
-    expected = shap_values(model, X[:700]).values[:n_rows]
+    background = X[-n_background:] if n_background else None
+    expected = shap_values(model, X[:700], background).values[:n_rows]
     monkeypatch.setattr(shapley, "CHUNK_ROWS", 256)
-    assert_array_equal(shap_values(model.set_params(n_jobs=3), X[:n_rows]).values, expected)
+    result = shap_values(model.set_params(n_jobs=3), X[:n_rows], background)
+    assert_array_equal(result.values, expected)
 
 
 @pytest.mark.parametrize("form", [csr_array, csc_array, np.asfortranarray])

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.rules.shap import HEAD_SLOTS, edge_terms
+from gpuensemble.backends.rules import shap
+from gpuensemble.backends.rules import shap_background as against
 from gpuensemble.backends.workspace import Array
 
 if TYPE_CHECKING:
@@ -33,17 +34,18 @@ class Tour(NamedTuple):
     points: np.ndarray
     weights: np.ndarray
 
-    @property
-    def n_slots(self) -> int:
-        """Of the scratch that a walk needs."""
-        return (self.depth + 1) * (HEAD_SLOTS + 2 * len(self.points))
-
 
 class Game(NamedTuple):
     tour: Tour
     scales: np.ndarray  # (n_outputs,): a credit is a whole number of 1 / scale
     background: np.ndarray  # (n_background, n_columns); without rows, cover decides
     pairs: bool
+
+    @property
+    def n_slots(self) -> int:
+        """Of the scratch that a walk needs."""
+        by_cover = shap.HEAD_SLOTS + 2 * len(self.tour.points)
+        return (self.tour.depth + 1) * (against.SLOTS if len(self.background) else by_cover)
 
     @property
     def n_credits(self) -> int:
@@ -96,7 +98,7 @@ class Block(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The `Lanes`, a `Game` in flat arrays, and a batch of its trees."""
+    """The `Lanes`, the steps of the walk, a `Game` in flat arrays, and a batch of its trees."""
 
     read: Callable[..., Any]
     write: Callable[..., Any]
@@ -105,6 +107,9 @@ class Walk(NamedTuple):
     fill: Callable[..., Any]
     any: Callable[..., Any]
     goes_left: Callable[..., Any]
+    start_walk: Callable[..., Any]
+    enter: Callable[..., Any]
+    leave: Callable[..., Any]
     start: Any
     output: Any
     nodes: Any
@@ -132,7 +137,7 @@ class Walk(NamedTuple):
 def all_terms(before: Array, shares: Array, points: Array) -> Array:
     """`Walk.terms` by whole arrays."""
     xp = array_namespace(shares)
-    terms = edge_terms(before, before * shares, points[:, None], xp.flip(points)[:, None])
+    terms = shap.edge_terms(before, before * shares, points[:, None], xp.flip(points)[:, None])
     return xp.reshape(xp.stack(terms), (-1,))
 
 
@@ -149,19 +154,21 @@ def walks(
     flat = [put(np.ascontiguousarray(array).ravel()) for array in arrays]
     width, n_points = tour.value.shape[1], len(tour.points)
     sizes = width, n_points, tour.n_columns, len(game.scales), n_background, game.pairs
+    steps = shap.start_walk, shap.enter, shap.leave
+    if n_background:
+        steps = against.start_against, against.enter_against, against.leave_against
     points, first = put(tour.points), 0
     while first < len(tour.output):
         root = int(tour.start[first])
         stop = int(np.searchsorted(tour.start, root + most_terms // n_points, side="right")) - 1
         stop = max(stop, first + 1)
-        own = slice(root, tour.start[stop])
-        # A background row's state on an edge is FAILED, FAILS or PASSES.
-        before = put(np.array([0.0, 1.0, 1.0]) if n_background else tour.share_before[own])
-        shares = put(np.array([0.0, 0.0, 1.0]) if n_background else tour.share[own])
+        # No terms are read against a background, but an array needs an address.
+        own = slice(root, root + 1 if n_background else tour.start[stop])
+        before, shares = put(tour.share_before[own]), put(tour.share[own])
         terms = make_terms(before, shares, points)
         n_items = (stop - first) * width * max(n_background, 1)
         batch = first, stop - first, n_items, root, shares.shape[0], shares, terms
-        yield Walk._make((*lanes, *flat, *sizes, *batch))
+        yield Walk._make((*lanes, *steps, *flat, *sizes, *batch))
         first = stop
 
 

@@ -61,7 +61,7 @@ class PortableExplainer:
             shape = blocks.shape[0], n_slots, shap.LANES
             return xp.zeros(shape, dtype=dtype, device=self.backend.device)
 
-        block = Block(blocks, slots(game.tour.n_slots, xp.float64), slots(game.n_credits, xp.int64))
+        block = Block(blocks, slots(game.n_slots, xp.float64), slots(game.n_credits, xp.int64))
         lanes = Lanes(read, write, add, peek, fill, any_lane, goes_left)
         for batch in walks(game, lanes, np.asarray, BATCH_TERMS):
             # Only Python's own numbers mix with the arrays of every library.

@@ -1,9 +1,9 @@
 """Exact TreeSHAP by Gauss-Legendre quadrature (Quadrature-TreeSHAP, arXiv 2605.04497).
 
 On the way to a leaf, let o be 1 if a row passes all the tests on a feature, and let z be the share
-of the cover that passes them (against a background row: 1 if that row does). If each feature is
-known with probability t, the leaf is reached with probability prod(f), where f = o t + z (1 - t).
-The leaf gives a feature the integral over t from 0 to 1 of
+of the cover that passes them. If each feature is known with probability t, the leaf is reached with
+probability prod(f), where f = o t + z (1 - t). The leaf gives a feature the integral over t from 0
+to 1 of
 
     value * prod(f) * g,  with the feature's own  g = (o - z) / f,
 
@@ -15,11 +15,12 @@ feature's f. Coming back, the *total* of value * reach below it is credited with
 
 The walk is a table rule over a `shap_protocol.Walk`. Its course depends on the tree alone, so it
 takes many rows at once: what `walk.read` returns is a backend's own form of a number for each row.
+Against background rows, it takes the steps of `rules.shap_background` instead of those here.
 """
 
 from typing import Any
 
-from gpuensemble.backends.rules.ops import Number, to_int, where
+from gpuensemble.backends.rules.ops import Number, where
 from gpuensemble.backends.rules.splits import (
     LEAF,
     SET_WORDS,
@@ -47,9 +48,7 @@ FACTORS, GAINS = 0, 2
 
 # Slots of scratch for each depth. The reach at each point follows, then the total at each.
 STATE = 0
-BACKGROUND_STATE = 1
-IS_OPEN = 2  # whether any mix of the row and the background row gets here
-HEAD_SLOTS = 3
+HEAD_SLOTS = 1
 
 
 def passing_factor(share: Number, known: Number, unknown: Number) -> Number:
@@ -97,50 +96,33 @@ def next_state(earlier: Number, follows: Number) -> Number:
     return where(earlier == PASSES, where(follows, earlier, FAILS), failed)
 
 
-def term_row(walk: Any, block: Any, edge: int) -> int:
-    """Where an edge has its terms. Against a background row there are just three cases."""
-    if walk.n_background == 0:
-        return edge - walk.first_node
-    slot = slots_at(walk, field(walk, edge, DEPTH)) + BACKGROUND_STATE
-    return to_int(walk.peek(block.scratch, slot))
-
-
-def term(walk: Any, kind: int, row: int, point: int, state: Number, if_failed: Number) -> Number:
-    at = (kind * walk.n_points + point) * walk.n_terms + row
+def term(walk: Any, kind: int, edge: int, point: int, state: Number, if_failed: Number) -> Number:
+    at = (kind * walk.n_points + point) * walk.n_terms + edge - walk.first_node
     if_passes = walk.terms[at + walk.n_points * walk.n_terms]
     return where(state == PASSES, if_passes, where(state == FAILS, walk.terms[at], if_failed))
 
 
 def enter(walk: Any, block: Any, edge: int, background: int) -> Any:
-    """Note the states on an edge, and say whether anything below it can matter."""
+    """Go down an edge, and say whether anything below it can matter."""
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
     earlier = slots_at(walk, field(walk, edge, EARLIER))
     follows = walk.goes_left(walk, block, split) == (1.0 if edge == split + 1 else 0.0)
     state = next_state(walk.read(block.scratch, earlier + STATE), follows)
     walk.write(block.scratch, own + STATE, state)
-    if walk.n_background == 0:
-        return True
-    value = walk.background[background * walk.n_columns + field(walk, split, COLUMN)]
-    other_follows = one_goes_left(walk, split, value) == (edge == split + 1)
-    other = next_state(walk.peek(block.scratch, earlier + BACKGROUND_STATE), other_follows)
-    walk.write(block.scratch, own + BACKGROUND_STATE, walk.fill(block, other))
-    is_open = walk.read(block.scratch, own - slots_at(walk, 1) + IS_OPEN)
-    if other != PASSES:
-        is_open = where(state == PASSES, is_open, 0.0)
-    walk.write(block.scratch, own + IS_OPEN, is_open)
-    return walk.any(is_open == 1.0)
+    if field(walk, edge, COLUMN) != LEAF:
+        descend(walk, block, edge)
+    return True
 
 
 def descend(walk: Any, block: Any, edge: int) -> None:
     own = slots_at(walk, field(walk, edge, DEPTH))
     above = own - slots_at(walk, 1)
-    row = term_row(walk, block, edge)
     state = walk.read(block.scratch, own + STATE)
-    share = walk.fill(block, walk.shares[row])
+    share = walk.fill(block, walk.shares[edge - walk.first_node])
     for point in range(walk.n_points):
         reach = walk.read(block.scratch, above + HEAD_SLOTS + point)
-        reach = reach * term(walk, FACTORS, row, point, state, share)
+        reach = reach * term(walk, FACTORS, edge, point, state, share)
         walk.write(block.scratch, own + HEAD_SLOTS + point, reach)
 
 
@@ -149,9 +131,8 @@ def leave(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: flo
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
     above = own - slots_at(walk, 1)
-    row = term_row(walk, block, edge)
     state = walk.read(block.scratch, own + STATE)
-    share = walk.fill(block, walk.shares[row])
+    share = walk.fill(block, walk.shares[edge - walk.first_node])
     zero = walk.fill(block, 0.0)
     credit = zero
     for point in range(walk.n_points):
@@ -159,10 +140,10 @@ def leave(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: flo
         at_total = at_reach + walk.n_points
         if is_end:
             reach = walk.read(block.scratch, above + at_reach)
-            total = reach * term(walk, FACTORS, row, point, state, share) * value
+            total = reach * term(walk, FACTORS, edge, point, state, share) * value
         else:
             total = walk.read(block.scratch, own + at_total)
-        part = total * term(walk, GAINS, row, point, state, zero)
+        part = total * term(walk, GAINS, edge, point, state, zero)
         credit = credit + part
         if walk.pairs:
             # This edge's reach has been used up.
@@ -187,11 +168,10 @@ def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
         split = field(walk, upper, PARENT)
         other = field(walk, split, COLUMN)
         if other != column:
-            row = term_row(walk, block, upper)
             state = walk.read(block.scratch, slots_at(walk, depth) + STATE)
             credit = zero
             for point in range(walk.n_points):
-                gain = term(walk, GAINS, row, point, state, zero)
+                gain = term(walk, GAINS, upper, point, state, zero)
                 credit = credit + walk.read(block.scratch, parts + point) * gain
             pair = column * walk.n_columns + other
             walk.add(block.credits, pair * walk.n_outputs + output, credit)
@@ -201,8 +181,6 @@ def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
 def start_walk(walk: Any, block: Any) -> None:
     """Fill the root's slots. The weights of the quadrature start the reach."""
     walk.write(block.scratch, STATE, walk.fill(block, PASSES))
-    walk.write(block.scratch, BACKGROUND_STATE, walk.fill(block, PASSES))
-    walk.write(block.scratch, IS_OPEN, walk.fill(block, 1.0))
     for point in range(walk.n_points):
         walk.write(block.scratch, HEAD_SLOTS + point, walk.fill(block, walk.weights[point]))
 
@@ -214,21 +192,20 @@ def walk_tree(walk: Any, block: Any, item: int) -> None:
     tree = walk.first_tree + item - (background * walk.width + channel) * walk.n_trees
     output = walk.output[tree] + channel
     root = walk.start[tree]
-    start_walk(walk, block)
+    walk.start_walk(walk, block)
     edge = root + 1
     while edge < walk.start[tree + 1]:
-        is_open = enter(walk, block, edge, background)
+        is_open = walk.enter(walk, block, edge, background)
         is_leaf = field(walk, edge, COLUMN) == LEAF
         if is_open and not is_leaf:
-            descend(walk, block, edge)
             edge += 1
         else:
             value = 0.0
             if is_leaf:
                 value = walk.value[field(walk, edge, ROW) * walk.width + channel]
-            leave(walk, block, edge, output, True, value * walk.scales[output])
+            walk.leave(walk, block, edge, output, True, value * walk.scales[output])
             upper = field(walk, edge, PARENT)
             edge = field(walk, edge, END)
             while upper != root and field(walk, upper, END) == edge:
-                leave(walk, block, upper, output, False, 0.0)
+                walk.leave(walk, block, upper, output, False, 0.0)
                 upper = field(walk, upper, PARENT)

@@ -147,7 +147,7 @@ def credits(team: Team, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarr
     n_threads = team.at_most(n_edges // EDGES_PER_THREAD + 1)
     n_parts = -(-n_threads // n_groups)
     sums = memory.zeros((n_parts, len(blocks), game.n_credits * LANES), np.int64)
-    scratch = memory.empty((n_threads, tour.n_slots + 1, width), np.float64)
+    scratch = memory.empty((n_threads, game.n_slots + 1, width), np.float64)
     blocks = blocks.reshape(len(blocks), -1)
     for walk in walks(game, WIDTHS[width], np.asarray, BATCH_TERMS * n_parts, all_terms):
         packed = Record(Walk._make(Pointer(x) if isinstance(x, np.ndarray) else x for x in walk))

@@ -85,7 +85,7 @@ def walk_blocks(walk: Walk, rows: Rows) -> None:
 
 
 def credits(gpu: Gpu, game: Game, blocks: Array) -> Array:
-    n_blocks, n_slots = blocks.shape[0], game.tour.n_slots
+    n_blocks, n_slots = blocks.shape[0], game.n_slots
     sums = arrays.zeros(gpu, n_blocks * game.n_credits * LANES, "int64")
     room = gpu.free_bytes() // TERMS_SHARE
     shared_bytes = warp_bytes = n_slots * LANES * 8
