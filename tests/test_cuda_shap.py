@@ -17,8 +17,9 @@ def use_every_explainer(gpu):
     X, y = table(60, 8)
     for depth in (1, None):  # the scratch of deep trees is too large for shared memory
         model = ge.ExtraTreesRegressor(1, max_depth=depth, bootstrap=True, random_state=0).fit(X, y)
-        shap_values(model, gpu.asarray(X[:1]))
-        shap_interaction_values(model, gpu.asarray(X[:1]))
+        for background in (None, X[1:2]):
+            shap_values(model, gpu.asarray(X[:1]), background)
+            shap_interaction_values(model, gpu.asarray(X[:1]), background)
     for out_of_bag in (False, True):
         permutation_importance(model, gpu.asarray(X), y, n_repeats=1, out_of_bag=out_of_bag)
 
