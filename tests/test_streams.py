@@ -1,5 +1,6 @@
 """Fits to batches and to mapped files give the model of the same rows in memory."""
 
+import tracemalloc
 from functools import reduce
 from itertools import pairwise
 
@@ -272,6 +273,24 @@ def test_a_mapped_file_is_streamed(dtype, order, mode, tmp_path, monkeypatch):
     assert_same(booster().fit(mapped, y), booster().fit(copy, y), copy)
     assert opened == [1]
     assert_array_equal(mapped, copy)
+
+
+def test_a_large_array_is_converted_block_by_block(monkeypatch):
+    X, y = table(40_000, 50)
+    X = (10 * X).astype(np.int8)
+    several = small(ge.RandomForestClassifier).fit(X[:200], X[:200, :2] > 0)
+    boosted = booster().fit(X[:200], y[:200])
+    expected = several.predict_proba(X)[1], boosted.predict(X, offset=y)
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 1 << 20)
+    assert_array_equal(several.predict_proba(X)[1], expected[0])
+    tracemalloc.start()
+    try:
+        assert_array_equal(boosted.predict(X, offset=y), expected[1])
+        assert tracemalloc.get_traced_memory()[1] < 2 * X.nbytes
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(ValueError, match="offset has 5 entries"):
+        boosted.predict(X, offset=y[:5])
 
 
 def changing(change, on_pass):

@@ -14,11 +14,11 @@ from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples, row_chunks
 from gpuensemble.forest import parameters
 from gpuensemble.forest.members import TreeMembers
@@ -213,7 +213,7 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
     def _probabilities(self, backend: Backend, scores: Array) -> Array:
         return backend.softmax(self._margins(scores) / float(max(len(self.classes_) - 1, 1))).T
 
-    @by_partition
+    @by_rows
     def decision_function(self, X: Any) -> Array:
         """Margins on scikit-learn's scale: (n_rows, n_classes), or (n_rows,) for two classes."""
         return self._answer(X, self._decisions)

@@ -10,9 +10,9 @@ from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.bagging.fitting import fit_members
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.cluster.source import ClusterSource
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.sources import LocalSource, Source
@@ -116,7 +116,7 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
         return DecisionTreeClassifier()
 
     @available_if(lambda self: hasattr(self.estimator, "decision_function"))
-    @by_partition
+    @by_rows
     def decision_function(self, X: Any) -> Array:
         """The mean of the members' decision functions."""
         backend, table = self._prepare(X)

@@ -11,9 +11,9 @@ from sklearn.utils import Tags
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.elementary import log
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples, read_examples
 from gpuensemble.data.labels import labels_at
 from gpuensemble.tree.forest_outputs import Outputs
@@ -110,24 +110,24 @@ class AveragingClassifier(Classifier, Averager):
         shares = self._probabilities(backend, scores)
         return list(map(logarithm, shares)) if isinstance(shares, list) else logarithm(shares)
 
-    @by_partition
+    @by_rows
     def predict(self, X: Any) -> Array:
         """The likeliest label of each row, on the device of X; text comes as a NumPy array."""
         return self._answer(X, self._labels)
 
-    @by_partition
+    @by_rows
     def predict_proba(self, X: Any) -> Array | list[Array]:
         """Probabilities (n_rows, n_classes) in the order of `classes_`, or a list by output."""
         return self._answer(X, self._probabilities)
 
-    @by_partition
+    @by_rows
     def predict_log_proba(self, X: Any) -> Array | list[Array]:
         """The logarithm of `predict_proba`."""
         return self._answer(X, self._log_probabilities)
 
 
 class AveragingRegressor(Regressor, Averager):
-    @by_partition
+    @by_rows
     def predict(self, X: Any) -> Array:
         """The predicted target, on the device of X: (n_rows,), or (n_rows, n_outputs)."""
         return self._answer(X, lambda backend, scores: by_row(scores))

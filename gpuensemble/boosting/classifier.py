@@ -9,13 +9,13 @@ from sklearn.utils import Tags
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.elementary import sigmoid
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier
 from gpuensemble.boosting import losses, parameters
 from gpuensemble.boosting.custom import CustomLoss, GivenLoss
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.metrics import CLASSIFICATION_METRICS, best_classes
 from gpuensemble.boosting.rows import by_row
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples, read_examples
@@ -153,7 +153,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
             return loss.predict(backend, raw).T
         return backend.complements(sigmoid, loss.log_odds(raw))
 
-    @by_partition
+    @by_rows
     def predict(self, X: Any, *, offset: Any = None) -> Array:
         """The likeliest class of each row, on the device of X; text comes as a NumPy array.
 
@@ -161,7 +161,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         """
         return self._answer(X, offset, self._labels)
 
-    @by_partition
+    @by_rows
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
         rows = self._as_few_rows(X) if offset is None else None
@@ -169,7 +169,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
             return self._model.trees.few_rows.shares(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
 
-    @by_partition
+    @by_rows
     def decision_function(self, X: Any, *, offset: Any = None) -> Array:
         """Raw scores: the second class's (n_rows,), or a column for each class or label."""
         return self._answer(X, offset, _raw_by_row)

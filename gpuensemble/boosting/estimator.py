@@ -10,6 +10,7 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
@@ -23,7 +24,7 @@ from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validation
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
-from gpuensemble.cluster.lazy import by_partition, collect
+from gpuensemble.cluster.lazy import collect
 from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
@@ -275,7 +276,7 @@ class GradientBoosting(Streaming):
         self._check_fitted()
         return self._trees.gain_shares(self.n_features_in_)
 
-    @by_partition
+    @by_rows
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches in each tree.
 

@@ -9,6 +9,7 @@ from sklearn.utils import Tags
 
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import losses, parameters
 from gpuensemble.boosting.custom import CustomLoss, GivenLoss
@@ -16,7 +17,6 @@ from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.metrics import REGRESSION_METRICS
 from gpuensemble.boosting.model import start_scores
 from gpuensemble.boosting.rows import Rows, by_row
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.examples import Examples, read_examples
 
 _LOSSES = "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"
@@ -136,7 +136,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         values = self._model.loss.predict(backend, raw)
         return values.T if self._has_level_axis else by_row(values)
 
-    @by_partition
+    @by_rows
     def predict(self, X: Any, *, offset: Any = None) -> Array:
         """Float64 on the device of X: (n_rows,), or a column for each target or quantile.
 

@@ -2,9 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -15,20 +14,6 @@ from gpuensemble.cluster.partitions import Parcel, is_array
 from gpuensemble.data.arrays import as_array, target_columns
 from gpuensemble.data.frames import is_dask
 from gpuensemble.data.streams.reading import on_host
-
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def by_partition(method: Method) -> Method:
-    """For a method that answers row by row: given a Dask collection, it returns a lazy array."""
-
-    @wraps(method)
-    def eager_or_lazy(self: Any, X: Any, *arguments: Any, **keywords: Any) -> Any:
-        if type(X) is np.ndarray or not is_dask(X):
-            return method(self, X, *arguments, **keywords)
-        return _lazy_answer(_Question(self, method.__name__, arguments, keywords), X)
-
-    return cast(Method, eager_or_lazy)
 
 
 class _Question:
@@ -103,7 +88,11 @@ def _sizes(collection: Any) -> tuple[float, ...]:
     return collection.chunks[0] if is_array(collection) else (math.nan,) * collection.npartitions
 
 
-def _lazy_answer(question: _Question, X: Any) -> Any:
+def lazy_answer(
+    model: Any, method: str, X: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    """What a method that answers row by row returns for a Dask collection."""
+    question = _Question(model, method, arguments, keywords)
     partitions.check_is_table(X, "X")
     offset = question.keywords.pop("offset", None)
     tables = partitions.partitions_of(X, "X", is_alone=not is_dask(offset))

@@ -9,7 +9,7 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array
 from gpuensemble.base import streaming
-from gpuensemble.cluster.lazy import by_partition
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
 from gpuensemble.forest.trees import DecisionTree
@@ -41,7 +41,7 @@ class Forest(Bag):
         self._check_fitted()
         return self._members.table.importances(self.n_features_in_)
 
-    @by_partition
+    @by_rows
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches in each tree: (n_rows, n_trees)."""
         return like(self._leaves(X), X)

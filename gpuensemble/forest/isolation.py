@@ -16,11 +16,11 @@ from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import streaming
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.cluster.source import backend_for, device_name
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import Weights, read_weights
@@ -164,17 +164,17 @@ class IsolationForest(OutlierMixin, Ensemble):
         typical = float(_unfinished_path(np.array(self.max_samples_)))
         return -backend.map(exp, path_lengths[0, :] / typical * -LN_2)
 
-    @by_partition
+    @by_rows
     def score_samples(self, X: Any) -> Array:
         """The paper's anomaly score, negated: from -1 for an anomaly up to 0."""
         return self._answer(X, self._normality)
 
-    @by_partition
+    @by_rows
     def decision_function(self, X: Any) -> Array:
         """`score_samples` less `offset_`: negative for an anomaly."""
         return self._answer(X, self._margin)
 
-    @by_partition
+    @by_rows
     def predict(self, X: Any) -> Array:
         """1 for an ordinary row and -1 for an anomaly, on the device of X."""
         return self._answer(X, lambda *both: 1 - 2 * to_int(self._margin(*both) < 0.0))

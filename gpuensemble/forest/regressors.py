@@ -5,7 +5,7 @@ from typing import Any
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array
 from gpuensemble.base.averaging import AveragingRegressor
-from gpuensemble.cluster.lazy import by_partition
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.forest import parameters
 from gpuensemble.forest.forest import FOREST_DOC, Forest
 from gpuensemble.forest.quantiles import LEAF_SAMPLES, predict_quantiles
@@ -19,7 +19,7 @@ class _ForestRegressor(AveragingRegressor, Forest):
     _valid = parameters.BAG | parameters.TREE | {"criterion": parameters.VALUE_CRITERION}
     _n_leaf_samples = LEAF_SAMPLES
 
-    @by_partition
+    @by_rows
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> Array:
         """Quantiles of a single target given each row, on the device of X.
 

@@ -12,8 +12,8 @@ from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
+from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
-from gpuensemble.cluster.lazy import by_partition
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.features import read_features
@@ -148,7 +148,7 @@ class DecisionTree(Averager):
         self._check_fitted()
         return self.tree_.n_leaves
 
-    @by_partition
+    @by_rows
     def apply(self, X: Any) -> Array:
         """The node number of the leaf that each row reaches, on the device of X."""
         return like(self._leaves(X), X)
