@@ -53,12 +53,15 @@ FAMILIES = {
 # trees that are a third deeper.
 FULLY_GROWN = "forest", "extra", "bagging"
 DEEPER = 4 / 3
+LEAFIER = 2  # with ten times the classes, in these tables
 
 
 def needed(family, work, axis):
     """The most by which the work grows. Data, model and answer grow by FACTOR at most."""
     if family in FULLY_GROWN and axis == "rows":
         return FACTOR * DEEPER * (FACTOR if work == "shap" else 1)
+    if family in FULLY_GROWN and (work, axis) == ("shap", "classes"):
+        return FACTOR * LEAFIER
     return FACTOR
 
 
@@ -92,7 +95,7 @@ def main():
     base = Size()
     print(f"From {base}: growth of time (needed) and of memory")
     for family in parser.parse_args().families or FAMILIES:
-        costs(family, base._replace(rows=5_000))  # loads the kernels
+        costs(family, base)  # loads the kernels
         before = costs(family, base)
         for axis in Size._fields[: 3 if family == "isolation" else 4]:
             after = costs(family, base._replace(**{axis: getattr(base, axis) * FACTOR}))

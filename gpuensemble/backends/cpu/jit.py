@@ -1,13 +1,15 @@
 """Compiling kernels with Numba, and making the rules callable from them."""
 
 import ctypes
+import gc
 import hashlib
 import importlib
 import inspect
 import pkgutil
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -82,7 +84,20 @@ class Kernel:
         return Direct(_compile(self._body, like.type)[1], struct.Struct(f"{like.n_words}q").pack)
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Numba makes so many objects that collecting them as it goes takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @cache
+@_without_collector()
 def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
     # Numba's cache misses a change to a callee in another file. Its files are named after the
     # function, so a copy whose name holds a digest of all the sources is never stale.
