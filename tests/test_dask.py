@@ -14,8 +14,10 @@ from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
 from gpuensemble.boosting import remote
+from gpuensemble.cluster import crew
 from gpuensemble.cluster.circle import Circle
 from gpuensemble.cluster.crew import Crew
+from gpuensemble.cluster.session import Session
 from tests.boosting_cases import boost_case
 from tests.clusters import assert_nothing_is_left, da, dd, distributed, local_client, spread
 from tests.support import assert_same_model, assert_same_trees, booster, small, table
@@ -243,6 +245,26 @@ def test_bad_input_is_named(client):
 def test_predictions_are_computed_on_the_cluster(client):
     model = booster(3).fit(X, LABELS)
     assert_array_equal(model.predict_proba(spread(client, X)).compute(), model.predict_proba(X))
+
+
+def test_a_booster_that_keeps_losing_workers_gives_up(client, monkeypatch):
+    def drop_out():
+        for member in list(crew._members.values()):
+            member.close()
+
+    monkeypatch.setattr(remote, "MOST_RESTARTS", 1)
+    model = booster(
+        callbacks=[lambda _: not client.run(drop_out, workers=[min(client.nthreads())])]
+    )
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="gives up"):
+        model.fit(spread(client, X), Y)
+
+
+def test_a_worker_that_leaves_before_the_rows_are_noted_ends_the_fit(client, monkeypatch):
+    answers = iter([client.nthreads() | {"a fourth": 1}])
+    monkeypatch.setattr(Session, "workers", lambda _: next(answers, None) or client.nthreads())
+    with pytest.raises(RuntimeError, match="a fourth left while X and y were being computed"):
+        booster().fit(spread(client, X), spread(client, Y))
 
 
 def kill_once(client, at):
