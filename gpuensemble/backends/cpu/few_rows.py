@@ -55,7 +55,8 @@ class FewRows:
         """The raw scores after all trees: (n_outputs, n_rows)."""
         run, pack = self._scoring.get(X.dtype) or self._bind(self._scoring, X, identity)
         raw = np.empty((len(baseline), len(X)))
-        run(pack(self._trees.address, id(X), id(baseline), id(raw), 0, self._n_trees, len(X)), 0, 0)
+        words = pack(self._trees.address, id(X), id(baseline), id(raw), 0, self._n_trees, len(X))
+        run(words, None, None)
         return raw
 
     def shares(self, X: np.ndarray, baseline: np.ndarray) -> np.ndarray:
@@ -65,5 +66,6 @@ class FewRows:
             self._sharing, X, two_shares if n_classes == 2 else many_shares
         )
         out = np.empty((n_classes, len(X)))
-        run(pack(self._trees.address, id(X), id(baseline), id(out), 0, self._n_trees, len(X)), 0, 0)
+        words = pack(self._trees.address, id(X), id(baseline), id(out), 0, self._n_trees, len(X))
+        run(words, None, None)
         return out.T

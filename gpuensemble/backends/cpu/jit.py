@@ -28,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_DIRECT = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def inlined(function: Function) -> Function:
@@ -60,13 +61,14 @@ class Job(NamedTuple):
 
 
 class Direct(NamedTuple):
-    """For jobs that take less time than making a `Record`: `run(pack(*words), 0, 0)` is task 0.
+    """For jobs that take less time than making a `Record`: `run(pack(*words), None, None)`.
 
     The words are those of a record of the same type: its ints, the addresses of its records and the
-    ids of its `Borrowed` arrays. Nothing checks them.
+    ids of its `Borrowed` arrays. Nothing checks them. None is 0, for the task and the thread:
+    ctypes passes it in half the time of an int.
     """
 
-    run: Callable[[bytes, int, int], int]
+    run: Callable[[bytes, None, None], int]
     pack: Callable[..., bytes]
 
 
@@ -81,7 +83,8 @@ class Kernel:
         return Job(function, compiled.address, record)
 
     def direct(self, like: Record) -> Direct:
-        return Direct(_compile(self._body, like.type)[1], struct.Struct(f"{like.n_words}q").pack)
+        run = _DIRECT(_compile(self._body, like.type)[0].address)
+        return Direct(run, struct.Struct(f"{like.n_words}q").pack)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ def _apply(
     x, n = np.ascontiguousarray(x, np.float64), len(out)
     if n <= VALUES_PER_TASK:
         run, pack = _direct_mapping(kernel, rule, out.ndim)
-        run(pack(id(x), id(out)), 0, 0)
+        run(pack(id(x), id(out)), None, None)
     else:
         job = kernel(Record(Mapping(rule, Borrowed(x), Borrowed(out))))
         team.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
@@ -112,7 +112,7 @@ def softmax(team: Team, raw: np.ndarray) -> np.ndarray:
     raw, out = np.ascontiguousarray(raw, np.float64), np.empty(raw.shape)
     if (n_rows := raw.shape[1]) <= SOFTMAX_ROWS:
         run, pack = _direct_softmax()
-        run(pack(id(raw), id(out)), 0, 0)
+        run(pack(id(raw), id(out)), None, None)
     else:
         job = softmax_task(Record(Softmax(Borrowed(raw), Borrowed(out))))
         team.run(job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1))

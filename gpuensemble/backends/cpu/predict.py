@@ -101,7 +101,7 @@ class CpuPredictor:
             self._adding[X.dtype] = walk_rows.direct(self._walk(X, add_values, raw, (0, 0, 0)))
         run, pack = self._adding[X.dtype]
         no_baseline = id(NO_BASELINE.array)
-        run(pack(self.trees.address, id(X), no_baseline, id(raw), first, stop, len(X)), 0, 0)
+        run(pack(self.trees.address, id(X), no_baseline, id(raw), first, stop, len(X)), None, None)
 
     def leaves(self, backend: Any, X: Matrix, first: int, stop: int) -> np.ndarray:
         out = np.empty((stop - first, X.shape[0]), dtype=np.int32)

@@ -9,7 +9,8 @@ an idle helper, which keeps a busy machine from stalling the team. The threads l
 import os
 import threading
 import time
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import joblib
@@ -18,7 +19,7 @@ import numpy as np
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import call_kernel, fetch_add, observe, pause, swap_if
 from gpuensemble.backends.cpu.jit import Job, Kernel
-from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.records import Borrowed, Record
 from gpuensemble.backends.jobs import within_reason
 
 # Words of the board. What is polled has a cache line to itself.
@@ -63,6 +64,27 @@ def take_part(shared: Shared, posting: int, thread: int) -> int:
     return 0
 
 
+class Step(NamedTuple):
+    """A job in a chain. If `planned`, its `n_tasks` are times what the last step returned."""
+
+    job: Job
+    n_tasks: int = 1
+    planned: bool = False
+
+
+class Chain(NamedTuple):
+    steps: Any  # borrowed, int64: the addresses of a kernel and its record, then as in `Step`
+
+
+@Kernel
+def run_chain(chain: Chain, task: int, thread: int) -> int:
+    steps, result = chain.steps, 0
+    for step in range(len(steps)):
+        for own_task in range(steps[step, 2] * (result if steps[step, 3] else 1)):
+            result = call_kernel(steps[step, 0], steps[step, 1], own_task, 0)
+    return result
+
+
 class Team:
     """The calling thread and, while the team is entered, helpers that start when first needed."""
 
@@ -92,7 +114,7 @@ class Team:
 
     def run(self, job: Job, n_tasks: int, n_threads: int | None = None) -> None:
         """Run all of a job's tasks, on threads numbered below `n_threads` and below `size`."""
-        if n_tasks <= 1 or n_threads == 1:
+        if n_tasks <= 1 or n_threads == 1 or self.size == 1:
             for task in range(n_tasks):
                 job(task)
             return
@@ -113,6 +135,30 @@ class Team:
             time.sleep(NAP_SECONDS)
             done = member()
         del self._job
+
+    def chain(self, n_threads: int, *steps: Step) -> Callable[[], int]:
+        """A function that runs the steps in turn. If the last has one task, it returns its result.
+
+        On one thread that is a single call, as a small tree's steps take less time than calls.
+        """
+        if n_threads > 1:
+            return partial(self._run_in_turn, n_threads, steps)
+        table = np.array(
+            [(job.address, job.record.address, *more) for job, *more in steps], np.int64
+        )
+        run, pack = run_chain.direct(Record(Chain(Borrowed(table))))
+        call: Any = partial(run, pack(id(table)), None, None)
+        call.keeps_alive = table, steps
+        return call
+
+    def _run_in_turn(self, n_threads: int, steps: tuple[Step, ...]) -> int:
+        result = 0
+        for job, n_tasks, planned in steps:
+            if n_tasks == 1 and not planned:
+                result = job()
+            else:
+                self.run(job, n_tasks * (result if planned else 1), n_threads)
+        return result
 
     def _help(self, thread: int) -> None:
         member = self._member

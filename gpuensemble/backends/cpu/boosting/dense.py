@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, pack_leaf, pack_test, plan_sweep
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.protocol import Limits, Objective, Sample
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.record import (
@@ -119,6 +119,9 @@ class DenseBoosting(CpuBoosting):
         self._bind_search(dense, scanner, scan)
         self._plan_partition = partition.plan_partition(dense)
         self._partition = partition.partition_piece(dense)
+        self._partition_all = self._chain(
+            Step(self._plan_partition), Step(self._partition, planned=True)
+        )
 
         n_nodes = len(growth.places)
         tests, set_at = np.empty(n_nodes, np.int64), np.empty(n_nodes * has_sets, np.int64)
@@ -136,8 +139,8 @@ class DenseBoosting(CpuBoosting):
         ]
 
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
-        self._plan_level = search.plan_level(dense)
-        self._search = search.search_piece(Record(search.Search(dense, scanner, scan)))
+        job = search.search_piece(Record(search.Search(dense, scanner, scan)))
+        self._search = self._tiler.searching(search.plan_level(dense), job)
 
     def _allocate(self, codes: Codes) -> g.Dense:
         n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
@@ -165,13 +168,13 @@ class DenseBoosting(CpuBoosting):
         super().plant(output, sample)
 
     def find_splits(self) -> None:
-        self._tiler.search(self._search, self._plan_level())
+        self._search()
 
     def partition(self) -> None:
-        n_pieces = self._plan_partition()
         if self._codes.window is None:
-            self._team.run(self._partition, n_pieces, self._n_threads)
+            self._partition_all()
             return
+        self._plan_partition()
         dense = self._partition.record.fields
         bounds = np.append(0, dense.by_column[:-1])
         for group in self._codes.groups(np.flatnonzero(np.diff(bounds))):

@@ -5,6 +5,7 @@ tile holds up to MAX_STRIPS strips, whose histograms just about fit in the first
 Tiles in a file are searched in *turns*, a few at a time.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from gpuensemble.backends.cpu.columns import BLOCK, Codes, Stretch
 from gpuensemble.backends.cpu.intrinsics import get, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.rules.ops import minimum, to_int
 
 LANES = 8
@@ -133,6 +134,13 @@ class Tiler:
         else:
             self._team.run(*self._fill_all, self._n_threads)
         self._is_final = np.array_equal(features, np.arange(len(n_bins)))
+
+    def searching(self, plan: Job, job: Job) -> Callable[[], object]:
+        """A function that does `search` for as many pieces as the plan returns."""
+        if self._is_paged:
+            return lambda: self.search(job, plan())
+        every_tile = Step(job, len(self.tiles.words), planned=True)
+        return self._team.chain(self._n_threads, Step(plan), every_tile)
 
     def search(self, job: Job, n_pieces: int) -> None:
         """Run a task for each piece of work and each tile, as `piece_and_tile` numbers them."""

@@ -1,5 +1,6 @@
 """What the CPU's workspaces for dense and for sparse data share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpuensemble.backends.cpu.columns import BLOCK
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.protocol import GrownTree, Limits, Objective, Sample
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS
@@ -47,7 +48,7 @@ class CpuBoosting:
     ) -> None:
         n_rows = objective.scores.shape[1]
         self._team, self._limits = team, limits
-        self._n_threads = min(max(n_cells // CELLS_PER_THREAD, 1), team.size)
+        self._n_threads = team.at_most(n_cells // CELLS_PER_THREAD)
         blocks_per_task = -(-n_rows // (BLOCK * self._n_threads * 4))
         rows_per_task = BLOCK * min(max(blocks_per_task, 8), 64)
         self._n_row_tasks = -(-n_rows // rows_per_task)
@@ -56,20 +57,30 @@ class CpuBoosting:
         gradients = self._gradients.record.fields
         self._growth = _allocate(gradients, objective, limits, n_tiles, *self._numbering(n_rows))
         self._record = packed = Record(self._growth)
-        self._choose_units = planting.choose_units(packed)
-        self._round_statistics = planting.round_statistics(packed)
         self._plant_root = planting.plant_root(packed)
-        self._take_best = levels.take_best_candidates(packed)
-        self._split = levels.split_frontier(packed)
-        self._write_values = levels.write_values(packed)
+        self._take_gradients = self._chain(Step(self._gradients, self._n_row_tasks))
+        self._plant = self._chain(
+            Step(planting.choose_units(packed)),
+            Step(planting.round_statistics(packed), self._n_row_tasks),
+            Step(self._plant_root),
+        )
+        splitting = [levels.take_best_candidates, levels.split_frontier]
+        finishing = [levels.write_values]
         if limits.max_leaves:
-            self._limit_leaves = levels.limit_leaves(packed)
-            self._drop_unchosen = levels.drop_unchosen(packed)
+            splitting.insert(1, levels.limit_leaves)
+            finishing.insert(0, levels.drop_unchosen)
+        self._split, self._finish = (
+            team.chain(1, *(Step(kernel(packed)) for kernel in kernels))
+            for kernels in (splitting, finishing)
+        )
         self._kept: list[GrownTree] = []
         self._losses: list[int] = []
 
+    def _chain(self, *steps: Step) -> Callable[[], int]:
+        return self._team.chain(self._n_threads, *steps)
+
     def take_gradients(self) -> None:
-        self._team.run(self._gradients, self._n_row_tasks, self._n_threads)
+        self._take_gradients()
         parts = self._gradients.record.fields.loss
         self._add_over_shards(self._growth.counts, parts)
         self._losses.append(sum((line[0] << LOSS_LOW_BITS) + line[1] for line in parts.tolist()))
@@ -81,20 +92,13 @@ class CpuBoosting:
         state[g.ROW_KEY] = sample.row_key
         state[g.ROOT_KEY] = sample.root_key
         self._growth.features[:] = sample.features
-        self._choose_units()
-        self._team.run(self._round_statistics, self._n_row_tasks, self._n_threads)
-        self._plant_root()
+        self._plant()
 
     def split(self) -> bool:
-        self._take_best()
-        if self._limits.max_leaves:
-            self._limit_leaves()
         return self._split() > 0
 
     def finish_tree(self) -> None:
-        if self._limits.max_leaves:
-            self._drop_unchosen()
-        self._n_nodes = self._write_values()
+        self._n_nodes = self._finish()
 
     def current_tree(self) -> GrownTree:
         growth, n = self._growth, self._n_nodes
