@@ -103,6 +103,15 @@ class Nodes(NamedTuple):
     sets: np.ndarray = np.zeros((0, SET_WORDS), dtype=np.int64)
 
 
+class Clipping(NamedTuple):
+    """The arguments of `clipped_amount` beside the values, and whole factors on its result."""
+
+    centres: np.ndarray  # float64, by group
+    limit: float
+    weights: Array | None  # float64, by row
+    repeats: Array | None  # int64, by row
+
+
 class References(NamedTuple):
     """Points among which neighbours are sought. Each array has a column for each."""
 
@@ -213,6 +222,9 @@ class Backend(Protocol):
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         """The sum of the int64 amounts in each group. `groups` is int32, and -1 is no group."""
+
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
+        """`group_sums` of the `clipped_amount` of each float64 value."""
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float

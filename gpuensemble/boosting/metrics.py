@@ -84,9 +84,12 @@ def _area_under_roc(
     n_pairs = int(negatives[-1]) * int(xp.sum(positive * weight))
     if n_pairs == 0:
         return None
-    below = xp.take(negatives, xp.searchsorted(score, score, side="left"))
-    not_above = xp.take(negatives, xp.searchsorted(score, score, side="right"))
-    return exact_sum(to_float(below + not_above) * to_float(positive * weight)) / (2 * n_pairs)
+    # A run of equal scores wins half a pair for each negative before either of its bounds.
+    is_new = score[1:] != score[:-1]
+    bounds = xp.concat([negatives[:1], negatives[1:-1][is_new], negatives[-1:]])
+    run = xp.cumulative_sum(to_int(is_new), include_initial=True)
+    halves = xp.take(bounds[:-1] + bounds[1:], run)
+    return exact_sum(to_float(halves) * to_float(positive * weight)) / (2 * n_pairs)
 
 
 REGRESSION_METRICS = {"rmse": Metric(rmse), "mae": Metric(mae)}

@@ -8,18 +8,16 @@ from gpuensemble.backends.protocol import (
     Array,
     Backend,
     BoostingWorkspace,
+    Clipping,
     GrownTree,
     Limits,
     Objective,
 )
-from gpuensemble.backends.reductions import group_quantiles, group_sums
+from gpuensemble.backends.reductions import group_quantiles
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.rules.fixed_point import PARTS_OF_LIMIT
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.boosting.rows import Rows, of_output
-
-# Huber's clipped residuals are summed as integers, in this many parts of delta.
-PARTS_OF_DELTA = 2.0**30
 
 
 class NewtonSteps:
@@ -92,17 +90,14 @@ class HuberSteps(QuantileSteps):
         self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
 
     def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
-        backend, xp, weights = self.backend, self.backend.xp, self.rows.weights
+        weights, shard = self.rows.weights, self.rows.shard
         residual, delta, n_nodes = self._residual(output), self.parameters[output], len(tree.nodes)
         medians = self._quantiles(leaves, residual, n_nodes, 0.5)
         if delta == 0.0:
             return medians
-        residual -= xp.take(backend.from_host(medians), leaves)
-        parts = xp.clip(residual, -delta, delta)
-        parts /= delta
-        parts *= PARTS_OF_DELTA if weights.values is None else PARTS_OF_DELTA * weights.values
-        amounts = to_int(parts) if weights.repeats is None else to_int(parts) * weights.repeats
-        sums = group_sums(backend, self.rows.shard, leaves, amounts, n_nodes) / PARTS_OF_DELTA
+        clipping = Clipping(medians, delta, weights.values, weights.repeats)
+        sums = self.backend.clipped_sums(leaves, residual, clipping)
+        sums = (sums if shard is None else shard.sum(sums)) / PARTS_OF_LIMIT
         totals = np.maximum(tree.nodes[:, record.HESSIAN], 1) * tree.terms[record.HESSIAN_UNIT]
         return medians + delta * (sums / totals)
 

@@ -29,7 +29,7 @@ ADDRESS_SAMPLE = 4096
 def is_frame(x: Any) -> bool:
     if isinstance(x, np.ndarray):
         return False
-    if is_pandas_dataframe(x) or is_polars_dataframe(x):
+    if is_polars_dataframe(x) or is_pandas_dataframe(x):  # the quicker test first
         return True
     # narwhals takes longer to say no than a sparse row takes to predict.
     return not issparse(x) and (is_into_dataframe(x) or _is_batch(x))
@@ -56,9 +56,9 @@ def check_is_eager(x: Any, name: str) -> None:
 
 
 def column_names(frame: Any) -> list[Any]:
-    if is_pandas_dataframe(frame):
-        return frame.columns.tolist()
-    return frame.columns if is_polars_dataframe(frame) else _wrap(frame).columns
+    if is_polars_dataframe(frame):
+        return frame.columns
+    return frame.columns.tolist() if is_pandas_dataframe(frame) else _wrap(frame).columns
 
 
 def as_one_block(frame: Any) -> Any:

@@ -20,7 +20,7 @@ from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.pages import Use
-from gpuensemble.backends.protocol import Codes, Limits, Nodes, Objective, References
+from gpuensemble.backends.protocol import Clipping, Codes, Limits, Nodes, Objective, References
 from gpuensemble.backends.shards import Shard
 
 
@@ -71,6 +71,11 @@ class CpuBackend:
 
     def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
         return grouping.group_sums(groups, amounts, n_groups)
+
+    def clipped_sums(
+        self, groups: np.ndarray, values: np.ndarray, clipping: Clipping
+    ) -> np.ndarray:
+        return grouping.clipped_sums(self.team, groups, values, clipping)
 
     def group_quantiles(
         self,

@@ -8,6 +8,8 @@ from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.protocol import Clipping
+from gpuensemble.backends.rules.fixed_point import clipped_amount
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
 from gpuensemble.backends.rules.sampling import draw
 
@@ -18,6 +20,16 @@ class Summing(NamedTuple):
     groups: np.ndarray
     amounts: np.ndarray
     sums: np.ndarray  # for no group, and then for each
+
+
+class Clipped(NamedTuple):
+    groups: np.ndarray
+    values: np.ndarray
+    centres: np.ndarray  # for no group, and then for each
+    limit: float
+    weights: np.ndarray  # empty if there are none
+    repeats: np.ndarray  # likewise
+    sums: np.ndarray  # (n_parts, like `centres` or longer)
 
 
 class Selecting(NamedTuple):
@@ -41,15 +53,26 @@ def sum_groups(job: Summing, task: int, thread: int) -> int:
 
 
 @inlined
-def rows_of_part(job: Selecting, part: int) -> range:
-    n_rows, n_parts = len(job.groups), len(job.places)
+def rows_of_part(n_rows: int, part: int, n_parts: int) -> range:
     return range(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)
+
+
+@Kernel
+def sum_clipped(job: Clipped, part: int, thread: int) -> int:
+    sums = job.sums[part]
+    for row in rows_of_part(len(job.groups), part, len(job.sums)):
+        place = get(job.groups, row) + 1
+        weight = get(job.weights, row) if len(job.weights) > 0 else 1.0
+        times = get(job.repeats, row) if len(job.repeats) > 0 else 1
+        amount = clipped_amount(get(job.values, row), get(job.centres, place), job.limit, weight)
+        put(sums, place, get(sums, place) + amount * times)
+    return 0
 
 
 @Kernel
 def count_part(job: Selecting, part: int, thread: int) -> int:
     counts = job.places[part]
-    for row in rows_of_part(job, part):
+    for row in rows_of_part(len(job.groups), part, len(job.places)):
         put(counts, get(job.groups, row) + 1, get(counts, get(job.groups, row) + 1) + 1)
     return 0
 
@@ -57,7 +80,7 @@ def count_part(job: Selecting, part: int, thread: int) -> int:
 @Kernel
 def deal_part(job: Selecting, part: int, thread: int) -> int:
     places = job.places[part]
-    for row in rows_of_part(job, part):
+    for row in rows_of_part(len(job.groups), part, len(job.places)):
         place = get(places, get(job.groups, row) + 1)
         put(places, get(job.groups, row) + 1, place + 1)
         put(job.grouped_values, place, get(job.values, row))
@@ -131,6 +154,25 @@ def group_sums(groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.nda
     return sums[1:]
 
 
+def clipped_sums(
+    team: Team, groups: np.ndarray, values: np.ndarray, clipping: Clipping
+) -> np.ndarray:
+    centres, limit, weights, repeats = clipping
+    n_parts = team.at_most(len(groups) // ROWS_PER_THREAD)
+    job = Clipped(
+        np.ascontiguousarray(groups),
+        np.ascontiguousarray(values),
+        np.append(0.0, centres),
+        float(limit),
+        np.empty(0) if weights is None else np.ascontiguousarray(weights),
+        np.empty(0, np.int64) if repeats is None else np.ascontiguousarray(repeats),
+        # Spare words keep the parts' sums on different cache lines.
+        np.zeros((n_parts, len(centres) + 9), dtype=np.int64),
+    )
+    team.run(sum_clipped(Record(job)), n_parts, n_parts)
+    return job.sums.sum(axis=0)[1 : len(centres) + 1]
+
+
 def group_quantiles(
     team: Team,
     groups: np.ndarray,
@@ -139,7 +181,7 @@ def group_quantiles(
     n_groups: int,
     level: float,
 ) -> np.ndarray:
-    n_parts = min(max(len(groups) // ROWS_PER_THREAD, 1), team.size)
+    n_parts = team.at_most(len(groups) // ROWS_PER_THREAD)
     weights = np.empty(0, dtype=np.int64) if weights is None else weights
     # Spare words keep the parts' counters on different cache lines.
     places, start = (

@@ -17,7 +17,15 @@ from gpuensemble.backends.cpu.allowance import Allowance, allowance
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, RowStatistics, Seedlings, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.portable import PortableBackend
-from gpuensemble.backends.protocol import Backend, Codes, GrownTree, Limits, Nodes, Objective
+from gpuensemble.backends.protocol import (
+    Backend,
+    Clipping,
+    Codes,
+    GrownTree,
+    Limits,
+    Nodes,
+    Objective,
+)
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.backends.shap_protocol import Explainer, Game
 from gpuensemble.backends.shards import Shard
@@ -109,6 +117,11 @@ class StartingBackend(CpuBackend):
 
     def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
         return self._for_arrays(groups.size <= MOST_CELLS).group_sums(groups, amounts, n_groups)
+
+    def clipped_sums(
+        self, groups: np.ndarray, values: np.ndarray, clipping: Clipping
+    ) -> np.ndarray:
+        return self._for_arrays(groups.size <= MOST_CELLS).clipped_sums(groups, values, clipping)
 
     def group_quantiles(
         self,

@@ -21,7 +21,15 @@ from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.pages import Pages, Use
 from gpuensemble.backends.portable import sums
 from gpuensemble.backends.portable.neighbours import neighbour_sums
-from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective, References
+from gpuensemble.backends.protocol import (
+    Array,
+    Clipping,
+    Codes,
+    Limits,
+    Nodes,
+    Objective,
+    References,
+)
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.backends.shards import Shard
@@ -77,6 +85,9 @@ class CudaBackend:
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         return sum_groups(self.gpu, groups, amounts, n_groups)
+
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
+        return sums.clipped_sums(self, groups, values, clipping)
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float

@@ -17,7 +17,15 @@ from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.portable.predict import PortablePredictor
 from gpuensemble.backends.portable.shap import PortableExplainer
 from gpuensemble.backends.portable.shard import PortableShard
-from gpuensemble.backends.protocol import Array, Codes, Limits, Nodes, Objective, References
+from gpuensemble.backends.protocol import (
+    Array,
+    Clipping,
+    Codes,
+    Limits,
+    Nodes,
+    Objective,
+    References,
+)
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.shards import Shard
@@ -65,6 +73,9 @@ class PortableBackend:
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         return self.to_host(sums.sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])
+
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
+        return sums.clipped_sums(self, groups, values, clipping)
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float

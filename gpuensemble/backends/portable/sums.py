@@ -5,7 +5,8 @@ import math
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol import Array, Backend, Clipping
+from gpuensemble.backends.rules.fixed_point import clipped_amount
 
 
 def sum_by_key(keys: Array, values: Array, n_keys: int) -> Array:
@@ -69,3 +70,12 @@ def _order_by(keys: Array, values: Array) -> Array:
     xp = array_namespace(keys, values)
     by_value = xp.argsort(values, stable=True)
     return xp.take(by_value, xp.argsort(xp.take(keys, by_value), stable=True))
+
+
+def clipped_sums(backend: Backend, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
+    centres, limit, weights, repeats = clipping
+    own_centres = backend.xp.take(backend.from_host(centres), groups)
+    amounts = clipped_amount(values, own_centres, limit, 1.0 if weights is None else weights)
+    return backend.group_sums(
+        groups, amounts if repeats is None else amounts * repeats, len(centres)
+    )

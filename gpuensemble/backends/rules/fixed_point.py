@@ -34,6 +34,9 @@ LARGEST_LOSS = 2.0**16
 LOSS_LOW_BITS = 30
 LOSS_LOW_MASK = (1 << LOSS_LOW_BITS) - 1
 
+# Huber's clipped residuals are summed as integers, in this many parts of their limit.
+PARTS_OF_LIMIT = 2.0**30
+
 
 def to_statistic(derivative: Number, factor: Number) -> Number:
     """A row's weighted derivative, as float32."""
@@ -101,3 +104,9 @@ def fixed_loss(value: Number, weight: Number) -> Number:
     Backends sum its two parts, `>> LOSS_LOW_BITS` and `& LOSS_LOW_MASK`, apart.
     """
     return to_int(rint(minimum(maximum(value * weight, 0.0), LARGEST_LOSS) * (1.0 / LOSS_UNIT)))
+
+
+def clipped_amount(value: Number, centre: Number, limit: Number, weight: Number) -> Number:
+    """A value's distance from the centre, held within the limit, in `PARTS_OF_LIMIT` of that."""
+    clipped = minimum(maximum(value - centre, -limit), limit)
+    return to_int(clipped / limit * (PARTS_OF_LIMIT * weight))
