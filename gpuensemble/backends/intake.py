@@ -19,7 +19,7 @@ def is_cupy_sparse(x: Any) -> bool:
 
 
 def is_tensor(x: Any) -> bool:
-    return is_torch_array(x) or is_jax_array(x)
+    return is_torch_array(x) or ("jax" in sys.modules and is_jax_array(x))
 
 
 def adopt(x: Any, name: str) -> Array:

@@ -1,17 +1,16 @@
 """Data frames and their series, from any library that narwhals knows."""
 
+import sys
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.dependencies import (
-    get_polars,
     get_pyarrow,
     is_into_dataframe,
     is_into_series,
     is_pandas_dataframe,
     is_pandas_series,
-    is_polars_dataframe,
     is_polars_series,
     is_pyarrow_chunked_array,
     is_pyarrow_table,
@@ -29,10 +28,15 @@ ADDRESS_SAMPLE = 4096
 def is_frame(x: Any) -> bool:
     if isinstance(x, np.ndarray):
         return False
-    if is_polars_dataframe(x) or is_pandas_dataframe(x):  # the quicker test first
+    if _is_polars(x) or is_pandas_dataframe(x):  # the quicker test first
         return True
     # narwhals takes longer to say no than a sparse row takes to predict.
     return not issparse(x) and (is_into_dataframe(x) or _is_batch(x))
+
+
+def _is_polars(x: Any) -> bool:
+    """Predicting a row asks this often enough for narwhals' own test to show."""
+    return isinstance(x, getattr(sys.modules.get("polars"), "DataFrame", ()))
 
 
 def _is_batch(x: Any) -> bool:
@@ -56,15 +60,15 @@ def check_is_eager(x: Any, name: str) -> None:
 
 
 def column_names(frame: Any) -> list[Any]:
-    if is_polars_dataframe(frame):
+    if _is_polars(frame):
         return frame.columns
     return frame.columns.tolist() if is_pandas_dataframe(frame) else _wrap(frame).columns
 
 
 def as_one_block(frame: Any) -> Any:
     """A frame of plain floats as an array, a view if it can be; a sparse one as SciPy's."""
-    if is_polars_dataframe(frame):
-        polars, kinds = get_polars(), set(map(type, frame.dtypes))
+    if _is_polars(frame):
+        polars, kinds = sys.modules["polars"], set(map(type, frame.dtypes))
         if not kinds or not kinds <= {polars.Float32, polars.Float64}:
             return None
         # Polars hands even a single row to its threads.
@@ -89,7 +93,7 @@ def series_of(frame: Any) -> list[Any]:
     """The frame's columns, as its library's series."""
     if is_pandas_dataframe(frame):
         return [series for _, series in frame.items()]
-    if is_polars_dataframe(frame):
+    if _is_polars(frame):
         return frame.get_columns()
     if is_pyarrow_table(table := unbatched(frame)):
         return table.columns
