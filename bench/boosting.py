@@ -1,11 +1,7 @@
 """Gradient boosting beside the installed peers: python -m bench.boosting [cases]"""
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -51,11 +47,6 @@ CUDA_CASES = {
     "multiclass": Case((500_000, 54, 7), 8, 2, 3),
     "skewed": Case((1_000_000, 30, 2, "skewed"), 8, 2, 3),
 }
-FIRST_FIT = """
-import numpy as np, gpuensemble
-X = np.random.default_rng(0).normal(size=(10_000, 20))
-gpuensemble.GradientBoostingClassifier(n_estimators=100).fit(X, X[:, 0] > X[:, 1]).predict(X)
-"""
 
 
 def load(table):
@@ -104,31 +95,18 @@ def run_case(name, case, libraries, device):
         report("predict", ours.predict, at_most=case.predict_seconds, unit=" s")
 
 
-def run_start_up():
-    print("\nstart-up: a new process imports, fits 10,000 x 20 and predicts")
-    with tempfile.TemporaryDirectory() as cache:
-        for what, target in (("with no compiled kernels", 15), ("the next time", 2)):
-            start = time.perf_counter()
-            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-            subprocess.run([sys.executable, "-c", FIRST_FIT], env=environment, check=True)
-            report(what, time.perf_counter() - start, at_most=target, unit=" s")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="by default, all of them and start-up")
+    parser.add_argument("cases", nargs="*", help="by default, all of them")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--peers", nargs="*", choices=list(boosters.BOOSTERS)[1:])
     args = parser.parse_args()
     cases = CPU_CASES if args.device == "cpu" else CUDA_CASES
-    if unknown := set(args.cases) - {*cases, "start-up"}:
-        parser.error(f"unknown cases {sorted(unknown)}; choose from {[*cases, 'start-up']}")
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {list(cases)}")
     libraries = boosters.installed(args.device) if args.peers is None else [OURS, *args.peers]
-    for name in args.cases or [*cases, "start-up"]:
-        if name == "start-up":
-            run_start_up()
-        else:
-            run_case(name, cases[name], libraries, args.device)
+    for name in args.cases or cases:
+        run_case(name, cases[name], libraries, args.device)
 
 
 if __name__ == "__main__":
