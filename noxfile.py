@@ -50,8 +50,8 @@ def tests(session, backend):
     if backend == "emulated" and sys.platform != "linux":
         session.skip("the emulator needs Linux and g++")
     extra = {"numpy": ["peers"], "emulated": ["emulator"], "cupy": ["emulator"]}.get(backend, [])
-    project = {"numpy": ".[dask,onnx,skops,treelite]", "cupy": ".[cuda13]"}.get(backend, ".")
-    session.install("-e", project, *groups("test", *extra))
+    extras = {"numpy": "[dask,onnx,skops,treelite]", "emulated": "[dask]", "cupy": "[cuda13,dask]"}
+    session.install("-e", f".{extras.get(backend, '')}", *groups("test", *extra))
     session.run("pytest", "--backend", backend, *session.posargs)
 
 
