@@ -4,13 +4,14 @@ An `index` here counts elements from the start of a C-contiguous array of any sh
 only under NUMBA_BOUNDSCHECK=1.
 """
 
+import operator
 import platform
 from typing import Any
 
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from gpuensemble.backends.cpu.lowering import Vector, convert
 
@@ -82,6 +83,40 @@ def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
         return builder.load(builder.bitcast(pointer, llvm_type.as_pointer()), align=1)
 
     return vector(array, types.int64, lanes), emit
+
+
+@intrinsic
+def gather(typing: Any, array: Any, indices: Any) -> Any:
+    """array.flat[i] for each lane i. Single loads, as gather instructions are often slower."""
+    vector = Vector(array.dtype, indices.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        found = context.get_value_type(vector)(ir.Undefined)
+        for i in map(INT32, range(vector.lanes)):
+            pointer = address(context, builder, array, args[0], builder.extract_element(args[1], i))
+            found = builder.insert_element(found, builder.load(pointer), i)
+        return found
+
+    return vector(array, indices), emit
+
+
+@overload(operator.getitem, jit_options={"forceinline": True, "_nrt": False})
+def _index_by_vector(array, indices):  # type: ignore[no-untyped-def]
+    """With this, table rules run on vectors too."""
+    if isinstance(array, types.Array) and isinstance(indices, Vector):
+        return lambda array, indices: gather(array, indices)
+    return None
+
+
+@intrinsic
+def to_uint16(typing: Any, vector: Any) -> Any:
+    """The low 16 bits of each lane of wider integers."""
+    narrow = Vector(types.uint16, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.trunc(args[0], context.get_value_type(narrow))
+
+    return narrow(vector), emit
 
 
 @intrinsic(prefer_literal=True)

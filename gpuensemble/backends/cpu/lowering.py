@@ -151,10 +151,12 @@ def _cast(function: Any, dtype: Any) -> None:
 
 _arithmetic(operator.add, "fadd", "add")
 _arithmetic(operator.sub, "fsub", "sub")
+_arithmetic(operator.isub, "fsub", "sub")
 _arithmetic(operator.mul, "fmul", "mul")
 _arithmetic(operator.truediv, "fdiv", None)
 _arithmetic(operator.and_, None, "and_")
 _arithmetic(operator.or_, None, "or_")
+_arithmetic(operator.xor, None, "xor")
 _arithmetic(operator.lshift, None, "shl")
 _arithmetic(operator.rshift, None, "ashr")
 _comparison(operator.eq, "==")
@@ -178,7 +180,17 @@ def _chosen(condition: Any, a: Any, b: Any) -> Any:
 @_define(ops.where, 3, _chosen, [(types.Any, types.Any, types.Any)])
 def _where(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     a, b = (convert(context, builder, values[i], kinds[i], _chosen(*kinds)) for i in (1, 2))
-    return builder.select(values[0], a, b)
+    choice = builder.select(values[0], a, b)
+    # Without this, LLVM makes a branch of a choice that waits for a load.
+    choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return choice
+
+
+@_define(bool, 1, lambda x: _if_vector(x) and types.boolean, [(Vector,)])
+def _any(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    """A rule's loop goes on while any lane needs it."""
+    bits = builder.bitcast(values[0], ir.IntType(kinds[0].lanes))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
 @_define(abs, 1, _if_vector, [(Vector,)])
@@ -206,5 +218,5 @@ def _exponent_of(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
 
 
 @_define(operator.neg, 1, _if_vector, [(Vector,)])
-def _negate_integers(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
-    return builder.neg(values[0])
+def _negate(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return (builder.fneg if isinstance(kinds[0].dtype, types.Float) else builder.neg)(values[0])

@@ -42,9 +42,13 @@ class CpuForest:
     def __init__(self, team: Team, X: Matrix, bins: Bins, plan: ForestPlan, room: Room) -> None:
         n_rows = X.shape[0]
         self._team, self._plan, self._bins, self._room = team, plan, bins, room
+        # `draw_cuts` reads the tables' first entries even if no column has a cut.
+        self._tables = bins
+        if len(bins.below) == 0:
+            self._tables = bins._replace(below=np.zeros(1), above=np.zeros(1))
         n_bins = 2 + int(np.diff(bins.start).max())
         cells = n_rows * plan.n_node_columns * plan.n_trees
-        self._n_threads = min(max(cells // CELLS_PER_THREAD, 1), team.size)
+        self._n_threads = team.at_most(cells // CELLS_PER_THREAD)
         is_light = isinstance(X, Sparse) or plan.n_node_columns == 1
         batch_rows = LIGHT_ROWS_PER_THREAD if is_light else ROWS_PER_THREAD
         tree_rows = n_rows + plan.n_tree_columns // COLUMNS_PER_ROW
@@ -119,7 +123,7 @@ class CpuForest:
             matrix,
             self._routines.try_columns,
             self._routines.apply_split,
-            *self._bins,
+            *self._tables,
             *plan.criterion,
             plan.is_random,
             plan.min_rows_split,

@@ -1,6 +1,5 @@
 """Searching and splitting a node of a dense matrix."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,23 @@ from gpuensemble.backends.cpu.forest.state import (
     FEATURE,
     HIGH,
     ITEM_WORDS,
+    LANE_NUMBERS,
     LANES,
     LOW,
     POSITION,
     ROW,
     WEIGHT,
     WEIGHT_PLANE,
+    WON_AT,
     Search,
     Visit,
 )
 from gpuensemble.backends.cpu.forest.strips import (
-    ABOVE_ALL,
     LEFT_SLOT,
     RIGHT_SLOT,
     budget_left,
     count_bins,
-    draw_cut,
+    draw_cuts,
     judge_strip,
     positions_left,
     rank_by_marking,
@@ -38,7 +38,9 @@ from gpuensemble.backends.cpu.forest.strips import (
 )
 from gpuensemble.backends.cpu.intrinsics import (
     as_pairs,
+    gather,
     get,
+    keep_scalar,
     lane,
     load,
     look_up,
@@ -46,6 +48,7 @@ from gpuensemble.backends.cpu.intrinsics import (
     put,
     repeat,
     splat,
+    to_uint16,
 )
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
@@ -68,23 +71,20 @@ LANE_BYTES = 2 * LANES
 def gather_strip(w: Search, v: Visit) -> int:
     """Take the node's next columns, the last also in spare lanes, and their codes. Counts them."""
     scratch, columns = w.forest.scratch, w.forest.batch.columns[v.tree]
-    positions, features = scratch.positions[v.thread], scratch.features[v.thread]
     position, n_lanes = get(v.progress, POSITION), minimum(LANES, positions_left(w, v))
     put(v.progress, POSITION, position + n_lanes)
-    for j in range(LANES):
-        put(positions, j, position + minimum(j, n_lanes - 1))
-    chosen = column_at(v.key, load(positions, 0, LANES), len(columns), w.n_node_columns)
-    for j in range(LANES):
-        put(features, j, get(columns, lane(chosen, j)))
+    positions = position + minimum(load(LANE_NUMBERS, 0, LANES), n_lanes - 1)
+    features = gather(columns, column_at(v.key, positions, len(columns), w.n_node_columns))
+    put(scratch.positions[v.thread], 0, positions)
+    put(scratch.features[v.thread], 0, features)
 
     codes, row_step, out = w.matrix.codes, w.matrix.row_step, scratch.codes[v.thread]
-    offsets = load(features, 0, LANES) * w.matrix.column_step
+    offsets = features * w.matrix.column_step
     # A short row is one register, from which a single shuffle picks both bytes of every lane.
-    size = codes.itemsize
+    size, picks = codes.itemsize, scratch.slots[v.thread]
     is_short = w.matrix.column_step == 1 and row_step * size <= SHORT_ROW_BYTES
-    for j in range(LANES):
-        put(out, j, lane(offsets, j) * size * 0x101 + (size - 1) * 0x100)
-    picks, mask = load(out.view(np.uint8), 0, LANE_BYTES), (1 << 8 * size) - 1
+    put(picks, 0, to_uint16(offsets * size * 0x101 + (size - 1) * 0x100))
+    put(picks, LANES, splat(np.uint16((1 << 8 * size) - 1), LANES))
     for i in range(v.n):
         # Near a node's end this fetches for the next one, which is searched next.
         ahead = get(v.items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
@@ -92,7 +92,9 @@ def gather_strip(w: Search, v: Visit) -> int:
         at = get(v.items, i * ITEM_WORDS + ROW) * row_step
         if is_short:
             row = load(codes.view(np.uint8), at * size, SHORT_ROW_BYTES)
-            put(out, i * LANES, as_pairs(look_up(row, picks)) & mask)
+            # LLVM sees the shuffle only if its indices and the mask are loaded within the loop.
+            picked = look_up(row, load(picks.view(np.uint8), 0, LANE_BYTES))
+            put(out, i * LANES, as_pairs(picked) & load(picks, LANES, LANES))
         else:
             for j in range(LANES):
                 put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
@@ -118,21 +120,20 @@ def add_to_left(histogram: np.ndarray, v: Visit, plane: int, amounts: Any) -> No
 
 
 @routine
-def cut_at_random(w: Search, v: Visit, n_lanes: int) -> None:
+def cut_at_random(w: Search, v: Visit) -> None:
     """Draw each lane's cut, and sum the items on its left. The scan needs no more than that."""
-    batch, scratch, key, n, thread = w.forest.batch, w.forest.scratch, v.key, v.n, v.thread
-    codes, ranges = scratch.codes[thread], scratch.slots[thread]
+    batch, scratch, n, thread = w.forest.batch, w.forest.scratch, v.n, v.thread
+    codes = scratch.codes[thread]
     # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
     firsts = splat(np.uint16(NO_CODE), LANES)
     lasts = splat(np.uint16(0), LANES)
     for i in range(n):
         firsts = minimum(firsts, load(codes, i * LANES, LANES) - 1)
         lasts = maximum(lasts, load(codes, i * LANES, LANES))
-    for j in range(n_lanes):
-        low, high = draw_cut(w, key, j, lane(firsts, j) + 1, to_int(lane(lasts, j)), thread)
-        put(ranges, j, low)
-        put(ranges, LANES + j, high)
-    lows, highs = load(ranges, 0, LANES), load(ranges, LANES, LANES)
+    positions = load(scratch.positions[thread], 0, LANES)
+    at = gather(w.start, load(scratch.features[thread], 0, LANES))
+    low, high = draw_cuts(w, v, 0, positions, at, to_int(firsts) + 1, to_int(lasts))
+    lows, highs = to_uint16(low), to_uint16(high)
     histogram, plane_of = scratch.histogram[thread], scratch.plane_of[thread]
     n_outputs, has_one_channel = batch.amounts.shape[1], w.forest.n_channels == 1
     weights, amounts, rows = splat(0, LANES), splat(0, LANES), splat(0, LANES)
@@ -164,7 +165,7 @@ def add_to_plane(
 
 
 @inlined
-def fill_histogram(w: Search, v: Visit, slots: np.ndarray) -> None:
+def fill_histogram(w: Search, v: Visit, slots: np.ndarray, n_lanes: int) -> None:
     batch, scratch, items = w.forest.batch, w.forest.scratch, v.items
     histogram, plane_of = scratch.histogram[v.thread], scratch.plane_of[v.thread]
     slot_words = v.n_planes * LANES
@@ -172,7 +173,9 @@ def fill_histogram(w: Search, v: Visit, slots: np.ndarray) -> None:
         weight, amount = get(items, i * ITEM_WORDS + WEIGHT), get(items, i * ITEM_WORDS + AMOUNT)
         # A channel that this node lacks maps to the first plane, where its zeros do no harm.
         plane = get(plane_of, get(items, i * ITEM_WORDS + CHANNEL))
-        for j in range(LANES):
+        for j in range(LANES):  # a fixed length, so that the loop is unrolled
+            if j == n_lanes:
+                break
             cell = get(slots, i * LANES + j) * slot_words + j
             put(histogram, cell, get(histogram, cell) + weight)
             put(histogram, cell + plane * LANES, get(histogram, cell + plane * LANES) + amount)
@@ -190,13 +193,11 @@ def fill_histogram(w: Search, v: Visit, slots: np.ndarray) -> None:
 def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
     scratch, n = w.forest.scratch, v.n
     codes, slots = scratch.codes[v.thread], scratch.slots[v.thread]
-    n_slots = 0
-    for j in range(LANES):
+    n_slots, is_ranked = RIGHT_SLOT + 1, False
+    for j in range(0 if w.is_random else LANES):
         n_slots = maximum(n_slots, count_bins(w, get(scratch.features[v.thread], j)))
-    is_ranked = False
     if w.is_random:
-        cut_at_random(w, v, n_lanes)
-        n_slots = RIGHT_SLOT + 1
+        cut_at_random(w, v)
     elif n < n_slots and n <= (MAX_COMPARED if n_slots <= N_BINS else MAX_COMPARED_WIDE):
         rank_by_comparing(codes, n, slots)
         n_slots, is_ranked = n + 1, True
@@ -209,7 +210,7 @@ def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
     else:
         slots = codes
     if not w.is_random:
-        fill_histogram(w, v, slots)
+        fill_histogram(w, v, slots, n_lanes)
     winner = judge_strip(w, v, n_lanes, n_slots)
     if winner >= 0 and is_ranked:
         restore_high(w, v, winner, n)
@@ -222,36 +223,41 @@ def try_columns(w: Search, v: Visit) -> None:
 
 
 @inlined
-def code_of_item(w: Search, v: Visit, i: int, feature: int) -> int:
-    row = get(v.items, i * ITEM_WORDS + ROW)
-    return get(w.matrix.codes, row * w.matrix.row_step + feature * w.matrix.column_step)
+def gather_winner(w: Search, v: Visit) -> None:
+    """Put the winning column's codes in the first lane."""
+    matrix, out = w.matrix, w.forest.scratch.codes[v.thread]
+    offset = get(v.progress, FEATURE) * matrix.column_step
+    for i in range(v.n):
+        keep_scalar()
+        row = get(v.items, i * ITEM_WORDS + ROW)
+        put(out, i * LANES, get(matrix.codes, row * matrix.row_step + offset))
 
 
 @inlined
-def split_by(w: Search, v: Visit, code_of: Callable[..., int]) -> None:
+def split_by_lane(w: Search, v: Visit, j: int) -> None:
     """Move the items that go left to the front, and record the test."""
-    items, feature = v.items, get(v.progress, FEATURE)
-    sides = w.forest.scratch.slots[v.thread]
+    items, codes = v.items, w.forest.scratch.codes[v.thread]
     low, high = get(v.progress, LOW), get(v.progress, HIGH)
     n_left = 0
     left_weight = 0
-    least = ABOVE_ALL
-    following = ABOVE_ALL
+    least = splat(np.uint16(NO_CODE), LANES)
+    gap = least
     for i in range(v.n):
-        code = code_of(w, v, i, feature)
-        is_left = goes_left(code, low, high)
+        is_left = goes_left(get(codes, i * LANES + j), low, high)
         left_weight += where(is_left, get(items, i * ITEM_WORDS + WEIGHT), 0)
-        least = minimum(least, code)
-        following = minimum(following, where(code > high, code, ABOVE_ALL))
-        put(sides, i, is_left)
-    # In a loop of their own, the swaps do not hold up the loads of codes.
-    for i in range(v.n):
+        least = minimum(least, load(codes, i * LANES, LANES))
+        # Codes up to `high` wrap around, to gaps that end at ABOVE_ALL or beyond.
+        gap = minimum(gap, load(codes, i * LANES, LANES) - (high + 1))
         # Swapping with the first item that goes right is harmless if this one does too.
         swap_items(items, i, n_left)
-        n_left += get(sides, i)
-    record_split(w, v, n_left, left_weight, least, following)
+        n_left += is_left
+    record_split(w, v, n_left, left_weight, lane(least, j), high + 1 + lane(gap, j))
 
 
 @inlined
 def apply_split(w: Search, v: Visit) -> None:
-    split_by(w, v, code_of_item)
+    # The last strip's codes are still at hand.
+    j = get(v.progress, WON_AT) - get(w.forest.scratch.positions[v.thread], 0)
+    if j < 0:
+        gather_winner(w, v)
+    split_by_lane(w, v, maximum(j, 0))

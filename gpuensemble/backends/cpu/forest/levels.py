@@ -138,19 +138,13 @@ def try_columns(w: Search, v: Visit) -> None:
 
 
 @inlined
-def code_in_first_lane(w: Search, v: Visit, i: int, feature: int) -> int:
-    return get(w.forest.scratch.codes[v.thread], i * LANES)
-
-
-@inlined
 def apply_split(w: Search, v: Visit) -> None:
     nodes, feature = w.forest.nodes, get(v.progress, FEATURE)
-    for i in range(v.n):
-        put(w.forest.scratch.codes[v.thread], i * LANES, dense.code_of_item(w, v, i, feature))
+    dense.gather_winner(w, v)
     n_levels = 0
     if get(w.matrix.is_categorical, feature):
         n_levels = rank_levels(w, v, to_int(0), feature, get(v.progress, WON_AT))
-    dense.split_by(w, v, code_in_first_lane)
+    dense.split_by_lane(w, v, 0)
     if n_levels == 0:
         return
     nodes.threshold[v.tree, v.node] = 0.0

@@ -9,6 +9,7 @@ from gpuensemble.backends.cpu.forest.state import (
     CHANNEL,
     FIRST,
     ITEM_WORDS,
+    LANE_NUMBERS,
     N_NODES,
     ROW,
     STOP,
@@ -16,11 +17,13 @@ from gpuensemble.backends.cpu.forest.state import (
     Forest,
     Records,
 )
-from gpuensemble.backends.cpu.intrinsics import bits_of, get, load, put
+from gpuensemble.backends.cpu.intrinsics import bits_of, get, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.rules.ops import minimum
+from gpuensemble.backends.rules.ops import minimum, to_int, where
 from gpuensemble.backends.rules.sampling import arrival, child_key, draw
 from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
+
+SAMPLE_LANES = 4
 
 
 class Collecting(NamedTuple):
@@ -132,6 +135,21 @@ def collect_tree(job: Collecting, tree: int, thread: int) -> int:
     return 0
 
 
+@inlined
+def draw_samples(key: int, items: np.ndarray, samples: np.ndarray) -> None:
+    """For each sample, the row that arrives first. A lane takes a sample."""
+    for first in range(0, len(samples), SAMPLE_LANES):
+        keys = draw(key, first + load(LANE_NUMBERS, 0, SAMPLE_LANES))
+        earliest, rows = splat(np.inf, SAMPLE_LANES), splat(0, SAMPLE_LANES)
+        for i in range(len(items)):
+            row = get(items, i * ITEM_WORDS + ROW)
+            time = arrival(keys, row, get(items, i * ITEM_WORDS + WEIGHT))
+            rows = where((time < earliest) | ((time == earliest) & (rows > row)), row, rows)
+            earliest = minimum(time, earliest)
+        for j in range(minimum(SAMPLE_LANES, len(samples) - first)):
+            put(samples, first + j, lane(rows, j))
+
+
 @Kernel
 def sum_nodes(job: Summing, task: int, thread: int) -> int:
     batch, nodes = job.forest.batch, job.forest.nodes
@@ -150,13 +168,5 @@ def sum_nodes(job: Summing, task: int, thread: int) -> int:
                 )
             if len(job.extra_amounts) > 0:
                 job.extra[i] += job.extra_amounts[row] * batch.counts[tree, row]
-        for sample in range(job.samples.shape[1]):
-            key = draw(np.int64(nodes.key[tree, node]), sample)
-            earliest = np.inf
-            for j in range(len(items)):
-                row = items[j, ROW]
-                time = arrival(key, row, items[j, WEIGHT])
-                if time < earliest or (time == earliest and row < job.samples[i, sample]):
-                    earliest = time
-                    job.samples[i, sample] = row
+        draw_samples(to_int(nodes.key[tree, node]), items, job.samples[i])
     return 0

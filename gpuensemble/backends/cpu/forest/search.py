@@ -24,7 +24,7 @@ from gpuensemble.backends.cpu.forest.state import (
     Visit,
 )
 from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, positions_left
-from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.intrinsics import get, keep_scalar, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
@@ -58,6 +58,7 @@ def assign_planes(w: Search, tree: int, node: int, items: np.ndarray, n: int, th
     if w.forest.n_channels == 1:
         total = 0
         for i in range(n):
+            keep_scalar()
             total += get(items, i * ITEM_WORDS + AMOUNT)
         totals[0] = total
         plane_of[0] = 1

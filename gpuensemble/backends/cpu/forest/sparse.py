@@ -30,7 +30,7 @@ from gpuensemble.backends.cpu.forest.strips import (
     RIGHT_SLOT,
     budget_left,
     count_wanted,
-    draw_cut,
+    draw_cuts,
     judge_strip,
     positions_left,
     rank_by_marking,
@@ -168,15 +168,17 @@ def find_entries(w: Search, v: Visit, feature: int) -> int:
 
 
 @routine
-def cut_at_random(w: Search, key: int, j: int, n_codes: int, n_held: int, thread: int) -> None:
+def cut_at_random(w: Search, v: Visit, j: int, n_codes: int, n_held: int) -> None:
     """Draw lane j's cut within its first `n_held` codes, and give all the slots of their sides."""
-    codes, slots = w.forest.scratch.codes[thread], w.forest.scratch.slots[thread]
+    scratch = w.forest.scratch
+    codes, slots = scratch.codes[v.thread], scratch.slots[v.thread]
     first = ABOVE_ALL
     last = MISSING_BIN
     for i in range(j, n_held * LANES, LANES):
         first = minimum(first, where(get(codes, i) == MISSING_BIN, ABOVE_ALL, get(codes, i)))
         last = maximum(last, get(codes, i))
-    low, high = draw_cut(w, key, j, first, last, thread)
+    at = get(w.start, get(scratch.features[v.thread], j))
+    low, high = draw_cuts(w, v, j, get(scratch.positions[v.thread], j), at, first, last)
     for i in range(j, n_codes * LANES, LANES):
         put(slots, i, where(goes_left(get(codes, i), low, high), LEFT_SLOT, RIGHT_SLOT))
 
@@ -197,7 +199,7 @@ def fill_lane(w: Search, v: Visit, j: int, n_found: int) -> int:
     put(matrix.lengths[v.thread], j, n_found + 1)
     n_slots = RIGHT_SLOT + 1
     if w.is_random:
-        cut_at_random(w, v.key, j, n_found + 1, minimum(n_found + 1, v.n), v.thread)
+        cut_at_random(w, v, j, n_found + 1, minimum(n_found + 1, v.n))
     else:
         n_slots = rank_by_marking(w, j, n_found + 1, v.thread)
 

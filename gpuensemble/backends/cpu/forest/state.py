@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LANES = 8
+LANE_NUMBERS = np.arange(LANES)
 
 # An *item* is a row in one tree. A node's items lie together, and carry what searching needs most.
 ROW, WEIGHT, CHANNEL, AMOUNT = range(4)  # the last two for the first output

@@ -99,19 +99,21 @@ def rank_by_marking(w: Search, j: int, n: int, thread: int) -> int:
 
 
 @inlined
-def draw_cut(w: Search, key: int, j: int, first: int, last: int, thread: int) -> tuple[int, int]:
-    """A random splitter's `low` and `high` for lane j, given the node's extreme bins of values."""
-    scratch = w.forest.scratch
-    low = MISSING_BIN
-    high = MISSING_BIN
-    if first < last:
-        position = get(scratch.positions[thread], j)
-        at = get(w.start, get(scratch.features[thread], j))
-        point = point_between(w.below, w.above, at, first, last, random_share(key, position))
-        put(scratch.points[thread], j, point)
-        low = random_low(key, position)
-        high = last_bin_below(w.below, at, first, last, point)
-    put(scratch.highs[thread], j, high)
+def draw_cuts(w: Search, v: Visit, j: int, position: Any, at: Any, first: Any, last: Any) -> Any:
+    """A random splitter's `low` and `high`, given the node's extreme bins of values.
+
+    The last four arguments are lane j's, or vectors for all lanes. `at` is as in the rules.
+    """
+    scratch, has_range = w.forest.scratch, first < last
+    # A lane without a range reads the tables' first entries instead.
+    at = where(has_range, at, 0)
+    first = where(has_range, first, 1)
+    last = where(has_range, last, 2)
+    point = point_between(w.below, w.above, at, first, last, random_share(v.key, position))
+    low = where(has_range, random_low(v.key, position), MISSING_BIN)
+    high = where(has_range, last_bin_below(w.below, at, first, last, point), MISSING_BIN)
+    put(scratch.points[v.thread], j, point)
+    put(scratch.highs[v.thread], j, high)
     return low, high
 
 
