@@ -12,6 +12,8 @@ from gpuensemble.data.weights import Weights
 from gpuensemble.tree.streamed_cuts import streamed_cuts
 
 MAX_BINS = 65_535
+# Edges are placed this many at a time, so that Ctrl-C is answered and temporaries stay small.
+EDGES_PER_RUN = 1 << 16
 
 
 def find_bins(
@@ -40,12 +42,21 @@ def find_bins(
             highs[feature] = lows[feature] + 1
         below, above = np.concatenate(lows), np.concatenate(highs)
         start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
+    edges = np.empty_like(below)
+    for first in range(0, len(edges), EDGES_PER_RUN):
+        run = slice(first, first + EDGES_PER_RUN)
+        # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
+        below[run] += 0.0
+        above[run] += 0.0
+        edges[run] = _midway(below[run], above[run]) + 0.0
+    return Bins(below, above, edges, start, exact_thresholds=max_bins > N_BINS)
+
+
+def _midway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore", under="ignore"):
         middle = below / 2 + above / 2
     # Beside an infinity, or between adjacent floats, nothing lies midway.
-    edges = np.where((below <= middle) & (middle < above), middle, below)
-    # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
-    return Bins(below + 0.0, above + 0.0, edges + 0.0, start, exact_thresholds=max_bins > N_BINS)
+    return np.where((below <= middle) & (middle < above), middle, below)
 
 
 def byte_columns(bins: Bins) -> Edges:

@@ -53,7 +53,7 @@ class CpuBackend:
     def find_cuts(self, X: Matrix, weights: np.ndarray | None, n_bins: int) -> Cuts:
         if isinstance(X, Sparse):
             return sparse.find_cuts(X, weights, n_bins)
-        return cuts.find_cuts(X, weights, n_bins, self.team.size)
+        return cuts.find_cuts(X, weights, n_bins, self.team)
 
     def encode(self, X: Matrix, edges: Edges) -> Codes:
         return (
@@ -108,7 +108,7 @@ class CpuBackend:
         return drawing.count_draws(self.team, urn, keys)
 
     def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> CpuForest:
-        room = forest_room.make_room(X, bins, plan, self.team.size)
+        room = forest_room.make_room(X, bins, plan, self.team)
         return (PagedForest if room.n_loaded else CpuForest)(self.team, X, bins, plan, room)
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:

@@ -8,6 +8,7 @@ import numpy as np
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
+from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.matrices import Cuts
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import minimum, where
@@ -16,6 +17,8 @@ from gpuensemble.backends.rules.ops import minimum, where
 MAX_BATCH = 16
 ROW_BLOCK = 256
 CELLS_PER_THREAD = 50_000
+# What is copied between returns to Python, which answers Ctrl-C.
+CUTS_PER_RUN = 1 << 20
 # Of a float32.
 MAGNITUDE_BITS = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
@@ -148,13 +151,14 @@ def cut_column(batch: Sorted, column: int, thread: int) -> int:
     return 0
 
 
-def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads: int) -> Cuts:
+def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, team: Team) -> Cuts:
     n_rows, n_features = X.shape
     below, above = np.empty((2, n_features, n_bins - 1))
     n_cuts = np.empty(n_features, dtype=np.int64)
     # Each thread holds several copies of a column: together, well under the size of X.
-    n_threads = max(min(n_threads, X.size // CELLS_PER_THREAD, max(n_features // 8, 2)), 1)
-    width = max(min(n_features // (3 * n_threads), MAX_BATCH), 1)
+    n_threads = team.at_most(min(X.size // CELLS_PER_THREAD, max(n_features // 8, 2)))
+    width = max(n_features // (3 * n_threads), CELLS_PER_THREAD // max(n_rows, 1), 1)
+    width = min(width, n_features, MAX_BATCH)
 
     # One block for all threads: memory that a thread allocates itself stays with the process.
     block = np.empty((n_threads, 1 + -(-width * X.itemsize // 8), n_rows), dtype=np.int64)
@@ -180,8 +184,21 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, n_threads:
                 list(pool.map(cut_batches, block))
             finally:
                 list(batches)  # after Ctrl-C, this leaves the threads nothing more to start
-    used = np.arange(n_bins - 1) < n_cuts[:, None]
-    return Cuts(below[used], above[used], np.cumulative_sum(n_cuts, include_initial=True))
+    return _joined(below, above, n_cuts)
+
+
+def _joined(below: np.ndarray, above: np.ndarray, n_cuts: np.ndarray) -> Cuts:
+    """The first cuts of each line, end to end."""
+    start = np.zeros(len(n_cuts) + 1, dtype=np.int64)
+    n_cuts.cumsum(out=start[1:])
+    cuts = Cuts(np.empty(start[-1]), np.empty(start[-1]), start)
+    step = max(CUTS_PER_RUN // max(below.shape[1], 1), 1)
+    for first in range(0, len(n_cuts), step):
+        stop = min(first + step, len(n_cuts))
+        used = np.arange(below.shape[1]) < n_cuts[first:stop, None]
+        cuts.below[start[first] : start[stop]] = below[first:stop][used]
+        cuts.above[start[first] : start[stop]] = above[first:stop][used]
+    return cuts
 
 
 def _sort(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

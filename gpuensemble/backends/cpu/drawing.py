@@ -8,13 +8,15 @@ from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Kernel
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.forest_protocol import Urn
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.sampling import ticket
 
 BLOCK = 256
 DRAWS_PER_THREAD = 50_000
+# Fewer draws than this need no return to Python, which answers Ctrl-C.
+BRIEF_DRAWS = 1 << 22
 
 
 class Drawing(NamedTuple):
@@ -61,7 +63,11 @@ def count_draws(team: Team, urn: Urn, keys: np.ndarray) -> np.ndarray:
     order, ends, strata, keys = (
         np.ascontiguousarray([] if part is None else part, np.int64) for part in (*urn[1:], keys)
     )
-    scratch = memory.empty((team.size, 2, BLOCK), np.int64)
+    n_threads = team.at_most(counts.size // DRAWS_PER_THREAD)
+    scratch = memory.empty((n_threads, 2, BLOCK), np.int64)
     job = draw_rows(Record(Drawing(order, ends, strata, keys, counts, scratch)))
-    team.run(job, len(keys), max(counts.size // DRAWS_PER_THREAD, 1))
+    if len(keys) * int(strata[:, 2].sum()) < BRIEF_DRAWS:
+        team.chain(n_threads, Step(job, len(keys)))()
+    else:
+        team.run(job, len(keys), n_threads)
     return counts

@@ -1,6 +1,7 @@
 """The CPU's workspace for trees grown by impurity. A task is part of one tree's frontier."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 from types import ModuleType
 
 import numpy as np
@@ -11,8 +12,9 @@ from gpuensemble.backends.cpu.forest.dense import GROUP, PREFETCH_ITEMS
 from gpuensemble.backends.cpu.forest.room import Room, most_nodes
 from gpuensemble.backends.cpu.forest.search import search_part
 from gpuensemble.backends.cpu.forest.state import FIRST, LANES, N_NODES, STOP
+from gpuensemble.backends.cpu.jit import Job
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.forest_protocol import (
     Bins,
     ForestPlan,
@@ -99,10 +101,14 @@ class CpuForest:
         self._n_tasks = self._n_trees * self._n_parts
         self._progress = memory.empty((self._n_tasks, state.PROGRESS_WORDS), np.int64)
         self._bind(state.Batch(*map(np.ascontiguousarray, (*rows, *trees))), self._matrix)
-        self._team.run(records.plant_tree(self._forest), self._n_trees, self._n_threads)
+        self._by_tree(records.plant_tree(self._forest))()
         if self._routines is sparse:
             placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))
-            self._team.run(sparse.place_rows(placing), self._n_trees, self._n_threads)
+            self._by_tree(sparse.place_rows(placing))()
+
+    def _by_tree(self, job: Job) -> Callable[[], int]:
+        """A function that runs the job with a task for each tree."""
+        return self._team.chain(self._n_threads, Step(job, self._n_trees))
 
     def _bind(self, batch: state.Batch, matrix: Record) -> None:
         plan, self._batch, self._matrix = self._plan, batch, matrix
@@ -121,6 +127,7 @@ class CpuForest:
         search = state.Search(
             self._forest,
             matrix,
+            self._routines.fetch_row,
             self._routines.try_columns,
             self._routines.apply_split,
             *self._tables,
@@ -130,8 +137,9 @@ class CpuForest:
             plan.min_rows_leaf,
             plan.n_node_columns,
         )
-        self._search = search_part(Record(search))
-        self._write_children = records.write_children(self._forest)
+        n_threads = len(self._scratch.fields.codes)
+        self._search = self._team.chain(n_threads, Step(search_part(Record(search)), self._n_tasks))
+        self._write_children = self._by_tree(records.write_children(self._forest))
 
     def find_splits(self) -> None:
         for _ in self._search_in_runs(BUDGET):
@@ -139,18 +147,19 @@ class CpuForest:
 
     def _search_in_runs(self, budget: int) -> Iterator[None]:
         """Search the frontier, with a pause whenever a thread has spent its budget."""
-        n_threads = self._deal_scratch() if self._shares_scratch else self._n_threads
+        if self._shares_scratch:
+            self._deal_scratch()
         budgets = self._scratch.fields.budget[:, 0]
         self._progress.fill(0)
         while True:
             budgets.fill(budget)
-            self._team.run(self._search, self._n_tasks, n_threads)
+            self._search()
             if min(budgets.tolist()) > 0:
                 return
             yield
 
-    def _deal_scratch(self) -> int:
-        """Join lines of scratch until one holds the largest node. Returns how many there are."""
+    def _deal_scratch(self) -> None:
+        """Join lines of scratch until one holds the largest node. Each line gets a thread."""
         sizes, frontiers = self._nodes.fields.n_rows, self._levels[: self._n_trees].tolist()
         largest = max(
             sizes[tree, line[FIRST] : line[STOP]].max(initial=1)
@@ -164,10 +173,9 @@ class CpuForest:
         }
         self._scratch = Record(scratch._replace(**joined))
         self._bind(self._batch, self._matrix)
-        return n_lines
 
     def split(self) -> bool:
-        self._team.run(self._write_children, self._n_trees, self._n_threads)
+        self._write_children()
         frontiers = self._levels[: self._n_trees]
         return bool((frontiers[:, STOP] > frontiers[:, FIRST]).any())
 
@@ -175,14 +183,16 @@ class CpuForest:
         """`find_splits` has moved the items."""
 
     def _starts(self) -> np.ndarray:
-        return np.cumulative_sum(self._levels[: self._n_trees, N_NODES], include_initial=True)
+        start = np.zeros(self._n_trees + 1, dtype=np.int64)
+        self._levels[: self._n_trees, N_NODES].cumsum(out=start[1:])
+        return start
 
     def nodes(self) -> GrownNodes:
         start = self._starts()
         grown = GrownNodes(start, *self._grown_fields((start[-1],)))
         flags = self._plan.is_categorical.astype(np.uint8)
         job = records.collect_tree(Record(records.Collecting(self._nodes, Record(grown), flags)))
-        self._team.run(job, self._n_trees, self._n_threads)
+        self._by_tree(job)()
         return grown
 
     def summarise(self, nodes: np.ndarray, extra: np.ndarray | None, n_samples: int) -> Summary:
@@ -202,22 +212,28 @@ class CpuForest:
 def _scratch(
     n_threads: int, n_rows: int, n_ranked: int, n_bins: int, plan: ForestPlan
 ) -> state.Scratch:
-    def lines(length: int, dtype: type = np.int64) -> np.ndarray:
-        return memory.zeros((n_threads, -(-length // memory.CACHE_LINE) * memory.CACHE_LINE), dtype)
+    n_planes, n_words = plan.n_channels + 2, n_bins // 64 + 1
+    lengths = {
+        "histogram": (3 if plan.is_random else n_bins + 1) * n_planes * LANES,
+        "running": n_planes * LANES,
+        "totals": plan.n_channels,
+        "plane_totals": n_planes,
+        "plane_of": plan.n_channels,
+        "occupied": 2 * n_words,
+    } | dict.fromkeys(("positions", "features", "highs", "points", "budget"), LANES)
+    widths = [_padded(length) for length in lengths.values()]
+    block = memory.zeros((n_threads * sum(widths),), np.int64)
+    bounds = pairwise(accumulate((n_threads * width for width in widths), initial=0))
+    lines = {
+        name: block[begin:end].reshape(n_threads, -1)
+        for name, (begin, end) in zip(lengths, bounds, strict=True)
+    }
+    lines["points"] = lines["points"].view(np.float64)
+    lines["occupied"] = lines["occupied"].reshape(n_threads, 2, -1)
+    n_codes, n_slots = (n_rows + GROUP) * LANES, (n_ranked + GROUP + 2) * LANES
+    codes, slots = (memory.zeros((n_threads, _padded(n)), np.uint16) for n in (n_codes, n_slots))
+    return state.Scratch(codes, slots, **lines)
 
-    n_planes = plan.n_channels + 2
-    return state.Scratch(
-        codes=lines((n_rows + GROUP) * LANES, np.uint16),
-        slots=lines(max(n_rows, (n_ranked + GROUP + 2) * LANES), np.uint16),
-        histogram=lines((3 if plan.is_random else n_bins + 1) * n_planes * LANES),
-        running=lines(n_planes * LANES),
-        totals=lines(plan.n_channels),
-        plane_totals=lines(n_planes),
-        plane_of=lines(plan.n_channels),
-        positions=lines(LANES),
-        features=lines(LANES),
-        highs=lines(LANES),
-        points=lines(LANES, np.float64),
-        occupied=lines(2 * (n_bins // 64 + 1)).reshape(n_threads, 2, -1),
-        budget=lines(1),
-    )
+
+def _padded(length: int) -> int:
+    return -(-length // memory.CACHE_LINE) * memory.CACHE_LINE

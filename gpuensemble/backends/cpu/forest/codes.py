@@ -172,7 +172,7 @@ def _binner(team: Team, edges: Edges) -> Binner:
 def _run(
     team: Team, kernel: Kernel, job: Any, n_tasks: int, n_cells: int, cells_per_thread: int
 ) -> None:
-    n_threads = min(max(n_cells // cells_per_thread, 1), team.size)
+    n_threads = team.at_most(n_cells // cells_per_thread)
     step = max(n_tasks * CELLS_PER_RUN // max(n_cells, 1), 1) * n_threads
     for first in range(0, n_tasks, step):
         some = kernel(Record(job._replace(first_task=first)))

@@ -68,6 +68,11 @@ LANE_BYTES = 2 * LANES
 
 
 @inlined
+def fetch_row(w: Search, row: int) -> None:
+    prefetch(w.matrix.codes, row * w.matrix.row_step)
+
+
+@inlined
 def gather_strip(w: Search, v: Visit) -> int:
     """Take the node's next columns, the last also in spare lanes, and their codes. Counts them."""
     scratch, columns = w.forest.scratch, w.forest.batch.columns[v.tree]
@@ -86,7 +91,6 @@ def gather_strip(w: Search, v: Visit) -> int:
     put(picks, 0, to_uint16(offsets * size * 0x101 + (size - 1) * 0x100))
     put(picks, LANES, splat(np.uint16((1 << 8 * size) - 1), LANES))
     for i in range(v.n):
-        # Near a node's end this fetches for the next one, which is searched next.
         ahead = get(v.items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
         prefetch(codes, ahead + lane(offsets, 0))
         at = get(v.items, i * ITEM_WORDS + ROW) * row_step
@@ -141,7 +145,8 @@ def cut_at_random(w: Search, v: Visit) -> None:
         is_left, item = goes_left(load(codes, i * LANES, LANES), lows, highs), i * ITEM_WORDS
         weights = where(is_left, weights + get(v.items, item + WEIGHT), weights)
         amounts = where(is_left, amounts + get(v.items, item + AMOUNT), amounts)
-        rows = where(is_left, rows + 1, rows)
+        if w.min_rows_leaf > 1:
+            rows = where(is_left, rows + 1, rows)
         if not has_one_channel:
             add_to_left(histogram, v, get(plane_of, get(v.items, item + CHANNEL)), amounts)
             amounts, row = splat(0, LANES), get(v.items, item + ROW)

@@ -35,6 +35,8 @@ SUMS, WEIGHTS, RANK_OF, LEVELS, ORDERS, RANKS, LINE_WORDS = range(
     0, 7 * (N_BINS + LANES), N_BINS + LANES
 )
 
+fetch_row = dense.fetch_row
+
 
 class WithLevels(NamedTuple):
     """The fields of `Matrix`, and more."""

@@ -13,6 +13,7 @@ from gpuensemble.backends.cpu import columns
 from gpuensemble.backends.cpu.columns import BLOCK, mapping_bytes, padded_length
 from gpuensemble.backends.cpu.forest import codes
 from gpuensemble.backends.cpu.forest.state import LANES
+from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.pages import Pages
@@ -47,10 +48,10 @@ def least_memory(shape: tuple[int, int], n_outputs: int, n_threads: int, code_by
     return _state_bytes(shape, n_threads) + _least_window(shape, code_bytes) + load
 
 
-def make_room(X: Matrix, bins: Bins, plan: ForestPlan, n_threads: int) -> Room:
+def make_room(X: Matrix, bins: Bins, plan: ForestPlan, team: Team) -> Room:
     if not isinstance(X, Pages):
         return Room()
-    (n_rows, n_features), limit = X.shape, X.budget.limit
+    (n_rows, n_features), limit, n_threads = X.shape, X.budget.limit, team.size
     code_bytes = codes.code_type(bins.as_edges()).itemsize
     row_bytes = code_bytes * (codes.row_length(n_features, code_bytes, plan) or n_features)
     if limit is None:

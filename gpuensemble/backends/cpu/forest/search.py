@@ -24,10 +24,27 @@ from gpuensemble.backends.cpu.forest.state import (
     Visit,
 )
 from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, positions_left
-from gpuensemble.backends.cpu.intrinsics import get, keep_scalar, put
+from gpuensemble.backends.cpu.intrinsics import get, keep_scalar, prefetch, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.rules.ops import to_int, where
+from gpuensemble.backends.rules.ops import minimum, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
+
+# While a node is searched, this many rows are fetched for the one that lies this far ahead.
+FETCHED_ROWS = 8
+NODES_AHEAD = 2
+
+
+@inlined
+def look_ahead(w: Search, tree: int, node: int, last: int) -> None:
+    """A small node would spend much of its time waiting for its items and then for their rows."""
+    items, begin, target = w.forest.items[tree], w.forest.nodes.begin[tree], w.forest.batch.target
+    later = get(begin, minimum(node + 3 * NODES_AHEAD, last)) * ITEM_WORDS
+    sooner = get(begin, minimum(node + NODES_AHEAD, last)) * ITEM_WORDS
+    for i in range(FETCHED_ROWS):
+        prefetch(items, later + i * ITEM_WORDS)
+        row = get(items, sooner + i * ITEM_WORDS + ROW)
+        prefetch(target, row * target.shape[1])
+        w.fetch_row(w, row)
 
 
 @inlined
@@ -130,6 +147,7 @@ def search_part(w: Search, task: int, thread: int) -> int:
     tree, part = task // forest.n_parts, task % forest.n_parts
     first, stop = first_node_of_part(forest, tree, part), first_node_of_part(forest, tree, part + 1)
     for node in range(first + get(progress, N_DONE), stop):
+        look_ahead(w, tree, node, stop - 1)
         n, key = to_int(forest.nodes.n_rows[tree, node]), to_int(forest.nodes.key[tree, node])
         items = forest.items[tree][forest.nodes.begin[tree, node] :]
         if is_open(w, tree, node, items, n):

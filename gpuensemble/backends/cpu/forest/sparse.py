@@ -140,6 +140,11 @@ def place_rows(job: Placing, tree: int, thread: int) -> int:
 
 
 @inlined
+def fetch_row(w: Search, row: int) -> None:
+    prefetch(w.matrix.row_start, row)
+
+
+@inlined
 def first_place(w: Search, v: Visit) -> int:
     return to_int(w.forest.nodes.begin[v.tree, v.node])
 

@@ -86,8 +86,9 @@ class Forest(NamedTuple):
 
 class Search(NamedTuple):
     forest: Any
-    # The record and the two routines of `dense`, `levels` or `sparse`. Only those get compiled.
+    # The record and the routines of `dense`, `levels` or `sparse`. Only those get compiled.
     matrix: Any
+    fetch_row: Callable[..., Any]
     try_columns: Callable[..., Any]
     apply_split: Callable[..., Any]
     below: np.ndarray
