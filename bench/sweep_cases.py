@@ -63,7 +63,7 @@ SETUPS = {
         Table(40_000, 14, 0, "skewed", "C64"),
         80,
         5,
-        "fit interactions:100 background:100 permutation:3000 importances text",
+        "fit predict:1 interactions:100 background:100 permutation:3000 importances text",
     ),
     "boost-levels": boosting(Table(90_000, 12, 2, "levels", "pandas"), 50, 6, "fit predict:90000"),
     "boost-csr": boosting(

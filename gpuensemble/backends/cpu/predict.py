@@ -8,11 +8,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu import memory, sparse
 from gpuensemble.backends.cpu.columns import BLOCK, padded_length
-from gpuensemble.backends.cpu.encoding import (
-    encode_rows,
-    encode_sparse_rows,
-    make_encoder,
-)
+from gpuensemble.backends.cpu.encoding import encode_rows, encode_sparse_rows, make_encoder
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Direct, Kernel
 from gpuensemble.backends.cpu.records import Borrowed, Record, Strided
@@ -36,6 +32,8 @@ from gpuensemble.backends.rules.ops import minimum
 COLUMNS_PER_STEP, SPARSE_COLUMNS_PER_STEP = 1, 8
 # A step of a walk takes about as long as this many on binned rows.
 WALK_COST = 4
+# This many walks of a row down a tree take less time than setting up threads and bins.
+FEW_WALKS = 1500
 # Laying out this many nodes takes about as long as one row's walk down one tree.
 NODES_PER_WALK = 4
 # Steps of a row, down a tree or through a column, that are worth starting a thread for.
@@ -94,14 +92,15 @@ class CpuPredictor:
         self._adding: dict[np.dtype, Direct] = {}
 
     def add(self, backend: Any, X: Matrix, raw: np.ndarray, first: int, stop: int) -> None:
-        if isinstance(X, Sparse) or len(X) > FEW_ROWS:
+        if isinstance(X, Sparse) or (len(X) > FEW_ROWS and len(X) * (stop - first) > FEW_WALKS):
             self._run(add_values, add_by_blocks, backend.team, X, raw, range(first, stop))
             return
         if X.dtype not in self._adding:
             self._adding[X.dtype] = walk_rows.direct(self._walk(X, add_values, raw, (0, 0, 0)))
         run, pack = self._adding[X.dtype]
-        no_baseline = id(NO_BASELINE.array)
-        run(pack(self.trees.address, id(X), no_baseline, id(raw), first, stop, len(X)), None, None)
+        # A name keeps the trees alive, should another thread have packed them at the same time.
+        trees, no_baseline = self.trees, id(NO_BASELINE.array)
+        run(pack(trees.address, id(X), no_baseline, id(raw), first, stop, len(X)), None, None)
 
     def leaves(self, backend: Any, X: Matrix, first: int, stop: int) -> np.ndarray:
         out = np.empty((stop - first, X.shape[0]), dtype=np.int32)
@@ -123,9 +122,7 @@ class CpuPredictor:
         n_steps = n_rows * (
             self._n_steps(len(trees)) * (1 if binned else WALK_COST) + 4 * n_columns
         )
-        n_threads = (
-            min(n_steps // STEPS_PER_THREAD, team.size) if n_steps >= 2 * STEPS_PER_THREAD else 1
-        )
+        n_threads = team.at_most(n_steps // STEPS_PER_THREAD)
         # The larger the trees, the more rows should share each trip to memory for them.
         if binned is None:
             wanted = min(self._mean_size * len(trees) // NODES_PER_WALK, MAX_TASK_ROWS)
