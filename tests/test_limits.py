@@ -32,7 +32,7 @@ REFUSED = {
     **{f"{name}(n_estimators=10**12).fit(X, y)": "at most 2,147,483,647" for name in ENSEMBLES},
     **{f"{name}(max_bins=65_536).fit(X, y)": "from 2 to 65535" for name in NAMES},
     f"{FOREST}(max_samples=10**12).fit(X, y)": "at most 1,073,741,824",
-    "ExtraTreesRegressor(max_samples=1e12).fit(X, y)": "at most 1,073,741,824",
+    "RandomForestRegressor(max_samples=1e12).fit(X, y)": "at most 1,073,741,824",
     f"{BOOSTER}(interaction_cst='pairwise').fit(np.eye(257), y[:257])": "limit is 32,768",
     f"{STACK}, cv=10**9).fit(X, y)": "n_splits",
 }
