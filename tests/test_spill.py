@@ -4,6 +4,7 @@ import errno
 import gc
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,6 @@ from gpuensemble.backends import backend_of, spill
 from gpuensemble.backends.cpu import CpuBackend, columns
 from gpuensemble.backends.cpu.boosting import room as boosting_room
 from gpuensemble.backends.cpu.forest import room as forest_room
-from gpuensemble.backends.cuda import encode as cuda_encode
-from gpuensemble.backends.cuda import room as cuda_room
 from gpuensemble.backends.pages import Budget, Pages, blocks_of
 from gpuensemble.inspection import shap_values
 from tests import boosting_cases, forest_cases
@@ -43,10 +42,11 @@ def miniature(monkeypatch):
         (columns, "LARGEST_STAGE_BYTES", 20_000),
         (columns, "UNLIMITED_BYTES", 5000),
         (boosting_room, "TURN_BYTES", 100_000),
-        (cuda_encode, "UPLOAD_BYTES", 20_000),
-        (cuda_room, "FIXED_BYTES", 0),
     ]:
         monkeypatch.setattr(module, name, value)
+    if find_spec("cupy"):
+        monkeypatch.setattr("gpuensemble.backends.cuda.encode.UPLOAD_BYTES", 20_000)
+        monkeypatch.setattr("gpuensemble.backends.cuda.room.FIXED_BYTES", 0)
 
 
 def paging(put, spare, n_outputs=1):

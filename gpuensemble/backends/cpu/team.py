@@ -32,6 +32,12 @@ LOW_HALF = (1 << 32) - 1
 # A waiting thread polls this often, for about 0.1 ms, and then gives its core away for a nap.
 POLLS = 5000
 NAP_SECONDS = 5e-5
+# While no work comes, as when a reader or the network is waited for, a helper's naps grow.
+NAP_GROWTH = 1.25
+LONGEST_NAP = 1e-3
+
+# What `take_part` returns: the thread found no task, it ran some, or its part is over.
+IDLE, WORKED, OVER = range(3)
 
 
 class Shared(NamedTuple):
@@ -40,13 +46,14 @@ class Shared(NamedTuple):
 
 @Kernel
 def take_part(shared: Shared, posting: int, thread: int) -> int:
-    """Run tasks. Thread 0 posts them and gets 1 when all are done; others get it at closing."""
+    """Run tasks. Thread 0 posts them and its part is over when all are done; others' at closing."""
     board = shared.board
     if posting > 0:
         board[N_TASKS] = posting & LOW_HALF
         board[UNFINISHED] = posting & LOW_HALF
         fetch_add(board, UNCLAIMED, posting - board[UNCLAIMED])
     polls = 0
+    outcome = IDLE
     while polls < POLLS:
         offer = observe(board, UNCLAIMED)
         unclaimed = offer & LOW_HALF
@@ -56,12 +63,13 @@ def take_part(shared: Shared, posting: int, thread: int) -> int:
                 call_kernel(board[KERNEL], board[RECORD], board[N_TASKS] - unclaimed, thread)
                 fetch_add(board, UNFINISHED, -1)
                 polls = 0
+                outcome = WORKED
         elif observe(board, UNFINISHED) == 0 if thread == 0 else observe(board, CLOSED) == 1:
-            return 1
+            return OVER
         else:
             pause()
             polls += 1
-    return 0
+    return outcome
 
 
 class Step(NamedTuple):
@@ -130,10 +138,10 @@ class Team:
         board = member.record.fields.board
         board[KERNEL] = job.address
         board[RECORD] = job.record.address
-        done = member(n_threads << 32 | n_tasks)
-        while not done:
+        outcome = member(n_threads << 32 | n_tasks)
+        while outcome != OVER:
             time.sleep(NAP_SECONDS)
-            done = member()
+            outcome = member()
         del self._job
 
     def chain(self, n_threads: int, *steps: Step) -> Callable[[], int]:
@@ -161,9 +169,10 @@ class Team:
         return result
 
     def _help(self, thread: int) -> None:
-        member = self._member
-        while not member.function(member.record.address, 0, thread):
-            time.sleep(NAP_SECONDS)
+        member, nap = self._member, NAP_SECONDS
+        while (outcome := member.function(member.record.address, 0, thread)) != OVER:
+            nap = NAP_SECONDS if outcome == WORKED else min(nap * NAP_GROWTH, LONGEST_NAP)
+            time.sleep(nap)
 
     def __enter__(self) -> Self:
         return self
