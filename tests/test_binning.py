@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuensemble.backends import backend_of
-from gpuensemble.data.weights import read_weights
+from gpuensemble.backends.cpu import cuts
+from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.tree import binning
 from gpuensemble.tree.binning import find_bins
 
 
@@ -57,3 +59,14 @@ def test_weighted_float32_is_cut_like_float64(place):
     column, weights = column.astype(np.float32), rng.integers(1, 9, len(column))
     expected = edges_of(place, column.astype(np.float64).repeat(weights), 40)
     assert_array_equal(edges_of(place, column, 40, weights), expected)
+
+
+def test_bins_are_the_same_in_short_runs(monkeypatch):
+    X = np.random.default_rng(0).integers(1, [2, 40, 3, 2, 90, 7, 20], (60, 7)).astype(float)
+    backend = backend_of(X)
+    with backend.active():
+        whole = find_bins(backend, X, Weights(), 16)
+        monkeypatch.setattr(cuts, "CUTS_PER_RUN", 30)
+        monkeypatch.setattr(binning, "EDGES_PER_RUN", 5)
+        for found, expected in zip(find_bins(backend, X, Weights(), 16), whole, strict=True):
+            assert_array_equal(found, expected)

@@ -112,7 +112,7 @@ class Grower:
         nodes = averaged_nodes(*grown[:5], leaves.value)
         marks = self.plan.is_categorical
         nodes = with_sets(nodes, marks, grown.sets[set_splits(grown.feature, marks)])
-        units = np.tile([statistics.weight_unit, statistics.impurity_unit], (len(trees), 1))
+        units = np.array([(statistics.weight_unit, statistics.impurity_unit)]).repeat(len(trees), 0)
         gain = grown.gain.astype(np.float32)
         return ForestTable(
             nodes, grown.weight, gain, grown.n_rows, leaves, units, statistics.outputs

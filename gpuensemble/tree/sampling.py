@@ -36,7 +36,7 @@ class ColumnSample(NamedTuple):
         """Each tree's features, ascending: int64 (n_trees, n_chosen)."""
         features = np.arange(self.n_features)
         if self.n_chosen == self.n_features and not self.replace:
-            return np.tile(features, (len(trees), 1))
+            return features[None].repeat(len(trees), axis=0)
         keys = tree_keys(self.seed, trees, COLUMNS)[:, None]
         if self.replace:
             return np.sort(ticket(keys, features[: self.n_chosen], self.n_features))

@@ -148,7 +148,7 @@ class ValueStatistics:
             n_outputs, dtype=xp.int32, device=backend.device
         )
         self.rows = RowStatistics(weights.integers, channels, self._fixed(scaled), target)
-        losses = [self._convex(column, backend) for column in xp.unstack(scaled, axis=1)]
+        losses = [self._convex(scaled[:, k], backend) for k in range(n_outputs)]
         self.extra = self._fixed(sum(losses[1:], losses[0])[:, None] / n_outputs)[:, 0]
         # Gains need one unit for all targets. A much smaller one gets its own for its leaves.
         self.finer = {

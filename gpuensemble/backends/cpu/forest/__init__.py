@@ -224,7 +224,7 @@ def _scratch(
     widths = [_padded(length) for length in lengths.values()]
     block = memory.zeros((n_threads * sum(widths),), np.int64)
     bounds = pairwise(accumulate((n_threads * width for width in widths), initial=0))
-    lines = {
+    lines: dict[str, np.ndarray] = {
         name: block[begin:end].reshape(n_threads, -1)
         for name, (begin, end) in zip(lengths, bounds, strict=True)
     }

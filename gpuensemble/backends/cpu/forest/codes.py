@@ -29,6 +29,7 @@ CELLS_PER_RUN = 1 << 23
 COPIED_COLUMNS = 8
 # Rows of up to this size are read as one vector. There is room for that after the last.
 SHORT_ROW_BYTES = 32
+LONG_ROW_BYTES = 512
 
 
 class Matrix(NamedTuple):
@@ -144,7 +145,9 @@ def encode(
     team: Team, X: np.ndarray | Pages, edges: Edges, plan: ForestPlan, in_file: bool
 ) -> Matrix:
     (n_rows, n_features), dtype = X.shape, code_type(edges)
-    if not row_length(n_features, dtype.itemsize, plan):
+    # The rows of a node share the few cache lines of a short column, but none of long rows.
+    is_wide = n_features * dtype.itemsize > LONG_ROW_BYTES and n_rows <= 2 * n_features
+    if is_wide or not row_length(n_features, dtype.itemsize, plan):
         return by_column(encode_columns(team, X, edges, in_file).columns)
     allocate: Any = memory.empty
     if isinstance(X, Pages) and in_file:

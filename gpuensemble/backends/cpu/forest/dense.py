@@ -63,6 +63,10 @@ GROUP_LANES = GROUP * LANES
 # Up to this many items, ranking their codes is cheaper than scanning or marking all bins.
 MAX_COMPARED = 128
 MAX_COMPARED_WIDE = 512
+# A table of more cuts than this does not stay in the cache.
+MOST_CACHED_CUTS = 1 << 16
+FETCHED_STEPS = 3
+FETCHED_PARTS = 1 << FETCHED_STEPS
 NO_CODE = 0xFFFF
 LANE_BYTES = 2 * LANES
 
@@ -123,6 +127,15 @@ def add_to_left(histogram: np.ndarray, v: Visit, plane: int, amounts: Any) -> No
     put(histogram, cell, load(histogram, cell, LANES) + amounts)
 
 
+@inlined
+def fetch_cuts(w: Search, begins: Any, lengths: Any) -> None:
+    """Ask at once for what the first steps of the lanes' binary searches would wait for in turn."""
+    for part in range(1, FETCHED_PARTS):
+        places = begins + ((lengths * part) >> FETCHED_STEPS)
+        for j in range(LANES):
+            prefetch(w.below, lane(places, j))
+
+
 @routine
 def cut_at_random(w: Search, v: Visit) -> None:
     """Draw each lane's cut, and sum the items on its left. The scan needs no more than that."""
@@ -136,7 +149,10 @@ def cut_at_random(w: Search, v: Visit) -> None:
         lasts = maximum(lasts, load(codes, i * LANES, LANES))
     positions = load(scratch.positions[thread], 0, LANES)
     at = gather(w.start, load(scratch.features[thread], 0, LANES))
-    low, high = draw_cuts(w, v, 0, positions, at, to_int(firsts) + 1, to_int(lasts))
+    first, last = to_int(firsts) + 1, to_int(lasts)
+    if len(w.below) > MOST_CACHED_CUTS:
+        fetch_cuts(w, at + first - 1, last - first)
+    low, high = draw_cuts(w, v, 0, positions, at, first, last)
     lows, highs = to_uint16(low), to_uint16(high)
     histogram, plane_of = scratch.histogram[thread], scratch.plane_of[thread]
     n_outputs, has_one_channel = batch.amounts.shape[1], w.forest.n_channels == 1
