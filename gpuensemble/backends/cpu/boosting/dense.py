@@ -137,6 +137,14 @@ class DenseBoosting(CpuBoosting):
                 [(codes, raw)] if validation is None else [(codes, raw), validation]
             )
         ]
+        self._add_to_all = self._chain(
+            *(
+                step
+                for _, _, (lay_out, add, n_tasks) in self._scored
+                for step in (Step(lay_out), Step(add, n_tasks))
+            )
+        )
+        self._is_in_view = all(rows.window is None for rows, _, _ in self._scored)
 
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
         job = search.search_piece(Record(search.Search(dense, scanner, scan)))
@@ -187,6 +195,9 @@ class DenseBoosting(CpuBoosting):
         return self._leaves
 
     def _add_to_scores(self) -> None:
+        if self._is_in_view:
+            self._add_to_all()
+            return
         for scored in self._scored:
             for job, n_tasks in self._laid_out(*scored):
                 self._team.run(job, n_tasks, self._n_threads)
