@@ -103,8 +103,11 @@ class Estimator(BaseEstimator):
 
     def _note_columns(self, X: Any, n_features: int, encoding: Encoding, y: Any) -> None:
         """Begin a first fit. Of X, only the names are read."""
-        named = unbatched(X) if is_frame(X) else np.empty((1, 1))
-        validate_data(self, named, y, skip_check_array=True)
+        self.__dict__.pop("feature_names_in_", None)
+        # Only then has scikit-learn names to note or a y to miss, and asking it slows a tiny fit.
+        if is_frame(X) or y is None:
+            named = unbatched(X) if is_frame(X) else np.empty((1, 1))
+            validate_data(self, named, y, skip_check_array=True)
         self.n_features_in_, self._encoding = n_features, encoding
         self._marks = _as_list(self._categorical_features)
 
