@@ -1,4 +1,4 @@
-"""`nox` runs lint, types, tests and examples; `nox -l` lists the other sessions."""
+"""`nox -j 2` runs the tests, lint, types and examples; `nox -l` lists the other sessions."""
 
 import os
 import shutil
@@ -7,8 +7,10 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "tests", "examples"]
+nox.needs_version = ">=2026.12.24"
+# With `-j 2`, the NumPy tests take about as long as all the rest.
+nox.options.sessions = ["tests", "lint", "types", "examples"]
+nox.options.allow_parallel = True
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")

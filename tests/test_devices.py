@@ -35,7 +35,7 @@ def test_a_named_device_is_used_or_refused(place, device):
     X, y = table()
     model = booster(device=device)
     if device != "cpu" and not has_gpu(place):
-        with pytest.raises(RuntimeError, match=r"gpuensemble\[cuda1"):
+        with pytest.raises(RuntimeError, match=r"pip install \"\.\[cuda13\]"):
             model.fit(place.put(X), y)
         return
     model.fit(place.put(X), place.put(y))

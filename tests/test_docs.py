@@ -23,6 +23,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning:shap")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     matplotlib.use("agg")

@@ -70,6 +70,7 @@ def peak_and_limit(name):
     limit = least_limit(model, make_batches)
     limited = clone(model).set_params(memory_limit=limit)
     clone(limited).fit_batches(make_batches)  # loads the kernels
+    gc.collect()
     peak = peak_memory(lambda: limited.fit_batches(make_batches))
     whole = clone(model).fit(*parts)
     assert np.array_equal(answers(limited, parts[0][:999]), answers(whole, parts[0][:999]))

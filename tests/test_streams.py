@@ -270,8 +270,9 @@ def test_a_mapped_file_is_streamed(dtype, order, mode, tmp_path, monkeypatch):
     monkeypatch.setattr(
         sources, "of_table", lambda *a, f=sources.of_table: opened.append(1) or f(*a)
     )
-    assert_same(booster().fit(mapped, y), booster().fit(copy, y), copy)
+    streamed = booster().fit(mapped, y)
     assert opened == [1]
+    assert_same(streamed, booster().fit(copy, y), copy)
     assert_array_equal(mapped, copy)
 
 

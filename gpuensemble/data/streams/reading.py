@@ -156,5 +156,5 @@ def _digest(arrays: Iterable[np.ndarray]) -> int:
             digest.update(repr(x.tolist()).encode())
         else:
             is_by_column = x.ndim == 2 and x.strides[0] < x.strides[1]
-            digest.update(np.ascontiguousarray(x.T if is_by_column else x).view(np.uint8))
+            digest.update(np.ascontiguousarray(x.T if is_by_column else x).view(np.uint8).data)
     return digest.intdigest()
