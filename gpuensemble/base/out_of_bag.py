@@ -18,6 +18,9 @@ from gpuensemble.data.weights import Weights
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.streamed_scores import streamed_scores
 
+# Of a memory limit, for the scores that one pass over a stream collects.
+BUDGET_SHARE = 1 / 3
+
 
 class OutOfBag(NamedTuple):
     answers: np.ndarray  # class shares or values for each given row; NaN if it has none
@@ -78,7 +81,7 @@ def _streamed_answers(
     backend: Backend, X: Stream, members: Any, width: int, counts: Iterable[Array]
 ) -> Iterator[tuple[Array, Array]]:
     """The same for `TreeMembers`. A pass serves as many of them as there is room for."""
-    size = max(working_bytes(X.budget) // (8 * width * X.shape[0]), 1)
+    size = max(working_bytes(X.budget, BUDGET_SHARE) // (8 * width * X.shape[0]), 1)
     for member, count in enumerate(counts):
         if member % size == 0:
             trees = [range(tree, tree + 1) for tree in range(len(members))[member : member + size]]

@@ -8,7 +8,8 @@ of the cells that fail the test, which then take their cell's place.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,9 @@ from gpuensemble.data.streams.stream import Stream
 # A cell's edge and tally take about as much memory as this many values that are picked out.
 VALUES_PER_CELL = 8
 LEAST_CELLS_PER_BIN = 8
+# The bins do not exist yet, so the columns that are worked on together may take most of their room.
+BUDGET_SHARE = 0.8
+TALLY_BLOCKS = 5
 
 
 def streamed_cuts(X: Stream, weights: np.ndarray | None, n_bins: int) -> Cuts:
@@ -32,7 +36,9 @@ def streamed_cuts(X: Stream, weights: np.ndarray | None, n_bins: int) -> Cuts:
     n_picked = min(2 * n_rows * n_bins // n_cells, n_rows)
     per_value = X.dtype.itemsize + (0 if weights is None else 8)
     per_column = 8 * VALUES_PER_CELL * n_cells + per_value * n_picked
-    n_groups = min(math.ceil(n_features * per_column / working_bytes(X.budget)), n_features)
+    n_groups = min(
+        math.ceil(n_features * per_column / working_bytes(X.budget, BUDGET_SHARE)), n_features
+    )
     cuts: list[Cuts] = []
     for features in np.array_split(np.arange(n_features), n_groups):
         edges = [_edges(X.sample(feature), n_cells) for feature in features.tolist()]
@@ -72,6 +78,7 @@ class _Column:
         is_decisive = np.isin(self.lowest, self.cuts.below)
         is_decisive[-1:] |= not self.picked  # later, the last cell is exact or gone
         in_doubt = is_decisive & (self.lowest < self.highest)
+        self.weight_in_doubt = int(self.weights[in_doubt].sum())
         lowest, highest = self.lowest[in_doubt], self.highest[in_doubt]
         self.lowest, self.highest, self.weights = (
             x[~in_doubt] for x in (self.lowest, self.highest, self.weights)
@@ -86,19 +93,25 @@ def _cut_columns(
     edges: list[np.ndarray],
     n_bins: int,
 ) -> list[Cuts]:
-    def sifter(method: str, features: np.ndarray, edges: list[np.ndarray]) -> Any:
-        n_rows = block_bytes(X.budget) // (len(features) * X.dtype.itemsize)
-        sieve = features, edges, X.dtype, min(n_rows, X.shape[0])
-        return partial(_sift, method, sieve, X.n_jobs)
+    longest = max(run.n_rows for run in X.runs)
+
+    def sieve(features: np.ndarray, edges: list[np.ndarray], n_bytes: int) -> tuple[Any, ...]:
+        n_rows = n_bytes // (len(features) * X.dtype.itemsize)
+        return features, edges, X.dtype, min(n_rows, longest)
 
     # Minus infinity gets a cell to itself, since no edge could set it apart later.
-    tally = sifter("tally", features, [np.append(-np.inf, own) for own in edges])
-    tallies = X.fold(tally, _join_tallies, weights)
+    edges = [np.append(-np.inf, own) for own in edges]
+    # A column's cells are fetched from memory once for all the rows that are taken in together.
+    fine = sieve(features, edges, TALLY_BLOCKS * block_bytes(X.budget))
+    tallies = X.fold(partial(_tally, fine, X.n_jobs), _join_tallies, weights)
     columns = [_Column(own, n_bins) for own in tallies]
-    del tallies
+    del tallies, fine, edges
+    total = X.shape[0] if weights is None else int(weights.sum())
     doubts = dict.fromkeys(range(len(columns)), np.empty(0))
     while doubts := {i: own for i in doubts if len(own := columns[i].cut())}:
-        for picked in X.map(sifter("pick", features[list(doubts)], list(doubts.values())), weights):
+        expected = np.ceil([columns[i].weight_in_doubt * longest / total for i in doubts])
+        coarse = sieve(features[list(doubts)], list(doubts.values()), block_bytes(X.budget))
+        for picked in X.map(partial(_pick, coarse, expected.astype(int), X.n_jobs), weights):
             for i, part in zip(doubts, picked, strict=True):
                 columns[i].picked.append(part)
     return [column.cuts for column in columns]
@@ -109,15 +122,22 @@ def _join_tallies(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.stack([join(one[..., field], other[..., field]) for field, join in joins], axis=-1)
 
 
-def _sift(
-    method: str,
-    sieve: tuple[Any, ...],
-    n_jobs: int | None,
-    blocks: Iterable[np.ndarray],
-    weights: np.ndarray | None,
-) -> Any:
+def _tally(sieve: tuple[Any, ...], n_jobs: int | None, blocks: Any, weights: Any) -> np.ndarray:
+    with _open(sieve, n_jobs) as opened:
+        return opened.tally(blocks, weights)
+
+
+def _pick(
+    sieve: tuple[Any, ...], expected: np.ndarray, n_jobs: int | None, blocks: Any, weights: Any
+) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    with _open(sieve, n_jobs) as opened:
+        return opened.pick(blocks, weights, expected)
+
+
+@contextmanager
+def _open(sieve: tuple[Any, ...], n_jobs: int | None) -> Iterator[Any]:
     from gpuensemble.backends.cpu.tallies import Sieve
     from gpuensemble.backends.cpu.team import Team
 
     with Team(n_jobs) as team:
-        return getattr(Sieve(team, *sieve), method)(blocks, weights)
+        yield Sieve(team, *sieve)

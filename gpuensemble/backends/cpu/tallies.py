@@ -138,23 +138,23 @@ class Sieve:
         return tallies
 
     def pick(
-        self, blocks: Iterable[np.ndarray], weights: np.ndarray | None
+        self, blocks: Iterable[np.ndarray], weights: np.ndarray | None, expected: np.ndarray
     ) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        """Each column's values in its odd cells, and their weights."""
+        """Each column's values in its odd cells, about as many as `expected`, and their weights."""
         columns = self._cells.columns
         listed, n_picked = np.empty(columns.shape, np.int32), np.empty(len(columns), np.int64)
         job = pick_rows(Record(Picking(Record(self._cells), listed, n_picked)))
-        values: list[list[np.ndarray]] = [[] for _ in columns]
-        their_weights: list[list[np.ndarray]] = [[] for _ in columns]
+        values = _Lists(expected, columns.dtype)
+        their_weights = _Lists(expected * (weights is not None), np.int64)
         for rows in self._take_in(blocks):
             self._team.run(job, len(columns))
             for column, n in enumerate(n_picked.tolist()):
-                values[column].append(columns[column, listed[column, :n]])
+                values.extend(column, columns[column].take(listed[column, :n]))
                 if weights is not None:
-                    their_weights[column].append(weights[rows][listed[column, :n]])
+                    their_weights.extend(column, weights[rows].take(listed[column, :n]))
         return [
-            (_drain(own), None if weights is None else _drain(own_weights))
-            for own, own_weights in zip(values, their_weights, strict=True)
+            (values[column], None if weights is None else their_weights[column])
+            for column in range(len(columns))
         ]
 
     def _take_in(self, blocks: Iterable[np.ndarray]) -> Iterator[slice]:
@@ -174,7 +174,21 @@ class Sieve:
         yield slice(n_done, n_done + n_held[0])
 
 
-def _drain(parts: list[np.ndarray]) -> np.ndarray:
-    whole = np.concatenate(parts)
-    parts.clear()
-    return whole
+class _Lists:
+    """Growing vectors that start in one allocation, which unlike many goes back to the system."""
+
+    def __init__(self, sizes: np.ndarray, dtype: Any) -> None:
+        self._rooms = np.split(np.empty(sizes.sum(), dtype), np.cumsum(sizes)[:-1])
+        self._lengths = [0] * len(sizes)
+
+    def extend(self, index: int, values: np.ndarray) -> None:
+        room, begin = self._rooms[index], self._lengths[index]
+        self._lengths[index] = end = begin + len(values)
+        if end > len(room):
+            room = self._rooms[index] = np.concatenate(
+                [room, np.empty(end // 2 + len(values), room.dtype)]
+            )
+        room[begin:end] = values
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._rooms[index][: self._lengths[index]]

@@ -27,14 +27,14 @@ class Sampler:
         self.n_held = 0
 
     def see(self, matrix: np.ndarray) -> None:
-        self._lower_bar(len(matrix), matrix.shape[1])
+        self._lower_bar(len(matrix), matrix)
         tickets = draw(self.n_rows % DRAW_RANGE, np.arange(len(matrix)))
         (rows,) = np.nonzero(tickets < self.bar)
         self._keep(Sample(matrix[rows], rows, tickets[rows]), len(matrix))
 
     def add(self, later: Sample, n_rows: int) -> None:
         """Take in the sample of the next rows."""
-        self._lower_bar(n_rows, later.values.shape[1])
+        self._lower_bar(n_rows, later.values)
         self._keep(later, n_rows)
 
     def sample(self) -> Sample:
@@ -44,10 +44,10 @@ class Sampler:
         self.n_held = len(self.parts[0].rows)
         return self.parts[0]
 
-    def _lower_bar(self, n_more: int, n_features: int) -> None:
+    def _lower_bar(self, n_more: int, values: np.ndarray) -> None:
         n_rows = self.n_rows + n_more
         wanted = max(ROOT_FACTOR * math.isqrt(n_rows), LEAST_ROWS)
-        self.size = min(wanted, self.most_bytes // (8 * n_features) + 1)
+        self.size = min(wanted, self.most_bytes // (values.itemsize * values.shape[1]) + 1)
         self.bar = min(self.bar, DRAW_RANGE * self.size // n_rows + 1)
 
     def _keep(self, part: Sample, n_rows: int) -> None:

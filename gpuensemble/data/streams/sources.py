@@ -16,9 +16,8 @@ Result = TypeVar("Result")
 # The size of the blocks that we cut ourselves, and the most that they take of a budget.
 BLOCK_BYTES = 64 << 20
 BLOCK_SHARE = 1 / 32
-# The same for what a pass collects. With less room, there are more passes.
+# What a pass may collect without a limit. With less room, there are more passes.
 WORKING_BYTES = 1 << 30
-WORKING_SHARE = 1 / 3
 
 
 class Batch(NamedTuple):
@@ -73,8 +72,8 @@ def block_bytes(budget: Budget) -> int:
     return min(BLOCK_BYTES, int(budget.limit * BLOCK_SHARE)) if budget.limit else BLOCK_BYTES
 
 
-def working_bytes(budget: Budget) -> int:
-    return int(budget.limit * WORKING_SHARE) + 1 if budget.limit else WORKING_BYTES
+def working_bytes(budget: Budget, share: float) -> int:
+    return int(budget.limit * share) + 1 if budget.limit else WORKING_BYTES
 
 
 def of_batches(make_batches: Any, needs_y: bool) -> LocalSource:
