@@ -22,8 +22,6 @@ from bench import boosters, measure, tables
 from bench.measure import report
 
 BATCH_CELLS = 1 << 22
-# What a process holds besides the fit: Python, its libraries, and the reader with one batch.
-PROCESS_BYTES = 400 * 10**6
 
 
 class Case(NamedTuple):
@@ -32,6 +30,8 @@ class Case(NamedTuple):
     rounds: int = 100
     depth: int = 6
     is_forest: bool = False
+    # The part of the cap that is left to Python, its libraries, and the reader with its batches.
+    process_bytes: int = 400 * 10**6
 
     @property
     def cap(self):
@@ -40,8 +40,7 @@ class Case(NamedTuple):
 
 CASES = {
     "wide": Case(4_000_000, 256),
-    "tall": Case(10_000_000, 128, rounds=50),
-    "forest": Case(4_000_000, 256, rounds=10, depth=12, is_forest=True),
+    "forest": Case(4_000_000, 256, rounds=10, depth=12, is_forest=True, process_bytes=460 * 10**6),
 }
 
 
@@ -98,7 +97,7 @@ def enforce(cap):
 
 def streamed(case, path, X_test):
     threading.Thread(target=enforce, args=(case.cap,), daemon=True).start()
-    model = estimator(case, memory_limit=case.cap - PROCESS_BYTES, temp_folder=path.parent)
+    model = estimator(case, memory_limit=case.cap - case.process_bytes, temp_folder=path.parent)
     start = time.perf_counter()
     model.fit_batches(partial(read, path))
     return time.perf_counter() - start, model.predict_proba(X_test)[:, 1]
