@@ -54,8 +54,8 @@ def seconds(code, cache, clock, compiles_first=False):
     start = clock()
     subprocess.run(
         [sys.executable, "-c", code],
-        cwd=ROOT,
-        env=os.environ | settings,
+        cwd=cache,  # the README's example writes a file
+        env=os.environ | settings | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.DEVNULL,
         check=True,
     )
