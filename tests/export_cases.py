@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import gpuensemble as ge
 from gpuensemble import export
-from tests.support import small, table
+from tests.support import Squared, small, table
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -128,14 +128,6 @@ def mixed(seed=0):
     for name in ("few", "many", "number"):
         frame[name] = frame[name].mask(rng.random(N_ROWS) < 0.1)
     return frame, y + few % 2 + np.sin(many) + (number % 3 == 0) + 2 * np.isnan(X[:, 0])
-
-
-class Squared(ge.CustomLoss):
-    def value(self, xp, y, raw):
-        return (raw - y) ** 2 / 2
-
-    def gradient(self, xp, y, raw):
-        return raw - y
 
 
 class Linked(Squared):

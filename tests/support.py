@@ -20,6 +20,14 @@ FAMILIES = [
 ]
 
 
+class Squared(ge.CustomLoss):
+    def value(self, xp, y, raw):
+        return (raw - y) ** 2 / 2
+
+    def gradient(self, xp, y, raw):
+        return raw - y
+
+
 def small(kind, **parameters):
     """A seeded estimator of any class that fits quickly."""
     model = kind(random_state=0)

@@ -28,7 +28,7 @@ import gpuensemble as ge
 from gpuensemble.io import estimators, randomness, tables, versions
 from tests.saved.v1 import make
 from tests.saving_support import assert_same, fitted, reloaded, take_apart
-from tests.support import booster, small, table
+from tests.support import Squared, booster, small, table
 from tests.test_processes import run
 
 X, Y = table(80, 4)
@@ -278,14 +278,6 @@ def test_without_skops_foreign_members_are_refused_by_name(monkeypatch, tmp_path
     with pytest.raises(ModuleNotFoundError, match=r'Loading sklearn.*Ridge.*"skops" extra'):
         ge.load(make.FOLDER / "adaboost_skops.gem")
     assert not list(tmp_path.iterdir())
-
-
-class Squared(ge.CustomLoss):
-    def value(self, xp, y, raw):
-        return (raw - y) ** 2 / 2
-
-    def gradient(self, xp, y, raw):
-        return raw - y
 
 
 class Linked(Squared):
