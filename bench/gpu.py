@@ -5,13 +5,10 @@
 
 import argparse
 import contextlib
-import multiprocessing
 import shutil
 import subprocess
 import sys
-import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import gpuensemble as ge
@@ -110,38 +107,6 @@ def inputs(emulated):
                 )
 
 
-def first_fit(kind, n_rows, n_trees, device, emulated):
-    """Of a process, on host data: it pays for starting CUDA, as one under "auto" would."""
-    X, y = tables.synthetic(n_rows, N_COLUMNS)
-    with gpu_context(emulated):
-        start = time.perf_counter()
-        kind(n_estimators=n_trees, device=device).fit(X, y)
-        return time.perf_counter() - start
-
-
-def in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(first_fit, *arguments).result()
-
-
-def worthwhile(emulated):
-    """The cells times trees from which the GPU wins at every size."""
-    sizes, n_trees = ([300], 2) if emulated else ([30_000 << i for i in range(9)], 100)
-    for kind in (ge.GradientBoostingClassifier, ge.RandomForestClassifier):
-        for device in ("cpu", "cuda"):  # fills the caches of kernels
-            in_new_process(kind, sizes[0], n_trees, device, emulated)
-        wins = []
-        for n_rows in sizes:
-            cpu, gpu = (in_new_process(kind, n_rows, n_trees, d, emulated) for d in ("cpu", "cuda"))
-            work = n_rows * N_COLUMNS * n_trees
-            print(f"  {kind.__name__} at {work:.1e}: CPU {cpu:.2f} s, GPU {gpu:.2f} s", flush=True)
-            wins = [*wins, work] if gpu < cpu else []
-            if len(wins) == 3:
-                break
-        verdict = f"from {wins[0]:.1e}" if wins else "at none of these sizes"
-        print(f"  The GPU wins {verdict}; GPU_WORTHWHILE is {backends.GPU_WORTHWHILE:.1e}.")
-
-
 def peers(emulated):
     if emulated:
         return "needs hardware"
@@ -156,7 +121,6 @@ STEPS = {
     "racecheck": partial(sanitize, "racecheck"),
     "identity": identity,
     "inputs": inputs,
-    "worthwhile": worthwhile,
     "peers": peers,
 }
 

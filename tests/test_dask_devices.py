@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuensemble as ge
-from gpuensemble import backends
 from gpuensemble.backends import cuda
 from gpuensemble.data.streams.reading import on_host
 from tests.clusters import da, local_client, spread
@@ -30,14 +29,6 @@ def test_workers_boost_on_their_gpus(place, client):
     model.set_params(device="cuda").fit(spread(client, X, 2), Y, **more)
     assert model.device_ == "cuda:0"
     assert model.evals_result_ == expected.evals_result_
-    assert_same_trees(expected, model)
-
-
-def test_each_worker_chooses_its_own_device(place, client, monkeypatch):
-    expected = booster().fit(X, Y)
-    monkeypatch.setattr(backends, "GPU_WORTHWHILE", 200 * 4 * 3)
-    model = booster().fit(spread(client, X, 2, cuts=(0.2, 1.0)), Y)
-    assert model.device_ == "cpu, cuda:0"
     assert_same_trees(expected, model)
 
 

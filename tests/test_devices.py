@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 
-import gpuensemble.backends
 from gpuensemble.backends import backend_of, cuda
 from tests.support import assert_same_trees, booster, table
 
@@ -20,14 +19,11 @@ def test_auto_stays_where_the_data_is(place):
     assert booster().fit(X, y).device_.startswith(expected)
 
 
-def test_auto_moves_large_host_data_to_a_usable_gpu(place, monkeypatch):
+def test_auto_never_looks_for_a_gpu_for_host_data(monkeypatch):
+    monkeypatch.setattr(cuda, "_open", lambda index: pytest.fail("CUDA was started"))
     X, y = table()
-    small = booster().fit(X, y)
-    monkeypatch.setattr(gpuensemble.backends, "GPU_WORTHWHILE", X.size)
-    large = booster().fit(X, y)
-    assert (small.device_, large.device_) == ("cpu", "cuda:0" if has_gpu(place) else "cpu")
-    assert_same_trees(small, large)
-    assert booster(device="cpu").fit(X, y).device_ == "cpu"
+    model = booster(n_estimators=10**9, time_limit=1e-9).fit(X, y)
+    assert model.device_ == "cpu"
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "cuda:0"])

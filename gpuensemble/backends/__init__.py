@@ -15,9 +15,6 @@ from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.portable import PortableBackend
 from gpuensemble.backends.protocol import Backend
 
-# Cells times trees from which host data moves to a GPU under device="auto". It is an estimate:
-# about half a second of work for a few cores, which is what starting CUDA costs.
-GPU_WORTHWHILE = 2 * 10**9
 # What a fit may hold of a value on a GPU: a float64, a copy for holding out, its sort and its bins.
 GPU_BYTES_PER_CELL = 24
 
@@ -53,8 +50,8 @@ def check_device(device: str) -> None:
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {device!r}.")
 
 
-def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> Backend:
-    """The backend on which to fit that many trees to X."""
+def choose_backend(device: str, X: Matrix, n_jobs: int | None) -> Backend:
+    """The backend on which to fit X. Under "auto" that is where X lives."""
     check_device(device)
     if isinstance(X, Sparse):
         X = X.data
@@ -64,14 +61,12 @@ def choose_backend(device: str, X: Matrix, n_trees: int, n_jobs: int | None) -> 
         return cuda.backend(int(device.removeprefix("cuda:")))
     if device == "cuda" and not cuda.owns(X):
         return cuda.backend(None)
-    if isinstance(X, np.ndarray) and X.size * n_trees >= GPU_WORTHWHILE and cuda.usable():
-        return cuda.backend(None)
     return backend_of(X, n_jobs)
 
 
-def outgrows_gpu(device: str, shape: tuple[int, int], n_trees: int) -> bool:
+def outgrows_gpu(device: str, shape: tuple[int, int]) -> bool:
     """Whether host data of that shape is for a GPU that has no room for all of it at once."""
-    backend: Any = choose_backend(device, np.broadcast_to(np.float32(0), shape), n_trees, None)
+    backend: Any = choose_backend(device, np.empty(0), None)
     if backend.name == "cpu":
         return False
     with backend.active():

@@ -116,12 +116,7 @@ class Streaming(Estimator):
         is_table = (isinstance(X, np.ndarray) and X.ndim == 2) or is_frame(X)
         if not is_table or math.prod(X.shape) * 8 <= sources.BLOCK_BYTES or is_sparse_frame(X):
             return False
-        return outgrows_gpu(self.device, X.shape, self._n_trees)
-
-    @property
-    def _n_trees(self) -> int:
-        """About how many will be grown on all rows, for the choice of a device."""
-        return self.n_estimators
+        return outgrows_gpu(self.device, X.shape)
 
     def _open(self, source: Source, marks: Any, known: Layout | None = None) -> Opened:
         n_jobs = 1 if isinstance(source, ClusterSource) else self.n_jobs  # a run for each thread

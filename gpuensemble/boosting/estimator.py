@@ -38,9 +38,6 @@ from gpuensemble.tree.table import TreeTable
 # Turns raw scores into what a method returns.
 Finish = Callable[[Backend, Array], Array]
 
-# About how many trees n_estimators="auto" grows, for the choice of a device.
-TYPICAL_AUTO_TREES = 1000
-
 
 class GradientBoosting(Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
@@ -110,7 +107,7 @@ class GradientBoosting(Streaming):
         earlier = self._earlier_model()
         with Progress(self) as progress:
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
-            backend = backend_for(self.device, X, self._n_trees, self.n_jobs)
+            backend = backend_for(self.device, X, self.n_jobs)
             with backend.active():
                 given = self._read(backend, X, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
@@ -142,10 +139,6 @@ class GradientBoosting(Streaming):
     @property
     def _is_auto(self) -> bool:
         return isinstance(self.n_estimators, str)
-
-    @property
-    def _n_trees(self) -> int:
-        return TYPICAL_AUTO_TREES if self._is_auto else self.n_estimators
 
     def _check_validation_arguments(
         self, X_val: Any, y_val: Any, weights: Any, offset: Any, offset_val: Any

@@ -185,7 +185,7 @@ class _Hand:
         train: _Piece,
         validation: _Piece | None = None,
     ) -> None:
-        backend = placement.backend(train.part.X.shape, like=batches[0].X)
+        backend = placement.backend(like=batches[0].X)
         self._task, self._setup, self._n_rows = task._replace(backend=backend), setup, n_rows
         self._spans, n_jobs = train.spans, threads_here(placement.n_jobs)
         self._parts = [_with_batches(train.part, batches[: train.n_batches], n_jobs)]

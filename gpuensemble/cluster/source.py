@@ -29,13 +29,12 @@ class Placement(NamedTuple):
     """The arguments of `choose_backend`, for each worker to choose its own."""
 
     device: str
-    n_trees: int
     n_jobs: int | None
 
-    def backend(self, shape: tuple[int, ...], like: Any = None) -> Backend:
-        """In a task: the backend for that much work. `like` is a partition as it was given."""
-        X = like if cuda.owns(like) else np.broadcast_to(np.float32(0), shape)
-        return choose_backend(self.device, X, self.n_trees, threads_here(self.n_jobs))
+    def backend(self, like: Any = None) -> Backend:
+        """In a task: the worker's backend. `like` is a partition as it was given."""
+        X = like if cuda.owns(like) else np.empty(0)
+        return choose_backend(self.device, X, threads_here(self.n_jobs))
 
 
 @dataclass
@@ -113,12 +112,12 @@ def cluster_of(X: Any) -> ClusterSource | None:
     return X.source if isinstance(X, Stream) and isinstance(X.source, ClusterSource) else None
 
 
-def backend_for(device: str, X: Any, n_trees: int, n_jobs: int | None) -> Backend:
+def backend_for(device: str, X: Any, n_jobs: int | None) -> Backend:
     """`choose_backend`, also for a stream. With a cluster, `device` is for the workers."""
     if (cluster := cluster_of(X)) is not None:
         check_device(device)
-        cluster.placement, device = Placement(device, n_trees, n_jobs), "cpu"
-    return choose_backend(device, stand_in(X), n_trees, n_jobs)
+        cluster.placement, device = Placement(device, n_jobs), "cpu"
+    return choose_backend(device, stand_in(X), n_jobs)
 
 
 def device_name(backend: Backend, X: Any) -> str:

@@ -93,7 +93,7 @@ class Bag(Ensemble):
         raise NotImplementedError
 
     def _choose_backend(self, X: Array, template: Any) -> Backend:
-        return backend_for(self.device, X, self.n_estimators, self.n_jobs)
+        return backend_for(self.device, X, self.n_jobs)
 
     def _target_description(self) -> tuple[int, list[list[Any]]]:
         classes = self._classes_by_output() if self._outputs.n_classes else []

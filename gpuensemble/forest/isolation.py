@@ -65,8 +65,6 @@ class IsolationForest(OutlierMixin, Ensemble):
         "contamination": valid.one_of("auto") | valid.number("(]", 0, 0.5),
     }
     _outputs = Outputs(1)
-    # The trees see few rows, so a fit is about as much work as reading X once.
-    _n_trees = 1
 
     max_samples: Any
     max_features: float
@@ -106,7 +104,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         numbers, seed = self._resume()
         progress = Progress(self)
         X, _, sample_weight = self._read_training_rows(X, None, sample_weight, bool(self._lots))
-        backend = backend_for(self.device, X, self._n_trees, self.n_jobs)
+        backend = backend_for(self.device, X, self.n_jobs)
         with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
             data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])

@@ -94,7 +94,7 @@ class MetaEnsemble(Averager):
 
     def _choose_backend(self, X: Array, template: Any) -> Backend:
         device = "cpu" if self._is_foreign else template.device
-        return backend_for(device, X, self.n_estimators, self.n_jobs)
+        return backend_for(device, X, self.n_jobs)
 
     def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
         return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)

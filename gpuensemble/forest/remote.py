@@ -66,7 +66,7 @@ def grow_on_few_rows(
 def _grow_on_few_rows(
     placement: Placement, rows: np.ndarray, grow: Callable[[Backend, Matrix], list[ForestTable]]
 ) -> tuple[list[ForestTable], str]:
-    with (backend := placement.backend(rows.shape)).active():
+    with (backend := placement.backend()).active():
         return grow(backend, backend.from_host(rows)), backend.name
 
 
@@ -139,7 +139,7 @@ class _Nursery:
 
         codes, placement, edges, prepare = self._arguments
         pages = as_pages(codes, edges)
-        with (backend := placement.backend(pages.shape)).active():
+        with (backend := placement.backend()).active():
             return backend, prepare(backend, pages)
 
 

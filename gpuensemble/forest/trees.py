@@ -70,7 +70,7 @@ class DecisionTree(Averager):
         """Grow the tree. If that fails, the estimator stays as it was."""
         self._check_parameters()
         X = self._read_training_features(X, y)
-        backend = choose_backend(self.device, X, 1, None)
+        backend = choose_backend(self.device, X, None)
         with backend.active():
             data = self._read(backend, X, y, sample_weight)
             data = weigh_classes(backend, data, self.class_weight)
