@@ -1,8 +1,9 @@
 """The frame of fit, predict and score."""
 
 import copy
+import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -61,6 +62,10 @@ class Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
         return tags
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release gets the defaults of the parameters added since."""
+        super().__setstate__(_default_parameters(type(self)) | state)
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of `__init__`."""
@@ -221,6 +226,14 @@ class Regressor(RegressorMixin, Estimator):
         values = [as_finite(column, "y", predicted.shape[0], backend) for column in columns]
         target = take_rows(backend, backend.xp.stack(values, axis=1), rows)
         return r_squared(take_rows(backend, predicted, rows), target, weights)
+
+
+@cache
+def _default_parameters(kind: type[Estimator]) -> dict[str, Any]:
+    """Those of gpuensemble's own class: a subclass need not store its arguments."""
+    ours = next(base for base in kind.__mro__ if base.__module__.startswith("gpuensemble."))
+    parameters = inspect.signature(ours).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
 def _as_list(marks: Any) -> list[Any] | None:

@@ -41,8 +41,8 @@ _MALFORMED = (
 )
 
 
-class UntrustedError(ValueError):
-    """The file may be sound, but holds types that the caller has not named."""
+class RefusedError(ValueError):
+    """The file may be sound, but holds what the caller does not allow or this release lacks."""
 
 
 def pieces(tensors: Tensors) -> Iterator[Any]:
@@ -100,7 +100,7 @@ def refusing(path: str) -> Iterator[None]:
     """Around the reading of a file whose checksum holds."""
     try:
         yield
-    except UntrustedError as error:
+    except RefusedError as error:
         raise ValueError(f"{path} {error}") from None
     except _MALFORMED as error:
         cause = str(error) if type(error) is ValueError else repr(error)

@@ -12,7 +12,7 @@ from gpuensemble.boosting.custom import CustomLoss
 from gpuensemble.io import foreign, randomness
 from gpuensemble.io.arrays import Packed, pack
 from gpuensemble.io.code import Absent, AbsentLoss, code_named, name_of
-from gpuensemble.io.container import DOCUMENT, UntrustedError
+from gpuensemble.io.container import DOCUMENT, RefusedError
 from gpuensemble.io.estimators import read_estimator, write_estimator
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.members import is_fitted
@@ -161,7 +161,7 @@ class Reader:
                 archives[number], names = foreign.read_archive(fields)
                 needed.update(names)
         if not needed <= self._trusted:
-            raise UntrustedError(
+            raise RefusedError(
                 "has members of other libraries with types that skops does not trust. If you "
                 f"trust the file's source, pass trusted={sorted(needed)}."
             )

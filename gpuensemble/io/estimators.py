@@ -12,6 +12,7 @@ from gpuensemble import adaboost, bagging, boosting, forest, stacking
 from gpuensemble.base import parameters as valid
 from gpuensemble.io import boosters, columns, ensembles, stacks
 from gpuensemble.io.code import name_of
+from gpuensemble.io.container import RefusedError
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.members import is_fitted
 
@@ -117,9 +118,14 @@ def _requests(model: Any) -> Record:
 
 
 def read_estimator(fields: Fields) -> Any:
-    kind, family = KINDS[fields.choice("type", KINDS)]
-    parameters = fields.raw("parameters", dict).items()
-    model = kind(**{name: fields.reader.value(value) for name, value in parameters})
+    kind, family = KINDS[tag := fields.choice("type", KINDS)]
+    parameters = fields.raw("parameters", dict)
+    if unknown := sorted(parameters.keys() - _names(tag)):
+        raise RefusedError(
+            f"is newer than this release of gpuensemble, whose {tag} has no parameter "
+            f"{unknown[0][:100]!r}. Upgrade."
+        )
+    model = kind(**{name: fields.reader.value(value) for name, value in parameters.items()})
     if fields.has("output"):
         model.set_output(transform=fields.raw("output", str))
     for method, asked in fields.raw("requests", dict).items():

@@ -35,8 +35,8 @@ class Fields:
         return self._record[name]
 
     def has(self, name: str) -> bool:
-        """Whether a field that may be null is not."""
-        return self.raw(name) is not None
+        """Whether an optional field is there. An absent one counts as null."""
+        return self._record.get(name) is not None
 
     def flag(self, name: str) -> bool:
         return self.raw(name, bool)

@@ -1,8 +1,7 @@
 """The version of the format, and the steps from each older one to the next.
 
-Any change to what `save` writes takes a new version, even a new parameter or a new default. Add
-a step that rewrites a document of the version before, and a folder of files under tests/saved.
-The readers then need to know only the newest version.
+docs/saving.md says which changes take a new version. A step rewrites a document of the version
+before, so the readers need to know only the newest.
 """
 
 from collections.abc import Callable
@@ -12,8 +11,14 @@ import numpy as np
 
 Tensors = dict[str, np.ndarray]
 
+
+def _unchanged(document: Any, tensors: Tensors) -> Any:
+    """Version 2 only adds parameters and fields that may be absent."""
+    return document
+
+
 # STEPS[i] takes a document from version i + 1 to i + 2. It may add and remove tensors.
-STEPS: list[Callable[[Any, Tensors], Any]] = []
+STEPS: list[Callable[[Any, Tensors], Any]] = [_unchanged]
 
 
 def newest() -> int:
