@@ -2,6 +2,7 @@
 
 import datetime as dt
 import enum
+import pickle
 import sys
 import uuid
 from decimal import Decimal
@@ -26,8 +27,9 @@ from sklearn.tree import DecisionTreeRegressor
 
 import gpuensemble as ge
 from gpuensemble.io import estimators, randomness, tables, versions
+from tests.saved.pickles import make as pickles
 from tests.saved.v1 import make
-from tests.saving_support import assert_same, fitted, reloaded, take_apart
+from tests.saving_support import assert_same, fitted, put_together, reloaded, take_apart
 from tests.support import Squared, booster, small, table
 from tests.test_processes import run
 
@@ -58,22 +60,35 @@ def test_a_loaded_model_has_all_the_state_and_saves_to_the_same_bytes(name, tmp_
     assert (tmp_path / "again").read_bytes() == (tmp_path / "model").read_bytes()
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("name", make.CASES)
-def test_files_of_version_1_open(name):
-    model, (recipe, kind, _) = ge.load(make.FOLDER / f"{name}.gem"), make.CASES[name]
+def assert_answers(model, kind, path):
     found = make.answers(model, make.inputs(kind))
-    with np.load(make.FOLDER / f"{name}.npz") as expected:
+    with np.load(path) as expected:
         for key, answer in expected.items():
             # These go through LAPACK or BLAS, whose last bits differ among machines.
-            if answer.dtype.kind == "f" and (key == "shap" or "skops" in name):
+            if answer.dtype.kind == "f" and (key == "shap" or "skops" in path.name):
                 assert_allclose(found[key], answer, rtol=1e-9, atol=1e-9, err_msg=key)
             else:
                 assert_array_equal(found[key], answer, strict=True, err_msg=key)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("name", make.CASES)
+def test_files_of_version_1_open(name):
+    model, (recipe, kind, _) = ge.load(path := make.FOLDER / f"{name}.gem"), make.CASES[name]
+    assert_answers(model, kind, path.with_suffix(".npz"))
     assert type(model) is type(recipe)
-    for key, value in recipe.get_params(deep=False).items():
+    for key, value in take_apart(path.read_bytes())[0]["objects"][-1]["parameters"].items():
         if isinstance(value, str | int | float):
             assert getattr(model, key) == value
+
+
+@pytest.mark.parametrize("name", pickles.CASES)
+def test_released_pickles_open_whole(name, tmp_path):
+    model, (recipe, kind, _) = pickles.unpickled(name), pickles.CASES[name]
+    assert clone(model).get_params().keys() == recipe.get_params().keys()
+    assert repr(model).startswith(type(recipe).__name__)
+    for one in (model, reloaded(model, tmp_path)):
+        assert_answers(one, kind, pickles.FOLDER / f"{name}.npz")
 
 
 @pytest.mark.parametrize("name", ["forest_classifier", "forest_regressor", "bagging_trees"])
@@ -90,6 +105,24 @@ def test_an_older_document_goes_through_each_later_step(monkeypatch, tmp_path):
     monkeypatch.setattr(versions, "STEPS", [*versions.STEPS, step, step])
     model = ge.load(make.FOLDER / "huber.gem")
     assert model.verbose == reloaded(model, tmp_path).verbose == 2
+
+
+def test_a_parameter_that_a_file_lacks_has_its_default_and_an_unknown_one_is_newer(tmp_path):
+    ge.save(tree(min_samples_leaf=3).fit(X, Y), path := tmp_path / "model")
+    document, tensors = take_apart(path.read_bytes())
+    del (parameters := document["objects"][-1]["parameters"])["min_samples_leaf"]
+    path.write_bytes(put_together(document, tensors, versions.newest()))
+    assert ge.load(path).get_params() == tree().get_params()
+    parameters["novel"] = 1
+    path.write_bytes(put_together(document, tensors, versions.newest()))
+    with pytest.raises(ValueError, match=r"is newer.*no parameter 'novel'"):
+        ge.load(path)
+
+
+def test_a_parameter_that_a_pickle_lacks_has_its_default():
+    model = tree(min_samples_leaf=3).fit(X, Y)
+    del model.min_samples_leaf
+    assert pickle.loads(pickle.dumps(model)).get_params() == tree().get_params()
 
 
 @pytest.mark.parametrize("name", ["softmax", "forest_classifier", "forest_regressor"])

@@ -165,6 +165,7 @@ def answers(model, X):
     return {
         name: np.concatenate(list(map(np.ravel, x))) if isinstance(x, list) else np.asarray(x)
         for name, x in found.items()
+        if not isinstance(x, list) or x
     }
 
 
