@@ -117,7 +117,7 @@ def test_categories_of_any_type():
         assert len(model.categories_[0]) == 3
         assert_array_equal(model.predict(plain[::-1]), y[::-1])
     enum = pl.DataFrame({"c": pl.Series(["z", "x", "y"], dtype=pl.Enum(["x", "unused", "y", "z"]))})
-    assert ge.DecisionTreeRegressor().fit(enum, y).categories_ == {0: ["z", "x", "y"]}
+    assert ge.DecisionTreeRegressor().fit(enum, y).categories_ == {0: ["x", "unused", "y", "z"]}
 
 
 @pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])

@@ -215,7 +215,7 @@ class GradientBoosting(Streaming):
         is_categorical = np.zeros(n_features, dtype=np.bool_)
         for feature, levels in self._encoding.levels.items():
             is_categorical[feature] = levels.is_native
-            if directions[feature]:
+            if directions[feature] and not levels.is_ordered:
                 raise ValueError(
                     f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
                     "which is categorical: its levels have no order."

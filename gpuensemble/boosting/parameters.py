@@ -67,7 +67,7 @@ DOC = f"""
     {CATEGORICAL_DOC}
     monotonic_cst : list, dict or None, default=None
         1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
-        each feature, or a dict by position or name.
+        each feature, or a dict by position or name. Of categories, only ordered ones take one.
     interaction_cst : list of lists, "pairwise", "no_interactions" or None, default=None
         Groups of features, by position or name. The splits on a path all come from one group.
         The features that are not listed form a group too.

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -87,17 +88,30 @@ def as_levels(column: Column, label: str) -> Coded:
     """Any column by its distinct values. A time stands as its seconds."""
     if isinstance(column, Coded):
         if any(issubclass(one, _MOMENT + _DURATION) for one in set(map(type, column.values))):
-            return column._replace(values=list(map(_as_level, column.values)))
+            return column._replace(values=list(map(as_level, column.values)))
         return column
     if getattr(column.dtype, "kind", "") == "c":
         raise ValueError(f"Complex data not supported: {label} has dtype {column.dtype}.")
     return _code_numbers(column if kind_of(column, label) == NUMBERS else as_seconds(column, 0))
 
 
-def _as_level(value: Any) -> Any:
+def as_level(value: Any) -> Any:
     if isinstance(value, _MOMENT + _DURATION):
         return as_seconds(Coded(np.zeros(1, np.intp), [value]), 0).item()
     return value
+
+
+def common_order(orders: Sequence[list[Any] | None]) -> list[Any] | None:
+    """Of the categories of a column's parts, the list that has all the others in their order."""
+    known = [order for order in orders if order is not None]
+    if not known or len(known) < len(orders):
+        return None
+    longest = max(known, key=len)
+    for order in known:
+        rest = iter(longest)
+        if order != longest and not all(value in rest for value in order):
+            return None
+    return longest
 
 
 def _code_numbers(x: Array) -> Coded:

@@ -30,11 +30,17 @@ class Blend(NamedTuple):
 class Levels:
     """A categorical column."""
 
-    names: list[Any]  # in order of first appearance
+    names: list[Any]  # in order of first appearance, unless `is_ordered`
     # What trees see for each level, and last for a missing or unseen one. None while fitting.
     numbers: np.ndarray | None = None
     is_native: bool = False  # whether they split on sets of levels, rather than at thresholds
     blend: Blend | None = None
+    is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
+
+    @classmethod
+    def ordered(cls, names: list[Any]) -> "Levels":
+        ranks = np.append(np.arange(len(names)), np.nan).astype(np.float32)
+        return cls(names, ranks, is_ordered=True)
 
     @cached_property
     def _places(self) -> dict[Any, int]:
@@ -50,7 +56,7 @@ class Levels:
         return np.array([*(find(value, MISSING) for value in values), MISSING])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Levels, (self.names, self.numbers, self.is_native, self.blend)
+        return Levels, (self.names, self.numbers, self.is_native, self.blend, self.is_ordered)
 
 
 class Sides(NamedTuple):

@@ -31,6 +31,7 @@ def learn_features(X: Any, categorical_features: Any) -> tuple[Matrix, Encoding]
     if not marked and not _has_typed_columns(X):
         return _as_plain(X, "X", fitting=True), PLAIN
     levels, clocks, parts = {}, {}, []
+    series = frames.series_of(X) if frames.is_frame(X) else []
     with _home(X).active():
         for feature, (column, label) in enumerate(_columns(X, names, "X", range(X.shape[1]))):
             kind = LEVELS if feature in marked else columns.kind_of(column, label) or NUMBERS
@@ -41,8 +42,11 @@ def learn_features(X: Any, categorical_features: Any) -> tuple[Matrix, Encoding]
                 parts.append(columns.as_seconds(column, clocks[feature].origin))
             elif feature in marked or frames.is_frame(X):
                 coded = columns.as_levels(column, label)
-                present = (v for v in coded.values if type(v) is str or not columns.is_missing(v))
-                levels[feature] = Levels(list(dict.fromkeys(present)))
+                order = None if feature in marked else frames.category_order(series[feature])
+                values = coded.values if order is None else map(columns.as_level, order)
+                present = (v for v in values if type(v) is str or not columns.is_missing(v))
+                distinct = list(dict.fromkeys(present))
+                levels[feature] = Levels(distinct) if order is None else Levels.ordered(distinct)
                 parts.append(coded.spread(levels[feature].places(coded.values)))
             else:
                 raise ValueError(f"{label} must hold numbers, or be among categorical_features.")

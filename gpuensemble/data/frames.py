@@ -17,7 +17,7 @@ from narwhals.dependencies import (
 )
 from scipy.sparse import issparse
 
-from gpuensemble.data.columns import FLOATS, MISSING, Coded, Column, code_objects
+from gpuensemble.data.columns import FLOATS, MISSING, Coded, Column, code_objects, common_order
 
 _TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
 _INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
@@ -136,6 +136,21 @@ def read_series(native: Any, label: str, exact: bool = False) -> Column:
         if values.dtype.kind != "O":
             return values
     return _code(series, label)
+
+
+def category_order(native: Any) -> list[Any] | None:
+    """The categories of a series whose type orders them, from the lowest; else None."""
+    if is_polars_series(native):
+        is_enum = type(native.dtype).__name__ == "Enum"
+        return native.dtype.categories.to_list() if is_enum else None
+    if is_pandas_series(native):
+        if not hasattr(native.dtype, "pyarrow_dtype"):
+            is_ordered = getattr(native.dtype, "ordered", False)
+            return native.dtype.categories.tolist() if is_ordered else None
+        native = native.array.__arrow_array__()
+    if is_pyarrow_chunked_array(native) and getattr(native.type, "ordered", False):
+        return common_order([chunk.dictionary.to_pylist() for chunk in native.chunks])
+    return None
 
 
 def series_as_array(native: Any) -> np.ndarray:

@@ -41,6 +41,7 @@ def _write_levels(feature: int, levels: Levels, writer: "Writer") -> Record:
         "names": writer.value(levels.names),
         "numbers": levels.numbers,
         "by_set": levels.is_native,
+        "ordered": levels.is_ordered,
         "blend": blend
         and {
             "directions": [{"factors": factors} for factors in blend.direction],
@@ -88,4 +89,5 @@ def _read_levels(fields: Fields) -> Levels:
         parts = fields.record("blend")
         direction = [one.array("factors", "f8", (None,)) for one in parts.records("directions", 1)]
         blend = Blend(direction, parts.value("smoothing", float))
-    return Levels(names, numbers, is_native, blend)
+    is_ordered = "ordered" in fields._record and fields.flag("ordered")
+    return Levels(names, numbers, is_native, blend, is_ordered)

@@ -8,7 +8,7 @@ import numpy as np
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart
-from gpuensemble.data.columns import LEVELS, NUMBERS, has_nanoseconds
+from gpuensemble.data.columns import LEVELS, NUMBERS, common_order, has_nanoseconds
 from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
 from gpuensemble.data.features import learn_features
 from gpuensemble.data.streams.reading import Layout, about, on_host
@@ -24,6 +24,7 @@ class Schema:
         self.kinds: dict[int, tuple[str, str]] = {}  # each with the batch that showed it
         self.guesses: dict[int, str] = {}  # of the kinds, for columns that stay empty
         self.levels: dict[int, dict[Any, None]] = {}
+        self.orders: dict[int, list[list[Any] | None]] = {}  # the distinct ones; None for no order
         self.origins: dict[int, int] = {}
         self.integers: dict[int, set[int]] = {}  # of columns that float64 may round
 
@@ -45,6 +46,8 @@ class Schema:
                 self._note_kind(feature, kind, batch.label)
         for feature, levels in encoding.levels.items():
             self.levels.setdefault(feature, {}).update(dict.fromkeys(levels.names))
+            if levels.names:
+                self._note_order(feature, levels.names if levels.is_ordered else None)
         for feature, clock in encoding.clocks.items():
             seconds = matrix[:, feature]
             if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
@@ -67,6 +70,9 @@ class Schema:
             self._note_kind(feature, kind, label)
         for feature, levels in later.levels.items():
             self.levels.setdefault(feature, {}).update(levels)
+        for feature, orders in later.orders.items():
+            for order in orders:
+                self._note_order(feature, order)
         for feature, integers in later.integers.items():
             self.integers.setdefault(feature, set()).update(integers)
         self.guesses, self.origins = later.guesses | self.guesses, later.origins | self.origins
@@ -78,7 +84,9 @@ class Schema:
             check_objects_told_apart(list(integers), self._label(feature))
         levels, clocks = {}, {}
         for feature, kind in sorted(kinds.items()):
-            if kind == LEVELS:
+            if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):
+                levels[feature] = Levels.ordered(order)
+            elif kind == LEVELS:
                 levels[feature] = Levels(list(self.levels[feature]))
             elif kind != NUMBERS:
                 clocks[feature] = Clock(kind, self.origins.get(feature, 0))
@@ -99,6 +107,10 @@ class Schema:
                 f"{self._label(feature)} holds {known} in {shown_by}, but {kind} in {label}. "
                 "Give it one type."
             )
+
+    def _note_order(self, feature: int, order: list[Any] | None) -> None:
+        if order not in (known := self.orders.setdefault(feature, [])):
+            known.append(order)
 
     def _note_integers(self, X: Any, matrix: np.ndarray, others: Container[int]) -> None:
         """Integers that float64 merges may each be alone in their batch."""
