@@ -6,7 +6,7 @@ import pytest
 import sklearn.ensemble
 import sklearn.tree
 from sklearn.datasets import load_breast_cancer
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpuensemble as ge
+from gpuensemble.io.estimators import KINDS
 
 CHECKED = [
     ge.GradientBoostingClassifier(),
@@ -76,6 +77,20 @@ def test_parameters_have_scikit_learns_names_defaults_and_positions(name):
             1,
         ):
             assert own.default == parameter.default, own.name
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_every_estimator_has_its_metadata_routing(is_enabled):
+    members = [("tree", ge.DecisionTreeRegressor()), ("piped", make_pipeline(RidgeCV()))]
+    inner = ge.StackingRegressor(members)
+    with sklearn.config_context(enable_metadata_routing=is_enabled):
+        for final in (None, RidgeCV(), ge.SuperLearnerRegressor(), inner):
+            for kind in (ge.StackingRegressor, ge.StackingClassifier):
+                routing = kind([*members, ("inner", inner)], final).get_metadata_routing()
+                assert routing.consumes("fit", ["groups", "other"]) == {"groups"}
+        for name, (kind, _) in KINDS.items():
+            if "Stacking" not in name:
+                assert "sample_weight" in kind().get_metadata_routing().fit.requests
 
 
 @pytest.mark.parametrize("kind", [ge.GradientBoostingClassifier, ge.RandomForestClassifier])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn import get_config
+from sklearn import config_context, get_config
 from sklearn.base import TransformerMixin, clone, is_classifier
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
@@ -94,9 +94,11 @@ class Stack(TransformerMixin, NamedMembers):
         """For scikit-learn's metadata routing: `fit` feeds the members, `predict` the final one."""
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         fits = MethodMapping().add(caller="fit", callee="fit")
-        router.add(method_mapping=fits, **self._templates())
         predicts = MethodMapping().add(caller="predict", callee="predict")
-        return router.add(method_mapping=predicts, final_estimator=self._final_template())
+        # With routing off, RidgeCV and its scorer ask each other for their requests without end.
+        with config_context(enable_metadata_routing=True):
+            router.add(method_mapping=fits, **self._templates())
+            return router.add(method_mapping=predicts, final_estimator=self._final_template())
 
     @all_or_nothing
     def fit(
