@@ -21,6 +21,7 @@ from tests.emulator import EmulatedGpu, emulated_cuda
 from tests.forest_cases import grow_case
 from tests.test_cuda_primitives import random_trees
 from tests.test_cuda_shap import use_every_explainer
+from tests.test_processes import DAMAGES
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
 
@@ -174,6 +175,16 @@ def test_the_cache_holds_whole_files_and_compiles_once(cache_root):
         compiler.cubin_path(TRIVIAL % "2", 90),
         compiler.cubin_path(TRIVIAL % "1", 80),
     )
+
+
+@pytest.mark.parametrize("suffix", [".cubin", ".checksum"])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_cache_is_compiled_again(cache_root, suffix, damage):
+    whole = (path := compiler.cubin_path(TRIVIAL % "1", 90)).read_bytes()
+    (damaged := path.with_suffix(suffix)).write_bytes(DAMAGES[damage](damaged.read_bytes()))
+    assert compiler.cubin_path(TRIVIAL % "1", 90).read_bytes() == whole
+    with mock.patch.object(compiler, "compile_cubin", side_effect=AssertionError):
+        compiler.cubin_path(TRIVIAL % "1", 90)
 
 
 def test_kernels_compile_where_the_cache_cannot_be_written(cache_root):

@@ -10,14 +10,18 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import joblib
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import gpuensemble
+from gpuensemble.backends.cpu import jit
 from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
+from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.team import Team
 from tests.support import booster, table
 
@@ -155,6 +159,38 @@ print(backend_of(np.zeros(1)).map(sigmoid, np.zeros(1))[0])
     (package / "backends" / "cpu" / "__pycache__").touch()
     nowhere = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(rules))
     assert run(code, tmp_path, **nowhere) == ["1.5"]
+
+
+DAMAGES = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "garbled": lambda data: data[: len(data) // 4] + data[len(data) // 4 :][::-1],
+    "one bit": lambda data: data[:-5] + bytes([data[-5] ^ 1]) + data[-4:],
+}
+
+
+class Arguments(NamedTuple):
+    n: int
+
+
+def seven(record, task, thread):
+    return 7
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc", "checksum"])
+def test_a_damaged_kernel_cache_is_compiled_again(suffix, tmp_path, monkeypatch):
+    def is_cached():
+        compiled, function = jit._compile.__wrapped__(seven, record.type)
+        assert function(record.address, 0, 0) == 7
+        return compiled.cache_hits > 0
+
+    record = Record(Arguments(1))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [is_cached(), is_cached()] == [False, True]
+    for damage in DAMAGES.values():
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        file.write_bytes(damage(file.read_bytes()))
+        assert [is_cached(), is_cached()] == [False, True]
 
 
 def test_public_names():

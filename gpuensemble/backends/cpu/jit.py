@@ -17,9 +17,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.typing import Signature
 from numba.extending import register_jitable
 
-from gpuensemble.backends import rules
+from gpuensemble.backends import kernel_cache, rules
 from gpuensemble.backends.cpu import lowering  # noqa: F401  (teaches Numba the shim)
 from gpuensemble.backends.cpu.records import Record, RecordType
 
@@ -109,10 +111,24 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
     named.__qualname__ = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     signature = numba.int64(record_type, numba.int64, numba.int64)
     try:
-        compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(named)
+        compiled = _compile_cached(named, signature)
     except (RuntimeError, OSError):  # there is nowhere to write a cache
         compiled = numba.cfunc(signature, **_OPTIONS)(named)
     return compiled, _PROTOTYPE(compiled.address)
+
+
+def _compile_cached(function: FunctionType, signature: Signature) -> CFunc:
+    """Numba runs whatever its index and data files hold, so damaged ones are deleted first."""
+    folder = Path(FunctionCache(function).cache_path)
+    stem = f"{Path(function.__code__.co_filename).stem}.{function.__qualname__}"
+    pattern, checksum_file = f"{stem}-*.nb[ic]", folder / f"{stem}.checksum"
+    if not kernel_cache.is_intact(files := list(folder.glob(pattern)), checksum_file):
+        for file in files:
+            file.unlink(missing_ok=True)
+    compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    if not compiled.cache_hits:
+        kernel_cache.write_checksum(folder.glob(pattern), checksum_file)
+    return compiled
 
 
 def cache_file(name: str) -> Path | None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from cupy.cuda import nvrtc
 
+from gpuensemble.backends import kernel_cache
+
 # Fused multiply-add and flush-to-zero would round differently from the CPU.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 
@@ -29,15 +31,17 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
 
 
 def cubin_path(source: str, architecture: int) -> Path:
-    """The file that holds the machine code of `source`, compiling it if there is none."""
+    """The file that holds the machine code of `source`, compiled unless it is there, intact."""
     key = repr((source, architecture, OPTIONS, nvrtc.getVersion()))
     path = _cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    if not path.exists():
+    checksum_file = path.with_suffix(".checksum")
+    if not kernel_cache.is_intact([path], checksum_file):
         cubin, _ = compile_cubin(source, architecture)
         # Renamed into place, so that another process never loads half a file.
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
             draft.write(cubin)
         Path(draft.name).replace(path)
+        kernel_cache.write_checksum([path], checksum_file)
     return path
 
 
