@@ -126,9 +126,9 @@ class BoostingWorkspace(Workspace, Protocol):
     Candidates are scored by `split_score` or `monotone_gain`, in the columns that a node `may_try`,
     which count in the order of their numbers.
 
-    A categorical column is first rearranged. Its bins of values are ranked from 1 by `level_key`,
-    equals in their own order; those that are UNRANKED are added to the missing bin. It is then
-    searched and recorded like any other, followed by `write_set`.
+    A categorical column is tried only if its `level_evidence` has a positive sum. Its bins of
+    values are ranked from 1 by `level_key`, equals in their own order, and empty ones join the
+    missing bin. It is then searched and recorded like any other, followed by `write_set`.
 
     `split` calls `write_gain` on each frontier node, then `choose_best_first` if leaves are
     limited, then `write_split` and `constrain_children` on those that have a gain.

@@ -12,10 +12,12 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.rows import Rows, n_counted
 
-# In rows' worth of Hessian: what draws a level towards its node's mean, and what it needs to be
-# told apart from the missing values.
+# In rows' worth of Hessian: what draws a level towards its node's mean.
 LEVEL_SMOOTHING = 50.0
-MIN_LEVEL_HESSIAN = 0.0
+# How many times the variance of noise a node's levels must show, to be split into sets.
+LEVEL_NOISE = 0.0
+# The mean of a value, and of its square, over those of the bottom of its octave.
+OCTAVE_MEAN, OCTAVE_MEAN_SQUARE = 1.44, 2.16
 
 
 class Settings(NamedTuple):
@@ -41,11 +43,12 @@ def engine_limits(
     """`traits` has a row for each byte column."""
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
+    hessians_count_rows = rows.weights.values is None and loss.rule.hessian is rules.unit_curvature
     if settings.min_samples_leaf > 1:
         n_rows = n_counted(rows.weights, rows.n_rows)
         least = min(int(settings.min_samples_leaf), n_rows)
-        if rows.weights.values is None and loss.rule.hessian is rules.unit_curvature:
-            min_hessian = max(min_hessian, least)  # the Hessians count the rows already
+        if hessians_count_rows:
+            min_hessian = max(min_hessian, least)
         else:
             min_rows, count_bits = least, n_rows.bit_length()
     penalties = np.zeros(record.GRADIENT_UNIT)
@@ -56,7 +59,8 @@ def engine_limits(
     penalties[record.STEP] = float(settings.learning_rate) * gradient
     penalties[record.MAX_STEP] = loss.max_step
     penalties[record.LEVEL_SMOOTHING] = LEVEL_SMOOTHING / weight
-    penalties[record.MIN_LEVEL_HESSIAN] = MIN_LEVEL_HESSIAN / weight
+    hessian_bias = 1.0 if hessians_count_rows else OCTAVE_MEAN
+    penalties[record.LEVEL_NOISE] = LEVEL_NOISE * OCTAVE_MEAN_SQUARE / hessian_bias
     penalties[record.IS_MONOTONE] = traits[:, record.DIRECTION].any()
     n_columns = np.bincount(traits[:, record.SOURCE])
     n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)

@@ -161,7 +161,8 @@ def start_tree(
         atomic_max(most_bits, 0, int32(ceiling - exponent_of(units[thread // N_MAGNITUDES])))
     sync_block()
     if thread == 0:
-        record.write_terms(tree.terms, plan.penalties, units[0], units[1])
+        dispersion = fixed_point.dispersion(counts)
+        record.write_terms(tree.terms, plan.penalties, units[0], units[1], dispersion)
         # The search fills in the root's sums.
         record.write_root(
             tree.nodes, tree.floats, tree.terms, tree.groups, plan.n_words, 0, 0, root_key

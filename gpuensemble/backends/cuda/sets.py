@@ -27,7 +27,13 @@ from gpuensemble.backends.cuda.segments import (
 )
 from gpuensemble.backends.cuda.threads import ordered_bits
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, UNRANKED, level_key
+from gpuensemble.backends.rules.splits import (
+    MISSING_BIN,
+    N_BINS,
+    UNRANKED,
+    level_evidence,
+    level_key,
+)
 
 GROUP_CELLS = 2 * N_BINS * GROUP_COLUMNS
 WORD_SEGMENTS = 64 // SEGMENT_BINS
@@ -36,11 +42,27 @@ WORD_SEGMENTS = 64 // SEGMENT_BINS
 def key_of(level: Sums, total: Sums, terms: Pointer) -> int:
     """`level_key` as an integer of the same order: most GPUs compare float64 slowly."""
     smoothing = terms[record.LEVEL_SMOOTHING]
-    lightest = terms[record.MIN_LEVEL_HESSIAN]
-    key = level_key(
-        level.gradient, level.hessian, total.gradient, total.hessian, smoothing, lightest
-    )
+    key = level_key(level.gradient, level.hessian, total.gradient, total.hessian, smoothing, 1.0)
     return ordered_bits(bits_of_float(key))
+
+
+def evidence_of(level: Sums, total: Sums, terms: Pointer) -> int:
+    smoothing = terms[record.LEVEL_SMOOTHING]
+    noise = terms[record.LEVEL_NOISE]
+    return level_evidence(
+        level.gradient, level.hessian, total.gradient, total.hessian, smoothing, noise
+    )
+
+
+def column_sum(column: Column, own: int) -> int:
+    """The sum of a number over the threads of each column. The column's cells are overwritten."""
+    column.cells[first_bin() * GROUP_COLUMNS] = own
+    sync_block()
+    total = 0
+    for other in range(0, N_BINS, SEGMENT_BINS):
+        total += column.cells[other * GROUP_COLUMNS]
+    sync_block()
+    return total
 
 
 def count_earlier(all_keys: Pointer, keys: Pointer, ranks: Pointer) -> None:
@@ -68,15 +90,21 @@ def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Poi
         before = sums_at(column, first_bin() - 1)
     sync_block()
 
-    has_rank = False
+    evidence = 0
     for k in unrolled(SEGMENT_BINS):
         level = minus(Sums(gradients[k], hessians[k]), before)
         before = plus(before, level)
         gradients[k] = level.gradient
         hessians[k] = level.hessian
+        if is_categorical and level.hessian != 0:
+            evidence += evidence_of(level, segment.total, terms)
+    evidence = column_sum(column, evidence)
+
+    has_rank = False
+    for k in unrolled(SEGMENT_BINS):
         keys[k] = bits_of_float(UNRANKED)
-        if is_categorical and first_bin() + k != MISSING_BIN:
-            keys[k] = key_of(level, segment.total, terms)
+        if evidence > 0 and first_bin() + k != MISSING_BIN:
+            keys[k] = key_of(Sums(gradients[k], hessians[k]), segment.total, terms)
         has_rank |= keys[k] != bits_of_float(UNRANKED)
         column.cells[(first_bin() + k) * GROUP_COLUMNS] = keys[k]
     sync_block()

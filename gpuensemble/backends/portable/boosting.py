@@ -103,7 +103,9 @@ class PortableBoosting:
         hessian_unit = float(self._unit(self.counts[output, 1], limits.count_bits))
         self.terms = [0.0] * record.TERM_FIELDS
         counting_unit = float(fixed_point.counting_unit(hessian_unit, limits.count_bits))
-        record.write_terms(self.terms, limits.penalties.tolist(), gradient_unit, counting_unit)
+        dispersion = fixed_point.dispersion(self.counts[output].ravel().tolist())
+        penalties = limits.penalties.tolist()
+        record.write_terms(self.terms, penalties, gradient_unit, counting_unit, dispersion)
         gradient = fixed_point.fixed_gradient(gradient, 1.0 / gradient_unit)
         hessian = fixed_point.fixed_hessian(hessian, 1.0 / hessian_unit, limits.count_bits)
         self.in_sample = is_sampled(sample.row_key, self.rows, limits.row_threshold)
@@ -144,8 +146,10 @@ class PortableBoosting:
         """The `_sums` with categorical columns rearranged, and the place to which each bin went."""
         xp, backend = self.xp, self.backend
         total = xp.sum(sums, axis=2, keepdims=True)
-        penalties = self.terms[record.LEVEL_SMOOTHING], self.terms[record.MIN_LEVEL_HESSIAN]
-        key = splits.level_key(sums[..., 0], sums[..., 1], total[..., 0], total[..., 1], *penalties)
+        smoothing, noise = self.terms[record.LEVEL_SMOOTHING], self.terms[record.LEVEL_NOISE]
+        levels = sums[..., 0], sums[..., 1], total[..., 0], total[..., 1], smoothing
+        evidence = xp.sum(splits.level_evidence(*levels, noise), axis=2, keepdims=True)
+        key = xp.where(evidence > 0, splits.level_key(*levels, 1.0), splits.UNRANKED)
         key[..., splits.MISSING_BIN] = splits.UNRANKED
         rank = xp.argsort(xp.argsort(key, axis=2, stable=True), axis=2) + 1
         rank = xp.where(key == splits.UNRANKED, splits.MISSING_BIN, rank)

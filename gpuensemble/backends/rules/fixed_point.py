@@ -77,6 +77,22 @@ def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: N
     return power_of_two(maximum(wanted, sum_exponent - MAX_SUM_BITS + spare_bits))
 
 
+def dispersion(counts: Number) -> Number:
+    """The sum of squared gradients over the sum of Hessians (a table rule).
+
+    `counts` has the gradients' magnitudes, then the Hessians'. Each value counts as the bottom of
+    its octave.
+    """
+    squares = 0.0
+    hessians = 0.0
+    for m in range(1, N_MAGNITUDES):
+        if counts[m] > 0:
+            squares += to_float(counts[m]) * power_of_two(2 * (m - MAGNITUDE_BIAS))
+        if counts[N_MAGNITUDES + m] > 0:
+            hessians += to_float(counts[N_MAGNITUDES + m]) * power_of_two(m - MAGNITUDE_BIAS)
+    return squares / maximum(hessians, 1.0 / LARGEST_STATISTIC)
+
+
 def fixed_gradient(statistic: Number, inverse_unit: Number) -> Number:
     """A gradient in whole units."""
     return to_int(rint(to_float(statistic) * inverse_unit))

@@ -45,7 +45,7 @@ MIN_GAIN = 3
 STEP = 4  # the factor from a step to a leaf's value
 MAX_STEP = 5
 LEVEL_SMOOTHING = 6  # for `level_key`
-MIN_LEVEL_HESSIAN = 7
+LEVEL_NOISE = 7  # for `level_evidence`; as a penalty, the factor on the `dispersion`
 IS_MONOTONE = 8  # 1.0 if candidates are scored by `monotone_gain`, 0.0 if by `split_score`
 GRADIENT_UNIT = 9
 HESSIAN_UNIT = 10
@@ -61,7 +61,11 @@ GROUPS = 3
 
 
 def write_terms(
-    terms: Number, penalties: Number, gradient_unit: Number, hessian_unit: Number
+    terms: Number,
+    penalties: Number,
+    gradient_unit: Number,
+    hessian_unit: Number,
+    dispersion: Number,
 ) -> None:
     """Convert a fit's penalties to one tree's units."""
     terms[LAMBDA] = minimum(penalties[LAMBDA] / hessian_unit, LARGEST_TERM)
@@ -71,7 +75,8 @@ def write_terms(
     terms[STEP] = penalties[STEP] * (gradient_unit / hessian_unit)
     terms[MAX_STEP] = minimum(penalties[MAX_STEP] * (hessian_unit / gradient_unit), LARGEST_TERM)
     terms[LEVEL_SMOOTHING] = minimum(penalties[LEVEL_SMOOTHING] / hessian_unit, LARGEST_TERM)
-    terms[MIN_LEVEL_HESSIAN] = maximum(penalties[MIN_LEVEL_HESSIAN] / hessian_unit, 1.0)
+    noise = penalties[LEVEL_NOISE] * dispersion * (hessian_unit / (gradient_unit * gradient_unit))
+    terms[LEVEL_NOISE] = minimum(maximum(noise, 1.0 / LARGEST_TERM), LARGEST_TERM)
     terms[IS_MONOTONE] = penalties[IS_MONOTONE]
     terms[GRADIENT_UNIT] = gradient_unit
     terms[HESSIAN_UNIT] = hessian_unit

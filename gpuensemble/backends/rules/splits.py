@@ -18,6 +18,8 @@ NO_SPLIT = -1.0  # the score of a candidate that is not allowed
 GAIN_TOLERANCE = 2.0**-40
 # Sorts after every level that has a place of its own.
 UNRANKED = 1e300
+# `level_evidence` counts in these parts of a noise variance, up to as many variances.
+EVIDENCE_PARTS = 2.0**24
 
 
 def shrink(gradient: Number, alpha: Number) -> Number:
@@ -125,6 +127,29 @@ def level_key(
     mean = to_float(gradient) / maximum(to_float(hessian), 1.0)
     key = (to_float(level_gradient) - weight * mean) / (maximum(weight, 1.0) + smoothing)
     return where(weight >= min_hessian, key, UNRANKED)
+
+
+def level_evidence(
+    level_gradient: Number,
+    level_hessian: Number,
+    gradient: Number,
+    hessian: Number,
+    smoothing: Number,
+    noise: Number,
+) -> Number:
+    """A level's term in the score test for a random effect, as an integer. So are the four sums.
+
+    It is the square of its gradients' distance from the node's mean, less what `noise`, the
+    variance of a gradient sum for each unit of Hessian, would explain. The best set of k levels
+    gains about 0.64 k noise variances by chance, so a node ranks a column's levels only if the
+    terms of all its bins have a positive sum.
+    """
+    weight = to_float(level_hessian)
+    share = weight / maximum(to_float(hessian), 1.0)
+    distance = to_float(level_gradient) - share * to_float(gradient)
+    excess = distance * distance - noise * weight * (1.0 - share)
+    variances = excess / (noise * (maximum(weight, 1.0) + smoothing))
+    return to_int(minimum(variances, EVIDENCE_PARTS) * EVIDENCE_PARTS)
 
 
 def goes_left(code: Number, low: Number, high: Number) -> Number:

@@ -13,6 +13,7 @@ from gpuensemble.backends.rules.fixed_point import (
     N_MAGNITUDES,
     choose_unit,
     counting_unit,
+    dispersion,
     fixed_gradient,
     fixed_hessian,
 )
@@ -42,7 +43,7 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
     hessian_unit = counting_unit(
         choose_unit(counts, N_MAGNITUDES, w.extra_bits, w.count_bits), w.count_bits
     )
-    write_terms(w.terms, w.penalties, gradient_unit, hessian_unit)
+    write_terms(w.terms, w.penalties, gradient_unit, hessian_unit, dispersion(counts))
     largest = 0.0
     total = 0.0
     for m in range(2 * N_MAGNITUDES):

@@ -23,10 +23,10 @@ from gpuensemble.backends.rules.record import (
     IS_CATEGORICAL,
     IS_MONOTONE,
     LAMBDA,
+    LEVEL_NOISE,
     LEVEL_SMOOTHING,
     LOWER,
     MIN_HESSIAN,
-    MIN_LEVEL_HESSIAN,
     NODE_FIELDS,
     UPPER,
     may_try,
@@ -37,6 +37,7 @@ from gpuensemble.backends.rules.splits import (
     NO_SPLIT,
     SET_WORDS,
     UNRANKED,
+    level_evidence,
     level_key,
     monotone_gain,
     split_score,
@@ -244,7 +245,7 @@ def scan_with_levels(
         w.nodes[node * NODE_FIELDS + GRADIENT],
         w.nodes[node * NODE_FIELDS + HESSIAN],
     )
-    smoothing, min_hessian = w.terms[LEVEL_SMOOTHING], w.terms[MIN_LEVEL_HESSIAN]
+    smoothing, noise = w.terms[LEVEL_SMOOTHING], w.terms[LEVEL_NOISE]
     for code in range(n_bins):
         bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
         put(histogram, code * WIDE, bin_gradient)
@@ -258,16 +259,15 @@ def scan_with_levels(
                 put(held, N_BINS + code, get(histogram, code * WIDE + LANES + i))
                 put(histogram, code * WIDE + i, 0)
                 put(histogram, code * WIDE + LANES + i, 0)
+            evidence = 0
             for code in range(n_own):
-                key = level_key(
-                    get(held, code),
-                    get(held, N_BINS + code),
-                    gradient,
-                    hessian,
-                    smoothing,
-                    min_hessian,
-                )
-                put(keys, code, key)
+                own = get(held, code), get(held, N_BINS + code)
+                evidence += level_evidence(own[0], own[1], gradient, hessian, smoothing, noise)
+            if evidence <= 0:  # the lane stays empty, and so has no candidate
+                continue
+            for code in range(n_own):
+                own = get(held, code), get(held, N_BINS + code)
+                put(keys, code, level_key(own[0], own[1], gradient, hessian, smoothing, 1.0))
             rank_levels(scanner, i, n_own, thread)
             for code in range(n_own):
                 cell = get(ranks[i], code) * WIDE + i
