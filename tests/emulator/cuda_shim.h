@@ -41,6 +41,9 @@ static inline unsigned vote(bool test, int line) {
 #define __double_as_longlong(real) bits_as<long long, double>(real)
 #define __funnelshift_r(low, high, by) \
   (unsigned)(((unsigned long long)(high) << 32 | (unsigned)(low)) >> (by))
+#define __float_as_int(real) bits_as<int, float>(real)
+#define __int_as_float(word) bits_as<float, int>(word)
+#define __fdividef(a, b) ((a) / (b))
 #define __ffs __builtin_ffs
 #define __popc __builtin_popcount
 #define __byte_perm(word, zero, selector) (((unsigned)(word) >> 8 * ((selector) & 3)) & 255)

@@ -3,23 +3,12 @@
 A block takes a group of columns of one build.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gpuensemble.backends.cuda import sets
 from gpuensemble.backends.cuda.candidates import (
     BOTH_SETS,
     COLUMN_RANKS,
-    Candidates,
-    Options,
-    Sums,
-    is_open,
-    minus,
-    score_of,
-    scoring_of,
-    traits_of,
-    write_details,
 )
 from gpuensemble.backends.cuda.encode import TILE_COLUMNS, Tiles
 from gpuensemble.backends.cuda.frontier import (
@@ -27,9 +16,6 @@ from gpuensemble.backends.cuda.frontier import (
     PARENTS_START,
     START,
     TILE_CELLS,
-    Plan,
-    Pool,
-    Tree,
     built_node,
     count_builds,
     parent_of,
@@ -42,10 +28,18 @@ from gpuensemble.backends.cuda.jit.language import (
     int32,
     kernel,
     register_array,
+    shared_array,
     thread_index,
     unrolled,
 )
-from gpuensemble.backends.cuda.ranking import Choice, best_in_block
+from gpuensemble.backends.cuda.propose import (
+    SCRATCH_CELLS,
+    Layout,
+    Scan,
+    is_categorical,
+    open_column,
+    propose,
+)
 from gpuensemble.backends.cuda.segments import (
     GROUP_COLUMNS,
     SEGMENT_BINS,
@@ -54,60 +48,17 @@ from gpuensemble.backends.cuda.segments import (
     Segment,
     derive_sibling,
     first_bin,
-    left_of,
     store_segment,
     take_sums,
 )
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.splits import N_BINS, NO_SPLIT
+from gpuensemble.backends.rules.splits import N_BINS
 
 
-class Scan(NamedTuple):
-    tree: Tree
-    plan: Plan
-    tiles: Tiles
-    pool: Pool
-    candidates: Candidates
-    options: Options
-    last_level: int
-
-
-def open_column(scan: Scan, node: int, position: int) -> int:
-    """The column at a position among the tree's, or -1 if the node has none to try there."""
-    if position >= scan.tiles.n_columns:
-        return -1
-    column = scan.tiles.columns[position]
-    return column if is_open(scan.tree, scan.plan, scan.candidates, node, column) else -1
-
-
-def propose(scan: Scan, node: int, column: int, at: int, segment: Segment) -> int:
-    """Record the block's best candidate at `at`, and return its rank within the group."""
-    # Without missing values, leaving them out of the left side gives the same scores again.
-    n_lows = 1 if segment.missing.hessian == 0 else 2
-    if column < 0:
-        n_lows = 0
-    scoring = scoring_of(scan.tree, scan.plan, node, column, segment.total)
-    first_rank = int32(thread_index() % GROUP_COLUMNS * COLUMN_RANKS + first_bin())
-    own = Choice(NO_SPLIT, first_rank)
-    left_out = Sums(0, 0)
-    for low in range(n_lows):
-        for k in unrolled(SEGMENT_BINS):
-            left = minus(Sums(segment.gradients[k], segment.hessians[k]), left_out)
-            score = score_of(scoring, scan.plan, scan.options, left)
-            if score > own.score:
-                own = Choice(score, int32(first_rank + low * N_BINS + k))
-        left_out = segment.missing
-    best = best_in_block(own).rank
-    if best == own.rank:
-        scan.candidates.scores[at] = own.score
-        rank = column * COLUMN_RANKS + best % COLUMN_RANKS
-        left = left_of(segment, best - first_rank)
-        write_details(scan.candidates, at, rank, left, segment.missing)
-    return best
-
-
-def propose_sets(scan: Scan, node: int, column: int, at: int, segment: Segment) -> None:
-    """The same for a group that may have categorical columns. The segment is left unchanged."""
+def propose_sets(
+    scan: Scan, node: int, column: int, at: int, segment: Segment, layout: Layout
+) -> None:
+    """`propose` for a group that may have categorical columns. The segment is left unchanged."""
     gradients = register_array(np.int64, SEGMENT_BINS)
     hessians = register_array(np.int64, SEGMENT_BINS)
     ranks = register_array(np.int32, SEGMENT_BINS)
@@ -115,12 +66,11 @@ def propose_sets(scan: Scan, node: int, column: int, at: int, segment: Segment) 
         gradients[k] = segment.gradients[k]
         hessians[k] = segment.hessians[k]
     by_rank = Segment(gradients, hessians, segment.missing, segment.total)
-    is_categorical = column >= 0 and traits_of(scan.plan, column)[record.IS_CATEGORICAL] != 0
     # Every warp has lanes on all the group's columns, so the whole block agrees.
-    has_sets = ballot(is_categorical) != 0
+    has_sets = ballot(is_categorical(scan, column)) != 0
     if has_sets:
-        by_rank = sets.rearrange(by_rank, scan.tree.terms, is_categorical, ranks)
-    best = propose(scan, node, column, at, by_rank)
+        by_rank = sets.rearrange(by_rank, scan.tree.terms, is_categorical(scan, column), ranks)
+    best = propose(scan, node, column, at, by_rank, layout)
     if has_sets:
         out = scan.candidates.sets + at * BOTH_SETS
         sets.write_sets(ranks, best // COLUMN_RANKS, best % N_BINS, out)
@@ -136,6 +86,8 @@ def scan_batch(scan: Scan, level: int, first_build: int) -> None:
     pool = scan.pool
     gradients = register_array(np.int64, SEGMENT_BINS)
     hessians = register_array(np.int64, SEGMENT_BINS)
+    first_rank = int32(thread_index() % GROUP_COLUMNS * COLUMN_RANKS + first_bin())
+    layout = Layout(first_rank, shared_array(np.int32, SCRATCH_CELLS), False)
     n_items = count_builds(tree, pool, first_build) * scan.candidates.n_groups
     for item in range(block_index(), n_items, block_count()):
         slot = item // scan.candidates.n_groups
@@ -160,9 +112,9 @@ def scan_batch(scan: Scan, level: int, first_build: int) -> None:
             column = open_column(scan, node, position)
             at = group * scan.candidates.width + index
             if scan.options.has_sets:
-                propose_sets(scan, node, column, at, segment)
+                propose_sets(scan, node, column, at, segment, layout)
             else:
-                propose(scan, node, column, at, segment)
+                propose(scan, node, column, at, segment, layout)
 
 
 @kernel(threads=THREADS, registers=128)

@@ -3,7 +3,7 @@
 Kernels are Python functions that `transpiler` turns into CUDA C++. In them
 
 - every integer is int64, also one loaded from a narrower array, unless it is cast with `int32`;
-- every float literal is float64;
+- every float literal is float64, and a float32 is a NumPy constant;
 - a variable keeps the type of its first assignment;
 - an array is a bare pointer, and `array + offset` is another;
 - a `NamedTuple` is a struct, and plain functions are inlined;
@@ -108,3 +108,7 @@ rotate_bytes = Intrinsic("((int)__funnelshift_r({0}, {0}, 8 * (int)({1})))", np.
 byte_of = Intrinsic("((int)__byte_perm({0}, 0, 0x4440 | (unsigned)({1})))", np.int32)
 bits_of_float = Intrinsic("__double_as_longlong({0})", np.int64)
 float_of_bits = Intrinsic("__longlong_as_double({0})", np.float64)
+bits_of_single = Intrinsic("__float_as_int({0})", np.int32)
+single_of_bits = Intrinsic("__int_as_float((int)({0}))", np.float32)
+# Of two float32, to two units in the last place if the divisor lies between 2**-126 and 2**126.
+fast_divide = Intrinsic("__fdividef({0}, {1})", np.float32)
