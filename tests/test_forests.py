@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sklearn.ensemble
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.metrics import f1_score, r2_score
+from sklearn.metrics import balanced_accuracy_score, f1_score, r2_score
 from sklearn.model_selection import train_test_split
 
 from gpuensemble import (
@@ -105,6 +105,36 @@ def test_out_of_bag_with_several_labels_and_a_metric():
     assert model.oob_decision_function_.shape == (200, 2, 2)
     predicted = model.oob_decision_function_.argmax(axis=1)
     assert model.oob_score_ == f1_score(y, predicted, average="macro")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "rare_weight"),
+    [
+        ({"class_weight": "balanced"}, 1),
+        ({"class_weight": "balanced_subsample"}, 1),
+        ({"bootstrap": "balanced", "max_samples": 1.0}, 1),
+        ({}, 50),
+    ],
+)
+def test_rows_that_are_drawn_often_are_scored_out_of_bag_too(parameters, rare_weight):
+    X, y = table(1000)[0], np.arange(1000) % 40 == 0  # no column tells the rare class
+    model = forest(2, 40, oob_score=balanced_accuracy_score, **parameters)
+    model.fit(X, y, np.where(y, rare_weight, 1))
+    assert not np.isnan(model.oob_decision_function_).any()
+    assert model.oob_score_ == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_score_that_misses_a_class_is_not_reported():
+    X, y = table()[0], np.repeat(["a", "b", "c"], [100, 99, 1])
+    with pytest.warns(UserWarning, match=r"classes \['c'\]"):
+        model = forest(3, bootstrap="stratified", oob_score=True).fit(X, y)
+    assert np.isnan([model.oob_score_, *model.oob_scores_]).all()
+
+
+def test_survey_weights_do_not_count_as_rows():
+    X, y = table()
+    model = forest(0, 1, max_samples=0.3).fit(X, y, np.arange(500, 700))
+    assert len(model.estimators_samples_[0]) == 60
 
 
 def test_a_single_row_is_never_out_of_bag():

@@ -41,7 +41,7 @@ def score_out_of_bag(
     target = to_int(data.target) if outputs.n_classes else data.target
     measure = accuracy if outputs.n_classes else r_squared
     total, n_answers = zero_scores(backend, outputs.width, n_rows), zero_scores(backend, 1, n_rows)
-    curve = []
+    curve, has_every_class = [], False
     answer = _streamed_answers if isinstance(data.X, Stream) else _answers
     for is_out, scores in answer(backend, data.X, members, outputs.width, counts):
         total += xp.where(is_out, scores, 0.0)
@@ -50,17 +50,32 @@ def score_out_of_bag(
         predicted, truth = outputs.best(mean) if outputs.n_classes else mean.T, target
         if not xp.all(is_answered := n_answers[0, :] > 0.0):
             predicted, truth = predicted[is_answered], target[is_answered]
-        curve.append(measure(predicted, truth, Weights()) if truth.shape[0] else math.nan)
+        has_every_class = has_every_class or not _missed_classes(backend, data, target, truth)
+        is_known = has_every_class and truth.shape[0] > 0
+        curve.append(measure(predicted, truth, Weights()) if is_known else math.nan)
 
     score = curve[-1]
     if truth.shape[0] == 0:
         warnings.warn("No row was ever out of bag, so oob_score_ is NaN.", stacklevel=2)
+    elif not has_every_class:
+        missed = _missed_classes(backend, data, target, truth)
+        message = f"No row of the classes {missed} was ever out of bag, so oob_score_ is NaN."
+        warnings.warn(f"{message} They need more rows, or the model more members.", stacklevel=2)
     elif metric is not None:
         pair = (backend.to_host(x[:, 0] if x.shape[1] == 1 else x) for x in (truth, predicted))
         score = metric(*pair)
     answers = _by_row(outputs, backend.to_host(mean))
     answers[~backend.to_host(is_answered)] = np.nan
     return OutOfBag(data.among_given(answers, np.nan), score, np.array(curve))
+
+
+def _missed_classes(backend: Backend, data: Examples, labels: Array, scored: Array) -> list[object]:
+    """The classes that occur among all the labels, but not among the scored ones."""
+    xp, missed = backend.xp, []
+    for output, classes in enumerate(data.classes):
+        every, seen = (backend.to_host(xp.unique_values(x[:, output])) for x in (labels, scored))
+        missed += classes[np.setdiff1d(every, seen)].tolist()
+    return missed
 
 
 def _answers(

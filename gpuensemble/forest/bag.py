@@ -33,6 +33,8 @@ from gpuensemble.tree.statistics import RowWeights
 
 # What every class of a tree weighs under "balanced_subsample". Counts have 31 bits.
 CLASS_TOTAL = 2**30
+# Weights with a larger mean, or none of 1 or less, are in some other unit than rows.
+MOST_MEAN_COUNT = 10
 OUT_OF_BAG = ("oob_score_", "oob_scores_", "oob_decision_function_", "oob_prediction_")
 
 
@@ -106,7 +108,7 @@ class Bag(Ensemble):
         n_rows = data.target.shape[0]
         n_draws = n_rows if self.max_samples is None else self.max_samples
         if not valid.is_integer(n_draws):
-            n_draws = max(n_draws * (data.weights.total(n_rows) if self.bootstrap else n_rows), 1)
+            n_draws = max(n_draws * (_count_rows(backend, data) if self.bootstrap else n_rows), 1)
         if n_draws > (most := MAX_ROWS if self.bootstrap else n_rows):
             raise ValueError(
                 f"max_samples={self.max_samples} asks for {n_draws:g} rows, but with "
@@ -114,14 +116,14 @@ class Bag(Ensemble):
             )
         sample = RowSample(seed, n_rows, int(n_draws), replace=bool(self.bootstrap))
         if not sample.is_whole and (chances := data.weights.as_integers()) is not None:
-            sample = sample._replace(chances=backend.to_host(chances))
+            sample = sample._replace(chances=backend.to_host(chances), holds_out=sample.replace)
         if not isinstance(self.bootstrap, str):
             return sample
         if self.n_outputs_ > 1:
             raise ValueError(f"bootstrap={self.bootstrap!r} needs y to have a single output.")
         labels = backend.to_host(to_int(data.target[:, 0]))
         asked = None if self.max_samples is None else sample.n_draws
-        return sample.by_class(labels, self.bootstrap == "balanced", asked)
+        return sample.by_class(labels, self.bootstrap == "balanced", asked)._replace(holds_out=True)
 
     def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
         # As in scikit-learn, the members know the classes by their indices.
@@ -170,6 +172,14 @@ class Bag(Ensemble):
             draws = Draws(backend, lot.rows)
             for number in lot.numbers:
                 yield draws.counts(range(number, number + 1))[0, :]
+
+
+def _count_rows(backend: Backend, data: Examples) -> float:
+    """The sum of the weights if they can be counts of rows, or else the number of rows."""
+    n_rows, weights = data.target.shape[0], data.weights
+    least = float(backend.xp.min(weights.times(backend.xp.ones_like(data.target[:, 0]))))
+    total = weights.total(n_rows)
+    return total if least <= 1.0 and total <= MOST_MEAN_COUNT * n_rows else n_rows
 
 
 def _prepare(

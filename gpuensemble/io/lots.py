@@ -32,6 +32,7 @@ def write_lot(lot: Lot, has_trees: bool, writer: "Writer") -> Record:
             "chances": rows.chances,
             "order": rows.order,
             "strata": rows.strata,
+            "holds_out": rows.holds_out,
             "kept": lot.kept,
         },
         "columns": {
@@ -107,4 +108,5 @@ def _read_rows(fields: Fields) -> tuple[RowSample, np.ndarray | None]:
         is_within = (begin + (chances is None) <= end) & (end <= n_tickets)
         is_sound = is_within.all() and sum(draws.tolist()) == n_draws
         fields.require(is_sound, "strata does not fit the rows")
-    return RowSample(_read_seed(fields), n_rows, n_draws, replace, chances, order, strata), kept
+    sample = RowSample(_read_seed(fields), n_rows, n_draws, replace, chances, order, strata)
+    return sample._replace(holds_out=fields.has("holds_out") and fields.flag("holds_out")), kept

@@ -11,9 +11,14 @@ from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw, ticket
 
 # What a member's keys are for.
-ROWS, ROOT, COLUMNS, ESTIMATOR = range(4)
+ROWS, ROOT, COLUMNS, ESTIMATOR, FOLDS = range(5)
 # With at most one row in this many wanted, skipping repeated draws beats ranking all rows.
 SPARSE_RATIO = 8
+# A row that a bootstrap draws more often than this, on average, is *frequent*. It would be out of
+# bag for fewer than one member in N_FOLDS, so each fold of them is held out of that many.
+FREQUENT_DRAWS = 1.6
+N_FOLDS = 5
+NO_FOLD = -1
 
 
 def tree_keys(seed: int, trees: range, purpose: int) -> np.ndarray:
@@ -53,6 +58,7 @@ class RowSample(NamedTuple):
     chances: np.ndarray | None = None  # int64 weights; None if they are equal
     order: np.ndarray | None = None  # as in `Urn`
     strata: np.ndarray | None = None  # as in `Urn`; None for a single one
+    holds_out: bool = False  # whether a bootstrap holds out its frequent rows, a fold a member
 
     @classmethod
     def whole(cls, n_rows: int) -> "RowSample":
@@ -83,22 +89,68 @@ class RowSample(NamedTuple):
         return self._replace(n_draws=int(draws.sum()), order=order, strata=strata)
 
 
+class _Bootstrap:
+    """Draws with replacement. Member m holds out fold m % N_FOLDS of the frequent rows, if any."""
+
+    def __init__(self, backend: Backend, sample: RowSample) -> None:
+        self._backend, self._folds = backend, None
+        chances, order, strata = sample.chances, sample.order, sample.strata
+        if chances is not None and order is not None:
+            chances = chances[order]
+        ends = None if chances is None else np.cumsum(chances)
+        if strata is None:
+            strata = np.array([[0, sample.n_rows if ends is None else ends[-1], sample.n_draws]])
+        if sample.holds_out:
+            # Where each stratum begins and ends among the rows.
+            bounds = strata[:, :2] if ends is None else ends.searchsorted(strata[:, :2], "right")
+            chances = np.ones(sample.n_rows, np.int64) if chances is None else chances
+            self._deal_folds(sample.seed, chances, strata, bounds)
+        needs_ends = ends is not None and self._folds is None
+        order = None if order is None else backend.from_host(order)
+        self._urn = Urn(
+            sample.n_rows, order, backend.from_host(ends) if needs_ends else None, strata
+        )
+
+    def _deal_folds(
+        self, seed: int, chances: np.ndarray, strata: np.ndarray, bounds: np.ndarray
+    ) -> None:
+        folds, key = np.full(len(chances), NO_FOLD, dtype=np.int8), draw(seed, FOLDS)
+        for (begin, end, n_draws), (first, stop) in zip(strata.tolist(), bounds, strict=True):
+            own = chances[first:stop]
+            if np.count_nonzero(own) > 1:  # a stratum's only row cannot be spared
+                rows = first + np.flatnonzero(own * float(n_draws) > FREQUENT_DRAWS * (end - begin))
+                folds[rows[np.argsort(draw(key, rows))]] = np.arange(len(rows)) % N_FOLDS
+        if (folds == NO_FOLD).all():
+            return
+        # A frequent row makes up for its absence in the other members.
+        chances = chances * np.where(folds == NO_FOLD, np.int8(N_FOLDS - 1), np.int8(N_FOLDS))
+        self._strata = []
+        for fold in range(N_FOLDS):
+            ends = np.cumulative_sum(chances * (folds != fold), include_initial=True)
+            self._strata.append(np.column_stack([ends[bounds], strata[:, 2]]))
+        self._chances, self._folds = map(self._backend.from_host, (chances, folds))
+
+    def counts(self, trees: range, keys: np.ndarray) -> Array:
+        backend, xp = self._backend, self._backend.xp
+        if self._folds is None:
+            return backend.count_draws(self._urn, keys)
+        parts = []
+        for first, tree in enumerate(trees[:N_FOLDS]):
+            ends = xp.cumulative_sum(xp.where(self._folds == tree % N_FOLDS, 0, self._chances))
+            urn = self._urn._replace(ends=ends, strata=self._strata[tree % N_FOLDS])
+            parts.append(backend.count_draws(urn, keys[first::N_FOLDS]))
+        return xp.stack([parts[i % N_FOLDS][i // N_FOLDS, :] for i in range(len(trees))])
+
+
 class Draws:
     """A `RowSample` on a device."""
 
     def __init__(self, backend: Backend, sample: RowSample) -> None:
         self.backend, self.sample = backend, sample
-        chances, order, strata = sample.chances, sample.order, sample.strata
         if sample.replace:
-            ends = None if chances is None else np.cumsum(chances[... if order is None else order])
-            if strata is None:
-                strata = np.array(
-                    [[0, sample.n_rows if ends is None else ends[-1], sample.n_draws]]
-                )
-            order, ends = (None if x is None else backend.from_host(x) for x in (order, ends))
-            self._urn = Urn(sample.n_rows, order, ends, strata)
-        elif chances is not None:
-            self._chances = to_float(backend.from_host(chances))
+            self._bootstrap = _Bootstrap(backend, sample)
+        elif sample.chances is not None:
+            self._chances = to_float(backend.from_host(sample.chances))
 
     def counts(self, trees: range) -> Array:
         """How often each tree has each row: int32 (n_trees, n_rows)."""
@@ -107,7 +159,7 @@ class Draws:
             return xp.ones((len(trees), sample.n_rows), dtype=xp.int32, device=backend.device)
         keys = tree_keys(sample.seed, trees, ROWS)
         if sample.replace:
-            return backend.count_draws(self._urn, keys)
+            return self._bootstrap.counts(trees, keys)
         if self._is_sparse:
             return backend.from_host(count_rows(self._first_distinct(keys), sample.n_rows))
         return xp.astype(xp.stack([self._first_to_arrive(key) for key in keys.tolist()]), xp.int32)
