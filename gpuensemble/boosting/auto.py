@@ -25,6 +25,11 @@ LARGE_TABLE = 30_000  # rows
 SMALL_TABLE = 2_000
 
 
+def n_distinct(n_rows: int, n_copies: float) -> int:
+    """The number of rows that the rules below go by."""
+    return round(n_rows / n_copies)
+
+
 def first_depth(n_rows: int) -> int:
     """2 below 2,048 rows, and one more for each doubling, up to 8."""
     return min(max(n_rows.bit_length() - 9, 2), 8)

@@ -16,6 +16,7 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
 from gpuensemble.boosting import auto, grids, parameters
 from gpuensemble.boosting.constraints import read_directions, read_groups
+from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.memory import within_limit
@@ -29,8 +30,10 @@ from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask
+from gpuensemble.data.groups import read_group_ids, with_groups
 from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.memory import has_limit
+from gpuensemble.data.streams.sources import LocalSource
 from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
@@ -42,6 +45,8 @@ Finish = Callable[[Backend, Array], Array]
 class GradientBoosting(Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
     _metrics: ClassVar[dict[str, Metric]]
+    # As for scikit-learn's splitters of groups: a fit is never worse for knowing them.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     loss: Any
     n_estimators: Any
@@ -54,7 +59,7 @@ class GradientBoosting(Streaming):
     early_stopping_rounds: int | None
     eval_metric: Any
     validation_fraction: Any
-    validation_split: str
+    validation_split: Any
     warm_start: bool
     random_state: Any
     device: str
@@ -81,6 +86,7 @@ class GradientBoosting(Streaming):
         sample_weight: Any = None,
         *,
         offset: Any = None,
+        groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
@@ -99,6 +105,9 @@ class GradientBoosting(Streaming):
             positive mean is below 1 are scaled up to it.
         offset : array of shape (n_rows,) or (n_rows, n_outputs), optional
             A known part of the raw scores, such as the logarithm of an exposure.
+        groups : array of shape (n_rows,), optional
+            Labels such as a patient's, if the model is to predict for new ones. A group's rows stay
+            on one side wherever the fit divides its rows. So do copies of a row, unasked.
         X_val, y_val, sample_weight_val, offset_val : optional
             Rows on which `eval_metric` is measured after each round.
         """
@@ -106,6 +115,7 @@ class GradientBoosting(Streaming):
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
         with Progress(self) as progress:
+            table = X
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
             backend = backend_for(self.device, X, self.n_jobs)
             with backend.active():
@@ -113,9 +123,16 @@ class GradientBoosting(Streaming):
                 loss = self._choose_loss(given)
                 stopping = self._stopping(loss, backend_of(stand_in(X)))
                 rows = self._weigh(backend, given, given)
-                held_out = stopping.held_out_share(X.shape[0]) if X_val is None else 0.0
+                groups = read_group_ids(groups, rows.n_given, rows.kept_on_host())
+                holds_out = self._stops and X_val is None
+                if holds_out or self._is_auto or self._encoding.levels:
+                    rows = with_groups(backend, rows, groups)
+                if holds_out:
+                    table = stand_in(X) if isinstance(table, LocalSource | ClusterSource) else table
+                    hold_out = self._hold_out(backend, loss, rows, table, y, groups)
+                    stopping = stopping._replace(hold_out=hold_out)
                 n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
-                rows = within_limit(backend, rows, loss, held_out, n_validation)
+                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation)
                 rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
@@ -124,7 +141,7 @@ class GradientBoosting(Streaming):
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
-                del y, sample_weight, given, rows
+                del y, sample_weight, groups, given, rows
                 task = self._task(backend, loss, data, earlier)
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)
@@ -140,6 +157,11 @@ class GradientBoosting(Streaming):
     def _is_auto(self) -> bool:
         return isinstance(self.n_estimators, str)
 
+    @property
+    def _stops(self) -> bool:
+        """Whether validation rows decide the number of rounds."""
+        return self._is_auto or self.early_stopping_rounds is not None
+
     def _check_validation_arguments(
         self, X_val: Any, y_val: Any, weights: Any, offset: Any, offset_val: Any
     ) -> None:
@@ -151,7 +173,7 @@ class GradientBoosting(Streaming):
                 raise ValueError(f"{name} needs validation rows: pass X_val and y_val to fit.")
         if has_rows and (offset is None) != (offset_val is None):
             raise ValueError("With X_val, offset and offset_val must be passed together.")
-        stops = self._is_auto or self.early_stopping_rounds is not None
+        stops = self._stops
         if self.eval_metric is not None and not (stops or has_rows):
             raise ValueError(
                 "eval_metric needs validation rows: pass X_val and y_val to fit, set "
@@ -166,6 +188,8 @@ class GradientBoosting(Streaming):
                     f"{name} needs rows to be held out, which takes early_stopping_rounds or "
                     "n_estimators='auto', and no X_val."
                 )
+        if not isinstance(self.validation_split, str) and self.validation_fraction != "auto":
+            raise ValueError("validation_fraction has no effect on a splitter. Leave it at 'auto'.")
 
     def _earlier_model(self) -> Model | None:
         if self.warm_start and self._is_auto:
@@ -187,9 +211,21 @@ class GradientBoosting(Streaming):
             sets_rate=self.learning_rate == "auto",
             patience=self.early_stopping_rounds,
             metrics=choose_metrics(self, self._metrics, loss, home),
-            share=None if self.validation_fraction == "auto" else float(self.validation_fraction),
-            holds_out_last=self.validation_split == "last",
+            insists=self.validation_fraction != "auto" or self.early_stopping_rounds is not None,
         )
+
+    def _hold_out(
+        self, backend: Backend, loss: BoostingLoss, data: Examples, X: Any, y: Any, groups: Any
+    ) -> HoldOut:
+        """`split_by` describes the last three arguments."""
+        how, share = self.validation_split, self.validation_fraction
+        if isinstance(how, str):
+            share = None if share == "auto" else float(share)
+            hold_out = HoldOut.drawn(backend, data, loss.n_outputs, share, how == "last")
+        else:
+            folds = split_by(backend, how, data, X, y, groups)
+            hold_out = HoldOut.of_splitter(folds, data.X.shape[0])
+        return hold_out if self._is_auto else hold_out._replace(n_folds=1)
 
     def _part(
         self, backend: Backend, loss: BoostingLoss, data: Examples, offset: Any, suffix: str

@@ -5,9 +5,10 @@ The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py ho
 
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.boosting.custom import GivenLoss
+from gpuensemble.boosting.hold_out import HoldOut
 from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside
+from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside, with_limit
 
 WORD = 8
 LINE_SEARCH_BYTES = 56
@@ -20,16 +21,20 @@ CHOOSING_BYTES = 32
 
 
 def within_limit(
-    backend: Backend, data: Examples, loss: BoostingLoss, held_out: float, n_validation: int
+    backend: Backend,
+    data: Examples,
+    loss: BoostingLoss,
+    hold_out: HoldOut | None,
+    n_validation: int,
 ) -> Examples:
     """Refuse a limit that is too low, or else leave X what is for its bins.
 
-    `held_out` is the share of the rows to be held out, and `n_validation` counts those of X_val.
+    `n_validation` counts the rows of X_val. The folds of a search share what is left.
     """
     if not has_limit(data.X):
         return data
     (n_rows, n_features), n_outputs = data.X.shape, loss.n_outputs
-    given = WORD * (data.target.shape[1] + 2 * data.is_weighted)
+    given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
     held = given + WORD * n_outputs
     if isinstance(loss, Huber | Quantile):
         held += LINE_SEARCH_BYTES
@@ -37,12 +42,15 @@ def within_limit(
         held += CUSTOM_LOSS_BYTES * n_outputs
     n_bytes = n_rows * held + n_validation * (n_features + given + METRIC_BYTES * n_outputs)
     peak = preparation_bytes(data.X, data.target.shape[1], data.is_weighted)
-    if held_out:
+    if hold_out is not None:
+        held_out = hold_out.share
         n_bytes += n_rows * (HOLD_OUT_BYTES + given + int(held_out * METRIC_BYTES * n_outputs))
         n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_features))
         peak += CHOOSING_BYTES
     least = backend.least_memory(data.X.shape, n_outputs, "boosting")
-    return data._replace(X=set_aside(data.X, n_bytes, least, n_rows * peak))
+    n_folds = 1 if hold_out is None else hold_out.n_folds
+    X = set_aside(data.X, n_folds * n_bytes, n_folds * least, n_rows * peak)
+    return data._replace(X=with_limit(X, (X.budget.limit or 0) // n_folds))
 
 
 def held_out_bytes(backend: Backend, shape: tuple[int, int]) -> int:

@@ -8,6 +8,10 @@ from gpuensemble.tree.binning import MAX_BINS
 
 AUTO = valid.one_of("auto")
 CUSTOM_LOSS = valid.Valid("an instance of CustomLoss", lambda x: isinstance(x, CustomLoss))
+SPLITTER = valid.Valid(
+    "a scikit-learn splitter",
+    lambda x: hasattr(x, "split") and not isinstance(x, str | bytes | type),
+)
 INNER_SHARE = valid.number("()", 0, 1)
 
 VALID = {
@@ -26,7 +30,7 @@ VALID = {
     "max_bins": valid.integer(2, MAX_BINS) | AUTO,
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
     "validation_fraction": INNER_SHARE | AUTO,
-    "validation_split": valid.one_of("stratified", "last"),
+    "validation_split": valid.one_of("stratified", "last") | SPLITTER,
     "warm_start": valid.BOOLEAN,
     "random_state": valid.RANDOM_STATE,
     "n_jobs": valid.N_JOBS,
@@ -79,8 +83,10 @@ DOC = f"""
         decides when to stop.
     validation_fraction : float or "auto", default="auto"
         The share of the rows to hold out.
-    validation_split : {{"stratified", "last"}}, default="stratified"
-        Which rows to hold out: a sample stratified by `y`, or the last, for data in time order.
+    validation_split : "stratified", "last" or a scikit-learn splitter, default="stratified"
+        Which rows to hold out: a sample stratified by `y`, the last (for data in time order), or
+        a splitter's. The search for `n_estimators` takes all its folds, and early stopping the
+        one with the most training rows.
     warm_start : bool, default=False
         Whether `fit` adds rounds to the fitted model, up to `n_estimators` in all.{progress.DOC}
     random_state : int, RandomState, Generator or None, default=None

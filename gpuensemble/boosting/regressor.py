@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
 from gpuensemble.backends.protocol import Array, Backend
@@ -87,7 +88,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         early_stopping_rounds: int | None = None,
         eval_metric: Any = None,
         validation_fraction: float | str = "auto",
-        validation_split: str = "stratified",
+        validation_split: str | BaseCrossValidator = "stratified",
         warm_start: bool = False,
         verbose: int = 0,
         callbacks: Any = None,

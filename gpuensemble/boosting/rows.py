@@ -1,4 +1,4 @@
-"""Rows as boosting takes them, and the parts of them that are held out."""
+"""Rows as boosting takes them."""
 
 from typing import Any, NamedTuple
 
@@ -7,15 +7,11 @@ import numpy as np
 from gpuensemble.backends import move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
 from gpuensemble.backends.shards import Shard
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.weights import Weights, read_weights
-
-# The index of the hold-out's key under the seed. Trees take those from 0 up.
-HOLD_OUT_INDEX = DRAW_MASK
 
 
 class Rows(NamedTuple):
@@ -24,6 +20,8 @@ class Rows(NamedTuple):
     target: Array  # (n_targets, n_rows): float64 values, or float32 class indices
     weights: Weights
     offset: Array | None  # (1 or n_outputs, n_rows), added to the raw scores
+    groups: Array | None = None  # as in `Examples`, though some ids may be absent
+    n_copies: float = 1.0
 
     @classmethod
     def of(cls, backend: Backend, data: Examples, offset: Array | None) -> "Rows":
@@ -32,7 +30,8 @@ class Rows(NamedTuple):
         target = xp.stack([data.target[:, k] for k in range(data.target.shape[1])])
         if offset is not None and data.kept is not None:
             offset = xp.take(offset, move(data.kept, backend), axis=1)
-        return cls(xp.astype(target, xp.float32) if data.classes else target, data.weights, offset)
+        target = xp.astype(target, xp.float32) if data.classes else target
+        return cls(target, data.weights, offset, data.groups, data.n_copies)
 
     @property
     def n_rows(self) -> int:
@@ -43,11 +42,12 @@ class Rows(NamedTuple):
         return self.weights.shard
 
     def take(self, backend: Backend, rows: Array) -> "Rows":
-        target, values, repeats, offset = (
-            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1)
-            for x in (self.target, self.weights.values, self.weights.repeats, self.offset)
+        by_row = self.target, self.weights.values, self.weights.repeats, self.offset, self.groups
+        target, values, repeats, offset, groups = (
+            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1) for x in by_row
         )
-        return Rows(target, Weights(values, repeats, self.weights.scale), offset)
+        weights = Weights(values, repeats, self.weights.scale)
+        return Rows(target, weights, offset, groups, self.n_copies)
 
     def on_device(self, backend: Backend, shard: Shard | None) -> "Rows":
         """These host rows on a backend, perhaps as a shard of a fit."""
@@ -111,31 +111,3 @@ def read_validation(backend: Backend, X: Array, y: Any, weights: Any, like: Exam
         kept=rows,
         n_given=n_rows,
     )
-
-
-def hold_out(
-    backend: Backend, rows: Rows, share: float, n_folds: int, last: bool, seed: int
-) -> list[tuple[Array, Array]]:
-    """For each fold, the rows to train on and those held out, if neither side is empty.
-
-    With `last`, there is a single fold, which holds out the last rows.
-    """
-    xp, n_rows = backend.xp, rows.n_rows
-    every = xp.arange(n_rows, device=backend.device)
-    if last:
-        cut = n_rows - max(round(share * n_rows), 1)
-        return [(every[:cut], every[cut:])] if cut > 0 else []
-    # Picking evenly along the order of the target stratifies classes and quantities alike.
-    key = draw(seed, HOLD_OUT_INDEX)
-    order = xp.argsort(draw(key, every))
-    order = xp.take(order, xp.argsort(xp.take(rows.target[0, :], order), stable=True))
-    may_leave = every >= 0
-    if rows.target.dtype == xp.float32:  # one row of each class always stays
-        labels = xp.take(rows.target[0, :], order)
-        may_leave = xp.searchsorted(labels, labels) != every
-    step, folds = int(share * DRAW_RANGE), []
-    for fold in range(n_folds):
-        is_held = may_leave & ((((every + fold) * step + key) & DRAW_MASK) < step)
-        if 0 < int(xp.count_nonzero(is_held)) < n_rows:
-            folds.append((xp.sort(order[~is_held]), xp.sort(order[is_held])))
-    return folds

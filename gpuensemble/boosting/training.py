@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
+from gpuensemble.boosting.hold_out import Folds, HoldOut
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.memory import held_out_bytes
 from gpuensemble.boosting.metrics import Metric
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.boosting.remote import make_booster
-from gpuensemble.boosting.rows import hold_out
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.examples import take_rows
 from gpuensemble.data.streams.memory import has_limit, with_limit
@@ -19,22 +19,14 @@ from gpuensemble.data.streams.memory import has_limit, with_limit
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5
 
-Folds = list[tuple[Array, Array]]
-
 
 class Stopping(NamedTuple):
     n_rounds: int | None  # None for "auto"
     sets_rate: bool  # whether "auto" rounds may lower the learning rate
     patience: int | None
     metrics: dict[str, Metric]
-    share: float | None  # of the rows to hold out; None for "auto"
-    holds_out_last: bool
-
-    def held_out_share(self, n_rows: int) -> float:
-        """Of that many rows, without validation rows from the user."""
-        if self.n_rounds is not None and self.patience is None:
-            return 0.0
-        return self.share or auto.held_out_share(n_rows)
+    hold_out: HoldOut | None = None  # None unless training rows are held out
+    insists: bool = False  # whether the user has asked for that
 
     def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:
         patience = self.patience
@@ -72,15 +64,17 @@ def train(
 
 
 def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
-    n_rows, n_folds = data.rows.n_rows, 1
-    share = stopping.held_out_share(n_rows)
-    if stopping.n_rounds is None:
-        n_folds = min(auto.n_folds(n_rows, task.loss.n_outputs), int(1 / share))
-    folds = hold_out(task.backend, data.rows, share, n_folds, stopping.holds_out_last, task.seed)
-    if not folds and (stopping.share or stopping.patience):
+    assert stopping.hold_out is not None
+    folds = stopping.hold_out.folds(task.backend, data.rows, task.seed)
+    if not folds and data.rows.groups is not None:
         raise ValueError(
-            f"Early stopping needs rows to hold out, and {n_rows} sample(s) are too few for "
-            f"validation_fraction={share}. Pass X_val and y_val to fit."
+            "groups has a single group, so no rows can be held out. Pass X_val and y_val to fit, "
+            "or set n_estimators to a number, without early_stopping_rounds."
+        )
+    if not folds and stopping.insists:
+        raise ValueError(
+            f"Early stopping needs rows to hold out, and {data.rows.n_rows} sample(s) are too few "
+            f"for validation_fraction={stopping.hold_out.share}. Pass X_val and y_val to fit."
         )
     return folds
 

@@ -139,7 +139,7 @@ def on_cluster(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for table_name in filter(lambda name: is_dask(arguments.get(name)), ["X", "X_val"]):
             X, suffix = arguments[table_name], table_name[1:]
             partitions.check_is_table(X, table_name)
-            own = (f"{name}{suffix}" for name in ("y", "sample_weight", "offset"))
+            own = (f"{name}{suffix}" for name in ("y", "sample_weight", "offset", "groups"))
             vectors = [name for name in own if is_dask(arguments.get(name))]
             tables = partitions.partitions_of(X, table_name, is_alone=not vectors)
             label = delayed(_as_batch, pure=False)

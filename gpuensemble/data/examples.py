@@ -33,6 +33,10 @@ class Examples(NamedTuple):
     n_given: int
     # By feature, whether trees split it on sets of levels; empty if they do so for none.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+    # These two are set by `data.groups.with_groups`. By row, an int64 id that is equal for rows
+    # that must stay on one side of a split, counted from 0; None if every row is alone.
+    groups: Array | None = None
+    n_copies: float = 1.0  # how often a row is there, on average
 
     @property
     def is_weighted(self) -> bool:

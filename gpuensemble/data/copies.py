@@ -1,0 +1,204 @@
+"""Finding rows that are copies of each other: duplicated, resampled or oversampled.
+
+A model that is judged on copies of its training rows is rewarded for memorising them. But rows are
+also equal by chance where the columns have few values, and new rows will then be so too. Those must
+not be kept together. What tells the two apart is that copies are far more frequent than the
+columns' values would make them, and that they agree in their targets.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.rules.sampling import draw
+from gpuensemble.data.examples import take_rows
+from gpuensemble.data.streams.stream import Stream
+
+BLOCK_VALUES = 1 << 15
+# So many columns tell most tables' rows apart, and the others are then not read.
+SCREENED_COLUMNS = 8
+# The most rows, and about the most values, from which the columns' frequencies are estimated.
+SAMPLE_ROWS = 1024
+SAMPLE_VALUES = 1 << 17
+# Fewer distinct rows than this say nothing by the pattern of their counts.
+LEAST_DISTINCT = 20
+# A table that has each row more often than this, on average, is a coarse one.
+MOST_COPIES = 32
+# Cohen's kappa between the targets of rows with equal features, from which they count as agreeing.
+LEAST_AGREEMENT = 0.6
+
+
+class Copies(NamedTuple):
+    ids: np.ndarray  # int64 by row, equal for rows that must stay together
+    n_distinct: int  # the number of rows without their copies
+
+
+class Partition(NamedTuple):
+    """Sets of rows with equal keys."""
+
+    first: np.ndarray  # by set, its first row
+    ids: np.ndarray  # by row, its set
+    sizes: np.ndarray  # by set
+
+    @classmethod
+    def by(cls, keys: np.ndarray) -> "Partition":
+        return cls(*np.unique(keys, return_index=True, return_inverse=True, return_counts=True)[1:])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies | None:
+    """The copies among the rows, if there are any. `target` has a column for each output."""
+    features = _feature_hashes(X)
+    if not _has_repeats(features):
+        return None
+    targets = _hashes(target)
+    by_x, by_y, by_both = map(Partition.by, (features, targets, _mixed(features) + targets))
+    del features, targets
+    if (factor := _common_factor(by_both.sizes)) > 1:
+        ids = np.empty_like(by_both.ids)
+        ids[np.argsort(by_both.ids, kind="stable")] = np.arange(len(ids)) // factor
+        return Copies(ids, len(ids) // factor)
+    if len(by_both) == len(by_both.ids):
+        # Discrete targets that never agree have been counted: a row and a weight for each value.
+        is_counted = (len(by_both) - len(by_x)) * _chance_agreement(by_y) > LEAST_DISTINCT
+        return Copies(by_x.ids, len(by_both)) if is_counted else None
+    # Targets that vary among equal features, and hardly ever recur elsewhere, identify their rows.
+    if len(by_both) > 1.1 * len(by_x) and 2 * len(by_y) > len(by_both) > 10 * LEAST_DISTINCT:
+        return Copies(by_both.ids, len(by_both))
+    if len(by_x.ids) > MOST_COPIES * len(by_x) or _agreement(by_x, by_y, by_both) < LEAST_AGREEMENT:
+        return None
+    # Oversampling copies the rows of some classes only.
+    strata = by_y.ids if has_classes else np.zeros_like(by_y.ids)
+    is_copied = _exceeds_chance(X, by_x, by_both, strata)[strata[by_both.first]]
+    if not is_copied.any():
+        return None
+    # By features alone. Otherwise a held-out row would meet only those equals that contradict it.
+    return Copies(by_x.ids, int(np.where(is_copied, 1, by_both.sizes).sum()))
+
+
+def _common_factor(sizes: np.ndarray) -> int:
+    """How often the whole table is repeated. Equal sizes could also be a replicated design."""
+    is_telling = len(sizes) >= LEAST_DISTINCT and sizes.min() < sizes.max()
+    return int(np.gcd.reduce(sizes)) if is_telling else 1
+
+
+def _chance_agreement(by_y: Partition) -> float:
+    return int(by_y.sizes @ by_y.sizes) / len(by_y.ids) ** 2
+
+
+def _agreement(by_x: Partition, by_y: Partition, by_both: Partition) -> float:
+    """Cohen's kappa between a row's target and that of another row with its features."""
+    same, others = by_both.sizes, by_x.sizes[by_x.ids[by_both.first]] - 1
+    n_agreeing = float((same * (same - 1) / np.maximum(others, 1))[np.argsort(by_both.first)].sum())
+    observed, chance = n_agreeing / int(same[others > 0].sum()), _chance_agreement(by_y)
+    return (observed - chance) / (1.0 - chance) if chance < 1.0 else 0.0
+
+
+def _exceeds_chance(
+    X: Matrix | Stream, by_x: Partition, by_both: Partition, strata: np.ndarray
+) -> np.ndarray:
+    """By stratum, whether most repeated rows have far more equals than chance would give."""
+    n_rows, n_equals = len(strata), by_both.sizes[by_both.ids] - 1
+    width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else X.shape[1]
+    size = min(max(SAMPLE_VALUES // width, 64), SAMPLE_ROWS)
+    order = np.argsort(draw(0, np.arange(n_rows)))
+    typical, repeated = order[:size], order[n_equals[order] > 0][:size]
+    rows = np.union1d(typical, repeated)
+    sample, cells = _on_host(X, rows), by_x.ids[rows]
+    expected = log(np.float64(n_rows)) + _log_chances(sample, cells, np.isin(rows, typical))
+    (asked,) = np.nonzero(n_equals[rows])
+    # Columns that depend on each other, such as dummies, fill fewer cells than chance has it. That
+    # is the likelier reason the more often all rows recur.
+    margin = max((n_rows / len(by_x)) ** 2 / 2, 2.0)
+    votes = np.where(log(n_equals[rows[asked]] / margin) > expected[asked], 1, -1)
+    return np.bincount(strata[rows[asked]], votes, strata.max() + 1) > 0
+
+
+def _log_chances(sample: csr_array, cells: np.ndarray, is_typical: np.ndarray) -> np.ndarray:
+    """Of each row, if its values were drawn one by one from those of the typical rows.
+
+    A fraction that only the row's own equals have is taken for a measurement that cannot recur.
+    """
+    n_typical, columns = int(is_typical.sum()), np.unique(sample.indices, return_inverse=True)[1]
+    rows = np.repeat(np.arange(len(cells)), np.diff(sample.indptr))
+    values = Partition.by(_entry_hashes(sample.data, sample.indices)).ids
+    counts = np.bincount(values, is_typical[rows])[values]
+    own_cells = Partition.by(cells).ids
+    is_alone = counts == np.bincount(own_cells, is_typical)[own_cells][rows]
+    counts = np.where(is_alone & (np.floor(sample.data) < sample.data), 2.0**-30, counts.clip(1))
+    zeros = log((n_typical - np.bincount(columns, is_typical[rows])).clip(1) / n_typical)
+    return zeros.sum() + np.bincount(rows, log(counts / n_typical) - zeros[columns], len(cells))
+
+
+def _on_host(X: Matrix | Stream, rows: np.ndarray) -> csr_array:
+    """Those ascending rows, with the same entries whatever the form of X."""
+    if isinstance(X, Stream):
+        return csr_array(X.take(rows).gather().astype(np.float64))
+    home = backend_of(X)
+    part = take_rows(home, X, home.from_host(rows))
+    if not isinstance(part, Sparse):
+        return csr_array(home.to_host(part).astype(np.float64))
+    sample = csr_array(tuple(map(home.to_host, part[:3])), part.shape, np.float64)
+    sample.eliminate_zeros()
+    return sample
+
+
+def _has_repeats(hashes: np.ndarray) -> bool:
+    ordered = np.sort(hashes)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
+def _feature_hashes(X: Matrix | Stream) -> np.ndarray:
+    """By row, a uint64 that only rows with the same features share."""
+    if isinstance(X, Stream):
+        return np.concatenate(list(X.map(_hashes_of_blocks)))
+    if not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS:
+        screened = _hashes(X[:, :: -(-X.shape[1] // SCREENED_COLUMNS)])
+        if not _has_repeats(screened):
+            return screened
+    return _hashes(X)
+
+
+def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([_hashes(block) for block in blocks])
+
+
+def _hashes(X: Matrix) -> np.ndarray:
+    """The sum of each row's `_entry_hashes`."""
+    home, (n_rows, n_columns) = backend_of(X), X.shape
+    width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else n_columns
+    hashes, size = np.empty(n_rows, dtype=np.uint64), max(BLOCK_VALUES // width, 1)
+    for begin in range(0, n_rows, size):
+        rows = slice(begin, min(begin + size, n_rows))
+        block = take_rows(home, X, rows)
+        if isinstance(block, Sparse):
+            values, columns, starts = map(home.to_host, block[:3])
+            sums = np.cumulative_sum(_entry_hashes(values, columns), include_initial=True)
+            hashes[rows] = np.diff(sums[starts])
+        else:
+            hashes[rows] = _entry_hashes(home.to_host(block), np.arange(n_columns)).sum(axis=1)
+    return hashes
+
+
+def _entry_hashes(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Of values in those columns: 0 for either zero, and the same for every NaN."""
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        doubles = np.add(values, 0.0, dtype=np.float64)
+    doubles[np.isnan(doubles)] = np.nan
+    odd_factors = _mixed(columns.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
+    return _mixed(_mixed(doubles.view(np.uint64)) * odd_factors)
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """A one-to-one mixing of uint64 values that keeps 0."""
+    x = x ^ (x >> np.uint64(32))
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x ^= x >> np.uint64(29)
+    return x
