@@ -1,6 +1,7 @@
 """Models to export, and checks of them in onnxruntime, Treelite's GTIL and XGBoost."""
 
-from functools import cache
+import json
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,18 @@ from numpy.testing import assert_allclose
 
 import gpuensemble as ge
 from gpuensemble import export
+from gpuensemble.inspection.models import trees_of
+from gpuensemble.tree.forest_shape import levels_of
 from tests.support import Squared, small, table
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 treelite = pytest.importorskip("treelite")
 xgboost = pytest.importorskip("xgboost")
-EXPORTERS = [export.to_onnx, export.to_treelite, export.to_xgboost]
+reference = pytest.importorskip("onnx.reference")
+to_treelite = partial(export.to_treelite, use_codes=True)
+to_xgboost = partial(export.to_xgboost, use_codes=True)
+EXPORTERS = [export.to_onnx, to_treelite, to_xgboost]
 IS_RECENT_XGBOOST = tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 4)
 LEVELS = (
     ["b", "安全", "", "a", "é", "new"] if IS_RECENT_XGBOOST else ["b", "B", "", "a", "e", "new"]
@@ -30,18 +36,29 @@ def run_onnx(model, X, inputs=None, **options):
     settings.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(proto.SerializeToString(), settings)
     inputs = inputs or export.onnx_inputs(model, X, dtype=options.get("dtype", np.float64))
-    return dict(zip([x.name for x in proto.graph.output], session.run(None, inputs), strict=True))
+    outputs = session.run(None, inputs)
+    if len(levels_of(trees_of(model).nodes)) < 100:  # the reference evaluator recurses, and is slow
+        rows = slice(None, None, len(outputs[0]) // 40 + 1)
+        some = {name: column[rows] for name, column in inputs.items()}
+        twins = reference.ReferenceEvaluator(proto).run(None, some)
+        for output, twin in zip(outputs, twins, strict=True):
+            if output.dtype == np.float64:
+                assert_close(twin, output[rows], 1e-12)
+            else:
+                assert twin.tolist() == output[rows].tolist()
+    return dict(zip([x.name for x in proto.graph.output], outputs, strict=True))
 
 
 def run_treelite(model, X, **options):
-    reloaded = treelite.Model.deserialize_bytes(
-        export.to_treelite(model, **options).serialize_bytes()
-    )
+    reloaded = treelite.Model.deserialize_bytes(to_treelite(model, **options).serialize_bytes())
     return treelite.gtil.predict(reloaded, export.as_matrix(model, X), nthread=1)
 
 
 def reloaded_booster(model, X, **options):
-    saved = export.to_xgboost(model, X, **options).save_raw("json")
+    saved = to_xgboost(model, X, **options).save_raw("json")
+    document = json.loads(saved, parse_constant=pytest.fail)
+    facts = document["learner"]["attributes"]["gpuensemble"]
+    json.loads(facts, parse_constant=pytest.fail, strict=False)
     return xgboost.Booster({"nthread": 1}, model_file=saved)
 
 

@@ -33,6 +33,7 @@ from tests.export_cases import (
     run_onnx,
     run_treelite,
     run_xgboost,
+    to_treelite,
     xgboost,
 )
 from tests.support import small, table
@@ -122,7 +123,7 @@ def test_quantiles_are_sorted():
     assert_close(np.sort(unsorted), model.predict(X), 1e-12)
     check_onnx(model, X)
     with pytest.raises(ValueError, match=r"Treelite cannot sort.*to_onnx"):
-        export.to_treelite(model)
+        to_treelite(model)
     if IS_RECENT_XGBOOST:
         check_xgboost(model, X)
 
@@ -234,6 +235,38 @@ def test_what_no_format_takes(exporter):
         exporter(small(Regressor).fit(X, y), raw="no")
 
 
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_code_that_changes_the_predictions_is_refused_wherever_it_is(exporter):
+    class Doubling:
+        def predict(self, X):
+            return 2 * super().predict(X)
+
+    X, y = table()
+    loss, patched = Squared(), small(Regressor).fit(X, y)
+    loss.inverse_link = lambda xp, raw: xp.exp(raw)
+    patched.predict = np.exp
+    with pytest.raises(ValueError, match=r"Squared\.inverse_link.*raw=True"):
+        exporter(small(Regressor, loss=loss).fit(X, y))
+    with pytest.raises(ValueError, match="takes no inverse_link"):
+        small(Classifier, loss=loss).fit(X, y > 0)
+    for model in (patched, type("Own", (Doubling, Regressor), {})(n_estimators=2).fit(X, y)):
+        with pytest.raises(ValueError, match=r"a predict of its own.*raw=True"):
+            exporter(model)
+
+
+@pytest.mark.parametrize("target", ["two", "four"])
+@pytest.mark.parametrize(
+    "kind",
+    [Classifier, ge.RandomForestClassifier, ge.DecisionTreeClassifier, ge.AdaBoostClassifier],
+)
+def test_xgbclassifier_predicts_the_index_of_the_class(kind, target):
+    model, X = fitted(kind, target), mixed()[0]
+    wrapper, matrix = xgboost.XGBClassifier(n_jobs=1), export.as_matrix(model, X)
+    wrapper.load_model(reloaded_booster(model, X).save_raw())
+    assert_close(wrapper.predict_proba(matrix), model.predict_proba(X), 2e-6)
+    assert_array_equal(model.classes_[wrapper.predict(matrix)], model.predict(X))
+
+
 def test_onnx_input_dtype_is_checked():
     with pytest.raises(ValueError, match="float32 or float64"):
         export.to_onnx(fitted(Regressor, "values"), dtype=np.int32)
@@ -250,7 +283,7 @@ def test_models_that_are_too_large(monkeypatch):
         export.to_onnx(model)
     monkeypatch.setattr(level_lists, "MOST_CODES", 3000)
     with pytest.raises(ValueError, match=r"'many'.*to_onnx"):
-        export.to_treelite(model)
+        to_treelite(model)
 
 
 @pytest.mark.parametrize("name", ["onnx", "treelite", "xgboost"])

@@ -1,6 +1,7 @@
 """Exported columns: levels, codes and names."""
 
 import json
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -22,6 +23,7 @@ from tests.export_cases import (
     mixed,
     reloaded_booster,
     run_onnx,
+    to_treelite,
     treelite,
 )
 from tests.support import small, table
@@ -37,6 +39,7 @@ def test_a_sparse_matrix_has_zeros_where_nothing_is_stored():
     "levels",
     [
         ["b", "", " ", "nan"],
+        ["C:\\users", "\\\\u", "\\\n"],
         [b"b", b"\xff", b"a"],
         [3, 0, 65_535],
         [3, -1, 10**6],
@@ -72,6 +75,42 @@ def test_any_number_of_levels(n_levels):
     assert_array_equal(run_onnx(model, X, {"x0": X[:, 0]})["probabilities"], expected)
     assert_array_equal(treelite.gtil.predict(export.to_treelite(model), X)[:, 0], expected)
     assert_array_equal(export.to_xgboost(model).inplace_predict(X), expected)
+
+
+@pytest.mark.parametrize("odd", [-1, 0.5, 100_000, np.inf, Decimal("0.1")])
+def test_numeric_levels_that_are_not_their_own_codes_are_refused(odd):
+    X = pd.DataFrame({"floor": [odd, 1, 2]})
+    model = ge.DecisionTreeRegressor(categorical_features=[0]).fit(X, [1, 2, 3])
+    for exporter in (export.to_treelite, export.to_xgboost):
+        with pytest.raises(ValueError, match=f"'floor' has levels such as {odd}.*use_codes=True"):
+            exporter(model)
+    check_all(model, X)
+
+
+@pytest.mark.parametrize("kind", [Regressor, ge.RandomForestRegressor])
+def test_many_levels_that_share_their_codes(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    group = rng.integers(8, size=2000)
+    X = pd.DataFrame({"id": [f"id{level}" for level in group]}).mask(rng.random((2000, 1)) < 0.1)
+    model = small(kind).fit(X, rng.normal(size=8)[group])
+    levels = model._encoding.levels[0]
+    assert levels.is_native
+    twins = rng.integers(9, size=5000)  # the last stands for the missing values
+    names = [f"other{i}" for i in range(len(twins))]
+    expected = model.predict(pd.DataFrame({"id": np.array([*levels.names, "new"])[twins]}))
+    shared = replace(levels, names=names, numbers=levels.numbers[[*twins, -1]])
+    model._encoding = replace(model._encoding, levels={0: shared})
+    X = pd.DataFrame({"id": [*names, "new", None]})
+    assert_array_equal(model.predict(X)[:-2], expected)
+    check_all(model, X)
+    ge.save(model, tmp_path / "model")
+    assert_array_equal(ge.load(tmp_path / "model").predict(X), model.predict(X))
+    tree, leaves = ge.inspection.tree_table(model), model.apply(X)[:-2, 0]
+    below_left = {1}
+    for node in range(1, len(tree.left)):
+        below_left |= {tree.left[node], tree.right[node]} if node in below_left else set()
+    assert tree.levels[0] == np.array(names)[np.isin(leaves, list(below_left))].tolist()
+    assert f"and {len(tree.levels[0]) - 12} more" in ge.inspection.tree_text(model)
 
 
 def test_a_split_that_sends_every_level_one_way():
@@ -132,9 +171,9 @@ def test_column_names():
 
 def test_lists_are_the_same_in_small_batches(monkeypatch):
     model = fitted(ge.RandomForestRegressor, "values", max_depth=6)
-    whole = export.to_treelite(model).serialize_bytes()
+    whole = to_treelite(model).serialize_bytes()
     monkeypatch.setattr(level_lists, "BATCH_SIZE", 1000)
-    assert export.to_treelite(model).serialize_bytes() == whole
+    assert to_treelite(model).serialize_bytes() == whole
 
 
 def test_rows_on_any_device(place):

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuensemble as ge
 from gpuensemble import export
+from gpuensemble.export import missing_splits
 from gpuensemble.export.float32 import first_above
 from gpuensemble.inspection.models import trees_of
 from tests.export_cases import (
@@ -82,7 +83,23 @@ def test_infinity_is_a_value(kind, y):
     X = np.array([-np.inf, 0, 1, np.inf, np.nan])[:, None]
     model = small(kind).fit(X, y)
     check_all(model, np.vstack([X, [[-3.4e38], [3.4e38]]]))
-    export.to_xgboost(model)
+    assert_close(export.to_xgboost(model).inplace_predict(X), model.predict(X), 2e-6)
+
+
+def test_splits_on_missingness_are_larger_only_where_minus_infinity_can_come(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((600, 6)) < 0.2, np.nan, rng.integers(3, size=(600, 6)))
+    model = ge.DecisionTreeRegressor().fit(X, np.isnan(X) @ 2.0 ** np.arange(6))
+    infinite = np.where(X == 0, -np.inf, X)
+    for rows in (X, infinite):
+        check_all(model, rows)
+    (text,) = export.to_xgboost(model, X).get_dump()
+    assert text.count("leaf") == model.get_n_leaves()
+    assert_array_equal(export.to_xgboost(model).inplace_predict(infinite), model.predict(infinite))
+    monkeypatch.setattr(missing_splits, "FEW_NODES", 0)
+    monkeypatch.setattr(missing_splits, "MOST_GROWTH", 2)
+    with pytest.raises(ValueError, match="Pass an X without -inf"):
+        export.to_xgboost(model)
 
 
 @pytest.mark.parametrize(

@@ -61,13 +61,18 @@ class CustomMetric:
     name: str | None = None  # in `evals_result_`; by default the function's
 
 
+def has_inverse_link(loss: CustomLoss) -> bool:
+    """Whether it has one of its own, be that set on the instance or on any of its classes."""
+    return getattr(loss.inverse_link, "__func__", None) is not CustomLoss.inverse_link
+
+
 class GivenLoss(BoostingLoss):
     """A `CustomLoss` in the engine. A classifier's has the `link` of its log loss."""
 
     rule = rules.GIVEN
 
     def __init__(self, custom: CustomLoss, n_outputs: int, link: BoostingLoss | None) -> None:
-        if link is not None and type(custom).inverse_link is not CustomLoss.inverse_link:
+        if link is not None and has_inverse_link(custom):
             raise ValueError("A classifier's loss takes no inverse_link: its scores are log odds.")
         super().__init__(np.zeros(n_outputs))
         self.custom, self.link = custom, link

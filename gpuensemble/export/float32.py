@@ -11,7 +11,6 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.examples import row_chunks
 from gpuensemble.data.features import EXACT_IN_SINGLE
-from gpuensemble.export.codes import read_with_numbers
 from gpuensemble.export.trees import parents_of
 from gpuensemble.inspection.models import feature_names
 from gpuensemble.tree.table import TreeTable
@@ -43,16 +42,15 @@ def _numeric_splits(model: Any, nodes: Nodes) -> np.ndarray:
 
 
 def cuts_of(model: Any, nodes: Nodes, decimals: bool) -> np.ndarray:
-    """By node, `first_above` at the splits that have one, and NaN elsewhere."""
+    """By node, `first_above` at the splits that have one, and NaN elsewhere. None is infinite."""
     splits, cuts = _numeric_splits(model, nodes), np.full(len(nodes.feature), np.nan, np.float32)
-    cuts[splits] = first_above(nodes.threshold[splits], decimals)
+    cuts[splits] = np.minimum(first_above(nodes.threshold[splits], decimals), SINGLE.max)
     return cuts
 
 
-def check_rows(model: Any, table: TreeTable, cuts: np.ndarray, X: Any) -> None:
-    """Refuse if any row of X, rounded to float32, reaches another leaf under those cuts."""
-    numbers = {feature: levels.numbers[:-1] for feature, levels in model._encoding.levels.items()}
-    exact = read_with_numbers(model, X, numbers)
+def check_rows(model: Any, table: TreeTable, decimals: bool, exact: np.ndarray) -> None:
+    """Refuse if any row, rounded to float32, reaches another leaf under the `cuts_of` the table."""
+    cuts = cuts_of(model, table.nodes, decimals)
     backend, n_moved, features = backend_of(exact, model.n_jobs), 0, set()
     nodes, parent = table.nodes, parents_of(table.nodes)
     with backend.active(), np.errstate(over="ignore", under="ignore"):

@@ -9,9 +9,10 @@ from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
+from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.boosting import losses
-from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting.custom import GivenLoss, has_inverse_link
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.forest import IsolationForest
 from gpuensemble.forest.isolation import _unfinished_path
@@ -22,6 +23,7 @@ from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.table import TreeTable
 
 Link = Literal["identity", "sigmoid", "softmax", "exp", "sort", "median"]
+PREDICTION_METHODS = "predict", "predict_proba", "decision_function", "score_samples"
 
 
 class Formula(NamedTuple):
@@ -72,6 +74,8 @@ def formula_of(model: Any, raw: bool) -> Formula:
     """With `raw`, the scores before the link, which are those that SHAP values add up to."""
     check_model(model)
     check_argument("raw", raw, valid.BOOLEAN)
+    if not raw:
+        _refuse_overrides(model)
     if isinstance(model, AdaBoostRegressor):
         if raw:
             raise ValueError("AdaBoostRegressor takes a median of its trees: it has no raw scores.")
@@ -99,11 +103,22 @@ def formula_of(model: Any, raw: bool) -> Formula:
     return mean
 
 
+def _refuse_overrides(model: Any) -> None:
+    for name in PREDICTION_METHODS:
+        holders = (x for x in (model, *type(model).__mro__) if name in vars(x))
+        owner = next(holders, Estimator)
+        if owner is model or not owner.__module__.startswith("gpuensemble."):
+            raise ValueError(
+                f"This {type(model).__name__} has a {name} of its own, which is Python code that "
+                "no format can hold. Export with raw=True, and finish the answers yourself."
+            )
+
+
 def _through_loss(scores: Formula, loss: losses.BoostingLoss) -> Formula:
     if isinstance(loss, GivenLoss):
         if loss.link is not None:
             return _through_loss(scores, loss.link)
-        if type(loss.custom).inverse_link is not CustomLoss.inverse_link:
+        if has_inverse_link(loss.custom):
             raise ValueError(
                 f"{type(loss.custom).__name__}.inverse_link is Python code, which no format can "
                 "hold. Export with raw=True, and apply it to the answers."

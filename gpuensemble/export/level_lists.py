@@ -28,6 +28,12 @@ class LevelLists(NamedTuple):
     start: np.ndarray  # (n_nodes + 1,): node i lists the codes from start[i] to start[i + 1]
     codes: np.ndarray  # int32, ascending within a list
 
+    def of_nodes(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those nodes' lists, one after the other, and their sizes."""
+        sizes = self.start[places + 1] - self.start[places]
+        shifts = self.start[places + 1] - np.cumsum(sizes)
+        return self.codes[np.repeat(shifts, sizes) + np.arange(sizes.sum())], sizes
+
     def never_empty(self, spare_code: int) -> "LevelLists":
         """With a code that no level has in each list that had none."""
         is_empty = self.has_list & (np.diff(self.start) == 0)
@@ -38,12 +44,14 @@ class LevelLists(NamedTuple):
 
 
 def level_lists(model: Any, nodes: Nodes, codes: Mapping[int, np.ndarray]) -> LevelLists:
-    """Lists for the splits on the features of `codes`, which has a code for each level."""
+    """Lists for the splits on the features of `codes`, which has a code for each level.
+
+    Levels may share a code if they share their number.
+    """
     has_list, missing_left = np.isin(nodes.feature, list(codes)), nodes.missing_left.copy()
     sizes, batches, n_codes = np.zeros(len(has_list), dtype=np.int64), [], 0
     for feature, own_codes in codes.items():
-        order = np.argsort(own_codes)
-        ascending = own_codes[order].astype(np.int32)
+        ascending, order = np.unique(own_codes.astype(np.int32), return_index=True)
         for splits, goes_left in _sides(nodes, feature, model._encoding.levels[feature], order):
             is_listed = goes_left[:, :-1] != goes_left[:, -1:]
             missing_left[splits], sizes[splits] = goes_left[:, -1], is_listed.sum(axis=1)
@@ -51,9 +59,8 @@ def level_lists(model: Any, nodes: Nodes, codes: Mapping[int, np.ndarray]) -> Le
             if (n_codes := n_codes + len(batches[-1][1])) > MOST_CODES:
                 raise ValueError(
                     f"The splits on categorical columns, such as {feature_names(model)[feature]!r} "
-                    f"with its {len(order):,} levels, would list more than {MOST_CODES:,} codes. "
-                    "Fit fewer or smaller trees. to_onnx needs no lists for a column of more than "
-                    "255 levels."
+                    f"with its {len(own_codes):,} levels, would list more than {MOST_CODES:,} "
+                    "codes. Fit fewer or smaller trees, or use to_onnx, whose lists are short."
                 )
     start = np.cumulative_sum(sizes, include_initial=True)
     joined = np.empty(n_codes, dtype=np.int32)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.backends.rules.splits import N_BINS, level_code
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.encoding import Levels
 from gpuensemble.export.codes import are_whole, codes_of, read_with_numbers
@@ -32,12 +32,12 @@ def input_names(model: Any) -> list[str]:
 
 
 def set_members(levels: Levels) -> np.ndarray:
-    """What stands for each level in the sets of the trees.
+    """What stands in the sets of the trees for each level, and last for a missing one.
 
     onnxruntime folds tests for members up to 64 into bit masks, and takes leaves of equal weight
     for the same leaf there, even if their targets differ. These members are too large for that.
     """
-    return N_BINS + np.arange(len(levels.names))
+    return N_BINS + level_code(np.asarray(levels.numbers, dtype=np.float64))
 
 
 def _keys(levels: Levels) -> np.ndarray:
@@ -72,8 +72,7 @@ def add_inputs(graph: "Graph", model: Any, dtype: np.dtype) -> str:
 
 def _encode(graph: "Graph", name: str, levels: Levels) -> str:
     keys = _keys(levels)
-    numbers = np.append(set_members(levels), 0) if levels.is_native else levels.numbers
-    numbers = np.asarray(numbers, dtype=np.float64)
+    numbers = np.asarray(set_members(levels) if levels.is_native else levels.numbers, np.float64)
     column = graph.input(name, keys.dtype)
     if not len(keys):
         return column  # no tree splits on a column that had no value

@@ -10,7 +10,7 @@ from gpuensemble.export.formula import Formula
 from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.onnx_inputs import set_members
 from gpuensemble.export.trees import tree_slices
-from gpuensemble.tree.forest_shape import levels_of
+from gpuensemble.tree.forest_shape import Levels, add_up, levels_of
 
 BRANCH_LEQ, BRANCH_MEMBER = 0, 6
 # A protobuf message holds less than 2 GiB, and lists of integers cannot be stored outside it.
@@ -35,12 +35,13 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
     a median, each tree has a target of its own.
     """
     nodes, by_tree = formula.table.nodes, formula.link == "median"
-    if (depth := len(levels_of(nodes))) > MAX_DEPTH:
+    levels = levels_of(nodes)
+    if (depth := len(levels)) > MAX_DEPTH:
         raise ValueError(
             f"The model has a tree of depth {depth:,}, and one deeper than {MAX_DEPTH:,} can crash "
             "onnxruntime. Set max_depth, or use to_treelite or to_xgboost."
         )
-    members = {f: set_members(x) for f, x in model._encoding.levels.items() if x.is_native}
+    members = {f: set_members(x)[:-1] for f, x in model._encoding.levels.items() if x.is_native}
     lists = level_lists(model, nodes, members)
     is_leaf = nodes.feature == LEAF
     n_values = np.count_nonzero(nodes.value, axis=1)[nodes.left * is_leaf] * is_leaf
@@ -50,9 +51,9 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
     # Two unused leaves keep a root's leaf and its split from having the same index, which older
     # releases of onnxruntime take for a tree that is only a leaf.
     parts = defaultdict(list, leaf_weights=[np.zeros(2)], leaf_targetids=[np.zeros(2)])
-    n_splits, n_leaves = 0, 2
+    n_splits, n_leaves, rank = 0, 2, _preorder(levels, is_leaf, lists.has_list & lists.missing_left)
     for number, own in enumerate(tree_slices(nodes)):
-        tests, branches, values = _tree(formula, lists, own)
+        tests, branches, values = _tree(formula, lists, own, rank[own])
         ranked = np.argsort(values == 0.0, axis=1, kind="stable")
         for column in ranked.T[: n_copies[number]]:
             for name, part in tests.items():
@@ -83,8 +84,22 @@ def _check_size(start: np.ndarray, lists: LevelLists, n_copies: np.ndarray, take
         )
 
 
+def _preorder(levels: Levels, is_leaf: np.ndarray, is_true_right: np.ndarray) -> np.ndarray:
+    """Each split's place among its tree's, depth first and with the true branch first.
+
+    onnxruntime deals out the sets' members in the order of the nodes, and ONNX's reference
+    evaluator in this one, so the two must be the same.
+    """
+    n_splits, rank = add_up(levels, (~is_leaf).astype(np.int64)), np.zeros(len(is_leaf), np.int64)
+    for splits, left in levels:
+        true, false = left + is_true_right[splits], left + ~is_true_right[splits]
+        rank[true] = rank[splits] + 1
+        rank[false] = rank[true] + n_splits[true]
+    return rank
+
+
 def _tree(
-    formula: Formula, lists: LevelLists, own: slice
+    formula: Formula, lists: LevelLists, own: slice, rank: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]], np.ndarray]:
     """A tree's tests; for either outcome whether it is a leaf, and which; the leaves' values."""
     nodes, values = formula.table.nodes, formula.leaf_values(own)
@@ -94,18 +109,18 @@ def _tree(
         splits, is_leaf, left = np.array([own.start]), np.array([False, True, True]), np.array([1])
         values = np.repeat(values, 3, axis=0)
     else:
-        splits, left = own.start + np.flatnonzero(~is_leaf), left[~is_leaf]
+        splits = np.flatnonzero(~is_leaf)[np.argsort(rank[~is_leaf])]
+        splits, left = own.start + splits, left[splits]
     has_list, missing_left = lists.has_list[splits], lists.missing_left[splits]
-    listed = lists.codes[lists.start[own.start] : lists.start[own.stop]].astype(np.float64)
-    ends = lists.start[splits[has_list] + 1] - lists.start[own.start]
+    listed, sizes = lists.of_nodes(splits[has_list])
     tests = {
         "nodes_featureids": np.maximum(nodes.feature[splits], 0),
         "nodes_modes": np.where(has_list, BRANCH_MEMBER, BRANCH_LEQ),
         "nodes_splits": np.where(has_list, 0.0, nodes.threshold[splits]),
         "nodes_missing_value_tracks_true": missing_left & ~has_list,
-        "membership_values": np.insert(listed, ends, np.nan),
+        "membership_values": np.insert(listed.astype(np.float64), np.cumsum(sizes), np.nan),
     }
-    index = np.where(is_leaf, np.cumsum(is_leaf), np.cumsum(~is_leaf)) - 1
+    index = np.where(is_leaf, np.cumsum(is_leaf) - 1, rank)
     is_true_right = has_list & missing_left
     children = {"true": left + is_true_right, "false": left + ~is_true_right}
     branches = {side: (is_leaf[child], index[child]) for side, child in children.items()}

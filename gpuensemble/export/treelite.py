@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.export.codes import codes_of, describe
+from gpuensemble.export.codes import check_numeric_levels, codes_of, describe
 from gpuensemble.export.formula import (
     Formula,
     classes_of,
@@ -39,18 +39,28 @@ POSTPROCESSORS = {
 }
 
 
-def to_treelite(model: Any, *, raw: bool = False) -> Any:
+def to_treelite(model: Any, *, raw: bool = False, use_codes: bool = False) -> Any:
     """The model as a `treelite.Model` in float64, which takes the rows of `as_matrix`.
 
     It predicts an array (n_rows, n_targets, n_classes): a regressor's values, a classifier's
-    probabilities (of two classes, the second's), or an isolation forest's `-score_samples`. With
-    `raw`, it predicts the scores before the link. What Treelite cannot compute is a `ValueError`.
+    probabilities (of two classes, the second's), or an isolation forest's `-score_samples`. What
+    Treelite cannot compute is a `ValueError`.
+
+    Parameters
+    ----------
+    model : fitted estimator
+    raw : bool, default=False
+        Whether it predicts the scores before the link.
+    use_codes : bool, default=False
+        Whether it will get the `category_codes` of numeric levels such as -1, 0.5 or 100000, as
+        `as_matrix` gives them. It cannot read those numbers, so they are otherwise refused.
     """
     with needs_extra("treelite", "to_treelite"):
         import treelite
 
     formula = formula_of(model, raw)
     refuse_median(formula, "Treelite")
+    check_numeric_levels(model, use_codes, "Treelite")
     if formula.link == "sort":
         raise ValueError(
             "A model of several quantiles sorts them in each row, and Treelite cannot sort. Use "

@@ -11,13 +11,28 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.encoding import Levels
 from gpuensemble.export import float32, ubjson
-from gpuensemble.export.codes import OWN_CODES, are_whole, codes_of, describe
-from gpuensemble.export.formula import Formula, formula_of, node_statistics, refuse_median
+from gpuensemble.export.codes import (
+    OWN_CODES,
+    are_whole,
+    check_numeric_levels,
+    codes_of,
+    describe,
+    read_dense,
+)
+from gpuensemble.export.formula import (
+    Formula,
+    classes_of,
+    formula_of,
+    node_statistics,
+    refuse_median,
+)
 from gpuensemble.export.level_lists import LevelLists, level_lists
+from gpuensemble.export.missing_splits import with_infinity_splits
 from gpuensemble.export.trees import tree_slices
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.arguments import check_argument
+from gpuensemble.tree.table import TreeTable
 
 VERSION = [3, 1, 0]
 NO_PARENT = 2**31 - 1
@@ -33,6 +48,7 @@ def to_xgboost(
     exact_for: str = "float32",
     raw: bool = False,
     feature_names: Sequence[str] | None = None,
+    use_codes: bool = False,
 ) -> Any:
     """The model as an `xgboost.Booster`, which computes in float32.
 
@@ -53,6 +69,10 @@ def to_xgboost(
         Whether the booster predicts the scores before the link.
     feature_names : list of str, optional
         In place of the model's, for those that XGBoost does not allow.
+    use_codes : bool, default=False
+        Whether the booster will get the `category_codes` of numeric levels such as -1, 0.5 or
+        100000, as `as_matrix` gives them, or a frame that it can recode. It cannot read those
+        numbers, so they are otherwise refused.
     """
     with needs_extra("xgboost", "to_xgboost"):
         import xgboost
@@ -63,13 +83,19 @@ def to_xgboost(
     if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4):
         _check_for_older_release(model, formula)
     names = _check_names(model, feature_names)
+    check_numeric_levels(model, use_codes, "XGBoost")
     _check_scores(formula)
-    nodes, decimals = formula.table.nodes, exact_for == "decimals"
-    cuts = float32.cuts_of(model, nodes, decimals)
+    table, decimals = formula.table, exact_for == "decimals"
+    may_be_infinite = np.ones(model.n_features_in_, dtype=np.bool_)
     if X is None:
-        float32.check_thresholds(model, nodes, decimals)
+        float32.check_thresholds(model, table.nodes, decimals)
     else:
-        float32.check_rows(model, formula.table, cuts, X)
+        float32.check_rows(model, table, decimals, rows := read_dense(model, X))
+        may_be_infinite = (rows < float32.SINGLE.min).any(axis=0)
+    may_be_infinite[list(model._encoding.levels)] = False
+    table = TreeTable(table.nodes, *map(_within_range, node_statistics(model)))
+    formula = formula._replace(table=with_infinity_splits(table, np.flatnonzero(may_be_infinite)))
+    cuts = float32.cuts_of(model, formula.table.nodes, decimals)
     document = {"learner": _learner(model, formula, cuts, names), "version": VERSION}
     return xgboost.Booster(model_file=bytearray().join(ubjson.encode(document)))
 
@@ -122,13 +148,15 @@ def _check_scores(formula: Formula) -> None:
 
 def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -> dict[str, Any]:
     trees = [tree | {"id": number} for number, tree in enumerate(_trees(model, formula, cuts))]
-    width, is_softmax, levels = formula.width, formula.link == "softmax", model._encoding.levels
+    width, levels = formula.width, model._encoding.levels
+    # `XGBClassifier` picks the best of several classes, but takes several targets for labels.
+    is_multiclass = width > 1 and len(classes_of(model)) == 1
     # The baseline is in the first trees, since a base score is a rounded prediction, which may
     # not lead back to it. This way `base_margin` also does what `offset` does.
     neutral = {"sigmoid": "0.5", "exp": "1"}.get(formula.link, "0")
     types = ["c" if feature in levels else "float" for feature in range(model.n_features_in_)]
     return {
-        "attributes": {"gpuensemble": describe(model)},
+        "attributes": {"gpuensemble": _escaped(describe(model))},
         "feature_names": names,
         "feature_types": types if levels else [],
         "gradient_booster": {
@@ -144,12 +172,17 @@ def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -
         "learner_model_param": {
             "base_score": f"[{','.join([neutral] * width)}]",
             "boost_from_average": "0",
-            "num_class": str(width if is_softmax else 0),
+            "num_class": str(width if is_multiclass else 0),
             "num_feature": str(model.n_features_in_),
-            "num_target": str(1 if is_softmax else width),
+            "num_target": str(1 if is_multiclass else width),
         },
         "objective": _objective(model, formula),
     }
+
+
+def _escaped(json_text: str) -> str:
+    """XGBoost's JSON writer does not escape a backslash before a "u", so that "u" is escaped."""
+    return re.sub(r"\\\\(u?)", lambda match: r"\\" + r"\u0075" * len(match[1]), json_text)
 
 
 def _objective(model: Any, formula: Formula) -> dict[str, Any]:
@@ -181,7 +214,7 @@ def _trees(model: Any, formula: Formula, cuts: np.ndarray) -> Iterator[dict[str,
         max([OWN_CODES, *map(len, codes.values())])
     )
     n_values = nodes.value.shape[1]
-    cover, gain = map(_within_range, node_statistics(model))
+    cover, gain = formula.table.cover, formula.table.gain
     for number, own in enumerate(tree_slices(nodes)):
         order, shape, cut = _shape(formula, lists, cuts, own)
         shape["tree_param"]["num_feature"] = str(model.n_features_in_)
@@ -207,7 +240,7 @@ def _shape(
     """The order of a tree's nodes in XGBoost, the fields that route a row, and the thresholds.
 
     XGBoost sends listed codes right, and no float32 is above +inf. Where that is in the way, the
-    two children of a split change places.
+    two children of a split change places. JSON has no -inf, so the lowest float32 stands for it.
     """
     nodes = formula.table.nodes
     feature, threshold, left = nodes.feature[own], nodes.threshold[own], nodes.left[own]
@@ -216,17 +249,14 @@ def _shape(
     order = np.arange(len(feature))
     order[left[is_mirrored]] += 1
     order[left[is_mirrored] + 1] -= 1
-    cut = np.where(is_mirrored, np.float32(-np.inf), cuts[own])
+    cut = np.where(is_mirrored, float32.SINGLE.min, cuts[own])
     cut[has_list] = 0.0
     default_left = is_split & (lists.missing_left[own] != is_mirrored)
 
     is_split, has_list, left = is_split[order], has_list[order], left[order]
     parents = np.full(len(order), NO_PARENT, dtype=np.int32)
     parents[left[is_split]] = parents[left[is_split] + 1] = np.flatnonzero(is_split)
-    listing = own.start + order[has_list]
-    sizes = lists.start[listing + 1] - lists.start[listing]
-    segments = np.cumsum(sizes) - sizes
-    places = np.repeat(lists.start[listing] - segments, sizes) + np.arange(sizes.sum())
+    listed, sizes = lists.of_nodes(own.start + order[has_list])
     fields = {
         "tree_param": {"num_deleted": "0", "num_nodes": str(len(order)), "size_leaf_vector": "1"},
         "parents": parents,
@@ -236,9 +266,9 @@ def _shape(
         "default_left": default_left[order].astype(np.uint8),
         "split_type": has_list.astype(np.uint8),
         "categories_nodes": np.flatnonzero(has_list).astype(np.int32),
-        "categories_segments": segments,
+        "categories_segments": np.cumsum(sizes) - sizes,
         "categories_sizes": sizes,
-        "categories": lists.codes[places],
+        "categories": listed,
     }
     return order, fields, cut[order]
 

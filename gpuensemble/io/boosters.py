@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting import auto, losses
-from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting.custom import GivenLoss, has_inverse_link
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.parameters import VALID
 from gpuensemble.io.code import AbsentLoss, name_of
@@ -73,8 +73,7 @@ def _write_loss(loss: losses.BoostingLoss) -> Record:
         record["quantile"] = loss.level
     if isinstance(loss, GivenLoss):
         record["name"] = name = name_of(loss.custom)
-        link = getattr(loss.custom.inverse_link, "__func__", None)
-        if loss.link is None and link is not CustomLoss.inverse_link:
+        if loss.link is None and has_inverse_link(loss.custom):
             raise TypeError(
                 f"The model cannot be saved: it predicts through {name}.inverse_link, and a file "
                 "holds no code. Fit without that method and apply it to the predictions, or use "
