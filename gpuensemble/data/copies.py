@@ -58,7 +58,7 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
     features = _feature_hashes(X)
     if not _has_repeats(features):
         return None
-    targets = _hashes(target)
+    targets = row_hashes(target)
     by_x, by_y, by_both = map(Partition.by, (features, targets, _mixed(features) + targets))
     del features, targets
     if (factor := _common_factor(by_both.sizes)) > 1:
@@ -160,18 +160,18 @@ def _feature_hashes(X: Matrix | Stream) -> np.ndarray:
     if isinstance(X, Stream):
         return np.concatenate(list(X.map(_hashes_of_blocks)))
     if not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS:
-        screened = _hashes(X[:, :: -(-X.shape[1] // SCREENED_COLUMNS)])
+        screened = row_hashes(X[:, :: -(-X.shape[1] // SCREENED_COLUMNS)])
         if not _has_repeats(screened):
             return screened
-    return _hashes(X)
+    return row_hashes(X)
 
 
 def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([_hashes(block) for block in blocks])
+    return np.concatenate([row_hashes(block) for block in blocks])
 
 
-def _hashes(X: Matrix) -> np.ndarray:
-    """The sum of each row's `_entry_hashes`."""
+def row_hashes(X: Matrix) -> np.ndarray:
+    """By row of a matrix on any device, a uint64 on the host that only equal rows share."""
     home, (n_rows, n_columns) = backend_of(X), X.shape
     width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else n_columns
     hashes, size = np.empty(n_rows, dtype=np.uint64), max(BLOCK_VALUES // width, 1)
