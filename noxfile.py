@@ -44,17 +44,24 @@ def types(session):
 
 
 @nox.session
-@nox.parametrize("backend", [nox.param(b, id=b) for b in ("numpy", "strict", "emulated", "cupy")])
+@nox.parametrize("backend", [nox.param(b, id=b) for b in ("numpy", "strict", "cupy")])
 def tests(session, backend):
     """Run one backend's share of the suite."""
     if backend == "cupy" and not shutil.which("nvidia-smi"):
         session.skip("there is no CUDA GPU here")
-    if backend == "emulated" and sys.platform != "linux":
-        session.skip("the emulator needs Linux and g++")
-    extra = {"numpy": ["peers"], "emulated": ["emulator"], "cupy": ["emulator"]}.get(backend, [])
-    extras = {"numpy": "[dask,onnx,skops,treelite]", "emulated": "[dask]", "cupy": "[cuda13,dask]"}
-    session.install("-e", f".{extras.get(backend, '')}", *groups("test", *extra))
+    extras = {"numpy": "[dask,onnx,skops,treelite]", "cupy": "[cuda13,dask]"}.get(backend, "")
+    peers = ["peers"] if backend == "numpy" else []
+    session.install("-e", f".{extras}", *groups("test", *peers))
     session.run("pytest", "--backend", backend, *session.posargs)
+
+
+@nox.session
+def simulator(session):
+    """Run all of CuPy's share on a simulated GPU."""
+    if sys.platform != "linux":
+        session.skip("the simulator needs Linux and g++")
+    session.install("-e", ".[dask]", *groups("test", "simulator"))
+    session.run("pytest", "--backend", "cupy", "--simulate", *session.posargs)
 
 
 @nox.session

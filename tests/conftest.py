@@ -1,14 +1,14 @@
-"""The `place` fixture runs a test on each of the four backends."""
+"""The `place` fixture runs a test on each of the three backends."""
 
 import os
 from types import SimpleNamespace
 
-import array_api_strict
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 from gpuensemble.backends import cuda
+from tests import simulator
 
 # Small tables would otherwise never reach the CPU kernels. test_startup.py covers the other route.
 os.environ.setdefault("GPUENSEMBLE_COMPILE_FIRST", "1")
@@ -22,7 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKENDS = ["numpy", "strict", "emulated", "cupy"]
+BACKENDS = ["numpy", "strict", "cupy"]
 
 
 def pytest_addoption(parser):
@@ -31,6 +31,22 @@ def pytest_addoption(parser):
         choices=BACKENDS,
         help="run one backend's share of the suite; tests that need none count as numpy's",
     )
+    parser.addoption("--simulate", action="store_true", help="give CuPy a simulated GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate"):
+        simulator.start()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A fault in a kernel fails its test, even if nothing waited for it or the error was caught."""
+    try:
+        return (yield)
+    finally:
+        if simulator.is_running():
+            simulator.check()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,9 +58,28 @@ def pytest_collection_modifyitems(config, items):
 def backend_of_test(item):
     if "place" in item.fixturenames:
         return item.callspec.params["place"]
-    if item.path.name.startswith("test_cuda"):
-        return "cupy" if item.path.stem.endswith("hardware") else "emulated"
-    return "numpy"
+    needs_gpu = "cupy" in item.fixturenames or item.path.name.startswith("test_cuda")
+    return "cupy" if needs_gpu else "numpy"
+
+
+@pytest.fixture(scope="session")
+def cupy():
+    """CuPy, with a real or a simulated GPU."""
+    if not cuda.usable():
+        pytest.skip("no usable CUDA GPU, and no --simulate")
+    import cupy
+
+    if "GPUENSEMBLE_TEST_UNPOOLED" in os.environ:  # so that a sanitizer sees each array's end
+        cupy.cuda.set_allocator(None)
+    return cupy
+
+
+@pytest.fixture(scope="session")
+def simulated(cupy):
+    """The simulator, for tests of what only it can count or change."""
+    if not simulator.is_running():
+        pytest.skip("needs --simulate")
+    return simulator
 
 
 @pytest.fixture(params=BACKENDS)
@@ -52,24 +87,15 @@ def place(request):
     """Where arrays live: `put` moves a NumPy array there, and `get` brings one back."""
     name = request.param
     if name == "numpy":
-        yield SimpleNamespace(name=name, put=np.asarray, get=np.asarray)
-    elif name == "strict":
+        return SimpleNamespace(name=name, put=np.asarray, get=np.asarray)
+    if name == "strict":
+        import array_api_strict
+
         device = array_api_strict.Device("device1")
-        yield SimpleNamespace(
+        return SimpleNamespace(
             name=name,
             put=lambda x: array_api_strict.asarray(x, device=device),
             get=lambda x: np.from_dlpack(x, device="cpu", copy=True),
         )
-    elif name == "emulated":
-        from tests.emulator import emulated_cuda
-
-        with emulated_cuda() as gpu:
-            yield SimpleNamespace(name=name, put=gpu.asarray, get=gpu.to_numpy)
-    else:
-        if not cuda.usable():
-            pytest.skip("no usable CUDA GPU")
-        import cupy
-
-        if "GPUENSEMBLE_TEST_UNPOOLED" in os.environ:  # so that a sanitizer sees each array's end
-            cupy.cuda.set_allocator(None)
-        yield SimpleNamespace(name=name, put=cupy.asarray, get=cupy.asnumpy)
+    cupy = request.getfixturevalue("cupy")
+    return SimpleNamespace(name=name, put=cupy.asarray, get=cupy.asnumpy)

@@ -1,4 +1,4 @@
-"""Every specialisation of every kernel compiles for real GPUs. No GPU is needed."""
+"""Every specialisation of every kernel compiles for real GPUs."""
 
 import importlib
 import itertools
@@ -12,12 +12,13 @@ import pytest
 
 from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.jit.language import Kernel
+from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.forest_protocol import Urn
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.cluster.circle import Circle
+from tests import simulator
 from tests.boosting_cases import LOSSES, boost_case, to_sparse
-from tests.emulator import EmulatedGpu, emulated_cuda
 from tests.forest_cases import grow_case
 from tests.test_cuda_primitives import random_trees
 from tests.test_cuda_shap import use_every_explainer
@@ -31,21 +32,21 @@ TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
 COMPARE_AND_SWAP = {0x38B, 0x38D, 0x3A9}
 
 
-def use_every_boosting_kernel(gpu):
+def use_every_boosting_kernel(cupy):
     for loss, weighting in itertools.product(LOSSES, [None, "whole", "spread"]):
-        boost_case(gpu.asarray, 20, 2, loss, weighting=weighting, max_depth=1)
+        boost_case(cupy.asarray, 20, 2, loss, weighting=weighting, max_depth=1)
     forms = [{}, {"n_levels": 3}, {"as_sparse": True}]
     for form, is_monotone, min_rows in itertools.product(forms, [False, True], [1, 2]):
         options = {"is_monotone": is_monotone, "min_rows": min_rows, **form}
         # The seed chooses the dtype of X.
         options |= {"seed": 1, "weighting": "whole"} if is_monotone else {"seed": 0}
-        boost_case(gpu.asarray, 20, 2, max_leaves=3, node_share=0.5, sets_values=True, **options)
+        boost_case(cupy.asarray, 20, 2, max_leaves=3, node_share=0.5, sets_values=True, **options)
     alone = Circle(0, 1, links=None), np.arange(20)
     for options in [{}, {"n_levels": 3, "is_monotone": True, "min_rows": 2, "weighting": "whole"}]:
-        boost_case(gpu.asarray, 20, 2, sets_values=True, part=alone, **options)
+        boost_case(cupy.asarray, 20, 2, sets_values=True, part=alone, **options)
 
 
-def use_every_predictor(gpu, backend):
+def use_every_predictor(cupy, backend):
     # The wider matrix has too many features for shared memory.
     for dtype, n_columns in itertools.product([np.float32, np.float64], [2, 200]):
         X = np.ones((3, n_columns), dtype)
@@ -53,39 +54,46 @@ def use_every_predictor(gpu, backend):
         with_sets = plain._replace(
             is_categorical=np.arange(n_columns) == 0, sets=np.zeros((1, SET_WORDS), dtype=np.int64)
         )
-        matrices = gpu.asarray(X), to_sparse(X, gpu.asarray)
+        matrices = cupy.asarray(X), to_sparse(X, cupy.asarray)
         for nodes, matrix, width in itertools.product([plain, with_sets], matrices, [1, 2]):
             predictor = backend.predictor(nodes._replace(value=np.tile(nodes.value, width)))
-            predictor.add(backend, matrix, gpu.asarray(np.ones((width, 3))), 0, 1)
+            predictor.add(backend, matrix, cupy.asarray(np.ones((width, 3))), 0, 1)
 
 
-def use_every_specialisation(gpu):
-    use_every_boosting_kernel(gpu)
+def use_every_specialisation(cupy):
+    use_every_boosting_kernel(cupy)
     backend = cuda.backend(None)
     with backend.active():
-        use_every_predictor(gpu, backend)
-        backend.softmax(gpu.asarray(np.ones((2, 2))))
-        backend.group_sums(gpu.asarray(np.zeros(1, np.int32)), gpu.asarray(np.arange(1)), 1)
+        use_every_predictor(cupy, backend)
+        backend.softmax(cupy.asarray(np.ones((2, 2))))
+        backend.group_sums(cupy.asarray(np.zeros(1, np.int32)), cupy.asarray(np.arange(1)), 1)
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):
-            backend.map(rule, gpu.asarray(np.ones(1)))
-        rows = gpu.asarray(np.arange(2))
+            backend.map(rule, cupy.asarray(np.ones(1)))
+        rows = cupy.asarray(np.arange(2))
         for order, ends in itertools.product([None, rows], [None, rows + 1]):
             backend.count_draws(Urn(2, order, ends, np.array([[0, 2, 2]])), np.arange(1))
     kinds = {}, {"n_levels": 5}, {"density": 0.3, "is_sparse": True}
     for criterion, kind in itertools.product(("VARIANCE", "ENTROPY", "POISSON"), kinds):
-        grow_case(gpu.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
-    grow_case(gpu.asarray, 5000, 1, n_trees=1, max_depth=1)
-    use_every_explainer(gpu)
+        grow_case(cupy.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
+    grow_case(cupy.asarray, 5000, 1, n_trees=1, max_depth=1)
+    use_every_explainer(cupy)
 
 
 @pytest.fixture(scope="module")
-def sources():
+def sources(cupy):
     """Pairs of a kernel's name and its C++."""
-    # A capacity of its own makes a new device, on which no kernel is loaded yet.
-    spy = mock.patch.object(EmulatedGpu, "load", autospec=True, side_effect=EmulatedGpu.load)
-    with emulated_cuda(processors=1) as gpu, spy as load:
-        use_every_specialisation(gpu)
+    from gpuensemble.backends.cuda.jit import launch
+
+    launch._load.cache_clear()
+    with mock.patch.object(Gpu, "load", autospec=True, side_effect=Gpu.load) as load:
+        use_every_specialisation(cupy)
     return [(call.args[2], call.args[1]) for call in load.call_args_list]
+
+
+@pytest.fixture(autouse=True)
+def machine_code():
+    with simulator.machine_code():
+        yield
 
 
 def test_the_sources_cover_every_kernel(sources):
@@ -121,7 +129,7 @@ def opcodes(cubin):
         "atomicCAS(*(int**) x, 1, 2)",
     ],
 )
-def test_an_emulated_atomic_would_be_noticed(atomic, architecture):
+def test_a_compare_and_swap_loop_would_be_noticed(atomic, architecture):
     cubin, _ = compiler.compile_cubin(
         "using U = unsigned long long;" + TRIVIAL % atomic, architecture
     )

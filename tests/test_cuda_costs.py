@@ -1,42 +1,26 @@
-"""The launches and host waits that docs/cuda.md states, and the calls that only CuPy will get."""
-
-import ast
-import inspect
-import sys
-from pathlib import Path
+"""The launches and host waits that docs/cuda.md states."""
 
 import numpy as np
 import pytest
-from array_api_strict._array_object import Array
 
 import gpuensemble as ge
-from bench import gpu as gpu_checks
-from tests.emulator import emulated_cuda
+from gpuensemble.backends import cuda
+from tests.test_cuda_boosting import Case, boost
 
 X = np.random.default_rng(0).normal(size=(300, 5))
 Y = X[:, 0] * X[:, 1]
 
 
 @pytest.fixture
-def cost(monkeypatch):
-    """The kernels and waits of a fit. Reading a device's scalar is a wait too."""
-    with emulated_cuda(memory_bytes=1 << 30) as gpu:
+def cost(cupy, simulated):
+    """The kernels and waits of a fit."""
 
-        def waiting(method):
-            def read(array):
-                gpu.n_waits += sys._getframe(1).f_globals["__name__"].startswith("gpuensemble")
-                return method(array)
+    def of(model, y, **arguments):
+        with simulated.measure() as measured:
+            model.fit(cupy.asarray(X), y, **arguments)
+        return np.array([measured.launches.total(), measured.waits])
 
-            return read
-
-        for name in ("__bool__", "__int__", "__float__", "__index__"):
-            monkeypatch.setattr(Array, name, waiting(getattr(Array, name)))
-
-        def of(model, y, **arguments):
-            before = gpu.launches.total(), gpu.n_waits
-            model.fit(gpu.asarray(X), y, **arguments)
-            return np.subtract((gpu.launches.total(), gpu.n_waits), before)
-
+    with simulated.device(memory_bytes=1 << 30):
         yield of
 
 
@@ -59,24 +43,36 @@ def test_one_more_round(cost, model, y, arguments, most):
     assert (more - fewer <= most).all(), more - fewer
 
 
-def test_cupy_takes_every_array_call_as_it_is_written():
-    """The emulator's arrays are array-api-strict's, which have more of the standard."""
-    xp = pytest.importorskip("array_api_compat.cupy", exc_type=ImportError)
-    n_checked = 0
-    for path in Path(ge.__file__).parent.rglob("*.py"):
-        for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
-                continue
-            if ast.unparse(call.func.value).rpartition(".")[2] == "xp":
-                function = getattr(xp, call.func.attr)
-                if inspect.isfunction(function):
-                    keywords = {keyword.arg: None for keyword in call.keywords if keyword.arg}
-                    inspect.signature(function).bind_partial(*call.args, **keywords)
-                    n_checked += 1
-    assert n_checked > 100
+@pytest.mark.parametrize(
+    ("parameters", "launches", "waits"),
+    [
+        ({"max_depth": 1}, 8, 0),
+        ({"max_depth": 8}, 36, 0),
+        ({"max_depth": 10, "subsample": 0.5}, 44, 0),
+        ({"max_depth": 4, "colsample_bynode": 0.5}, 24, 0),
+        ({"max_depth": 4, "colsample_bytree": 0.5, "random_state": 0}, 21, 0),
+        ({"max_depth": None, "gamma": 1e9}, 44, 1),
+    ],
+    ids=str,
+)
+def test_launches_and_waits_of_one_more_tree(cost, parameters, launches, waits):
+    one, two = (cost(ge.GradientBoostingRegressor(n_estimators=n, **parameters), Y) for n in (1, 2))
+    assert tuple(two - one) == (launches, waits)
 
 
-def test_the_checks_for_hardware_run(capsys, monkeypatch):
-    monkeypatch.setattr(gpu_checks, "MODELS", gpu_checks.MODELS[:1])
-    assert gpu_checks.main(["identity", "inputs", "--emulated"]) == 0
-    assert "rows: same" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"as_sparse": True},
+        {"max_leaves": 9, "max_depth": 300},
+        {"categorical": (0,), "min_rows": 3},
+    ],
+    ids=str,
+)
+def test_options_add_no_wait_between_rounds(simulated, options):
+    waits = []
+    for n_rounds in (1, 3):
+        with simulated.measure() as measured:
+            boost(cuda.backend(None), Case(abs(X * 4).round(), Y, n_rounds=n_rounds, **options))
+        waits.append(measured.waits)
+    assert waits[0] == waits[1]

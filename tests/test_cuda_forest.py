@@ -10,13 +10,12 @@ from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.binning import find_bins
 from gpuensemble.tree.grower import grow
-from tests.emulator import emulated_cuda
 from tests.forest_cases import grow_case
 from tests.test_cuda_primitives import ORACLE
 from tests.test_forest_primitives import PORTABLE, assert_as_portable
 
 pytest.importorskip("cupy")
-ON_CUDA = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
+ON_CUDA = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 
 HUGE = {"n_rows": 7000, "n_trees": 2, "max_depth": 3}
 LARGE = {"n_rows": 900, "n_trees": 2, "max_depth": 7}
@@ -99,26 +98,24 @@ def test_draws_with_an_empty_stratum(place, order, ends):
 
 
 @pytest.mark.parametrize("n_classes", [0, 30])
-def test_little_memory_makes_smaller_batches_of_the_same_trees(n_classes):
+def test_little_memory_makes_smaller_batches_of_the_same_trees(cupy, simulated, n_classes):
     case = {**HUGE, "n_trees": 5, "n_columns": 4, "n_classes": n_classes}
     grown, launches = [], []
     for memory_bytes in (1 << 28, 1 << 19):
-        with emulated_cuda(memory_bytes=memory_bytes) as gpu:
-            gpu.launches.clear()
-            grown.append(grow_case(gpu.asarray, **case))
-            launches.append(gpu.launches.copy())
+        with simulated.device(memory_bytes=memory_bytes), simulated.measure() as cost:
+            grown.append(grow_case(cupy.asarray, **case))
+        launches.append(cost.launches)
     np.testing.assert_equal(*grown)
     assert [count["write_roots"] for count in launches] == [1, 3]
     assert launches[0]["sum_huge"] > 0
     assert (launches[1]["sum_huge"] > 0) == (n_classes == 0)
 
 
-def test_waits_and_launches_follow_the_depth_alone():
+def test_waits_and_launches_follow_the_depth_alone(cupy, simulated):
     def effort(n_trees, max_depth):
-        with emulated_cuda() as gpu:
-            before = gpu.n_waits, gpu.launches.total()
-            grow_case(gpu.asarray, 400, 3, n_trees=n_trees, max_depth=max_depth)
-            return np.subtract((gpu.n_waits, gpu.launches.total()), before)
+        with simulated.measure() as cost:
+            grow_case(cupy.asarray, 400, 3, n_trees=n_trees, max_depth=max_depth)
+        return np.array([cost.waits, cost.launches.total()])
 
     for n_trees in (2, 20):
         waits, launches = effort(n_trees, 6) - effort(n_trees, 5)

@@ -14,7 +14,7 @@ from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, SET_WORDS
 from tests.boosting_cases import to_sparse
 
 pytest.importorskip("cupy")
-pytestmark = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
+pytestmark = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 
 ORACLE = PortableBackend(array_api_compat.numpy, "cpu")
 DTYPES = pytest.mark.parametrize("dtype", [np.float32, np.float64])

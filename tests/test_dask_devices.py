@@ -13,7 +13,7 @@ from tests.support import assert_same_model, assert_same_trees, booster, small, 
 X, Y = table(300, 4, missing=0.05)
 WEIGHTS = np.random.default_rng(0).lognormal(0, 2, 300)
 
-pytestmark = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
+pytestmark = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,7 @@ def upload(x):
 
 def test_partitions_on_a_gpu(place, client):
     def on_gpu(x):
-        meta = place.put(x[:0]) if place.name == "cupy" else x[:0]
-        return da.from_array(x, 300).map_blocks(upload, meta=meta)
+        return da.from_array(x, 300).map_blocks(upload, meta=place.put(x[:0]))
 
     expected, model = booster().fit(X, Y), booster().fit(on_gpu(X), on_gpu(Y))
     assert model.device_ == "cuda:0"

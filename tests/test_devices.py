@@ -10,7 +10,7 @@ from tests.support import assert_same_trees, booster, table
 
 
 def has_gpu(place):
-    return place.name in ("emulated", "cupy") or cuda.usable()
+    return place.name == "cupy" or cuda.usable()
 
 
 def test_auto_stays_where_the_data_is(place):

@@ -23,7 +23,7 @@ PORTABLE = PortableBackend(array_api_strict, array_api_strict.Device("device1"))
 
 # Each criterion compiles the search anew, and only the scan that all layouts share looks at it.
 ONE_CRITERION = {"criterion": "VARIANCE"}
-WITH_SPARSE = pytest.mark.parametrize("place", ["numpy", "emulated", "cupy"], indirect=True)
+WITH_SPARSE = pytest.mark.parametrize("place", ["numpy", "cupy"], indirect=True)
 
 
 def assert_as_portable(place, **case):

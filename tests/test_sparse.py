@@ -1,9 +1,7 @@
 """Sparse matrices give the model of their dense form."""
 
 import pickle
-import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -122,34 +120,19 @@ def test_what_cannot_be_used_is_refused():
         tree.fit(X, [0, 1, 2])
 
 
-class DeviceCsr(SimpleNamespace):
-    """What the library reads of a canonical CuPy matrix."""
-
-    def tocsr(self):
-        return self
-
-
 @families
-def test_a_matrix_on_the_gpu(place, kind, monkeypatch):
-    if place.name not in ("emulated", "cupy"):
-        pytest.skip("sparse matrices are SciPy's or CuPy's")
+def test_a_matrix_on_the_gpu(cupy, kind):
+    from cupyx.scipy.sparse import csr_matrix
+
     X, y = holey()
     host, weights = sparse.csr_array(X), np.arange(len(y)) % 3
-    if place.name == "cupy":
-        from cupyx.scipy.sparse import csr_matrix
-
-        matrices = [csr_matrix(host).asformat(form) for form in ("csr", "csc", "coo")]
-        parts = untidy(X)
-        entries = tuple(map(place.put, (parts.data, parts.indices, parts.indptr)))
-        matrices.append(csr_matrix(entries, shape=X.shape))
-    else:
-        module = SimpleNamespace(issparse=lambda x: isinstance(x, DeviceCsr))
-        monkeypatch.setitem(sys.modules, "cupyx.scipy.sparse", module)
-        parts = {name: place.put(getattr(host, name)) for name in ("data", "indices", "indptr")}
-        matrices = [DeviceCsr(**parts, shape=X.shape, dtype=parts["data"].dtype)]
+    matrices = [csr_matrix(host).asformat(form) for form in ("csr", "csc", "coo")]
+    parts = untidy(X)
+    entries = tuple(map(cupy.asarray, (parts.data, parts.indices, parts.indptr)))
+    matrices.append(csr_matrix(entries, shape=X.shape))
     expected = answers(small(kind).fit(X, y, weights), X)
     for matrix in matrices:
-        model = small(kind).fit(matrix, place.put(y), place.put(weights))
+        model = small(kind).fit(matrix, cupy.asarray(y), cupy.asarray(weights))
         assert model.device_ == "cuda:0"
-        assert_array_equal(place.get(answers(model, matrix)), expected)
+        assert_array_equal(answers(model, matrix).get(), expected)
     assert_array_equal(answers(small(kind, device="cuda").fit(host, y, weights), X), expected)

@@ -4,8 +4,10 @@ import errno
 import gc
 import re
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from gpuensemble.backends import backend_of, spill
 from gpuensemble.backends.cpu import CpuBackend, columns
 from gpuensemble.backends.cpu.boosting import room as boosting_room
 from gpuensemble.backends.cpu.forest import room as forest_room
+from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.pages import Budget, Pages, blocks_of
 from gpuensemble.inspection import shap_values
 from tests import boosting_cases, forest_cases
@@ -27,7 +30,7 @@ from tests.shards import side_by_side
 from tests.support import small, table
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-ON_A_GPU = pytest.mark.parametrize("place", ["emulated"], indirect=True)
+ON_A_GPU = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 N_JOBS = 3
 # Bytes for each cell of X above the least limit; None for no limit.
 SPARES = st.sampled_from([0, 0.3, 0.7, 1.4, 2.5, 50, None])
@@ -47,6 +50,13 @@ def miniature(monkeypatch):
     if find_spec("cupy"):
         monkeypatch.setattr("gpuensemble.backends.cuda.encode.UPLOAD_BYTES", 20_000)
         monkeypatch.setattr("gpuensemble.backends.cuda.room.FIXED_BYTES", 0)
+
+
+@pytest.fixture
+def pinned():
+    """Records the arrays that are put in host memory for kernels to read."""
+    with mock.patch.object(Gpu, "pinned", autospec=True, side_effect=Gpu.pinned) as spy:
+        yield spy
 
 
 def paging(put, spare, n_outputs=1):
@@ -163,59 +173,52 @@ def test_growing_with_any_share_of_the_bins(miniature, case, spare):
         (0.2, "MULTICLASS_LOG_LOSS", 2),
     ],
 )
-def test_what_boosting_leaves_on_the_host(place, miniature, monkeypatch, spare, loss, n_pinned):
-    from gpuensemble.backends.cuda import logs, runtime
-
-    monkeypatch.setattr(logs, "LOG_WORDS", 0)
-    gpu, limits = runtime.driver.open(0), []
+def test_what_boosting_leaves_on_the_host(
+    place, simulated, pinned, miniature, monkeypatch, spare, loss, n_pinned
+):
+    monkeypatch.setattr("gpuensemble.backends.cuda.logs.LOG_WORDS", 0)
+    measured = []
 
     def as_pages(X, use):
         if use == "validation":
             return place.put(X)
         pages = paging(place.put, spare, len(LOSSES[loss][0]))(X, use)
         gc.collect()
-        gpu.peak_bytes = gpu.used_bytes
         # Beside the limit: the validation rows' bins, the leaves of prediction, and small buffers.
         beside = X.size // 2 + len(X) * 2 * len(LOSSES[loss][0]) * 4 + 50_000
-        limits.append(gpu.used_bytes + pages.budget.limit + beside)
-        gpu.pinned_shapes.clear()
+        measured.extend([stack.enter_context(simulated.measure()), pages.budget.limit + beside])
         return pages
 
     case = {"n_rows": 5000, "n_columns": 64, "loss": loss, "max_depth": 3}
-    actual = boost_case(place.put, as_pages=as_pages, **case)
-    assert len(gpu.pinned_shapes) == n_pinned
-    assert gpu.peak_bytes <= limits[0]
+    with ExitStack() as stack:
+        actual = boost_case(place.put, as_pages=as_pages, **case)
+    cost, limit = measured
+    assert pinned.call_count == n_pinned
+    assert cost.peak_bytes <= limit
     assert_array_equal(actual["raw"], boost_case(np.asarray, **case)["raw"])
 
 
 @ON_A_GPU
 @pytest.mark.parametrize(("spare", "n_pinned"), [(0, 1), (2, 0)])
-def test_what_a_forest_leaves_on_the_host(place, miniature, spare, n_pinned):
-    from gpuensemble.backends.cuda import runtime
-
-    pinned = runtime.driver.open(0).pinned_shapes
-    pinned.clear()
+def test_what_a_forest_leaves_on_the_host(place, pinned, miniature, spare, n_pinned):
     assert_grows_alike(place.put, spare, n_rows=900, n_columns=40, max_depth=3, column_share=0.2)
-    assert len(pinned) == n_pinned
+    assert pinned.call_count == n_pinned
 
 
 @ON_A_GPU
 @pytest.mark.parametrize(
     "kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor, ge.AdaBoostRegressor]
 )
-def test_host_rows_are_predicted_and_explained_without_the_gpu(place, kind):
-    from gpuensemble.backends.cuda import runtime
-
+def test_host_rows_are_predicted_and_explained_without_the_gpu(place, simulated, kind):
     X, y = table(60)
     model = small(kind, device="cuda").fit(X, y)
     stack = ge.StackingRegressor([("only", model)], cv="prefit").fit(X, y)
-    gpu = runtime.driver.open(0)
-    n_waits = gpu.n_waits  # every upload is one
-    stack.predict(X)
-    model.score(X, y)
-    if kind is not ge.AdaBoostRegressor:
-        shap_values(model, X)
-    assert (model.device_, gpu.n_waits) == ("cuda:0", n_waits)
+    with simulated.measure() as cost:
+        stack.predict(X)
+        model.score(X, y)
+        if kind is not ge.AdaBoostRegressor:
+            shap_values(model, X)
+    assert (model.device_, cost.events) == ("cuda:0", [])
 
 
 def resident_bytes(field):

@@ -127,7 +127,7 @@ def test_batches_give_the_model_of_all_rows(kind, weighted):
 
 def test_batches_on_each_backend(place):
     X, y = table(600, missing=0.1)
-    device = "cuda" if place.name in ("emulated", "cupy") else "cpu"
+    device = "cuda" if place.name == "cupy" else "cpu"
     for model in booster(subsample=0.7), small(ge.RandomForestRegressor, oob_score=True):
         batches = [tuple(map(place.put, batch)) for batch in cut(X, y, ends=[0, 64, 600])()]
         streamed = clone(model).set_params(device=device)
@@ -136,7 +136,7 @@ def test_batches_on_each_backend(place):
         assert_same(streamed, model.fit(X, y), X)
 
 
-@pytest.mark.parametrize("place", ["emulated"], indirect=True)
+@pytest.mark.parametrize("place", ["cupy"], indirect=True)
 @pytest.mark.parametrize("kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor])
 def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
     X, y = table(600)

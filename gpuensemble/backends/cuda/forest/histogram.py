@@ -46,6 +46,7 @@ from gpuensemble.backends.cuda.jit.language import (
     shared_array,
     shuffle,
     sync_block,
+    sync_warp,
     thread_index,
     unrolled,
 )
@@ -316,6 +317,7 @@ def add_zeros(
             if lane_index() == 0:
                 rest = node_totals(batch, sparse)[plane] - cells[n_slots - 1]
             rest = shuffle(rest, 0)
+            sync_warp()  # another lane may add to the cell that the first has just read
             for slot in range(zero_slot + lane_index(), n_slots, WARP):
                 cells[slot] += rest
     sync_block()

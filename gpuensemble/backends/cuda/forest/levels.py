@@ -19,6 +19,7 @@ from gpuensemble.backends.cuda.jit.language import (
     register_array,
     shared_array,
     sync_block,
+    sync_warp,
     thread_index,
     uint8,
     unrolled,
@@ -85,8 +86,8 @@ def rearrange(cells: Pointer, n_planes: int, size: int, n_used: int, ranked: Poi
             if first + k < n_used:
                 total += sum_at(running, ranked[first + k])
             own[k] = total
-        # This needs all that the warp reads, so no write comes too early.
         before = warp_prefix(total).before
+        sync_warp()  # lanes overwrite what others have just read
         for k in unrolled(RANKS_PER_LANE):
             if first + k < n_used:
                 running[first + k] = before + own[k]

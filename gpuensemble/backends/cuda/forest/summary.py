@@ -8,6 +8,7 @@ from gpuensemble.backends.cuda.forest.state import Batch, Table, count_of, row_o
 from gpuensemble.backends.cuda.jit.language import (
     Pointer,
     atomic_add,
+    atomic_load,
     atomic_max,
     ballot,
     bits_of_float,
@@ -136,7 +137,7 @@ def sample_nodes(batch: Batch, selection: Selection, race: Race, stage: int) -> 
             # Positive floats are ordered as their bits are.
             time = -bits_of_float(arrival(draw(key, sample), row, weight))
             # In stage 0 this may read an old time, which only costs an atomic.
-            if time >= race.times[cell]:
+            if time >= atomic_load(race.times, cell):
                 if stage == 0:
                     atomic_max(race.times, cell, time)
                 else:

@@ -83,7 +83,8 @@ block_size = Intrinsic("((long long)blockDim.x)", np.int64)
 block_count = Intrinsic("((long long)gridDim.x)", np.int64)
 sync_block = Intrinsic("__syncthreads()")
 
-# Every lane of the warp must reach these together.
+# Every lane of the warp must reach these together. Only `sync_warp` orders accesses to memory.
+sync_warp = Intrinsic("__syncwarp()")
 shuffle = Intrinsic("__shfl_sync(0xffffffffu, {0}, (int)({1}))", 0)
 shuffle_up = Intrinsic("__shfl_up_sync(0xffffffffu, {0}, (unsigned)({1}))", 0)
 shuffle_xor = Intrinsic("__shfl_xor_sync(0xffffffffu, {0}, (int)({1}))", 0)
@@ -93,6 +94,8 @@ ballot = Intrinsic("((long long)__ballot_sync(0xffffffffu, {0}))", np.int64)
 atomic_add = Intrinsic("_atomic_add({0} + {1}, {2})", 0)
 atomic_max = Intrinsic("atomicMax({0} + {1}, {2})", 0)
 atomic_or = Intrinsic("atomicOr({0} + {1}, {2})", 0)
+# (array, index): an element that other threads may be changing with these.
+atomic_load = Intrinsic("_atomic_load({0} + {1})", 0)
 # Adds to an int64 in shared memory, where only 32-bit atomics are native. The halves change one
 # after the other, so the sum may be read only after a barrier.
 shared_add = Intrinsic("_add_by_halves({0} + {1}, {2})")

@@ -31,16 +31,15 @@ _PRELUDE = """\
 extern __shared__ __align__(16) int _dynamic_shared[];
 template <class T> INLINE T* _shared_like(T*) { return (T*)_dynamic_shared; }
 template <class T> INLINE T* _computed(T* p) {
-#ifdef __CUDA_ARCH__
   asm("" : "+l"(p));
   __builtin_assume(__isGlobal(p));
-#endif
   return p;
 }
 INLINE long long _floor_divide(long long a, long long b) {
   long long q = a / b;
   return q - ((a < 0) != (b < 0) && q * b != a);
 }
+template <class T> INLINE T _atomic_load(T* cell) { return *(volatile T*)cell; }
 INLINE int _atomic_add(int* sum, int term) { return atomicAdd(sum, term); }
 INLINE long long _atomic_add(long long* sum, long long term) {
   return atomicAdd((unsigned long long*)sum, (unsigned long long)term);

@@ -1,0 +1,118 @@
+"""Put the simulator under CuPy."""
+
+import ctypes
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from tests.simulator import library, ptx
+
+_modules: list[tuple[ptx.Module, bool]] = []
+_wants_machine_code = False
+
+
+def install() -> None:
+    assert "cupy" not in sys.modules, "the simulator must start before CuPy is imported"
+    # The cache will hold PTX where machine code is expected, so it must not be the usual one.
+    os.environ["CUPY_CACHE_DIR"] = str(library.CACHE / "kernels")
+    os.environ["CUPY_ACCELERATORS"] = ""  # CUB comes as machine code only
+    native = library.load()
+    native.simulator_start(_load_module, _find_kernel)
+    _redirect_bindings(native)
+    import cupy
+
+    _compile_to_ptx(cupy.cuda.nvrtc)
+    cupy.cuda.thrust.sort, cupy.cuda.thrust.argsort = _sort, _argsort
+
+
+def _redirect_bindings(native: ctypes.CDLL) -> None:
+    """CuPy takes CUDA's functions from the tables that these Cython modules export."""
+    from cuda.bindings import cydriver, cyruntime
+
+    for module in (cydriver, cyruntime):
+        for name, capsule in module.__pyx_capi__.items():
+            if function := getattr(native, name, None):
+                ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsule), function)
+
+
+@contextmanager
+def machine_code() -> Iterator[None]:
+    """Let NVRTC make what it is asked for. The simulator cannot run that."""
+    global _wants_machine_code
+    _wants_machine_code = True
+    try:
+        yield
+    finally:
+        _wants_machine_code = False
+
+
+def _compile_to_ptx(nvrtc) -> None:
+    """NVRTC stops at the PTX that it would have assembled, which also halves its time."""
+    compile_program, get_cubin = nvrtc.compileProgram, nvrtc.getCUBIN
+
+    def compile_for_simulator(program, options):
+        if not _wants_machine_code:
+            options = [option.replace("-arch=sm_", "-arch=compute_") for option in options]
+        compile_program(program, options)
+
+    nvrtc.compileProgram = compile_for_simulator
+    nvrtc.getCUBIN = lambda program: (get_cubin if _wants_machine_code else nvrtc.getPTX)(program)
+
+
+@library.LoadModule
+def _load_module(ptx_or_path: bytes, is_path: bool) -> int | None:
+    """The package loads its kernels from files, and CuPy its own from memory."""
+    try:
+        text = Path(os.fsdecode(ptx_or_path)).read_bytes() if is_path else ptx_or_path
+        return _handle_of(text.rstrip(b"\0"), is_path)
+    except Exception:  # which cannot pass through C
+        return traceback.print_exc()
+
+
+@cache
+def _handle_of(text: bytes, is_own: bool) -> int:
+    _modules.append((ptx.Module(text.decode()), is_own))
+    return len(_modules)
+
+
+@library.FindKernel
+@cache
+def _find_kernel(handle: int, name: bytes) -> int | None:
+    module, is_own = _modules[handle - 1]
+    try:
+        return library.load().simulator_read_kernel(module.listing(name.decode(), is_own).encode())
+    except Exception:
+        return traceback.print_exc()
+
+
+def host_view(address: int, shape, dtype, library_call: str = "") -> np.ndarray:
+    """Device memory as a NumPy array, after the work of the current stream."""
+    import cupy
+
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size == 0:
+        return np.empty(shape, dtype)
+    stream = cupy.cuda.get_current_stream().ptr
+    data = library.load().simulator_open(address, size, stream, library_call.encode())
+    return np.frombuffer((ctypes.c_char * size).from_address(data), dtype).reshape(shape)
+
+
+# Thrust comes as machine code only, so NumPy sorts in its stead.
+
+
+def _sort(dtype, data, keys, shape, descending=False):
+    assert not descending
+    host_view(data, shape, dtype, "sort").sort(kind="stable")
+
+
+def _argsort(dtype, order, data, keys, shape, descending=False):
+    assert not descending
+    values = host_view(data, shape, dtype, "argsort")
+    host_view(order, shape, np.int64)[...] = values.argsort(kind="stable")
