@@ -371,6 +371,8 @@ def test_a_model_that_load_would_refuse_is_not_saved(tmp_path):
         ge.save(tree(), tmp_path / "model")
     with pytest.raises(ValueError, match="n_jobs must be"):
         ge.save(booster().fit(X, Y).set_params(n_jobs=0), tmp_path / "model")
+    with pytest.raises(ValueError, match="Decimal of more than"):
+        ge.save(booster().fit(X, Y).set_params(eval_metric=Decimal("1e5000")), tmp_path / "model")
     loop = []
     loop.append(loop)
     with pytest.raises(ValueError, match="nested more than"):

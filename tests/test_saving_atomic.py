@@ -70,6 +70,21 @@ def test_the_draft_is_whole_and_synced_before_it_takes_the_name(model, path, mon
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_file_that_windows_holds_open_stays_and_is_named(model, path, monkeypatch):
+    def deny(draft, target):
+        raise PermissionError(errno.EACCES, "Access is denied", draft, 5, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", deny)
+        with pytest.raises(PermissionError, match=r"unchanged.*open.*Close it") as caught:
+            ge.save(model, path)
+    assert caught.value.filename == str(path)
+    assert path.read_bytes() == OLD
+    assert list(path.parent.iterdir()) == [path]
+    ge.save(model, path)
+    assert type(ge.load(path)) is type(model)
+
+
 def test_permissions_are_the_old_files_or_the_umasks(model, path):
     path.chmod(0o604)
     new, before = path.with_name("n" * 255), os.umask(0o027)

@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import random
+import sys
 import tracemalloc
 import warnings
 import zipfile
@@ -197,6 +198,58 @@ def test_small_files_cannot_ask_for_much_memory_or_time(load):
         assert tracemalloc.get_traced_memory()[1] < 5 * 10**6
     finally:
         tracemalloc.stop()
+
+
+HUGE = {"range": [0, 10**15, 1]}
+COLLIDING = [n * (2**61 - 1) for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({"decimal": ["1e999999999"]}, "more than 4,300 digits"),
+        ({"decimal": ["1e-999999999"]}, "more than 4,300 digits"),
+        ({"decimal": ["7" * 5000]}, "more than 4,300 digits"),
+        ({"decimal": [{"tuple": [0, {"tuple": [1]}, 10**9]}]}, "wrong types"),
+        ({"fraction": ["1e999999999"]}, "wrong types"),
+        ({"pandas.Timestamp": ["1e999999999", None]}, "wrong types"),
+        ({"pandas.Timedelta": ["1e999999999 s"]}, "wrong types"),
+        ({"pandas.Period": [0, "1" * 10**5]}, "too long"),
+        ({"longdoubles": [[1], [HUGE]]}, "not made of texts"),
+        ({"strings": [[1], ["a"], HUGE]}, "something else"),
+        ({"objects": [[10**15, 0], []]}, "empty array"),
+        ({"objects": [HUGE, []]}, "wrong types"),
+        ({"scalar": ["M8[0D]", "00" * 8]}, "not a dtype"),
+        ({"set": COLLIDING}, "same hash"),
+        ({"dict": [[key, 0] for key in COLLIDING]}, "same hash"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else next(iter(x)),
+)
+def test_values_that_would_cost_more_than_their_bytes(value, cause, load):
+    with pytest.raises(ValueError, match=f"m is invalid.*{cause}"):
+        load(edited("huber", "evals_result", {"dict": [["a", value]]}))
+
+
+@pytest.mark.parametrize(
+    ("tag", "parameters"),
+    [
+        ("PredefinedSplit", {"test_fold": {"objects": [[1], [HUGE]]}}),
+        ("PredefinedSplit", {"test_fold": HUGE}),
+        ("KFold", {"n_splits": [HUGE]}),
+    ],
+)
+def test_a_splitter_gets_only_what_save_writes(tag, parameters, load):
+    with pytest.raises(ValueError, match=f"{next(iter(parameters))} is bad"):
+        load(put_together({"objects": [{"type": tag, "parameters": parameters}]}, {}))
+
+
+def test_other_libraries_members_can_be_refused_unread(monkeypatch):
+    monkeypatch.setitem(sys.modules, "skops.io", None)
+    with pytest.raises(
+        ValueError, match=r"another library, 'sklearn.*Ridge'.*allow_skops is False"
+    ):
+        ge.load(make.FOLDER / "adaboost_skops.gem", allow_skops=False)
+    assert ge.load(make.FOLDER / "stack_superlearnerregressor.gem", allow_skops=False).estimators_
 
 
 def places(part):

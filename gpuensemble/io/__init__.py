@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from gpuensemble.base import parameters as valid
 from gpuensemble.io import container
 from gpuensemble.io.atomic import replace_file
 from gpuensemble.io.document import Reader, Writer
@@ -35,7 +36,9 @@ def save(model: Any, path: str | os.PathLike[str], *, trusted: Iterable[str | ty
     replace_file(path, container.pieces(tensors))
 
 
-def load(path: str | os.PathLike[str], *, trusted: Iterable[str | type] = ()) -> Any:
+def load(
+    path: str | os.PathLike[str], *, trusted: Iterable[str | type] = (), allow_skops: bool = True
+) -> Any:
     """The model that `save` wrote, in this release or an earlier one.
 
     A file that is truncated, altered, foreign or newer gets a ValueError that says which.
@@ -47,9 +50,14 @@ def load(path: str | os.PathLike[str], *, trusted: Iterable[str | type] = ()) ->
         Types that members from other libraries may hold, beyond those that skops trusts.
         Loading imports them and does not check their state, so name them only for a file whose
         source you trust.
+    allow_skops : bool, default=True
+        If False, a file with members from other libraries is refused before any is read. All else
+        in a file is checked, so this suits one from an unknown source.
     """
+    if not valid.BOOLEAN.holds(allow_skops):
+        raise ValueError(f"allow_skops must be {valid.BOOLEAN.text}; got {allow_skops!r}.")
     path, names = os.fsdecode(path), type_names(trusted)
     version, tensors = container.read(path)
     with container.refusing(path):
         document = upgraded(container.parse(tensors.pop(container.DOCUMENT)), tensors, version)
-        return Reader(tensors, names).model_of(document)
+        return Reader(tensors, names, allow_skops).model_of(document)

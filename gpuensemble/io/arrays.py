@@ -13,7 +13,8 @@ import numpy as np
 
 from gpuensemble.io.versions import Tensors
 
-_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[US][1-9]\d{0,8}|[Mm]8(\[\d{0,9}[a-zA-Z]+\])?")
+_COUNT = r"[1-9]\d{0,8}"
+_DTYPE = re.compile(rf"b1|[iu][1248]|f[248]|c8|c16|[US]{_COUNT}|[Mm]8(\[({_COUNT})?[a-zA-Z]+\])?")
 _PARTS = "values", "index", "mask"
 MAX_AXES = 8
 # Shorter arrays are not worth a mask or an index.
@@ -154,7 +155,8 @@ def named_dtype(name: str) -> np.dtype:
 
 
 def read_shape(shape: Any) -> tuple[int, ...]:
-    if len(shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
+    is_short = type(shape) is list and len(shape) <= MAX_AXES
+    if not is_short or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError("an array has a bad shape")
     return tuple(shape)
 

@@ -30,11 +30,24 @@ def replace_file(path: str, pieces: Iterable[Any]) -> None:
             file.writelines(pieces)
             file.flush()
             os.fsync(descriptor)
-        os.replace(draft, target)
+        _rename(draft, target)
     except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(draft)
         raise
+
+
+def _rename(draft: str, target: str) -> None:
+    try:
+        os.replace(draft, target)
+    except PermissionError as error:
+        raise PermissionError(
+            error.errno,
+            "The model was not saved, and the old file is unchanged. It may be open in this or "
+            "another program, which on Windows keeps it from being replaced. Close it, or save "
+            "under another name",
+            target,
+        ) from error
 
 
 def _status(path: str) -> os.stat_result | None:

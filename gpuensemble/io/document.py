@@ -131,8 +131,8 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, tensors: Tensors, trusted: set[str]) -> None:
-        self.tensors, self._trusted = tensors, trusted
+    def __init__(self, tensors: Tensors, trusted: set[str], allow_skops: bool) -> None:
+        self.tensors, self._trusted, self._allow_skops = tensors, trusted, allow_skops
         self._objects: list[Any] = []
         self._parts: list[int] = []  # of the object that is being read
 
@@ -158,6 +158,11 @@ class Reader:
         archives, needed = {}, set()
         for number, fields in enumerate(records):
             if fields.raw("type", str) == foreign.TAG:
+                if not self._allow_skops:
+                    raise RefusedError(
+                        f"holds an object of another library, {fields.raw('class', str)[:200]!r}, "
+                        "and allow_skops is False."
+                    )
                 archives[number], names = foreign.read_archive(fields)
                 needed.update(names)
         if not needed <= self._trusted:

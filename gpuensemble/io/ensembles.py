@@ -157,8 +157,7 @@ def _read_members(
         parts, labels = fields.record("others"), classes[0] if classes else None
         method = "predict_proba" if classes and not votes else "predict"
         estimators, columns = _read_others(parts, model.n_features_in_, method)
-        for estimator in estimators:
-            check_labels(parts, estimator, [] if labels is None else labels.tolist())
+        check_labels(parts, estimators, [] if labels is None else labels.tolist())
         lots = read_lots(fields, model, None)
         fields.require(bool(columns) == bool(lots), "only members of lots have columns")
         n_jobs = read_n_jobs(parts)

@@ -87,7 +87,7 @@ def write_estimator(model: Any, writer: "Writer") -> Record:
     tag, fitted = _TAGS[type(model)], None
     family, parameters = KINDS[tag][1], {name: getattr(model, name) for name in _names(tag)}
     if is_fitted(model):
-        _check_in_use(model)
+        valid.check_parameters(model, _in_use(model))
         fitted = columns.write_columns(model, writer) | family.write(model, writer)
     carried = family.attributes | columns.ATTRIBUTES | {_OUTPUT, _REQUESTS}
     writer.left_out |= {
@@ -134,7 +134,8 @@ def read_estimator(fields: Fields) -> Any:
             getattr(model, f"set_{method}_request")(**asked)
     if fields.has("fitted"):
         state = fields.record("fitted")
-        _check_in_use(model)
+        for name, values in _in_use(model).items():
+            fields.require(values.holds(getattr(model, name)), f"{name} is not {values.text}")
         columns.read_columns(model, state, isinstance(model, ClassifierMixin))
         has_features = getattr(model, "n_features_in_", 0) > 0
         state.require(has_features or family is _STACK, "there are no features")
@@ -142,5 +143,5 @@ def read_estimator(fields: Fields) -> Any:
     return model
 
 
-def _check_in_use(model: Any) -> None:
-    valid.check_parameters(model, {k: values for k, values in _IN_USE.items() if k in vars(model)})
+def _in_use(model: Any) -> dict[str, valid.Valid]:
+    return {name: values for name, values in _IN_USE.items() if name in vars(model)}

@@ -20,11 +20,13 @@ def check_member(fields: Fields, member: Any, method: str, n_features: int | Non
         fields.require(is_fitted(member) and fits, "the estimator is not fitted to these columns")
 
 
-def check_labels(fields: Fields, member: Any, labels: Iterable[Any]) -> None:
-    """That one of our classifiers answers only with labels that its ensemble can look up."""
-    if isinstance(member, Classifier):
-        known = {label for classes in member._classes_by_output() for label in classes.tolist()}
-        fields.require(known.issubset(labels), "the estimator has classes that the ensemble lacks")
+def check_labels(fields: Fields, members: Iterable[Any], labels: Iterable[Any]) -> None:
+    """That our classifiers among them answer only with labels that their ensemble can look up."""
+    known = set(labels)
+    for member in {id(member): member for member in members}.values():
+        if isinstance(member, Classifier):
+            are_known = (known.issuperset(one.tolist()) for one in member._classes_by_output())
+            fields.require(all(are_known), "an estimator has classes that the ensemble lacks")
 
 
 def read_n_jobs(fields: Fields) -> int | None:

@@ -1,6 +1,7 @@
 """NumPy's generators and scikit-learn's splitters, which parameters may hold."""
 
 import inspect
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _SPLITTERS = (
     *("RepeatedStratifiedKFold", "ShuffleSplit", "StratifiedGroupKFold", "StratifiedKFold"),
     *("StratifiedShuffleSplit", "TimeSeriesSplit"),
 )
+# What a splitter's constructor may be given, but for a list of folds.
+_SETTING = Number | np.bool_ | np.random.RandomState | np.random.Generator | None
 TYPES = (*_GENERATORS, *_SPLITTERS)
 # The words of a Mersenne Twister's state, and of Philox's buffer.
 TWISTER_WORDS, PHILOX_WORDS = 624, 4
@@ -55,8 +58,10 @@ def read(fields: Fields) -> Any:
     tag = fields.choice("type", TYPES)
     if tag in _SPLITTERS:
         parameters = {k: fields.reader.value(v) for k, v in fields.raw("parameters", dict).items()}
-        if tag == "PredefinedSplit":
-            fields.require(isinstance(parameters["test_fold"], np.ndarray), "test_fold is bad")
+        for name, value in parameters.items():
+            is_folds = isinstance(value, np.ndarray) and value.dtype.kind == "i"
+            is_sound = is_folds if name == "test_fold" else isinstance(value, _SETTING)
+            fields.require(is_sound, f"{name} is bad")
         return getattr(model_selection, tag)(**parameters)
     state = fields.value("state", dict)
     fields.require(state["bit_generator"] in _ALGORITHMS, "the algorithm is unknown")

@@ -82,7 +82,9 @@ def read_stack(model: Any, fields: Fields) -> None:
     model.stack_method_ = [member.reader.method for member in model._members.values()]
     model._needs_dense, model.final_estimator_ = fields.flag("dense"), fields.value("final")
     check_member(fields, model.final_estimator_, "fit", sum(model._widths) + len(model._passed))
-    check_labels(fields, model.final_estimator_, _indices(classes))
+    taught = (member for member in model._members.values() if not member.reader.is_prefit)
+    estimators = [one.estimator for member in taught for one in member.models]
+    check_labels(fields, [*estimators, model.final_estimator_], _indices(classes))
 
 
 def _indices(classes: list[Any]) -> range:
@@ -105,8 +107,6 @@ def _read_member(fields: Fields, classes: list[Any], n_features: int | None) -> 
         if one.has("columns"):
             columns = one.indices("columns", (None,), (n_features or LARGEST) - 1)
         check_member(one, estimator, reader.method, n_features if columns is None else len(columns))
-        if not reader.is_prefit:
-            check_labels(one, estimator, _indices(classes))
         models.append(Model(estimator, columns))
     return Member(reader, models)
 

@@ -1,8 +1,13 @@
-"""Python values in JSON: what JSON lacks is a record whose one key is a tag."""
+"""Python values in JSON: what JSON lacks is a record whose one key is a tag.
+
+What a value costs to make, hash or compare is bounded by its length in the file. So no constructor
+gets an argument of a type that `save` does not write.
+"""
 
 import datetime as dt
 import importlib
 import math
+from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
@@ -20,12 +25,21 @@ from gpuensemble.io.versions import Tensors
 MAX_DEPTH = 32
 _PLAIN = {type(None), bool, int, str}
 _SPECIAL = "inf", "-inf", "nan"
+# Of a decimal when it is spelled out, as `int` does. Python allows JSON's integers as many.
+MOST_DIGITS = 4300
+# Of a time zone or a frequency.
+LONGEST_NAME = 64
+# Keys with one hash are each compared with all the others.
+MOST_COLLISIONS = 256
+# An array without entries takes no bytes, whatever its other axes and its dtype declare.
+LARGEST_EMPTY_BYTES = 2**20
 
 
 class Notation(NamedTuple):
     """A type as a list of other values."""
 
     kind: Any  # the type, or the name of one of pandas, which is imported only if a file has it
+    types: list[Any] | None  # of the parts; None for any number of any type
     parts: Callable[[Any], Any]
     make: Callable[[list[Any]], Any]
 
@@ -40,11 +54,20 @@ def _clock(time: Any) -> list[Any]:
 
 def _timestamp(parts: list[Any]) -> Any:
     moment, zone = _from_pandas("Timestamp", parts[0]), parts[1]
-    if zone is None:
-        return moment
-    if not isinstance(zone, dt.tzinfo):  # pandas can take a string for the name of a file
-        raise ValueError("a timestamp has a bad zone")
-    return moment.tz_localize("UTC").tz_convert(zone)
+    return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
+
+
+def _decimal(text: str) -> Decimal:
+    number = Decimal(text)
+    if len(text) > MOST_DIGITS or abs(number.adjusted()) > MOST_DIGITS:
+        raise ValueError(f"A file cannot hold a Decimal of more than {MOST_DIGITS:,} digits.")
+    return number
+
+
+def _name(text: str) -> str:
+    if len(text) > LONGEST_NAME:
+        raise ValueError("the name of a zone or a frequency is too long")
+    return text
 
 
 def _scalar(parts: list[Any]) -> np.generic:
@@ -57,16 +80,34 @@ def _scalar_parts(scalar: np.generic) -> list[str]:
     return [arrays.dtype_name(array.dtype), arrays.to_bytes(array).hex()]
 
 
-def _objects(parts: list[Any], dtype: Any = object) -> np.ndarray:
-    shape, items = arrays.read_shape(parts[0]), parts[1]
-    if not isinstance(items, list):
-        raise ValueError("an array of objects has no list of them")
-    return np.fromiter(items, dtype=object).astype(dtype).reshape(shape)
+def _backed(array: np.ndarray) -> np.ndarray:
+    declared = array.itemsize * math.prod(filter(None, array.shape))
+    if array.size == 0 and declared > LARGEST_EMPTY_BYTES:
+        raise ValueError("A file cannot hold an empty array with so large a shape or dtype.")
+    return array
+
+
+def _objects(parts: list[Any]) -> np.ndarray:
+    return _backed(np.fromiter(parts[1], dtype=object).reshape(arrays.read_shape(parts[0])))
 
 
 def _strings(parts: list[Any]) -> np.ndarray:
-    options = {"na_object": parts[2]} if len(parts) > 2 else {}
-    return _objects(parts, np.dtypes.StringDType(**options))
+    _, items, *missing = parts
+    # NumPy takes the `str` of each.
+    is_plain = type(items) is list and all(
+        isinstance(x, str | int | float | np.generic | None) or type(x).__name__ == "NAType"
+        for x in items + missing
+    )
+    if not is_plain:
+        raise ValueError("an array of strings holds something else")
+    options = {"na_object": missing[0]} if missing else {}
+    return _objects(parts).astype(np.dtypes.StringDType(**options))
+
+
+def _longdoubles(parts: list[Any]) -> np.ndarray:
+    if not all(type(text) is str for text in parts[1]):
+        raise ValueError("an array of longdoubles is not made of texts")
+    return _objects(parts).astype(np.longdouble)
 
 
 def _object_parts(array: np.ndarray) -> list[Any]:
@@ -74,16 +115,18 @@ def _object_parts(array: np.ndarray) -> list[Any]:
     return [list(array.shape), array.ravel().tolist(), *missing]
 
 
-def _whole(parts: list[Any]) -> list[int]:
-    if not all(type(part) is int for part in parts):
-        raise ValueError("a fraction is not made of integers")
-    return parts
+def as_set(keys: list[Any]) -> set[Any]:
+    """In a time that grows with their number, and not with its square."""
+    if max(Counter(map(hash, keys)).values(), default=0) > MOST_COLLISIONS:
+        raise ValueError("too many keys have the same hash")
+    return set(keys)
 
 
 def _mapping(pairs: list[Any]) -> dict[Any, Any]:
     # `dict` would spell out any other sequence first, however long a range it is.
     if not all(type(pair) is list for pair in pairs):
         raise ValueError("a dict is not made of pairs")
+    as_set([key for key, _ in pairs])
     return dict(pairs)
 
 
@@ -91,53 +134,73 @@ def _in_order(items: Any) -> list[Any]:
     return sorted(items, key=repr)
 
 
+_ZONE = dt.tzinfo | None
+_END = int | float | np.generic | dt.datetime | dt.timedelta  # of an interval
 NOTATIONS = {
-    "tuple": Notation(tuple, list, tuple),
-    "set": Notation(set, _in_order, set),
-    "frozenset": Notation(frozenset, _in_order, frozenset),
-    "dict": Notation(dict, lambda x: map(list, x.items()), _mapping),
-    "range": Notation(range, lambda x: [x.start, x.stop, x.step], lambda p: range(*p)),
-    "bytes": Notation(bytes, lambda x: [x.hex()], lambda p: bytes.fromhex(*p)),
-    "complex": Notation(complex, lambda x: [x.real, x.imag], lambda p: complex(*p)),
-    "decimal": Notation(Decimal, lambda x: [str(x)], lambda p: Decimal(*p)),
-    "fraction": Notation(Fraction, Fraction.as_integer_ratio, lambda p: Fraction(*_whole(p))),
-    "uuid": Notation(UUID, lambda x: [x.hex], lambda p: UUID(*p)),
-    "path": Notation(type(Path()), lambda x: [str(x)], lambda p: Path(*p)),
-    "date": Notation(dt.date, lambda x: x.timetuple()[:3], lambda p: dt.date(*p)),
-    "time": Notation(dt.time, _clock, lambda p: dt.time(*p[:5], fold=p[5])),
+    "tuple": Notation(tuple, None, list, tuple),
+    "set": Notation(set, None, _in_order, as_set),
+    "frozenset": Notation(frozenset, None, _in_order, lambda p: frozenset(as_set(p))),
+    "dict": Notation(dict, None, lambda x: map(list, x.items()), _mapping),
+    "range": Notation(range, [int] * 3, lambda x: [x.start, x.stop, x.step], lambda p: range(*p)),
+    "bytes": Notation(bytes, [str], lambda x: [x.hex()], lambda p: bytes.fromhex(*p)),
+    "complex": Notation(complex, [float] * 2, lambda x: [x.real, x.imag], lambda p: complex(*p)),
+    "decimal": Notation(Decimal, [str], lambda x: [str(_decimal(str(x)))], lambda p: _decimal(*p)),
+    "fraction": Notation(Fraction, [int] * 2, Fraction.as_integer_ratio, lambda p: Fraction(*p)),
+    "uuid": Notation(UUID, [str], lambda x: [x.hex], lambda p: UUID(*p)),
+    "path": Notation(type(Path()), [str], lambda x: [str(x)], lambda p: Path(*p)),
+    "date": Notation(dt.date, [int] * 3, lambda x: x.timetuple()[:3], lambda p: dt.date(*p)),
+    "time": Notation(
+        dt.time, [int, int, int, int, _ZONE, int], _clock, lambda p: dt.time(*p[:5], fold=p[5])
+    ),
     "datetime": Notation(
-        dt.datetime, lambda x: [x.date(), x.timetz()], lambda p: dt.datetime.combine(*p)
+        dt.datetime,
+        [dt.date, dt.time],
+        lambda x: [x.date(), x.timetz()],
+        lambda p: dt.datetime.combine(*p),
     ),
     "timedelta": Notation(
-        dt.timedelta, lambda x: [x.days, x.seconds, x.microseconds], lambda p: dt.timedelta(*p)
+        dt.timedelta,
+        [int] * 3,
+        lambda x: [x.days, x.seconds, x.microseconds],
+        lambda p: dt.timedelta(*p),
     ),
-    "timezone": Notation(dt.timezone, lambda x: [x.utcoffset(None)], lambda p: dt.timezone(*p)),
-    "zone": Notation(ZoneInfo, lambda x: [x.key], lambda p: ZoneInfo(*p)),
-    "scalar": Notation(None, _scalar_parts, _scalar),
-    "objects": Notation(None, _object_parts, _objects),
-    "strings": Notation(None, _object_parts, _strings),
+    "timezone": Notation(
+        dt.timezone, [dt.timedelta], lambda x: [x.utcoffset(None)], lambda p: dt.timezone(*p)
+    ),
+    "zone": Notation(ZoneInfo, [str], lambda x: [x.key], lambda p: ZoneInfo(_name(*p))),
+    "scalar": Notation(None, [str, str], _scalar_parts, _scalar),
+    "objects": Notation(None, [list, list], _object_parts, _objects),
+    "strings": Notation(None, None, _object_parts, _strings),
     "longdoubles": Notation(
-        None,
-        lambda x: [list(x.shape), list(map(str, x.ravel()))],
-        lambda p: _objects(p, np.longdouble),
+        None, [list, list], lambda x: [list(x.shape), list(map(str, x.ravel()))], _longdoubles
     ),
     "metric": Notation(
         CustomMetric,
+        [object] * 3,
         lambda x: [x.function, x.greater_is_better, x.name],
         lambda p: CustomMetric(p[0], greater_is_better=p[1], name=p[2]),
     ),
     "pandas.Interval": Notation(
-        "Interval", lambda x: [x.left, x.right, x.closed], lambda p: _from_pandas("Interval", *p)
+        "Interval",
+        [_END, _END, str],
+        lambda x: [x.left, x.right, x.closed],
+        lambda p: _from_pandas("Interval", *p),
     ),
     "pandas.Period": Notation(
         "Period",
+        [int, str],
         lambda x: [int(x.ordinal), x.freqstr],
-        lambda p: _from_pandas("Period", ordinal=p[0], freq=p[1]),
+        lambda p: _from_pandas("Period", ordinal=p[0], freq=_name(p[1])),
     ),
     "pandas.Timedelta": Notation(
-        "Timedelta", lambda x: [x.to_timedelta64()], lambda p: _from_pandas("Timedelta", *p)
+        "Timedelta",
+        [np.timedelta64],
+        lambda x: [x.to_timedelta64()],
+        lambda p: _from_pandas("Timedelta", *p),
     ),
-    "pandas.Timestamp": Notation("Timestamp", lambda x: [x.to_datetime64(), x.tzinfo], _timestamp),
+    "pandas.Timestamp": Notation(
+        "Timestamp", [np.datetime64, _ZONE], lambda x: [x.to_datetime64(), x.tzinfo], _timestamp
+    ),
 }
 _TAGS = {notation.kind: tag for tag, notation in NOTATIONS.items()}
 
@@ -167,7 +230,7 @@ def write_value(value: Any, other: Callable[[Any, int], Any], depth: int = 0) ->
     if (tag := _tag_of(value)) is None:
         return other(value, depth)
     if tag == "array":
-        return {tag: value}
+        return {tag: _backed(value)}
     return {tag: write_value(list(NOTATIONS[tag].parts(value)), other, depth)}
 
 
@@ -186,9 +249,12 @@ def read_value(
     if tag == "float" and content in _SPECIAL:
         return float(content)
     if tag == "array":
-        return arrays.Packed.of_entry(content, tensors).unpacked()
+        return _backed(arrays.Packed.of_entry(content, tensors).unpacked())
     if tag not in NOTATIONS:
         return other(tag, content)
     if type(content) is not list:
         raise ValueError(f"a {tag} is not a list")
-    return NOTATIONS[tag].make(read_value(content, tensors, other, depth))
+    parts, types = read_value(content, tensors, other, depth), NOTATIONS[tag].types
+    if types and not (len(parts) == len(types) and all(map(isinstance, parts, types))):
+        raise ValueError(f"a {tag} has parts of the wrong types")
+    return NOTATIONS[tag].make(parts)
