@@ -1,6 +1,7 @@
-"""What needs a real GPU: streams, devices, memory, and sizes at which races would show."""
+"""Streams, devices, memory, and sizes that fill the GPU. The simulated one takes far fewer rows."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,17 +10,19 @@ from numpy.testing import assert_array_equal
 from gpuensemble import GradientBoostingRegressor
 from gpuensemble.backends import cuda
 from gpuensemble.backends.pages import Budget, Pages
+from tests import simulator
 from tests.boosting_cases import boost_case
 
-cupy = pytest.importorskip("cupy")
-pytestmark = pytest.mark.skipif(not cuda.usable(), reason="no usable CUDA GPU")
+pytestmark = pytest.mark.usefixtures("cupy")
 
-X = np.random.default_rng(0).normal(size=(20_000, 12)).astype(np.float32)
+SHRINK = 200 if simulator.is_running() else 1
+X = np.random.default_rng(0).normal(size=(20_000 // SHRINK, 12)).astype(np.float32)
 Y = X[:, 0] * X[:, 1]
 
 
 def fit(X, y, **parameters):
-    return GradientBoostingRegressor(n_estimators=5, random_state=0, **parameters).fit(X, y)
+    size = {"n_estimators": 2, "max_depth": 3} if simulator.is_running() else {"n_estimators": 5}
+    return GradientBoostingRegressor(random_state=0, **size | parameters).fit(X, y)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,8 @@ def expected():
 
 
 @pytest.mark.parametrize(("n_rows", "n_features"), [(2_000_000, 28), (50_000, 700)])
-def test_a_full_gpu_gives_the_cpu_model(n_rows, n_features):
+def test_a_full_gpu_gives_the_cpu_model(cupy, n_rows, n_features):
+    n_rows //= SHRINK
     X = np.random.default_rng(0).standard_normal((n_rows, n_features), dtype=np.float32)
     y = np.exp(X[:, 0] * X[:, 1]) + X[:, -1]
     on_gpu = fit(cupy.asarray(X), y, max_depth=11, subsample=0.8)
@@ -45,25 +49,30 @@ def test_a_full_gpu_gives_the_cpu_model(n_rows, n_features):
     ],
     ids=lambda case: "-".join(case),
 )
-def test_a_full_gpu_gives_the_cpu_trees_with_options(case):
-    on_gpu, on_cpu = (boost_case(put, 400_000, 60, **case) for put in (cupy.asarray, np.asarray))
+def test_a_full_gpu_gives_the_cpu_trees_with_options(cupy, case):
+    shape = 400_000 // SHRINK, 60
+    on_gpu, on_cpu = (boost_case(put, *shape, **case) for put in (cupy.asarray, np.asarray))
     for name, part in on_cpu.items():
         assert_array_equal(on_gpu[name], part, err_msg=name)
 
 
-def test_a_full_gpu_reads_bins_from_the_host():
+def test_a_full_gpu_reads_bins_from_the_host(cupy):
     def as_pages(X, use):
         least = cuda.backend(None).least_memory(X.shape, 2, use)
         return Pages(lambda: np.array_split(X, 3), X.shape, Budget(least))
 
-    case = {"n_rows": 400_000, "n_columns": 60, "max_depth": 8, "tree_share": 0.9}
+    case = {"n_rows": 400_000 // SHRINK, "n_columns": 60, "max_depth": 8, "tree_share": 0.9}
     on_gpu = boost_case(cupy.asarray, as_pages=as_pages, **case)
     for name, part in boost_case(np.asarray, **case).items():
         assert_array_equal(on_gpu[name], part, err_msg=name)
 
 
-def test_an_array_that_another_stream_is_still_writing(expected):
-    source, late, busy = cupy.asarray(X), cupy.zeros(X.shape, X.dtype), cupy.zeros(1 << 25)
+def test_an_array_that_another_stream_is_still_writing(cupy, expected):
+    source, late, busy = (
+        cupy.asarray(X),
+        cupy.zeros(X.shape, X.dtype),
+        cupy.zeros((1 << 25) // SHRINK**2),
+    )
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True):
         for _ in range(500):
@@ -72,7 +81,7 @@ def test_an_array_that_another_stream_is_still_writing(expected):
     assert_array_equal(fit(late, Y).predict(source).get(), expected)
 
 
-def test_threads_on_their_own_streams(expected):
+def test_threads_on_their_own_streams(cupy, expected):
     shared = fit(X, Y, device="cpu")
 
     def work(_):
@@ -84,9 +93,15 @@ def test_threads_on_their_own_streams(expected):
         assert (np.array(list(pool.map(work, range(16)))) == expected).all()
 
 
-def test_an_array_on_a_second_device(expected):
-    if cupy.cuda.runtime.getDeviceCount() < 2:
-        pytest.skip("only one GPU")
+@pytest.fixture
+def two_devices(cupy):
+    with simulator.device(count=2) if simulator.is_running() else nullcontext():
+        if cupy.cuda.runtime.getDeviceCount() < 2:
+            pytest.skip("only one GPU")
+        yield
+
+
+def test_an_array_on_a_second_device(cupy, two_devices, expected):
     with cupy.cuda.Device(1):
         there = cupy.asarray(X)
     with cupy.cuda.Device(0):
@@ -98,18 +113,19 @@ def test_an_array_on_a_second_device(expected):
             assert_array_equal(predicted.get(), expected)
 
 
-def test_running_out_of_memory_is_survived(expected):
+def test_running_out_of_memory_is_survived(cupy, expected):
     pool, on_gpu = cupy.cuda.MemoryPool(), cupy.asarray(X)
-    pool.set_limit(size=1 << 20)
+    pool.set_limit(size=(1 << 20) // SHRINK)
     with cupy.cuda.using_allocator(pool.malloc), pytest.raises(MemoryError):
         fit(on_gpu, Y)
     assert_array_equal(fit(on_gpu, Y).predict(on_gpu).get(), expected)
 
 
-def test_fits_give_all_their_memory_back():
-    pool, on_gpu = cupy.get_default_memory_pool(), cupy.asarray(X)
-    fit(on_gpu, Y).predict(on_gpu)
-    used = pool.used_bytes()
-    for _ in range(20):
+def test_fits_give_all_their_memory_back(cupy):
+    pool, on_gpu = cupy.cuda.MemoryPool(), cupy.asarray(X)
+    with cupy.cuda.using_allocator(pool.malloc):
         fit(on_gpu, Y).predict(on_gpu)
-    assert pool.used_bytes() <= used
+        used = pool.used_bytes()
+        for _ in range(20):
+            fit(on_gpu, Y).predict(on_gpu)
+    assert pool.used_bytes() <= used < pool.total_bytes()

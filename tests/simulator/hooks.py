@@ -1,7 +1,6 @@
 """Put the simulator under CuPy."""
 
 import ctypes
-import math
 import os
 import sys
 import traceback
@@ -10,9 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from tests.simulator import library, ptx
+from tests.simulator import library, ptx, substitutes
 
 _modules: list[tuple[ptx.Module, bool]] = []
 _wants_machine_code = False
@@ -29,7 +26,7 @@ def install() -> None:
     import cupy
 
     _compile_to_ptx(cupy.cuda.nvrtc)
-    cupy.cuda.thrust.sort, cupy.cuda.thrust.argsort = _sort, _argsort
+    substitutes.install()
 
 
 def _redirect_bindings(native: ctypes.CDLL) -> None:
@@ -90,29 +87,3 @@ def _find_kernel(handle: int, name: bytes) -> int | None:
         return library.load().simulator_read_kernel(module.listing(name.decode(), is_own).encode())
     except Exception:
         return traceback.print_exc()
-
-
-def host_view(address: int, shape, dtype, library_call: str = "") -> np.ndarray:
-    """Device memory as a NumPy array, after the work of the current stream."""
-    import cupy
-
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size == 0:
-        return np.empty(shape, dtype)
-    stream = cupy.cuda.get_current_stream().ptr
-    data = library.load().simulator_open(address, size, stream, library_call.encode())
-    return np.frombuffer((ctypes.c_char * size).from_address(data), dtype).reshape(shape)
-
-
-# Thrust comes as machine code only, so NumPy sorts in its stead.
-
-
-def _sort(dtype, data, keys, shape, descending=False):
-    assert not descending
-    host_view(data, shape, dtype, "sort").sort(kind="stable")
-
-
-def _argsort(dtype, order, data, keys, shape, descending=False):
-    assert not descending
-    values = host_view(data, shape, dtype, "argsort")
-    host_view(order, shape, np.int64)[...] = values.argsort(kind="stable")
