@@ -129,8 +129,8 @@ def test_codes():
     assert export.category_codes(model) == {1: {"Oslo": 0, "Lima": 1}, 2: {4: 4, 0: 0, 2: 2}}
     other = pl.DataFrame({"x": [1.0, None], "city": ["Lima", "Pune"], "floor": [3, 4]})
     assert_array_equal(export.as_matrix(model, other), [[1, 1, np.nan], [np.nan, np.nan, 4]])
-    with pytest.raises(ValueError, match="Out of place"):
-        export.as_matrix(model, X[["city", "x", "floor"]])
+    reordered = X[["city", "x", "floor"]]
+    assert_array_equal(export.as_matrix(model, reordered), export.as_matrix(model, X))
 
 
 def test_onnx_takes_columns_as_they_are():

@@ -143,8 +143,7 @@ def test_a_column_that_cannot_be_used_is_named(library):
     for name, other in ("xc", "xt", "cx", "tx", "tc"):
         with pytest.raises(ValueError, match=f"Column '{name}' of X"):
             model.predict(library(pa.table(good | {name: good[other]})))
-    with pytest.raises(ValueError, match=r"Out of place in X: \['c', 'x'\]"):
-        model.predict(library(pa.table(good).select(["c", "x", "t"])))
+    assert model.predict(library(pa.table(good).select(["c", "x", "t"]))).tolist() == [0, 1]
     with pytest.raises(ValueError, match="missing:\n- t"):
         model.predict(library(pa.table(good).select(["x", "c"])))
 

@@ -250,8 +250,7 @@ def test_column_names_are_kept_and_checked():
     frame = pd.DataFrame(X, columns=names)
     model = booster().fit(frame, y)
     assert model.feature_names_in_.tolist() == names
-    with pytest.raises(ValueError, match=r"\['a_b', 'a b'\]"):
-        model.predict(frame[["a_b", "a b", *names[2:]]])
+    assert_array_equal(model.predict(frame[["a_b", "a b", *names[2:]]]), model.predict(frame))
     with pytest.raises(ValueError, match="missing:\n- <b>"):
         model.predict(frame.drop(columns="<b>"))
     with pytest.raises(ValueError, match="unseen at fit time:\n- new"):

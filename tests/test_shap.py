@@ -385,8 +385,8 @@ def test_what_cannot_be_explained_says_why():
         shap_values(ge.AdaBoostRegressor(n_estimators=2).fit(*numbers), numbers[0])
     with pytest.raises(ValueError, match="city"):
         shap_values(model, X.drop(columns="city"))
-    with pytest.raises(ValueError, match="Out of place in background"):
-        shap_values(model, X, X[X.columns[::-1]])
+    with pytest.raises(ValueError, match="background lacks 1"):
+        shap_values(model, X, X.drop(columns="city"))
     with pytest.raises(ValueError, match="background has 2 features"):
         shap_values(booster().fit(*numbers), numbers[0], numbers[0][:, :2])
     with pytest.raises(ValueError, match="background"):

@@ -239,8 +239,7 @@ def test_levels_pass_through_as_a_frame(kind):
         == list(stack.get_feature_names_out())
     )
     assert_array_equal(seen["a b"], X[:, 0])
-    with pytest.raises(ValueError, match=r"Out of place.*安全"):
-        stack.predict(frame[["安全", "a b", "$k$"]])
+    assert_array_equal(stack.predict(frame[["安全", "a b", "$k$"]]), stack.predict(frame))
 
 
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])

@@ -217,7 +217,7 @@ def test_warm_start(kind):
     streamed.set_params(n_estimators=6).fit_batches(cut(X, y))
     whole = small(kind, warm_start=True).fit(X, y).set_params(n_estimators=6).fit(X, y)
     assert_same(streamed, whole, X)
-    with pytest.raises(ValueError, match=r"other columns in batch 0.*\['x', 'z'\]"):
+    with pytest.raises(ValueError, match=r"(?s)now missing:\n- x.*batch 0"):
         streamed.set_params(n_estimators=7).fit_batches(cut(X.rename(columns={"x": "z"}), y))
 
 
@@ -340,7 +340,6 @@ ARRAY = np.eye(2)
 @pytest.mark.parametrize(
     ("batches", "message"),
     [
-        ([(FRAME, Y), (FRAME[["b", "a"]], Y)], r"batch 1 .*Out of place: \['b', 'a'\]"),
         ([(FRAME, Y), (FRAME[["a"]], Y)], r"batch 1 .*Missing or new: \['b'\]"),
         ([(FRAME, Y), (FRAME.assign(b=1.5), Y)], "'b' of X holds categories in batch 0, but numb"),
         ([(FRAME, Y), (ARRAY, Y)], "an array in batch 1, but was a frame"),

@@ -19,11 +19,13 @@ from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.cluster.lazy import collect
+from gpuensemble.data import column_labels
 from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.column_labels import Label
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
-from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched
+from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.levels import Stand, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
@@ -31,15 +33,21 @@ from gpuensemble.data.weights import Weights, read_weights
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
 CATEGORICAL_DOC = """categorical_features : list of indices, of names or of booleans, default=None
-        Columns whose values are levels without an order. A frame's text and category columns
-        always are."""
+        Columns whose values are categories without an order. A frame's category columns are
+        categorical anyway, and so is text that does not spell numbers or times."""
 
 
 def all_or_nothing(fit: Fit) -> Fit:
     """Run `fit` on a copy, so that an error or an interrupt leaves the estimator as it was."""
 
+    names = list(inspect.signature(fit).parameters)[1:]
+
     @wraps(fit)
     def fit_a_copy(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for_validation = {name: given.pop(name) for name in list(given) if name.endswith("_val")}
+        warn_if_misaligned(given.get("X"), given)
+        warn_if_misaligned(for_validation.get("X_val"), for_validation, "X_val")
         draft = copy.copy(self)
         fit(draft, *args, **kwargs)
         self.__dict__ = draft.__dict__
@@ -56,6 +64,7 @@ class Estimator(BaseEstimator):
     categorical_features: Any = None
     _encoding: Encoding = PLAIN
     _marks: list[Any] | None = None  # the categorical_features of the fit
+    _frame_labels: list[Label] | None = None  # of the columns, if they are not all text
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -108,13 +117,18 @@ class Estimator(BaseEstimator):
 
     def _note_columns(self, X: Any, n_features: int, encoding: Encoding, y: Any) -> None:
         """Begin a first fit. Of X, only the names are read."""
-        self.__dict__.pop("feature_names_in_", None)
-        # Only then has scikit-learn names to note or a y to miss, and asking it slows a tiny fit.
-        if is_frame(X) or y is None:
-            named = unbatched(X) if is_frame(X) else np.empty((1, 1))
-            validate_data(self, named, y, skip_check_array=True)
+        self._note_labels(X, y)
         self.n_features_in_, self._encoding = n_features, encoding
         self._marks = _as_list(self._categorical_features)
+
+    def _note_labels(self, X: Any, y: Any) -> None:
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.pop("_frame_labels", None)
+        # Only then has scikit-learn names to note or a y to miss, and asking it slows a tiny fit.
+        if is_frame(X) or y is None:
+            validate_data(self, _if_named(X), y, skip_check_array=True)
+        if is_frame(X) and "feature_names_in_" not in self.__dict__:
+            self._frame_labels = column_labels.labels_of(X)
 
     def _encode_levels(
         self, backend: Backend, data: Examples, max_native: int = LAST_BIN, stand: Stand = "mean"
@@ -137,7 +151,7 @@ class Estimator(BaseEstimator):
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
         self._refuse_dask(X, name, "this method")
-        self._check_names(X, name)
+        X = self._match_columns(X, name)
         # Columns that are read one by one would be blamed for standing in the wrong place.
         if not self._encoding.is_plain and len(getattr(X, "shape", ())) == 2:
             self._check_width(X.shape[1], name)
@@ -152,21 +166,23 @@ class Estimator(BaseEstimator):
                 f"is expecting {self.n_features_in_} features as input."
             )
 
-    def _check_names(self, X: Any, name: str) -> None:
+    @property
+    def _column_labels(self) -> list[Label] | None:
+        """Those of the frame that was fitted, if it was one."""
         names = self.__dict__.get("feature_names_in_")
-        expected = None if names is None else names.tolist()
-        given = column_names(X) if is_frame(X) else None
+        return self._frame_labels if names is None else names.tolist()
+
+    def _match_columns(self, X: Any, name: str) -> Any:
+        """A frame with just the columns of the fit, in their order; anything else as it is."""
+        wanted, given = self._column_labels, column_names(X) if is_frame(X) else None
         # scikit-learn's check takes as long as predicting a row.
-        if given == expected:
-            return
-        try:
-            validate_data(self, unbatched(X), reset=False, skip_check_array=True, ensure_2d=False)
-        except ValueError as error:
-            detail = ""
-            if given and expected and sorted(expected) == sorted(given):
-                moved = [a for a, b in zip(given, expected, strict=True) if a != b]
-                detail = f"Out of place in {name}: {moved}."
-            raise ValueError(f"{error}{detail}") from None
+        if given == wanted or (given is None and self._frame_labels is not None):
+            return X
+        if given and wanted and column_labels.are_comparable(column_labels.labels_of(X), wanted):
+            return column_labels.match(X, wanted, name)
+        # It warns if only one side has names.
+        validate_data(self, _if_named(X), reset=False, skip_check_array=True, ensure_2d=False)
+        return X
 
     def _prepare(self, X: Any) -> tuple[Backend, Array]:
         """The backend that predicts for X, which is wherever X lives, and X as a matrix."""
@@ -179,6 +195,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are predicted right, computed on the device of X."""
+        warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         if is_dask(X):
             predicted, y, sample_weight = collect(self, "_class_indices", X, y, sample_weight)
         else:
@@ -213,6 +230,7 @@ class Classifier(ClassifierMixin, Estimator):
 class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination R², computed on the device of X."""
+        warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         if is_dask(X):
             predicted, y, sample_weight = collect(self, "predict", X, y, sample_weight)
         else:
@@ -234,6 +252,12 @@ def _default_parameters(kind: type[Estimator]) -> dict[str, Any]:
     ours = next(base for base in kind.__mro__ if base.__module__.startswith("gpuensemble."))
     parameters = inspect.signature(ours).parameters.values()
     return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+def _if_named(X: Any) -> Any:
+    """X for scikit-learn's check of names, which must all be text; else a stand-in with none."""
+    is_named = is_frame(X) and all(type(label) is str for label in column_names(X))
+    return unbatched(X) if is_named else np.empty((1, 1))
 
 
 def _as_list(marks: Any) -> list[Any] | None:

@@ -124,11 +124,9 @@ class Streaming(Estimator):
 
     def _open_like_before(self, source: Source, name: str, fitting: bool) -> Opened:
         """A source whose columns are those of the fit."""
-        names = self.__dict__.get("feature_names_in_")
-        names = None if names is None else names.tolist()
-        known = Layout(names, self.n_features_in_, self._encoding, fitting)
+        known = Layout(self._column_labels, self.n_features_in_, self._encoding, fitting)
         opened = self._open(source, None, known)
-        self._check_names(np.empty((1, 1)) if opened.header is None else opened.header, name)
+        self._match_columns(np.empty((1, 1)) if opened.header is None else opened.header, name)
         return opened
 
     @property

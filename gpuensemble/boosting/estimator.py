@@ -29,7 +29,7 @@ from gpuensemble.cluster.lazy import collect
 from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.frames import is_dask
+from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.groups import read_group_ids, with_groups
 from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.memory import has_limit
@@ -346,6 +346,7 @@ class GradientBoosting(Streaming):
         self, X: Any, y: Any, sample_weight: Any, offset: Any, measure: Callable[..., float]
     ) -> float:
         """`measure(backend, raw scores, y, sample_weight)`."""
+        warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
         if not is_dask(X):
             return self._answer(X, offset, lambda *both: measure(*both, y, sample_weight))
         raw, y, sample_weight = collect(self, "_raw_columns", X, y, sample_weight, offset)

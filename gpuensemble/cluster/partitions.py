@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.data.arrays import Columns, target_columns
+from gpuensemble.data.frames import is_reordered
 from gpuensemble.data.streams.reading import on_host
 
 
@@ -57,18 +58,12 @@ def vector_pieces(vector: Any, name: str, X: Any, tables: list[Any]) -> list[Any
 
 
 def _read_piece(part: Any, index: Any, name: Parcel) -> list[np.ndarray]:
-    if index is not None and _is_reordered(part.index, index):
+    if index is not None and is_reordered(part.index, index):
         raise ValueError(
             f"By their indexes, a partition of {name.content} has its rows in another order than "
             "that of X. Take both from one frame, and persist that frame rather than its parts."
         )
     return [on_host(column) for column in target_columns(part)]
-
-
-def _is_reordered(index: Any, other: Any) -> bool:
-    if len(index) != len(other) or index.equals(other):
-        return False
-    return bool(index.isin(other).all() and other.isin(index).all())
 
 
 def joined(pieces: list[list[np.ndarray]]) -> Any:

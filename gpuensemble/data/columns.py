@@ -95,6 +95,18 @@ def as_levels(column: Column, label: str) -> Coded:
     return _code_numbers(column if kind_of(column, label) == NUMBERS else as_seconds(column, 0))
 
 
+def as_objects(column: Column, label: str) -> Coded:
+    """Any column on the host by its distinct values, of which times stay times."""
+    if isinstance(column, Coded):
+        return column
+    if kind_of(column, label) == NUMBERS:
+        backend = backend_of(column)
+        with backend.active():
+            return _code_numbers(backend.to_host(column))
+    values, codes = np.unique(column, return_inverse=True)
+    return Coded(codes, list(values))
+
+
 def as_level(value: Any) -> Any:
     if isinstance(value, _MOMENT + _DURATION):
         return as_seconds(Coded(np.zeros(1, np.intp), [value]), 0).item()

@@ -10,6 +10,7 @@ import numpy as np
 from gpuensemble.backends.protocol import Nodes
 from gpuensemble.backends.rules.splits import level_code, value_goes_left
 from gpuensemble.data.columns import MISSING
+from gpuensemble.data.text_format import TextFormat
 
 
 class Clock(NamedTuple):
@@ -69,10 +70,15 @@ class Sides(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoding:
-    """By feature. Those that neither mapping has hold numbers."""
+    """By feature. Those that have neither levels nor a clock hold numbers."""
 
     levels: Mapping[int, Levels] = field(default_factory=dict)
     clocks: Mapping[int, Clock] = field(default_factory=dict)
+    # Of the numbers and times that came as text.
+    formats: Mapping[int, TextFormat] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"formats": {}} | state)  # pickles of 0.2.0 have none
 
     @property
     def is_plain(self) -> bool:
@@ -83,6 +89,7 @@ class Encoding:
         return Encoding(
             {i: self.levels[c] for i, c in enumerate(columns) if c in self.levels},
             {i: self.clocks[c] for i, c in enumerate(columns) if c in self.clocks},
+            {i: self.formats[c] for i, c in enumerate(columns) if c in self.formats},
         )
 
     def sides(self, nodes: Nodes, node: int) -> Sides:

@@ -13,28 +13,52 @@ import numpy as np
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.data import arrays, columns, frames
+from gpuensemble.data import arrays, columns, frames, text
 from gpuensemble.data.columns import LEVELS, NUMBERS, Coded, Column
 from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
 from gpuensemble.data.sparse import as_sparse, is_sparse
+from gpuensemble.data.text import Counts
+from gpuensemble.data.text_format import TextFormat
+from gpuensemble.data.text_numbers import is_scale
 
 # float32 holds every integer up to here.
 EXACT_IN_SINGLE = 2**24
+NEEDS_MARK = "must hold numbers, or be among categorical_features."
 
 
-def learn_features(X: Any, categorical_features: Any) -> tuple[Matrix, Encoding]:
-    """The matrix for a first fit, and its encoding with levels that have no numbers yet."""
+def learn_features(
+    X: Any, categorical_features: Any, undecided: dict[int, Counts] | None = None
+) -> tuple[Matrix, Encoding]:
+    """The matrix for a first fit, and its encoding with levels that have no numbers yet.
+
+    One batch cannot say what a column of text holds. Its values are counted into `undecided`, if
+    that is given, and are missing in the matrix.
+    """
     X, names = _open(X, "X", fitting=True)
     marked = _read_marks(categorical_features, names, X.shape[1])
     if is_sparse(X) and marked:
         raise ValueError("categorical_features cannot be used with a sparse X.")
     if not marked and not _has_typed_columns(X):
         return _as_plain(X, "X", fitting=True), PLAIN
-    levels, clocks, parts = {}, {}, []
-    series = frames.series_of(X) if frames.is_frame(X) else []
+    levels, clocks, formats, parts = {}, {}, {}, []
+    series = frames.series_of(X) if frames.is_frame(X) else None
     with _home(X).active():
-        for feature, (column, label) in enumerate(_columns(X, names, "X", range(X.shape[1]))):
-            kind = LEVELS if feature in marked else columns.kind_of(column, label) or NUMBERS
+        for feature, (column, label) in enumerate(
+            _columns(X, names, "X", range(X.shape[1]), series)
+        ):
+            counts = None
+            if feature in marked:
+                kind = LEVELS
+            elif not text.has_text(column) or column.is_declared:
+                kind = columns.kind_of(column, label) or NUMBERS
+            elif undecided is not None:
+                undecided[feature] = text.count_values(column)
+                kind, column = NUMBERS, np.full(X.shape[0], np.nan, np.float32)
+            else:
+                kind, its_format = text.infer_kind(counts := text.count_values(column), label)
+                if kind != LEVELS:
+                    formats[feature] = its_format
+                    column = _parsed(column, kind, its_format, label)
             if kind == NUMBERS:
                 parts.append(_as_numbers(column, label, fitting=True))
             elif kind != LEVELS:
@@ -42,22 +66,32 @@ def learn_features(X: Any, categorical_features: Any) -> tuple[Matrix, Encoding]
                 parts.append(columns.as_seconds(column, clocks[feature].origin))
             elif feature in marked or frames.is_frame(X):
                 coded = columns.as_levels(column, label)
-                order = None if feature in marked else frames.category_order(series[feature])
-                values = coded.values if order is None else map(columns.as_level, order)
-                present = (v for v in values if type(v) is str or not columns.is_missing(v))
-                distinct = list(dict.fromkeys(present))
-                levels[feature] = Levels(distinct) if order is None else Levels.ordered(distinct)
-                parts.append(coded.spread(levels[feature].places(coded.values)))
+                order = (
+                    None if feature in marked else series and frames.category_order(series[feature])
+                )
+                levels[feature] = _learn_levels(coded, order, counts)
+                parts.append(coded.spread(_places(coded, levels[feature], label)))
             else:
-                raise ValueError(f"{label} must hold numbers, or be among categorical_features.")
-        return _assemble(parts), Encoding(levels, clocks)
+                raise ValueError(f"{label} {NEEDS_MARK}")
+        return _assemble(parts), Encoding(levels, clocks, formats)
+
+
+def count_columns(X: Any, features: Container[int]) -> dict[int, Counts]:
+    """The values of some columns of any type, as if they were Python objects."""
+    X, names = _open(X, "X", fitting=True)
+    return {
+        feature: text.count_values(columns.as_objects(column, label))
+        for feature, (column, label) in enumerate(_columns(X, names, "X", features))
+        if feature in features
+    }
 
 
 def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = False) -> Matrix:
     """The matrix that fitted trees take, or with `fitting` the one for growing more of them."""
     if encoding.is_plain and type(X) is np.ndarray and X.dtype.kind == "f":
         return arrays.as_matrix(X, name, fitting=fitting)
-    X, names = _open(X, name, fitting, is_plain=encoding.is_plain)
+    by_column = any(is_scale(one.unit) for one in encoding.formats.values())
+    X, names = _open(X, name, fitting, encoding.is_plain, by_column)
     if encoding.is_plain and not _has_typed_columns(X):
         return _as_plain(X, name, fitting)
     if is_sparse(X):
@@ -67,19 +101,26 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
         for feature, (column, label) in enumerate(_columns(X, names, name, encoding.levels)):
             if feature in encoding.levels:
                 parts.append(_read_levels(column, label, encoding.levels[feature], fitting))
-            else:
-                parts.append(_read_quantity(column, label, encoding.clocks.get(feature), fitting))
+                continue
+            clock = encoding.clocks.get(feature)
+            if isinstance(column, Coded) or (by_column and frames.is_frame(X)):
+                known = encoding.formats.get(feature, TextFormat())
+                column = _parsed(column, clock.kind if clock else NUMBERS, known, label)
+            parts.append(_read_quantity(column, label, clock, fitting))
         return _assemble(parts)
 
 
-def _open(X: Any, name: str, fitting: bool, is_plain: bool = False) -> tuple[Any, list[Any] | None]:
+def _open(
+    X: Any, name: str, fitting: bool, is_plain: bool = False, by_column: bool = False
+) -> tuple[Any, list[Any] | None]:
     """X as a frame, a sparse matrix or an array, and its columns' names.
 
-    Where the encoding `is_plain`, there is no use for the names of what becomes an array.
+    Where the encoding `is_plain`, there is no use for the names of what becomes an array. A frame
+    that must be read `by_column` never does.
     """
     names = None
     if frames.is_frame(X):
-        block = frames.as_one_block(X)
+        block = None if by_column else frames.as_one_block(X)
         names = None if is_plain and block is not None else frames.column_names(X)
         X = X if block is None else block
     elif not is_sparse(X):
@@ -103,10 +144,14 @@ def _home(X: Any) -> Backend:
 
 
 def _columns(
-    X: Any, names: list[Any] | None, name: str, exact: Container[int]
+    X: Any,
+    names: list[Any] | None,
+    name: str,
+    exact: Container[int],
+    series: list[Any] | None = None,
 ) -> Iterator[tuple[Column, str]]:
     """Each column and what messages call it. The integers of those in `exact` are not rounded."""
-    series = frames.series_of(X) if frames.is_frame(X) else None
+    series = series or (frames.series_of(X) if frames.is_frame(X) else None)
     for feature, own_name in enumerate(range(X.shape[1]) if names is None else names):
         label = f"Column {own_name!r} of {name}"
         if series is not None:
@@ -143,7 +188,7 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
                 f"categorical_features must be indices from 0 to {n_features - 1}; got {outside}."
             )
         return set(map(int, items))
-    if not all(isinstance(item, str) for item in items):
+    if not all(isinstance(item, str | tuple) for item in items):
         raise ValueError(
             "categorical_features must be None or a list of indices, of names or of booleans; "
             f"got {marks!r}."
@@ -153,18 +198,51 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
     return {feature for feature, own_name in enumerate(names or []) if own_name in items}
 
 
+def _learn_levels(column: Coded, order: list[Any] | None, counts: Counts | None) -> Levels:
+    if counts is not None:
+        return Levels(text.categories_of(counts))
+    values = column.values if order is None else map(columns.as_level, order)
+    names = list(dict.fromkeys(v for v in values if type(v) is str or not columns.is_missing(v)))
+    return Levels(names) if order is None else Levels.ordered(names)
+
+
 def _read_levels(column: Column, label: str, levels: Levels, fitting: bool) -> Array:
     coded = columns.as_levels(column, label)
-    places = levels.places(coded.values)
-    # Numbers in place of text, or the reverse, would all pass for unseen levels.
-    if levels.names and places.max() < 0 and not columns.is_empty(column):
-        given = [value for value in coded.values if not columns.is_missing(value)]
-        is_text = {isinstance(value, str) for value in given}
-        if is_text.isdisjoint(issubclass(one, str) for one in levels.types):
-            raise ValueError(
-                f"{label} has values like {given[-1]!r}, but was fitted on {levels.names[0]!r}."
-            )
+    places = _places(coded, levels, label)
     return coded.spread(places if fitting else np.asarray(levels.numbers)[places])
+
+
+def _places(column: Coded, levels: Levels, label: str) -> np.ndarray:
+    """`Levels.places`, where a number and the text that spells it are one level."""
+    places = levels.places(column.values)
+    unseen = np.flatnonzero(places[:-1] < 0).tolist()
+    if not unseen or not levels.names:
+        return places
+    name_kinds = {issubclass(one, str) for one in levels.types}
+    for is_text in name_kinds:
+        others = [i for i in unseen if isinstance(column.values[i], str) != is_text]
+        if others := [i for i in others if not columns.is_missing(column.values[i])]:
+            given = [column.values[i] for i in others]
+            found = text.match_spellings(given, levels.names, label)
+            if found is not None:
+                places[others] = found
+            elif len(name_kinds) == 1 and places.max() < 0 and not columns.is_empty(column):
+                raise ValueError(
+                    f"{label} has values like {given[-1]!r}, but was fitted on {levels.names[0]!r}."
+                )
+    return places
+
+
+def _parsed(column: Column, kind: str, known: TextFormat, label: str) -> Column:
+    """A column of numbers or times without any text."""
+    if is_scale(known.unit) and not columns.is_empty(column):
+        is_coded = isinstance(column, Coded)
+        if not is_coded or not all(isinstance(v, str) for v in text.count_values(column)):
+            raise ValueError(
+                f"{label} has bare numbers where fit had text in {known.unit!r}, so their scale "
+                "is not clear. Write all its values alike, as text or as numbers."
+            )
+    return text.parse(column, kind, known, label) if text.has_text(column) else column
 
 
 def _read_quantity(column: Column, label: str, clock: Clock | None, fitting: bool) -> Array:

@@ -1,6 +1,8 @@
 """Data frames and their series, from any library that narwhals knows."""
 
 import sys
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -119,10 +121,12 @@ def read_series(native: Any, label: str, exact: bool = False) -> Column:
         return native.to_numpy()
     if is_pandas_series(native) and hasattr(array := native.array, "categories"):
         return Coded(array.codes, array.categories.tolist(), is_declared=True)
-    series = nw.from_native(native, series_only=True)
+    series = nw.from_native(_decoded(native), series_only=True)
     dtype = series.dtype
     if isinstance(dtype, _TEXT):
-        return _code(series, label)._replace(is_declared=True)
+        coded = _code(series, label)
+        # Plain text may spell numbers or times, unless there is none.
+        return coded._replace(is_declared=not (isinstance(dtype, nw.String) and coded.values))
     if dtype.is_nested():
         raise TypeError(f"{label} has the type {dtype}. Give each of its parts a column.")
     if dtype.is_integer() and exact and series.null_count():
@@ -143,19 +147,43 @@ def category_order(native: Any) -> list[Any] | None:
     if is_polars_series(native):
         is_enum = type(native.dtype).__name__ == "Enum"
         return native.dtype.categories.to_list() if is_enum else None
-    if is_pandas_series(native):
-        if not hasattr(native.dtype, "pyarrow_dtype"):
-            is_ordered = getattr(native.dtype, "ordered", False)
-            return native.dtype.categories.tolist() if is_ordered else None
-        native = native.array.__arrow_array__()
-    if is_pyarrow_chunked_array(native) and getattr(native.type, "ordered", False):
-        return common_order([chunk.dictionary.to_pylist() for chunk in native.chunks])
+    if (arrow := _as_arrow(native)) is None:
+        is_ordered = getattr(native.dtype, "ordered", False)
+        return native.dtype.categories.tolist() if is_ordered else None
+    if getattr(arrow.type, "ordered", False):
+        return common_order([chunk.dictionary.to_pylist() for chunk in arrow.chunks])
     return None
+
+
+def _as_arrow(native: Any) -> Any:
+    """A series as PyArrow's chunked array, if it is or wraps one; else None."""
+    if is_pyarrow_chunked_array(native):
+        return native
+    return native.array.__arrow_array__() if hasattr(native.dtype, "pyarrow_dtype") else None
+
+
+def _decoded(native: Any) -> Any:
+    """A series of an Arrow type that PyArrow's functions lack, in one that they have."""
+    if (arrow := _as_arrow(native)) is None:
+        return native
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    dtype = arrow.type
+    if pa.types.is_run_end_encoded(dtype):
+        return _decoded(pc.run_end_decode(arrow))
+    if isinstance(dtype, pa.BaseExtensionType):
+        return _decoded(pa.chunked_array([c.storage for c in arrow.chunks], dtype.storage_type))
+    if pa.types.is_decimal(dtype) and dtype.bit_width < 128:
+        return arrow.cast(pa.decimal128(dtype.precision, dtype.scale))
+    if pa.types.is_string_view(dtype):
+        return arrow.cast(pa.large_string())
+    return arrow.cast(pa.large_binary()) if pa.types.is_binary_view(dtype) else native
 
 
 def series_as_array(native: Any) -> np.ndarray:
     """A target or weights. A null is NaN, NaT or None."""
-    series = nw.from_native(native, series_only=True)
+    series = nw.from_native(native := _decoded(native), series_only=True)
     if isinstance(series.dtype, nw.Decimal):
         return series.cast(nw.Float64).to_numpy()
     if series.implementation.is_pyarrow() and isinstance(series.dtype, nw.Categorical):
@@ -164,7 +192,41 @@ def series_as_array(native: Any) -> np.ndarray:
 
 
 def frame_rows(frame: Any, rows: Any) -> Any:
+    frame = frame if isinstance(rows, slice) else _decoded_frame(unbatched(frame))
     return frame.iloc[rows] if is_pandas_dataframe(frame) else _wrap(frame)[rows].to_native()
+
+
+def _decoded_frame(frame: Any) -> Any:
+    if is_pyarrow_table(frame):
+        return get_pyarrow().table(list(map(_decoded, frame.columns)), frame.column_names)
+    for i, dtype in enumerate(frame.dtypes if is_pandas_dataframe(frame) else ()):
+        if hasattr(dtype, "pyarrow_dtype"):
+            series = frame.iloc[:, i]
+            if (arrow := _decoded(series)) is not series:
+                frame = frame.copy(deep=False)
+                frame.isetitem(i, type(series.array)(arrow))
+    return frame
+
+
+def is_reordered(index: Any, other: Any) -> bool:
+    """Whether two pandas indexes have the same labels in different orders."""
+    if len(index) != len(other) or index.nlevels != other.nlevels or index.equals(other):
+        return False
+    return bool(index.isin(other).all() and other.isin(index).all())
+
+
+def warn_if_misaligned(X: Any, vectors: Mapping[str, Any], name: str = "X") -> None:
+    """`vectors` are the arguments, by name, that may have an entry for each row of X."""
+    for own_name, vector in vectors.items() if is_pandas_dataframe(X) else ():
+        is_indexed = is_pandas_series(vector) or is_pandas_dataframe(vector)
+        if is_indexed and is_reordered(X.index, vector.index):
+            warnings.warn(
+                f"{name} and {own_name} have the same index labels in different orders. Their "
+                "rows are paired by position. To pair them by label, pass "
+                f"{own_name}.loc[{name}.index].",
+                UserWarning,
+                stacklevel=3,
+            )
 
 
 def frame_columns(frame: Any, columns: np.ndarray) -> Any:

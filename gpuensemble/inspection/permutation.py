@@ -16,6 +16,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import as_finite
+from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.forest.bag import Bag
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.columns import dense_columns, on_own_columns
@@ -66,6 +67,7 @@ def permutation_importance(
     trees_of(model)
     if out_of_bag and not (isinstance(model, Bag) and any(lot.rows.replace for lot in model._lots)):
         raise ValueError("out_of_bag needs a forest or bagging fitted with bootstrap=True.")
+    warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
     backend, matrix = model._prepare(X)
     seed = valid.draw_seed(random_state)
     falls = np.zeros((matrix.shape[1], n_repeats))

@@ -7,12 +7,20 @@ import numpy as np
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data.columns import DURATIONS, MOMENTS
 from gpuensemble.data.encoding import Blend, Clock, Encoding, Levels
+from gpuensemble.data.text_format import TextFormat
 from gpuensemble.io.fields import Fields, Record
 
 if TYPE_CHECKING:
     from gpuensemble.io.document import Writer
 
-ATTRIBUTES = {"n_features_in_", "feature_names_in_", "_encoding", "_marks", "classes_"}
+ATTRIBUTES = {
+    "n_features_in_",
+    "feature_names_in_",
+    "_frame_labels",
+    "_encoding",
+    "_marks",
+    "classes_",
+}
 
 _CLOCKS = {"dates": MOMENTS, "durations": DURATIONS}
 _CLOCK_TAGS = {kind: tag for tag, kind in _CLOCKS.items()}
@@ -24,11 +32,16 @@ def write_columns(model: Any, writer: "Writer") -> Record:
     return {
         "n_features": getattr(model, "n_features_in_", None),
         "feature_names": None if names is None else names.tolist(),
+        "labels": model._frame_labels,
         "marked": writer.value(model._marks),
         "levels": [_write_levels(f, levels, writer) for f, levels in encoding.levels.items()],
         "clocks": [
             {"feature": feature, "kind": _CLOCK_TAGS[clock.kind], "origin": clock.origin}
             for feature, clock in encoding.clocks.items()
+        ],
+        "formats": [
+            {"feature": feature, **one._asdict(), "na_values": list(one.na_values)}
+            for feature, one in encoding.formats.items()
         ],
         "classes": writer.value(classes),
     }
@@ -59,6 +72,10 @@ def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
         is_sound = len(names) == n_features and set(map(type, names)) <= {str}
         fields.require(is_sound, "feature_names does not have a name for each feature")
         model.feature_names_in_ = np.array(names, dtype=object)
+    if fields.has("labels"):
+        model._frame_labels = labels = fields.raw("labels", list)
+        is_sound = len(labels) == n_features and set(map(type, labels)) <= {str, int}
+        fields.require(is_sound, "labels does not have a label for each feature")
     model._marks = fields.value("marked", list | None)
     levels, clocks = {}, {}
     for one in fields.records("levels"):
@@ -68,7 +85,11 @@ def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
         feature = one.integer("feature", 0, n_features - 1)
         clocks[feature] = Clock(_CLOCKS[one.choice("kind", _CLOCKS)], origin)
     fields.require(levels.keys().isdisjoint(clocks), "a feature has both levels and a clock")
-    model._encoding = Encoding(levels, clocks)
+    formats = {
+        one.integer("feature", 0, n_features - 1): _read_format(one)
+        for one in (fields.records("formats") if fields.has("formats") else ())
+    }
+    model._encoding = Encoding(levels, clocks, formats)
     fields.require(fields.has("classes") == has_classes, "classes does not fit the estimator")
     if has_classes:
         model.classes_ = classes = fields.value("classes", np.ndarray | list)
@@ -76,6 +97,14 @@ def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
         for labels in model._classes_by_output():
             is_sound = isinstance(labels, np.ndarray) and labels.ndim == 1 and len(labels) > 0
             fields.require(is_sound and len(set(labels.tolist())) == len(labels), "classes is bad")
+
+
+def _read_format(fields: Fields) -> TextFormat:
+    na_values = fields.raw("na_values", list)
+    fields.require(set(map(type, na_values)) <= {str}, "na_values are not texts")
+    day_first = fields.flag("day_first") if fields.has("day_first") else None
+    decimal = fields.choice("decimal", ("", ".", ","))
+    return TextFormat(decimal, fields.raw("unit", str), day_first, tuple(na_values))
 
 
 def _read_levels(fields: Fields) -> Levels:
@@ -89,5 +118,5 @@ def _read_levels(fields: Fields) -> Levels:
         parts = fields.record("blend")
         direction = [one.array("factors", "f8", (None,)) for one in parts.records("directions", 1)]
         blend = Blend(direction, parts.value("smoothing", float))
-    is_ordered = "ordered" in fields._record and fields.flag("ordered")
+    is_ordered = fields.has("ordered") and fields.flag("ordered")
     return Levels(names, numbers, is_native, blend, is_ordered)

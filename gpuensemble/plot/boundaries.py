@@ -14,6 +14,7 @@ from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Estimator
 from gpuensemble.data.arrays import as_array, as_host_table, as_vector
 from gpuensemble.data.frames import column_names, is_frame
 from gpuensemble.data.labels import positions_among
@@ -51,6 +52,8 @@ def decision_boundary(
     check_argument("rounds", rounds, _ROUNDS)
     check_argument("resolution", resolution, valid.integer(2))
     X = as_host_table(X)
+    if is_frame(X) and isinstance(model, Estimator):
+        X = model._match_columns(X, "X")
     points = _read_points(model, X)
     sides = [_side(column, resolution) for column in points.T]
     grid = np.stack(np.meshgrid(*sides), axis=-1).reshape(-1, 2)

@@ -16,6 +16,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress
 from gpuensemble.base.estimator import Classifier, Regressor
 from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.data.labels import labels_at, positions_among, read_labels
 from gpuensemble.stacking.members import Reader
 from gpuensemble.stacking.named import is_estimator
@@ -209,6 +210,7 @@ class StackingClassifier(Classifier, Stack):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are predicted right, computed on the device of X."""
+        warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         backend, indices = self._indices(X)
         with backend.active():
             return self._score(backend, indices, y, sample_weight)

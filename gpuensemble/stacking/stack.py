@@ -8,7 +8,7 @@ from sklearn import config_context, get_config
 from sklearn.base import TransformerMixin, clone, is_classifier
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
@@ -16,7 +16,6 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.arrays import as_vector
-from gpuensemble.data.frames import is_frame
 from gpuensemble.data.weights import read_weights
 from gpuensemble.stacking import tables
 from gpuensemble.stacking.combiners.base import Combiner, row_weights
@@ -164,7 +163,7 @@ class Stack(TransformerMixin, NamedMembers):
     def _read_table(self, X: Any, y: Any) -> Any:
         self._refuse_dask(X, "X", "fit")
         X = as_table(X, fitting=True)
-        validate_data(self, X if is_frame(X) else np.empty((1, 1)), y, skip_check_array=True)
+        self._note_labels(X, y)
         self.__dict__.pop("n_features_in_", None)
         if len(X.shape) > 1:
             self.n_features_in_ = X.shape[1]
@@ -247,7 +246,7 @@ class Stack(TransformerMixin, NamedMembers):
         if hasattr(self, "n_features_in_"):
             if len(X.shape) == 1:
                 raise ValueError(f"X should be a 2D array; got shape {X.shape}. Reshape your data.")
-            self._check_names(X, "X")
+            X = self._match_columns(X, "X")
             self._check_width(X.shape[1], "X")
         source = Source(X)
         return self._join([member.columns(source) for member in self._members.values()], X)

@@ -10,7 +10,7 @@ from xxhash import xxh3_64
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.spill import release
-from gpuensemble.data import frames
+from gpuensemble.data import column_labels, frames
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.features import read_features
@@ -30,28 +30,23 @@ class Layout(NamedTuple):
     encoding: Encoding
     fitting: bool  # as for `read_features`
 
-    def check(self, batch: Batch) -> None:
-        check_is_dense(batch.X)
-        names = frames.column_names(batch.X) if frames.is_frame(batch.X) else None
-        if names is not None and self.names is not None and names != self.names:
-            odd = set(names) ^ set(self.names)
-            differences = [name for name in [*self.names, *names] if name in odd] or [
-                name for name, wanted in zip_longest(names, self.names) if name != wanted
-            ]
-            raise ValueError(
-                f"X has other columns in {batch.label} than before. "
-                f"{'Missing or new' if odd else 'Out of place'}: {differences}."
-            )
-        shape: Any = np.shape(batch.X) if type(batch.X) is list else getattr(batch.X, "shape", ())
+    def columns_of(self, batch: Batch) -> Any:
+        """The batch's X with just these columns, which a frame may have in any order."""
+        check_is_dense(X := batch.X)
+        if self.names is not None and frames.is_frame(X):
+            with about(batch):
+                X = column_labels.match(X, self.names, "X")
+        shape: Any = np.shape(X) if type(X) is list else getattr(X, "shape", ())
         if len(shape) == 2 and shape[1] != self.n_features:
             raise ValueError(
                 f"X has {shape[1]} columns in {batch.label}, but had {self.n_features} before."
             )
+        return X
 
     def read(self, batch: Batch) -> np.ndarray:
-        self.check(batch)
+        X = self.columns_of(batch)
         with about(batch):
-            return on_host(read_features(batch.X, "X", self.encoding, fitting=self.fitting))
+            return on_host(read_features(X, "X", self.encoding, fitting=self.fitting))
 
 
 class Print(NamedTuple):

@@ -1,18 +1,48 @@
 """Learning the columns from batches, as `learn_features` would from all of them at once."""
 
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
-from gpuensemble.data import frames
+from gpuensemble.data import frames, text
 from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart
+from gpuensemble.data.column_labels import labels_of
 from gpuensemble.data.columns import LEVELS, NUMBERS, common_order, has_nanoseconds
 from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
-from gpuensemble.data.features import learn_features
+from gpuensemble.data.features import NEEDS_MARK, learn_features
 from gpuensemble.data.streams.reading import Layout, about, on_host
 from gpuensemble.data.streams.sources import Batch, check_is_dense
+
+# Of a column of numbers or times as text, no more distinct values than this are held.
+MOST_TEXTS = 10_000
+
+
+class TextColumn:
+    """The values of a column in the batches where it has text."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label  # of the first such batch
+        self.counts = Counter[Any]()
+        self.is_whole = True  # False once numbers or times have been cut down to a few
+        self._limit = MOST_TEXTS
+
+    def add(self, counts: text.Counts, is_whole: bool = True) -> None:
+        self.counts.update(counts)
+        self.is_whole &= is_whole
+        if len(self.counts) > self._limit:
+            if self.kind() != LEVELS:
+                self.counts, self.is_whole = Counter(text.representatives(self.counts)), False
+            self._limit = max(2 * len(self.counts), MOST_TEXTS)
+
+    def kind(self) -> str:
+        """What the values so far are; LEVELS also while that is ambiguous."""
+        try:
+            return text.infer_kind(self.counts, "")[0]
+        except (TypeError, ValueError):
+            return LEVELS
 
 
 class Schema:
@@ -25,16 +55,17 @@ class Schema:
         self.guesses: dict[int, str] = {}  # of the kinds, for columns that stay empty
         self.levels: dict[int, dict[Any, None]] = {}
         self.orders: dict[int, list[list[Any] | None]] = {}  # the distinct ones; None for no order
+        self.texts: dict[int, TextColumn] = {}
         self.origins: dict[int, int] = {}
         self.integers: dict[int, set[int]] = {}  # of columns that float64 may round
 
     def see(self, batch: Batch) -> np.ndarray:
         """Learn from a batch, and return its matrix under an encoding of its own."""
         check_is_dense(batch.X)
-        names = frames.column_names(batch.X) if frames.is_frame(batch.X) else None
-        self._check(batch, names)
+        names = labels_of(batch.X) if frames.is_frame(batch.X) else None
+        X, texts = self._in_order(batch, names), dict[int, text.Counts]()
         with about(batch):
-            matrix, encoding = learn_features(batch.X, self.marks)
+            matrix, encoding = learn_features(X, self.marks, texts)
         matrix = on_host(matrix)
         self.first = self.first or Layout(names, matrix.shape[1], PLAIN, fitting=True)
         kinds = dict.fromkeys(encoding.levels, LEVELS)
@@ -48,12 +79,14 @@ class Schema:
             self.levels.setdefault(feature, {}).update(dict.fromkeys(levels.names))
             if levels.names:
                 self._note_order(feature, levels.names if levels.is_ordered else None)
+        for feature, counts in texts.items():
+            self.texts.setdefault(feature, TextColumn(batch.label)).add(counts)
         for feature, clock in encoding.clocks.items():
             seconds = matrix[:, feature]
             if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
                 self.origins.setdefault(feature, clock.origin)
         if matrix.dtype == np.float64:
-            self._note_integers(batch.X, matrix, kinds)
+            self._note_integers(X, matrix, kinds)
         return matrix
 
     def add(self, later: "Schema") -> None:
@@ -73,16 +106,59 @@ class Schema:
         for feature, orders in later.orders.items():
             for order in orders:
                 self._note_order(feature, order)
+        for feature, column in later.texts.items():
+            own = self.texts.setdefault(feature, TextColumn(column.label))
+            own.add(column.counts, column.is_whole)
         for feature, integers in later.integers.items():
             self.integers.setdefault(feature, set()).update(integers)
         self.guesses, self.origins = later.guesses | self.guesses, later.origins | self.origins
+
+    def unsettled(self) -> list[int]:
+        """The columns with text about which only all their values can decide."""
+        unsettled = []
+        for feature, column in self.texts.items():
+            typed = self.kinds.get(feature, (None,))[0]
+            if typed in (None, LEVELS) and column.is_whole:
+                continue
+            kind = column.kind()
+            if kind == LEVELS or typed not in (None, kind):
+                unsettled.append(feature)
+        return unsettled
+
+    def settle(self, parts: Iterable[dict[int, Counter[Any]]]) -> None:
+        """Take the values of the `unsettled` columns, counted in each run."""
+        totals: dict[int, Counter[Any]] = {}
+        for part in parts:
+            for feature, counts in part.items():
+                totals.setdefault(feature, Counter()).update(counts)
+        for feature, counts in totals.items():
+            column = self.texts[feature]
+            has_numerals = any(map(text.has_digits, map(str, column.counts)))
+            column.counts = counts
+            if feature in self.kinds and not has_numerals and column.kind() == LEVELS:
+                typed = self.kinds[feature]
+                self.kinds[feature] = LEVELS, column.label
+                self._note_kind(feature, *typed)
 
     def layout(self) -> Layout:
         assert self.first is not None
         kinds = self.guesses | {feature: kind for feature, (kind, _) in self.kinds.items()}
         for feature, integers in self.integers.items():
             check_objects_told_apart(list(integers), self._label(feature))
-        levels, clocks = {}, {}
+        levels, clocks, formats = {}, {}, {}
+        for feature, column in sorted(self.texts.items()):
+            if self.kinds.get(feature, "?")[0] == LEVELS:  # a category dtype in some batch
+                self.levels[feature].update(dict.fromkeys(column.counts))
+                self._note_order(feature, None)
+                continue
+            kinds[feature], its_format = text.infer_kind(column.counts, self._label(feature))
+            if kinds[feature] != LEVELS:
+                formats[feature] = its_format
+            elif self.first.names is None:
+                raise ValueError(f"{self._label(feature)} {NEEDS_MARK}")
+            else:
+                self.levels[feature] = dict.fromkeys(text.categories_of(column.counts))
+                self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
             if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):
                 levels[feature] = Levels.ordered(order)
@@ -90,15 +166,21 @@ class Schema:
                 levels[feature] = Levels(list(self.levels[feature]))
             elif kind != NUMBERS:
                 clocks[feature] = Clock(kind, self.origins.get(feature, 0))
-        return self.first._replace(encoding=Encoding(levels, clocks))
+        return self.first._replace(encoding=Encoding(levels, clocks, formats))
 
-    def _check(self, batch: Batch, names: list[Any] | None) -> None:
+    def _in_order(self, batch: Batch, names: list[Any] | None) -> Any:
+        """The batch's X, with its columns in the order of the first batch's."""
         if self.first is None:
-            return
+            return batch.X
         if (names is None) != (self.first.names is None):
             now, before = ("an array", "a frame")[:: 1 if names is None else -1]
             raise ValueError(f"X is {now} in {batch.label}, but was {before} before.")
-        self.first.check(batch)
+        if names and self.first.names and (odd := set(names) ^ set(self.first.names)):
+            differences = [name for name in [*self.first.names, *names] if name in odd]
+            raise ValueError(
+                f"X has other columns in {batch.label} than before. Missing or new: {differences}."
+            )
+        return self.first.columns_of(batch)
 
     def _note_kind(self, feature: int, kind: str, label: str) -> None:
         known, shown_by = self.kinds.setdefault(feature, (kind, label))

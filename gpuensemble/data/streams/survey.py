@@ -1,6 +1,7 @@
 """The first passes over a source: its columns, its targets and weights, and its levels."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from gpuensemble.backends.pages import Budget
 from gpuensemble.backends.spill import mapped, release
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import Columns, check_shape
-from gpuensemble.data.features import EXACT_IN_SINGLE
+from gpuensemble.data.features import EXACT_IN_SINGLE, count_columns
 from gpuensemble.data.streams.reading import Layout, Print, Run, has_rows, vectors_of
 from gpuensemble.data.streams.sample import Sample, Sampler
 from gpuensemble.data.streams.schema import Schema
@@ -57,6 +58,8 @@ def open_stream(
     schema = surveys[0].schema
     for later in [survey.schema for survey in surveys[1:]]:
         schema.add(later)
+    if unsettled := schema.unsettled():
+        schema.settle(source.map(partial(_count, schema.first, unsettled), None))
     layout = known or schema.layout()
     check_shape((n_rows, layout.n_features), "X", layout.fitting)
     y = _joined([piece for survey in surveys for piece in survey.targets], "y")
@@ -65,7 +68,7 @@ def open_stream(
     del surveys
 
     runs = [Run(layout, found.prints, {}) for found in findings]
-    if layout.fitting and not layout.encoding.is_plain:
+    if layout.fitting and (layout.encoding.formats or not layout.encoding.is_plain):
         # Only now is it known how to read those columns.
         runs = [
             run._replace(prints=[p._replace(of_matrix=None) for p in run.prints]) for run in runs
@@ -109,12 +112,23 @@ def _survey(
         matrix = schema.see(batch) if known is None else known.read(batch)
         targets, weights = vectors_of(batch, len(matrix))
         witness.see(matrix, Print.of(matrix, targets + weights))
+        frames.warn_if_misaligned(batch.X, {"y": batch.y, "sample_weight": batch.sample_weight})
         # Copies, as the next batch may come in the same memory.
         all_targets.append((batch.label, [column.copy() for column in targets]))
         all_weights.append((batch.label, [column.copy() for column in weights]))
         if header is None and frames.is_frame(batch.X):
             header = frames.frame_rows(batch.X, np.zeros(1, dtype=np.int64))
     return _Survey(witness.findings(), schema, all_targets, all_weights, header)
+
+
+def _count(
+    layout: Any, features: list[int], batches: Iterable[Batch], _: None
+) -> dict[int, Counter[Any]]:
+    totals = {feature: Counter[Any]() for feature in features}
+    for batch in filter(has_rows, batches):
+        for feature, counts in count_columns(layout.columns_of(batch), features).items():
+            totals[feature].update(counts)
+    return totals
 
 
 def _gather(
