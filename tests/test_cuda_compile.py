@@ -65,6 +65,7 @@ def use_every_specialisation(cupy):
     backend = cuda.backend(None)
     with backend.active():
         use_every_predictor(cupy, backend)
+        backend.deferred_sum(cupy.ones(1))
         backend.softmax(cupy.asarray(np.ones((2, 2))))
         backend.group_sums(cupy.asarray(np.zeros(1, np.int32)), cupy.asarray(np.arange(1)), 1)
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):

@@ -94,6 +94,19 @@ def test_without_cupy_the_error_says_what_to_install():
             cuda.backend(None)
 
 
+@pytest.mark.parametrize("version", ["13.6.0", "14.1.1", "15.0.0a1"])
+def test_an_unsupported_cupy_is_named(cupy, monkeypatch, version):
+    monkeypatch.setattr(cupy, "__version__", version)
+    with pytest.raises(RuntimeError, match=f"CuPy {version} is installed"):
+        cuda.backend(None)
+
+
+@pytest.mark.parametrize("version", ["14.2.0", "14.10.1"])
+def test_a_supported_cupy_is_taken(cupy, monkeypatch, version):
+    monkeypatch.setattr(cupy, "__version__", version)
+    assert cuda.usable()
+
+
 def test_asking_about_an_array_does_not_import_cupy():
     script = (
         "import sys; from gpuensemble.backends import cuda;"

@@ -48,7 +48,7 @@ def miniature(monkeypatch):
     ]:
         monkeypatch.setattr(module, name, value)
     if find_spec("cupy"):
-        monkeypatch.setattr("gpuensemble.backends.cuda.encode.UPLOAD_BYTES", 20_000)
+        monkeypatch.setattr("gpuensemble.backends.cuda.runtime.CHUNK_BYTES", 20_000)
         monkeypatch.setattr("gpuensemble.backends.cuda.room.FIXED_BYTES", 0)
 
 

@@ -198,8 +198,12 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
 
     def _stages(self, backend: Backend, X: Array) -> Iterator[Array]:
         raw = zero_scores(backend, self._outputs.width, X.shape[0])
-        for member in range(len(self._members)):
-            self._members.add(backend, X, raw, member, member + 1)
+        numbers = range(len(self._members))
+        if isinstance(self._members, TreeMembers):
+            steps = self._members.scoring.add_in_turn(backend, X, raw, 1)
+        else:
+            steps = (self._members.add(backend, X, raw, k, k + 1) for k in numbers)
+        for member, _ in enumerate(steps):
             yield raw / self._total_weight(member + 1)
 
     def _margins(self, scores: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.tree.forest_outputs import Outputs
@@ -47,7 +48,7 @@ def r2(backend: Backend, target: Array, shape: str) -> Variant:
 
     def loss(scores: Array) -> Array:
         errors = abs(scores[0, :] - target[:, 0])
-        shares = errors / (float(backend.xp.max(errors)) or 1.0)
+        shares = errors / largest_or_one(errors)
         return R2_LOSSES[shape](backend, shares)[None, :]
 
     return Variant(loss)

@@ -11,12 +11,16 @@ from array_api_compat import array_namespace
 from array_api_compat import device as device_of
 
 from gpuensemble.backends import cuda
-from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.matrices import Matrix, PendingMatrix, Sparse, arrived
 from gpuensemble.backends.portable import PortableBackend
 from gpuensemble.backends.protocol import Backend
 
 # What a fit may hold of a value on a GPU: a float64, a copy for holding out, its sort and its bins.
 GPU_BYTES_PER_CELL = 24
+# And of a row: its target, weight and scores, its place in a tree, and the sort of one column.
+GPU_BYTES_PER_ROW = 160
+# Under device="cuda", fewer host rows than this are not worth the trip to the GPU.
+GPU_PREDICTION_ROWS = 1024
 
 
 @cache
@@ -57,20 +61,37 @@ def choose_backend(device: str, X: Matrix, n_jobs: int | None) -> Backend:
         X = X.data
     if device == "cpu":
         return backend_of(np.empty(0), n_jobs)
-    if device.startswith("cuda:"):
-        return cuda.backend(int(device.removeprefix("cuda:")))
-    if device == "cuda" and not cuda.owns(X):
-        return cuda.backend(None)
-    return backend_of(X, n_jobs)
+    if device == "auto" or (device == "cuda" and cuda.owns(X)):
+        return backend_of(X, n_jobs)
+    return cuda.backend(_gpu_index(device))
+
+
+def prediction_backend(
+    device: str, X: Matrix, n_jobs: int | None, least_rows: int = GPU_PREDICTION_ROWS
+) -> Backend:
+    """The backend where X lives. Many host rows go through the GPU that `device` names, if any."""
+    home = backend_of(X, n_jobs)
+    if X.shape[0] < least_rows or home.name != "cpu" or device in ("auto", "cpu"):
+        return home
+    check_device(device)
+    return cuda.offloading_backend(home, _gpu_index(device))
+
+
+def _gpu_index(device: str) -> int | None:
+    return None if device == "cuda" else int(device.removeprefix("cuda:"))
 
 
 def outgrows_gpu(device: str, shape: tuple[int, int]) -> bool:
     """Whether host data of that shape is for a GPU that has no room for all of it at once."""
-    backend: Any = choose_backend(device, np.empty(0), None)
-    if backend.name == "cpu":
+    if device in ("auto", "cpu"):
         return False
-    with backend.active():
-        return shape[0] * shape[1] * GPU_BYTES_PER_CELL > backend.gpu.free_bytes()
+    needed = shape[0] * (shape[1] * GPU_BYTES_PER_CELL + GPU_BYTES_PER_ROW)
+    return needed > choose_backend(device, np.empty(0), None).free_bytes()
+
+
+def is_device_dtype(dtype: np.dtype[Any]) -> bool:
+    """Whether every backend's arrays can hold numbers of that host dtype."""
+    return dtype.isnative and (dtype.kind in "biu" or dtype.char in "fd")
 
 
 def move(x: Matrix, backend: Backend) -> Matrix:
@@ -80,6 +101,8 @@ def move(x: Matrix, backend: Backend) -> Matrix:
     if isinstance(x, Sparse):
         data, indices, indptr = (move(part, backend) for part in x[:3])
         return Sparse(data, indices, indptr, x.shape)
+    if isinstance(x, PendingMatrix):
+        return arrived(x)
     home = backend_of(x)
     if home.name == backend.name:
         return x

@@ -1,5 +1,7 @@
 """Forms of data that cross the backends' interface."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,39 @@ class Sparse(NamedTuple):
 
 # Of shape (n_rows, n_features). A dense one has dtype float32 or float64, and any strides.
 Matrix = Any  # an Array or a Sparse
+
+
+@dataclass(frozen=True)
+class PendingMatrix:
+    """A dense matrix whose upload has yet to happen, so that `find_cuts` can work beside it."""
+
+    array: Array  # filled as `blocks` is consumed
+    # The rows and columns that have just arrived: all rows of a group of columns, then the next's.
+    blocks: Iterator[tuple[slice, slice]]
+    group_size: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.array.shape
+
+
+def arrived(X: Matrix | PendingMatrix) -> Matrix:
+    """X itself, or a `PendingMatrix`'s array once all of it is under way."""
+    if not isinstance(X, PendingMatrix):
+        return X
+    for _ in X.blocks:
+        pass
+    return X.array
+
+
+def slice_rows(X: Matrix, rows: slice) -> Matrix:
+    """Consecutive rows, without a copy of their values."""
+    if not isinstance(X, Sparse):
+        return X[rows, ...]
+    indptr = X.indptr[rows.start : rows.stop + 1]
+    own = slice(int(indptr[0]), int(indptr[-1]))
+    shape = indptr.shape[0] - 1, X.shape[1]
+    return Sparse(X.data[own], X.indices[own], indptr - own.start, shape)
 
 
 class Cuts(NamedTuple):

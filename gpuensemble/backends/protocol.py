@@ -7,7 +7,7 @@ matrix, in time and memory that follow its entries, and answer as they would for
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,13 @@ from gpuensemble.backends.workspace import Array, Workspace
 Codes = Any
 # Up to this many rows are not worth a thread, or being binned.
 FEW_ROWS = 24
+# Array code that works in chunks takes one value for this many `free_bytes`. That leaves room for a
+# dozen temporaries of its size.
+FREE_BYTES_PER_VALUE = 128
+
+Result = TypeVar("Result")
+# A result that may still be on the device. Calling it waits, once for all deferred so far.
+Deferred = Callable[[], Result]
 
 
 class Objective(NamedTuple):
@@ -193,6 +200,23 @@ class Backend(Protocol):
 
     def to_host(self, x: Array) -> np.ndarray:
         """An array's values on the host."""
+
+    def from_host_for_cuts(self, X: np.ndarray) -> Matrix:
+        """As `from_host`, or a `PendingMatrix`, which only `find_cuts` and `arrived` take."""
+
+    def deferred_to_host(self, x: Array) -> Deferred[np.ndarray]:
+        """`to_host` of an array that will not change."""
+
+    def deferred_sum(self, x: Array) -> Deferred[float]:
+        """`reductions.exact_sum`."""
+
+    def free_bytes(self) -> int:
+        """The device memory that temporaries must fit in. The host's counts as unlimited."""
+
+    def map_rows(
+        self, work: Callable[["Backend", Matrix], Array], X: Matrix, out: Array, most_rows: int
+    ) -> None:
+        """Set `out[rows] = work(backend, X[rows])` by chunks. `work` may get another backend."""
 
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         """A pointwise rule of `rules.elementary` over a one-dimensional float64 array."""

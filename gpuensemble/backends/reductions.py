@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_int
+from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_int, where
 from gpuensemble.backends.shards import Shard
 
 FRACTION_BITS = 52
@@ -27,7 +27,7 @@ def exact_sum(x: Array, shard: Shard | None = None) -> float:
     if largest == 0.0 or not math.isfinite(largest):
         total = float(xp.sum(x))
         return total if shard is None else sum(shard.gather(np.float64(total)).tolist())
-    bits = 62 - (x.shape[0] if shard is None else shard.n_rows).bit_length()
+    bits = part_bits(x.shape[0] if shard is None else shard.n_rows)
     shift = bits - math.frexp(largest)[1]
     # In two steps, as the whole factor need not be a float.
     scaled = x * 2.0 ** (shift // 2)
@@ -38,7 +38,23 @@ def exact_sum(x: Array, shard: Shard | None = None) -> float:
     rest = int(xp.sum(xp.astype(scaled, xp.int64)))
     if shard is not None:
         whole, rest = shard.sum(np.array([whole, rest])).tolist()
-    return math.ldexp(((whole << bits) + rest) / 2**bits, -shift)
+    return join_parts(whole, rest, largest, bits)
+
+
+def part_bits(length: int) -> int:
+    """The bits of each of an entry's two integers, such that their sums fit an int64."""
+    return 62 - length.bit_length()
+
+
+def join_parts(whole: int, rest: int, largest: float, bits: int) -> float:
+    """An exact sum, from the sums of those integers and the size of the largest entry."""
+    return math.ldexp(((whole << bits) + rest) / 2**bits, math.frexp(largest)[1] - bits)
+
+
+def largest_or_one(sizes: Array, axis: int | None = None) -> Array:
+    """A divisor that brings sizes into [0, 1]. It stays on their device."""
+    largest = array_namespace(sizes).max(sizes, axis=axis)
+    return where(largest == 0.0, 1.0, largest)
 
 
 def group_sums(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend, BoostingWorkspace, Objective
+from gpuensemble.backends.protocol import Array, Backend, BoostingWorkspace, Deferred, Objective
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.boosting.losses import BoostingLoss, Start
@@ -129,9 +129,10 @@ class GivenLoss(BoostingLoss):
         prediction = self.custom.inverse_link(backend.xp, by_row(raw))
         return backend.xp.reshape(prediction, (raw.shape[1], -1)).T
 
-    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
         values = self.call(backend, "value", self.target(backend, rows), raw)
-        return math.fsum(rows.means(values)) / (1 if self.is_softmax else values.shape[0])
+        means = rows.weights.deferred_means(backend, values)
+        return lambda: math.fsum(means()) / (1 if self.is_softmax else values.shape[0])
 
 
 def _zero_of(slope: Callable[[float], float], reach: float) -> float:

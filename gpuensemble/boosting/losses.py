@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend, Objective
+from gpuensemble.backends.protocol import Array, Backend, Deferred, Objective
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules.elementary import exp, log, sigmoid
 from gpuensemble.backends.rules.ops import to_float, to_int
@@ -67,13 +67,17 @@ class BoostingLoss:
         """Quantities or probabilities, of the shape of `raw`."""
         return raw
 
-    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
         """The mean loss, for a loss whose default metric is "loss"."""
         raise NotImplementedError
 
-    def _mean_value(self, backend: Backend, prediction: Array, rows: Rows) -> float:
+    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+        return self.deferred_mean(backend, raw, rows)()
+
+    def _mean_value(self, backend: Backend, prediction: Array, rows: Rows) -> Deferred[float]:
         at = prediction, to_float(rows.target), backend.from_host(self.parameters[:, None])
-        return math.fsum(rows.means(self.rule.value(*at, 1.0))) / self.n_outputs
+        means = rows.weights.deferred_means(backend, self.rule.value(*at, 1.0))
+        return lambda: math.fsum(means()) / self.n_outputs
 
 
 def pointwise(backend: Backend, rule: Callable[[Any], Any], x: Array) -> Array:
@@ -154,7 +158,7 @@ class Quantile(_Location):
         # Sorting keeps the quantiles from crossing, and never raises their summed loss.
         return backend.xp.sort(raw, axis=0) if self.has_several_levels else raw
 
-    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
         return self._mean_value(backend, self.predict(backend, raw), rows)
 
 
@@ -203,9 +207,10 @@ class Deviance(BoostingLoss):
     def predict(self, backend: Backend, raw: Array) -> Array:
         return pointwise(backend, exp, raw)
 
-    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
         prediction = self.predict(backend, raw) if self.rule.inverse_link is exp else raw
-        return 2 * self._mean_value(backend, prediction, rows)
+        half = self._mean_value(backend, prediction, rows)
+        return lambda: 2 * half()
 
 
 def class_totals(backend: Backend, labels: Array, weights: Array | None, n: int) -> np.ndarray:
@@ -258,7 +263,7 @@ class Exponential(BinaryLogLoss):
     def _logits(self, share: np.ndarray) -> np.ndarray:
         return _log_odds(share) / 2
 
-    def mean(self, backend: Backend, raw: Array, rows: Rows) -> float:
+    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
         return self._mean_value(backend, raw, rows)
 
 

@@ -6,39 +6,50 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.portable.sums import bounds_of_runs
+from gpuensemble.backends.protocol import Array, Backend, Deferred
+from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.metrics import SMALLEST_PROBABILITY, root_mean_square
+from gpuensemble.base.metrics import SMALLEST_PROBABILITY
 from gpuensemble.boosting.custom import CustomMetric
 from gpuensemble.boosting.losses import BoostingLoss, pointwise
 from gpuensemble.boosting.rows import Rows, by_row
-from gpuensemble.data.weights import Weights
 
 
 class Metric(NamedTuple):
-    measure: Callable[[Backend, Any, Array, Rows], float]  # given the loss and the raw scores
+    # Given the loss and the raw scores. The result is deferred, so a round's metrics share a wait.
+    measure: Callable[[Backend, Any, Array, Rows], Deferred[float]]
     greater_is_better: bool = False
 
 
-def _mean_of_outputs(rows: Rows, x: Array) -> float:
-    return math.fsum(rows.means(x)) / x.shape[0]
+def _mean_of_outputs(backend: Backend, rows: Rows, x: Array) -> Deferred[float]:
+    means, n_outputs = rows.weights.deferred_means(backend, x), x.shape[0]
+    return lambda: math.fsum(means()) / n_outputs
 
 
-def rmse(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> float:
+def rmse(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
     errors = loss.predict(backend, raw) - rows.target
-    sizes = [root_mean_square(errors[k, :], rows.weights) for k in range(errors.shape[0])]
-    return math.hypot(*sizes) / math.sqrt(len(sizes))
+    # Scaled first, so that the squares neither overflow nor vanish.
+    largest = largest_or_one(abs(errors), axis=1)
+    errors /= largest[:, None]
+    errors *= errors
+    scales, means = backend.deferred_to_host(largest), rows.weights.deferred_means(backend, errors)
+
+    def result() -> float:
+        sizes = [a * math.sqrt(b) for a, b in zip(scales().tolist(), means(), strict=True)]
+        return math.hypot(*sizes) / math.sqrt(len(sizes))
+
+    return result
 
 
-def mae(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> float:
-    return _mean_of_outputs(rows, abs(loss.predict(backend, raw) - rows.target))
+def mae(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
+    return _mean_of_outputs(backend, rows, abs(loss.predict(backend, raw) - rows.target))
 
 
-def own_loss(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> float:
-    return loss.mean(backend, raw, rows)
+def own_loss(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
+    return loss.deferred_mean(backend, raw, rows)
 
 
 def best_classes(backend: Backend, loss: BoostingLoss, raw: Array) -> Array:
@@ -46,50 +57,57 @@ def best_classes(backend: Backend, loss: BoostingLoss, raw: Array) -> Array:
     return backend.xp.argmax(raw, axis=0)[None, :] if loss.is_softmax else to_int(raw > 0.0)
 
 
-def log_loss(backend: Backend, loss: Any, raw: Array, rows: Rows) -> float:
+def log_loss(backend: Backend, loss: Any, raw: Array, rows: Rows) -> Deferred[float]:
     xp = backend.xp
     if not loss.is_softmax:
         wrong_way = loss.log_odds(raw) * (1.0 - 2.0 * rows.target)
-        return _mean_of_outputs(rows, pointwise(backend, elementary.softplus, wrong_way))
-    own = xp.take_along_axis(backend.softmax(raw), to_int(rows.target), axis=0)[0, :]
-    return -rows.weights.mean(backend.map(elementary.log, xp.maximum(own, SMALLEST_PROBABILITY)))
+        return _mean_of_outputs(backend, rows, pointwise(backend, elementary.softplus, wrong_way))
+    own = xp.take_along_axis(backend.softmax(raw), to_int(rows.target), axis=0)
+    logs = pointwise(backend, elementary.log, xp.maximum(own, SMALLEST_PROBABILITY))
+    mean = _mean_of_outputs(backend, rows, logs)
+    return lambda: -mean()
 
 
-def error(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> float:
-    return _mean_of_outputs(rows, to_float(best_classes(backend, loss, raw) != to_int(rows.target)))
+def error(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
+    is_wrong = best_classes(backend, loss, raw) != to_int(rows.target)
+    return _mean_of_outputs(backend, rows, to_float(is_wrong))
 
 
-def auc(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> float:
+def auc(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
     """The mean over the labels, or over each class against the rest, where it is defined."""
     scores, areas = backend.softmax(raw) if loss.is_softmax else raw, []
     for k in range(raw.shape[0]):
         positive = rows.target[0, :] == k if loss.is_softmax else rows.target[k, :] == 1.0
-        areas.append(_area_under_roc(backend, scores[k, :], positive, rows.weights))
-    defined = [area for area in areas if area is not None]
-    if not defined:
-        raise ValueError("eval_metric='auc' needs at least two classes in the validation rows.")
-    return math.fsum(defined) / len(defined)
+        areas.append(_area_under_roc(backend, scores[k, :], positive, rows.weights.integers))
+
+    def result() -> float:
+        defined = [value for area in areas if (value := area()) is not None]
+        if not defined:
+            raise ValueError("eval_metric='auc' needs at least two classes in the validation rows.")
+        return math.fsum(defined) / len(defined)
+
+    return result
 
 
 def _area_under_roc(
-    backend: Backend, score: Array, positive: Array, weights: Weights
-) -> float | None:
+    backend: Backend, score: Array, positive: Array, weights: Array | None
+) -> Deferred[float | None]:
     """The chance that a positive row outranks a negative one, ties counting half."""
     xp = backend.xp
-    integers = weights.as_integers()
     order = xp.argsort(score, stable=False)
-    weight = 1 if integers is None else xp.take(integers, order)
-    score, positive = xp.take(score, order), to_int(xp.take(positive, order))
-    negatives = xp.cumulative_sum((1 - positive) * weight, include_initial=True)
-    n_pairs = int(negatives[-1]) * int(xp.sum(positive * weight))
-    if n_pairs == 0:
-        return None
+    weight = 1 if weights is None else xp.take(weights, order)
+    score, positives = xp.take(score, order), to_int(xp.take(positive, order)) * weight
+    negatives = xp.cumulative_sum(weight - positives, include_initial=True)
+    totals = backend.deferred_to_host(xp.stack([negatives[-1], xp.sum(positives)]))
     # A run of equal scores wins half a pair for each negative before either of its bounds.
-    is_new = score[1:] != score[:-1]
-    bounds = xp.concat([negatives[:1], negatives[1:-1][is_new], negatives[-1:]])
-    run = xp.cumulative_sum(to_int(is_new), include_initial=True)
-    halves = xp.take(bounds[:-1] + bounds[1:], run)
-    return exact_sum(to_float(halves) * to_float(positive * weight)) / (2 * n_pairs)
+    before, through = (xp.take(negatives, bound) for bound in bounds_of_runs(score))
+    halves = backend.deferred_sum(to_float(before + through) * to_float(positives))
+
+    def result() -> float | None:
+        n_pairs = math.prod(totals().tolist())
+        return halves() / (2 * n_pairs) if n_pairs else None
+
+    return result
 
 
 REGRESSION_METRICS = {"rmse": Metric(rmse), "mae": Metric(mae)}
@@ -107,17 +125,17 @@ def _custom(
     loss: BoostingLoss,
     raw: Array,
     rows: Rows,
-) -> float:
+) -> Deferred[float]:
     xp, weights = backend.xp, rows.weights
     y = to_int(rows.target) if rows.target.dtype == xp.float32 else rows.target
     # Copies, since the function may keep or change them.
     y, prediction = (
         move(xp.asarray(by_row(x), copy=True), home) for x in (y, loss.predict(backend, raw))
     )
-    if weights.values is None and weights.repeats is None:
-        return float(function(y, prediction))
-    sample_weight = move(weights.times(xp.ones_like(raw[0, :])), home)
-    return float(function(y, prediction, sample_weight=sample_weight))
+    keywords = {}
+    if weights.values is not None or weights.repeats is not None:
+        keywords["sample_weight"] = move(weights.times(xp.ones_like(raw[0, :])), home)
+    return lambda: float(function(y, prediction, **keywords))
 
 
 def choose_metrics(

@@ -20,12 +20,14 @@ class Monitor:
         self.lowest = math.inf  # its metric, negated if greater is better
 
     def record(self, raw: Array, n_rounds: int) -> None:
-        for name, metric in self.metrics.items():
-            value = metric.measure(self.backend, self.loss, raw, self.rows)
+        arguments = self.backend, self.loss, raw, self.rows
+        results = {name: metric.measure(*arguments) for name, metric in self.metrics.items()}
+        for name, result in results.items():
+            value = result()
             if math.isnan(value):
                 raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
             self.history[name].append(value)
-        badness = -value if metric.greater_is_better else value
+        badness = -value if self.metrics[name].greater_is_better else value
         if badness < self.lowest or self.best_rounds == 0:
             self.lowest, self.best_rounds = badness, n_rounds
 

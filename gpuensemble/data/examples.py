@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpuensemble.backends import backend_of, move
-from gpuensemble.backends.matrices import Sparse
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.matrices import PendingMatrix, Sparse
+from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import as_finite, target_columns
@@ -80,6 +80,8 @@ def take_rows(backend: Backend, x: Any, rows: Array | slice | None) -> Any:
     """Some rows of an array, on the backend's device, or of a frame, sparse matrix or stream."""
     if isinstance(x, Stream):
         return x if rows is None else x.take(backend.to_host(rows))
+    if isinstance(x, PendingMatrix) and rows is None:
+        return x
     if frames.is_frame(x) or issparse(x):
         return x if rows is None else host_rows(x, rows)
     x = move(x, backend)
@@ -97,6 +99,7 @@ def host_rows(table: Any, rows: np.ndarray | slice) -> Any:
 
 def row_chunks(backend: Backend, X: Any, n_values: int) -> Iterator[Any]:
     """X in pieces, small enough for work that takes that many values a row."""
-    n_rows, size = X.shape[0], max(CHUNK_VALUES // n_values, 1)
+    most_values = min(CHUNK_VALUES, backend.free_bytes() // FREE_BYTES_PER_VALUE)
+    n_rows, size = X.shape[0], max(most_values // n_values, 1)
     for begin in range(0, n_rows, size):
         yield take_rows(backend, X, slice(begin, min(begin + size, n_rows)))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends import move
+from gpuensemble.backends import is_device_dtype, move
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.data.arrays import as_vector
 from gpuensemble.data.columns import is_missing
@@ -18,15 +18,19 @@ def read_labels(
     """The sorted distinct labels of the given rows, and each row's index among them."""
     y = as_vector(y, name, n_rows)
     xp = backend.xp
+    if not isinstance(y, np.ndarray) or is_device_dtype(y.dtype):
+        y = move(y, backend)
     if isinstance(y, np.ndarray):
         classes, indices = _index_on_host(y, name)
         indices = backend.from_host(indices)
     else:
-        y = move(y, backend)
-        distinct = xp.sort(xp.unique_values(xp.astype(y, xp.uint8) if y.dtype == xp.bool else y))
+        # Booleans have no order in the standard, and a GPU may take a tiny float32 for 0.
+        wider = xp.uint8 if y.dtype == xp.bool else xp.float64 if y.dtype == xp.float32 else y.dtype
+        values = xp.astype(y, wider, copy=False)
+        distinct = xp.sort(xp.unique_values(values))
         classes = backend.to_host(xp.astype(distinct, y.dtype))
         _check_classes(classes, name)
-        indices = xp.searchsorted(distinct, xp.astype(y, distinct.dtype))
+        indices = xp.searchsorted(distinct, values)
     if rows is not None:
         indices = xp.take(indices, rows)
         present = xp.sort(xp.unique_values(indices))
@@ -49,8 +53,8 @@ def positions_among(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def labels_at(classes: np.ndarray, indices: Array, backend: Backend) -> Array:
-    """classes[indices], on the backend's device if it can hold such labels."""
-    if classes.dtype.kind in "biuf":
+    """classes[indices], on the backend's device, but for text, times and long doubles."""
+    if classes.dtype.kind in "biuf" and classes.dtype.char != "g":
         return backend.from_host(classes)[indices]
     return classes[backend.to_host(indices)]
 

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array, csr_matrix, issparse
 
 from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.intake import is_cupy_sparse
-from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.matrices import Matrix, Sparse, slice_rows
 from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
@@ -72,10 +72,7 @@ def sparse_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
     """Some rows of a matrix that is on the backend's device."""
     xp = backend.xp
     if isinstance(rows, slice):
-        indptr = X.indptr[rows.start : rows.stop + 1]
-        own = slice(int(indptr[0]), int(indptr[-1]))
-        shape = indptr.shape[0] - 1, X.shape[1]
-        return Sparse(X.data[own], X.indices[own], indptr - own.start, shape)
+        return slice_rows(X, rows)
     first = xp.take(X.indptr, rows)
     sizes = xp.take(X.indptr, rows + 1) - first
     indptr = xp.cumulative_sum(sizes, include_initial=True)
@@ -95,7 +92,8 @@ def in_form_of(backend: Backend, X_val: Matrix, X: Matrix) -> Matrix:
         raise ValueError("X_val is sparse, but X is not. Pass both in one form.")
     xp, (n_rows, n_columns) = backend.xp, X_val.shape
     cells = xp.reshape(move(X_val, backend), (-1,))
-    stored = xp.nonzero(cells != 0.0)[0]
+    # Widened, as a GPU may take a tiny float32 for 0.
+    stored = xp.nonzero(xp.astype(cells, xp.float64, copy=False))[0]
     starts = xp.arange(n_rows + 1, device=backend.device) * n_columns
     indices, indptr = xp.astype(stored % n_columns, xp.int32), xp.searchsorted(stored, starts)
     return Sparse(xp.take(cells, stored), indices, indptr, (n_rows, n_columns))

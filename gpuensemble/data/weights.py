@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from array_api_compat import array_namespace
 
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import Array, Backend, Deferred
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.ops import to_float
@@ -41,6 +42,11 @@ class Weights:
         factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values, self.shard)
         return xp.maximum(xp.astype(self.values * factor, xp.int64), 1)
 
+    @cached_property
+    def integers(self) -> Array | None:
+        """`as_integers`, kept for use in every round."""
+        return self.as_integers()
+
     def times(self, factors: Array) -> Array:
         """The weights times a float64 vector."""
         if self.values is not None:
@@ -62,11 +68,23 @@ class Weights:
 
     def mean(self, x: Array) -> float:
         """The weighted mean of a float64 vector."""
-        xp = array_namespace(x)
-        weights = self.values if self.repeats is None else xp.astype(self.repeats, xp.float64)
-        if weights is None:
+        if (weights := self._as_floats()) is None:
             return exact_sum(x, self.shard) / (self.shard.n_rows if self.shard else x.shape[0])
         return exact_sum(x * weights, self.shard) / exact_sum(weights, self.shard)
+
+    def deferred_means(self, backend: Backend, x: Array) -> Deferred[list[float]]:
+        """The `mean` of each row of a matrix."""
+        if self.shard is not None:  # the shards wait for each other anyway
+            means = [self.mean(x[k, :]) for k in range(x.shape[0])]
+            return lambda: means
+        weights, (n_means, length) = self._as_floats(), x.shape
+        terms = (x[k, :] if weights is None else x[k, :] * weights for k in range(n_means))
+        sums = list(map(backend.deferred_sum, terms))
+        total = (lambda: length) if weights is None else backend.deferred_sum(weights)
+        return lambda: [one() / total() for one in sums]
+
+    def _as_floats(self) -> Array | None:
+        return self.values if self.repeats is None else to_float(self.repeats)
 
 
 def read_weights(

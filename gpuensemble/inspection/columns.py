@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol import Array, Backend, Nodes
-from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
 
 
@@ -24,7 +24,8 @@ def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:
     xp, wanted = backend.xp, backend.from_host(features)
     shape = X.shape[0], len(features)
     if not isinstance(X, Sparse):
-        return xp.reshape(xp.reshape(to_float(xp.take(X, wanted, axis=1)), (-1,)), shape)
+        values = xp.astype(xp.take(X, wanted, axis=1), xp.float64)
+        return xp.reshape(xp.reshape(values, (-1,)), shape)
     if X.data.shape[0] == 0:
         return xp.zeros(shape, dtype=xp.float64, device=backend.device)
     # Cells are numbered row by row, which is the order of the entries.
@@ -33,5 +34,6 @@ def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:
     rows = xp.arange(X.shape[0], device=backend.device)
     cells = xp.reshape(rows[:, None] * X.shape[1] + wanted, (-1,))
     found = xp.minimum(xp.searchsorted(stored, cells), stored.shape[0] - 1)
-    values = xp.where(xp.take(stored, found) == cells, to_float(xp.take(X.data, found)), 0.0)
+    values = xp.astype(xp.take(X.data, found), xp.float64)
+    values = xp.where(xp.take(stored, found) == cells, values, 0.0)
     return xp.reshape(values, shape)

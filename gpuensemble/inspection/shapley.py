@@ -1,5 +1,6 @@
 """Exact Shapley values of a sum of trees."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,11 @@ import numpy as np
 from gpuensemble.backends import move
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.shap import LANES
 from gpuensemble.backends.shap_protocol import Game
-from gpuensemble.data.examples import take_rows
 from gpuensemble.inspection.columns import dense_columns
 from gpuensemble.inspection.models import TreeSum, feature_names, output_names, tree_sum
 from gpuensemble.inspection.results import ShapValues
@@ -25,6 +25,8 @@ LARGEST_EXPONENT = 1023
 # Rows are explained in chunks of at most this many, with at most this many credits.
 CHUNK_ROWS = 1 << 16
 CHUNK_CREDITS = 1 << 24
+# Under device="cuda", this many host rows are explained on the GPU.
+GPU_ROWS = 2 * LANES
 
 
 def shap_values(model: Any, X: Any, background: Any = None) -> ShapValues:
@@ -38,7 +40,7 @@ def shap_values(model: Any, X: Any, background: Any = None) -> ShapValues:
     ----------
     model : a fitted booster, forest or tree, bagged trees, or an AdaBoost classifier of trees
     X : array, data frame or sparse matrix of shape (n_rows, n_features)
-        The work is done, and the result stays, where X is.
+        The result is where X is. So is the work, unless the model has `device="cuda"`.
     background : like X, optional
         An unknown feature takes its value from each of these rows in turn, so the time grows with
         their number. Without them, it goes both ways at a split, in the shares of the cover.
@@ -67,12 +69,14 @@ def _explain(model: Any, X: Any, background: Any, pairs: bool) -> ShapValues:
         values = xp.empty(shape, dtype=xp.float64, device=backend.device)
         base_values = xp.empty((n_rows, n_outputs), dtype=xp.float64, device=backend.device)
         base_values[...] = backend.from_host(trees.baseline + trees.factor * mean)
-        size = max(min(CHUNK_ROWS, CHUNK_CREDITS // game.n_credits) // LANES, 1) * LANES
-        for begin in range(0, n_rows, size):
-            rows = slice(begin, min(begin + size, n_rows))
-            columns = dense_columns(backend, take_rows(backend, matrix, rows), layout.features)
-            part = _play(backend, game, columns) * trees.factor
-            values[rows, ...] = _among_features(backend, part, layout.features, matrix.shape[1])
+
+        def explain(backend: Backend, rows: Matrix) -> Array:
+            part = _play(backend, game, dense_columns(backend, rows, layout.features))
+            return _among_features(backend, part * trees.factor, layout.features, matrix.shape[1])
+
+        affordable = backend.free_bytes() // FREE_BYTES_PER_VALUE // math.prod(shape[1:])
+        size = min(CHUNK_ROWS, CHUNK_CREDITS // game.n_credits, affordable)
+        backend.map_rows(explain, matrix, values, max(size // LANES, 1) * LANES)
         if trees.is_sorted:
             order = xp.argsort(model._model.raw_scores(backend, matrix, None).T, axis=1)
             base_values = xp.take_along_axis(base_values, order, axis=1)

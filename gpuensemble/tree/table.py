@@ -8,7 +8,14 @@ import numpy as np
 
 from gpuensemble.backends import few_rows
 from gpuensemble.backends.matrices import Edges, Matrix
-from gpuensemble.backends.protocol import Array, Backend, GrownTree, Nodes, Predictor
+from gpuensemble.backends.protocol import (
+    FREE_BYTES_PER_VALUE,
+    Array,
+    Backend,
+    GrownTree,
+    Nodes,
+    Predictor,
+)
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN
 
@@ -82,7 +89,8 @@ class TreeTable:
         The leaves of many trees are found at once, since each pass over X has its price.
         """
         xp, nodes = backend.xp, self.nodes
-        size = min(max(LEAVES_AT_ONCE // X.shape[0], 1), TREES_AT_ONCE)
+        n_leaves = min(LEAVES_AT_ONCE, backend.free_bytes() // FREE_BYTES_PER_VALUE)
+        size = min(max(n_leaves // X.shape[0], 1), TREES_AT_ONCE)
         for tree, output in enumerate(nodes.output.tolist()):
             if tree % size == 0:
                 stop = min(tree + size, self.n_trees)

@@ -109,4 +109,4 @@ def _forget_device() -> None:
     from gpuensemble.backends.cuda import runtime
 
     cupy.clear_memo()
-    runtime._open.cache_clear()
+    runtime.open_gpu.cache_clear()

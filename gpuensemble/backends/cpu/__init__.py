@@ -22,9 +22,10 @@ from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.pages import Use
 from gpuensemble.backends.protocol import Clipping, Codes, Limits, Nodes, Objective, References
 from gpuensemble.backends.shards import Shard
+from gpuensemble.backends.synchronous import Synchronous
 
 
-class CpuBackend:
+class CpuBackend(Synchronous):
     xp: Any = np
     device: Any = "cpu"
     name = "cpu"

@@ -1,10 +1,16 @@
 """The CUDA backend. Importing this package needs no CuPy, and does not start CUDA."""
 
+from typing import cast
+
+from array_api_compat import is_cupy_array
+
 from gpuensemble.backends.cuda import runtime
 from gpuensemble.backends.protocol import Array, Backend
 
 # What the histogram kernel needs for one block. Every GPU of compute capability 7.0 or more has it.
 MIN_SHARED_BYTES = 64 * 1024
+# With less free memory, chunks of rows would be too small to be worth sending.
+MIN_OFFLOADING_BYTES = 2 << 20
 
 _ADVICE = (
     "It needs an NVIDIA GPU of compute capability 7.0 or more, its driver, and CuPy: "
@@ -14,7 +20,7 @@ _ADVICE = (
 
 def owns(x: object) -> bool:
     """Whether x is an array on a CUDA device."""
-    return runtime.driver.index_of(x) is not None
+    return is_cupy_array(x)
 
 
 def usable() -> bool:
@@ -36,22 +42,30 @@ def backend(index: int | None) -> Backend:
 
 def backend_of(x: Array) -> Backend:
     """The backend on an array's own device, once the array is complete."""
-    index = runtime.driver.index_of(x)
     # A CuPy array does not know which stream is writing it.
-    _open(index).wait()
-    return backend(index)
+    _open(x.device.id).wait()
+    return backend(x.device.id)
+
+
+def offloading_backend(cpu: Backend, index: int | None) -> Backend:
+    """A backend for host arrays that predicts on a GPU; `cpu` itself if that is not usable."""
+    try:
+        gpu = _open(index)
+        if gpu.free_bytes() < MIN_OFFLOADING_BYTES:
+            return cpu
+    except (RuntimeError, ValueError):
+        return cpu
+    from gpuensemble.backends.cuda.offloading import OffloadingBackend
+    from gpuensemble.backends.cuda.primitives import CudaBackend
+
+    return cast(Backend, OffloadingBackend(cpu, CudaBackend(gpu)))
 
 
 def _open(index: int | None) -> runtime.Gpu:
     try:
-        count = runtime.driver.count()
-        if index is None:
-            index = runtime.driver.current()
-        if not 0 <= index < count:
-            raise ValueError(f"device 'cuda:{index}' does not exist: {count} GPU(s) found.")
-        gpu = runtime.driver.open(index)
+        gpu = runtime.find_gpu(index)
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"The CUDA backend cannot start ({error}). {_ADVICE}") from error
     if gpu.capacity.shared_bytes < MIN_SHARED_BYTES:
-        raise RuntimeError(f"GPU {index} is too old for the CUDA backend. {_ADVICE}")
+        raise RuntimeError(f"GPU {gpu.index} is too old for the CUDA backend. {_ADVICE}")
     return gpu

@@ -5,17 +5,17 @@ by binary searches alone, so it never lists the distinct values. A value's rows 
 equal keys.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
     atomic_add,
-    bits_of_float,
     block_index,
-    float_of_bits,
     kernel,
     shared_array,
     sync_block,
@@ -29,32 +29,35 @@ from gpuensemble.backends.cuda.threads import (
     first_above,
     grid_index,
     grid_size,
-    ordered_bits,
 )
-from gpuensemble.backends.matrices import Cuts
+from gpuensemble.backends.matrices import Cuts, PendingMatrix, arrived
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, WEIGHT_BITS, quantile_weight, weight_cap
-from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import N_BINS
 
-# A batch has at most this many cells, or one for this many bytes of the GPU's memory. Sorting
-# takes about 24 bytes a cell, and 56 with weights.
+# A batch has at most this many cells, unless it is a `PendingMatrix`'s group, and takes at most
+# this part of the free memory.
 BATCH_CELLS = 1 << 26
-MEMORY_PER_CELL = 512
+MEMORY_SHARE = 1 / 2
+# What sorting takes for a cell, without weights and with them.
+SORT_BYTES, WEIGHTED_SORT_BYTES = 24, 56
 # Weights are accumulated across the columns of a batch.
 BATCH_COLUMNS = 1 << (62 - WEIGHT_BITS)
-
-NAN_BITS = 0x7FF8 << 48
-# A float32 leaves this many low bits of its float64 clear. Shifting them out makes room for the
-# column's number in the key, so that one sort orders the whole batch.
-SINGLE_SPARE_BITS = 29
+# A float32 column of this many rows has a sort to itself, by 32-bit keys, which moves a quarter of
+# the bytes. Shorter ones would leave the GPU idle. They share one sort, with their numbers in the
+# upper half of 64-bit keys.
+LONG_ROWS = 1 << 19
+SHORT_COLUMN_STEP = 1 << 32
 
 
 class Batch(NamedTuple):
-    keys: Pointer  # int64 (n_columns, n_rows)
+    """A key is the bits of a value's size, with the value's sign. NaN comes after infinity."""
+
+    keys: Pointer  # int32 or int64 (n_columns, n_rows)
     n_rows: int
-    spare_bits: int
-    column_step: int  # from one column's keys to the next one's
+    size_mask: int
+    infinity: int
+    column_step: int  # from one column's keys to the next one's; 0 if each is sorted alone
 
 
 class Column(NamedTuple):
@@ -73,66 +76,84 @@ class Heavy(NamedTuple):
     n_values: int
 
 
-def find_cuts(gpu: Gpu, X: Array, weights: Array | None, n_bins: int) -> Cuts:
-    xp = gpu.xp
+def find_cuts(gpu: Gpu, X: Array | PendingMatrix, weights: Array | None, n_bins: int) -> Cuts:
     n_rows, n_features = X.shape
-    n_cells = min(BATCH_CELLS, gpu.capacity.memory_bytes // MEMORY_PER_CELL)
-    batch_size = min(max(n_cells // n_rows, 1), BATCH_COLUMNS)
-    sides = xp.zeros((n_features, 2, n_bins - 1), dtype=xp.float64, device=gpu.device)
-    count = xp.empty(n_features, dtype=xp.int64, device=gpu.device)
-    for first in range(0, n_features, batch_size):
-        stop = min(first + batch_size, n_features)
-        batch, running = _sort(gpu, X[:, first:stop], weights)
-        found = sides[first:stop, ...], count[first:stop]
-        Launch(gpu, cut_columns, stop - first, batch, running, n_bins, *found)()
-        del batch, running
-    on_host, n_cuts = gpu.download(sides), gpu.download(count)
+    sides = gpu.xp.zeros((n_features, 2, n_bins - 1), dtype=np.int64, device=gpu.device)
+    count = empty(gpu, n_features, "int64")
+    X, blocks = _blocks(gpu, X, SORT_BYTES if weights is None else WEIGHTED_SORT_BYTES)
+    bits = X.view(f"i{X.itemsize}")
+    for rows, columns in blocks:
+        n_columns = columns.stop - columns.start
+        if rows.start == 0:
+            batch = _make_batch(gpu, X.dtype, n_rows, n_columns)
+        block = matrix_of(gpu, bits[rows, columns])
+        launch_over(gpu, write_keys, block.n_rows, block, batch)(rows.start)
+        if rows.stop == n_rows:
+            running = _sort(gpu, batch, weights)
+            found = sides[columns], count[columns]
+            Launch(gpu, cut_columns, n_columns, batch, running, n_bins, *found)()
+            del batch, running
+    keys, n_cuts = gpu.download(sides), gpu.download(count)
     used = np.arange(n_bins - 1) < n_cuts[:, None]
-    start = np.cumulative_sum(n_cuts, include_initial=True)
-    return Cuts(on_host[:, 0][used], on_host[:, 1][used], start)
+    below, above = (_values_of(keys[:, side][used], X.dtype) for side in (0, 1))
+    return Cuts(below, above, np.cumulative_sum(n_cuts, include_initial=True))
 
 
-def _sort(gpu: Gpu, X: Array, weights: Array | None) -> tuple[Batch, Array | None]:
-    """The sorted keys of some columns, and the cumulative weight before each key."""
-    xp = gpu.xp
-    n_rows, n_cells = X.shape[0], X.size
-    keys = xp.empty(n_cells, dtype=xp.int64, device=gpu.device)
-    if X.dtype == xp.float32:
-        batch = Batch(keys, n_rows, SINGLE_SPARE_BITS, 1 << (64 - SINGLE_SPARE_BITS))
-        parts = [slice(0, n_cells)]
-    else:
-        batch = Batch(keys, n_rows, 0, 0)
-        parts = [slice(begin, begin + n_rows) for begin in range(0, n_cells, n_rows)]
-    launch_over(gpu, write_keys, n_rows, matrix_of(gpu, X), batch)()
+def _blocks(
+    gpu: Gpu, X: Array | PendingMatrix, cell_bytes: int
+) -> tuple[Array, Iterable[tuple[slice, slice]]]:
+    """The matrix, and the blocks in which to read it, as a `PendingMatrix` has them."""
+    n_rows, n_features = X.shape
+    affordable = int(gpu.free_bytes() * MEMORY_SHARE) // (cell_bytes * n_rows)
+    most_columns = min(max(affordable, 1), BATCH_COLUMNS)
+    if isinstance(X, PendingMatrix):
+        if X.group_size <= most_columns:
+            return X.array, X.blocks
+        X = arrived(X)
+    size = min(max(BATCH_CELLS // n_rows, 1), most_columns)
+    starts = range(0, n_features, size)
+    return X, ((slice(0, n_rows), slice(first, min(first + size, n_features))) for first in starts)
+
+
+def _make_batch(gpu: Gpu, dtype: np.dtype, n_rows: int, n_columns: int) -> Batch:
+    integers = np.dtype(f"i{dtype.itemsize}")
+    shares_sort = dtype == np.float32 and n_rows < LONG_ROWS and n_columns > 1
+    keys = empty(gpu, n_rows * n_columns, "int64" if shares_sort else integers.name)
+    infinity = np.array(np.inf, dtype).view(integers).item()
+    return Batch(keys, n_rows, np.iinfo(integers).max, infinity, SHORT_COLUMN_STEP * shares_sort)
+
+
+def _sort(gpu: Gpu, batch: Batch, weights: Array | None) -> Array | None:
+    """Sort the keys in place. With weights, give the cumulative weight before each."""
+    xp, keys = gpu.xp, batch.keys
+    length = keys.size if batch.column_step else batch.n_rows
+    parts = [slice(begin, begin + length) for begin in range(0, keys.size, length)]
     if weights is None:
         for part in parts:
-            keys[part] = xp.sort(keys[part], stable=False)
-        return batch, None
-    in_order = xp.zeros(n_cells + 1, dtype=xp.int64, device=gpu.device)
+            keys[part].sort()
+        return None
+    in_order = zeros(gpu, keys.size + 1, "int64")
     for part in parts:
         order = xp.argsort(keys[part], stable=False)
         keys[part] = xp.take(keys[part], order)
-        in_order[1:][part] = xp.take(weights, order % n_rows)
-    return batch, xp.cumulative_sum(in_order)
+        in_order[1:][part] = xp.take(weights, order % batch.n_rows)
+    return xp.cumulative_sum(in_order)
 
 
-def key_of_bits(batch: Batch, column: int, bits: int) -> int:
-    return (ordered_bits(bits) >> batch.spare_bits) + column * batch.column_step
-
-
-def value_of_key(batch: Batch, column: int, key: int) -> float:
-    ordered = key - column * batch.column_step
-    size = float_of_bits(abs(ordered) << batch.spare_bits)
-    return -size if ordered < 0 else size
+def _values_of(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    sizes = np.abs(keys).astype(f"i{dtype.itemsize}").view(dtype)
+    return np.copysign(sizes, keys, dtype=np.float64)
 
 
 @kernel(threads=256)
-def write_keys(X: Matrix, batch: Batch) -> None:
-    for row in range(grid_index(), X.n_rows, grid_size()):
-        for column in range(X.n_columns):
-            value = to_float(cell(X, row, column))
-            bits = bits_of_float(value) if value == value else NAN_BITS
-            batch.keys[column * X.n_rows + row] = key_of_bits(batch, column, bits)
+def write_keys(bits: Matrix, batch: Batch, first_row: int) -> None:
+    for row in range(grid_index(), bits.n_rows, grid_size()):
+        for column in range(bits.n_columns):
+            word = cell(bits, row, column)
+            key = min(word & batch.size_mask, batch.infinity + 1)
+            if word < 0 and key <= batch.infinity:
+                key = -key
+            batch.keys[column * batch.n_rows + first_row + row] = key + column * batch.column_step
 
 
 def weight_before(column: Column, position: int) -> int:
@@ -229,7 +250,8 @@ def cut_columns(
     number = block_index()
     thread = thread_index()
     keys = batch.keys + number * batch.n_rows
-    length = first_above(keys, 0, batch.n_rows, key_of_bits(batch, number, NAN_BITS) - 1)
+    zero = number * batch.column_step
+    length = first_above(keys, 0, batch.n_rows, zero + batch.infinity)
     if running is None:
         column = Column(keys, None, length)
     else:
@@ -253,7 +275,7 @@ def cut_columns(
         n_cuts += cuts[other] < length
     if cut < length:
         below = sides + number * 2 * (n_bins - 1)
-        below[rank] = value_of_key(batch, number, keys[cut - 1])
-        below[n_bins - 1 + rank] = value_of_key(batch, number, keys[cut])
+        below[rank] = keys[cut - 1] - zero
+        below[n_bins - 1 + rank] = keys[cut] - zero
     if thread == 0:
         count[number] = n_cuts

@@ -11,15 +11,14 @@ from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import grid_index, grid_size
+from gpuensemble.backends.cuda.transfers import Uploads
 from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.pages import blocks_of
+from gpuensemble.backends.pages import Pages, blocks_of
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.splits import LAST_BIN
 
 BIN_BITS = 8
-# Of the blocks of streamed rows, this much is sent to the device at a time.
-UPLOAD_BYTES = 16 << 20
 # A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
 COLUMNS_PER_THREAD = 16
 # The bins of a row this short stay together, so that one or two fetches bring any of them.
@@ -99,10 +98,18 @@ def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
 
 def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
     table_for = cache(partial(edge_table, gpu, edges))
-    for first, block in blocks_of(X, gpu.upload, UPLOAD_BYTES):
+
+    def write(first: int, block: Array) -> None:
         table = table_for(dtype_of(gpu, block))
         n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
         launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()
+
+    if not isinstance(X, Pages):
+        write(0, X)
+        return
+    with Uploads() as uploads:
+        for first, block in blocks_of(X, lambda rows: uploads.send([rows])[0], gpu.chunk_bytes()):
+            write(first, block)
 
 
 def bin_of(table: EdgeTable, column: int, value: float) -> int:

@@ -12,9 +12,10 @@ from gpuensemble.backends.rules.record import NODE_FIELDS, TERM_FIELDS
 HEADER = 1 + TERM_FIELDS
 NODE_WORDS = NODE_FIELDS + 2
 # The log has room for this many trees of the greatest size that the workspace provides for,
-# unless they are larger than LOG_WORDS together.
+# unless they are larger than LOG_WORDS together, or than this part of the free memory.
 LOG_TREES = 1024
 LOG_WORDS = 1 << 21
+LOG_SHARE = 1 / 16
 LOG_LOSSES = 4096
 
 
@@ -31,7 +32,8 @@ class TreeLog:
         """Provide for trees of up to that many nodes, in a new array `words`."""
         self.fetch()
         entry = HEADER + capacity * NODE_WORDS
-        self.words = empty(self._gpu, max(min(LOG_TREES * entry, LOG_WORDS), entry), "int64")
+        most = min(LOG_TREES * entry, LOG_WORDS, int(self._gpu.free_bytes() * LOG_SHARE) // 8)
+        self.words = empty(self._gpu, max(most, entry), "int64")
 
     def reserve(self, n_nodes: int) -> int:
         """Where to write the next tree, which has at most that many nodes."""

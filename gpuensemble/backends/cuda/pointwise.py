@@ -17,8 +17,8 @@ class Scores(NamedTuple):
     n_rows: int
 
 
-def map_rule(gpu: Gpu, rule: Callable[[float], float], x: Array) -> Array:
-    out = gpu.xp.empty(x.shape, dtype=gpu.xp.float64, device=gpu.device)
+def map_rule(gpu: Gpu, rule: Callable[[float], float], x: Array, dtype: str = "float64") -> Array:
+    out = gpu.xp.empty(x.shape, dtype=dtype, device=gpu.device)
     launch_over(gpu, apply_rule, x.size, rule, gpu.contiguous(x), out, x.size)()
     return out
 

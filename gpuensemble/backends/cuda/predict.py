@@ -4,6 +4,7 @@ Leaves of one value are added on the way. For wider ones the walk only notes the
 second kernel takes a thread for each raw score.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +35,9 @@ THREADS = 256
 # A node's link is one int64, negative at a leaf. From the top: column, `left`, missing left.
 COLUMN_SHIFT = 32
 LEFT_MASK = (1 << 31) - 1
-# Pairs of row and tree whose leaves are noted at once.
+# Pairs of row and tree whose leaves are noted at once, and the most of the free memory they take.
 BATCH_LEAVES = 1 << 26
+LEAVES_SHARE = 1 / 4
 
 
 class Forest(NamedTuple):
@@ -56,15 +58,16 @@ class Forest(NamedTuple):
 class CudaPredictor:
     def __init__(self, gpu: Gpu, nodes: Nodes) -> None:
         self._gpu, self._nodes = gpu, nodes
-        self._forests: dict[np.dtype, Forest] = {}
+        self._forests: dict[np.dtype, tuple[Forest, Callable[[], None]]] = {}
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        forest = self._forest_for(X)
+        forest = self.forest_for(dtype_of(self._gpu, X))
         if forest.width == 1:
             if first < stop:
                 self._walk(add_leaf_values, X, raw, first, stop)
             return
-        batch = max(BATCH_LEAVES // X.shape[0], 1)
+        n_leaves = min(BATCH_LEAVES, int(self._gpu.free_bytes() * LEAVES_SHARE) // 4)
+        batch = max(n_leaves // X.shape[0], 1)
         for begin in range(first, stop, batch):
             end = min(begin + batch, stop)
             leaves = self.leaves(backend, X, begin, end)
@@ -77,14 +80,16 @@ class CudaPredictor:
         self._walk(write_leaves, X, out, first, stop)
         return out
 
-    def _forest_for(self, X: Array) -> Forest:
-        dtype = dtype_of(self._gpu, X)
+    def forest_for(self, dtype: np.dtype) -> Forest:
+        """The trees on the device, for values of that dtype."""
         if dtype not in self._forests:
-            self._forests[dtype] = self._lay_out(dtype)
-        return self._forests[dtype]
+            self._forests[dtype] = self._lay_out(dtype), self._gpu.record()
+        forest, wait_for_upload = self._forests[dtype]
+        wait_for_upload()  # it may be under way on another thread's stream
+        return forest
 
     def _walk(self, walk: Kernel, X: Array, *arguments: object) -> None:
-        forest = self._forest_for(X)
+        forest = self.forest_for(dtype_of(self._gpu, X))
         Launch(
             self._gpu,
             walk,

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cuda import cuts, encode, pointwise, ragged_cuts, room
+from gpuensemble.backends.cuda import (
+    cuts,
+    encode,
+    exact_sums,
+    namespace,
+    pointwise,
+    ragged_cuts,
+    room,
+    transfers,
+)
 from gpuensemble.backends.cuda.boosting import CudaBoosting
 from gpuensemble.backends.cuda.forest.drawing import count_draws
 from gpuensemble.backends.cuda.forest.workspace import CudaForest
@@ -17,7 +26,7 @@ from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.shap import CudaExplainer
 from gpuensemble.backends.cuda.sparse.codes import encode_sparse
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, Urn
-from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.matrices import Cuts, Edges, Matrix, PendingMatrix, Sparse, arrived
 from gpuensemble.backends.pages import Pages, Use
 from gpuensemble.backends.portable import sums
 from gpuensemble.backends.portable.neighbours import neighbour_sums
@@ -25,6 +34,7 @@ from gpuensemble.backends.protocol import (
     Array,
     Clipping,
     Codes,
+    Deferred,
     Limits,
     Nodes,
     Objective,
@@ -33,14 +43,16 @@ from gpuensemble.backends.protocol import (
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.backends.shards import Shard
+from gpuensemble.backends.synchronous import Synchronous
 
 
-class CudaBackend:
+class CudaBackend(Synchronous):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.xp = gpu.xp
+        self.xp: Any = namespace
         self.device = gpu.device
         self.name = f"cuda:{gpu.index}"
+        self._downloads = transfers.Downloads()
 
     def active(self) -> AbstractContextManager[Any]:
         return self.gpu.active()
@@ -50,6 +62,19 @@ class CudaBackend:
 
     def to_host(self, x: Array) -> np.ndarray:
         return self.gpu.download(x)
+
+    def from_host_for_cuts(self, X: np.ndarray) -> PendingMatrix:
+        return transfers.upload_by_columns(X, self.gpu.chunk_bytes())
+
+    def deferred_to_host(self, x: Array) -> Deferred[np.ndarray]:
+        return self._downloads.defer(x)
+
+    def deferred_sum(self, x: Array) -> Deferred[float]:
+        words, length = self._downloads.defer(exact_sums.sum_words(self.gpu, x)), x.shape[0]
+        return lambda: exact_sums.read_sum(words(), length)
+
+    def free_bytes(self) -> int:
+        return self.gpu.free_bytes()
 
     def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
         return pointwise.map_rule(self.gpu, rule, x)
@@ -70,7 +95,7 @@ class CudaBackend:
     def find_cuts(self, X: Matrix, weights: Array | None, n_bins: int) -> Cuts:
         # The kernel of `cuts` has a thread per cut, and columns of equal length.
         if isinstance(X, Sparse) or n_bins > LAST_BIN:
-            return ragged_cuts.find_cuts(self.gpu, X, weights, n_bins)
+            return ragged_cuts.find_cuts(self.gpu, arrived(X), weights, n_bins)
         return cuts.find_cuts(self.gpu, X, weights, n_bins)
 
     def encode(self, X: Matrix, edges: Edges) -> Codes:

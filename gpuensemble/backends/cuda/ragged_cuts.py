@@ -3,22 +3,25 @@
 Sums that run across columns may wrap around. Only differences within a column are used.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.pointwise import map_rule
+from gpuensemble.backends.cuda.groups import sum_groups
+from gpuensemble.backends.cuda.namespace import astype
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.matrices import Cuts, Sparse
 from gpuensemble.backends.portable.sums import sum_by_key
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
-from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.ops import to_int
 
-# A batch of a dense matrix has at most this many cells, or one for this many bytes of the GPU's
-# memory. A cell takes about 150 bytes.
+# A batch of columns has at most this many values and takes at most this part of the free memory,
+# unless it is a single column.
 BATCH_CELLS = 1 << 24
-MEMORY_PER_CELL = 1024
+MEMORY_SHARE = 1 / 2
+VALUE_BYTES = 150
 
 
 class Values(NamedTuple):
@@ -30,43 +33,54 @@ class Values(NamedTuple):
 
 
 def find_cuts(gpu: Gpu, X: Array | Sparse, weights: Array | None, n_bins: int) -> Cuts:
-    n_rows, n_features = X.shape
     if weights is None:
-        weights = gpu.xp.ones(n_rows, dtype=gpu.xp.int64, device=gpu.device)
-    if isinstance(X, Sparse):
-        return _cut(gpu, _sparse_values(gpu, X, weights), n_features, n_bins)
-    n_cells = min(BATCH_CELLS, gpu.capacity.memory_bytes // MEMORY_PER_CELL)
-    step = max(n_cells // n_rows, 1)
-    batches = (X[:, first : min(first + step, n_features)] for first in range(0, n_features, step))
-    found = [_cut(gpu, _dense_values(gpu, x, weights), x.shape[1], n_bins) for x in batches]
+        weights = gpu.xp.ones(X.shape[0], dtype=gpu.xp.int64, device=gpu.device)
+    most = min(BATCH_CELLS, int(gpu.free_bytes() * MEMORY_SHARE) // VALUE_BYTES)
+    values_of = _sparse_values if isinstance(X, Sparse) else _dense_values
+    found = [
+        _cut(gpu, values_of(gpu, X, columns, weights), len(columns), n_bins)
+        for columns in _batches(gpu, X, most)
+    ]
     below, above, starts = zip(*found, strict=True)
     n_cuts = np.concatenate([np.diff(start) for start in starts])
     start = np.cumulative_sum(n_cuts, include_initial=True)
     return Cuts(np.concatenate(below), np.concatenate(above), start)
 
 
-def _widen(gpu: Gpu, values: Array) -> Array:
-    """CuPy's own conversion would flush a subnormal float32 to zero."""
-    return map_rule(gpu, to_float, values)
+def _batches(gpu: Gpu, X: Array | Sparse, most_values: int) -> Iterator[range]:
+    n_rows, n_features = X.shape
+    if not isinstance(X, Sparse):
+        sizes = np.full(n_features, n_rows)
+    elif X.data.size + n_features <= most_values:
+        yield range(n_features)
+        return
+    else:
+        sizes = sum_groups(gpu, X.indices, gpu.xp.ones(X.data.size, np.int8), n_features) + 1
+    before, first = np.cumulative_sum(sizes, include_initial=True), 0
+    while first < n_features:
+        stop = int(np.searchsorted(before, before[first] + most_values, side="right")) - 1
+        yield range(first, first := max(stop, first + 1))
 
 
-def _dense_values(gpu: Gpu, X: Array, weights: Array) -> Values:
-    xp = gpu.xp
-    cells = xp.arange(X.size, device=gpu.device)
-    values = _widen(gpu, xp.reshape(X, (-1,)))
-    return _present(gpu, Values(cells % X.shape[1], values, xp.take(weights, cells // X.shape[1])))
+def _dense_values(gpu: Gpu, X: Array, batch: range, weights: Array) -> Values:
+    xp, width = gpu.xp, len(batch)
+    values = xp.reshape(astype(X[:, batch.start : batch.stop], xp.float64), (-1,))
+    cells = xp.arange(values.size, device=gpu.device)
+    return _present(gpu, Values(cells % width, values, xp.take(weights, cells // width)))
 
 
-def _sparse_values(gpu: Gpu, X: Sparse, weights: Array) -> Values:
+def _sparse_values(gpu: Gpu, X: Sparse, batch: range, weights: Array) -> Values:
     """The stored values, and a zero for the other rows of each column."""
-    xp, n_features = gpu.xp, X.shape[1]
-    rows = xp.searchsorted(X.indptr, xp.arange(X.data.shape[0], device=gpu.device), side="right")
-    columns, stored_weights = to_int(X.indices), xp.take(weights, rows - 1)
+    xp, n_features = gpu.xp, len(batch)
+    (entries,) = xp.nonzero((X.indices >= batch.start) & (X.indices < batch.stop))
+    rows = xp.searchsorted(X.indptr, entries, side="right")
+    columns = to_int(xp.take(X.indices, entries)) - batch.start
+    stored_weights = xp.take(weights, rows - 1)
     absent = xp.sum(weights) - sum_by_key(columns, stored_weights[:, None], n_features)[:, 0]
     zeros = xp.zeros(n_features, dtype=xp.float64, device=gpu.device)
     joined = Values(
         xp.concat([columns, xp.arange(n_features, device=gpu.device)]),
-        xp.concat([_widen(gpu, X.data), zeros]),
+        xp.concat([astype(xp.take(X.data, entries), xp.float64), zeros]),
         xp.concat([stored_weights, absent]),
     )
     return _present(gpu, joined)

@@ -1,7 +1,4 @@
-"""Everything that the backend asks of CuPy at run time, beyond the Array API.
-
-The rest of the backend reaches the hardware only through `driver` and the `Gpu` that it opens.
-"""
+"""Devices: their capacity, memory and streams, and the loading of kernels."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,12 +7,19 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import is_cupy_array
 
 from gpuensemble.backends.protocol import Array
 
 # Queues a kernel, given its blocks, threads per block, dynamic shared bytes and argument record.
 Launcher = Callable[[int, int, int, np.ndarray], None]
+
+# The releases whose private transpiler the kernels are known to go through; see pyproject.toml.
+OLDEST_CUPY, FIRST_UNKNOWN_CUPY = "14.2.0", "15.0.0.dev0"
+# An array up to this size is uploaded in one piece.
+SMALL_BYTES = 1 << 20
+# A larger one goes in chunks of this size, or of this part of the free memory.
+CHUNK_BYTES = 16 << 20
+CHUNK_SHARE = 1 / 32
 
 
 class Capacity(NamedTuple):
@@ -70,12 +74,22 @@ class Gpu:
         self.device.synchronize()
 
     def free_bytes(self) -> int:
-        """What could be allocated now on this device, which must be the current one."""
-        pool = self._cupy.get_default_memory_pool()
-        free = self._cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-        if limit := pool.get_limit():
-            return min(free, limit - pool.used_bytes())
-        return free
+        """What could be allocated now on this device."""
+        with self._cupy.cuda.Device(self.index):
+            pool = self._cupy.get_default_memory_pool()
+            free = self._cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            limit = pool.get_limit()
+            return max(min(free, limit - pool.used_bytes()), 0) if limit else free
+
+    def chunk_bytes(self) -> int:
+        """How much of a large array to send at a time."""
+        return min(CHUNK_BYTES, int(self.free_bytes() * CHUNK_SHARE))
+
+    def record(self) -> Callable[[], None]:
+        """A function that makes its caller's stream wait for what this one has queued so far."""
+        current_stream = self._cupy.cuda.get_current_stream
+        event = current_stream().record()
+        return lambda: current_stream().wait_event(event)
 
     def layout(self, array: Array) -> Layout:
         return Layout(array.data.ptr, array.dtype, array.strides, array.flags.c_contiguous)
@@ -85,12 +99,14 @@ class Gpu:
         return self._cupy.ascontiguousarray(array)
 
     def upload(self, host: np.ndarray) -> Array:
-        """A copy on the device, complete on return, so that any stream may read it."""
-        # `asarray` would first copy all of it to pinned memory, and keep that in a pool.
-        with self.active():
-            array = self._cupy.empty(host.shape, host.dtype, "F" if np.isfortran(host) else "C")
-            array.set(host)
-        return array
+        """A copy for the current stream, whose queued work the host does not wait for."""
+        from gpuensemble.backends.cuda import transfers
+
+        with self._cupy.cuda.Device(self.index):
+            # CuPy stages the whole array in pinned memory, and keeps that in a pool.
+            if host.nbytes <= SMALL_BYTES:
+                return self._cupy.array(host)
+            return transfers.upload(host, self.chunk_bytes())
 
     def pinned(self, shape: tuple[int, ...], dtype: str) -> Array:
         """An uninitialised array in host memory, which kernels read and write over the bus."""
@@ -108,9 +124,7 @@ class Gpu:
         memory = cuda.UnownedMemory(owner.ptr, size, owner, self.index)
         return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
 
-    def queue_upload(self, host: np.ndarray) -> Array:
-        """A copy of a small array on the device, without waiting for the queued work."""
-        return self._cupy.asarray(host)
+    queue_upload = upload
 
     def download(self, array: Array) -> np.ndarray:
         """Wait for an array and copy it to the host."""
@@ -130,29 +144,20 @@ class Gpu:
         return launch
 
 
-class Driver:
-    """Finds and opens devices."""
-
-    def index_of(self, x: Any) -> int | None:
-        """The device that holds `x`, or None if it is not a CuPy array."""
-        return x.device.id if is_cupy_array(x) else None
-
-    def count(self) -> int:
-        """The number of devices. A missing CuPy or driver raises its own error."""
-        import cupy
-
-        return cupy.cuda.runtime.getDeviceCount()
-
-    def current(self) -> int:
-        """The calling thread's current device."""
-        import cupy
-
-        return cupy.cuda.runtime.getDevice()
-
-    def open(self, index: int) -> Gpu:
-        """The one `Gpu` of a device."""
-        return _open(index)
+open_gpu = cache(Gpu)
 
 
-_open = cache(Gpu)
-driver = Driver()
+def find_gpu(index: int | None) -> Gpu:
+    """The one `Gpu` of a device, or of the current one. CuPy's own errors pass through."""
+    import cupy
+
+    if not OLDEST_CUPY <= np.lib.NumpyVersion(cupy.__version__) < FIRST_UNKNOWN_CUPY:
+        raise RuntimeError(
+            f"CuPy {cupy.__version__} is installed, but only 14.2 and later releases of 14 work"
+        )
+    count = cupy.cuda.runtime.getDeviceCount()
+    if index is None:
+        index = cupy.cuda.runtime.getDevice()
+    if not 0 <= index < count:
+        raise ValueError(f"device 'cuda:{index}' does not exist: {count} GPU(s) found.")
+    return open_gpu(index)

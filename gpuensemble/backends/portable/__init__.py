@@ -29,9 +29,10 @@ from gpuensemble.backends.protocol import (
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.shards import Shard
+from gpuensemble.backends.synchronous import Synchronous
 
 
-class PortableBackend:
+class PortableBackend(Synchronous):
     """Runs on any Array API library with float64 and writable arrays."""
 
     def __init__(self, xp: Any, device: Any) -> None:

@@ -36,6 +36,17 @@ def _scatter(keys: np.ndarray, values: np.ndarray, n_keys: int) -> np.ndarray:
     return sums[:, :n_keys].T.copy()
 
 
+def bounds_of_runs(ordered: Array) -> tuple[Array, Array]:
+    """For each entry of a sorted vector, where its run of equals begins and where it ends."""
+    xp = array_namespace(ordered)
+    if not isinstance(ordered, np.ndarray):
+        return xp.searchsorted(ordered, ordered), xp.searchsorted(ordered, ordered, side="right")
+    # Listing the runs is faster, but a device would have to be asked how many there are.
+    bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
+    sizes = np.diff(bounds)
+    return bounds[:-1].repeat(sizes), bounds[1:].repeat(sizes)
+
+
 def first_of_largest(keys: Array, values: Array, n_keys: int) -> Array:
     """For each key, the first place that has it and its largest value; any place if none has."""
     xp = array_namespace(keys, values)

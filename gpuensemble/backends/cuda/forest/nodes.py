@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.cuts import NAN_BITS
 from gpuensemble.backends.cuda.forest import state
 from gpuensemble.backends.cuda.forest.candidates import Gap, Part, cut_gap, missing_go_left
 from gpuensemble.backends.cuda.forest.large import NOT_POOLED, LargeNodes
@@ -54,6 +53,7 @@ from gpuensemble.backends.rules.sampling import child_key
 from gpuensemble.backends.rules.splits import LEAF, SET_WORDS, goes_left, is_in_set
 
 INFINITY_BITS = 0x7FF << 52
+NAN_BITS = 0x7FF8 << 48
 
 
 class Test(NamedTuple):
