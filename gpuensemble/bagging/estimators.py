@@ -103,7 +103,7 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
         time_limit: float | None = None,
         voting: str = "soft",
         categorical_features: Any = None,
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
@@ -154,7 +154,7 @@ class BaggingRegressor(AveragingRegressor, _Bagging):
         callbacks: Any = None,
         time_limit: float | None = None,
         categorical_features: Any = None,
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())

@@ -24,7 +24,7 @@ class Ensemble(Averager, Streaming):
     bootstrap: Any
     random_state: Any
     warm_start: bool
-    max_bins: int
+    max_bins: int | str
     device: str
 
     _members: Any  # TreeMembers or ForeignMembers

@@ -62,10 +62,12 @@ class IsolationForest(OutlierMixin, Ensemble):
     _valid = parameters.ENSEMBLE | {
         "max_samples": valid.one_of("auto") | parameters.COUNT_OR_SHARE,
         "max_features": parameters.COUNT_OR_SHARE,
+        "max_bins": valid.integer(2, MAX_BINS),
         "contamination": valid.one_of("auto") | valid.number("(]", 0, 0.5),
     }
     _outputs = Outputs(1)
 
+    max_bins: int
     max_samples: Any
     max_features: float
     contamination: Any

@@ -17,6 +17,7 @@ from gpuensemble.cluster.source import backend_for
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+from gpuensemble.tree.binning import MAX_BINS
 
 ESTIMATOR = valid.NONE | valid.Valid(
     "an instance of a scikit-learn estimator, with fit and predict",
@@ -38,7 +39,7 @@ def is_grown(estimator: Any) -> bool:
 class MetaEnsemble(Averager):
     estimator: Any
     n_estimators: int
-    max_bins: int
+    max_bins: int | str
     device: str
 
     _is_foreign: bool
@@ -68,7 +69,11 @@ class MetaEnsemble(Averager):
         self._is_foreign = not is_grown(template)
         if self._is_foreign:
             is_marked = self.categorical_features is not None
-            if is_marked or self.max_bins != N_BINS or self.device not in ("auto", "cpu"):
+            if (
+                is_marked
+                or self.max_bins not in ("auto", N_BINS)
+                or self.device not in ("auto", "cpu")
+            ):
                 raise ValueError(
                     "categorical_features, max_bins and device apply only to gpuensemble's "
                     f"decision trees, not to {type(template).__module__}."
@@ -82,7 +87,10 @@ class MetaEnsemble(Averager):
             )
         if template.categorical_features is not None and self.categorical_features is not None:
             raise ValueError("Set categorical_features on the ensemble or its estimator, not both.")
-        template.max_bins = min(template.max_bins, self.max_bins)
+        # A tree's default asks for no limit.
+        limits = [n for n in (template.max_bins, self.max_bins) if n != "auto"]
+        is_left_open = self.max_bins == "auto" and template.max_bins in ("auto", MAX_BINS)
+        template.max_bins = "auto" if is_left_open else min(limits)
         template.device = template.device if self.device == "auto" else self.device
         return template
 

@@ -16,7 +16,7 @@ def _is_dicts(x: Any) -> bool:
 
 
 UNSUPPORTED = valid.Valid("None, as it is not supported", lambda x: x is None)
-BINS = valid.integer(2, MAX_BINS)
+BINS = valid.integer(2, MAX_BINS) | valid.one_of("auto")
 COUNT_OR_SHARE = valid.integer(1) | valid.fraction("(]", 0, 1)
 CLASS_CRITERION = valid.one_of(*CLASS_CRITERIA)
 VALUE_CRITERION = valid.one_of(*VALUE_CRITERIA)
@@ -54,8 +54,9 @@ BAG_OF_CLASSIFIERS = BAG | {
 
 DEVICE_DOC = """device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to fit. The model is the same everywhere, and predicts wherever `X` lives."""
-BINS_DOC = """max_bins : int, default=256
-        Bins per column, from 2 to 65,535. A column with no more values is split exactly."""
+BINS_DOC = """max_bins : int or "auto", default="auto"
+        Bins per column, from 2 to 65,535. A column with no more values is split exactly. "auto"
+        gives 65,535 to the columns in which pilot trees find them useful, and 256 to the rest."""
 VOTING_DOC = """bootstrap : bool, "stratified" or "balanced"
         A stratified bootstrap draws each class's share of the rows, and at least one. A balanced
         one draws equally many of each: as many as the rarest has, unless `max_samples` is set.

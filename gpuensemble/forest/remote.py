@@ -18,7 +18,7 @@ from gpuensemble.base.progress import STEP_SECONDS, Progress
 from gpuensemble.cluster.session import threads_for
 from gpuensemble.cluster.source import ClusterSource, Placement, cluster_of
 from gpuensemble.data.streams.reading import Run
-from gpuensemble.data.streams.sources import Batch
+from gpuensemble.data.streams.sources import Batch, Result
 from gpuensemble.data.streams.stream import Stream
 from gpuensemble.tree.forest_table import ForestTable
 
@@ -50,22 +50,22 @@ def grow_trees(
 
 
 def grow_on_few_rows(
-    backend: Backend, X: Matrix | Stream, grow: Callable[[Backend, Matrix], list[ForestTable]]
-) -> list[ForestTable]:
+    backend: Backend, X: Matrix | Stream, grow: Callable[[Backend, Matrix], Result]
+) -> Result:
     """`grow(backend, the rows as one matrix)`, here or on a worker of the cluster of X."""
     if not isinstance(X, Stream):
         return grow(backend, X)
     if (cluster := cluster_of(X)) is None:
         return grow(backend, backend.from_host(X.gather()))
     task = cluster.session.submit(_grow_on_few_rows, [], cluster.placement, X.gather(), grow)
-    tables, device = cluster.session.result(task)
+    result, device = cluster.session.result(task)
     cluster.devices.add(device)
-    return tables
+    return result
 
 
 def _grow_on_few_rows(
-    placement: Placement, rows: np.ndarray, grow: Callable[[Backend, Matrix], list[ForestTable]]
-) -> tuple[list[ForestTable], str]:
+    placement: Placement, rows: np.ndarray, grow: Callable[[Backend, Matrix], Result]
+) -> tuple[Result, str]:
     with (backend := placement.backend()).active():
         return grow(backend, backend.from_host(rows)), backend.name
 

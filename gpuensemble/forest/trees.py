@@ -10,6 +10,7 @@ from gpuensemble.backends import backend_of, choose_backend
 from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
@@ -18,7 +19,8 @@ from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
-from gpuensemble.tree.binning import MAX_BINS, find_bins
+from gpuensemble.forest.pilot import needs_fine_bins
+from gpuensemble.tree.binning import MAX_BINS, find_bins, refine_bins
 from gpuensemble.tree.forest_grower import Grower, Growth, count_features
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.forest_table import ForestTable
@@ -39,7 +41,7 @@ _DOC = f"""
     Parameters
     ----------
     {CATEGORICAL_DOC}
-    {parameters.BINS_DOC.replace("default=256", "default=65535")}
+    {parameters.BINS_DOC.replace('default="auto"', "default=65535")}
     {parameters.DEVICE_DOC}
     """
 
@@ -50,7 +52,7 @@ class DecisionTree(Averager):
 
     criterion: str
     max_features: float | str | None
-    max_bins: int
+    max_bins: int | str
     random_state: Any
     device: str
     class_weight: Any = None
@@ -120,7 +122,12 @@ class DecisionTree(Averager):
         )
 
     def _bins(self, backend: Backend, data: Examples) -> Bins:
-        return find_bins(backend, data.X, data.weights, int(self.max_bins), data.is_categorical)
+        max_bins = N_BINS if self.max_bins == "auto" else int(self.max_bins)
+        bins = find_bins(backend, data.X, data.weights, max_bins, data.is_categorical)
+        if self.max_bins != "auto":
+            return bins
+        features = np.flatnonzero(needs_fine_bins(backend, data, bins, self._growth()))
+        return refine_bins(backend, data.X, data.weights, bins, features)
 
     def _growth(self) -> Growth:
         return Growth(*(getattr(self, name) for name in Growth._fields))
@@ -197,7 +204,7 @@ class DecisionTreeClassifier(AveragingClassifier, DecisionTree):
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
         categorical_features: Any = None,
-        max_bins: int = MAX_BINS,
+        max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
@@ -225,7 +232,7 @@ class DecisionTreeRegressor(AveragingRegressor, DecisionTree):
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
         categorical_features: Any = None,
-        max_bins: int = MAX_BINS,
+        max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())

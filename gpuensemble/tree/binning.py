@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.matrices import Edges, Matrix
+from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, level_code
@@ -28,12 +28,7 @@ def find_bins(
     A categorical feature gets the bins of `level_code`, whatever `max_bins` is.
     """
     n_bins = LAST_BIN if max_bins == N_BINS else min(max_bins, max(X.shape[0], N_BINS))
-    integers = weights.as_integers()
-    if isinstance(X, Stream):
-        on_host = None if integers is None else backend.to_host(integers)
-        below, above, start = streamed_cuts(X, on_host, n_bins)
-    else:
-        below, above, start = backend.find_cuts(X, integers, n_bins)
+    below, above, start = _find_cuts(backend, X, weights, n_bins)
     if is_categorical is not None and is_categorical.any():
         lows, highs = np.split(below, start[1:-1]), np.split(above, start[1:-1])
         for feature in np.flatnonzero(is_categorical).tolist():
@@ -42,6 +37,50 @@ def find_bins(
             highs[feature] = lows[feature] + 1
         below, above = np.concatenate(lows), np.concatenate(highs)
         start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
+    return _with_edges(below, above, start, exact_thresholds=max_bins > N_BINS)
+
+
+def refine_bins(
+    backend: Backend, X: Matrix | Stream, weights: Weights, bins: Bins, features: np.ndarray
+) -> Bins:
+    """The bins, but with as many as there can be for those features."""
+    if len(features) == 0:
+        return bins
+    fine = _find_cuts(backend, X, weights, min(MAX_BINS, X.shape[0]), features)
+    lows, highs = (np.split(values, bins.start[1:-1]) for values in bins[:2])
+    for feature, begin, end in zip(features, fine.start[:-1], fine.start[1:], strict=True):
+        lows[feature], highs[feature] = fine.below[begin:end], fine.above[begin:end]
+    start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
+    return _with_edges(np.concatenate(lows), np.concatenate(highs), start, exact_thresholds=True)
+
+
+def _find_cuts(
+    backend: Backend,
+    X: Matrix | Stream,
+    weights: Weights,
+    n_bins: int,
+    features: np.ndarray | None = None,
+) -> Cuts:
+    """Of all the features, or of those ascending ones."""
+    integers = weights.as_integers()
+    if isinstance(X, Stream):
+        on_host = None if integers is None else backend.to_host(integers)
+        return streamed_cuts(X, on_host, n_bins, features)
+    if features is None or len(features) == X.shape[1]:
+        return backend.find_cuts(X, integers, n_bins)
+    if not isinstance(X, Sparse):
+        columns = backend.xp.take(X, backend.from_host(features), axis=1)
+        return backend.find_cuts(columns, integers, n_bins)
+    below, above, start = backend.find_cuts(X, integers, n_bins)
+    sizes = np.diff(start)
+    is_kept = np.repeat(np.isin(np.arange(len(sizes)), features), sizes)
+    start = np.cumulative_sum(sizes[features], include_initial=True)
+    return Cuts(below[is_kept], above[is_kept], start)
+
+
+def _with_edges(
+    below: np.ndarray, above: np.ndarray, start: np.ndarray, exact_thresholds: bool
+) -> Bins:
     edges = np.empty_like(below)
     for first in range(0, len(edges), EDGES_PER_RUN):
         run = slice(first, first + EDGES_PER_RUN)
@@ -49,7 +88,7 @@ def find_bins(
         below[run] += 0.0
         above[run] += 0.0
         edges[run] = _midway(below[run], above[run]) + 0.0
-    return Bins(below, above, edges, start, exact_thresholds=max_bins > N_BINS)
+    return Bins(below, above, edges, start, exact_thresholds)
 
 
 def _midway(below: np.ndarray, above: np.ndarray) -> np.ndarray:

@@ -28,9 +28,12 @@ BUDGET_SHARE = 0.8
 TALLY_BLOCKS = 5
 
 
-def streamed_cuts(X: Stream, weights: np.ndarray | None, n_bins: int) -> Cuts:
-    """As `Backend.find_cuts`, on the processors that the rows are with."""
-    n_rows, n_features = X.shape
+def streamed_cuts(
+    X: Stream, weights: np.ndarray | None, n_bins: int, chosen: np.ndarray | None = None
+) -> Cuts:
+    """As `Backend.find_cuts`, on the processors that the rows are with: of all or some features."""
+    chosen = np.arange(X.shape[1]) if chosen is None else chosen
+    n_rows, n_features = X.shape[0], len(chosen)
     wanted = max(math.isqrt(n_rows * n_bins // VALUES_PER_CELL), LEAST_CELLS_PER_BIN * n_bins)
     n_cells = max(min(wanted, len(X.sampled.rows)), 1)
     n_picked = min(2 * n_rows * n_bins // n_cells, n_rows)
@@ -40,7 +43,7 @@ def streamed_cuts(X: Stream, weights: np.ndarray | None, n_bins: int) -> Cuts:
         math.ceil(n_features * per_column / working_bytes(X.budget, BUDGET_SHARE)), n_features
     )
     cuts: list[Cuts] = []
-    for features in np.array_split(np.arange(n_features), n_groups):
+    for features in np.array_split(chosen, n_groups):
         edges = [_edges(X.sample(feature), n_cells) for feature in features.tolist()]
         cuts += _cut_columns(X, weights, features, edges, n_bins)
     below, above, _ = map(np.concatenate, zip(*cuts, strict=True))

@@ -1,0 +1,241 @@
+"""Finding the columns that need more than 256 bins, for `max_bins="auto"`.
+
+Fine bins can double the time of a fit, and do nothing for most columns. So two *pilot* trees are
+grown with them, on the halves of a sample, and each predicts the other's rows. A column gets them
+
+- if the error rises when the trees' thresholds in it are moved to a coarse grid; or
+- if the residuals are autocorrelated along it, at less than a coarse bin's width. That finds a
+  rapid cycle, which trees on all the rows would learn but those on a sample cannot.
+
+A needless finding costs only time, so the limits are low.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gpuensemble.backends.forest_protocol import Bins
+from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol import Backend, Nodes
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
+from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+from gpuensemble.data.copies import row_hashes
+from gpuensemble.data.examples import Examples, take_rows
+from gpuensemble.data.weights import Weights
+from gpuensemble.forest.remote import grow_on_few_rows
+from gpuensemble.tree.binning import find_bins
+from gpuensemble.tree.forest_grower import Grower, Growth, count_features
+from gpuensemble.tree.forest_shape import by_node
+from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.tree.sampling import ColumnSample
+from gpuensemble.tree.statistics import RowWeights, ValueStatistics
+
+# The sample has the most of: this many rows, this share of them, and this many cells for each.
+SAMPLE_ROWS, SAMPLE_SHARE, CELLS_PER_ROW = 8192, 1 / 8, 2
+# A wide table's has about this many cells, or this many rows if that is more.
+SAMPLE_CELLS, WIDE_SAMPLE_ROWS = 1 << 21, 2048
+# It has at most this many cells for each one that the roots of the model's trees read.
+CELLS_PER_ROOT_CELL = 8
+# A table of no more rows or columns gets fine bins untested. They cost little more than the test.
+FEW_ROWS, FEW_COLUMNS = 1024, 3
+PILOT_BINS = 4096
+# Many shallow trees together resolve about as much as one that is this much deeper.
+EXTRA_DEPTH = 6
+# A forest on all the rows resolves more than a tree on few, so the grid has every fourth edge only.
+GRID_STEP = 4
+# The rise in squared error that counts, as a share: this, and at least 1 / sqrt(rows) for chance.
+LEAST_RISE = 0.02
+# The blame for a rise is less sure than the rise. So once a table needs fine bins, this part of
+# that rise is enough for a column, and so is this share of the trees' gain.
+FURTHER_PART, LEAST_GAIN_SHARE = 1 / 4, 0.05
+# The autocorrelation that counts, in standard errors.
+LEAST_Z = 4.5
+
+
+class Sample(NamedTuple):
+    """What the pilot needs beside the sample's X. It is on the host."""
+
+    target: np.ndarray  # float64 (n_rows, width)
+    repeats: np.ndarray  # int64: how often each row was drawn
+    is_categorical: np.ndarray
+
+
+def sample_size(shape: tuple[int, int]) -> int:
+    """The most rows that the pilot holds."""
+    n_rows, n_features = shape
+    wanted = max(SAMPLE_ROWS, int(n_rows * max(SAMPLE_SHARE, CELLS_PER_ROW / n_features)))
+    return min(wanted, max(SAMPLE_CELLS // n_features, WIDE_SAMPLE_ROWS))
+
+
+def needs_fine_bins(backend: Backend, data: Examples, coarse: Bins, growth: Growth) -> np.ndarray:
+    """By feature, whether trees of that growth would lose by the coarse bins."""
+    n_rows, n_features = data.X.shape
+    may_need = ~_is_exact(coarse) & (np.diff(coarse.start) >= GRID_STEP)
+    may_need[np.flatnonzero(data.is_categorical)] = False
+    if not may_need.any() or n_features <= FEW_COLUMNS:
+        return may_need
+    root_cells = n_rows * count_features(growth.max_features, n_features)
+    affordable = max(CELLS_PER_ROOT_CELL * root_cells // n_features, WIDE_SAMPLE_ROWS)
+    rows, repeats = _draw_rows(backend, data, min(sample_size(data.X.shape), affordable))
+    on_device = backend.from_host(rows)
+    target = backend.to_host(take_rows(backend, data.target, on_device))
+    sample = Sample(_as_numbers(target, data.classes), repeats, data.is_categorical)
+    depth = growth.max_depth and growth.max_depth + EXTRA_DEPTH
+    own_growth = Growth(max_depth=depth, max_features=growth.max_features)
+    test = partial(_test_columns, sample, coarse, may_need, own_growth)
+    return grow_on_few_rows(backend, take_rows(backend, data.X, on_device), test)
+
+
+def _is_exact(bins: Bins) -> np.ndarray:
+    """By feature, whether each value has a bin, as far as the cuts tell."""
+    n_wide = np.cumulative_sum(bins.above[:-1] < bins.below[1:], include_initial=True)
+    first, last = (np.clip(x, 0, len(n_wide) - 1) for x in (bins.start[:-1], bins.start[1:] - 1))
+    return (n_wide[last] <= n_wide[first]) & (np.diff(bins.start) < LAST_BIN - 1)
+
+
+def _draw_rows(backend: Backend, data: Examples, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending rows and their draws: one draw in each of `size` even parts of the total weight."""
+    weights = data.weights.as_integers()
+    ends = None if weights is None else np.cumsum(backend.to_host(weights))
+    total = data.X.shape[0] if ends is None else int(ends[-1])
+    places = np.arange(min(size, total))
+    if total > size:
+        begins, sizes = places * (total / size), total / size
+        places = np.minimum(begins + draw(0, places) / DRAW_RANGE * sizes, total - 1).astype(int)
+    rows = places if ends is None else ends.searchsorted(places, "right")
+    return np.unique(rows, return_counts=True)
+
+
+def _as_numbers(target: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
+    """Classes become the bits of their indices, so that even thousands take few columns."""
+    if not classes:
+        return target
+    widths = [max((len(labels) - 1).bit_length(), 1) for labels in classes]
+    indices = np.repeat(target.astype(np.int64), widths, axis=1)
+    return (indices >> np.concatenate([np.arange(width) for width in widths]) & 1) * 1.0
+
+
+def _test_columns(
+    sample: Sample, coarse: Bins, may_need: np.ndarray, growth: Growth, backend: Backend, X: Matrix
+) -> np.ndarray:
+    rows, repeats = _distinct_rows(X, sample)
+    if len(rows) <= FEW_ROWS:
+        return may_need
+    weights = (
+        Weights(repeats=backend.from_host(sample.repeats)) if sample.repeats.max() > 1 else None
+    )
+    bins = find_bins(backend, X, weights or Weights(), PILOT_BINS, sample.is_categorical)
+
+    half = np.arange(len(rows)) % 2
+    counts = np.zeros((2, X.shape[0]), dtype=np.int32)
+    counts[half, rows] = repeats
+    table = _grow(backend, X, bins, sample, growth, counts)
+    nodes = table.nodes
+
+    def held_out_leaves(trees: Nodes) -> np.ndarray:
+        leaves = backend.to_host(backend.predictor(trees).leaves(backend, X, 0, 2))
+        return trees.start[1 - half] + leaves[rows, 1 - half]
+
+    leaves, moved = map(held_out_leaves, (nodes, _on_grid(nodes, coarse, may_need)))
+    blamed = nodes.feature[_common_ancestors(nodes, leaves, moved)] - LEAF
+    target = sample.target[rows]
+    values = np.stack([target, nodes.value[nodes.left[leaves]], nodes.value[nodes.left[moved]]])
+    # The ranks show what a few wild targets would hide.
+    views = [values / (np.abs(target).max() or 1.0), _ranks(values)]
+    by_view = np.array([_rises(*view, blamed, len(may_need)) for view in views])
+    rises, least = by_view.max(axis=0), max(LEAST_RISE, 1 / math.sqrt(len(rows)))
+    is_needed = rises > least
+
+    residuals, features = views[1][0] - views[1][2], np.flatnonzero(may_need)
+    residuals -= residuals.mean(axis=0)
+    for feature, column in zip(features, _host_columns(backend, X, features), strict=True):
+        is_needed[feature] |= _is_autocorrelated(column[rows], residuals)
+    if is_needed.any() or by_view.sum(axis=1).max() > 2 * least:
+        is_needed |= rises > least * FURTHER_PART
+        is_needed |= table.importances(len(may_need)) > LEAST_GAIN_SHARE
+    return is_needed & may_need
+
+
+def _distinct_rows(X: Matrix, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each set of equal rows, shuffled, and the draws of the set."""
+    keys = row_hashes(X) + np.uint64(3) * row_hashes(sample.target)
+    _, firsts, ids = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)[np.argsort(draw(1, np.arange(len(firsts))))]
+    return firsts[order], np.bincount(ids, sample.repeats)[order]
+
+
+def _grow(
+    backend: Backend, X: Matrix, bins: Bins, sample: Sample, growth: Growth, counts: np.ndarray
+) -> ForestTable:
+    target, equal = backend.from_host(sample.target), RowWeights.of(backend, Weights(), X.shape[0])
+    statistics = ValueStatistics(backend, target, "squared_error", equal, int(counts.sum()))
+    columns = ColumnSample.whole(0, X.shape[1])
+    grower = Grower(backend, X, bins, statistics, growth, columns, 2, sample.is_categorical)
+    tables = grower.batches(range(2), lambda trees: backend.from_host(counts[list(trees)]))
+    return ForestTable.join(list(tables))
+
+
+def _on_grid(nodes: Nodes, coarse: Bins, is_moved: np.ndarray) -> Nodes:
+    """The trees with their thresholds in those features at the nearest points of the grid."""
+    threshold = nodes.threshold.copy()
+    splits = np.flatnonzero((nodes.feature != LEAF) & is_moved[nodes.feature])
+    splits = splits[np.isfinite(threshold[splits])]
+    splits = splits[np.argsort(nodes.feature[splits])]
+    features, firsts = np.unique(nodes.feature[splits], return_index=True)
+    for feature, own in zip(features, np.split(splits, firsts)[1:], strict=True):
+        grid = coarse.edges[slice(*coarse.start[feature : feature + 2])][GRID_STEP - 1 :: GRID_STEP]
+        threshold[own] = grid[(grid[:-1] / 2 + grid[1:] / 2).searchsorted(threshold[own])]
+    return nodes._replace(threshold=threshold)
+
+
+def _common_ancestors(nodes: Nodes, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For pairs of nodes of one tree, the last node on the way to both."""
+    splits = np.flatnonzero(nodes.feature != LEAF)
+    children = (by_node(nodes.start, nodes.start[:-1]) + nodes.left)[splits]
+    parent = np.zeros(len(nodes.feature), dtype=np.int64)
+    parent[children] = parent[children + 1] = splits
+    earlier, later, pairs = np.minimum(ones, others), np.maximum(ones, others), np.arange(len(ones))
+    while len(pairs := pairs[earlier[pairs] < later[pairs]]):
+        both = earlier[pairs], parent[later[pairs]]
+        earlier[pairs], later[pairs] = np.minimum(*both), np.maximum(*both)
+    return earlier
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Of values (3, n_rows, width), each one's mid-rank in its column."""
+    ranks = np.empty_like(values)
+    for k in range(values.shape[2]):
+        _, ids, counts = np.unique(values[..., k], return_inverse=True, return_counts=True)
+        ranks[..., k] = (np.cumsum(counts) - counts / 2)[ids]
+    return ranks
+
+
+def _rises(
+    target: np.ndarray, before: np.ndarray, after: np.ndarray, blamed: np.ndarray, n_features: int
+) -> np.ndarray:
+    """By feature, the rise in squared error as a share of it. `blamed` counts from 1."""
+    old, new = (np.square(predicted - target).sum(axis=1) for predicted in (before, after))
+    return np.bincount(blamed, new - old, n_features + 1)[1:] / max(old.sum(), 1e-290)
+
+
+def _host_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Iterator[np.ndarray]:
+    if isinstance(X, Sparse):
+        columns = csr_array(tuple(map(backend.to_host, X[:3])), X.shape).tocsc()
+        return (columns[:, [feature]].toarray()[:, 0] for feature in features)
+    on_host = backend.to_host(X)
+    return (on_host[:, feature] for feature in features)
+
+
+def _is_autocorrelated(column: np.ndarray, residuals: np.ndarray) -> bool:
+    """Whether neighbours in the column agree more in their residuals than rows a bin apart do."""
+    # With a row's number in the last bits of its value, any sort orders ties alike.
+    mask, rows = (1 << len(column).bit_length()) - 1, np.flatnonzero(np.isfinite(column))
+    keys = np.add(column[rows], 0.0, dtype=np.float64).view(np.int64) & ~mask | rows
+    ordered = residuals.take(np.sort(keys.view(np.float64)).view(np.int64) & mask, axis=0)
+    lag = max(len(rows) // LAST_BIN, 3)
+    terms = np.einsum("ij,ij->i", ordered[lag:], ordered[lag - 1 : -1] - ordered[:-lag])
+    return bool(terms.sum() > LEAST_Z * math.sqrt(np.square(terms).sum()))
