@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from gpuensemble.backends import backend_of
+from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
 from gpuensemble.backends.intake import adopt, is_tensor
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
@@ -86,6 +86,11 @@ class Estimator(BaseEstimator):
     def _categorical_features(self) -> Any:
         return self.categorical_features
 
+    @property
+    def _device(self) -> str:
+        """The `device` that applies."""
+        return getattr(self, "device", "auto")
+
     def _learn_table(self, X: Any) -> tuple[Matrix, Encoding]:
         """X in the form that a first fit computes on."""
         return learn_features(X, self._categorical_features)
@@ -97,12 +102,18 @@ class Estimator(BaseEstimator):
     def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
         """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
         self._refuse_dask(X, "X", "fit")
+        if self._device not in ("auto", "cpu") and self._are_plain_integers(X):
+            X = choose_backend(self._device, X, None).from_host(X)  # the GPU converts them
         if goes_on:
             self._check_same_marks()
             return self._read_features(X, fitting=True)
         matrix, encoding = self._learn_table(X)
         self._note_columns(X, matrix.shape[1], encoding, y)
         return matrix
+
+    def _are_plain_integers(self, X: Any) -> bool:
+        is_integers = type(X) is np.ndarray and X.dtype.kind != "f" and is_device_dtype(X.dtype)
+        return is_integers and self._categorical_features is None
 
     def _refuse_dask(self, X: Any, name: str, purpose: str) -> None:
         if is_dask(X):
@@ -185,9 +196,9 @@ class Estimator(BaseEstimator):
         return X
 
     def _prepare(self, X: Any) -> tuple[Backend, Array]:
-        """The backend that predicts for X, which is wherever X lives, and X as a matrix."""
+        """The backend that predicts for X, whose arrays are where X is, and X as a matrix."""
         matrix = self._read_features(X)
-        return backend_of(matrix, self.n_jobs), matrix
+        return prediction_backend(self._device, matrix, self.n_jobs), matrix
 
 
 class Classifier(ClassifierMixin, Estimator):

@@ -114,9 +114,7 @@ class Streaming(Estimator):
 
     def _outgrows_gpu(self, X: Any) -> bool:
         is_table = (isinstance(X, np.ndarray) and X.ndim == 2) or is_frame(X)
-        if not is_table or math.prod(X.shape) * 8 <= sources.BLOCK_BYTES or is_sparse_frame(X):
-            return False
-        return outgrows_gpu(self.device, X.shape)
+        return is_table and outgrows_gpu(self._device, X.shape) and not is_sparse_frame(X)
 
     def _open(self, source: Source, marks: Any, known: Layout | None = None) -> Opened:
         n_jobs = 1 if isinstance(source, ClusterSource) else self.n_jobs  # a run for each thread

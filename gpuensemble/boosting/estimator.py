@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.intake import like
+from gpuensemble.backends.matrices import arrived
 from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
@@ -118,14 +119,19 @@ class GradientBoosting(Streaming):
             table = X
             X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
             backend = backend_for(self.device, X, self.n_jobs)
+            home = backend_of(table if type(table) is np.ndarray else stand_in(X))
+            holds_out = self._stops and X_val is None
+            finds_copies = holds_out or self._is_auto or self._encoding.levels
             with backend.active():
-                given = self._read(backend, X, y, sample_weight, earlier is not None)
+                is_binned_first = isinstance(X, np.ndarray) and not finds_copies
+                features = backend.from_host_for_cuts(X) if is_binned_first else X
+                given = self._read(backend, features, y, sample_weight, earlier is not None)
                 loss = self._choose_loss(given)
-                stopping = self._stopping(loss, backend_of(stand_in(X)))
+                stopping = self._stopping(loss, home)
                 rows = self._weigh(backend, given, given)
-                groups = read_group_ids(groups, rows.n_given, rows.kept_on_host())
-                holds_out = self._stops and X_val is None
-                if holds_out or self._is_auto or self._encoding.levels:
+                if groups is not None:
+                    groups = read_group_ids(groups, rows.n_given, rows.kept_on_host())
+                if finds_copies:
                     rows = with_groups(backend, rows, groups)
                 if holds_out:
                     table = stand_in(X) if isinstance(table, LocalSource | ClusterSource) else table
@@ -141,8 +147,9 @@ class GradientBoosting(Streaming):
                     rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
-                del y, sample_weight, groups, given, rows
+                del y, sample_weight, groups, features, given, rows
                 task = self._task(backend, loss, data, earlier)
+                data = data._replace(X=arrived(data.X))
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)
         self.device_ = device_name(backend, X)

@@ -8,7 +8,7 @@ from array_api_compat import is_array_api_obj
 from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 
-from gpuensemble.backends import backend_of, move
+from gpuensemble.backends import backend_of, is_device_dtype, move
 from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
@@ -115,7 +115,7 @@ def as_finite(x: Any, name: str, n_rows: int, backend: Backend) -> Array:
     """x as a finite float64 vector on the backend's device."""
     xp = backend.xp
     x = as_vector(x, name, n_rows)
-    if isinstance(x, np.ndarray):
+    if isinstance(x, np.ndarray) and not is_device_dtype(x.dtype):
         x = to_numbers(x, name)
     x = move(x, backend)
     check_real(xp, x.dtype, name)

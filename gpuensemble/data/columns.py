@@ -130,6 +130,8 @@ def _code_numbers(x: Array) -> Coded:
     backend = backend_of(x)
     xp = backend.xp
     x = xp.astype(x, xp.uint8) if x.dtype == xp.bool else x
+    if xp is not np and x.dtype == xp.float32:  # a GPU may take a tiny one for 0
+        x = xp.astype(x, xp.float64)
     is_absent = x != x
     filled = xp.where(is_absent, xp.zeros_like(x), x)
     # Small whole numbers are their own codes, which saves a sort.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.adaboost import AdaBoostRegressor
+from gpuensemble.backends import backend_of
 from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.backends.shap_protocol import Swaps
@@ -68,7 +69,8 @@ def permutation_importance(
     if out_of_bag and not (isinstance(model, Bag) and any(lot.rows.replace for lot in model._lots)):
         raise ValueError("out_of_bag needs a forest or bagging fitted with bootstrap=True.")
     warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
-    backend, matrix = model._prepare(X)
+    matrix = model._read_features(X)
+    backend = backend_of(matrix, model.n_jobs)
     seed = valid.draw_seed(random_state)
     falls = np.zeros((matrix.shape[1], n_repeats))
     with backend.active():
@@ -117,7 +119,8 @@ class _Sum:
         backend, xp, n_rows = self.backend, self.backend.xp, self.X.shape[0]
         nodes, features = on_own_columns(self.trees.table.nodes)
         columns = dense_columns(backend, self.X, features)
-        size = max(MOST_CHANGES // (len(features) * self.sums.size), 1)
+        most_changes = min(MOST_CHANGES, backend.free_bytes() // FREE_BYTES_PER_VALUE)
+        size = max(most_changes // (len(features) * self.sums.size), 1)
         for first in range(0, len(repeats), size):
             some = repeats[first : first + size]
             donors = xp.stack([shuffle(backend, seed, repeat, n_rows) for repeat in some])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends import move
+from gpuensemble.backends import move, prediction_backend
 from gpuensemble.backends.intake import like
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
@@ -59,7 +59,8 @@ def shap_interaction_values(model: Any, X: Any, background: Any = None) -> ShapV
 
 def _explain(model: Any, X: Any, background: Any, pairs: bool) -> ShapValues:
     trees = tree_sum(model)
-    backend, matrix = model._prepare(X)
+    matrix = model._read_features(X)
+    backend = prediction_backend(model._device, matrix, model.n_jobs, GPU_ROWS)
     others = None if background is None else model._read_features(background, "background")
     xp, n_rows, n_outputs = backend.xp, matrix.shape[0], len(trees.baseline)
     layout = layout_of(trees.table, n_outputs)
