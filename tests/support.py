@@ -1,6 +1,7 @@
 """Small tables and comparisons that several test files use."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from sklearn.datasets import make_classification
 
@@ -18,6 +19,18 @@ FAMILIES = [
     ge.AdaBoostRegressor,
     ge.IsolationForest,
 ]
+
+
+class _Polars:
+    """Polars, on first use. A GPU machine that lacks it skips only the tests that use it."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):  # pytest asks every object of a module for such names
+            raise AttributeError(name)
+        return getattr(pytest.importorskip("polars"), name)
+
+
+pl = _Polars()
 
 
 class Squared(ge.CustomLoss):

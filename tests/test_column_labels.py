@@ -5,7 +5,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -13,7 +12,7 @@ from numpy.testing import assert_array_equal
 from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
-from tests.support import booster, table
+from tests.support import booster, pl, table
 
 LABELS = {
     "text": ["a", "b", "c"],

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
@@ -26,7 +25,7 @@ from tests.export_cases import (
     to_treelite,
     treelite,
 )
-from tests.support import small, table
+from tests.support import pl, small, table
 
 
 def test_a_sparse_matrix_has_zeros_where_nothing_is_stored():

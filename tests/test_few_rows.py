@@ -3,7 +3,6 @@
 import pickle
 
 import numpy as np
-import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
@@ -14,6 +13,7 @@ from gpuensemble import (
     RandomForestClassifier,
 )
 from gpuensemble.backends.protocol import FEW_ROWS
+from tests.support import pl
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(400, 5)).astype(np.float32).astype(np.float64)

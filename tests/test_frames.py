@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
@@ -15,7 +14,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import gpuensemble as ge
 from gpuensemble.data.features import learn_features
-from tests.support import FAMILIES, answers, small
+from tests.support import FAMILIES, answers, pl, small
 
 LIBRARIES = {
     "pandas": lambda table: table.to_pandas(),

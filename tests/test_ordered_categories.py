@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 
 import gpuensemble as ge
+from tests.support import pl
 
 SIZES = ["xs", "s", "m", "l", "xl"]
 

@@ -6,7 +6,6 @@ from typing import ClassVar
 import joblib
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -32,7 +31,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import gpuensemble as ge
 from gpuensemble.backends import backend_of
-from tests.support import answers, booster, table
+from tests.support import answers, booster, pl, table
 
 
 class Spy(RegressorMixin, BaseEstimator):
@@ -208,7 +207,11 @@ def test_labels_come_back_from_fitted_and_prefit_members(labels):
     assert stack.set_params(cv=2).fit(X, y).predict(X).dtype == y.dtype
 
 
-@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, sparse.csr_array, sparse.csc_matrix])
+def polars_frame(data):
+    return pl.DataFrame(data)
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, polars_frame, sparse.csr_array, sparse.csc_matrix])
 def test_members_get_the_kind_of_table_that_was_given(kind, fits):
     X, y = table(30, 3)
     given = kind(X)
@@ -219,12 +222,12 @@ def test_members_get_the_kind_of_table_that_was_given(kind, fits):
     )
     predicted = stack.fit(given, y).predict(given)
     assert all(
-        sparse.issparse(f.X_) if sparse.issparse(given) else type(f.X_) is kind for f in fits
+        sparse.issparse(f.X_) if sparse.issparse(given) else type(f.X_) is type(given) for f in fits
     )
     assert_allclose(predicted, stack.fit(X, y).predict(X), atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("kind", [pd.DataFrame, polars_frame])
 def test_levels_pass_through_as_a_frame(kind):
     X, y = table(30, 2)
     frame = kind({"a b": X[:, 0], "安全": X[:, 1], "$k$": ["u", "v", "w"] * 10})
@@ -242,7 +245,7 @@ def test_levels_pass_through_as_a_frame(kind):
     assert_array_equal(stack.predict(frame[["安全", "a b", "$k$"]]), stack.predict(frame))
 
 
-@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])
+@pytest.mark.parametrize("kind", [pd.DataFrame, polars_frame, pa.table])
 def test_a_cascade_of_our_trees_on_levels(kind):
     X, y = table(60, 2)
     frame = kind({"x": X[:, 0], "city": np.where(y > 0, "Oslo", "Rome")})

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -26,7 +25,7 @@ from gpuensemble.data.streams import sample, sources
 from gpuensemble.data.streams.sources import Batch
 from gpuensemble.data.streams.survey import open_stream
 from gpuensemble.tree import streamed_cuts
-from tests.support import answers, assert_same_model, assert_same_trees, booster, small, table
+from tests.support import answers, assert_same_model, assert_same_trees, booster, pl, small, table
 
 ENDS = [0, 1, 1, 64, 65, 333, 600]
 STREAMING = [

@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
@@ -13,7 +12,7 @@ from numpy.testing import assert_array_equal
 import gpuensemble as ge
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.streams import schema
-from tests.support import FAMILIES, answers, small
+from tests.support import FAMILIES, answers, pl, small
 
 NAN = np.nan
 DAY = 86_400

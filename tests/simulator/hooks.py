@@ -1,7 +1,10 @@
 """Put the simulator under CuPy."""
 
 import ctypes
+import mmap
 import os
+import platform
+import subprocess
 import sys
 import traceback
 from collections.abc import Iterator
@@ -25,18 +28,42 @@ def install() -> None:
     _redirect_bindings(native)
     import cupy
 
+    if cupy.__version__.startswith("14.2."):
+        _redirect_static_runtime(native)
     _compile_to_ptx(cupy.cuda.nvrtc)
     substitutes.install()
 
 
 def _redirect_bindings(native: ctypes.CDLL) -> None:
-    """CuPy takes CUDA's functions from the tables that these Cython modules export."""
+    """CuPy 14.3 takes CUDA's functions from the tables that these Cython modules export."""
     from cuda.bindings import cydriver, cyruntime
 
     for module in (cydriver, cyruntime):
         for name, capsule in module.__pyx_capi__.items():
             if function := getattr(native, name, None):
                 ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsule), function)
+
+
+def _redirect_static_runtime(native: ctypes.CDLL) -> None:
+    """CuPy 14.2 has CUDA's runtime linked in, so each of its functions is made to jump to ours."""
+    from cupy_backends.cuda.api import runtime
+
+    assert platform.machine() == "x86_64", "on other processors, use CuPy 14.3 or later"
+    symbols = subprocess.check_output(["nm", "--defined-only", runtime.__file__], text=True)
+    offsets = {name: int(at, 16) for at, _, name in map(str.split, symbols.splitlines())}
+    start = _address_of(ctypes.CDLL(runtime.__file__).PyInit_runtime) - offsets["PyInit_runtime"]
+    protect = ctypes.CDLL(None).mprotect
+    for name, offset in offsets.items():
+        if name.startswith("cuda") and hasattr(native, name):
+            page = ctypes.c_void_p((start + offset) & -mmap.PAGESIZE)
+            protect(page, 2 * mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+            target = _address_of(getattr(native, name)).to_bytes(8, "little")
+            jump = b"\x48\xb8" + target + b"\xff\xe0"  # mov rax, target; jmp rax
+            ctypes.memmove(start + offset, jump, len(jump))
+
+
+def _address_of(function) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 @contextmanager
