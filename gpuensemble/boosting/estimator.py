@@ -138,7 +138,8 @@ class GradientBoosting(Streaming):
                     hold_out = self._hold_out(backend, loss, rows, table, y, groups)
                     stopping = stopping._replace(hold_out=hold_out)
                 n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
-                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation)
+                binning = self._binning(rows.X.shape[0])
+                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, binning)
                 rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")
                 validation = None
@@ -264,14 +265,18 @@ class GradientBoosting(Streaming):
                     "which is categorical: its levels have no order."
                 )
         traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
-        max_bins, is_staggered = self.max_bins, False
-        if isinstance(max_bins, str):
-            is_staggered = self._is_auto and auto.staggers(data.rows.n_rows, n_features)
-            max_bins = grids.MAX_BINS if is_staggered else auto.PLAIN_BINS
-        bins = find_bins(backend, data.X, data.rows.weights, int(max_bins), is_categorical)
+        max_bins, is_staggered = self._binning(data.rows.n_rows)
+        bins = find_bins(backend, data.X, data.rows.weights, max_bins, is_categorical)
         edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
         seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
         return Task(backend, loss, edges, is_staggered, traits, seed, earlier)
+
+    def _binning(self, n_rows: int) -> tuple[int, bool]:
+        """The most bins of a feature, and whether they make staggered grids."""
+        if not isinstance(self.max_bins, str):
+            return int(self.max_bins), False
+        is_staggered = self._is_auto and auto.staggers(n_rows, self.n_features_in_)
+        return grids.MAX_BINS if is_staggered else auto.PLAIN_BINS, is_staggered
 
     def _settings(self, task: Task, data: Part) -> Settings:
         n_rows, chosen = data.rows.n_rows, dict(auto.PLAIN)

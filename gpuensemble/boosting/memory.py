@@ -3,12 +3,17 @@
 The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py holds them to that.
 """
 
+import math
+
 from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 from gpuensemble.boosting.custom import GivenLoss
+from gpuensemble.boosting.grids import N_GRIDS
 from gpuensemble.boosting.hold_out import HoldOut
 from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside, with_limit
+from gpuensemble.data.streams.stream import Stream
 
 WORD = 8
 LINE_SEARCH_BYTES = 56
@@ -26,33 +31,48 @@ def within_limit(
     loss: BoostingLoss,
     hold_out: HoldOut | None,
     n_validation: int,
+    binning: tuple[int, bool],
 ) -> Examples:
     """Refuse a limit that is too low, or else leave X what is for its bins.
 
-    `n_validation` counts the rows of X_val. The folds of a search share what is left.
+    `n_validation` counts the rows of X_val, and `binning` is the bins of a feature and whether they
+    are staggered. The folds of a search share what is left.
     """
     if not has_limit(data.X):
         return data
-    (n_rows, n_features), n_outputs = data.X.shape, loss.n_outputs
+    n_rows, n_columns, n_outputs = data.X.shape[0], _most_columns(data.X, *binning), loss.n_outputs
     given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
     held = given + WORD * n_outputs
     if isinstance(loss, Huber | Quantile):
         held += LINE_SEARCH_BYTES
     if isinstance(loss, GivenLoss):
         held += CUSTOM_LOSS_BYTES * n_outputs
-    n_bytes = n_rows * held + n_validation * (n_features + given + METRIC_BYTES * n_outputs)
+    n_bytes = n_rows * held + n_validation * (n_columns + given + METRIC_BYTES * n_outputs)
     peak = preparation_bytes(data.X, data.target.shape[1], data.is_weighted)
     if hold_out is not None:
         held_out = hold_out.share
         n_bytes += n_rows * (HOLD_OUT_BYTES + given + int(held_out * METRIC_BYTES * n_outputs))
-        n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_features))
+        n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_columns))
         peak += CHOOSING_BYTES
-    least = backend.least_memory(data.X.shape, n_outputs, "boosting")
+    least = backend.least_memory((n_rows, n_columns), n_outputs, "boosting")
     n_folds = 1 if hold_out is None else hold_out.n_folds
-    X = set_aside(data.X, n_folds * n_bytes, n_folds * least, n_rows * peak)
-    return data._replace(X=with_limit(X, (X.budget.limit or 0) // n_folds))
+    # The folds take turns, so each has the use of the same buffers for moving bins.
+    shared = backend.least_memory((0, 0), 0, "validation")
+    n_bytes = n_folds * n_bytes - (n_folds - 1) * shared
+    X = set_aside(data.X, n_bytes, n_folds * (least - shared) + shared, n_rows * peak)
+    return data._replace(X=with_limit(X, ((X.budget.limit or 0) - shared) // n_folds + shared))
+
+
+def _most_columns(X: Stream, max_bins: int, is_staggered: bool) -> int:
+    """Of bins. A refusal comes before they are found, and the limit that it names must do."""
+    n_rows, n_features = X.shape
+    each = N_GRIDS if is_staggered else 1
+    if max_bins > N_BINS:
+        each = math.ceil(min(max_bins, n_rows) / (LAST_BIN - 1))
+    # A categorical feature can have a column for sets and another for thresholds.
+    return n_features * each + len(X.layout.encoding.levels)
 
 
 def held_out_bytes(backend: Backend, shape: tuple[int, int]) -> int:
-    """The limit for the bins of rows that are held out."""
+    """The limit for the bins of rows that are held out, given the rows and the columns of bins."""
     return backend.least_memory(shape, 0, "validation") + 4 * WORD * shape[0]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol import Array
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut
@@ -57,7 +57,7 @@ def train(
         stopping = stopping._replace(n_rounds=n_rounds)
     elif validation is None and stopping.patience is not None:
         (fold,) = _folds(task, stopping, data)
-        data, validation = _divide(task.backend, data, *fold)
+        data, validation = _divide(task, data, *fold)
     elif stopping.n_rounds is None and stopping.sets_rate:  # this fit is search and model in one
         settings = settings._replace(learning_rate=settings.learning_rate / 2)
     return _boost(task, settings, stopping, data, validation, progress)
@@ -79,10 +79,11 @@ def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
     return folds
 
 
-def _divide(backend: Backend, part: Part, kept: Array, held: Array) -> tuple[Part, Part]:
+def _divide(task: Task, part: Part, kept: Array, held: Array) -> tuple[Part, Part]:
+    backend, n_columns = task.backend, len(task.edges.features)
     X, X_held = (take_rows(backend, part.X, rows) for rows in (kept, held))
     if has_limit(X_held):
-        X_held = with_limit(X_held, held_out_bytes(backend, X_held.shape))
+        X_held = with_limit(X_held, held_out_bytes(backend, (X_held.shape[0], n_columns)))
     return Part(X, part.rows.take(backend, kept)), Part(X_held, part.rows.take(backend, held))
 
 
@@ -125,7 +126,7 @@ def _search(
 ) -> Outcome:
     """Boost the folds side by side. The model is the first fold's, at the best round of all."""
     backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
-    boosters = [make_booster(task, settings, *_divide(backend, data, *fold)) for fold in folds]
+    boosters = [make_booster(task, settings, *_divide(task, data, *fold)) for fold in folds]
     held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
     monitor = Monitor(backend, task.loss, held_out, stopping.metrics)
     progress.start(None, "round", "search")
