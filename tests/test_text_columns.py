@@ -37,6 +37,7 @@ def learned(*values):
         {"1,234.5": 1234.5, "12,345": 12345, "1,23,456": 123456, "9": 9},
         {"1.234,5": 1234.5, "12.345": 12345, "0,25": 0.25, "1,5E+03": 1500},
         {"1 234": 1234, "1\N{NO-BREAK SPACE}000": 1000, "2'500": 2500},
+        {"\uff11\uff0e\uff15": 1.5, "2": 2},
         {"0,125": 0.125, "1,500": 1.5},
         {"1.234": 1.234, "5.678": 5.678},
         {"$1,200": 1200, "($40)": -40, "-$5": -5, "$ (3)": -3},
@@ -50,6 +51,7 @@ def learned(*values):
         {"14.03.24": MARCH_14, "04.03.24": MARCH_14 - 10 * DAY},
         dict.fromkeys(["14-Mar-24", "Thursday, March 14th, 2024", "2024/3/14"], MARCH_14),
         {"2024-03": MARCH_14 - 13 * DAY, "2024-03-14 00:00:00 UTC": MARCH_14},
+        dict.fromkeys(["1970 Q2", "Q2-1970", "1970 Apr"], 90 * DAY),
         {"13:05": 47_100, "1:05 pm": 47_100, "36:00:01": 129_601, "1 days 00:00:00": DAY},
     ],
     ids=lambda cells: next(iter(cells)),
@@ -69,6 +71,8 @@ def test_text_becomes_its_values_and_each_row_alone_reads_the_same(cells):
         ["4111111111111111", "4111111111111112"],
         ["1", "2", "3", "4+"],
         ["2", "4", "more"],
+        ["1", "2", "1OT"],
+        [*map(str, range(100)), "36a"],
         ["store 1", "store 2"],
         ["2020_01", "2020_02"],
         ["1.2.10", "1.3.11"],
@@ -123,6 +127,12 @@ def test_a_number_and_its_text_are_one_category():
     assert tree.predict(frame(75001, 1234, 99999)).tolist() == [2, 1, 3]
     tree.set_params(categorical_features=["c"]).fit(frame(1234, 75001, None), [1, 2, 3])
     assert tree.predict(frame("75001", "01234", "?")).tolist() == [2, 1, 3]
+
+
+def test_an_odd_value_among_few_whole_numbers_is_like_an_unseen_category():
+    """The folds of a stack may lack the one value that makes the column categorical."""
+    tree = ge.DecisionTreeRegressor().fit(frame("1", "2", None), [1, 2, 3])
+    assert tree.predict(frame("4+", "2")).tolist() == [3, 2]
 
 
 def clean_and_written(n_rows=300):

@@ -31,6 +31,8 @@ Counts = Mapping[Any, int]
 SAMPLE_SIZE = 200
 # Up to this many numbers beside other texts, as in 1, 2, 3, "4+", do well as categories.
 FEW_NUMBERS = 32
+# That many values like "V57" make the numbers beside them codes too.
+MIN_CODES = 3
 # Further words that may stand for a missing value, and the share of the rows that several may have.
 MAX_NA_WORDS = 10
 NA_WORD_SHARE = 0.1
@@ -39,18 +41,21 @@ FREQUENT = 10
 MIN_IDENTIFIERS = 50
 # Of the rows with rare values, the share whose value no other row has.
 UNIQUE_SHARE = 0.9
-# Texts of this mean length are free text even if each has up to that many rows on average.
+# This many rare texts of that mean length are free text, even with that many rows each.
+MIN_PROSE = 10
 PROSE_LENGTH = 40
 PROSE_REPEATS = 2.5
 
 _PARSERS = {NUMBERS: parse_numbers, MOMENTS: parse_dates, DURATIONS: parse_durations}
+# East Asian keyboards type digits and punctuation in these forms.
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 # Punctuation alone, a spreadsheet's error in any language, or a usual word.
 _NA = re.compile(
     r"[\W_]*|#[^\W\d][\w/¡ ]*[!?]?|#¡.*!|err:\d{3}|0000-00-00[ 0:]*|\\n|[<(\[-]?"
     r"(?:n[./]?[ad]\.?|nan|nat|null|none|nil|missing|unknown|undefined|blank|empty|error|tbd"
     r"|no data|not available|not applicable)[>)\]]?"
 )
-_CODE = re.compile(r"[A-Z]+[-_]?\d[\w.-]*|\d+[AC-JLN-Z]|\d{5}-\d{4}")
+_CODE = re.compile(r"(?:[A-Z]+|[a-z])[-_]?\d[\w.-]*|\d+(?![kmbKMB])[A-Za-z]|\d{5}-\d{4}")
 _AS_CATEGORIES = (
     "If it holds categories, give it a category dtype or list it in categorical_features."
 )
@@ -80,13 +85,16 @@ def infer_kind(counts: Counts, label: str) -> tuple[str, TextFormat]:
     others = [v for v in counts if not isinstance(v, str)] if len(texts) < len(counts) else []
     kind = kind_of_values(others, label) or _likeliest_kind(texts)
     if kind != LEVELS:
-        parsed = _PARSERS[kind](texts, None)
+        parsed = _parse_texts(texts, kind, None)
         na_values = _find_na_values(
             parsed, _unread(texts, parsed), counts, len(others), kind, label
         )
         if na_values is not None:
             _check_is_clear(parsed, label)
-            return kind, parsed.format._replace(na_values=na_values)
+            is_discrete = (
+                not (parsed.is_measured or parsed.format.unit) and len(counts) <= FEW_NUMBERS
+            )
+            return kind, parsed.format._replace(na_values=na_values, is_discrete=is_discrete)
         if others:
             kind_of_values([*others, ""], label)  # refuses times among categories
     return LEVELS, TextFormat()
@@ -96,12 +104,12 @@ def parse(column: Coded, kind: str, known: TextFormat, label: str) -> Coded:
     """The column with numbers or times in place of its texts."""
     counts = count_values(column)
     texts = [value for value in counts if isinstance(value, str)]
-    parsed = _PARSERS[kind](texts, known)
+    parsed = _parse_texts(texts, kind, known)
     unread = [text for text in _unread(texts, parsed) if text not in known.na_values]
     n_read = len(parsed.values) + len(counts) - len(texts)
     # A stray word is missing, as it would have been in fit. Many are the wrong column.
     wrong = unread if len(unread) > min(n_read, MAX_NA_WORDS) else list(filter(has_digits, unread))
-    if wrong:
+    if wrong and not known.is_discrete:
         unit = f" in {known.unit!r}" if known.unit else ""
         raise ValueError(
             f"{label} must hold {kind}{unit}, as it did in fit; it has {min(wrong)!r}. "
@@ -146,14 +154,14 @@ def categories_of(counts: Counts) -> list[Any]:
         spelled = {plain_number(name) for name in names if isinstance(name, str)}
         names = [name for name in names if isinstance(name, str) or name not in spelled]
     rare = [name for name in names if counts[name] < FREQUENT]
-    if len(rare) < MIN_IDENTIFIERS:
+    if len(rare) < MIN_PROSE:
         return names
     sizes = Counter(map(counts.__getitem__, rare))
     n_rows = sum(size * n for size, n in sizes.items())
     is_prose = n_rows <= PROSE_REPEATS * len(rare) and (
         sum(len(name) for name in rare if isinstance(name, str)) >= PROSE_LENGTH * len(rare)
     )
-    if is_prose or sizes[1] >= UNIQUE_SHARE * n_rows:
+    if is_prose or sizes[1] >= max(UNIQUE_SHARE * n_rows, MIN_IDENTIFIERS):
         return [name for name in names if counts[name] >= FREQUENT]
     return names
 
@@ -165,6 +173,15 @@ def representatives(counts: Counts) -> dict[Any, int]:
     return {value: counts[value] for value in kept}
 
 
+def _parse_texts(texts: list[str], kind: str, known: TextFormat | None) -> Parsed:
+    if all(map(str.isascii, texts)):
+        return _PARSERS[kind](texts, known)
+    narrow = [text.translate(_FULL_WIDTH) for text in texts]
+    parsed = _PARSERS[kind](narrow, known)
+    pairs = zip(texts, narrow, strict=True)
+    return parsed._replace(values={a: parsed.values[b] for a, b in pairs if b in parsed.values})
+
+
 def _sample(values: list[Any]) -> list[Any]:
     return values[:: len(values) // SAMPLE_SIZE + 1]
 
@@ -173,8 +190,8 @@ def _likeliest_kind(texts: list[str]) -> str:
     sample = _sample(texts)
     with_digits = list(filter(has_digits, sample))
     if with_digits:
-        for kind, parser in _PARSERS.items():
-            parsed = parser(with_digits, None)
+        for kind in _PARSERS:
+            parsed = _parse_texts(with_digits, kind, None)
             if 3 * (len(parsed.values) + parsed.n_other_units) > len(with_digits):
                 return kind
     return LEVELS
@@ -194,7 +211,8 @@ def _find_na_values(
     if not unread:
         return ()
     n_alike, n_odd = n_read + parsed.n_other_units, len(unread) - parsed.n_other_units
-    if n_alike <= FEW_NUMBERS and (n_rows >= 2 * len(counts) or n_read < 5 * len(unread)):
+    is_repeated = n_rows >= 2 * len(counts)
+    if n_alike <= FEW_NUMBERS and (is_repeated or n_read < 5 * len(unread)):
         return None
     with_digits = list(filter(has_digits, unread))
     are_few = len(unread) == 1 or (
@@ -203,7 +221,8 @@ def _find_na_values(
     )
     if are_few and not with_digits:
         return tuple(sorted(unread))
-    if kind == NUMBERS and sum(map(bool, map(_CODE.fullmatch, with_digits))) >= 3:
+    codes = list(filter(_CODE.fullmatch, with_digits)) if kind == NUMBERS else []
+    if len(codes) >= (1 if is_repeated and not parsed.is_measured else MIN_CODES):
         return None
     if n_alike < (1 if parsed.is_measured else 9) * n_odd:
         return None

@@ -15,6 +15,8 @@ class TextFormat(NamedTuple):
     unit: str = ""  # or currency
     day_first: bool | None = None
     na_values: tuple[str, ...] = ()  # words for a missing value, beyond the usual ones
+    # Whether there were only a few whole numbers, so that "4+" is like an unseen category.
+    is_discrete: bool = False
 
 
 class Parsed(NamedTuple):

@@ -27,7 +27,7 @@ _NUMBER = re.compile(
     (?P<inner_open>\()?(?P<inner_sign>[{_MINUS}])?
     (?P<digits>[.,]?\d(?:[\d.,{_GAP}]*\d)?\.?(?:[eE][-+]?\d{{1,3}})?)
     (?P<last_sign>-)?(?P<space>\s*)
-    (?P<unit>{_CURRENCY}|[%‰]|(?:°\s?|/)?[^\W\d_]+(?:[/.\ ][^\W\d_]+)?[.9]?|°)?
+    (?P<unit>{_CURRENCY}|[%‰]|(?:°\s?|/)?[^\W\d_]+(?:[/.\ ][^\W\d_]+)?(?:\.|(?<=[mt])9)?|°)?
     (?P<close>\))?(?(quote)")\s*""",
     re.VERBOSE,
 )
@@ -87,8 +87,8 @@ def parse_numbers(texts: list[str], known: TextFormat | None) -> Parsed:
     units = Counter[str]()
     for group in groups:
         units[group.unit] += len(group.texts)
-    unit, takes_bare = _choose_unit(units, known)
     is_measured = any(group.is_spaced or group.separators for group in groups)
+    unit, takes_bare = _choose_unit(units, known, is_measured)
     groups = [group for group in groups if group.unit == unit or (takes_bare and not group.unit)]
     n_other_units = units.total() - sum(len(group.texts) for group in groups)
     decimal, ambiguity = _choose_decimal(groups, known.decimal if known else "")
@@ -123,10 +123,14 @@ def _as_group(shape: str, texts: list[str]) -> _Group | None:
     if not decimals:
         return None
     separators = "".join(mark for mark in ".," if mark in digits)
+    if match["last_sign"] and not separators:  # "65-" is a range
+        return None
     is_negative = match["sign"] not in (None, "+") or any(
         match.group("close", "inner_sign", "last_sign")
     )
     unit = texts[0][slice(*match.span("unit"))] if match["unit"] else ""
+    if unit[-1:].isdigit() and any(text[match.end("unit") - 1] != unit[-1] for text in texts):
+        return None  # it is no square or cube
     if unit.isalpha() and len(unit) > 1:  # "KG" is "kg", and "days" is "day"
         unit = unit.lower().removesuffix("s") if len(unit) > 2 else unit.lower()
     return _Group(
@@ -140,14 +144,18 @@ def _as_group(shape: str, texts: list[str]) -> _Group | None:
     )
 
 
-def _choose_unit(units: Counter[str], known: TextFormat | None) -> tuple[str, bool]:
+def _choose_unit(
+    units: Counter[str], known: TextFormat | None, is_measured: bool
+) -> tuple[str, bool]:
     """The column's unit, and whether a value that has none is in it too."""
     if known and known.unit:
         return known.unit, not is_scale(known.unit)
     named = [unit for unit in units if unit]
-    # A single capital after some of the numbers makes a code, such as 12A.
-    if len(named) == 1 and not is_scale(named[0]) and not re.fullmatch("[A-Z]", named[0]):
-        return named[0], True
+    if len(named) == 1 and not is_scale(named[0]):
+        # Letters on a few of the whole numbers make codes, such as 12a.
+        is_usual = units[named[0]] >= units[""] and (len(named[0]) > 1 or not units[""])
+        if is_measured or is_usual:
+            return named[0], True
     return ("" if known else max(sorted(units), key=units.__getitem__, default="")), False
 
 

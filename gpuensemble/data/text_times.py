@@ -17,7 +17,8 @@ _TIME = re.compile(
 _NOISE = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th|t$)|\bat$")
 _NUMERIC_DAY = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})")
 _NUMERIC_MONTH = re.compile(r"\d{4}[-/]\d\d|\d\d?/\d{4}")
-_NAMED_DAY = re.compile(r"(?:\d{1,4}[-/. ]*)?[a-z]{3,9}(?:[-/., ]+\d{1,4}){1,2}|\d\d[a-z]{3}\d{4}")
+_NAMED_DAY = re.compile(r"(?:\d{1,4}[-/. ]*)?[a-z]{3,9}(?:[-/., ]+\d{1,4}){0,2}|\d\d[a-z]{3}\d{4}")
+_QUARTER = re.compile(r"(\d{4})[- ]?q([1-4])|q([1-4])[-/ ](\d{4})")
 # By the lengths of the numbers, and with "b" for the month's name.
 _NAMED_FORMATS = {
     "2b4": "%d %b %Y",
@@ -26,6 +27,7 @@ _NAMED_FORMATS = {
     "b24": "%b %d %Y",
     "b22": "%b %d %y",
     "b4": "%b %Y",
+    "4b": "%Y %b",
 }
 _DURATION = re.compile(r"(?:(-?\d{1,6}) days?,? \+?)?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 _LONGEST = 64
@@ -117,6 +119,8 @@ def _parse_day(text: str, day_first: bool) -> datetime | None:
             return None
     elif _NUMERIC_MONTH.fullmatch(text) and max(map(int, fields)) in MONTH_YEARS:
         pattern = "%Y %m" if len(fields[0]) == 4 else "%m %Y"
+    elif match := _QUARTER.fullmatch(text):
+        pattern, fields = "%Y %m", [match[1] or match[4], str(3 * int(match[2] or match[3]) - 2)]
     elif _NAMED_DAY.fullmatch(text):
         key = "".join("b" if f.isalpha() else str(max(len(f), 2)) for f in fields)
         fields = ["sep" if field == "sept" else field for field in fields]

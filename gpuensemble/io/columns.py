@@ -104,7 +104,8 @@ def _read_format(fields: Fields) -> TextFormat:
     fields.require(set(map(type, na_values)) <= {str}, "na_values are not texts")
     day_first = fields.flag("day_first") if fields.has("day_first") else None
     decimal = fields.choice("decimal", ("", ".", ","))
-    return TextFormat(decimal, fields.raw("unit", str), day_first, tuple(na_values))
+    unit, is_discrete = fields.raw("unit", str), fields.flag("is_discrete")
+    return TextFormat(decimal, unit, day_first, tuple(na_values), is_discrete)
 
 
 def _read_levels(fields: Fields) -> Levels:

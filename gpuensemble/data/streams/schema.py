@@ -153,7 +153,8 @@ class Schema:
                 continue
             kinds[feature], its_format = text.infer_kind(column.counts, self._label(feature))
             if kinds[feature] != LEVELS:
-                formats[feature] = its_format
+                is_discrete = its_format.is_discrete and feature not in self.kinds
+                formats[feature] = its_format._replace(is_discrete=is_discrete)
             elif self.first.names is None:
                 raise ValueError(f"{self._label(feature)} {NEEDS_MARK}")
             else:
