@@ -26,6 +26,8 @@ from tests.test_processes import DAMAGES
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.jit.compiler", exc_type=ImportError)
 
+# Turing, Ampere (two), Ada, Hopper and Blackwell (two).
+ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
 
 # ATOM.CAS, ATOMS.CAS and ATOMG.CAS: an atomic that the hardware lacks becomes a loop around one.
@@ -120,7 +122,7 @@ def opcodes(cubin):
     return found
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
     "atomic",
     [
@@ -137,16 +139,19 @@ def test_a_compare_and_swap_loop_would_be_noticed(atomic, architecture):
     assert opcodes(cubin) & COMPARE_AND_SWAP
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_compile_without_spills_and_with_native_atomics(sources, architecture):
+    faults = []
     for name, source in sources:
         cubin, log = compiler.compile_cubin(source, architecture, "--ptxas-options=-v")
-        assert not opcodes(cubin) & COMPARE_AND_SWAP, name
-        local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)
-        assert set(local_bytes) == {"0"}, f"{name}: {log}"
-        if name == "sum_histograms":
-            # Its dynamic shared memory is all that sm_75 has.
-            assert "smem" not in log
+        if opcodes(cubin) & COMPARE_AND_SWAP:
+            faults.append(f"{name}: compare-and-swap")
+        if set(re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)) != {"0"}:
+            faults.append(f"{name}: {log}")
+        # Its dynamic shared memory is all that sm_75 has.
+        if name == "sum_histograms" and architecture == 75 and "smem" in log:
+            faults.append(f"{name}: static shared memory")
+    assert not faults, "\n".join(faults)
 
 
 def test_multiplication_and_addition_are_not_fused():
