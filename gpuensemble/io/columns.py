@@ -9,6 +9,7 @@ from gpuensemble.data.columns import DURATIONS, MOMENTS
 from gpuensemble.data.encoding import Blend, Clock, Encoding, Levels
 from gpuensemble.data.text_format import TextFormat
 from gpuensemble.io.fields import Fields, Record
+from gpuensemble.io.values import as_set
 
 if TYPE_CHECKING:
     from gpuensemble.io.document import Writer
@@ -96,7 +97,9 @@ def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
         fields.require(not isinstance(classes, list) or len(classes) > 1, "classes is too short")
         for labels in model._classes_by_output():
             is_sound = isinstance(labels, np.ndarray) and labels.ndim == 1 and len(labels) > 0
-            fields.require(is_sound and len(set(labels.tolist())) == len(labels), "classes is bad")
+            fields.require(
+                is_sound and len(as_set(labels.tolist())) == len(labels), "classes is bad"
+            )
 
 
 def _read_format(fields: Fields) -> TextFormat:
@@ -110,11 +113,11 @@ def _read_format(fields: Fields) -> TextFormat:
 
 def _read_levels(fields: Fields) -> Levels:
     names, is_native, blend = fields.value("names", list), fields.flag("by_set"), None
-    fields.require(len(set(names)) == len(names), "names repeat")
+    fields.require(len(as_set(names)) == len(names), "names repeat")
     numbers = fields.array("numbers", "f4", (len(names) + 1,))
     if is_native:
-        is_counted = np.array_equal(numbers[:-1], np.arange(len(names))) and np.isnan(numbers[-1])
-        fields.require(is_counted and len(names) <= LAST_BIN, "numbers cannot index a set")
+        are_codes = np.isnan(numbers) | np.isin(numbers, np.arange(LAST_BIN))
+        fields.require(are_codes.all(), "numbers cannot index a set")
     if fields.has("blend"):
         parts = fields.record("blend")
         direction = [one.array("factors", "f8", (None,)) for one in parts.records("directions", 1)]
