@@ -16,15 +16,16 @@ class Budget(NamedTuple):
     limit: int | None = None  # in bytes
     folder: str | None = None  # for temporary files; None for the system's
     spent: int = 0  # the bytes of the user's memory_limit that are not part of `limit`
+    enough: int = 0  # a memory_limit that the fit will accept, whatever its bins turn out to be
 
     def require(self, n_bytes: int) -> None:
         """Refuse a limit below that."""
         if self.limit is not None and self.limit < n_bytes:
-            least = self.spent + n_bytes
+            enough = max(self.spent + n_bytes, self.enough)
             raise ValueError(
-                f"memory_limit allows {self.spent + self.limit:,} bytes, but this fit needs at "
-                f"least {least:,} ({-(-least // 10**6):,} MB), since each row keeps some state in "
-                "memory. Raise the limit, or use fewer rows."
+                f"memory_limit allows {self.spent + self.limit:,} bytes, but this fit needs "
+                "more, for its buffers and the state of each row. Raise the limit to at least "
+                f"{enough:,} ({-(-enough // 10**6):,} MB), or use fewer rows."
             )
 
 

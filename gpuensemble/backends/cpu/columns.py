@@ -78,7 +78,7 @@ class Codes:
         self.budget = X.budget if isinstance(X, Pages) else None
         # The bytes of a file that may be in the process at once. None if all columns may.
         self.window: int | None = None
-        shape, (limit, folder, _) = (len(n_bins), padded_length(n_rows)), self.budget or Budget()
+        shape, (limit, folder, *_) = (len(n_bins), padded_length(n_rows)), self.budget or Budget()
         if not in_file:
             self.columns = memory.empty(shape, dtype)
             self.columns[:, n_rows:] = 0

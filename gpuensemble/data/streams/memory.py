@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from gpuensemble.backends.pages import Budget
 from gpuensemble.data.streams.sources import BLOCK_SHARE, block_bytes
 from gpuensemble.data.streams.stream import Stream
 
@@ -26,16 +25,22 @@ def preparation_bytes(X: Stream, n_targets: int, is_weighted: bool) -> int:
     return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.levels)
 
 
-def set_aside(X: Stream, n_bytes: int, least_left: int, peak: int) -> Stream:
+def set_aside(X: Stream, n_bytes: int, least_left: int, peak: int, most_left: int = 0) -> Stream:
     """X with a limit that is lower by what the fit holds anyway.
 
     Refuses one that would leave less than `least_left`, or is below a `peak` without the bins.
+    If the bins may turn out to need more, up to `most_left`, every refusal names a limit for that.
     """
-    X.budget.require(math.ceil(max(n_bytes + least_left, peak) / (1 - N_BLOCKS * BLOCK_SHARE)))
+    least, enough = (
+        math.ceil(max(n_bytes + left, peak) / (1 - N_BLOCKS * BLOCK_SHARE))
+        for left in (least_left, most_left)
+    )
+    X = replace(X, budget=X.budget._replace(enough=enough))
+    X.budget.require(least)
     spent = n_bytes + N_BLOCKS * block_bytes(X.budget)
     return with_limit(X, (X.budget.limit or 0) - spent)
 
 
 def with_limit(X: Stream, limit: int) -> Stream:
     whole = X.budget.spent + (X.budget.limit or 0)
-    return replace(X, budget=Budget(limit, X.budget.folder, whole - limit))
+    return replace(X, budget=X.budget._replace(limit=limit, spent=whole - limit))

@@ -35,7 +35,7 @@ def make_room(
     """Share out the codes' budget, given what the pool could use. This sets their window too."""
     if codes.budget is None:
         return Room()
-    (limit, folder, _), shape = codes.budget, (codes.n_rows, len(codes.columns))
+    (limit, folder, *_), shape = codes.budget, (codes.n_rows, len(codes.columns))
     all_tiles = _tile_bytes(codes.n_rows, n_tree_columns)
     if limit is None:
         if codes.columns.nbytes + all_tiles <= columns.UNLIMITED_BYTES:
