@@ -131,7 +131,9 @@ def grow_case(
             batch = slice(first, first + workspace.batch_size)
             counts = backend.count_draws(urn, keys[batch])
             least = limit[batch].astype(np.int64) + 1, limit[batch] / 4, light[batch]
-            workspace.plant(rows, Seedlings(counts, keys[batch], columns[batch], *least))
+            workspace.plant(
+                rows, Seedlings(counts, keys[batch], columns[batch], *map(put, least), None)
+            )
             grow(workspace, plan.max_depth)
             nodes = workspace.nodes()
             places = np.flatnonzero(nodes.feature < 0)

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import gpuensemble as ge
 from gpuensemble.backends import cuda
+from tests.support import assert_same_model
 from tests.test_cuda_boosting import Case, boost
 
 X = np.random.default_rng(0).normal(size=(300, 5))
+X[:, 4] = np.arange(300) % 5
 Y = X[:, 0] * X[:, 1]
 
 
@@ -33,14 +36,78 @@ def cost(cupy, simulated):
         (ge.GradientBoostingRegressor(), Y, {"X_val": X, "y_val": Y}, (31, 1)),
         (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (29, 2)),
         (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (30, 3)),
-        (ge.AdaBoostClassifier(random_state=0), Y > 0, {}, (9, 17)),
         (ge.RandomForestRegressor(max_depth=4, random_state=0), Y, {}, (0, 0)),
     ],
-    ids=["plain", "softmax", "best first", "validated", "absolute", "huber", "adaboost", "forest"],
+    ids=["plain", "softmax", "best first", "validated", "absolute", "huber", "forest"],
 )
 def test_one_more_round(cost, model, y, arguments, most):
     fewer, more = (cost(model.set_params(n_estimators=n), y, **arguments) for n in (4, 5))
     assert (more - fewer <= most).all(), more - fewer
+
+
+def regressor(**parameters):
+    return ge.GradientBoostingRegressor(max_depth=1, **parameters)
+
+
+def classifier(**parameters):
+    return ge.GradientBoostingClassifier(max_depth=1, **parameters)
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (regressor(eval_metric=["rmse", "mae"]), np.c_[Y, Y]),
+        (regressor(loss="tweedie"), abs(Y)),
+        (classifier(eval_metric=["auc", "error", "log_loss"]), Y > 0),
+        (classifier(eval_metric=["auc", "error", "log_loss"]), np.arange(300) % 3),
+        (classifier(loss="exponential"), Y > 0),
+    ],
+    ids=["regression", "tweedie", "binary", "softmax", "exponential"],
+)
+def test_the_metrics_of_a_round_share_one_wait(cost, model, y):
+    validation = {"X_val": X, "y_val": y, "sample_weight_val": abs(X[:, 0])}
+    fewer, more = (cost(model.set_params(n_estimators=n), y, **validation) for n in (1, 2))
+    assert (more - fewer)[1] == 1
+    on_gpu = model.evals_result_
+    assert on_gpu == model.fit(X, y, **validation).evals_result_
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "launches"),
+    [
+        (ge.AdaBoostClassifier(), Y > 0, 13),
+        (ge.AdaBoostClassifier(algorithm="M2", keep_sample_weights=True), np.arange(300) % 3, 14),
+        (ge.AdaBoostClassifier(ge.DecisionTreeClassifier(max_leaf_nodes=4)), Y > 0, 25),
+        (ge.AdaBoostRegressor(), Y, 26),
+        (ge.AdaBoostRegressor(categorical_features=[4]), Y, 26),
+    ],
+    ids=["stumps", "M2", "best first", "R2", "categories"],
+)
+def test_an_adaboost_round_waits_twice(cost, model, y, launches):
+    model.set_params(random_state=0)
+    fewer, more = (cost(model.set_params(n_estimators=n), y) for n in (2, 3))
+    assert tuple(more - fewer) == (launches, 2)
+    assert_same_model(model, clone(model).fit(X, y))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_fit_from_host_data_bins_as_it_uploads(simulated, monkeypatch, order):
+    monkeypatch.setattr("gpuensemble.backends.cuda.runtime.SMALL_BYTES", 200)
+    monkeypatch.setattr("gpuensemble.backends.cuda.runtime.CHUNK_BYTES", 1500)
+    monkeypatch.setattr("gpuensemble.backends.cuda.transfers.GROUP_CELLS", 300)
+    monkeypatch.setattr("gpuensemble.backends.cuda.cuts.LONG_ROWS", 300)
+    monkeypatch.delattr("gpuensemble.data.labels._index_on_host")
+    monkeypatch.delattr("gpuensemble.data.arrays.to_numbers")
+    rows, weights = np.asarray(X, np.float32, order), np.ones(300, np.float32)
+    with simulated.measure() as measured:
+        classifier(n_estimators=1, device="cuda").fit(rows, Y > 0, weights)
+    assert all(upload.is_pinned for upload in measured.of("upload"))
+    events = measured.of("upload", "kernel")
+    keys = [i for i, event in enumerate(events) if event.name == "write_keys"]
+    assert len(keys) >= 4
+    assert all(events[i - 1].kind == "upload" for i in keys)
+    assert all(events[i - 1].stream != events[i].stream for i in keys)
+    assert measured.by_kernel("bytes_written")["write_keys"] < 5 * X.size
 
 
 @pytest.mark.parametrize(

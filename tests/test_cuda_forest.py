@@ -37,6 +37,9 @@ ROUTES = {
     "levels, huge, 16 bits": {**HUGE, "n_columns": 3, "n_levels": 40, "max_bins": 3000},
     "levels in groups of 16 bits": {**LARGE, "n_columns": 5, "n_levels": 99, "max_bins": 400},
     "levels, many classes": {**LARGE, "n_columns": 2, "n_levels": 255, "n_classes": 150},
+    "blind, huge": {**HUGE, "n_trees": 1, "n_columns": 3, "n_levels": 9},
+    "blind, unused slots": {"n_rows": 90, "n_columns": 2, "n_trees": 1, "max_depth": 7},
+    "blind, sparse": {**LARGE, **SPARSE, "n_trees": 1, "n_columns": 3},
     "sparse": {**HUGE, **SPARSE, "n_columns": 8},
     "sparse, ranked": {**LARGE, **SPARSE, "n_columns": 3, "max_bins": 65_535, "n_classes": 9},
     "sparse, many outputs": {**LARGE, **SPARSE, "n_columns": 3, "n_classes": 9, "n_outputs": 7},
@@ -63,7 +66,7 @@ def grow_tree(backend, X, y, max_depth):
         )
         workspace = backend.forest_workspace(put(X), find_bins(ORACLE, X, Weights(), 256), plan)
         counts = put(np.ones((1, n_rows), dtype=np.int32))
-        limits = np.ones(1, dtype=np.int64), np.zeros(1)
+        limits = put(np.ones(1, dtype=np.int64)), put(np.zeros(1)), None, None
         workspace.plant(rows, Seedlings(counts, np.array([5]), np.arange(n_columns)[None], *limits))
         grow(workspace, max_depth)
         nodes = workspace.nodes()

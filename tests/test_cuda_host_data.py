@@ -164,3 +164,31 @@ def test_host_integers_are_converted_on_the_gpu(simulated):
         model = booster(n_estimators=1, device="cuda").fit(rows, Y[:500])
     assert cost.of("upload")[0].size == rows.nbytes
     assert_same_trees(model, booster(n_estimators=1).fit(rows, Y[:500]))
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        (booster(n_estimators=1), "host"),
+        (booster(n_estimators=1), "device"),
+        (booster(n_estimators=1), "sparse"),
+        (ge.RandomForestRegressor(n_estimators=2, max_depth=2, random_state=0), "host"),
+        (
+            ge.RandomForestRegressor(n_estimators=2, max_depth=2, max_bins=999, random_state=0),
+            "device",
+        ),
+    ],
+)
+def test_a_crowded_card(cupy, simulated, model, form):
+    """Of a large card, less is free than a sort of all columns at once would take."""
+    rows, y = table(3000, 32)
+    rows = csr_array(np.where(rows > 1.1, rows, 0)) if form == "sparse" else rows.astype("f4")
+    model.set_params(device="cpu").fit(rows, y)
+    expected = model.predict(rows), shap_values(model, rows[:1000]).values
+    rows = cupy.asarray(rows) if form == "device" else rows
+    with simulated.device(memory_bytes=1 << 30):
+        taken = cupy.empty(backends.cuda.backend(None).free_bytes() - 2_200_000, np.uint8)
+        model.set_params(device="cuda").fit(rows, y)
+        found = model.predict(rows), shap_values(model, rows[:1000]).values
+        del taken
+    assert_same(list(map(cupy.asnumpy, found)), list(expected))

@@ -109,7 +109,8 @@ def test_a_stump_finds_the_best_set(place, n_rows, kind, seed):
     with backend.active():
         bins = find_bins(backend, X, Weights(), 256, plan.is_categorical)
         workspace = backend.forest_workspace(X, bins, plan)
-        trees = Seedlings(counts, zero, zero[None], zero + 1, zero * 1.0, zero[None])
+        limits = map(place.put, (zero + 1, zero * 1.0, zero[None]))
+        trees = Seedlings(counts, zero, zero[None], *limits, None)
         workspace.plant(RowStatistics(*map(place.put, parts)), trees)
         grow(workspace, 1)
         nodes = workspace.nodes()

@@ -1,12 +1,13 @@
 """Weak learners: a classifier is fitted to weighted rows, a regressor to rows drawn by weight."""
 
+import math
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import Urn
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.forest_protocol import LAST_END, Urn
+from gpuensemble.backends.protocol import Array, Backend, Deferred
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import ForeignMembers, fit_to_repeats, seeded_clone
@@ -22,7 +23,7 @@ from gpuensemble.tree.statistics import RowWeights
 
 
 class Learner(Protocol):
-    def fit(self, number: int, weights: Array, total: int) -> Array:
+    def fit(self, number: int, weights: Array, total: Deferred[np.ndarray]) -> Array:
         """Fit the next member under int64 weights of that total, and give its training scores."""
 
     def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers | ForeignMembers:
@@ -55,16 +56,18 @@ class TreeLearner:
             self.class_factors = factors / backend.xp.max(factors)
         self.tables: list[ForestTable] = []
 
-    def fit(self, number: int, weights: Array, total: int) -> Array:
+    def fit(self, number: int, weights: Array, total: Deferred[np.ndarray]) -> Array:
         backend, data, counts = self.backend, self.data, self.once_each
         if data.classes:
             if self.class_factors is not None:
                 weights = backend.xp.maximum(to_int(to_float(weights) * self.class_factors), 1)
-            by_row = RowWeights(weights, 1.0 / total, is_whole=False)
+            by_row = RowWeights(weights, math.nan, is_whole=False)
             self.grower.statistics = self.tree._statistics(backend, data, by_row)
         else:
-            counts = _draw_by_weight(backend, weights, total, self.columns.seed, number)
+            counts = _draw_by_weight(backend, weights, self.columns.seed, number)
         table = self.grower.grow(range(number, number + 1), counts)
+        if data.classes:  # the total has come to the host with the tree
+            table.units[:, 0] = 1.0 / int(total())
         self.tables.append(table)
         scores = zero_scores(backend, table.outputs.width, self.rows.n_rows)
         backend.predictor(table.nodes).add(backend, data.X, scores, 0, 1)
@@ -88,13 +91,13 @@ class ForeignLearner:
         if fitted.labels is not None:
             self.y = fitted.labels[self.y.astype(np.int64)]
 
-    def fit(self, number: int, weights: Array, total: int) -> Array:
+    def fit(self, number: int, weights: Array, total: Deferred[np.ndarray]) -> Array:
         member = seeded_clone(self.template, self.seed, number)
         if self.fitted.labels is None:
-            counts = _draw_by_weight(self.backend, weights, total, self.seed, number)
+            counts = _draw_by_weight(self.backend, weights, self.seed, number)
             fit_to_repeats(member, self.X, self.y, counts[0])
         else:
-            member.fit(self.X, self.y, sample_weight=weights / total)
+            member.fit(self.X, self.y, sample_weight=weights / int(total()))
         self.fitted.estimators.append(member)
         scores = zero_scores(self.backend, self.fitted.outputs.width, len(self.y))
         self.fitted.add(self.backend, self.X, scores, number, number + 1)
@@ -104,7 +107,7 @@ class ForeignLearner:
         return replace(self.fitted, estimators=self.fitted.estimators[:n_kept], factors=factors)
 
 
-def _draw_by_weight(backend: Backend, weights: Array, total: int, seed: int, number: int) -> Array:
+def _draw_by_weight(backend: Backend, weights: Array, seed: int, number: int) -> Array:
     n_rows = weights.shape[0]
-    urn = Urn(n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, total, n_rows]]))
+    urn = Urn(n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, LAST_END, n_rows]]))
     return backend.count_draws(urn, tree_keys(seed, range(number, number + 1), ROWS))

@@ -9,7 +9,6 @@ import numpy as np
 from gpuensemble.adaboost.learners import Learner
 from gpuensemble.adaboost.variants import Variant
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.ops import to_float, to_int
@@ -56,9 +55,12 @@ def boost(
         weights = to_int(stress * (largest_weight - 1.0)) + 1
         weights = weights if repeats is None else weights * repeats
         by_row = xp.sum(weights, axis=0) if variant.n_cases > 1 else weights[0, :]
-        total = int(xp.sum(by_row))
+        # A GPU is waited for twice: for the member, and for its error.
+        total = backend.deferred_to_host(xp.sum(by_row))
         loss = variant.loss(learner.fit(this_round, by_row, total))
-        error = exact_sum(xp.reshape(to_float(weights) * loss, (-1,))) / total
+        wrong = backend.deferred_sum(xp.reshape(to_float(weights) * loss, (-1,)))
+        kept_weights = backend.deferred_to_host(by_row) if keep_weights else None
+        error = wrong() / int(total())
         if not math.isfinite(error):
             raise ValueError("The estimator predicted NaN or infinity.")
         is_useless = error >= chance * NEARLY
@@ -66,8 +68,8 @@ def boost(
             break
         rounds.errors.append(error)
         progress.advance(1, lambda: {"error": rounds.errors[-1]})
-        if keep_weights:
-            rounds.sample_weights.append(data.among_given(backend.to_host(by_row) / total, 0.0))
+        if kept_weights is not None:
+            rounds.sample_weights.append(data.among_given(kept_weights() / int(total()), 0.0))
         if is_useless:
             message = f"The first member's error, {error:.3g}, is no better than chance."
             warnings.warn(f"{message} It is the whole model.", stacklevel=2)

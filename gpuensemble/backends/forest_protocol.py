@@ -13,6 +13,8 @@ from gpuensemble.backends.rules.impurity import Criterion
 from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.workspace import Array, Workspace
 
+LAST_END = -1
+
 
 class Bins(NamedTuple):
     """`Cuts`, and the edge at each: feature f has the entries from start[f] to start[f + 1].
@@ -45,7 +47,15 @@ class Urn(NamedTuple):
     n_rows: int
     order: Array | None  # int64: the rows in the order of their tickets; None if that is theirs
     ends: Array | None  # int64: where each run of tickets ends, in that order; None for one a row
-    strata: np.ndarray  # int64 (n_strata, 3): begin, end, and the number of draws
+    # int64 (n_strata, 3): begin, end, and the number of draws. The end of an only stratum may be
+    # LAST_END, so that the host need not wait for the last of `ends`.
+    strata: np.ndarray
+
+    def with_known_end(self) -> "Urn":
+        """The urn without LAST_END."""
+        if self.ends is None or self.strata[0, 1] != LAST_END:
+            return self
+        return self._replace(strata=np.array([[0, int(self.ends[-1]), self.strata[0, 2]]]))
 
 
 class ForestPlan(NamedTuple):
@@ -87,10 +97,11 @@ class Seedlings(NamedTuple):
     counts: Array  # int32 (n_trees, n_rows), C-contiguous: how often each row was drawn
     keys: np.ndarray  # int64 (n_trees,): the roots'; children's come from `child_key`
     columns: np.ndarray  # int64 (n_trees, n_tree_columns): features, in any order, repeats allowed
-    min_weight: np.ndarray  # int64 (n_trees,), at least 1: of a leaf
-    min_gain: np.ndarray  # float64 (n_trees,), at least 0: a best candidate below it is not taken
+    min_weight: Array  # int64 (n_trees,), at least 1: of a leaf
+    min_gain: Array  # float64 (n_trees,), at least 0: a best candidate below it is not taken
     # int64 (n_trees, n_features), for `level_order`; unused without categorical features.
-    min_level_weight: np.ndarray = np.zeros((0, 0), dtype=np.int64)
+    min_level_weight: Array
+    extra: Array | None  # what `summarise` will be given, which a workspace may sum ahead of time
 
 
 class GrownNodes(NamedTuple):

@@ -100,6 +100,11 @@ class MetaEnsemble(Averager):
             return self.estimator.categorical_features
         return self.categorical_features
 
+    @property
+    def _device(self) -> str:
+        is_left_open = self.device == "auto" and is_grown(self.estimator)
+        return self.estimator.device if is_left_open else self.device
+
     def _choose_backend(self, X: Array, template: Any) -> Backend:
         device = "cpu" if self._is_foreign else template.device
         return backend_for(device, X, self.n_jobs)

@@ -10,7 +10,7 @@ import numpy as np
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, GrownNodes, Seedlings
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.streams.stream import for_backend
 from gpuensemble.tree import pruning
@@ -119,36 +119,38 @@ class Grower:
         )
 
     def _seedlings(self, trees: range, counts: Array) -> Seedlings:
-        growth, backend = self.growth, self.backend
-        weight = np.zeros(len(trees))
+        """All that depends on the rows is worked out on their device, so nothing is waited for."""
+        growth, backend, xp = self.growth, self.backend, self.backend.xp
+        weight = xp.zeros(len(trees), dtype=xp.float64, device=backend.device)
         if growth.min_weight_fraction_leaf or growth.min_impurity_decrease or self.plan.set_words:
-            weighted = to_int(counts) * self.statistics.rows.weights
-            weight = backend.to_host(backend.xp.sum(weighted, axis=1))
-        min_weight = np.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
-        seedlings = Seedlings(
+            weight = to_float(xp.sum(to_int(counts) * self.statistics.rows.weights, axis=1))
+        min_weight = xp.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
+        min_level_weight = xp.zeros((0, 0), dtype=xp.int64, device=backend.device)
+        if self.plan.set_words:
+            row_weight = weight / to_float(xp.maximum(self._count_rows_drawn(counts), 1))
+            level_rows = backend.from_host(self.level_rows)
+            min_level_weight = to_int(xp.ceil(row_weight[:, None] * level_rows))
+        return Seedlings(
             counts=counts,
             keys=tree_keys(self.columns.seed, trees, ROOT),
             columns=self.columns.of(trees),
-            min_weight=np.maximum(min_weight.astype(np.int64), 1),
+            min_weight=xp.maximum(to_int(min_weight), 1),
             min_gain=self._as_gain(growth.min_impurity_decrease, weight) * JUST_BELOW,
+            min_level_weight=min_level_weight,
+            extra=self.statistics.extra,
         )
-        if not self.plan.set_words:
-            return seedlings
-        row_weight = weight / np.maximum(self._count_rows_drawn(counts), 1)
-        least = np.ceil(row_weight[:, None] * self.level_rows)
-        return seedlings._replace(min_level_weight=least.astype(np.int64))
 
-    def _count_rows_drawn(self, counts: Array) -> np.ndarray:
+    def _count_rows_drawn(self, counts: Array) -> Array:
         """Each tree's rows. One counts once however often it was drawn, or as its whole weight."""
         statistics, drawn = self.statistics, to_int(counts > 0)
         if statistics.weight_unit == 1.0:
             drawn = drawn * statistics.rows.weights
-        return self.backend.to_host(self.backend.xp.sum(drawn, axis=1))
+        return self.backend.xp.sum(drawn, axis=1)
 
-    def _as_gain(self, decrease: float, tree_weight: np.ndarray) -> np.ndarray:
+    def _as_gain(self, decrease: float, tree_weight: Array) -> Array:
         """The gain that lowers the impurity of a whole tree by that much."""
         if not decrease:
-            return np.zeros(len(tree_weight))
+            return tree_weight * 0.0
         with np.errstate(over="ignore", divide="ignore"):
             return tree_weight * float(decrease) / self.statistics.impurity_unit
 

@@ -66,6 +66,7 @@ class Statistics(Protocol):
     outputs: Outputs
     weight_unit: float  # as in `ForestTable.units`
     impurity_unit: float
+    extra: Array | None  # the amounts that `leaves` asks `summarise` for
 
     def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
         """Each leaf's row of the values, and those."""
@@ -73,6 +74,8 @@ class Statistics(Protocol):
 
 class ClassStatistics:
     """A channel for each class and output; under Gini, two classes need only the second's."""
+
+    extra = None
 
     def __init__(
         self, backend: Backend, target: Array, outputs: Outputs, criterion: str, weights: RowWeights

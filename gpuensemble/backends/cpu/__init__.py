@@ -106,7 +106,7 @@ class CpuBackend(Synchronous):
         return kind(self.team, codes, raw, objective, limits, validation)
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> np.ndarray:
-        return drawing.count_draws(self.team, urn, keys)
+        return drawing.count_draws(self.team, urn.with_known_end(), keys)
 
     def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> CpuForest:
         room = forest_room.make_room(X, bins, plan, self.team)

@@ -137,7 +137,7 @@ class CudaBackend(Synchronous):
         return count_draws(self.gpu, urn, keys)
 
     def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> CudaForest:
-        return CudaForest(self.gpu, X, bins, plan)
+        return CudaForest(self.gpu, X, bins, plan, self._downloads)
 
     def predictor(self, nodes: Nodes) -> CudaPredictor:
         return CudaPredictor(self.gpu, nodes)

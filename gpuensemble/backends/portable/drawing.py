@@ -10,7 +10,7 @@ from gpuensemble.backends.rules.sampling import ticket
 
 def count_draws(backend: Backend, urn: Urn, keys: np.ndarray) -> Array:
     xp = backend.xp
-    begin, end, n_draws = urn.strata.T
+    begin, end, n_draws = urn.with_known_end().strata.T
     first, size = (backend.from_host(np.repeat(x, n_draws)) for x in (begin, end - begin))
     index = xp.arange(first.shape[0], device=backend.device)
     counts = []

@@ -69,7 +69,8 @@ class PortableForest:
 
     def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
         xp = self.xp
-        self.trees = trees
+        limits = "min_weight", "min_gain", "min_level_weight"
+        self.trees = trees._replace(**{x: self.backend.to_host(getattr(trees, x)) for x in limits})
         self.node_of_item, self.row = map(to_int, xp.nonzero(trees.counts))
         self.count = to_int(trees.counts[trees.counts != 0])
         self.target = xp.take(rows.target, self.row, axis=0)

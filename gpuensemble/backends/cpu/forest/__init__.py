@@ -100,7 +100,7 @@ class CpuForest:
         )
         self._n_tasks = self._n_trees * self._n_parts
         self._progress = memory.empty((self._n_tasks, state.PROGRESS_WORDS), np.int64)
-        self._bind(state.Batch(*map(np.ascontiguousarray, (*rows, *trees))), self._matrix)
+        self._bind(state.Batch(*map(np.ascontiguousarray, (*rows, *trees[:-1]))), self._matrix)
         self._by_tree(records.plant_tree(self._forest))()
         if self._routines is sparse:
             placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))

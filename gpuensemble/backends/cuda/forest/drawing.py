@@ -8,7 +8,7 @@ from gpuensemble.backends.cuda.jit.language import Pointer, atomic_add, kernel
 from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import first_above, grid_index, grid_size
-from gpuensemble.backends.forest_protocol import Urn
+from gpuensemble.backends.forest_protocol import LAST_END, Urn
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.sampling import ticket
 
@@ -28,20 +28,20 @@ class Tickets(NamedTuple):
 
 def count_draws(gpu: Gpu, urn: Urn, keys: np.ndarray) -> Array:
     begin, end, n_draws = urn.strata.T
-    strata = gpu.queue_upload(np.concatenate([begin, end - begin, np.cumsum(n_draws)]))
+    strata = gpu.upload(np.concatenate([begin, end - begin, np.cumsum(n_draws)]))
     tickets = Tickets(
         n_rows=urn.n_rows,
         order=None if urn.order is None else gpu.contiguous(urn.order),
         ends=None if urn.ends is None else gpu.contiguous(urn.ends),
         n_runs=0 if urn.ends is None else urn.ends.shape[0],
         begin=strata,
-        size=strata[len(begin) :],
+        size=urn.ends[-1:] if urn.ends is not None and end[0] == LAST_END else strata[len(begin) :],
         draws_through=strata[2 * len(begin) :],
         n_strata=len(begin),
     )
     counts = gpu.xp.zeros((len(keys), urn.n_rows), dtype=gpu.xp.int32, device=gpu.device)
     per_key = int(n_draws.sum())
-    on_device = gpu.queue_upload(np.ascontiguousarray(keys))
+    on_device = gpu.upload(np.ascontiguousarray(keys))
     launch = launch_over(gpu, draw_rows, len(keys) * per_key, tickets, on_device, counts)
     launch(len(keys), per_key)
     return counts

@@ -81,9 +81,11 @@ def write_leaf(
 
 
 @kernel(threads=256)
-def write_roots(table: Table, keys: Pointer, n_trees: int, n_rows: int) -> None:
-    for tree in range(grid_index(), n_trees, grid_size()):
-        write_leaf(table, tree, tree, keys[tree], tree * n_rows, 0, 0)
+def write_roots(table: Table, keys: Pointer, n_trees: int, n_rows: int, n_slots: int) -> None:
+    """The slots after the roots become leaves without rows, which all kernels pass over."""
+    for slot in range(grid_index(), n_slots, grid_size()):
+        tree = min(slot, n_trees - 1)
+        write_leaf(table, slot, tree, keys[tree], tree * n_rows, 0, 0)
 
 
 @kernel(threads=256, registers=128)

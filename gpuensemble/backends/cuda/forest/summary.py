@@ -60,6 +60,8 @@ class Race(NamedTuple):
 def summarise(
     gpu: Gpu, batch: Batch, selection: Selection, extra: Array | None, n_samples: int
 ) -> Summary:
+    """With its arrays still on the device."""
+
     def filled(width: int, value: int) -> Array:
         return gpu.xp.full((selection.n_nodes, width), value, dtype=gpu.xp.int64, device=gpu.device)
 
@@ -67,15 +69,12 @@ def summarise(
     sums, extra_sums = filled(batch.n_channels, 0), filled(1, 0)
     amounts = None if extra is None else gpu.contiguous(extra)
     launch_over(gpu, sum_nodes, most_items, batch, selection, sums, amounts, extra_sums)()
-    samples = np.zeros((selection.n_nodes, n_samples), dtype=np.int64)
+    race = Race(filled(n_samples, LEAST), filled(n_samples, LEAST), n_samples)
     if n_samples > 0:
-        race = Race(filled(n_samples, LEAST), filled(n_samples, LEAST), n_samples)
         sample = launch_over(gpu, sample_nodes, most_items, batch, selection, race)
         sample(0)
         sample(1)
-        negated = gpu.download(race.rows)
-        np.negative(negated, out=samples, where=negated != LEAST)
-    return Summary(gpu.download(sums), gpu.download(extra_sums)[:, 0], samples)
+    return Summary(sums, extra_sums[:, 0], gpu.xp.where(race.rows == LEAST, 0, -race.rows))
 
 
 def count_members(selection: Selection) -> int:

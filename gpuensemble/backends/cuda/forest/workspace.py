@@ -1,4 +1,8 @@
-"""The host's side of growing a batch of trees: buffers, launches, and two waits a level."""
+"""The host's side of growing a batch of trees: buffers, launches, and two waits a level.
+
+A single shallow tree, such as AdaBoost's, is grown *blind*: every level has slots for the most
+nodes that it could have, and the host waits only once, for the nodes and the sums of the leaves.
+"""
 
 import sys
 from typing import NamedTuple
@@ -27,6 +31,7 @@ from gpuensemble.backends.cuda.jit.language import WARP, Kernel
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.cuda.threads import CHUNK_ROWS
+from gpuensemble.backends.cuda.transfers import Downloads
 from gpuensemble.backends.forest_protocol import (
     Bins,
     ForestPlan,
@@ -37,7 +42,7 @@ from gpuensemble.backends.forest_protocol import (
 )
 from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.pages import Pages
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol import Array, Deferred
 from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
 
 # Items and nodes are numbered in int32, and a tree has fewer than two nodes an item.
@@ -53,10 +58,13 @@ NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
 TASKS_PER_PROCESSOR = 16
 MIN_PIECE_ROWS = 2048
+# The greatest depth of a blind tree, and the most sums, which are kept for each slot and channel.
+BLIND_DEPTH = 10
+BLIND_SUMS = 1 << 19
 
 
 class _Sizes(NamedTuple):
-    """Of a level's two queues."""
+    """Of a level's two queues; upper bounds in a blind tree."""
 
     n_large: int
     n_chunks: int
@@ -65,8 +73,11 @@ class _Sizes(NamedTuple):
 
 
 class CudaForest:
-    def __init__(self, gpu: Gpu, X: Matrix, bins: Bins, plan: ForestPlan) -> None:
+    def __init__(
+        self, gpu: Gpu, X: Matrix, bins: Bins, plan: ForestPlan, downloads: Downloads
+    ) -> None:
         self._gpu, self._plan, self._n_rows = gpu, plan, X.shape[0]
+        self._downloads = downloads
         if self._n_rows > MAX_ITEMS:
             raise ValueError(
                 f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
@@ -95,7 +106,13 @@ class CudaForest:
         self._items, self._moved = (
             self._empty(self.batch_size * self._n_rows, "int64") for _ in range(2)
         )
-        self._table = Table(*(self._empty(self.batch_size, dtype) for dtype in TABLE_DTYPES))
+        self._is_blind = (
+            plan.n_trees == 1
+            and plan.max_depth <= BLIND_DEPTH
+            and plan.n_channels << (plan.max_depth + 1) <= BLIND_SUMS
+        )
+        self._n_slots = (2 << plan.max_depth) - 1 if self._is_blind else self.batch_size
+        self._table = Table(*(self._empty(self._n_slots, dtype) for dtype in TABLE_DTYPES))
 
     def _make_room(self, X: Matrix, bins: Bins) -> tuple[bool, int]:
         """Whether the bins stay on the host, and the most bytes that are left for growing trees."""
@@ -125,12 +142,10 @@ class CudaForest:
         self._batch = Batch(
             columns=columns,
             rows=rows,
-            features=self._queue_upload(trees.columns, np.int64),
-            min_weight=self._queue_upload(trees.min_weight, np.int64),
-            min_gain=self._queue_upload(trees.min_gain, np.float64),
-            min_level_weight=self._queue_upload(trees.min_level_weight, np.int64)
-            if plan.set_words
-            else None,
+            features=self._upload(trees.columns),
+            min_weight=trees.min_weight,
+            min_gain=trees.min_gain,
+            min_level_weight=trees.min_level_weight if plan.set_words else None,
             n_features=len(plan.is_categorical),
             is_random=int(plan.is_random),
             n_outputs=plan.n_outputs,
@@ -142,8 +157,11 @@ class CudaForest:
         )
         self._n_trees, self._first, self._stop = n_trees, 0, n_trees
         self._order: Array | None = None
-        keys = self._queue_upload(trees.keys, np.int64)
-        self._launch(nodes.write_roots, n_trees, self._table, keys, n_trees, n_rows)
+        keys = self._upload(trees.keys)
+        self._extra = trees.extra
+        self._early_sums: Summary | None = None
+        n_slots = self._n_slots if self._is_blind else n_trees
+        self._launch(nodes.write_roots, n_slots, self._table, keys, n_trees, n_rows, n_slots)
         self._launch(
             nodes.fill_roots,
             n_trees * -(-n_rows // CHUNK_ROWS) * WARP,
@@ -164,7 +182,7 @@ class CudaForest:
             )
         if self._sizes.n_large > 0:
             self._search_large(pool)
-        if self._sizes.n_large < width:
+        if self._is_blind or self._sizes.n_large < width:
             self._launch(search_small, width * WARP, self._batch, self._plan.criterion, self._level)
 
     def _queue_nodes(self) -> histogram.Pool:
@@ -191,8 +209,15 @@ class CudaForest:
         self._launch(
             nodes.queue_nodes, width, self._level, self._large, huge, huge_rows, piece_rows
         )
-        of_large, of_huge = self._gpu.download(sizes).tolist()
-        self._sizes = _Sizes(*divmod(of_large, 1 << HALF_BITS), *divmod(of_huge, 1 << HALF_BITS))
+        if self._is_blind:
+            n_huge = min(width, most_items // (huge_rows + 1))
+            n_pieces = n_huge and most_items // piece_rows + n_huge
+            self._sizes = _Sizes(most_large, most_items // CHUNK_ROWS + width, n_huge, n_pieces)
+        else:
+            of_large, of_huge = (
+                divmod(x, 1 << HALF_BITS) for x in self._gpu.download(sizes).tolist()
+            )
+            self._sizes = _Sizes(*of_large, *of_huge)
         cells = xp.zeros(self._sizes.n_huge * entry_cells, dtype=xp.int64, device=self._gpu.device)
         return histogram.Pool(huge, cells, piece_rows)
 
@@ -222,14 +247,14 @@ class CudaForest:
         xp, first, stop = self._gpu.xp, self._first, self._stop
         is_split = xp.astype(self._table.feature[first:stop] != LEAF, xp.int64)
         splits_through = xp.cumulative_sum(is_split)
-        n_splits = int(self._gpu.download(splits_through[-1:])[0])
+        n_splits = stop - first if self._is_blind else int(splits_through[-1])
         if n_splits == 0:
             return False
         self._provide_for(stop + 2 * n_splits)
         level, columns = self._level._replace(table=self._table, sets=self._sets), self._columns
         self._launch(nodes.write_children, stop - first, self._batch, level, splits_through)
         # The items move at once, since a summary needs them after the last level too.
-        if self._sizes.n_large < stop - first:
+        if self._is_blind or self._sizes.n_large < stop - first:
             self._launch(nodes.move_small, (stop - first) * WARP, columns, level, self._moved)
         if self._sizes.n_chunks > 0:
             self._launch(
@@ -269,43 +294,65 @@ class CudaForest:
         return self._order
 
     def nodes(self) -> GrownNodes:
-        xp, download = self._gpu.xp, self._gpu.download
-        names = GrownNodes._fields[1:-1]
-        fields = {name: getattr(self._table, name)[: self._stop] for name in names}
-        if self._plan.set_words:
-            fields["sets"] = self._sets[: self._stop, :]
-        start = np.array([0, self._stop], dtype=np.int64)
+        xp, defer = self._gpu.xp, self._downloads.defer
+        fields = [getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:-1]]
+        sets = self._sets if self._plan.set_words else xp.empty((self._stop, 0), dtype=xp.int64)
+        on_device = GrownNodes(xp.zeros(1, dtype=xp.int64), *fields, sets[: self._stop])
+        if self._is_blind:
+            return self._blind_nodes(on_device)
         if self._n_trees > 1:
             order, tree = self._table_order(), self._table.tree[: self._stop]
             place = xp.argsort(order, stable=False)
             # A tree's root is first among its nodes, and has the tree's number in the table.
             from_root = xp.astype(place - xp.take(place, tree), xp.int32)
-            fields["left"] = xp.take(from_root, fields["left"])
-            start = np.append(download(place[: self._n_trees]), self._stop)
-        on_host = {"sets": np.zeros((self._stop, 0), dtype=np.int64)}
-        for name, field in fields.items():
-            on_host[name] = download(xp.take(field, order, axis=0) if self._n_trees > 1 else field)
-        return GrownNodes(start, **on_host)
+            on_device = on_device._replace(left=xp.take(from_root, on_device.left))
+            # One field at a time, as a batch may fill the device.
+            in_order = (self._gpu.download(xp.take(x, order, axis=0)) for x in on_device[1:])
+            start = np.append(self._gpu.download(place[: self._n_trees]), self._stop)
+            return GrownNodes(start, *in_order)
+        return GrownNodes(np.array([0, self._stop]), *(x() for x in [*map(defer, on_device[1:])]))
+
+    def _blind_nodes(self, slots: GrownNodes) -> GrownNodes:
+        """The nodes without the unused slots. Their sums come in the same wait."""
+        xp = self._gpu.xp
+        sizes = xp.where(slots.feature == LEAF, slots.n_rows, 0)
+        sums = self._summarise(xp.arange(self._stop), sizes, self._extra, 0)
+        fields = [*map(self._downloads.defer, slots[1:])]
+        grown = GrownNodes(np.zeros(2, dtype=np.int64), *(field() for field in fields))
+        splits, early = np.flatnonzero(grown.feature != LEAF), sums()
+        for node, left in zip(splits[::-1], grown.left[splits[::-1]], strict=True):
+            for by_node in early[:2]:
+                by_node[node] = by_node[left] + by_node[left + 1]
+        self._used = np.append(0, grown.left[splits, None] + np.arange(2))
+        self._early_sums = Summary(*(by_node[self._used] for by_node in early))
+        grown.left[splits] = 1 + 2 * np.arange(len(splits))
+        return GrownNodes(np.array([0, len(self._used)]), *(x[self._used] for x in grown[1:]))
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         if len(nodes) == 0:
             shapes = (0, self._plan.n_channels), (0,), (0, n_samples)
             return Summary(*(np.zeros(shape, dtype=np.int64) for shape in shapes))
-        xp, wanted = self._gpu.xp, self._queue_upload(nodes, np.int64)
+        if self._early_sums is not None and extra is self._extra and n_samples == 0:
+            return Summary(*(by_node[nodes] for by_node in self._early_sums))
+        xp, wanted = self._gpu.xp, self._upload(self._used[nodes] if self._is_blind else nodes)
         if self._n_trees > 1:
             wanted = xp.take(self._table_order(), wanted)
-        items_through = xp.cumulative_sum(xp.take(self._table.n_rows, wanted), dtype=xp.int64)
-        selection = summary.Selection(self._table, self._items, wanted, items_through, len(nodes))
-        return summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
+        return self._summarise(wanted, xp.take(self._table.n_rows, wanted), extra, n_samples)()
+
+    def _summarise(
+        self, places: Array, sizes: Array, extra: Array | None, n_samples: int
+    ) -> Deferred[Summary]:
+        items_through = self._gpu.xp.cumulative_sum(sizes, dtype=np.int64)
+        selection = summary.Selection(self._table, self._items, places, items_through, len(places))
+        on_device = summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
+        fields = [*map(self._downloads.defer, on_device)]
+        return lambda: Summary(*(field() for field in fields))
 
     def _empty(self, length: int, dtype: str) -> Array:
         return empty(self._gpu, length, dtype)
 
     def _upload(self, host: np.ndarray) -> Array:
         return self._gpu.upload(np.ascontiguousarray(host))
-
-    def _queue_upload(self, host: np.ndarray, dtype: type[np.generic]) -> Array:
-        return self._gpu.queue_upload(np.ascontiguousarray(host, dtype=dtype))
 
     def _launch(self, kernel: Kernel, n_threads: int, *arguments: object) -> None:
         launch_over(self._gpu, kernel, n_threads, *arguments)()
