@@ -90,7 +90,8 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
     """The matrix that fitted trees take, or with `fitting` the one for growing more of them."""
     if encoding.is_plain and type(X) is np.ndarray and X.dtype.kind == "f":
         return arrays.as_matrix(X, name, fitting=fitting)
-    by_column = any(is_scale(one.unit) for one in encoding.formats.values())
+    formats = encoding.formats
+    by_column = bool(formats) and any(is_scale(one.unit) for one in formats.values())
     X, names = _open(X, name, fitting, encoding.is_plain, by_column)
     if encoding.is_plain and not _has_typed_columns(X):
         return _as_plain(X, name, fitting)
@@ -104,7 +105,7 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
                 continue
             clock = encoding.clocks.get(feature)
             if isinstance(column, Coded) or (by_column and frames.is_frame(X)):
-                known = encoding.formats.get(feature, TextFormat())
+                known = formats.get(feature, TextFormat())
                 column = _parsed(column, clock.kind if clock else NUMBERS, known, label)
             parts.append(_read_quantity(column, label, clock, fitting))
         return _assemble(parts)
@@ -288,6 +289,8 @@ def _assemble(parts: list[Array]) -> Array:
 
 
 def _is_exact_in_single(xp: Any, x: Array) -> bool:
+    if isinstance(x, np.ndarray) and x.dtype.kind == "f":  # `isdtype` would slow a single row
+        return x.itemsize <= 4
     if x.dtype == xp.float32 or arrays.fits_float32(xp, x.dtype):
         return True
     return xp.isdtype(x.dtype, "integral") and arrays.largest_size(xp, x) <= EXACT_IN_SINGLE

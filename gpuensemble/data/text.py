@@ -44,6 +44,7 @@ UNIQUE_SHARE = 0.9
 # This many rare texts of that mean length are free text, even with that many rows each.
 MIN_PROSE = 10
 PROSE_LENGTH = 40
+PROSE_WORDS = 5
 PROSE_REPEATS = 2.5
 
 _PARSERS = {NUMBERS: parse_numbers, MOMENTS: parse_dates, DURATIONS: parse_durations}
@@ -158,9 +159,7 @@ def categories_of(counts: Counts) -> list[Any]:
         return names
     sizes = Counter(map(counts.__getitem__, rare))
     n_rows = sum(size * n for size, n in sizes.items())
-    is_prose = n_rows <= PROSE_REPEATS * len(rare) and (
-        sum(len(name) for name in rare if isinstance(name, str)) >= PROSE_LENGTH * len(rare)
-    )
+    is_prose = n_rows <= PROSE_REPEATS * len(rare) and _are_long(rare)
     if is_prose or sizes[1] >= max(UNIQUE_SHARE * n_rows, MIN_IDENTIFIERS):
         return [name for name in names if counts[name] >= FREQUENT]
     return names
@@ -180,6 +179,12 @@ def _parse_texts(texts: list[str], kind: str, known: TextFormat | None) -> Parse
     parsed = _PARSERS[kind](narrow, known)
     pairs = zip(texts, narrow, strict=True)
     return parsed._replace(values={a: parsed.values[b] for a, b in pairs if b in parsed.values})
+
+
+def _are_long(values: list[Any]) -> bool:
+    texts = [value for value in values if isinstance(value, str)]
+    n_characters, n_words = sum(map(len, texts)), sum(len(text.split()) for text in texts)
+    return n_characters >= PROSE_LENGTH * len(values) or n_words >= PROSE_WORDS * len(values)
 
 
 def _sample(values: list[Any]) -> list[Any]:
