@@ -103,7 +103,7 @@ def test_rare_levels_help_if_they_matter_and_do_no_harm_if_not(kind):
 
 
 @pytest.mark.parametrize("as_outputs", [False, True])
-def test_levels_are_ordered_along_the_classes_that_they_tell_apart(as_outputs):
+def test_pooled_levels_keep_the_classes_that_they_tell_apart(as_outputs):
     rng = np.random.default_rng(0)
     level = rng.integers(400, size=8000)
     y = np.where(rng.random(8000) < 0.5, rng.choice([0, 2, 4], 8000), 1 + 2 * (level % 2))
@@ -111,8 +111,8 @@ def test_levels_are_ordered_along_the_classes_that_they_tell_apart(as_outputs):
     forest.set_params(categorical_features=[0]).fit(
         level[:, None], np.eye(5)[y] if as_outputs else y
     )
-    levels = forest._encoding.levels[0]
-    assert abs(np.corrcoef(levels.numbers[:-1], np.array(levels.names) % 2)[0, 1]) > 0.9
+    shares = (forest.predict if as_outputs else forest.predict_proba)(np.arange(400)[:, None])
+    assert np.mean((shares[:, 3] > shares[:, 1]) == np.arange(400) % 2) > 0.98
 
 
 def test_a_rare_or_unseen_level_is_an_anomaly():

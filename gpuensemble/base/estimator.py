@@ -16,7 +16,6 @@ from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, pr
 from gpuensemble.backends.intake import adopt, is_tensor
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.cluster.lazy import collect
 from gpuensemble.data import column_labels
@@ -27,7 +26,7 @@ from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
 from gpuensemble.data.labels import positions_among, read_labels
-from gpuensemble.data.levels import Stand, encode_levels
+from gpuensemble.data.levels import Purpose, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
@@ -142,10 +141,10 @@ class Estimator(BaseEstimator):
             self._frame_labels = column_labels.labels_of(X)
 
     def _encode_levels(
-        self, backend: Backend, data: Examples, max_native: int = LAST_BIN, stand: Stand = "mean"
+        self, backend: Backend, data: Examples, purpose: Purpose = "forest"
     ) -> Examples:
-        """The training rows as trees take them. `encode_levels` has the arguments."""
-        data, self._encoding = encode_levels(backend, data, self._encoding, max_native, stand)
+        """The training rows as trees take them."""
+        data, self._encoding = encode_levels(backend, data, self._encoding, purpose)
         return data
 
     @property

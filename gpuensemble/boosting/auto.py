@@ -7,7 +7,6 @@ the search can take long steps and the final fit short ones.
 import math
 from typing import Any
 
-from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.boosting.losses import BoostingLoss
 
 # Beside a whole number of rounds.
@@ -38,11 +37,6 @@ def first_depth(n_rows: int) -> int:
 def added_levels(distance: float) -> int:
     """Trees start shallow and deepen, so that noisy data, which stops early, gets simple ones."""
     return int(1 + distance / 2.5).bit_length() - 1
-
-
-def most_native_levels(n_rows: int, is_binary: bool) -> int:
-    """Sets of levels fit noise unless each level has many rows, and a yes or no says little."""
-    return min(max(n_rows // 200, 16), 32 if is_binary else LAST_BIN)
 
 
 def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
 from gpuensemble.boosting import auto, grids, parameters
+from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Part, Task
@@ -23,7 +24,8 @@ from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.metrics import Metric, choose_metrics
 from gpuensemble.boosting.model import Model, start_scores
-from gpuensemble.boosting.rows import Rows, n_counted, read_offset, read_validation
+from gpuensemble.boosting.responses import responses_of
+from gpuensemble.boosting.rows import Rows, read_offset, read_validation
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.cluster.lazy import collect
@@ -32,6 +34,7 @@ from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.groups import read_group_ids, with_groups
+from gpuensemble.data.levels import Coding, LevelEncoder
 from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.sources import LocalSource
@@ -140,8 +143,13 @@ class GradientBoosting(Streaming):
                 n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
                 binning = self._binning(rows.X.shape[0])
                 rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, binning)
-                rows = self._encode_levels(backend, rows, _most_native_levels(rows))
                 data = self._part(backend, loss, rows, offset, "")
+                coding = Coding(self._encoding, {})
+                if self._encoding.levels:
+                    responses = responses_of(backend, loss, data.rows)
+                    encoder = LevelEncoder(backend, rows, self._encoding, responses, "boosting")
+                    coding, stopping = encoder.encode(data.X), stopping._replace(encoder=encoder)
+                    self._encoding = coding.encoding
                 validation = None
                 if X_val is not None:
                     X_val = self._read_validation_features(backend, X_val, X)
@@ -149,7 +157,7 @@ class GradientBoosting(Streaming):
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
                 del y, sample_weight, groups, features, given, rows
-                task = self._task(backend, loss, data, earlier)
+                task = self._task(backend, loss, data, coding, earlier)
                 data = data._replace(X=arrived(data.X))
                 settings = self._settings(task, data)
                 self._keep(train(task, settings, stopping, data, validation, progress), earlier)
@@ -244,7 +252,12 @@ class GradientBoosting(Streaming):
         return Part(data.X, rows)
 
     def _task(
-        self, backend: Backend, loss: BoostingLoss, data: Part, earlier: Model | None
+        self,
+        backend: Backend,
+        loss: BoostingLoss,
+        data: Part,
+        coding: Coding,
+        earlier: Model | None,
     ) -> Task:
         if earlier is not None and not loss.is_like(earlier.loss):
             raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
@@ -256,9 +269,8 @@ class GradientBoosting(Streaming):
                 "monotonic_cst has no meaning for more than two classes, whose probabilities "
                 "cannot all rise together."
             )
-        is_categorical = np.zeros(n_features, dtype=np.bool_)
+        is_categorical = self._encoding.is_native(n_features)
         for feature, levels in self._encoding.levels.items():
-            is_categorical[feature] = levels.is_native
             if directions[feature] and not levels.is_ordered:
                 raise ValueError(
                     f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
@@ -268,8 +280,9 @@ class GradientBoosting(Streaming):
         max_bins, is_staggered = self._binning(data.rows.n_rows)
         bins = find_bins(backend, data.X, data.rows.weights, max_bins, is_categorical)
         edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
+        edges, categories = CategoryColumns.added(edges, coding)
         seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
-        return Task(backend, loss, edges, is_staggered, traits, seed, earlier)
+        return Task(backend, loss, edges, is_staggered, traits, categories, seed, earlier)
 
     def _binning(self, n_rows: int) -> tuple[int, bool]:
         """The most bins of a feature, and whether they make staggered grids."""
@@ -292,7 +305,8 @@ class GradientBoosting(Streaming):
         return Settings(**chosen | {k: v for k, v in given.items() if not isinstance(v, str)})
 
     def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
-        self._model, settings, evals = outcome
+        self._model, settings, evals, encoding = outcome
+        self._encoding = encoding or self._encoding
         if earlier is not None:
             before = self.evals_result_.get("validation", {})
             for name, values in evals.get("validation", {}).items():
@@ -380,11 +394,6 @@ class GradientBoosting(Streaming):
                 next(rounds)
                 answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
             yield answer
-
-
-def _most_native_levels(data: Examples) -> int:
-    is_binary = list(map(len, data.classes)) == [2]
-    return auto.most_native_levels(n_counted(data.weights, data.X.shape[0]), is_binary)
 
 
 def _read_offset(

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.matrices import Edges, Matrix
-from gpuensemble.backends.protocol import Array, Backend, Limits, Objective
+from gpuensemble.backends.protocol import Array, Backend, Codes, Limits, Objective
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.boosting import auto
+from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridDraws
 from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.model import Model, start_scores
@@ -28,8 +29,12 @@ class Task(NamedTuple):
     edges: Edges
     is_staggered: bool  # whether a feature's columns are grids, of which a tree takes one
     traits: np.ndarray  # as in `Limits`, but with a row for each feature
+    categories: CategoryColumns
     seed: int
     earlier: Model | None  # the model to go on from
+
+    def encode(self, X: Matrix) -> Codes:
+        return self.categories.encode(self.backend, for_backend(X), self.edges)
 
 
 class Part(NamedTuple):
@@ -52,7 +57,9 @@ class Setup(NamedTuple):
         start = loss.start(task.backend, rows)
         if task.earlier is not None:
             start = start._replace(baseline=task.earlier.baseline)
-        limits = engine_limits(settings, task.traits[task.edges.features], loss, start, rows)
+        traits = task.traits[task.edges.features]
+        traits[:, record.IS_CATEGORICAL] = task.categories.by_set
+        limits = engine_limits(settings, traits, loss, start, rows)
         extra_bits = MAX_SUM_BITS if loss.rule.scale_free else weights.spread_bits()
         total_weight = weights.total(rows.n_rows) / weights.scale
         loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * start.loss_unit
@@ -79,12 +86,12 @@ class Booster:
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)
-            scored = backend.encode(for_backend(validation.X), task.edges), self.validation_raw
+            scored = task.encode(validation.X), self.validation_raw
         raw = self._raw_scores(train)
         objective = _objective(loss, setup, rows, raw, backend.from_host(parameters.copy()))
         self.steps = loss.steps(backend, rows, objective)
         self.workspace = backend.boosting_workspace(
-            backend.encode(for_backend(train.X), task.edges),
+            task.encode(train.X),
             raw,
             self.steps.objective,
             self.limits,
@@ -136,7 +143,9 @@ class Booster:
         parameters = task.backend.to_host(self.steps.objective.parameters)
         del self.workspace, self.steps  # the table's temporaries should not add to the peak
         is_categorical = task.traits[:, record.IS_CATEGORICAL] != 0
-        table = TreeTable.from_grown(trees, task.edges, is_categorical, n_outputs)
+        table = TreeTable.from_grown(
+            trees, task.edges, is_categorical, n_outputs, task.categories.ranks
+        )
         model = Model(task.loss, self.start.baseline, table, scores, task.seed, parameters)
         return model if earlier is None else model.after(earlier)
 

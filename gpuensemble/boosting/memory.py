@@ -11,7 +11,10 @@ from gpuensemble.boosting.custom import GivenLoss
 from gpuensemble.boosting.grids import N_GRIDS
 from gpuensemble.boosting.hold_out import HoldOut
 from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
+from gpuensemble.data.category_effects import MOST_SLOPES
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.pooling import FEW_CATEGORIES
+from gpuensemble.data.responses import MOST_RESPONSES
 from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside, with_limit
 from gpuensemble.data.streams.stream import Stream
 
@@ -23,6 +26,8 @@ METRIC_BYTES = 72
 # The rows' numbers and masks, and the sorts that choose them.
 HOLD_OUT_BYTES = 12
 CHOOSING_BYTES = 32
+# For each categorical column: a row's category and fold, and the features of its slopes.
+CATEGORY_BYTES = 4 + WORD * MOST_SLOPES
 
 
 def within_limit(
@@ -40,9 +45,10 @@ def within_limit(
     """
     if not has_limit(data.X):
         return data
-    n_rows, n_columns, n_outputs = data.X.shape[0], _most_columns(data.X, *binning), loss.n_outputs
+    n_rows, n_outputs = data.X.shape[0], loss.n_outputs
+    n_columns = _most_columns(data.X, n_outputs, *binning)
     given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
-    held = given + WORD * n_outputs
+    held = given + WORD * n_outputs + CATEGORY_BYTES * len(data.X.layout.encoding.levels)
     if isinstance(loss, Huber | Quantile):
         held += LINE_SEARCH_BYTES
     if isinstance(loss, GivenLoss):
@@ -63,14 +69,16 @@ def within_limit(
     return data._replace(X=with_limit(X, ((X.budget.limit or 0) - shared) // n_folds + shared))
 
 
-def _most_columns(X: Stream, max_bins: int, is_staggered: bool) -> int:
+def _most_columns(X: Stream, n_outputs: int, max_bins: int, is_staggered: bool) -> int:
     """Of bins. A refusal comes before they are found, and the limit that it names must do."""
     n_rows, n_features = X.shape
     each = N_GRIDS if is_staggered else 1
     if max_bins > N_BINS:
         each = math.ceil(min(max_bins, n_rows) / (LAST_BIN - 1))
-    # A categorical feature can have a column for sets and another for thresholds.
-    return n_features * each + len(X.layout.encoding.levels)
+    # Beside its sets, a categorical feature has a column for the order of each of its effects.
+    n_effects = min(max(n_outputs, 2), MOST_RESPONSES) + MOST_SLOPES
+    counts = (len(levels.names) for levels in X.layout.encoding.levels.values())
+    return n_features * each + sum(n_effects if n > FEW_CATEGORIES else 1 for n in counts)
 
 
 def held_out_bytes(backend: Backend, shape: tuple[int, int]) -> int:

@@ -15,7 +15,7 @@ from gpuensemble.boosting.rows import Rows, n_counted
 # In rows' worth of Hessian: what draws a level towards its node's mean.
 LEVEL_SMOOTHING = 50.0
 # How many times the variance of noise a node's levels must show, to be split into sets.
-LEVEL_NOISE = 0.0
+LEVEL_NOISE = 2.5
 # The mean of a value, and of its square, over those of the bottom of its octave.
 OCTAVE_MEAN, OCTAVE_MEAN_SQUARE = 1.44, 2.16
 

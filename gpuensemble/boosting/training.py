@@ -13,7 +13,10 @@ from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.boosting.remote import make_booster
 from gpuensemble.boosting.settings import Settings
+from gpuensemble.cluster.source import cluster_of
+from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import take_rows
+from gpuensemble.data.levels import LevelEncoder
 from gpuensemble.data.streams.memory import has_limit, with_limit
 
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
@@ -27,6 +30,7 @@ class Stopping(NamedTuple):
     metrics: dict[str, Metric]
     hold_out: HoldOut | None = None  # None unless training rows are held out
     insists: bool = False  # whether the user has asked for that
+    encoder: LevelEncoder | None = None  # of the categorical columns, if there are any
 
     def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:
         patience = self.patience
@@ -39,6 +43,7 @@ class Outcome(NamedTuple):
     model: Model
     settings: Settings
     evals: dict[str, dict[str, list[Any]]]
+    encoding: Encoding | None = None  # if the model's categories were coded without held-out rows
 
 
 def train(
@@ -57,7 +62,10 @@ def train(
         stopping = stopping._replace(n_rounds=n_rounds)
     elif validation is None and stopping.patience is not None:
         (fold,) = _folds(task, stopping, data)
-        data, validation = _divide(task, data, *fold)
+        task, data, validation, encoding = _divide(task, stopping, data, *fold)
+        return _boost(task, settings, stopping, data, validation, progress)._replace(
+            encoding=encoding
+        )
     elif stopping.n_rounds is None and stopping.sets_rate:  # this fit is search and model in one
         settings = settings._replace(learning_rate=settings.learning_rate / 2)
     return _boost(task, settings, stopping, data, validation, progress)
@@ -79,12 +87,21 @@ def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
     return folds
 
 
-def _divide(task: Task, part: Part, kept: Array, held: Array) -> tuple[Part, Part]:
-    backend, n_columns = task.backend, len(task.edges.features)
-    X, X_held = (take_rows(backend, part.X, rows) for rows in (kept, held))
+def _divide(
+    task: Task, stopping: Stopping, part: Part, kept: Array, held: Array
+) -> tuple[Task, Part, Part, Encoding | None]:
+    """The rows to train on and those held out, with categories coded by the former alone."""
+    backend, n_columns, X, encoding = task.backend, len(task.edges.features), part.X, None
+    if stopping.encoder is not None:
+        if cluster_of(X) is not None:  # workers read the codes later, and again if one is lost
+            X = X.with_own_columns()
+        encoding, orders = stopping.encoder.encode(X, kept)
+        task = task._replace(categories=task.categories.with_orders(orders))
+    X, X_held = (take_rows(backend, X, rows) for rows in (kept, held))
     if has_limit(X_held):
         X_held = with_limit(X_held, held_out_bytes(backend, (X_held.shape[0], n_columns)))
-    return Part(X, part.rows.take(backend, kept)), Part(X_held, part.rows.take(backend, held))
+    rows, rows_held = (part.rows.take(backend, own) for own in (kept, held))
+    return task, Part(X, rows), Part(X_held, rows_held), encoding
 
 
 def _boost(
@@ -126,7 +143,12 @@ def _search(
 ) -> Outcome:
     """Boost the folds side by side. The model is the first fold's, at the best round of all."""
     backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
-    boosters = [make_booster(task, settings, *_divide(task, data, *fold)) for fold in folds]
+    boosters, encodings = [], []
+    for fold in folds:
+        own_task, *parts, encoding = _divide(task, stopping, data, *fold)
+        boosters.append(make_booster(own_task, settings, *parts))
+        encodings.append(encoding)
+        del parts
     held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
     monitor = Monitor(backend, task.loss, held_out, stopping.metrics)
     progress.start(None, "round", "search")
@@ -140,7 +162,7 @@ def _search(
         if stopping.has_stalled(n_rounds, monitor.best_rounds, rate):
             break
     model = boosters[0].finish(monitor.best_rounds or n_rounds)
-    return Outcome(model, settings, {"search": monitor.history})
+    return Outcome(model, settings, {"search": monitor.history}, encodings[0])
 
 
 def _search_and_refit(
@@ -153,6 +175,8 @@ def _search_and_refit(
     if stopping.sets_rate:
         n_rounds = auto.finer_rounds(coarse, data.rows.n_rows)
         settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
+    if stopping.encoder is not None:
+        stopping.encoder.encode(data.X)
     fixed = stopping._replace(n_rounds=n_rounds, patience=None)
     refit = _boost(task, settings, fixed, data, None, progress)
     ran_out_of_time = refit.model.n_rounds < n_rounds and not progress.is_cancelled

@@ -84,6 +84,12 @@ class Encoding:
     def is_plain(self) -> bool:
         return not self.levels and not self.clocks
 
+    def is_native(self, n_features: int) -> np.ndarray:
+        """By feature, whether a model's splits on it are sets."""
+        is_native = np.zeros(n_features, dtype=np.bool_)
+        is_native[[feature for feature, levels in self.levels.items() if levels.is_native]] = True
+        return is_native
+
     def of_columns(self, columns: Sequence[int]) -> "Encoding":
         """For a table that has only those features."""
         return Encoding(

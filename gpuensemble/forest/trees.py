@@ -76,7 +76,7 @@ class DecisionTree(Averager):
         with backend.active():
             data = self._read(backend, X, y, sample_weight)
             data = weigh_classes(backend, data, self.class_weight)
-            data = self._encode_levels(backend, data, stand="rank")
+            data = self._encode_levels(backend, data, "tree")
             n_rows, n_features = data.X.shape
             statistics = self._statistics(
                 backend, data, RowWeights.of(backend, data.weights, n_rows)

@@ -17,7 +17,7 @@ from gpuensemble.backends.protocol import (
     Predictor,
 )
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN
+from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS
 
 # The most that `add_in_turn` looks ahead.
 LEAVES_AT_ONCE, TREES_AT_ONCE = 1 << 24, 128
@@ -39,9 +39,17 @@ class TreeTable:
 
     @classmethod
     def from_grown(
-        cls, trees: list[GrownTree], edges: Edges, is_categorical: np.ndarray, n_outputs: int
+        cls,
+        trees: list[GrownTree],
+        edges: Edges,
+        is_categorical: np.ndarray,
+        n_outputs: int,
+        ranks: dict[int, np.ndarray] | None = None,
     ) -> "TreeTable":
-        """Boosted trees, which take turns among the outputs."""
+        """Boosted trees, which take turns among the outputs.
+
+        `ranks` has each code's rank, for the columns of categorical features that reorder them.
+        """
         sizes = [len(tree.nodes) for tree in trees]
         fields = np.concatenate([tree.nodes for tree in trees]).T
         terms = np.stack([tree.terms for tree in trees], axis=1)
@@ -51,7 +59,8 @@ class TreeTable:
         has_edge = inner & ~by_set & (edge < edges.start[column + 1])
         threshold = np.where(inner, np.inf, 0.0)
         threshold[has_edge] = edges.values[edge[has_edge]]
-        threshold[by_set] = np.arange(np.count_nonzero(by_set))
+        has_set = inner & is_categorical[edges.features[column]]
+        threshold[has_set] = np.arange(np.count_nonzero(has_set))
         nodes = Nodes(
             start=np.cumulative_sum(sizes, include_initial=True, dtype=np.int64),
             output=np.arange(len(trees), dtype=np.int32) % n_outputs,
@@ -61,7 +70,7 @@ class TreeTable:
             left=np.where(inner, fields[record.LEFT], np.cumsum(~inner) - 1).astype(np.int32),
             value=np.concatenate([tree.values for tree in trees])[~inner, None],
             is_categorical=is_categorical if is_categorical.any() else is_categorical[:0],
-            sets=np.ascontiguousarray(fields[record.SET :, by_set].T),
+            sets=_sets_of(fields[:, has_set], ranks),
         )
         gain_unit = terms[record.GRADIENT_UNIT] ** 2 / terms[record.HESSIAN_UNIT]
         gain = np.where(inner, np.concatenate([tree.gains for tree in trees]), 0.0)
@@ -116,3 +125,17 @@ class TreeTable:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TreeTable.__init__(self, Nodes(**state["nodes"]), state["cover"], state["gain"])
+
+
+def _sets_of(fields: np.ndarray, ranks: dict[int, np.ndarray] | None) -> np.ndarray:
+    """For splits on categorical features. A threshold becomes the set of the codes up to it."""
+    sets = np.ascontiguousarray(fields[record.SET :].T)
+    column, high, bins = fields[record.FEATURE], fields[record.HIGH], np.arange(N_BINS)
+    by_threshold = high != record.BY_SET
+    for own in np.unique(column[by_threshold]).tolist():
+        by_code = np.append(MISSING_BIN, ranks[own] + 1) if ranks and own in ranks else bins
+        up_to = np.packbits(by_code <= bins[:, None], axis=1, bitorder="little").view("<i8")
+        nodes = by_threshold & (column == own)
+        sets[nodes] = up_to[high[nodes]]
+        sets[nodes, 0] -= fields[record.LOW, nodes]
+    return sets

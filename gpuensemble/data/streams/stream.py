@@ -93,6 +93,14 @@ class Stream:
             run.columns[feature][_kept(run)] = part
             release(run.columns[feature])
 
+    def with_own_columns(self) -> "Stream":
+        """The same rows, with copies of the columns that `set_column` changes."""
+        runs = [
+            run._replace(columns={feature: x.copy() for feature, x in run.columns.items()})
+            for run in self.runs
+        ]
+        return replace(self, runs=runs)
+
     def sample(self, feature: int) -> np.ndarray:
         """Some values of a column, which need not be of rows that are kept."""
         if feature not in self.runs[0].columns:

@@ -1,0 +1,80 @@
+"""The columns of bins in which boosting searches a categorical feature.
+
+Sets of codes can follow any effect, but also any noise, so a node tries them only where the
+evidence is strong. Other columns offer thresholds, on the codes in the order of each known effect.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.matrices import Edges, Matrix
+from gpuensemble.backends.pages import Pages
+from gpuensemble.backends.protocol import Array, Backend, Codes
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.splits import level_code
+from gpuensemble.data.levels import Coding
+
+
+class CategoryColumns(NamedTuple):
+    by_set: np.ndarray  # by column, whether it is split into sets
+    # For the columns that do not keep the order of the codes: the rank of each code.
+    ranks: dict[int, np.ndarray]
+
+    @classmethod
+    def added(cls, edges: Edges, coding: Coding) -> tuple[Edges, "CategoryColumns"]:
+        """`edges` has one column for each of the coding's features."""
+        if not coding.orders:
+            return edges, cls(np.zeros(len(edges.features), dtype=np.bool_), {})
+        sources, by_set, ranks = [], [], {}
+        for column, feature in enumerate(edges.features.tolist()):
+            orders = coding.orders.get(feature)
+            # The first order is the codes' own.
+            own = [False] if orders is None else [False] * min(len(orders), 1) + [True]
+            for order in [] if orders is None else orders[1:]:
+                ranks[len(sources) + len(own)] = order
+                own.append(False)
+            sources += [column] * len(own)
+            by_set += own
+        parts = np.split(edges.values, edges.start[1:-1])
+        start = np.cumulative_sum(np.diff(edges.start)[sources], include_initial=True)
+        values = np.concatenate([parts[source] for source in sources])
+        return Edges(values, start, edges.features[sources]), cls(np.array(by_set), ranks)
+
+    def with_orders(self, orders: dict[int, list[np.ndarray]]) -> "CategoryColumns":
+        """The same columns for another `Coding` of the same encoder."""
+        ranks = (order for feature in sorted(orders) for order in orders[feature][1:])
+        return self._replace(ranks=dict(zip(self.ranks, ranks, strict=True)))
+
+    def encode(self, backend: Backend, X: Matrix | Pages, edges: Edges) -> Codes:
+        """`Backend.encode`, of X with the ranks as further features."""
+        if not self.ranks:
+            return backend.encode(X, edges)
+        is_ranked = np.isin(np.arange(len(edges.features)), list(self.ranks))
+        places = edges.features + np.cumsum(is_ranked)
+        sources = np.zeros(places[-1] + 1, dtype=np.int64)
+        sources[places] = edges.features
+        ranks = {int(places[column]): own for column, own in self.ranks.items()}
+        if isinstance(X, Pages):
+            widen, blocks = partial(_widened, np, np.asarray, sources, ranks), X.blocks
+            X = Pages(lambda: map(widen, blocks()), (X.shape[0], len(sources)), X.budget)
+        else:
+            X = _widened(backend.xp, backend.from_host, sources, ranks, X)
+        return backend.encode(X, edges._replace(features=places))
+
+
+def _widened(
+    xp: ModuleType,
+    put: Callable[[np.ndarray], Array],
+    sources: np.ndarray,
+    ranks: dict[int, np.ndarray],
+    X: Array,
+) -> Array:
+    by_column = xp.take(X.T, put(sources), axis=0)
+    for place, own in ranks.items():
+        by_bin = xp.astype(put(np.append(np.nan, own)), X.dtype)
+        by_column[place, :] = xp.take(by_bin, level_code(to_float(by_column[place, :])))
+    return by_column.T

@@ -1,0 +1,125 @@
+"""What a category does to the targets: to each output's mean, and to its slope along a feature."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends import backend_of
+from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.data import slopes
+from gpuensemble.data.category_sums import Categories, RowWeights
+from gpuensemble.data.random_effects import RandomEffect
+from gpuensemble.data.responses import Response, Responses, standardised
+from gpuensemble.data.streams.stream import Stream
+from gpuensemble.data.weights import Weights
+
+# The z-scores from which an effect counts: on a mean, and on a slope, of which many are tried.
+MEAN_EVIDENCE, SLOPE_EVIDENCE = 2.0, 4.0
+SLOPE_OUTPUTS, MOST_SLOPES = 3, 3
+# An effect is left out if its variance is below this share of the strongest one's.
+LEAST_VARIANCE = 0.02
+
+
+class Statistic(NamedTuple):
+    """The mean of a response, or its slope."""
+
+    response: int
+    covariate: slopes.Covariate | None = None
+
+
+Effects = dict[Statistic, RandomEffect]
+
+
+def significant(effects: Effects) -> Effects:
+    """The strongest first. There is always one."""
+    order = sorted(effects, key=lambda one: -effects[one].variance)
+    proven = [one for one in order if effects[one].z_score > MEAN_EVIDENCE] or order[:1]
+    least = LEAST_VARIANCE * effects[proven[0]].variance
+    return {one: effects[one] for one in proven if effects[one].variance >= least}
+
+
+class EffectEstimator:
+    """For the categorical columns of the training rows. Its dicts are by feature."""
+
+    def __init__(
+        self, backend: Backend, columns: dict[int, Categories], responses: Responses, given: Weights
+    ) -> None:
+        self._backend, self._columns, self._given = backend, columns, given
+        self._responses = standardised(backend, responses, given)
+        self._covariates: dict[int, Array] = {}
+
+    def weights(self, is_training: Array | None = None) -> RowWeights:
+        xp, cells = self._backend.xp, next(iter(self._columns.values())).cells
+        ones = xp.ones_like(cells, dtype=xp.float64)
+        return RowWeights(self._backend, self._given.times(ones), is_training)
+
+    def means(self, features: list[int]) -> dict[int, Effects]:
+        every = list(map(Statistic, range(len(self._responses))))
+        return self.estimate(dict.fromkeys(features, every))
+
+    def estimate(
+        self, wanted: dict[int, list[Statistic]], is_training: Array | None = None
+    ) -> dict[int, Effects]:
+        if not any(wanted.values()):
+            return {feature: {} for feature in wanted}
+        weights, found = self.weights(is_training), {}
+        for index in sorted({one.response for own in wanted.values() for one in own}):
+            response = self._responses[index]()
+            features = [f for f, own in wanted.items() if index in (one.response for one in own)]
+            means = weights.effects(response, [self._columns[f] for f in features])
+            for feature, mean in zip(features, means, strict=True):
+                found[feature, Statistic(index)], column = mean, self._columns[feature]
+                for one in wanted[feature]:
+                    if one.response == index and (covariate := one.covariate) is not None:
+                        x = covariate.scale(self._backend, self._covariates[covariate.feature])
+                        residual = _beyond_mean(response, column, mean)
+                        slope = Response(residual * x, response.hessian * x * x)
+                        (found[feature, one],) = weights.effects(slope, [column])
+        return {f: {one: found[f, one] for one in own} for f, own in wanted.items()}
+
+    def slopes(
+        self, X: Matrix | Stream, features: list[int], means: dict[int, Effects]
+    ) -> dict[int, Effects]:
+        """Those that differ by category. A stream is read once, and again if any do."""
+        backend, xp = self._backend, self._backend.xp
+        if not features or X.shape[1] == 1:
+            return {}
+        samples = {f: slopes.sample_rows(self._columns[f], X.shape[1]) for f in features}
+        rows = xp.sort(xp.unique_values(xp.concat(list(samples.values()))))
+        if rows.shape[0] == 0:
+            return {}
+        table = slopes.host_rows(backend, X, rows)
+        wanted = {}
+        for feature, own in samples.items():
+            own_table = table[backend.to_host(xp.searchsorted(rows, own))]
+            wanted[feature] = self._screen(feature, own, own_table, means[feature])
+        used = {one.covariate.feature for own in wanted.values() for one in own if one.covariate}
+        columns = slopes.read_columns(backend, X, sorted(used))
+        self._covariates = dict(zip(sorted(used), columns, strict=True))
+        return self.estimate(wanted)
+
+    def _screen(
+        self, feature: int, rows: Array, table: np.ndarray, means: Effects
+    ) -> list[Statistic]:
+        """The slopes with the most evidence among some rows, whose features are in the table."""
+        backend, column, host = self._backend, self._columns[feature], backend_of(table, 1)
+        others = (other for other in range(table.shape[1]) if other != feature)
+        found = (slopes.Covariate.of(other, table[:, other].astype(np.float64)) for other in others)
+        covariates = [covariate for covariate in found if covariate is not None]
+        scaled = [covariate.scale(host, table[:, covariate.feature]) for covariate in covariates]
+        weights, evidence = self.weights().each, {}
+        for mean in sorted(means, key=lambda one: -means[one].variance)[:SLOPE_OUTPUTS]:
+            response = self._responses[mean.response]()
+            residual = _beyond_mean(response, column, means[mean])
+            parts = column.cells, residual * weights, response.hessian * weights
+            cells, *sample = (backend.to_host(backend.xp.take(part, rows)) for part in parts)
+            effects = slopes.slope_effects(cells, Response(*sample), scaled)
+            for covariate, effect in zip(covariates, effects, strict=True):
+                if effect.z_score > SLOPE_EVIDENCE:
+                    evidence[Statistic(mean.response, covariate)] = effect.z_score
+        return sorted(evidence, key=lambda one: -evidence[one])[:MOST_SLOPES]
+
+
+def _beyond_mean(response: Response, column: Categories, mean: RandomEffect) -> Array:
+    return response.residual - response.hessian * column.spread(mean.cross_fitted(), 0.0)

@@ -1,0 +1,96 @@
+"""The features whose slope differs by category, found on a sample of the rows."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends import move
+from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
+from gpuensemble.data.category_sums import Categories
+from gpuensemble.data.examples import take_rows
+from gpuensemble.data.random_effects import N_FOLDS, RandomEffect
+from gpuensemble.data.responses import Response
+from gpuensemble.data.streams.stream import Stream
+
+SAMPLE_KEY = 0x6C8E9CF5
+SAMPLE_CELLS, SAMPLE_ROWS = 1 << 18, (2_000, 16_000)
+ROWS_PER_CATEGORY = 64
+# A feature is clipped at this share of its values, at either end.
+TAIL = 0.02
+
+
+class Covariate(NamedTuple):
+    """A feature, clipped and at mean 0 and variance 1. A missing value counts as the mean."""
+
+    feature: int
+    low: float
+    high: float
+    mean: float
+    deviation: float
+
+    @classmethod
+    def of(cls, feature: int, values: np.ndarray) -> "Covariate | None":
+        """None for a feature that hardly varies."""
+        values = np.sort(values[np.isfinite(values)])
+        if len(values) == 0:
+            return None
+        n_tail = int(TAIL * len(values))
+        low, high = float(values[n_tail]), float(values[-1 - n_tail])
+        if not 0.0 < high - low < math.inf:
+            return None
+        values = (np.clip(values, low, high) - low) / (high - low)
+        mean = float(np.cumsum(values)[-1]) / len(values)
+        variance = float(np.cumsum(np.square(values - mean))[-1]) / len(values)
+        return cls(feature, low, high, mean, math.sqrt(variance))
+
+    def scale(self, backend: Backend, values: Array) -> Array:
+        xp, values = backend.xp, to_float(values)
+        clipped = xp.minimum(xp.maximum(values, self.low), self.high)
+        scaled = ((clipped - self.low) / (self.high - self.low) - self.mean) / self.deviation
+        return xp.where(xp.isnan(values), 0.0, scaled)
+
+
+def sample_rows(column: Categories, n_features: int) -> Array:
+    """Some rows of each of some categories."""
+    backend, counts, (least, most) = column.backend, column.counts(), SAMPLE_ROWS
+    taken = np.minimum(counts, ROWS_PER_CATEGORY) * (counts > 1)
+    share = min(max(SAMPLE_CELLS // n_features, least), most) / max(int(taken.sum()), 1)
+    is_drawn = draw(SAMPLE_KEY, np.arange(len(counts))) < share * DRAW_RANGE
+    limits = column.spread(is_drawn * taken * DRAW_RANGE // np.maximum(counts, 1), 0)
+    draws = draw(SAMPLE_KEY + 1, backend.xp.arange(limits.shape[0], device=backend.device))
+    return backend.xp.nonzero(draws < limits)[0]
+
+
+def host_rows(backend: Backend, X: Matrix | Stream, rows: Array) -> np.ndarray:
+    part = take_rows(backend, X, rows)
+    return part.gather() if isinstance(part, Stream) else backend.to_host(part)
+
+
+def read_columns(backend: Backend, X: Matrix | Stream, features: list[int]) -> list[Array]:
+    """Copies of whole columns on the backend's device, in one pass over a stream."""
+    if not isinstance(X, Stream) or not features:
+        return [backend.xp.asarray(X[:, feature], copy=True) for feature in features]
+    table = np.concatenate(list(X.map(partial(_columns_of, features))))
+    return [move(table[:, i], backend) for i in range(len(features))]
+
+
+def _columns_of(features: list[int], blocks: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([block[:, features] for block in blocks])
+
+
+def slope_effects(
+    cells: np.ndarray, response: Response, covariates: list[np.ndarray]
+) -> Iterable[RandomEffect]:
+    """The slopes of a sample's weighted response. `cells` are as in `Categories`."""
+    present, categories = np.unique(cells // N_FOLDS, return_inverse=True)
+    cells, size = cells % N_FOLDS * len(present) + categories, N_FOLDS * len(present)
+    residual, hessian = response
+    for x in covariates:
+        sums = np.bincount(cells, residual * x, size), np.bincount(cells, hessian * x * x, size)
+        yield RandomEffect.centred(*(one.reshape(N_FOLDS, -1) for one in sums))
