@@ -1,9 +1,7 @@
 """Host data under device="cuda": the CPU's answers, wherever they are worked out."""
 
 import pickle
-import sys
 from itertools import dropwhile
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +11,11 @@ from scipy.sparse import csr_array
 import gpuensemble as ge
 from gpuensemble import backends
 from gpuensemble.backends.cuda import runtime
+from gpuensemble.data.copies import find_copies, row_hashes
 from gpuensemble.inspection import shap_interaction_values, shap_values
+from tests.boosting_cases import to_sparse
 from tests.support import assert_same_trees, booster, table
+from tests.test_cuda_primitives import awkward_columns
 
 X, Y = table(1100, 4, missing=0.05)
 CLASSES = np.arange(1100) % 3
@@ -108,22 +109,6 @@ def test_the_next_chunk_is_sent_before_an_answer_is_waited_for(simulated):
     assert events[0].stream != events[1].stream
 
 
-def test_a_few_rows_never_start_cuda(monkeypatch):
-    model = booster().fit(X, Y).set_params(device="cuda")
-    monkeypatch.setattr(runtime, "find_gpu", lambda index: pytest.fail("CUDA was started"))
-    model = pickle.loads(pickle.dumps(model))
-    assert len(model.predict(X[: backends.GPU_PREDICTION_ROWS - 1])) > 0
-    assert len(shap_values(model, X[:10]).values) == 10
-
-
-def test_without_that_gpu_the_cpu_predicts():
-    model = booster().fit(X, Y)
-    expected = model.predict(X)
-    assert_same(model.set_params(device="cuda:99").predict(X), expected)
-    with mock.patch.dict(sys.modules, cupy=None):
-        assert_same(model.set_params(device="cuda").predict(X), expected)
-
-
 def test_trees_that_do_not_fit_the_gpu_predict_on_the_cpu(simulated, monkeypatch):
     monkeypatch.setattr(backends.cuda, "MIN_OFFLOADING_BYTES", 0)
     model = ge.RandomForestRegressor(**SMALL).fit(X, Y)
@@ -192,3 +177,12 @@ def test_a_crowded_card(cupy, simulated, model, form):
         found = model.predict(rows), shap_values(model, rows[:1000]).values
         del taken
     assert_same(list(map(cupy.asnumpy, found)), list(expected))
+
+
+def test_rows_are_searched_for_copies_where_they_are(cupy, simulated):
+    rows = awkward_columns(2000, np.float32)
+    for put in (cupy.asarray, lambda x: to_sparse(x, cupy.asarray)):
+        assert_same(row_hashes(put(rows)), row_hashes(rows))
+        with simulated.measure() as cost:
+            assert find_copies(put(rows), cupy.zeros((2000, 1)), has_classes=False) is None
+        assert sum(download.size for download in cost.of("download")) < 2000

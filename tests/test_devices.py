@@ -1,11 +1,14 @@
 """The `device` parameter."""
 
 import pickle
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from gpuensemble.backends import backend_of, cuda
+from gpuensemble.backends import GPU_PREDICTION_ROWS, backend_of, cuda
+from gpuensemble.inspection import shap_values
 from tests.support import assert_same_trees, booster, table
 
 
@@ -59,3 +62,21 @@ def test_a_pickle_holds_nothing_of_the_device(place):
     saved = pickle.dumps(model)
     assert not any(word in saved for word in (b"cupy", b"strict", b"backends"))
     np.testing.assert_array_equal(pickle.loads(saved).predict(X), expected)
+
+
+def test_a_few_rows_never_start_cuda(monkeypatch):
+    X, y = table(GPU_PREDICTION_ROWS - 1)
+    model = booster().fit(X, y)
+    expected = model.predict(X), shap_values(model, X[:10]).values
+    monkeypatch.setattr(cuda, "_open", lambda index: pytest.fail("CUDA was started"))
+    model = pickle.loads(pickle.dumps(model.set_params(device="cuda")))
+    np.testing.assert_equal((model.predict(X), shap_values(model, X[:10]).values), expected)
+
+
+def test_without_the_gpu_many_rows_are_predicted_on_the_cpu():
+    X, y = table(GPU_PREDICTION_ROWS)
+    model = booster().fit(X, y)
+    expected = model.predict(X)
+    np.testing.assert_array_equal(model.set_params(device="cuda:99").predict(X), expected)
+    with mock.patch.dict(sys.modules, cupy=None):
+        np.testing.assert_array_equal(model.set_params(device="cuda").predict(X), expected)

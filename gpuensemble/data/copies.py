@@ -7,19 +7,20 @@ columns' values would make them, and that they agree in their targets.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends import backend_of, cuda
+from gpuensemble.backends.matrices import Matrix, Sparse, slice_rows
+from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.data.examples import take_rows
 from gpuensemble.data.streams.stream import Stream
 
-BLOCK_VALUES = 1 << 15
+BLOCK_VALUES, GPU_BLOCK_VALUES = 1 << 15, 1 << 24
 # So many columns tell most tables' rows apart, and the others are then not read.
 SCREENED_COLUMNS = 8
 # The most rows, and about the most values, from which the columns' frequencies are estimated.
@@ -56,7 +57,7 @@ class Partition(NamedTuple):
 def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies | None:
     """The copies among the rows, if there are any. `target` has a column for each output."""
     features = _feature_hashes(X)
-    if not _has_repeats(features):
+    if features is None:
         return None
     targets = row_hashes(target)
     by_x, by_y, by_both = map(Partition.by, (features, targets, _mixed(features) + targets))
@@ -150,20 +151,23 @@ def _on_host(X: Matrix | Stream, rows: np.ndarray) -> csr_array:
     return sample
 
 
-def _has_repeats(hashes: np.ndarray) -> bool:
-    ordered = np.sort(hashes)
+def _has_repeats(hashes: Array) -> bool:
+    ordered = hashes.copy()
+    ordered.sort()
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _feature_hashes(X: Matrix | Stream) -> np.ndarray:
-    """By row, a uint64 that only rows with the same features share."""
+def _feature_hashes(X: Matrix | Stream) -> np.ndarray | None:
+    """By row, a uint64 that only rows with the same features share. None if no two do."""
     if isinstance(X, Stream):
-        return np.concatenate(list(X.map(_hashes_of_blocks)))
-    if not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS:
-        screened = row_hashes(X[:, :: -(-X.shape[1] // SCREENED_COLUMNS)])
-        if not _has_repeats(screened):
-            return screened
-    return row_hashes(X)
+        hashes = np.concatenate(list(X.map(_hashes_of_blocks)))
+        return hashes if _has_repeats(hashes) else None
+    with (home := backend_of(X)).active():
+        is_screened = not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS
+        for step in [-(-X.shape[1] // SCREENED_COLUMNS)] * is_screened + [1]:
+            if not _has_repeats(hashes := _hashes(home, X[:, ::step] if step > 1 else X)):
+                return None
+        return home.to_host(hashes) if cuda.owns(hashes) else hashes
 
 
 def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -172,31 +176,43 @@ def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 def row_hashes(X: Matrix) -> np.ndarray:
     """By row of a matrix on any device, a uint64 on the host that only equal rows share."""
-    home, (n_rows, n_columns) = backend_of(X), X.shape
-    width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else n_columns
-    hashes, size = np.empty(n_rows, dtype=np.uint64), max(BLOCK_VALUES // width, 1)
+    with (home := backend_of(X)).active():
+        hashes = _hashes(home, X)
+        return home.to_host(hashes) if cuda.owns(hashes) else hashes
+
+
+def _hashes(home: Backend, X: Matrix) -> Array:
+    """On X's GPU, or else on the host, as the standard cannot read the bits of a float."""
+    (n_rows, n_columns), is_sparse = X.shape, isinstance(X, Sparse)
+    xp, read, n_values = np, home.to_host, BLOCK_VALUES
+    if cuda.owns(X.data if is_sparse else X):
+        xp, read = home.xp, home.xp.asarray
+        n_values = min(GPU_BLOCK_VALUES, home.free_bytes() // FREE_BYTES_PER_VALUE)
+    width = X.data.shape[0] // n_rows + 1 if is_sparse else n_columns
+    hashes, size = xp.empty(n_rows, dtype=np.uint64), max(n_values // width, 1)
     for begin in range(0, n_rows, size):
         rows = slice(begin, min(begin + size, n_rows))
-        block = take_rows(home, X, rows)
-        if isinstance(block, Sparse):
-            values, columns, starts = map(home.to_host, block[:3])
-            sums = np.cumulative_sum(_entry_hashes(values, columns), include_initial=True)
-            hashes[rows] = np.diff(sums[starts])
+        block = slice_rows(X, rows)
+        if is_sparse:
+            values, columns, starts = map(read, block[:3])
+            sums = xp.cumulative_sum(_entry_hashes(values, columns, xp), include_initial=True)
+            hashes[rows] = xp.diff(sums[starts])
         else:
-            hashes[rows] = _entry_hashes(home.to_host(block), np.arange(n_columns)).sum(axis=1)
+            hashes[rows] = _entry_hashes(read(block), xp.arange(n_columns), xp).sum(axis=1)
     return hashes
 
 
-def _entry_hashes(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _entry_hashes(values: Array, columns: Array, xp: Any = np) -> Array:
     """Of values in those columns: 0 for either zero, and the same for every NaN."""
     with np.errstate(invalid="ignore"):  # a signalling NaN
-        doubles = np.add(values, 0.0, dtype=np.float64)
-    doubles[np.isnan(doubles)] = np.nan
+        doubles = xp.astype(values, np.float64)
+        doubles += 0.0
+    xp.copyto(doubles, np.nan, where=xp.isnan(doubles))
     odd_factors = _mixed(columns.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
     return _mixed(_mixed(doubles.view(np.uint64)) * odd_factors)
 
 
-def _mixed(x: np.ndarray) -> np.ndarray:
+def _mixed(x: Array) -> Array:
     """A one-to-one mixing of uint64 values that keeps 0."""
     x = x ^ (x >> np.uint64(32))
     x *= np.uint64(0x9E3779B97F4A7C15)
