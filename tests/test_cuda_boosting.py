@@ -1,5 +1,6 @@
 """Trees grown on CUDA equal the portable ones, record for record, on every path of the kernels."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import array_api_compat.numpy
@@ -17,10 +18,11 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.grower import draw_sample, grow
+from tests import simulator
 from tests.boosting_cases import to_sparse
 
 pytest.importorskip("cupy")
-pytestmark = pytest.mark.parametrize("place", ["emulated", "cupy"], indirect=True)
+pytestmark = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 
 ORACLE = PortableBackend(array_api_compat.numpy, "cpu")
 
@@ -42,7 +44,7 @@ class Case:
     max_leaves: int = 0
     min_rows: int = 1
     categorical: tuple[int, ...] = ()
-    min_level_hessian: float = 0.0
+    level_noise: float = 0.0
     directions: np.ndarray | None = None
     as_sparse: bool = False
 
@@ -61,7 +63,7 @@ def limits_of(case):
     if is_monotone:
         traits[:, record.DIRECTION] = case.directions
     return Limits(
-        penalties=np.array([*case.penalties, np.inf, 2.0, case.min_level_hessian, is_monotone]),
+        penalties=np.array([*case.penalties, np.inf, 2.0, case.level_noise, is_monotone]),
         traits=traits,
         max_depth=case.max_depth,
         max_leaves=case.max_leaves,
@@ -234,15 +236,122 @@ def test_repeats_that_sum_to_the_limit(place):
     check(Case(X, target, repeats=np.array([2**31 - 63] + [1] * 63)))
 
 
+def limit_pool(monkeypatch, n_kept, n_tiles):
+    from gpuensemble.backends.cuda import dense, frontier, runtime
+
+    room = (3 * n_kept + 1) * n_tiles * 8 * frontier.TILE_CELLS
+    monkeypatch.setattr(runtime.Gpu, "free_bytes", lambda gpu: room / dense.POOL_SHARE)
+
+
 @pytest.mark.parametrize("n_kept", [0, 1, 3])
 def test_an_exhausted_pool(place, monkeypatch, n_kept):
-    from gpuensemble.backends.cuda.frontier import TILE_CELLS
-
-    room = (3 * n_kept + 1) * 8 * TILE_CELLS
-    share = room / cuda.backend(None).gpu.capacity.memory_bytes
-    monkeypatch.setattr("gpuensemble.backends.cuda.dense.POOL_SHARE", share)
+    limit_pool(monkeypatch, n_kept, 1)
     _, workspace = check(Case(*table(1500, 4), max_depth=5))
     assert workspace.search.n_kept == n_kept
+
+
+def test_a_fit_on_a_crowded_card(place, cupy, simulated):
+    case = Case(*table(600, 40), max_depth=8, n_rounds=1)
+    with simulated.device(memory_bytes=1 << 28):
+        crowd = cupy.empty(cuda.backend(None).gpu.free_bytes() - (24 << 20), dtype=cupy.uint8)
+        _, workspace = check(case)
+        del crowd
+    assert 0 < workspace.search.n_kept < 64
+
+
+@pytest.fixture
+def fusing(place, monkeypatch):
+    """Two tiles are enough for fused builds, and a few thousand rows take all their routes."""
+    from gpuensemble.backends.cuda import dense, fused
+
+    monkeypatch.setattr(dense, "FILLING_BUILDS", 1 << 20)
+    monkeypatch.setattr(dense, "RESUMMED_ROWS", 150)
+    with simulator.device(shared_bytes=99 << 10) if simulator.is_running() else nullcontext():
+        if cuda.backend(None).gpu.capacity.shared_bytes < fused.SHARED_BYTES:
+            pytest.skip("too little shared memory")
+        yield
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"penalties": [5.0, 3.0, 40.0, 6.0, 0.1]},
+        {"row_share": 0.7, "n_tree_columns": 35, "n_node_columns": 9},
+        {"max_leaves": 9},
+        {"repeats": np.arange(2500) % 7 + 1},
+        {"weights": 2.0 ** -(np.arange(2500) % 9)},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_fused_builds(fusing, options):
+    check(Case(*table(2500, 41), max_depth=6, n_rounds=1, **options))
+
+
+@pytest.mark.parametrize("n_kept", [0, 3])
+def test_fused_builds_in_several_batches(fusing, monkeypatch, n_kept):
+    limit_pool(monkeypatch, n_kept, 2)
+    check(Case(*table(1500, 33), max_depth=5, n_rounds=1))
+
+
+def test_fused_builds_break_ties_by_column_and_bin(fusing):
+    X, target = table(400, 2)
+    trees, _ = check(Case(np.tile(X.round(), 18), target, n_rounds=1))
+    assert trees[0].nodes[:, record.FEATURE].max() == 1
+
+
+def test_wide_and_narrow_nodes_in_one_tree(fusing):
+    from gpuensemble.backends.cuda.frontier import INT32_RANGE
+
+    X, target = table(3000, 33)
+    # Tiny targets make the unit small, and few bins make the cells large.
+    target = (1 + abs(target)) * np.where(np.arange(3000) % 10 == 0, 2.0**-14, 1.0)
+    trees, workspace = check(
+        Case(X.round(), target, max_depth=6, n_rounds=1, penalties=UNPENALISED)
+    )
+    n_searched = np.count_nonzero(depth_of(trees[0]) < 6)
+    norms = workspace.tree.norms.get()[3:n_searched]
+    assert 0 < norms.min() < INT32_RANGE < norms.max()
+
+
+@pytest.mark.parametrize("options", [{"categorical": (1,)}, {"directions": np.arange(34) % 3 - 1}])
+def test_narrow_histograms_beside_options(place, options):
+    X, target = table(800, 34)
+    X[:, 1] = np.arange(800) * 7 % 30
+    check(Case(X, target + X[:, 1] % 3, n_rounds=1, **options))
+
+
+MONOTONE = pytest.mark.parametrize("is_monotone", [False, True], ids=["free", "monotone"])
+
+
+@MONOTONE
+@pytest.mark.parametrize("alpha", [0.0, 1e-10])
+def test_scores_that_float32_cannot_tell_apart(place, is_monotone, alpha):
+    X, target = table(1200, 9)
+    # Every gain is about 1e-9 of its node's score.
+    case = Case(X, 1 + 3e-5 * target, penalties=[0.0, alpha, 0.0, 0.0, 0.5], n_rounds=1)
+    case.directions = np.arange(9) % 3 - 1 if is_monotone else None
+    trees, _ = check(case)
+    assert len(trees[0].nodes) > 7
+
+
+@MONOTONE
+@pytest.mark.parametrize(
+    ("scale", "penalties"),
+    [
+        (1e-30, [0.0, 0.0, 0.0, 0.0, 0.5]),
+        (1e25, [1.0, 1e25, 0.0, 0.0, 0.5]),
+        (1.0, [1e13, 0.0, 0.0, 0.0, 0.5]),
+        (1.0, [1e60, 0.0, 0.0, 0.0, 0.5]),
+        (1.0, [1.0, 1e60, 0.0, 0.0, 0.5]),
+        (1.0, [1.0, 0.0, 1e60, 0.0, 0.5]),
+    ],
+    ids=str,
+)
+def test_extreme_magnitudes(place, is_monotone, scale, penalties):
+    X, target = table(500, 4)
+    directions = np.array([1, 0, -1, 0]) if is_monotone else None
+    check(Case(X, scale * target, penalties=penalties, directions=directions, n_rounds=1))
 
 
 @FORMS
@@ -293,9 +402,9 @@ def test_nothing_grows_below_a_displaced_split(place):
     assert depth_of(trees[0]).max() == 7
 
 
-@pytest.mark.parametrize("min_level_hessian", [0.0, 7.0, 1e9])
+@pytest.mark.parametrize("level_noise", [0.0, 7.0, 1e9])
 @pytest.mark.parametrize("is_monotone", [False, True])
-def test_sets_beside_ranges(place, min_level_hessian, is_monotone):
+def test_sets_beside_ranges(place, level_noise, is_monotone):
     X, target = table(1800, 19)
     rng, categorical = np.random.default_rng(0), (0, 7, 18)
     for column, n_levels in zip(categorical, (255, 2, 70), strict=True):
@@ -307,12 +416,12 @@ def test_sets_beside_ranges(place, min_level_hessian, is_monotone):
         X,
         target,
         categorical=categorical,
-        min_level_hessian=min_level_hessian,
+        level_noise=level_noise,
         directions=directions,
     )
     trees, _ = check(case)
     has_sets = (trees[0].nodes[:, record.HIGH] == record.BY_SET).any()
-    assert has_sets == (min_level_hessian < 1e9)
+    assert has_sets == (level_noise < 1e9)
 
 
 def test_levels_with_equal_keys_keep_their_order(place):

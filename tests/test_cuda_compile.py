@@ -43,6 +43,9 @@ def use_every_boosting_kernel(cupy):
         # The seed chooses the dtype of X.
         options |= {"seed": 1, "weighting": "whole"} if is_monotone else {"seed": 0}
         boost_case(cupy.asarray, 20, 2, max_leaves=3, node_share=0.5, sets_values=True, **options)
+    # A stump loads the kernel for wide data without running it, so any device will do.
+    with mock.patch("gpuensemble.backends.cuda.dense.DenseSearch._most_fused_rows", return_value=1):
+        boost_case(cupy.asarray, 20, 2, max_depth=1)
     alone = Circle(0, 1, links=None), np.arange(20)
     for options in [{}, {"n_levels": 3, "is_monotone": True, "min_rows": 2, "weighting": "whole"}]:
         boost_case(cupy.asarray, 20, 2, sets_values=True, part=alone, **options)

@@ -19,7 +19,10 @@ WORKLOADS = {
 TRIALS = [
     ("histogram", "FLUSH_ROWS", [512, 8192], "tall"),
     ("histogram", "ROWS_IN_FLIGHT", [4, 8], "tall"),
-    ("threads", "ROWS_PER_LANE", [8, 32], "tall"),
+    ("threads", "ROWS_PER_LANE", [8], "tall"),
+    ("dense", "FILLING_BUILDS", [1], "wide"),
+    ("dense", "FUSED_SHARES", [2, 32], "wide"),
+    ("dense", "RESUMMED_ROWS", [1024, 16384], "wide"),
     ("forest.histogram", "THREADS", [256], "forest"),
     ("forest.histogram", "SHARED_CELLS", [2560], "forest"),
     ("forest.workspace", "TASKS_PER_PROCESSOR", [4, 64], "forest"),

@@ -50,6 +50,11 @@ class Options(NamedTuple):
     counts_rows: bool
     has_sets: bool
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the search makes do with few registers."""
+        return not (self.is_monotone or self.has_sets)
+
 
 class Sums(NamedTuple):
     gradient: int
@@ -71,6 +76,11 @@ def plus(a: Sums, b: Sums) -> Sums:
 
 def minus(a: Sums, b: Sums) -> Sums:
     return Sums(a.gradient - b.gradient, a.hessian - b.hessian)
+
+
+def total_of(tree: Tree, node: int) -> Sums:
+    fields = tree.nodes + node * NODE_FIELDS
+    return Sums(fields[record.GRADIENT], fields[record.HESSIAN])
 
 
 def traits_of(plan: Plan, column: int) -> Pointer:

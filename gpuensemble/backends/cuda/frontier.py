@@ -4,6 +4,9 @@ Each level has a list of *builds*: the nodes whose histogram is summed from thei
 parent's histogram was kept, only the child with fewer rows is built, and its sibling is derived
 by subtraction. The kept histograms are those of a level's first nodes, so these pairs come first.
 Every later node is a build of its own, as is the root.
+
+A node is *narrow* if every sum over its rows is known to fit an int32. A small child of a narrow
+parent is *fused*: one kernel sums and searches it, and its sibling too.
 """
 
 from typing import NamedTuple
@@ -29,6 +32,8 @@ TILE_CELLS = N_BINS * BIN_CELLS
 # An int64 statistic is stored as the signed digits that the tree's largest one needs: mostly one.
 DIGIT_BITS = 26
 MAX_DIGITS = 3
+LOW_HALF = (1 << 32) - 1
+INT32_RANGE = 1 << 31
 
 
 class Tree(NamedTuple):
@@ -42,6 +47,7 @@ class Tree(NamedTuple):
     # int32: a node's rows (in a sparse fit, its entries) lie from `begin` to `end` in their order
     begin: Pointer
     end: Pointer
+    norms: Pointer  # int64: the sum of max(|gradient|, Hessian) over its rows, or 0 if not known
     parents: Pointer  # int32, for each pair of siblings
     first_chunk: Pointer  # int32, for each pair in the frontier: the first chunk of its rows
 
@@ -66,6 +72,7 @@ class Rows(NamedTuple):
     orders: Pointer  # int32 (2, n_rows): row numbers grouped by node, for even and odd levels
     digits: Pointer  # int64 (MAX_DIGITS, n_rows): a gradient's digit low, the Hessian's high
     n_rows: int
+    n_tiles: int
 
 
 class Pool(NamedTuple):
@@ -73,13 +80,37 @@ class Pool(NamedTuple):
 
     built: Pointer  # a batch of builds; all zero between batches
     kept: Pointer  # (2, n_kept) histograms, cumulative over the bins, for even and odd levels
+    used: Pointer  # bool (n_tiles, N_SEGMENTS, TILE_COLUMNS), as in `kept.Place`
     batch_size: int
     n_kept: int
+    fused_rows: int  # the most that a fused build has
+    resummed_rows: int  # the most for `is_resummed`, and no more than `fused_rows`
     is_shared: bool = False  # whether shards add their builds, as `backends.shards` says
 
 
 def row_order(rows: Rows, level: int) -> Pointer:
     return rows.orders + (level & 1) * rows.n_rows
+
+
+def digits_move(tree: Tree, rows: Rows) -> bool:
+    """Whether the digits lie in the order of the rows below the root, for even and odd levels.
+
+    Fetching a scattered row's 8 bytes takes 32. Moving them takes 16 for every row, whether it is
+    summed or not, which pays from two tiles on.
+    """
+    return rows.n_tiles > 1 and tree.state[N_DIGITS] == 1
+
+
+def ordered_digits(rows: Rows, level: int) -> Pointer:
+    return rows.digits + (level & 1) * rows.n_rows
+
+
+def pair_of(gradient: int, hessian: int) -> int:
+    return hessian * (1 << 32) + (gradient & LOW_HALF)
+
+
+def sibling_of(node: int) -> int:
+    return ((node - 1) ^ 1) + 1
 
 
 def parent_of(tree: Tree, node: int) -> int:
@@ -97,6 +128,24 @@ def sends_left(fields: Pointer, code: int, has_sets: bool) -> bool:
 
 def count_rows(tree: Tree, node: int) -> int:
     return tree.end[node] - tree.begin[node]
+
+
+def is_narrow(tree: Tree, pool: Pool, node: int) -> bool:
+    if pool.is_shared:
+        return False
+    return tree.norms[node] > 0 and tree.norms[node] < INT32_RANGE
+
+
+def is_fused(tree: Tree, pool: Pool, node: int) -> bool:
+    """Of a build."""
+    is_small = node > 0 and count_rows(tree, node) <= pool.fused_rows
+    return is_small and is_narrow(tree, pool, parent_of(tree, node))
+
+
+def is_resummed(tree: Tree, pool: Pool, node: int) -> bool:
+    """Whether both its children are summed from their rows, in place of keeping its histogram."""
+    is_small = count_rows(tree, node) <= pool.resummed_rows
+    return is_small and is_narrow(tree, pool, node)
 
 
 def count_builds(tree: Tree, pool: Pool, first_build: int) -> int:

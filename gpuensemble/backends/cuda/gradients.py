@@ -6,7 +6,16 @@ import numpy as np
 
 from gpuensemble.backends.cuda import frontier
 from gpuensemble.backends.cuda.candidates import Sums
-from gpuensemble.backends.cuda.frontier import DIGIT_BITS, MAX_DIGITS, N_DIGITS, Plan, Rows, Tree
+from gpuensemble.backends.cuda.frontier import (
+    DIGIT_BITS,
+    LOW_HALF,
+    MAX_DIGITS,
+    N_DIGITS,
+    Plan,
+    Rows,
+    Tree,
+    pair_of,
+)
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
@@ -43,7 +52,6 @@ from gpuensemble.backends.rules.ops import exponent_of, to_float
 from gpuensemble.backends.rules.sampling import is_sampled
 
 N_COUNTS = 2 * N_MAGNITUDES
-LOW_HALF = (1 << 32) - 1
 HALF_DIGIT = 1 << (DIGIT_BITS - 1)
 
 
@@ -169,6 +177,7 @@ def start_tree(
         )
         tree.begin[0] = 0
         tree.end[0] = 0
+        tree.norms[0] = 0
         tree.state[frontier.START] = 0
         tree.state[frontier.STOP] = 1
         tree.state[frontier.N_DERIVED] = 0
@@ -191,10 +200,6 @@ def rounded(units: Units, gradient: float, hessian: float, repeats: int) -> Sums
 def lowest_digit(value: int) -> int:
     """Digits take either sign, so that their sums seldom leave the range of an int32."""
     return ((value + HALF_DIGIT) & (2 * HALF_DIGIT - 1)) - HALF_DIGIT
-
-
-def pair_of(gradient: int, hessian: int) -> int:
-    return hessian * (1 << 32) + (gradient & LOW_HALF)
 
 
 def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: int) -> None:

@@ -21,6 +21,9 @@ from gpuensemble.backends.cuda.frontier import (
     built_node,
     count_builds,
     count_rows,
+    digits_move,
+    is_fused,
+    ordered_digits,
     row_order,
 )
 from gpuensemble.backends.cuda.jit.language import (
@@ -33,6 +36,7 @@ from gpuensemble.backends.cuda.jit.language import (
     dynamic_shared,
     int32,
     kernel,
+    quotient,
     register_array,
     rotate_bytes,
     sync_block,
@@ -41,9 +45,11 @@ from gpuensemble.backends.cuda.jit.language import (
     wrapping_add,
 )
 from gpuensemble.backends.cuda.threads import block_prefix
+from gpuensemble.backends.rules.ops import where
 
 THREADS = 1024
 SHARED_BYTES = 4 * TILE_CELLS
+PAIRS_PER_THREAD = TILE_CELLS // 2 // THREADS
 # The plan of a batch takes a thread per build.
 MAX_BATCH_SIZE = THREADS
 
@@ -62,7 +68,8 @@ class Pass(NamedTuple):
     n_rows: int
     words: Pointer
     digits: Pointer
-    histogram: Pointer
+    are_ordered: bool  # whether the digits lie like `order`, and not by row
+    histogram: Pointer | None  # where cells carry to; None if none can overflow
     shift: int  # the digit's place, in bits
 
 
@@ -70,6 +77,14 @@ def overflow(before: int, term: int) -> int:
     """Negative if the sum of two int32 overflows."""
     after = wrapping_add(before, term)
     return (before ^ after) & (term ^ after)
+
+
+def add_small_word(word: int, digits: int, columns: Pointer, cells: Pointer) -> None:
+    """`add_word` where no cell can overflow."""
+    for byte in unrolled(WORD_COLUMNS):
+        place = int32(byte_of(word, byte) * BIN_CELLS + columns[byte])
+        atomic_add(cells, place, int32(digits))
+        atomic_add(cells + TILE_COLUMNS, place, int32(digits >> 32))
 
 
 def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
@@ -91,13 +106,20 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
         for byte in unrolled(WORD_COLUMNS):
             for k in unrolled(2):
                 if overflows[2 * byte + k] < 0:
-                    lost = (1 << 32) << job.shift
-                    carry = lost if terms[k] > 0 else -lost
+                    sign = (terms[k] >> 31) | 1
+                    carry = sign * (1 << 32) << job.shift
                     atomic_add(job.histogram + k * TILE_COLUMNS, places[byte], carry)
 
 
+def clear_cells(pairs: Pointer) -> None:
+    """Zero the shared histogram, given as int64."""
+    for k in unrolled(PAIRS_PER_THREAD):
+        pairs[k * THREADS + thread_index()] = 0
+    sync_block()
+
+
 def add_rows(job: Pass) -> None:
-    """Do a pass. Shared memory is zero before and after."""
+    """Add a pass to the shared histogram."""
     # A warp holds four rows, and each turns its words by another number of bytes. The lanes are
     # then always on 32 different columns, hence on different banks, however skewed the bins are.
     word = thread_index() % TILE_WORDS
@@ -114,21 +136,34 @@ def add_rows(job: Pass) -> None:
     first = int32(thread_index() // TILE_WORDS)
     while first <= last:
         for k in unrolled(ROWS_IN_FLIGHT):
-            row = order[min(int32(first + k * ROWS_ABREAST), last)]
+            place = min(int32(first + k * ROWS_ABREAST), last)
+            row = int32(order[place])
             words[k] = own_words[row * TILE_WORDS]
-            digits[k] = all_digits[row]
+            digits[k] = all_digits[where(job.are_ordered, place, row)]
         for k in unrolled(ROWS_IN_FLIGHT):
-            # Adding zeros past the end is cheaper than a branch for every row.
             present = int32(first + k * ROWS_ABREAST) <= last
-            add_word(rotate_bytes(words[k], turn), digits[k] if present else 0, columns, job)
+            turned = rotate_bytes(words[k], turn)
+            if job.histogram is not None:
+                # Adding zeros past the end is cheaper than a branch for every row.
+                add_word(turned, digits[k] if present else 0, columns, job)
+            elif present:
+                add_small_word(turned, digits[k], columns, dynamic_shared(job.words))
         first += ROWS_IN_FLIGHT * ROWS_ABREAST
-    cells = dynamic_shared(job.words)
     sync_block()
+
+
+def flush_cells(job: Pass) -> None:
+    """Move the shared histogram to the global one, and leave zeros."""
+    cells = dynamic_shared(job.words)
     for place in range(thread_index(), TILE_CELLS, THREADS):
         if cells[place] != 0:
-            atomic_add(job.histogram, place, cells[place] * (1 << job.shift))
+            atomic_add(job.histogram, place, cells[place] << job.shift)
             cells[place] = 0
     sync_block()
+
+
+def length_of(tree: Tree, pool: Pool, node: int) -> int:
+    return 0 if is_fused(tree, pool, node) else FLUSH_ROWS + count_rows(tree, node)
 
 
 @kernel(threads=THREADS)
@@ -138,6 +173,7 @@ def sum_histograms(
     """Each build needs a pass over its rows per tile and digit. Blocks take equal shares of them.
 
     The passes lie end to end on a line, each FLUSH_ROWS longer than its rows.
+    Fused builds have none.
     """
     n_builds = count_builds(tree, pool, first_build)
     if n_builds <= 0:
@@ -145,8 +181,7 @@ def sum_histograms(
     n_passes = tiles.n_tiles * tree.state[N_DIGITS]
     length = 0
     if thread_index() < n_builds:
-        node = built_node(tree, pool, first_build + thread_index())
-        length = FLUSH_ROWS + count_rows(tree, node)
+        length = length_of(tree, pool, built_node(tree, pool, first_build + thread_index()))
     # The plan borrows the histogram's shared memory: some GPUs have none to spare.
     scratch = dynamic_shared(pool.built)
     line = block_prefix(n_passes * length, scratch)
@@ -156,41 +191,45 @@ def sum_histograms(
     if remaining <= 0:
         return
     if line.before <= start and start < line.before + n_passes * length:
-        scratch[0] = thread_index()
-        scratch[1] = (start - line.before) // length
-        scratch[2] = (start - line.before) % length
+        scratch[0] = thread_index() * n_passes + (start - line.before) // length
+        scratch[1] = (start - line.before) % length
     sync_block()
-    # Narrow where they can be: with 1024 threads, each has only 64 registers.
-    slot = int32(scratch[0])
-    tile = int32(scratch[1] // tree.state[N_DIGITS])
-    digit = int32(scratch[1] % tree.state[N_DIGITS])
-    done = scratch[2]
+    # With 1024 threads, each has only 64 registers: one int32 stands for build, tile and digit.
+    index = int32(scratch[0])
+    done = scratch[1]
     sync_block()
-    for place in range(thread_index(), TILE_CELLS // 2, THREADS):
-        scratch[place] = 0
-    sync_block()
+    clear_cells(scratch)
 
     while remaining > 0:
+        n_digits = tree.state[N_DIGITS]
+        histogram = quotient(index, n_digits)
+        digit = index - histogram * n_digits
+        slot = quotient(histogram, tiles.n_tiles)
+        tile = histogram - slot * tiles.n_tiles
         node = built_node(tree, pool, first_build + slot)
-        length = FLUSH_ROWS + count_rows(tree, node)
+        length = length_of(tree, pool, node)
+        if length == 0:
+            index += tiles.n_tiles * n_digits
+            continue
         taken = min(length - done, remaining)
         skipped = max(done - FLUSH_ROWS, 0)
+        begin = tree.begin[node] + skipped
+        are_ordered = level > 0 and digits_move(tree, rows)
+        digits = rows.digits + digit * rows.n_rows
+        if are_ordered:
+            digits = ordered_digits(rows, level) + begin
         job = Pass(
-            row_order(rows, level) + tree.begin[node] + skipped,
+            row_order(rows, level) + begin,
             done + taken - FLUSH_ROWS - skipped,
             tiles.words + tile * rows.n_rows * TILE_WORDS,
-            rows.digits + digit * rows.n_rows,
-            pool.built + (slot * tiles.n_tiles + tile) * TILE_CELLS,
+            digits,
+            are_ordered,
+            pool.built + histogram * TILE_CELLS,
             int32(digit * DIGIT_BITS),
         )
         remaining -= taken
         done = 0
-        digit += 1
-        if digit == tree.state[N_DIGITS]:
-            digit = 0
-            tile += 1
-        if tile == tiles.n_tiles:
-            tile = 0
-            slot += 1
+        index += 1
         if job.n_rows > 0:
             add_rows(job)
+            flush_cells(job)

@@ -151,6 +151,7 @@ class Levels:
             groups=empty(gpu, capacity * plan.n_words, "int64"),
             begin=empty(gpu, capacity, "int32"),
             end=empty(gpu, capacity, "int32"),
+            norms=empty(gpu, capacity, "int64"),
             parents=empty(gpu, capacity // 2, "int32"),
             first_chunk=empty(gpu, width, "int32"),
         )

@@ -11,7 +11,6 @@ from gpuensemble.backends.cuda.candidates import (
     Candidates,
     Options,
     Scoring,
-    Sums,
     is_open,
     minus,
     score_of,
@@ -27,6 +26,7 @@ from gpuensemble.backends.cuda.jit.language import (
     bits_of_float,
     bits_of_single,
     int32,
+    lowest_bit,
     sync_block,
     thread_index,
     unrolled,
@@ -40,7 +40,7 @@ from gpuensemble.backends.cuda.screen import (
     read_screen,
     write_screen,
 )
-from gpuensemble.backends.cuda.segments import SEGMENT_BINS, Segment, left_of
+from gpuensemble.backends.cuda.segments import SEGMENT_BINS, Segment, left_of, sums_through
 from gpuensemble.backends.cuda.threads import lane_index, warp_minimum
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.ops import to_single
@@ -51,6 +51,7 @@ HIGHEST_BOUND = SCREEN_FIELDS
 FLOOR = HIGHEST_BOUND + 1  # a score that some candidate has, as the bits of a float32
 BEST = FLOOR + 1  # three words that order candidates by score, then by rank
 SCRATCH_CELLS = BEST + 3
+SEGMENT_BITS = SEGMENT_BINS.bit_length() - 1
 LAST_RANK = (1 << 16) - 1
 LOW_31_BITS = (1 << 31) - 1
 
@@ -70,7 +71,6 @@ class Layout(NamedTuple):
 
     first_rank: int  # int32: of the thread's first candidate, among the block's
     scratch: Pointer  # SCRATCH_CELLS shared int32
-    fits_int32: bool  # whether all sums do
 
 
 class Survey(NamedTuple):
@@ -100,20 +100,22 @@ def count_lows(segment: Segment) -> int:
     return int32(1 if segment.missing.hessian == 0 else 2)
 
 
-def survey_bounds(
-    scan: Scan, scoring: Scoring, screen: Screen, segment: Segment, fits_int32: bool
-) -> Survey:
+def survey_bounds(scan: Scan, scoring: Scoring, screen: Screen, segment: Segment) -> Survey:
     highest = int32(0)
     rank = int32(0)
     second = int32(0)
-    left_out = Sums(0, 0)
+    # Zeros of the segment's type.
+    nothing = minus(segment.total, segment.total)
+    left_out = nothing
     for low in range(count_lows(segment)):
+        previous = nothing.hessian
         for k in unrolled(SEGMENT_BINS):
-            left = minus(Sums(segment.gradients[k], segment.hessians[k]), left_out)
-            bound = bound_of(screen, scoring, scan.plan, scan.options, left, fits_int32)
+            left = minus(sums_through(segment, k), left_out)
+            bound = bound_of(screen, scoring, scan.plan, scan.options, left)
             # A candidate that ends at an empty bin repeats an earlier one, so it loses.
-            if k > 0 and segment.hessians[k] == segment.hessians[max(k - 1, 0)]:
+            if left.hessian == previous:
                 bound = int32(0)
+            previous = left.hessian
             second = max(second, min(bound, highest))
             if bound > highest:
                 highest = bound
@@ -122,21 +124,34 @@ def survey_bounds(
     return Survey(highest, rank, second)
 
 
-def best_reaching(
-    scan: Scan, scoring: Scoring, segment: Segment, layout: Layout, floor: int
-) -> Choice:
-    """The thread's best candidate whose bound reaches `floor`; of all, if that is 0."""
-    screen = read_screen(layout.scratch)
-    best = Choice(NO_SPLIT, int32(0))
-    previous = 0
+def rank_at(step: int) -> int:
+    """A thread's candidates are numbered without gaps by their step."""
+    return int32((step >> SEGMENT_BITS) * N_BINS + (step & (SEGMENT_BINS - 1)))
+
+
+def steps_reaching(
+    scan: Scan, scoring: Scoring, segment: Segment, cells: Pointer, floor: int
+) -> int:
+    """A bit for each of the thread's candidates whose bound reaches `floor`, or all if it is 0."""
+    screen = read_screen(cells)
+    steps = int32(0)
+    previous = segment.total.hessian - segment.total.hessian
     for step in range(count_lows(segment) * SEGMENT_BINS):
-        rank = int32(step // SEGMENT_BINS * N_BINS + step % SEGMENT_BINS)
-        left = left_of(segment, rank)
-        bound = bound_of(screen, scoring, scan.plan, scan.options, left, layout.fits_int32)
+        left = left_of(segment, rank_at(step))
+        bound = bound_of(screen, scoring, scan.plan, scan.options, left)
         is_new = step == SEGMENT_BINS or left.hessian != previous
-        if is_new and (floor == 0 or bound >= floor):
-            best = better(best, Choice(score_of(scoring, scan.plan, scan.options, left), rank))
+        steps |= int32((is_new and (floor == 0 or bound >= floor)) << step)
         previous = left.hessian
+    return steps
+
+
+def best_of_steps(scan: Scan, scoring: Scoring, segment: Segment, steps: int) -> Choice:
+    best = Choice(NO_SPLIT, int32(0))
+    while steps != 0:
+        rank = rank_at(lowest_bit(steps))
+        score = score_of(scoring, scan.plan, scan.options, left_of(segment, rank))
+        best = better(best, Choice(score, rank))
+        steps &= steps - 1
     return best
 
 
@@ -173,7 +188,7 @@ def propose(scan: Scan, node: int, column: int, at: int, segment: Segment, layou
     is_screened = can_screen(screen, segment.total) and not is_categorical(scan, column)
     survey = Survey(int32(0), int32(0), int32(0))
     if column >= 0 and is_screened:
-        survey = survey_bounds(scan, scoring, screen, segment, layout.fits_int32)
+        survey = survey_bounds(scan, scoring, screen, segment)
     in_warp = -warp_minimum(-survey.highest)
     highest = block_maximum(cells + HIGHEST_BOUND, lane_index() == 0, in_warp)
 
@@ -191,7 +206,8 @@ def propose(scan: Scan, node: int, column: int, at: int, segment: Segment, layou
     if not is_screened:
         floor = int32(0)
     if column >= 0 and unscored >= floor:
-        own = best_reaching(scan, scoring, segment, layout, floor)
+        steps = steps_reaching(scan, scoring, segment, cells, floor)
+        own = best_of_steps(scan, scoring, segment, steps)
 
     best = winning_rank(cells + BEST, own.score, layout.first_rank + own.rank)
     if best == layout.first_rank + own.rank:

@@ -9,19 +9,19 @@ from gpuensemble.backends.cuda import sets
 from gpuensemble.backends.cuda.candidates import (
     BOTH_SETS,
     COLUMN_RANKS,
+    total_of,
 )
-from gpuensemble.backends.cuda.encode import TILE_COLUMNS, Tiles
+from gpuensemble.backends.cuda.encode import TILE_COLUMNS
 from gpuensemble.backends.cuda.frontier import (
     N_DERIVED,
-    PARENTS_START,
     START,
     TILE_CELLS,
     built_node,
     count_builds,
-    parent_of,
+    is_fused,
+    sibling_of,
 )
 from gpuensemble.backends.cuda.jit.language import (
-    Pointer,
     ballot,
     block_count,
     block_index,
@@ -32,6 +32,7 @@ from gpuensemble.backends.cuda.jit.language import (
     thread_index,
     unrolled,
 )
+from gpuensemble.backends.cuda.kept import derive, keep, note_usage, place_of
 from gpuensemble.backends.cuda.propose import (
     SCRATCH_CELLS,
     Layout,
@@ -46,9 +47,7 @@ from gpuensemble.backends.cuda.segments import (
     THREADS,
     Column,
     Segment,
-    derive_sibling,
     first_bin,
-    store_segment,
     take_sums,
 )
 from gpuensemble.backends.rules import record
@@ -65,7 +64,7 @@ def propose_sets(
     for k in unrolled(SEGMENT_BINS):
         gradients[k] = segment.gradients[k]
         hessians[k] = segment.hessians[k]
-    by_rank = Segment(gradients, hessians, segment.missing, segment.total)
+    by_rank = Segment(gradients, hessians, segment.missing, segment.total, True)
     # Every warp has lanes on all the group's columns, so the whole block agrees.
     has_sets = ballot(is_categorical(scan, column)) != 0
     if has_sets:
@@ -76,41 +75,38 @@ def propose_sets(
         sets.write_sets(ranks, best // COLUMN_RANKS, best % N_BINS, out)
 
 
-def column_in(histograms: Pointer, tiles: Tiles, slot: int, position: int) -> Column:
-    tile = slot * tiles.n_tiles + position // TILE_COLUMNS
-    return Column(histograms + tile * TILE_CELLS + position % TILE_COLUMNS, TILE_COLUMNS)
-
-
 def scan_batch(scan: Scan, level: int, first_build: int) -> None:
     tree = scan.tree
     pool = scan.pool
     gradients = register_array(np.int64, SEGMENT_BINS)
     hessians = register_array(np.int64, SEGMENT_BINS)
     first_rank = int32(thread_index() % GROUP_COLUMNS * COLUMN_RANKS + first_bin())
-    layout = Layout(first_rank, shared_array(np.int32, SCRATCH_CELLS), False)
+    layout = Layout(first_rank, shared_array(np.int32, SCRATCH_CELLS))
     n_items = count_builds(tree, pool, first_build) * scan.candidates.n_groups
     for item in range(block_index(), n_items, block_count()):
         slot = item // scan.candidates.n_groups
         group = item - slot * scan.candidates.n_groups
         position = int32(group * GROUP_COLUMNS + thread_index() % GROUP_COLUMNS)
-        build = first_build + slot
-        index = int32(built_node(tree, pool, build) - tree.state[START])
-        segment = take_sums(column_in(pool.built, scan.tiles, slot, position), gradients, hessians)
-        if level == 0 and item == 0 and thread_index() == 0:
-            tree.nodes[record.GRADIENT] = segment.total.gradient
-            tree.nodes[record.HESSIAN] = segment.total.hessian
-        for sibling in range(2 if build < tree.state[N_DERIVED] else 1):
+        node = built_node(tree, pool, first_build + slot)
+        if is_fused(tree, pool, node):
+            continue
+        place = place_of(scan, level, position, int32(first_bin()))
+        tile = slot * scan.tiles.n_tiles + position // TILE_COLUMNS
+        built = Column(pool.built + tile * TILE_CELLS + position % TILE_COLUMNS, TILE_COLUMNS)
+        segment = take_sums(built, place.is_used, gradients, hessians)
+        if level == 0:
+            note_usage(pool, place, segment)
+            if item == 0 and thread_index() == 0:
+                tree.nodes[record.GRADIENT] = segment.total.gradient
+                tree.nodes[record.HESSIAN] = segment.total.hessian
+        for sibling in range(2 if first_build + slot < tree.state[N_DERIVED] else 1):
             if sibling == 1:
-                parent = parent_of(tree, tree.state[START] + index) - tree.state[PARENTS_START]
-                slot = (level - 1) % 2 * pool.n_kept + parent
-                segment = derive_sibling(column_in(pool.kept, scan.tiles, slot, position), segment)
-                index ^= 1
-            if level < scan.last_level and index < pool.n_kept:
-                slot = level % 2 * pool.n_kept + index
-                store_segment(column_in(pool.kept, scan.tiles, slot, position), segment)
-            node = tree.state[START] + index
+                node = sibling_of(node)
+                missing = derive(scan, level, node, place, segment, False)
+                segment = Segment(gradients, hessians, missing, total_of(tree, node), True)
+            keep(scan, level, node, place, segment, False)
             column = open_column(scan, node, position)
-            at = group * scan.candidates.width + index
+            at = group * scan.candidates.width + node - tree.state[START]
             if scan.options.has_sets:
                 propose_sets(scan, node, column, at, segment, layout)
             else:

@@ -30,7 +30,7 @@ from gpuensemble.backends.cuda.jit.language import (
     single_of_bits,
 )
 from gpuensemble.backends.rules import record, splits
-from gpuensemble.backends.rules.ops import to_float, to_single
+from gpuensemble.backends.rules.ops import to_float, to_int, to_single
 
 LARGEST_SUM = 1 << 52
 LARGEST_LAMBDA = np.float32(2.0**70)
@@ -116,19 +116,18 @@ def read_screen(cells: Pointer) -> Screen:
 
 
 def can_screen(screen: Screen, total: Sums) -> bool:
-    return max(abs(total.gradient), total.hessian) < LARGEST_SUM and screen.lambda_ < LARGEST_LAMBDA
+    largest = max(abs(to_int(total.gradient)), total.hessian)
+    return largest < LARGEST_SUM and screen.lambda_ < LARGEST_LAMBDA
 
 
-def single_of(value: int, fits_int32: bool) -> float:
+def single_of(value: int) -> float:
     """By halves, since converting 64 bits is as slow as float64 on some GPUs."""
     low = int32(value)
-    if fits_int32:
-        return to_single(low)
     return to_single(int32((value - low) >> 32)) * TWO_TO_32 + to_single(low)
 
 
-def side_of(sums: Sums, fits_int32: bool) -> Side:
-    return Side(single_of(sums.gradient, fits_int32), single_of(sums.hessian, fits_int32))
+def side_of(sums: Sums) -> Side:
+    return Side(single_of(sums.gradient), single_of(sums.hessian))
 
 
 def score_bound(screen: Screen, side: Side) -> float:
@@ -169,15 +168,13 @@ def gain_bound(screen: Screen, left_side: Side, right_side: Side, direction: flo
     return ZERO if is_barred else min(gain, single_of_bits(INFINITY_BITS))
 
 
-def bound_of(
-    screen: Screen, scoring: Scoring, plan: Plan, options: Options, left: Sums, fits_int32: bool
-) -> int:
+def bound_of(screen: Screen, scoring: Scoring, plan: Plan, options: Options, left: Sums) -> int:
     """The bits of a float32 that `score_of` does not exceed. Positive floats sort as their bits.
 
     They are not positive if the candidate is surely not allowed, or gains nothing.
     """
-    left_side = side_of(left, fits_int32)
-    right_side = side_of(minus(scoring.total, left), fits_int32)
+    left_side = side_of(left)
+    right_side = side_of(minus(scoring.total, left))
     is_allowed = min(left_side.hessian, right_side.hessian) >= screen.min_hessian
     if options.counts_rows:
         is_allowed &= (

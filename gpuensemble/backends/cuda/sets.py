@@ -127,7 +127,7 @@ def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Poi
         shared_add(column.cells, 0, unranked.gradient)
         shared_add(column.cells, GROUP_COLUMNS, unranked.hessian)
     sync_block()
-    return take_sums(column, gradients, hessians)
+    return take_sums(column, True, gradients, hessians)
 
 
 def write_sets(ranks: Pointer, in_group: int, high: int, sets: Pointer) -> None:

@@ -37,6 +37,9 @@ class ShardSearch(DenseSearch):
     def _make_pool(self) -> Pool:
         return super()._make_pool()._replace(is_shared=True)
 
+    def _most_fused_rows(self) -> int:
+        return 0
+
     def bind(self, tree: Tree, plan: Plan, candidates: Candidates) -> None:
         super().bind(tree, plan, candidates)
         self._state = tree.state

@@ -1,4 +1,4 @@
-"""Split the frontier's nodes, and hand their rows to their children."""
+"""Split the frontier's nodes."""
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from gpuensemble.backends.cuda.candidates import (
     Candidates,
     traits_of,
 )
-from gpuensemble.backends.cuda.encode import ColumnCodes
 from gpuensemble.backends.cuda.frontier import (
     N_CHUNKS,
     N_DERIVED,
@@ -21,37 +20,23 @@ from gpuensemble.backends.cuda.frontier import (
     START,
     STOP,
     Plan,
-    Rows,
     Tree,
     count_rows,
-    parent_of,
-    row_order,
-    sends_left,
 )
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
-    computed,
-    int32,
     kernel,
-    register_array,
     shared_array,
     sync_block,
     thread_index,
-    unrolled,
 )
 from gpuensemble.backends.cuda.threads import (
     CHUNK_ROWS,
-    ROWS_PER_LANE,
-    append_rows,
     block_prefix,
-    first_above,
-    lane_index,
-    warp_count,
-    warp_index,
 )
 from gpuensemble.backends.rules import best_first, record
-from gpuensemble.backends.rules.record import FLOAT_FIELDS, GAIN, NO_GAIN, NODE_FIELDS
+from gpuensemble.backends.rules.record import FLOAT_FIELDS, GAIN, NO_GAIN
 from gpuensemble.backends.rules.splits import N_BINS
 
 THREADS = 256
@@ -149,6 +134,8 @@ def split_nodes(tree: Tree, plan: Plan, candidates: Candidates, heap: Pointer, n
             tree.end[left] = tree.begin[node]
             tree.begin[left + 1] = tree.end[node]
             tree.end[left + 1] = tree.end[node]
+            tree.norms[left] = 0
+            tree.norms[left + 1] = 0
             tree.first_chunk[pair] = n_chunks + chunks.before
         if node + 1 == min(start + n_kept, stop):
             tree.state[N_DERIVED] = pair + own_pairs
@@ -160,31 +147,3 @@ def split_nodes(tree: Tree, plan: Plan, candidates: Candidates, heap: Pointer, n
         tree.state[START] = stop
         tree.state[STOP] = stop + 2 * n_pairs
         tree.state[N_CHUNKS] = n_chunks
-
-
-@kernel(threads=THREADS, registers=128)
-def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, has_sets: bool, level: int) -> None:
-    """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
-    own_rows = register_array(np.int32, ROWS_PER_LANE)
-    source = computed(row_order(rows, level - 1))
-    target = computed(row_order(rows, level))
-    n_pairs = (tree.state[STOP] - tree.state[START]) >> 1
-    for chunk in range(warp_index(), tree.state[N_CHUNKS], warp_count()):
-        pair = first_above(tree.first_chunk, 0, n_pairs, chunk) - 1
-        node = parent_of(tree, tree.state[START] + 2 * pair)
-        fields = tree.nodes + node * NODE_FIELDS
-        column = computed(codes.bins + fields[record.FEATURE] * codes.n_rows)
-        first = tree.begin[node] + (chunk - tree.first_chunk[pair]) * CHUNK_ROWS + lane_index()
-        last = int32(tree.end[node] - 1)
-        present = 0
-        going_left = 0
-        for k in unrolled(ROWS_PER_LANE):
-            # Lanes past the end read the last row again: with no branch, all the loads overlap.
-            place = int32(first + k * WARP)
-            own_rows[k] = source[min(place, last)]
-            present |= (place <= last) << k
-            code = column[own_rows[k]]
-            going_left |= sends_left(fields, code, has_sets) << k
-        left = fields[record.LEFT]
-        append_rows(own_rows, present & going_left, target, tree.end + left, 1)
-        append_rows(own_rows, present & ~going_left, target, tree.begin + left + 1, -1)

@@ -25,7 +25,7 @@ from gpuensemble.backends.cuda.jit.language import (
 
 WARP_BITS = 5
 SIGNLESS = (1 << 63) - 1
-# A warp takes rows in chunks, of which each lane holds every 32nd.
+# A warp takes rows in chunks, of which each lane holds every 32nd: 8 or 16 of them.
 ROWS_PER_LANE = 16
 CHUNK_ROWS = WARP * ROWS_PER_LANE
 
@@ -111,16 +111,21 @@ def add_over_block(total: Pointer, value: int) -> None:
         atomic_add(total, 0, in_block)
 
 
-def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direction: int) -> None:
-    """Write some of a warp's chunk of rows to `out`, at a cursor that moves up (1) or down (-1).
+def reserve_rows(chosen: int, cursor: Pointer, direction: int) -> int:
+    """The first place for some of a warp's chunk, at a cursor that moves up (1) or down (-1).
 
-    Each lane passes its ROWS_PER_LANE rows, and a bit for each that says whether to write it.
+    Each lane passes a bit for each of its ROWS_PER_LANE rows, which says whether it is chosen.
     """
     count = warp_prefix(int32(count_bits(chosen))).total
     place = int32(0)
     if lane_index() == 0 and count > 0:
         place = atomic_add(cursor, 0, direction * count)
-    place = shuffle(place, 0) + min(direction * count, 0)
+    return int32(shuffle(place, 0) + min(direction * count, 0))
+
+
+def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direction: int) -> None:
+    """Write the chosen rows to `out`, at the places of `reserve_rows`."""
+    place = reserve_rows(chosen, cursor, direction)
     lower_lanes = (1 << lane_index()) - 1
     for k in unrolled(ROWS_PER_LANE):
         is_chosen = (chosen >> k) & 1 != 0

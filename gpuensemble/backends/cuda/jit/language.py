@@ -100,6 +100,8 @@ atomic_load = Intrinsic("_atomic_load({0} + {1})", 0)
 # after the other, so the sum may be read only after a barrier.
 shared_add = Intrinsic("_add_by_halves({0} + {1}, {2})")
 
+# (array, index): the element in its own type, where `array[index]` would widen it.
+element = Intrinsic("({0})[{1}]", 0)
 int32 = Intrinsic("((int)({0}))", np.int32)
 uint8 = Intrinsic("((unsigned char)({0}))", np.uint8)
 wrapping_add = Intrinsic("((int)((unsigned)({0}) + (unsigned)({1})))", np.int32)

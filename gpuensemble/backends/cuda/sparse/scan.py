@@ -16,12 +16,14 @@ from gpuensemble.backends.cuda.candidates import (
     plus,
     score_of,
     scoring_of,
+    total_of,
     write_details,
 )
 from gpuensemble.backends.cuda.frontier import START, STOP, Plan, Tree
 from gpuensemble.backends.cuda.jit.language import (
     WARP,
     Pointer,
+    atomic_load,
     atomic_max,
     bits_of_float,
     float_of_bits,
@@ -46,8 +48,6 @@ from gpuensemble.backends.cuda.threads import (
     warp_index,
     warp_prefix,
 )
-from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.record import NODE_FIELDS
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN, N_BINS, NO_SPLIT
 
 # Fields of `Level.best`. Both start at 0 and only rise.
@@ -165,11 +165,6 @@ def end_of_bin(level: Level, run: Run, bin_: int) -> int:
     return first_above(level.entries.keys, run.begin, run.end, key)
 
 
-def total_of(tree: Tree, node: int) -> Sums:
-    fields = tree.nodes + node * NODE_FIELDS
-    return Sums(fields[record.GRADIENT], fields[record.HESSIAN])
-
-
 def sums_through(level: Level, run: Run, high: int, end: int) -> Sums:
     """The node's sums in the bins up to `high`, whose entries end at `end`."""
     if high < level.zero_bins[run.column]:
@@ -233,7 +228,7 @@ def score_entries(level: Level, options: Options) -> None:
 
 def raise_to(greatest: Pointer, value: int) -> None:
     # A stale read is too low, so it costs only an atomic that changes nothing.
-    if value > greatest[0]:
+    if value > atomic_load(greatest, 0):
         atomic_max(greatest, 0, value)
 
 
