@@ -108,7 +108,7 @@ class DenseSearch:
         )
 
     def use_columns(self, columns: np.ndarray) -> None:
-        self._tiles.columns[...] = self._gpu.queue_upload(columns)
+        self._tiles.columns[...] = self._gpu.upload(columns)
         self._fill_tiles()
 
     def fill_root(self, output: int, row_key: int) -> None:

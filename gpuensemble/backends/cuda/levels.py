@@ -102,7 +102,7 @@ class Levels:
             self._features = sample.features
             self.search.use_columns(sample.columns)
             if self._draws_features:
-                self._tree_features[...] = self.gpu.queue_upload(sample.features)
+                self._tree_features[...] = self.gpu.upload(sample.features)
 
     def find_splits(self) -> None:
         if self.n_nodes + self._most_children() > self.capacity:

@@ -85,7 +85,7 @@ class SparseSearch:
     def use_columns(self, columns: np.ndarray) -> None:
         in_tree = np.zeros(self._codes.n_columns, dtype=np.bool_)
         in_tree[columns] = True
-        self._in_tree[...] = self._gpu.queue_upload(in_tree)
+        self._in_tree[...] = self._gpu.upload(in_tree)
 
     def fill_root(self, output: int, row_key: int) -> None:
         self._round_rows(output, row_key)
