@@ -121,7 +121,9 @@ def cut_values(
             for i in range(n_values):
                 light_weight += where(get(totals, i) < cap, get(totals, i), 0)
                 n_heavy += get(totals, i) >= cap
-            cap = weight_cap(light_weight, n_heavy, n_bins)
+            tried, cap = cap, weight_cap(light_weight, n_heavy, n_bins)
+            if cap == tried:
+                break
         capped_total = 0
         for i in range(n_values):
             capped_total += minimum(get(totals, i), cap)

@@ -8,17 +8,19 @@ import numpy as np
 from gpuensemble.backends.cpu import columns as storage
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.columns import BLOCK, Binner, Codes
-from gpuensemble.backends.cpu.intrinsics import count, get, load, put
+from gpuensemble.backends.cpu.intrinsics import count, get, keep_scalar, load, on_stack, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.matrices import Edges
 from gpuensemble.backends.pages import Pages
-from gpuensemble.backends.rules.ops import minimum
+from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 
-# A search compares a value with every FAN-th edge at once, and then with the FAN edges it fell in.
+# A search compares a value with every FAN-th edge, and then with the FAN edges it fell in.
 FAN = 16
+# Dense rows take the first of those steps together.
+ROW_BATCH = 32
 TABLE_SIZE = FAN + N_BINS
 # The tables of this many columns fit in the first-level cache.
 COLUMN_BATCH = 16
@@ -54,12 +56,17 @@ def make_encoder(edges: Edges, dtype: Any) -> Record:
 
 
 @inlined
-def code_of(tables: np.ndarray, column: int, value: float) -> int:
-    table = column * TABLE_SIZE
-    skipped = FAN * count(load(tables, table, FAN) < value)
+def code_after(tables: np.ndarray, table: int, skipped: int, value: float) -> int:
+    """The second step of a search."""
     below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
     # NaN is above no edge and unequal to itself, which makes it bin 0.
     return below + (value == value)
+
+
+@inlined
+def code_of(tables: np.ndarray, column: int, value: float) -> int:
+    table = column * TABLE_SIZE
+    return code_after(tables, table, FAN * count(load(tables, table, FAN) < value), value)
 
 
 @routine
@@ -88,14 +95,28 @@ def encode_rows(
     encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
 ) -> None:
     """Write the codes of rows `begin` to `end` to columns[:, offset:]."""
-    tables = encoder.tables
-    n_columns = len(encoder.features)
+    tables, n_columns = encoder.tables, len(encoder.features)
+    values, skipped = on_stack(tables.dtype, ROW_BATCH), on_stack(np.int32, ROW_BATCH)
+    put(values, 0, splat(get(tables, 0), ROW_BATCH))
     for first in range(0, n_columns, COLUMN_BATCH):
-        for row in range(begin, end):
+        for row in range(begin, end, ROW_BATCH):
+            n_rows = minimum(ROW_BATCH, end - row)
             for column in range(first, minimum(first + COLUMN_BATCH, n_columns)):
-                value = X[np.uint64(row), np.uint64(get(encoder.features, column))]
+                feature, table = np.uint64(get(encoder.features, column)), column * TABLE_SIZE
+                for i in range(n_rows):
+                    keep_scalar()
+                    put(values, i, X[np.uint64(row + i), feature])
+                together, n_above = load(values, 0, ROW_BATCH), splat(np.int32(0), ROW_BATCH)
+                for edge in range(FAN - 1):
+                    n_above = where(together > get(tables, table + edge), n_above + 1, n_above)
+                put(skipped, 0, n_above * FAN)
                 place = column * columns.shape[1] + offset + row - begin
-                put(columns, place, code_of(tables, column, value))
+                for i in range(n_rows):
+                    put(
+                        columns,
+                        place + i,
+                        code_after(tables, table, get(skipped, i), get(values, i)),
+                    )
 
 
 @Kernel

@@ -17,6 +17,8 @@ from gpuensemble.backends.cpu.lowering import Vector, convert
 
 INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
+# The largest table that `look_up` reads with one instruction on AVX2 and on NEON.
+SHUFFLE_BYTES = 16
 
 
 def address(context: Any, builder: Any, kind: Any, array: Any, index: Any, extent: int = 1) -> Any:
@@ -31,7 +33,7 @@ def address(context: Any, builder: Any, kind: Any, array: Any, index: Any, exten
 @intrinsic(prefer_literal=True)
 def on_stack(typing: Any, dtype: Any, length: Any) -> Any:
     """An uninitialised array that lasts until its function returns. `length` is a constant."""
-    kind = types.Array(dtype.instance_type, 1, "C")
+    kind = types.Array(dtype.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         item = context.get_data_type(kind.dtype)
@@ -139,6 +141,16 @@ def lane(typing: Any, vector: Any, index: Any) -> Any:
 
 
 @intrinsic
+def as_bits(typing: Any, mask: Any) -> Any:
+    """A boolean vector, of at most 64 lanes, as an int64 with lane i at bit i."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(mask.lanes)), INT64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
 def count(typing: Any, mask: Any) -> Any:
     """How many lanes of a boolean vector, of at most 64, are true."""
 
@@ -200,20 +212,6 @@ def as_pairs(typing: Any, vector: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(pairs))
 
     return pairs(vector), emit
-
-
-@intrinsic
-def compress(typing: Any, vector: Any, mask: Any) -> Any:
-    """The lanes of an integer vector where the mask is true, moved to the front."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        llvm_type = args[0].type
-        name = f"llvm.experimental.vector.compress.v{vector.lanes}{llvm_type.element}"
-        kind = ir.FunctionType(llvm_type, [llvm_type, args[1].type, llvm_type])
-        function = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(function, [*args, llvm_type(ir.Undefined)])
-
-    return vector(vector, mask), emit
 
 
 @intrinsic

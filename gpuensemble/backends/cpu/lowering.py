@@ -5,18 +5,23 @@ length onto whatever registers the processor has.
 """
 
 import operator
+import struct
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from gpuensemble.backends.rules import ops
 
 MANTISSA_BITS = 52
 EXPONENT_BIAS = 1023
+# Within SMALL_INTEGER of this number, floats are the whole numbers, and their bits count up by 1.
+INTEGER_MANTISSA, SMALL_INTEGER = 1.5 * 2.0**52, 2.0**51
 
 
 class Vector(types.Type):
@@ -42,10 +47,63 @@ def like(kind: Any, dtype: Any) -> Any:
     return Vector(dtype, kind.lanes) if isinstance(kind, Vector) else dtype
 
 
+@cache
+def _target() -> tuple[str, str, str]:
+    """The triple, the processor's name and its features."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def has_avx512() -> bool:
+    return "+avx512dq" in _target()[2]
+
+
+def _converts_int64_vectors() -> bool:
+    """Whether the processor does, to and from float64. AVX2 would go lane by lane."""
+    return has_avx512() or not _target()[0].startswith("x86")
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def _shaped(value: Any, scalar_type: Any) -> Any:
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(scalar_type, value.type.count) if is_vector else scalar_type
+
+
+def _float_by_halves(builder: Any, word: Any) -> Any:
+    """int64 to float64. Each half becomes a mantissa, and only their sum is rounded."""
+    words, floats = word.type, _shaped(word, ir.DoubleType())
+    low = builder.or_(builder.and_(word, words((1 << 32) - 1)), words(_bits(2.0**52)))
+    high = builder.xor(builder.lshr(word, words(32)), words(_bits(2.0**84 + 2.0**63)))
+    upper = builder.fsub(builder.bitcast(high, floats), floats(2.0**84 + 2.0**63 + 2.0**52))
+    return builder.fadd(upper, builder.bitcast(low, floats))
+
+
+def _int_by_halves(builder: Any, number: Any) -> Any:
+    """float64 to int64. Adding a large constant leaves each half in the low bits of a mantissa."""
+    floats, words = number.type, _shaped(number, ir.IntType(64))
+    whole = _call_llvm(builder, "trunc", number)
+    high = builder.fadd(whole, floats(INTEGER_MANTISSA * 2.0**32))
+    rest = builder.fsub(whole, builder.fsub(high, floats(INTEGER_MANTISSA * 2.0**32)))
+    low = builder.bitcast(builder.fadd(rest, floats(INTEGER_MANTISSA)), words)
+    upper = builder.shl(builder.bitcast(high, words), words(32))
+    return builder.add(upper, builder.sub(low, words(_bits(INTEGER_MANTISSA))))
+
+
 def convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
     """Cast a scalar or vector. A scalar that becomes a vector fills every lane."""
     if source == target:
         return value
+    if isinstance(source, Vector) == isinstance(target, Vector) and not _converts_int64_vectors():
+        # Single floats too, since most are in loops that LLVM vectorises.
+        if (element(source), element(target)) == (types.float64, types.int64):
+            return _int_by_halves(builder, value)
+        if isinstance(source, Vector) and (source.dtype, target.dtype) == (
+            types.int64,
+            types.float64,
+        ):
+            return _float_by_halves(builder, value)
     if not isinstance(target, Vector):
         return context.cast(builder, value, source, target)
     llvm_type = context.get_value_type(target)
@@ -60,6 +118,21 @@ def convert(context: Any, builder: Any, value: Any, source: Any, target: Any) ->
     if isinstance(target.dtype, types.Float):
         return builder.sitofp(value, llvm_type)
     return (builder.sext if source.dtype.signed else builder.zext)(value, llvm_type)
+
+
+@intrinsic
+def small_to_float(typing: Any, vector: Any) -> Any:
+    """`to_float` of int64 lanes that are within SMALL_INTEGER of 0, which AVX2 does faster."""
+    floats = like(vector, types.float64)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        llvm_type = context.get_value_type(floats)
+        if _converts_int64_vectors():
+            return builder.sitofp(args[0], llvm_type)
+        bits = builder.add(args[0], args[0].type(_bits(INTEGER_MANTISSA)))
+        return builder.fsub(builder.bitcast(bits, llvm_type), llvm_type(INTEGER_MANTISSA))
+
+    return floats(vector), emit
 
 
 def _common(*kinds: Any) -> Any:

@@ -10,9 +10,16 @@ from gpuensemble.backends.cpu import memory, sparse
 from gpuensemble.backends.cpu.columns import BLOCK, padded_length
 from gpuensemble.backends.cpu.encoding import encode_rows, encode_sparse_rows, make_encoder
 from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import Direct, Kernel
+from gpuensemble.backends.cpu.jit import Direct, Kernel, inlined
 from gpuensemble.backends.cpu.records import Borrowed, Record, Strided
-from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, walk_scratch
+from gpuensemble.backends.cpu.scoring import (
+    BinnedRows,
+    add_tree,
+    find_exits,
+    find_leaves,
+    make_scratch,
+)
+from gpuensemble.backends.cpu.sweeping import MAX_EXITS
 from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.cpu.thresholds import EDGES_PER_COLUMN, Binned, bin_model
 from gpuensemble.backends.cpu.walking import (
@@ -41,6 +48,9 @@ STEPS_PER_THREAD = 2_000_000
 # A task's codes should stay in the second-level cache, beside a tree.
 CODES_PER_TASK = 1 << 19
 MAX_TASK_ROWS = 64 * BLOCK
+# Trees are swept in batches, which share an index if it pays and stays in the second-level cache.
+SWEPT_TREES = 64
+TESTS_PER_INDEXED_COLUMN, MAX_INDEXED_COLUMNS = 8, 256
 NO_BASELINE = Borrowed(np.empty(0))
 
 
@@ -55,29 +65,39 @@ class Blocks(NamedTuple):
     encoder: Any
     layout: Any
     columns: np.ndarray  # (n_threads, n_columns, padded rows of a task)
-    scratch: np.ndarray
+    scratch: Any
+
+
+@inlined
+def bin_rows(job: Blocks, begin: int, thread: int) -> BinnedRows:
+    n_rows = minimum(job.rows_per_task, job.out.shape[1] - begin)
+    job.encode_rows(job.encoder, job.X, begin, begin + n_rows, job.columns[thread], 0)
+    return BinnedRows(job.columns[thread], 0, n_rows, job.scratch, thread)
 
 
 @Kernel
 def add_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    columns, begin = job.columns[thread], task * job.rows_per_task
-    n_rows = minimum(job.rows_per_task, job.out.shape[1] - begin)
-    job.encode_rows(job.encoder, job.X, begin, begin + n_rows, columns, 0)
-    for tree in range(job.first, job.stop):
-        raw = job.out[job.nodes.output[tree] :]
-        add_tree(job.layout, tree, columns, 0, n_rows, raw, begin, job.scratch[thread])
+    begin = task * job.rows_per_task
+    rows = bin_rows(job, begin, thread)
+    for first in range(job.first, job.stop, SWEPT_TREES):
+        stop = minimum(first + SWEPT_TREES, job.stop)
+        find_exits(job.layout, first, stop, rows)
+        for tree in range(first, stop):
+            add_tree(job.layout, first, tree, rows, job.out[job.nodes.output[tree] :], begin)
     return 0
 
 
 @Kernel
 def leaves_by_blocks(job: Blocks, task: int, thread: int) -> int:
-    columns, begin = job.columns[thread], task * job.rows_per_task
-    n_rows, scratch = minimum(job.rows_per_task, job.out.shape[1] - begin), job.scratch[thread]
-    job.encode_rows(job.encoder, job.X, begin, begin + n_rows, columns, 0)
-    for tree in range(job.first, job.stop):
-        find_leaves(job.layout, tree, columns, 0, n_rows, scratch)
-        for i in range(n_rows):
-            put(job.out[tree - job.first], begin + i, get(scratch, i))
+    begin = task * job.rows_per_task
+    rows = bin_rows(job, begin, thread)
+    for first in range(job.first, job.stop, SWEPT_TREES):
+        stop = minimum(first + SWEPT_TREES, job.stop)
+        find_exits(job.layout, first, stop, rows)
+        for tree in range(first, stop):
+            find_leaves(job.layout, first, tree, rows)
+            for i in range(rows.n_rows):
+                put(job.out[tree - job.first], begin + i, get(job.scratch.walks[thread], i))
     return 0
 
 
@@ -141,7 +161,13 @@ class CpuPredictor:
             rows = (sparse.pack(X), encode_sparse_rows) if is_sparse else (Strided(X), encode_rows)
             columns = memory.empty((n_threads, n_columns, padded_length(rows_per_task)), np.uint8)
             model = self._encoders[X.dtype], binned.layout
-            scratch = columns, walk_scratch(n_threads, rows_per_task)
+            n_swept = min(len(trees), SWEPT_TREES)
+            n_tests = n_swept * min(self._mean_size // 2, MAX_EXITS)
+            is_indexed = n_columns <= min(n_tests // TESTS_PER_INDEXED_COLUMN, MAX_INDEXED_COLUMNS)
+            scratch = (
+                columns,
+                make_scratch(n_threads, rows_per_task, n_swept, n_columns * is_indexed),
+            )
             job = by_blocks(
                 Record(Blocks._make((self._table, *rows, out, *work, *model, *scratch)))
             )

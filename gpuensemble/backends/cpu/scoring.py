@@ -1,12 +1,7 @@
 """Finding the leaves of binned rows, and adding their values to scores.
 
-A tree's first 255 splits are *swept*: each is tested on a whole block of rows at once. Number the
-exits of that top part from left to right, and let each row hold the first exit of the subtree it
-has reached, 0 at the root. A row is at a node exactly when it holds that node's first exit,
-provided that ancestors are tested first. Going left changes nothing; going right sets the right
-child's first exit. For the tree ((a, b), c), the steps are "0 becomes 2" and then "0 becomes 1".
-
-Rows whose exit is not a leaf *walk* on, all together and a level at a time.
+A tree's first 255 splits are *swept* (`sweeping.py`). Rows whose exit from that top part is not a
+leaf *walk* on, all together and a level at a time.
 """
 
 from collections.abc import Callable
@@ -14,25 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cpu import memory, sweeping
 from gpuensemble.backends.cpu.columns import BLOCK
-from gpuensemble.backends.cpu.intrinsics import get, load, look_up, put, splat
+from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.sweeping import MAX_EXITS, SWEPT_ROWS, fill_index, sweep, write_step
 from gpuensemble.backends.rules.ops import Number, minimum, where
-from gpuensemble.backends.rules.splits import SET_WORDS, is_in_set
+from gpuensemble.backends.rules.splits import is_in_set
 
-MAX_EXITS = 256
 # Levels that rows walk between two checks for those that have arrived.
 STRIDE = 4
 # In a packed test, the bit that marks a leaf. The column lies below it.
 LEAF_BIT = 1 << 31
 # A range of bins that cannot occur marks a test by set.
 SET_LOW, SET_HIGH = 1, 256
-SET_BYTES = 8 * SET_WORDS
-
-# Fields of a step of a sweep: unless a row's bin in COLUMN is from LOW to LOW + SPAN, exit SOURCE
-# becomes exit TARGET. A test by set has the place of its set, negated and less 1, as its LOW.
-COLUMN, LOW, SPAN, SOURCE, TARGET = range(5)
-STEP_FIELDS = 5
 
 
 class Layout(NamedTuple):
@@ -42,24 +33,19 @@ class Layout(NamedTuple):
     sets: np.ndarray  # flat
     set_at: np.ndarray  # by node, the first word of its set or 0; empty if there are no sets
     outside_set: Callable[..., Any]
-    bits: np.ndarray  # uint8 (SET_BYTES,): 1 << (i % 8)
     steps: np.ndarray  # int32 (n_trees, most exits, STEP_FIELDS)
     exits: np.ndarray  # int32 (n_trees, most exits): their nodes
     exit_values: np.ndarray  # the first value of those that are leaves
-    scratch: np.ndarray  # int32 (2, 2 * MAX_EXITS)
+    scratch: np.ndarray  # int32 (2 * MAX_EXITS,)
 
 
-@routine
-def outside_set(layout: Layout, at: int, codes: Any) -> Any:
-    """For a block of codes, whether each is missing from the set that starts at that word."""
-    members = load(layout.sets.view(np.uint8), 8 * at, SET_BYTES)
-    return look_up(members, codes >> 3) & look_up(load(layout.bits, 0, SET_BYTES), codes & 7) == 0
+class Scratch(NamedTuple):
+    """Each array has a line for each thread."""
 
-
-@inlined
-def never_by_set(layout: Layout, at: int, codes: Any) -> Any:
-    """Stands in for `outside_set`, which is slow to compile, in a model that has no sets."""
-    return codes < 0
+    exits: np.ndarray  # uint8 (n_threads, trees swept together, rows)
+    index: np.ndarray  # int8, as in `sweeping`; the lines may be empty
+    bitmaps: np.ndarray  # int8
+    walks: np.ndarray  # uint32 (n_threads, 3, rows): leaves, the rows still walking, their nodes
 
 
 def make_layout(
@@ -67,17 +53,22 @@ def make_layout(
 ) -> Layout:
     """Each tree still needs `plan_sweep`."""
     shape = len(start) - 1, min(int(np.diff(start).max()) // 2 + 1, MAX_EXITS)
-    steps = np.empty((*shape, STEP_FIELDS), dtype=np.int32)
-    scratch = np.empty((2, 2 * MAX_EXITS), dtype=np.int32)
-    by_set = outside_set if len(set_at) else never_by_set
-    bits = np.uint8(1) << (np.arange(SET_BYTES, dtype=np.uint8) % 8)
+    steps = np.empty((*shape, sweeping.STEP_FIELDS), dtype=np.int32)
+    scratch = np.empty(2 * MAX_EXITS, dtype=np.int32)
+    by_set = sweeping.outside_set if len(set_at) else sweeping.never_by_set
     exits = np.empty(shape, np.int32), np.empty(shape)
-    return Layout(start, tests, values, sets, set_at, by_set, bits, steps, *exits, scratch)
+    return Layout(start, tests, values, sets, set_at, by_set, steps, *exits, scratch)
 
 
-def walk_scratch(n_threads: int, n_rows: int) -> np.ndarray:
-    """For each thread: the rows' leaves, and the rows that are still walking with their nodes."""
-    return np.empty((n_threads, 3, n_rows), dtype=np.uint32)
+def make_scratch(n_threads: int, n_rows: int, n_trees: int = 1, n_indexed: int = 0) -> Record:
+    """For tasks of that many rows, which sweep that many trees with an index of all the columns."""
+    scratch = Scratch(
+        exits=memory.empty((n_threads, n_trees, n_rows + -n_rows % SWEPT_ROWS), np.uint8),
+        index=memory.empty((n_threads, n_indexed * sweeping.INDEX_BYTES), np.int8),
+        bitmaps=memory.empty((n_threads, MAX_EXITS * sweeping.BITMAP), np.int8),
+        walks=np.empty((n_threads, 3, n_rows), dtype=np.uint32),
+    )
+    return Record(scratch)
 
 
 @inlined
@@ -105,58 +96,59 @@ def n_steps_of(layout: Layout, tree: int) -> int:
 def plan_sweep(layout: Layout, tree: int) -> None:
     root = layout.start[tree]
     n_top = 2 * n_steps_of(layout, tree) + 1
-    n_exits, first_exit = layout.scratch[0], layout.scratch[1]
-    for node in range(n_top - 1, -1, -1):
-        test = layout.tests[root + node]
-        left = unpack_test(test)[3]
-        n_exits[node] = 1 if test & LEAF_BIT or left >= n_top else n_exits[left] + n_exits[left + 1]
-    first_exit[0] = 0
+    exit_of = layout.scratch
+    exit_of[0] = 0
     for node in range(n_top):
-        column, low, span, left = unpack_test(layout.tests[root + node])
-        if n_exits[node] == 1:
-            layout.exits[tree, first_exit[node]] = node
-            if layout.tests[root + node] & LEAF_BIT:
-                layout.exit_values[tree, first_exit[node]] = layout.values[left, 0]
+        test, own = layout.tests[root + node], exit_of[node]
+        column, low, span, left = unpack_test(test)
+        if test & LEAF_BIT or left >= n_top:
+            layout.exits[tree, own] = node
+            if test & LEAF_BIT:
+                layout.exit_values[tree, own] = layout.values[left, 0]
             continue
-        first_exit[left] = first_exit[node]
-        first_exit[left + 1] = first_exit[node] + n_exits[left]
+        exit_of[left] = own
+        exit_of[left + 1] = left // 2 + 1
         step = layout.steps[tree, left // 2]
-        step[COLUMN] = column
-        step[LOW] = -1 - layout.set_at[root + node] if low + span == SET_HIGH else low
-        step[SPAN] = span
-        step[SOURCE] = first_exit[node]
-        step[TARGET] = first_exit[left + 1]
+        write_step(step, own, column, low, low + span)
+        if low + span == SET_HIGH:
+            step[sweeping.OFFSET] = -1 - layout.set_at[root + node]
+
+
+class BinnedRows(NamedTuple):
+    """A task's rows, whose codes are at columns[:, offset:] in whole blocks, and its scratch."""
+
+    columns: np.ndarray
+    offset: int
+    n_rows: int
+    scratch: Any
+    thread: int
 
 
 @routine
-def sweep(
-    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, exits: np.ndarray
-) -> None:
-    """Find the exits of the rows whose codes are at columns[:, offset:], in whole blocks."""
-    steps, stride = layout.steps[tree], columns.shape[1]
-    for block in range(0, n_rows, BLOCK):
-        reached = splat(np.uint8(0), BLOCK)
-        for at in range(0, n_steps_of(layout, tree) * STEP_FIELDS, STEP_FIELDS):
-            codes = load(columns, get(steps, at + COLUMN) * stride + offset + block, BLOCK)
-            low = get(steps, at + LOW)
-            # Bytes wrap around, so one comparison tests both ends of the range.
-            goes_right = codes - low > get(steps, at + SPAN)
-            if low < 0:
-                goes_right = layout.outside_set(layout, -1 - low, codes)
-            moves = goes_right & (reached == get(steps, at + SOURCE))
-            reached = where(moves, get(steps, at + TARGET), reached)
-        put(exits, block, reached)
+def find_exits(layout: Layout, first: int, stop: int, task: BinnedRows) -> None:
+    """Sweep those trees. Then `find_leaves` and `add_tree` take any of them, and `first`."""
+    columns, scratch = task.columns.view(np.int8), task.scratch
+    index, bitmaps = scratch.index[task.thread], scratch.bitmaps[task.thread]
+    for row in range(0, task.n_rows, SWEPT_ROWS):
+        # A last block that has no second half reads its first twice.
+        halves = task.offset + row, task.offset + row + where(row + BLOCK < task.n_rows, BLOCK, 0)
+        fill_index(columns, halves, index, bitmaps)
+        for tree in range(first, stop):
+            exits = scratch.exits[task.thread, tree - first][row:].view(np.int8)
+            sweep(layout, tree, n_steps_of(layout, tree), columns, halves, index, bitmaps, exits)
 
 
 @routine
-def find_leaves(
-    layout: Layout, tree: int, columns: np.ndarray, offset: int, n_rows: int, scratch: np.ndarray
-) -> None:
-    """Leave each row's leaf, counted from the root, in scratch[0]."""
-    leaves, rows, nodes = scratch[0], scratch[1], scratch[2]
+def find_leaves(layout: Layout, first: int, tree: int, task: BinnedRows) -> None:
+    """Leave each row's leaf, counted from the root, in the thread's first line of `walks`."""
+    columns, offset, n_rows, scratch, thread = task
+    leaves, rows, nodes = (
+        scratch.walks[thread, 0],
+        scratch.walks[thread, 1],
+        scratch.walks[thread, 2],
+    )
     tests, stride = layout.tests[layout.start[tree] : layout.start[tree + 1]], columns.shape[1]
-    exits, set_at = rows.view(np.uint8), layout.set_at[layout.start[tree] :]
-    sweep(layout, tree, columns, offset, n_rows, exits)
+    exits, set_at = scratch.exits[thread, tree - first], layout.set_at[layout.start[tree] :]
     for row in range(n_rows):
         put(leaves, row, get(layout.exits[tree], get(exits, row)))
     n_walking = n_rows if len(tests) >= 2 * MAX_EXITS else 0
@@ -188,25 +180,17 @@ def find_leaves(
 
 @routine
 def add_tree(
-    layout: Layout,
-    tree: int,
-    columns: np.ndarray,
-    offset: int,
-    n_rows: int,
-    raw: np.ndarray,
-    begin: int,
-    scratch: np.ndarray,
+    layout: Layout, first: int, tree: int, task: BinnedRows, raw: np.ndarray, begin: int
 ) -> None:
-    """Add a tree to raw[:, begin:], for the rows whose codes are at columns[:, offset:]."""
-    root, width = layout.start[tree], layout.values.shape[1]
+    """Add a tree to raw[:, begin:]."""
+    root, width, n_rows = layout.start[tree], layout.values.shape[1], task.n_rows
     if width == 1 and layout.start[tree + 1] - root < 2 * MAX_EXITS:
-        values, exits = layout.exit_values[tree], scratch[0].view(np.uint8)
-        sweep(layout, tree, columns, offset, n_rows, exits)
+        values, exits = layout.exit_values[tree], task.scratch.exits[task.thread, tree - first]
         for row in range(n_rows):
             put(raw, begin + row, get(raw, begin + row) + get(values, get(exits, row)))
         return
-    find_leaves(layout, tree, columns, offset, n_rows, scratch)
-    value_rows = scratch[0]
+    find_leaves(layout, first, tree, task)
+    value_rows = task.scratch.walks[task.thread, 0]
     for row in range(n_rows):
         put(value_rows, row, unpack_test(get(layout.tests, root + get(value_rows, row)))[3])
     for output in range(width):

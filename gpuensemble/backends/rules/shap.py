@@ -99,6 +99,8 @@ def next_state(earlier: Number, follows: Number) -> Number:
 def term(walk: Any, kind: int, edge: int, point: int, state: Number, if_failed: Number) -> Number:
     at = (kind * walk.n_points + point) * walk.n_terms + edge - walk.first_node
     if_passes = walk.terms[at + walk.n_points * walk.n_terms]
+    if field(walk, edge, EARLIER) == 0:  # as for most edges, so no row has FAILED
+        return where(state == PASSES, if_passes, walk.terms[at])
     return where(state == PASSES, if_passes, where(state == FAILS, walk.terms[at], if_failed))
 
 

@@ -58,9 +58,20 @@ def split_score(
     min_hessian: Number,
 ) -> Number:
     """The sum of both children's node_score, or NO_SPLIT if one is too light. All are floats."""
+    left, right = shrink(left_gradient, alpha), shrink(gradient - left_gradient, alpha)
+    return children_score(left, right, left_hessian, hessian, lambda_, min_hessian)
+
+
+def children_score(
+    left: Number,
+    right: Number,
+    left_hessian: Number,
+    hessian: Number,
+    lambda_: Number,
+    min_hessian: Number,
+) -> Number:
+    """`split_score`, given the children's gradients after any L1 penalty, with either sign."""
     right_hessian = hessian - left_hessian
-    left = shrink(left_gradient, alpha)
-    right = shrink(gradient - left_gradient, alpha)
     left_divisor = left_hessian + lambda_
     right_divisor = right_hessian + lambda_
     # Over one denominator, since division is the slowest step of a scan.

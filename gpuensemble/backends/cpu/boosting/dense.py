@@ -16,7 +16,15 @@ from gpuensemble.backends.cpu.columns import Codes, Stretch
 from gpuensemble.backends.cpu.intrinsics import get, put
 from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.scoring import add_tree, find_leaves, pack_leaf, pack_test, plan_sweep
+from gpuensemble.backends.cpu.scoring import (
+    BinnedRows,
+    add_tree,
+    find_exits,
+    find_leaves,
+    pack_leaf,
+    pack_test,
+    plan_sweep,
+)
 from gpuensemble.backends.cpu.team import Step, Team
 from gpuensemble.backends.protocol import Limits, Objective, Sample
 from gpuensemble.backends.rules.ops import minimum
@@ -42,7 +50,7 @@ class Scoring(NamedTuple):
     stretch: Any
     raw: np.ndarray
     leaves: np.ndarray
-    scratch: np.ndarray
+    scratch: Any
 
 
 @Kernel
@@ -66,27 +74,28 @@ def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
 
 
 @inlined
-def rows_of_task(job: Scoring, task: int) -> tuple[int, int, int]:
-    """Where they start in the stretch's columns, the first of them, and their number."""
+def swept_rows(job: Scoring, task: int, thread: int) -> tuple[BinnedRows, int]:
+    """A task's rows, with their exits found, and the first of them."""
     stretch, skipped = job.stretch, task * job.growth.rows_per_task
     n_rows = minimum(job.growth.rows_per_task, stretch.end - stretch.begin - skipped)
-    return stretch.offset + skipped, stretch.begin + skipped, n_rows
+    rows = BinnedRows(stretch.columns, stretch.offset + skipped, n_rows, job.scratch, thread)
+    find_exits(job.layout, 0, 1, rows)
+    return rows, stretch.begin + skipped
 
 
 @Kernel
 def add_to_scores(job: Scoring, task: int, thread: int) -> int:
-    offset, begin, n_rows = rows_of_task(job, task)
-    raw = job.raw[job.growth.state[g.OUTPUT] :]
-    add_tree(job.layout, 0, job.stretch.columns, offset, n_rows, raw, begin, job.scratch[thread])
+    rows, begin = swept_rows(job, task, thread)
+    add_tree(job.layout, 0, 0, rows, job.raw[job.growth.state[g.OUTPUT] :], begin)
     return 0
 
 
 @Kernel
 def write_leaves(job: Scoring, task: int, thread: int) -> int:
-    offset, begin, n_rows = rows_of_task(job, task)
-    find_leaves(job.layout, 0, job.stretch.columns, offset, n_rows, job.scratch[thread])
-    for i in range(n_rows):
-        put(job.leaves, begin + i, get(job.scratch[thread], i))
+    rows, begin = swept_rows(job, task, thread)
+    find_leaves(job.layout, 0, 0, rows)
+    for i in range(rows.n_rows):
+        put(job.leaves, begin + i, get(job.scratch.walks[thread], i))
     return 0
 
 
@@ -128,7 +137,7 @@ class DenseBoosting(CpuBoosting):
         self._layout = Record(
             scoring.make_layout(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
         )
-        self._scratch = scoring.walk_scratch(self._n_threads, growth.rows_per_task)
+        self._scratch = scoring.make_scratch(self._n_threads, growth.rows_per_task)
         # A finished tree no longer needs its lists of rows.
         self._leaves = growth.rows[0, : codes.n_rows].view(np.int32)
         self._scored = [

@@ -45,6 +45,7 @@ class Gradients(NamedTuple):
         np.ndarray
     )  # a line for each thread: the sums of the high and the low part of `fixed_loss`
     counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
+    predictions: np.ndarray  # (n_threads, BLOCK), scratch
     magnitudes: np.ndarray  # uint8 (n_threads, 2, BLOCK), scratch
     scratch: np.ndarray  # (n_threads, n_outputs + 1, SOFTMAX_ROWS), for the softmax
 
@@ -88,12 +89,13 @@ def write_statistics(
         len(job.repeats) > 0,
         job.parameters[output],
     )
-    loss_high = 0
-    loss_low = 0
+    # Each loop is short, so that the processor overlaps the long chains of many rows.
+    predictions = job.predictions[thread]
+    for i in range(len(scores)):
+        put(predictions, i, job.inverse_link(get(scores, i)))
     for i in range(len(scores)):
         weight = get(job.weights, begin + i) if weighted else 1.0
-        prediction = job.inverse_link(get(scores, i))
-        y = to_float(get(target, i))
+        prediction, y = get(predictions, i), to_float(get(target, i))
         gradient = to_statistic(
             job.gradient(prediction, y, parameter), weight * job.gradient_factor
         )
@@ -101,7 +103,13 @@ def write_statistics(
         put(statistics, i, join_floats(gradient, hessian))
         put(of_gradients, i, magnitude(gradient))
         put(of_hessians, i, magnitude(hessian))
-        loss = fixed_loss(job.value(prediction, y, parameter, job.loss_factor), weight)
+    for i in range(len(scores)):
+        y = to_float(get(target, i))
+        put(predictions, i, job.value(get(predictions, i), y, parameter, job.loss_factor))
+    loss_high = 0
+    loss_low = 0
+    for i in range(len(scores)):
+        loss = fixed_loss(get(predictions, i), get(job.weights, begin + i) if weighted else 1.0)
         times = get(job.repeats, begin + i) if repeated else 1
         loss_high += (loss >> LOSS_LOW_BITS) * times
         loss_low += (loss & LOSS_LOW_MASK) * times
@@ -163,6 +171,7 @@ def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Jo
         statistics=memory.empty(raw.shape, np.int64),
         loss=memory.zeros((n_threads, memory.CACHE_LINE // 8), np.int64),
         counts=memory.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
+        predictions=memory.empty((n_threads, BLOCK), np.float64),
         magnitudes=memory.empty((n_threads, 2, BLOCK), np.uint8),
         scratch=memory.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
     )

@@ -19,6 +19,7 @@ N_SAMPLED = 8
 ROOT_GRADIENT = 9
 ROOT_HESSIAN = 10
 BIN_WORDS = 11  # of a histogram: LANES if even the root's sums share a word, else twice that
+SMALL_SUMS = 12  # whether every sum suits `small_to_float`
 STATE_WORDS = 16
 
 # Fields of a node in `Growth.places`. Its rows are rows[depth % 2, BEGIN:END].

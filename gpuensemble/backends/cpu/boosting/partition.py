@@ -1,14 +1,42 @@
 """Handing the rows of dense data to the children."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.growth import PARTITION_ROWS, ROW_LANES, Dense
-from gpuensemble.backends.cpu.intrinsics import compress, count, fetch_add, get, load, put
-from gpuensemble.backends.cpu.jit import Kernel
-from gpuensemble.backends.rules.ops import minimum
+from gpuensemble.backends.cpu.boosting.growth import PARTITION_ROWS, PREFETCH_ROWS, ROW_LANES, Dense
+from gpuensemble.backends.cpu.intrinsics import (
+    SHUFFLE_BYTES,
+    as_bits,
+    count_bits,
+    fetch_add,
+    get,
+    load,
+    look_up,
+    prefetch,
+    put,
+)
+from gpuensemble.backends.cpu.jit import Kernel, inlined
+from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.record import BY_SET, FEATURE, HIGH, LEFT, LOW, NODE_FIELDS, SET
 from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_set
+
+# Below this depth, the rows of a node lie too far apart for the processor to foresee.
+NEAR_DEPTH = 3
+# Only AVX-512 can move chosen lanes to the front of a vector, but all can shuffle bytes. So rows
+# move in fours, and a table has the shuffle for each choice among four.
+SHUFFLED_ROWS = SHUFFLE_BYTES // 4
+ALL_ROWS = (1 << SHUFFLED_ROWS) - 1
+_CHOSEN = np.arange(ALL_ROWS + 1)[:, None] >> np.arange(SHUFFLE_BYTES) // 4 & 1
+CHOSEN_FIRST = np.argsort(1 - _CHOSEN, stable=True).astype(np.uint8)
+
+
+@inlined
+def append_chosen(out: np.ndarray, n_out: int, rows: Any, chosen: int) -> None:
+    """Write those of four rows whose bits are set to out[n_out:], and the others after them."""
+    shuffle = load(CHOSEN_FIRST, chosen * SHUFFLE_BYTES, SHUFFLE_BYTES)
+    put(out, 4 * n_out, look_up(rows, shuffle))
 
 
 @Kernel
@@ -52,7 +80,11 @@ def partition_piece(d: Dense, task: int, thread: int) -> int:
     rows = w.rows[1 - depth % 2][piece[g.PIECE_BEGIN] : piece[g.PIECE_END]]
     lefts, rights = w.row_scratch[thread, 0], w.row_scratch[thread, 1]
     codes = w.row_scratch[thread, 2].view(np.uint8)
-    for i in range(len(rows)):
+    n_asked = maximum(len(rows) - PREFETCH_ROWS, 0) if depth > NEAR_DEPTH else 0
+    for i in range(n_asked):
+        prefetch(column, get(rows, i + PREFETCH_ROWS))
+        put(codes, i, get(column, get(rows, i)))
+    for i in range(n_asked, len(rows)):
         put(codes, i, get(column, get(rows, i)))
     if record[HIGH] == BY_SET:
         low, span = 1, 0
@@ -60,13 +92,19 @@ def partition_piece(d: Dense, task: int, thread: int) -> int:
             put(codes, i, is_in_set(get(record, SET + (get(codes, i) >> 6)), get(codes, i)))
     n_left = 0
     n_whole = len(rows) - len(rows) % ROW_LANES
-    for i in range(0, n_whole, ROW_LANES):
-        some_rows = load(rows, i, ROW_LANES)
+    row_bytes, left_bytes, right_bytes = (
+        rows.view(np.uint8),
+        lefts.view(np.uint8),
+        rights.view(np.uint8),
+    )
+    for first in range(0, n_whole, ROW_LANES):
         # Bytes wrap around, so one comparison tests both ends of the range.
-        offsets = load(codes, i, ROW_LANES) - low
-        put(lefts, n_left, compress(some_rows, offsets <= span))
-        put(rights, i - n_left, compress(some_rows, offsets > span))
-        n_left += count(offsets <= span)
+        go_left = as_bits(load(codes, first, ROW_LANES) - low <= span)
+        for i in range(0, ROW_LANES, SHUFFLED_ROWS):
+            four, chosen = load(row_bytes, 4 * (first + i), SHUFFLE_BYTES), go_left >> i & ALL_ROWS
+            append_chosen(left_bytes, n_left, four, chosen)
+            append_chosen(right_bytes, first + i - n_left, four, chosen ^ ALL_ROWS)
+            n_left += count_bits(chosen)
     for i in range(n_whole, len(rows)):
         put(lefts, n_left, get(rows, i))
         put(rights, i - n_left, get(rows, i))

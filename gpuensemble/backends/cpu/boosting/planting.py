@@ -8,6 +8,7 @@ from gpuensemble.backends.cpu.boosting.histograms import HALF_CAPACITY
 from gpuensemble.backends.cpu.boosting.tiles import LANES
 from gpuensemble.backends.cpu.intrinsics import fetch_add, get, low_float, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
+from gpuensemble.backends.cpu.lowering import SMALL_INTEGER
 from gpuensemble.backends.rules.fixed_point import (
     MAGNITUDE_BIAS,
     N_MAGNITUDES,
@@ -60,6 +61,7 @@ def choose_units(w: Growth, task: int, thread: int) -> int:
     rows_fit = largest + slack <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
     w.state[g.PACKED] = sums_fit or rows_fit
     w.state[g.BIN_WORDS] = LANES if sums_fit else 2 * LANES
+    w.state[g.SMALL_SUMS] = total + slack * n_rows < SMALL_INTEGER
     w.state[g.N_SAMPLED] = 0
     w.state[g.ROOT_GRADIENT] = 0
     w.state[g.ROOT_HESSIAN] = 0

@@ -12,6 +12,7 @@ from gpuensemble.backends.cpu.boosting.levels import trait
 from gpuensemble.backends.cpu.boosting.tiles import LANES
 from gpuensemble.backends.cpu.intrinsics import count, get, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.cpu.lowering import small_to_float
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
 from gpuensemble.backends.rules.record import (
@@ -37,6 +38,7 @@ from gpuensemble.backends.rules.splits import (
     NO_SPLIT,
     SET_WORDS,
     UNRANKED,
+    children_score,
     level_evidence,
     level_key,
     monotone_gain,
@@ -71,30 +73,33 @@ class Node(NamedTuple):
     lower: float
     upper: float
     is_monotone: bool
+    has_small_sums: bool
+
+
+@inlined
+def as_floats(node: Node, gradient: Any, hessian: Any) -> tuple[Any, Any]:
+    if node.has_small_sums:
+        return small_to_float(gradient), small_to_float(hessian)
+    return to_float(gradient), to_float(hessian)
 
 
 @inlined
 def plain_score(w: Any, node: Node, gradient: Any, hessian: Any, directions: Any) -> Any:
-    totals = to_float(node.gradient), to_float(node.hessian)
-    return split_score(
-        to_float(gradient),
-        to_float(hessian),
-        totals[0],
-        totals[1],
-        node.lambda_,
-        node.alpha,
-        node.min_hessian,
-    )
+    """Without constraints or an L1 penalty."""
+    left, left_hessian = as_floats(node, gradient, hessian)
+    right, total = to_float(node.gradient) - left, to_float(node.hessian)
+    return children_score(left, right, left_hessian, total, node.lambda_, node.min_hessian)
 
 
 @inlined
 def constrained_score(w: Any, node: Node, gradient: Any, hessian: Any, directions: Any) -> Any:
+    sums = (*as_floats(node, gradient, hessian), to_float(node.gradient), to_float(node.hessian))
     if node.is_monotone:
         score = monotone_gain(
-            to_float(gradient),
-            to_float(hessian),
-            to_float(node.gradient),
-            to_float(node.hessian),
+            sums[0],
+            sums[1],
+            sums[2],
+            sums[3],
             node.lambda_,
             node.alpha,
             node.min_hessian,
@@ -103,7 +108,9 @@ def constrained_score(w: Any, node: Node, gradient: Any, hessian: Any, direction
             directions,
         )
     else:
-        score = plain_score(w, node, gradient, hessian, directions)
+        score = split_score(
+            sums[0], sums[1], sums[2], sums[3], node.lambda_, node.alpha, node.min_hessian
+        )
     if w.count_bits > 0:
         score = with_enough_rows(score, hessian, node.hessian, w.count_bits, w.min_rows)
     return score
@@ -112,7 +119,7 @@ def constrained_score(w: Any, node: Node, gradient: Any, hessian: Any, direction
 def make_scanner(growth: Record, n_bins: np.ndarray) -> Record:
     fields = growth.fields
     n_threads = fields.n_threads
-    is_constrained = fields.penalties[IS_MONOTONE] or fields.count_bits
+    is_constrained = fields.penalties[IS_MONOTONE] or fields.penalties[ALPHA] or fields.count_bits
     scanner = Scanner(
         growth,
         constrained_score if is_constrained else plain_score,
@@ -151,6 +158,7 @@ def scan_strip(
         get(w.floats, node * FLOAT_FIELDS + LOWER),
         get(w.floats, node * FLOAT_FIELDS + UPPER),
         get(terms, IS_MONOTONE) > 0,
+        get(w.state, g.SMALL_SUMS) > 0,
     )
     for i in range(n_lanes if whole.is_monotone else 0):
         scanner.directions[thread, i] = trait(w, columns[i], DIRECTION)
@@ -161,15 +169,12 @@ def scan_strip(
     for low in range(2 if count(missing_hessian > 0) else 1):
         gradient, hessian = splat(0, LANES), splat(0, LANES)
         best, best_high = splat(NO_SPLIT, LANES), splat(0, LANES)
-        best_gradient, best_hessian = gradient, hessian
         for high in range(low, n_bins):
             bin_gradient, bin_hessian = read_bin(sums, high, bin_words)
             gradient = gradient + bin_gradient
             hessian = hessian + bin_hessian
             score = scanner.score(w, whole, gradient, hessian, directions)
             best_high = where(score > best, high, best_high)
-            best_gradient = where(score > best, gradient, best_gradient)
-            best_hessian = where(score > best, hessian, best_hessian)
             best = maximum(score, best)
         for i in range(n_lanes if count(best >= w.scores[place, tile]) else 0):
             so_far, column = w.scores[place, tile], columns[i]
@@ -183,10 +188,17 @@ def scan_strip(
                 candidate[0] = column
                 candidate[1] = low
                 candidate[2] = lane(best_high, i)
-                candidate[3] = lane(best_gradient, i)
-                candidate[4] = lane(best_hessian, i)
                 candidate[5] = lane(missing_hessian, i)
                 winner = i
+    if winner >= 0:
+        # Summing again for the few winners costs less than keeping the best sums of every lane.
+        gradient, hessian = splat(0, LANES), splat(0, LANES)
+        for code in range(candidate[1], candidate[2] + 1):
+            bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
+            gradient = gradient + bin_gradient
+            hessian = hessian + bin_hessian
+        candidate[3] = lane(gradient, winner)
+        candidate[4] = lane(hessian, winner)
     return winner
 
 

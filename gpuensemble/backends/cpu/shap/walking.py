@@ -3,16 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import count, get, load, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.cpu.lowering import like
+from gpuensemble.backends.cpu.lowering import has_avx512
 from gpuensemble.backends.cpu.records import Pointer, Record
 from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.rules.ops import to_float, where
+from gpuensemble.backends.rules.ops import to_float, to_int, where
 from gpuensemble.backends.rules.shap import (
     COLUMN,
     LANES,
@@ -23,7 +21,6 @@ from gpuensemble.backends.rules.shap import (
     one_goes_left,
     walk_tree,
 )
-from gpuensemble.backends.rules.splits import value_goes_left
 from gpuensemble.backends.shap_protocol import Block, Game, Lanes, Walk, walks
 
 # A batch's terms take 2 MiB, so they are still in the cache for the next block.
@@ -32,6 +29,8 @@ BATCH_TERMS = 1 << 16
 EDGES_PER_THREAD = 20_000
 # The rows of a narrow vector, and the depth beyond which a background's walks are better for it.
 NARROW, DEEP = 8, 10
+# With fewer or shorter registers, a vector of a whole block would not stay in them.
+WIDE = LANES if has_avx512() else LANES // 2
 
 
 class Job(NamedTuple):
@@ -46,17 +45,6 @@ class Terms(NamedTuple):
     shares: np.ndarray
     points: np.ndarray
     terms: np.ndarray
-
-
-@intrinsic
-def truncate(typing: Any, numbers: Any) -> Any:
-    """A vector of float64 as int64."""
-    whole = like(numbers, types.int64)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fptosi(args[0], context.get_value_type(whole))
-
-    return whole(numbers), emit
 
 
 @inlined
@@ -74,7 +62,7 @@ def lanes_of(width: int) -> Lanes:
         put(scratch, slot * width, numbers)
 
     def add(credits: np.ndarray, slot: int, numbers: Any) -> None:
-        put(credits, slot * LANES, load(credits, slot * LANES, width) + truncate(numbers))
+        put(credits, slot * LANES, load(credits, slot * LANES, width) + to_int(numbers))
 
     def peek(scratch: np.ndarray, slot: int) -> float:
         return get(scratch, slot * width)
@@ -85,9 +73,10 @@ def lanes_of(width: int) -> Lanes:
     def goes_left(walk: Walk, block: Block, split: int) -> Any:
         at = field(walk, split, COLUMN) * LANES
         if field(walk, split, ROW) < 0:
-            missing_left = splat(field(walk, split, MISSING_LEFT), width) == 1
+            # `value_goes_left`, without the logic on booleans for which AVX2 would repack them.
             values = load(block.columns, at, width)
-            return where(value_goes_left(values, walk.threshold[split], missing_left), 1.0, 0.0)
+            if_missing = where(values != values, to_float(field(walk, split, MISSING_LEFT)), 0.0)
+            return where(values <= walk.threshold[split], 1.0, if_missing)
         spare = (len(block.scratch) - 1) * width
         for lane in range(width):
             is_left = one_goes_left(walk, split, get(block.columns, at + lane))
@@ -101,7 +90,7 @@ def lanes_of(width: int) -> Lanes:
     return Lanes(read, write, add, peek, fill, any_lane, goes_left)
 
 
-WIDTHS = {width: lanes_of(width) for width in (NARROW, LANES)}
+WIDTHS = {width: lanes_of(width) for width in (NARROW, WIDE)}
 
 
 @Kernel
@@ -141,7 +130,7 @@ def credits(team: Team, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarr
     tour, n_background = game.tour, len(game.background)
     # Against a background row, rows that go together visit every node that one of them needs.
     is_narrow = n_rows <= NARROW or (n_background and tour.depth > DEEP)
-    width = NARROW if is_narrow else LANES
+    width = NARROW if is_narrow else WIDE
     n_groups = -(-n_rows // width)
     n_edges = n_groups * len(tour.nodes) * tour.value.shape[1] * max(n_background, 1)
     n_threads = team.at_most(n_edges // EDGES_PER_THREAD + 1)
