@@ -38,6 +38,13 @@ def bonsai(n_classes, rounds, depth, device):
     )
 
 
+def hessboost(n_classes, rounds, depth, device):
+    from hessboost.sklearn import HessboostClassifier, HessboostRegressor
+
+    kind = HessboostClassifier if n_classes else HessboostRegressor
+    return kind(n_estimators=rounds, learning_rate=RATE, max_depth=depth)
+
+
 def lightgbm(n_classes, rounds, depth, device, quantised=False):
     import lightgbm as library
 
@@ -74,6 +81,7 @@ def scikit_learn(n_classes, rounds, depth, device):
 BOOSTERS = {
     "gpuensemble": ("gpuensemble", True, ours),
     "bonsai": ("bonsai", True, bonsai),
+    "hessboost": ("hessboost", False, hessboost),
     "xgboost": ("xgboost", True, xgboost),
     "lightgbm": ("lightgbm", False, lightgbm),
     "lightgbm-quantised": ("lightgbm", False, lambda *args: lightgbm(*args, quantised=True)),
