@@ -28,7 +28,8 @@ STEPS = {
     "threads": 2,
 }
 # From a step's exit status. A step that lacks a peer or a tool does the rest, and ends with 3.
-OUTCOMES = {0: "passed", 3: "INCOMPLETE", -signal.SIGKILL: "STOPPED"}
+OUTCOMES = {0: "passed", 3: "INCOMPLETE"}
+GRACE_SECONDS = 15
 
 
 def install_bundle(folder):
@@ -47,22 +48,30 @@ def run_step(name, minutes, results, environment, options):
         subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **output) as step,
     ):
 
-        def stop():
+        def send(signal_number):
             with suppress(ProcessLookupError):
-                os.killpg(step.pid, signal.SIGKILL)
+                os.killpg(step.pid, signal_number)
 
-        timer = threading.Timer(60 * minutes, stop)
-        timer.start()
+        # An interrupt first, on which pytest gives the reasons of its failures.
+        timers = [
+            threading.Timer(60 * minutes, send, [signal.SIGINT]),
+            threading.Timer(60 * minutes + GRACE_SECONDS, send, [signal.SIGKILL]),
+        ]
+        for timer in timers:
+            timer.start()
         try:
             while text := step.stdout.read1():
                 log.write(text)
                 sys.stdout.buffer.write(text)
                 sys.stdout.flush()
-            outcome = OUTCOMES.get(step.wait(), "FAILED")
+            status = step.wait()
         finally:
-            timer.cancel()
-            stop()
-        log.write(f"\n{outcome} after {time.monotonic() - started:.0f} s\n".encode())
+            for timer in timers:
+                timer.cancel()
+            send(signal.SIGKILL)
+        seconds = time.monotonic() - started
+        outcome = OUTCOMES.get(status, "STOPPED" if seconds >= 60 * minutes else "FAILED")
+        log.write(f"\n{outcome} after {seconds:.0f} s\n".encode())
     return outcome
 
 

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 
 # Under a sanitizer kernels are up to a hundred times slower, so each gets these few small tests.
@@ -13,16 +15,28 @@ TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 
 def pytest_command(report, *arguments):
-    # A line for each test and a failure's reason at once, in case the step is stopped.
+    # A line for each test, in case the step is killed.
     options = "--backend=cupy", "-v", "--tb=short", "--continue-on-collection-errors"
     return [sys.executable, "-m", "pytest", *options, *report.size([], ["--simulate"]), *arguments]
 
 
+def run(report, title, command, **variables):
+    """To its end: an interrupt reaches pytest too, which then has its summary to give."""
+    # Other plugins of that machine could warn, which the project's settings make an error.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | variables
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment, **output) as process:
+        for line in process.stdout:
+            print(f"{title}: {line}", end="")
+    report.check(process.returncode == 0, title)
+
+
 def suite(report):
-    """A rehearsal collects all of it, but runs a few. `nox -s simulator` runs the others."""
-    workers = [f"--numprocesses={min(os.cpu_count(), 12)}"] if find_spec("xdist") else []
-    command = pytest_command(report, *workers, *report.size([], ["-k", "test_devices"]))
-    report.check(subprocess.run(command).returncode == 0, "the suite")
+    """A rehearsal collects all of it, but runs a few."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    workers = ["-p", "xdist", f"-n{min(os.cpu_count(), 12)}"] if find_spec("xdist") else []
+    chosen = report.size([], ["-k", "test_devices"])
+    run(report, "pytest", pytest_command(report, *workers, *chosen))
 
 
 def sanitizers(report):
@@ -35,16 +49,9 @@ def sanitizers(report):
         commands = {tool: [sanitizer, "--tool", tool, *options, *command] for tool in TOOLS}
     else:
         return report.lack("compute-sanitizer, which comes with the CUDA toolkit, on the PATH")
-    # CuPy's pool would hide an overrun that stays within one of its blocks.
-    environment = os.environ | {"GPUENSEMBLE_TEST_UNPOOLED": "1"}
-
-    def run(tool):
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(commands[tool], env=environment, **output) as process:
-            for line in process.stdout:
-                print(f"{tool}: {line}", end="")
-        report.check(process.returncode == 0, tool)
-
+    signal.signal(signal.SIGINT, lambda *_: None)
     with ThreadPoolExecutor(len(commands)) as pool:
-        list(pool.map(run, commands))
+        # CuPy's pool would hide an overrun that stays within one of its blocks.
+        unpooled = partial(run, report, GPUENSEMBLE_TEST_UNPOOLED="1")
+        list(pool.map(unpooled, commands, commands.values()))
     return None
