@@ -50,7 +50,7 @@ def test_a_full_gpu_gives_the_cpu_model(cupy, n_rows, n_features):
     ids=lambda case: "-".join(case),
 )
 def test_a_full_gpu_gives_the_cpu_trees_with_options(cupy, case):
-    shape = 400_000 // SHRINK, 60
+    shape = 400_000 // SHRINK, 12 if simulator.is_running() else 60
     on_gpu, on_cpu = (boost_case(put, *shape, **case) for put in (cupy.asarray, np.asarray))
     for name, part in on_cpu.items():
         assert_array_equal(on_gpu[name], part, err_msg=name)

@@ -23,6 +23,10 @@ TRIALS = [
     ("dense", "FILLING_BUILDS", [1], "wide"),
     ("dense", "FUSED_SHARES", [2, 32], "wide"),
     ("dense", "RESUMMED_ROWS", [1024, 16384], "wide"),
+    ("runtime", "CHUNK_BYTES", [4 << 20, 64 << 20], "tall"),
+    ("transfers", "COPY_THREADS", [2, 8], "wide"),
+    ("transfers", "GROUP_CELLS", [1 << 22, 1 << 26], "wide"),
+    ("cuts", "LONG_ROWS", [1 << 16], "wide"),
     ("forest.histogram", "THREADS", [256], "forest"),
     ("forest.histogram", "SHARED_CELLS", [2560], "forest"),
     ("forest.workspace", "TASKS_PER_PROCESSOR", [4, 64], "forest"),
@@ -40,7 +44,9 @@ def definition(module, name):
 def import_with(module, name, value):
     """Other constants and kernels are made from it on import, so setting it later would not do."""
     spec, source, found = definition(module, name)
-    assert spec.name not in sys.modules, f"{module} is imported already"
+    if spec.name in sys.modules:  # with the package, before any kernel's module has read it
+        setattr(sys.modules[spec.name], name, value)
+        return
     sys.modules[spec.name] = module_from_spec(spec)
     changed = f"{source[: found.start(1)]}{value}{source[found.end(1) :]}"
     exec(compile(changed, spec.origin, "exec"), vars(sys.modules[spec.name]))

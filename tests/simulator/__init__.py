@@ -32,8 +32,6 @@ class Device(NamedTuple):
     memory_bytes: int = 1 << 28
 
 
-MAX_DEVICES = 8  # as in native/driver.cpp
-
 _device: Device | None = None
 
 
@@ -50,20 +48,21 @@ def start(**properties: int) -> None:
         return
     settings = (pair.split("=") for pair in os.environ.get("SIMULATED_GPU", "").split())
     chosen = Device(**{name: int(value) for name, value in settings} | properties)
-    _set_device(chosen._replace(count=MAX_DEVICES))
+    _set_device(chosen)
     hooks.install()
     import cupy
 
-    # CuPy sizes its tables of streams and pools once, by the number of devices.
-    cupy.zeros(1)
-    cupy.get_default_memory_pool().free_all_blocks()
-    _set_device(chosen)
+    # CuPy sizes its tables once, by the number of devices, so inside it hears of the most.
+    cupy.cuda.runtime.getDeviceCount = lambda: _device.count
     cupy.cuda.set_allocator(_allocate)
 
 
 @contextmanager
 def device(*, pooled: bool = False, **properties: int) -> Iterator[None]:
-    """Change the `Device` for a while. With `pooled`, CuPy uses its memory pool, as for users."""
+    """Change the `Device` for a while. Arrays from before take none of its memory.
+
+    With `pooled`, CuPy uses its memory pool, as it does for users.
+    """
     import cupy
 
     assert "architecture" not in properties, "CuPy asks for it once, so give it to start()"

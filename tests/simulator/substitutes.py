@@ -22,8 +22,10 @@ def install() -> None:
     from cupy_backends.cuda import libs
 
     cupy.cuda.thrust.sort, cupy.cuda.thrust.argsort = _sort, _argsort
-    name = f"{libs.__name__}.cusparse"
-    sys.modules[name] = libs.cusparse = _Cusparse(name)
+    # CuPy imports cuBLAS for every product of matrices, but multiplies integers by itself.
+    for name, kind in [("cusparse", _Cusparse), ("cublas", ModuleType)]:
+        module = sys.modules[f"{libs.__name__}.{name}"] = kind(name)
+        setattr(libs, name, module)
 
 
 def _view(address: int, shape, dtype=np.int32, call: str = "") -> np.ndarray:

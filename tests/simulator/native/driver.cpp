@@ -38,6 +38,7 @@ using Lock = std::lock_guard<std::mutex>;
 Device model;
 thread_local int current_device = 0;
 u64 used_bytes[MAX_DEVICES];
+u64 first_counted;  // lower addresses were allocated before the model was set
 Stream default_streams[MAX_DEVICES];
 Queues queues;
 std::deque<std::pair<u64, Region*>> retired;
@@ -148,7 +149,12 @@ void simulator_start(decltype(load_module) load, decltype(find_kernel) find) {
   for (int i = 0; i < MAX_DEVICES; i++) default_streams[i].device = i;
 }
 
-void simulator_set_device(const Device* device) { model = *device; }
+void simulator_set_device(const Device* device) {
+  Lock lock(mutex);
+  model = *device;
+  std::ranges::fill(used_bytes, 0);
+  first_counted = address_space.allocate(0, 0);
+}
 
 // Null if an opcode is unknown, which is then a fault.
 Kernel* simulator_read_kernel(const char* text) {
@@ -296,10 +302,7 @@ cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSI
 cudaError_t cudaGetDevice(int* device) { return *device = current_device, cudaSuccess; }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return *can = false, cudaSuccess; }
 
-cudaError_t cudaGetDeviceCount(int* count) {
-  *count = model.count;
-  return model.count ? cudaSuccess : cudaErrorNoDevice;
-}
+cudaError_t cudaGetDeviceCount(int* count) { return *count = MAX_DEVICES, cudaSuccess; }
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= std::min<s64>(model.count, MAX_DEVICES)) return cudaErrorInvalidDevice;
@@ -349,7 +352,7 @@ cudaError_t cudaFree(void* pointer) {
   u64 offset;
   Region* region = address_space.find((u64)pointer, offset);
   if (!region || offset || region->freed_at != Region::NEVER) return cudaErrorInvalidValue;
-  used_bytes[region->device] -= region->size;
+  if ((u64)pointer >= first_counted) used_bytes[region->device] -= region->size;
   record("free", nullptr, region->size);
   region->freed_at = queues.next_number;
   retired.emplace_back((u64)pointer, region);

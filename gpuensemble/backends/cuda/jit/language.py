@@ -94,8 +94,9 @@ ballot = Intrinsic("((long long)__ballot_sync(0xffffffffu, {0}))", np.int64)
 atomic_add = Intrinsic("_atomic_add({0} + {1}, {2})", 0)
 atomic_max = Intrinsic("atomicMax({0} + {1}, {2})", 0)
 atomic_or = Intrinsic("atomicOr({0} + {1}, {2})", 0)
-# (array, index): an element that other threads may be changing with these.
+# For an element that other threads use meanwhile, with no barrier between.
 atomic_load = Intrinsic("_atomic_load({0} + {1})", 0)
+atomic_store = Intrinsic("_atomic_store({0} + {1}, {2})")
 # Adds to an int64 in shared memory, where only 32-bit atomics are native. The halves change one
 # after the other, so the sum may be read only after a barrier.
 shared_add = Intrinsic("_add_by_halves({0} + {1}, {2})")

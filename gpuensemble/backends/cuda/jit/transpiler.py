@@ -40,6 +40,7 @@ INLINE long long _floor_divide(long long a, long long b) {
   return q - ((a < 0) != (b < 0) && q * b != a);
 }
 template <class T> INLINE T _atomic_load(T* cell) { return *(volatile T*)cell; }
+template <class T> INLINE void _atomic_store(T* cell, T value) { *(volatile T*)cell = value; }
 INLINE int _atomic_add(int* sum, int term) { return atomicAdd(sum, term); }
 INLINE long long _atomic_add(long long* sum, long long term) {
   return atomicAdd((unsigned long long*)sum, (unsigned long long)term);
