@@ -3,14 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.rows import Rows
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.folds import Fold, is_stock, read_folds, with_whole_groups
+from gpuensemble.data.folds import Fold, is_stock, read_folds, stock_folds, with_whole_groups
 
 # The index of the hold-out's key under the seed. Trees take those from 0 up.
 HOLD_OUT_INDEX = DRAW_MASK
@@ -69,19 +68,13 @@ def split_by(
     backend: Backend, splitter: Any, data: Examples, X: Any, y: Any, groups: np.ndarray | None
 ) -> list[Fold]:
     """The folds of a splitter. X and y are as given; `groups` are the user's, of the kept rows."""
-    name, kept, n_rows = "validation_split", data.kept_on_host(), data.n_given
+    name, ids = "validation_split", None if data.groups is None else backend.to_host(data.groups)
     if is_stock(splitter):
-        y, kept, n_rows = backend.to_host(data.target[:, 0]), None, data.X.shape[0]
-        X = np.empty((n_rows, 0))
-        if not get_routing_for_object(splitter).consumes("split", ["groups"]):
-            groups = None
-    elif groups is not None:
-        groups = data.among_given(groups, -1)
-    pairs = splitter.split(X, y) if groups is None else splitter.split(X, y, groups)
-    folds = read_folds(pairs, name, n_rows, kept)
-    if data.groups is None:
-        return folds
-    return with_whole_groups(folds, backend.to_host(data.groups), name)
+        target = backend.to_host(data.target[:, 0])
+        return stock_folds(splitter, name, target, len(target), groups, ids)
+    labels = () if groups is None else (data.among_given(groups, -1),)
+    folds = read_folds(splitter.split(X, y, *labels), name, data.n_given, data.kept_on_host())
+    return folds if ids is None else with_whole_groups(folds, ids, name)
 
 
 def _last(backend: Backend, rows: Rows, share: float) -> Array:

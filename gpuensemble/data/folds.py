@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import model_selection
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuensemble.data.streams.reading import on_host
 
@@ -19,6 +20,29 @@ def is_stock(splitter: Any) -> bool:
     kind = type(splitter)
     is_known = getattr(model_selection, kind.__name__, None) is kind
     return is_known and kind is not model_selection.PredefinedSplit
+
+
+def takes_groups(splitter: Any) -> bool:
+    return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
+
+
+def stock_folds(
+    splitter: Any, name: str, y: Any, n_rows: int, groups: Any, ids: np.ndarray | None
+) -> list[Fold]:
+    """The folds of a splitter that `is_stock`. `groups` are the user's.
+
+    The rows of one of the `ids`, which are `by_first_appearance`, stay together.
+    """
+    if takes_groups(splitter):
+        groups = groups if groups is None or ids is None else ids
+        pairs = splitter.split(np.empty((n_rows, 0)), y, groups)
+    elif ids is None:
+        pairs = splitter.split(np.empty((n_rows, 0)), y)
+    else:  # the first row of each stands for all
+        firsts = np.unique(ids, return_index=True)[1]
+        chosen = splitter.split(np.empty((len(firsts), 0)), None if y is None else y[firsts])
+        pairs = (tuple(np.flatnonzero(np.isin(ids, side)) for side in pair) for pair in chosen)
+    return read_folds(pairs, name, n_rows, None)
 
 
 def read_folds(

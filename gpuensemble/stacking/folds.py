@@ -1,14 +1,30 @@
-"""Which rows each fold fits and predicts."""
+"""Which rows each fold fits and predicts. Groups and copies of a row stay together."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn import model_selection
 
+from gpuensemble.backends.matrices import Matrix
 from gpuensemble.base import parameters as valid
-from gpuensemble.stacking.tables import cut, on_host
+from gpuensemble.data.copies import Copies, find_copies
+from gpuensemble.data.features import learn_features
+from gpuensemble.data.folds import (
+    Fold,
+    is_stock,
+    read_folds,
+    stock_folds,
+    takes_groups,
+    with_whole_groups,
+)
+from gpuensemble.data.frames import is_frame, is_sparse_frame, series_of
+from gpuensemble.data.groups import joined, read_group_ids
+from gpuensemble.data.sparse import is_sparse
+from gpuensemble.stacking.tables import cut, home_of, on_host
 
 DEFAULT_FOLDS = 5
+# Fewer copies cannot mislead the final estimator, and leave the folds as scikit-learn has them.
+LEAST_COPIED_SHARE = 0.01
 # By whether there are classes, and whether there are groups.
 _SPLITTERS = {
     (False, False): model_selection.KFold,
@@ -18,47 +34,54 @@ _SPLITTERS = {
 }
 
 
-class Fold(NamedTuple):
-    train: np.ndarray
-    test: np.ndarray  # ascending and distinct
-
-
 def make_folds(
     cv: Any, X: Any, y: Any, groups: Any, kept: np.ndarray | None, stratify: bool
 ) -> list[Fold]:
     """Folds of the `kept` rows, numbered among those. X, y and groups have all given rows."""
-    if cv is None or valid.is_integer(cv):
+    n_rows, y = X.shape[0], on_host(y)
+    is_count = cv is None or valid.is_integer(cv)
+    if not is_count and not hasattr(cv, "split"):
+        if groups is not None:
+            raise ValueError(
+                "groups has no effect when cv lists the folds. Pass a splitter instead."
+            )
+        return read_folds(cv, "cv", n_rows, kept)
+    if is_count:
         cv = _SPLITTERS[stratify, groups is not None](int(cv or DEFAULT_FOLDS))
-        y = y if stratify else None
-    elif groups is not None and not hasattr(cv, "split"):
-        raise ValueError("groups has no effect when cv lists the folds. Pass a splitter instead.")
-    # Other splitters may hold something for each given row, so they must see them all.
-    is_stock = getattr(model_selection, type(cv).__name__, None) is type(cv)
-    if is_stock and not isinstance(cv, model_selection.PredefinedSplit):
-        X, y, groups, kept = cut(X, kept), cut(y, kept), cut(groups, kept), None
-    number = np.arange(X.shape[0])
-    if kept is not None:
-        number = np.full(X.shape[0], -1)
-        number[kept] = np.arange(len(kept))
-    pairs = cv.split(X, on_host(y), groups) if hasattr(cv, "split") else cv
-    folds = [_read_fold(number, train, test) for train, test in pairs]
-    if not any(len(fold.test) for fold in folds):
-        raise ValueError("cv holds out no row, so the final estimator has nothing to learn from.")
-    return [fold for fold in folds if len(fold.test)]
+    target = cut(y, kept)
+    copies = _copies(cut(X, kept), target, stratify)
+    ids = joined(read_group_ids(groups, n_rows, kept), copies)
+    if is_stock(cv):
+        if copies is None and takes_groups(cv):
+            ids = None  # it goes by the order of the user's own labels
+        return stock_folds(cv, "cv", target, len(target), cut(groups, kept), ids)
+    folds = read_folds(cv.split(X, y, groups), "cv", n_rows, kept)
+    return folds if ids is None else with_whole_groups(folds, ids, "cv")
 
 
-def _read_fold(number: np.ndarray, train: Any, test: Any) -> Fold:
-    try:
-        train, test = (number[on_host(rows)] for rows in (train, test))
-    except IndexError as error:
-        raise ValueError(f"cv must give pairs of row numbers of X: {error}") from None
-    train, is_held_out = train[train >= 0], np.zeros(len(number), dtype=bool)
-    is_held_out[test[test >= 0]] = True
-    if is_held_out[train].any():
-        raise ValueError(
-            "A fold of cv trains on rows that it holds out, which would leak y to the final "
-            "estimator. For members that are fitted already, set cv='prefit'."
-        )
-    if len(train) == 0:
-        raise ValueError("A fold of cv has no row to train on.")
-    return Fold(train, np.flatnonzero(is_held_out))
+def _copies(X: Any, y: np.ndarray, has_classes: bool) -> Copies | None:
+    copies = find_copies(_as_numbers(X), _as_numbers(y), has_classes)
+    is_telling = copies is not None and copies.n_distinct < (1 - LEAST_COPIED_SHARE) * len(y)
+    return copies if is_telling else None
+
+
+def _as_numbers(X: Any) -> Matrix:
+    """Whatever the members take, as a matrix whose rows are equal where those of X are."""
+    if is_sparse(X) or is_sparse_frame(X):
+        return learn_features(X, None)[0]
+    if is_frame(X):
+        columns = [np.asarray(series) for series in series_of(X)]
+    elif isinstance(X, np.ndarray) and X.dtype.kind not in "biuf":
+        columns = list(X.reshape(len(X), -1).T)
+    else:
+        xp = home_of(X).xp
+        table = xp.reshape(X, (X.shape[0], -1))
+        return table if table.dtype == xp.float32 else xp.astype(table, xp.float64, copy=False)
+    numbers = np.column_stack([x if x.dtype.kind in "biuf" else _codes(x) for x in columns])
+    # Documents do not recur by chance, as whole numbers do.
+    return numbers + (0.5 if len(X.shape) == 1 else 0.0)
+
+
+def _codes(column: np.ndarray) -> np.ndarray:
+    codes: dict[str, int] = {}
+    return np.array([codes.setdefault(repr(value), len(codes)) for value in column.tolist()])

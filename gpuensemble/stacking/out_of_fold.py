@@ -9,7 +9,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base.progress import Progress
-from gpuensemble.stacking.folds import Fold
+from gpuensemble.data.folds import Fold
 from gpuensemble.stacking.members import Data, Member, Model, Reader, fit_model
 from gpuensemble.stacking.tables import home_of
 
