@@ -18,6 +18,11 @@ from gpuensemble.data.examples import LARGEST_TARGET
 ABSENT_SHARE = 1e-12
 # Passes that match the classes' expected shares to their true ones, given offsets.
 SCALING_PASSES = 12
+# Under a log link, a row at this quantile of the positive targets has at least that Hessian.
+LOW_QUANTILE = 0.05
+LEAST_HESSIAN = 1 / 64
+# Nor is it scaled up by more than this, however small the targets.
+MOST_UPSCALING = 2.0**40
 
 
 class Start(NamedTuple):
@@ -34,7 +39,6 @@ class BoostingLoss:
     """A loss with one or several raw scores a row."""
 
     metric = "loss"  # the name of its default metric
-    max_step = math.inf
     is_softmax = False
 
     def __init__(self, parameters: np.ndarray) -> None:
@@ -44,6 +48,10 @@ class BoostingLoss:
     @property
     def rule(self) -> rules.Loss:
         raise NotImplementedError
+
+    @property
+    def max_step(self) -> float:
+        return math.inf
 
     @property
     def gives_shares(self) -> bool:
@@ -173,8 +181,11 @@ class AbsoluteError(Quantile):
 class Deviance(BoostingLoss):
     """Tweedie's family under the log link. Its parameter is the power: 1 Poisson, 2 gamma."""
 
-    # The Hessian can be next to nothing where the prediction is far off.
-    max_step = 1.0
+    @property
+    def max_step(self) -> float:
+        # The Hessian can be next to nothing where the prediction is far off. At the default power
+        # no Newton step exceeds 2, and a lower limit would only slow the way to a distant mean.
+        return 1.0 if self.power == 1.0 else 2.0
 
     @property
     def power(self) -> float:
@@ -200,9 +211,19 @@ class Deviance(BoostingLoss):
             observed = rows.target * pointwise(backend, exp, (1.0 - self.power) * rows.offset)
             expected = pointwise(backend, exp, (2.0 - self.power) * rows.offset)
             ratio = rows.means(observed) / rows.means(expected)
-        # A row at the mean gets a Hessian of 1.
-        sizes = exp((2.0 - self.power) * rules.safe_log(means)).tolist()
-        return Start(rules.safe_log(ratio), 1.0, min(sizes), 1 / max(sizes), 2 * max(sizes))
+        # A row at the mean gets a Hessian of 1, unless the penalties would drown small targets.
+        lows = [self._low_target(backend, rows, output) for output in range(self.n_outputs)]
+        sizes, low_sizes = exp(
+            (2.0 - self.power) * rules.safe_log(np.array([means, lows]))
+        ).tolist()
+        divisor = min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
+        return Start(rules.safe_log(ratio), 1.0, divisor, 1 / max(sizes), 2 * max(sizes))
+
+    def _low_target(self, backend: Backend, rows: Rows, output: int) -> float:
+        """A low quantile of the positive targets; 0 if there is none."""
+        target, weights = rows.target[output, :], rows.weights.as_integers()
+        groups = -backend.xp.astype(target == 0.0, backend.xp.int32)
+        return float(backend.group_quantiles(groups, target, weights, 1, LOW_QUANTILE)[0])
 
     def predict(self, backend: Backend, raw: Array) -> Array:
         return pointwise(backend, exp, raw)
