@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
+from gpuensemble.backends import compile_time
 from gpuensemble.base import parameters as valid
 
 # Python notices Ctrl-C between steps, so a step should not take much longer than this.
@@ -26,7 +27,8 @@ DOC = """
         Each is called with a `gpuensemble.Report` after every step of the fit. If one returns
         True, the fit ends and keeps what it has.
     time_limit : float or None, default=None
-        Seconds after which the fit ends with its current step, and keeps what it has."""
+        Seconds after which the fit ends with its current step, and keeps what it has. Compiling
+        kernels does not count."""
 
 
 class Report(NamedTuple):
@@ -55,7 +57,7 @@ class Progress:
                 f"n_estimators must be at most {MOST_STEPS:,}, unless something else can end the "
                 f"fit, such as time_limit; got {n_steps:,}."
             )
-        self._began = time.perf_counter()
+        self._began, self._compiling = time.perf_counter(), compile_time.Stopwatch()
         self._bar: Any = None
         self.is_cancelled = False  # whether a callback has ended the fit
         self.is_over = False  # whether that or the time limit has
@@ -71,6 +73,14 @@ class Progress:
     def is_watched(self) -> bool:
         """Whether anyone sees the metrics."""
         return bool(self._verbose or self._callbacks)
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the time limit has passed."""
+        if self._time_limit is None:
+            return False
+        over = time.perf_counter() - self._began - self._time_limit
+        return over >= 0.0 and over >= self._compiling.seconds
 
     def start(self, total: int | None, unit: str, stage: str = "fit") -> None:
         """Begin a stage of the fit."""
@@ -92,8 +102,7 @@ class Progress:
                 self._bar.update(count)
             for callback in self._callbacks:
                 self.is_cancelled |= bool(callback(report))
-        is_late = self._time_limit is not None and seconds >= self._time_limit
-        self.is_over = self.is_cancelled or is_late
+        self.is_over = self.is_cancelled or self.is_late
         return self.is_over
 
     def batches(self, members: range, least: int = 1) -> Iterator[range]:

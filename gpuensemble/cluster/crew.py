@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from gpuensemble.backends import compile_time
 from gpuensemble.cluster.circle import Circle
 from gpuensemble.cluster.links import PeerLost, WorkerLinks
 from gpuensemble.cluster.session import LOOK_SECONDS, Session
@@ -77,7 +78,8 @@ class Crew:
         if errors:
             self._check_all_are_there()
             raise WorkerLost(f"A worker dropped out of the fit: {errors[0]}.") from errors[0]
-        return answers
+        compile_time.add(max(compiling for _, compiling in answers))
+        return [answer for answer, _ in answers]
 
     def _check_all_are_there(self) -> None:
         if gone := set(self._addresses) - set(self._session.workers()):
@@ -133,11 +135,13 @@ class _Member:
 
 
 async def _serve(name: str, step: str, *arguments: Any, dask_worker: Any = None) -> Any:
+    """The answer and the seconds of it that went into compiling, or else an error."""
     member = _members.get((dask_worker.address, name))
     if member is None:
         return PeerLost(f"{dask_worker.address} no longer has its part")
     try:
-        return await getattr(member, step)(*arguments)
+        compiling = compile_time.Stopwatch()
+        return await getattr(member, step)(*arguments), compiling.seconds
     except BaseException as error:
         member.close()  # which frees the peers that wait for it
         if isinstance(error, PeerLost):

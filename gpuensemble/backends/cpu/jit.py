@@ -21,7 +21,7 @@ from numba.core.ccallback import CFunc
 from numba.core.typing import Signature
 from numba.extending import register_jitable
 
-from gpuensemble.backends import kernel_cache, rules
+from gpuensemble.backends import compile_time, kernel_cache, rules
 from gpuensemble.backends.cpu import lowering  # noqa: F401  (teaches Numba the shim)
 from gpuensemble.backends.cpu.records import Record, RecordType
 
@@ -102,6 +102,7 @@ def _without_collector() -> Iterator[None]:
 
 
 @cache
+@compile_time.counted()
 @_without_collector()
 def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
     # Numba's cache misses a change to a callee in another file. Its files are named after the

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cupy.cuda import nvrtc
 
-from gpuensemble.backends import kernel_cache
+from gpuensemble.backends import compile_time, kernel_cache
 
 # Fused multiply-add and flush-to-zero would round differently from the CPU.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
@@ -30,6 +30,7 @@ def compile_cubin(source: str, architecture: int, *options: str) -> tuple[bytes,
         nvrtc.destroyProgram(program)
 
 
+@compile_time.counted()
 def cubin_path(source: str, architecture: int) -> Path:
     """The file that holds the machine code of `source`, compiled unless it is there, intact."""
     key = repr((source, architecture, OPTIONS, nvrtc.getVersion()))
