@@ -17,8 +17,10 @@ PLAIN: dict[str, Any] = {
     "reg_lambda": 1.0,
     "subsample": 1.0,
     "colsample_bynode": 1.0,
+    "start_depth": None,
+    "max_bins": 256,
 }
-PLAIN_BINS = 256
+PLAIN_DISTANCE = 10.0  # that of 100 such rounds
 
 LARGE_TABLE = 30_000  # rows
 SMALL_TABLE = 2_000
@@ -29,7 +31,7 @@ def n_distinct(n_rows: int, n_copies: float) -> int:
     return round(n_rows / n_copies)
 
 
-def first_depth(n_rows: int) -> int:
+def start_depth(n_rows: int) -> int:
     """2 below 2,048 rows, and one more for each doubling, up to 8."""
     return min(max(n_rows.bit_length() - 9, 2), 8)
 
@@ -39,22 +41,34 @@ def added_levels(distance: float) -> int:
     return int(1 + distance / 2.5).bit_length() - 1
 
 
-def tuned(n_rows: int, n_features: int, loss: BoostingLoss) -> dict[str, Any]:
-    """The settings beside n_estimators="auto". The learning rate is that of the search."""
-    return {
+def candidates(
+    n_rows: int, n_features: int, loss: BoostingLoss, n_copies: float, weight: float
+) -> list[dict[str, Any]]:
+    """The settings beside n_estimators="auto", likeliest first. The rate is that of the search.
+
+    On average a row is there `n_copies` times, with that `weight` each time.
+    """
+    n_rows = n_distinct(n_rows, n_copies)
+    # Sampling then varies a row's total weight as much as it would without the copies.
+    subsample = 0.7 / (0.7 + 0.3 * n_copies)
+    penalty = min(max(n_rows / 2_500, 3.0), 20.0) * weight * n_copies * (subsample / 0.7)
+    depth = start_depth(n_rows)
+    usual = {
         "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2,
-        "max_depth": min(first_depth(n_rows) + 4, 10),
+        "start_depth": depth,
+        "max_depth": min(depth + 4, 10),
         "min_child_weight": 0.0,
         # Each of many classes has only a share of the Hessian.
-        "reg_lambda": min(max(n_rows / 2_500, 3.0), 20.0) / (10 if loss.is_softmax else 1),
-        "subsample": 0.7,
+        "reg_lambda": penalty / (10 if loss.is_softmax else 1),
+        "subsample": subsample,
         "colsample_bynode": math.ceil(2 * n_features / 5) / n_features,
+        # A small table gains by `grids`, and can afford them.
+        "max_bins": "staggered" if n_rows < SMALL_TABLE and n_features <= 500 else 256,
     }
-
-
-def staggers(n_rows: int, n_features: int) -> bool:
-    """Whether the table is small enough to gain by `grids`, and to afford them."""
-    return n_rows < SMALL_TABLE and n_features <= 500
+    sharp = usual | {"max_bins": 256}
+    deep = sharp | {"start_depth": max(depth, PLAIN["max_depth"]), "colsample_bynode": 1.0}
+    unsampled = deep | {"subsample": 1.0, "reg_lambda": weight * n_copies}
+    return [usual, deep, sharp, unsampled]
 
 
 def held_out_share(n_rows: int) -> float:

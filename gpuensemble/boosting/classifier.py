@@ -60,6 +60,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         n_estimators: int | str = "auto",
         learning_rate: float | str = "auto",
         max_depth: int | str | None = "auto",
+        start_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
         min_samples_leaf: int = 1,
         min_child_weight: float | str = "auto",

@@ -22,10 +22,11 @@ from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.memory import within_limit
-from gpuensemble.boosting.metrics import Metric, choose_metrics
+from gpuensemble.boosting.metrics import Metric, choose_metrics, own_loss
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.responses import responses_of
 from gpuensemble.boosting.rows import Rows, read_offset, read_validation
+from gpuensemble.boosting.search import Candidate, search_and_fit
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.cluster.lazy import collect
@@ -69,6 +70,7 @@ class GradientBoosting(Streaming):
     device: str
     auto_parameters_: dict[str, Any]
     evals_result_: dict[str, dict[str, list[Any]]]
+    search_learning_rate_: float | None = None
     _model: Model
 
     def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
@@ -141,8 +143,9 @@ class GradientBoosting(Streaming):
                     hold_out = self._hold_out(backend, loss, rows, table, y, groups)
                     stopping = stopping._replace(hold_out=hold_out)
                 n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
-                binning = self._binning(rows.X.shape[0])
-                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, binning)
+                settings = self._settings(loss, rows, earlier is not None)
+                max_bins = settings[0].max_bins  # no other has more columns
+                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, max_bins)
                 data = self._part(backend, loss, rows, offset, "")
                 coding = Coding(self._encoding, {})
                 if self._encoding.levels:
@@ -157,10 +160,13 @@ class GradientBoosting(Streaming):
                     rows = self._weigh(backend, rows, given)
                     validation = self._part(backend, loss, rows, offset_val, "_val")
                 del y, sample_weight, groups, features, given, rows
-                task = self._task(backend, loss, data, coding, earlier)
+                candidates = self._candidates(backend, loss, data, coding, earlier, settings)
                 data = data._replace(X=arrived(data.X))
-                settings = self._settings(task, data)
-                self._keep(train(task, settings, stopping, data, validation, progress), earlier)
+                if self._is_auto:
+                    outcome = search_and_fit(candidates, stopping, data, validation, progress)
+                else:
+                    outcome = train(*candidates[0], stopping, data, validation, progress)
+                self._keep(outcome, earlier)
         self.device_ = device_name(backend, X)
         return self
 
@@ -227,6 +233,7 @@ class GradientBoosting(Streaming):
             sets_rate=self.learning_rate == "auto",
             patience=self.early_stopping_rounds,
             metrics=choose_metrics(self, self._metrics, loss, home),
+            loss_metric=self._metrics.get(loss.metric, Metric(own_loss)) if self._is_auto else None,
             insists=self.validation_fraction != "auto" or self.early_stopping_rounds is not None,
         )
 
@@ -251,14 +258,16 @@ class GradientBoosting(Streaming):
         loss.check(backend, rows, f"y{suffix}")
         return Part(data.X, rows)
 
-    def _task(
+    def _candidates(
         self,
         backend: Backend,
         loss: BoostingLoss,
         data: Part,
         coding: Coding,
         earlier: Model | None,
-    ) -> Task:
+        candidates: list[Settings],
+    ) -> list[Candidate]:
+        """Those settings, each with its bins."""
         if earlier is not None and not loss.is_like(earlier.loss):
             raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
         n_features, names = self.n_features_in_, list(getattr(self, "feature_names_in_", []))
@@ -277,35 +286,45 @@ class GradientBoosting(Streaming):
                     "which is categorical: its levels have no order."
                 )
         traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
-        max_bins, is_staggered = self._binning(data.rows.n_rows)
-        bins = find_bins(backend, data.X, data.rows.weights, max_bins, is_categorical)
-        edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
-        edges, categories = CategoryColumns.added(edges, coding)
-        seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
-        return Task(backend, loss, edges, is_staggered, traits, categories, seed, earlier)
+        seed, tasks = valid.draw_seed(self.random_state) if earlier is None else earlier.seed, {}
+        for max_bins in dict.fromkeys(settings.max_bins for settings in candidates):
+            is_staggered = max_bins == "staggered"
+            n_bins = grids.MAX_BINS if is_staggered else int(max_bins)
+            bins = find_bins(backend, data.X, data.rows.weights, n_bins, is_categorical)
+            edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
+            edges, categories = CategoryColumns.added(edges, coding)
+            tasks[max_bins] = Task(
+                backend, loss, edges, is_staggered, traits, categories, seed, earlier
+            )
+        return [Candidate(tasks[settings.max_bins], settings) for settings in candidates]
 
-    def _binning(self, n_rows: int) -> tuple[int, bool]:
-        """The most bins of a feature, and whether they make staggered grids."""
-        if not isinstance(self.max_bins, str):
-            return int(self.max_bins), False
-        is_staggered = self._is_auto and auto.staggers(n_rows, self.n_features_in_)
-        return grids.MAX_BINS if is_staggered else auto.PLAIN_BINS, is_staggered
-
-    def _settings(self, task: Task, data: Part) -> Settings:
-        n_rows, chosen = data.rows.n_rows, dict(auto.PLAIN)
+    def _settings(self, loss: BoostingLoss, data: Examples, goes_on: bool) -> list[Settings]:
+        """The distinct settings that the parameters allow: one, beside a whole number of rounds."""
+        defaults = [auto.PLAIN | (self.auto_parameters_ if goes_on else {})]
         if self._is_auto:
-            chosen = auto.tuned(n_rows, self.n_features_in_, task.loss)
-        elif task.earlier is not None:
-            chosen |= self.auto_parameters_
+            n_rows, n_features = data.X.shape
+            weight = data.weights.total(n_rows) / n_rows
+            defaults = auto.candidates(n_rows, n_features, loss, data.n_copies, weight)
+        given = {name: getattr(self, name) for name in Settings._fields if self._is_set(name)}
         if self.max_leaf_nodes is not None:
-            chosen["max_depth"] = None
-        elif self._is_auto and self.max_depth == "auto":
-            chosen["first_depth"] = auto.first_depth(n_rows)
-        given = {name: getattr(self, name, "auto") for name in Settings._fields}
-        return Settings(**chosen | {k: v for k, v in given.items() if not isinstance(v, str)})
+            given.setdefault("max_depth", None)
+        if "max_depth" in given:
+            given.setdefault("start_depth", None)
+        candidates: list[Settings] = []
+        for default in defaults:
+            if (settings := Settings(**default | given)) not in candidates:
+                candidates.append(settings)
+        return candidates
+
+    def _is_set(self, name: str) -> bool:
+        value = getattr(self, name, "auto")
+        return not isinstance(value, str) or value != "auto"
 
     def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
-        self._model, settings, evals, encoding = outcome
+        model, settings, evals, encoding = outcome[:4]
+        if earlier is None and settings.quantile_shift is not None:
+            model = model._replace(baseline=model.baseline + np.asarray(settings.quantile_shift))
+        self._model, self.search_learning_rate_ = model, outcome.search_rate
         self._encoding = encoding or self._encoding
         if earlier is not None:
             before = self.evals_result_.get("validation", {})
@@ -314,10 +333,10 @@ class GradientBoosting(Streaming):
                     values[:0] = before[name][: earlier.n_rounds]
         self.evals_result_ = evals
         self.auto_parameters_ = {
-            name: getattr(settings, name)
-            for name in auto.PLAIN
-            if isinstance(getattr(self, name), str)
+            name: getattr(settings, name) for name in auto.PLAIN if not self._is_set(name)
         }
+        if settings.quantile_shift is not None and not self._is_set("quantile_shift"):
+            self.auto_parameters_["quantile_shift"] = settings.quantile_shift
         self.train_score_ = self._model.train_score
         self.n_estimators_ = self._model.n_rounds
         self.best_iteration_ = self.n_estimators_ - 1

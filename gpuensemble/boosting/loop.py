@@ -114,9 +114,9 @@ class Booster:
         """For each output, fit a tree to the gradients and step along it."""
         task, workspace, limits = self.task, self.workspace, self.limits
         depth = limits.max_depth
-        if self.settings.first_depth is not None:
+        if self.settings.start_depth is not None:
             added = auto.added_levels(self.n_rounds * self.settings.learning_rate)
-            depth = min(self.settings.first_depth + added, depth)
+            depth = min(self.settings.start_depth + added, depth)
         for output in range(task.loss.n_outputs):
             tree = self.n_rounds * task.loss.n_outputs + output
             sample = draw_sample(task.seed, tree, task.edges.features, limits)
@@ -132,6 +132,10 @@ class Booster:
         """The training loss after each round that this booster has added."""
         return self.steps.mean_losses(self.workspace, self.loss_unit)[1:]
 
+    def discard(self) -> None:
+        """Give up the model, and free what it holds."""
+        del self.workspace, self.steps
+
     def finish(self, n_rounds: int) -> Model:
         """The model of the first rounds, earlier ones included. The booster is then spent."""
         task, earlier, n_outputs = self.task, self.task.earlier, self.task.loss.n_outputs
@@ -141,7 +145,7 @@ class Booster:
         trees = self.workspace.trees()[: n_new * n_outputs]
         scores = np.array(self.train_scores()[:n_new])
         parameters = task.backend.to_host(self.steps.objective.parameters)
-        del self.workspace, self.steps  # the table's temporaries should not add to the peak
+        self.discard()  # the table's temporaries should not add to the peak
         is_categorical = task.traits[:, record.IS_CATEGORICAL] != 0
         table = TreeTable.from_grown(
             trees, task.edges, is_categorical, n_outputs, task.categories.ranks

@@ -158,6 +158,12 @@ class Quantile(_Location):
     def steps(self, backend: Backend, rows: Rows, objective: Objective) -> NewtonSteps:
         return QuantileSteps(backend, rows, objective)
 
+    def shifts(self, backend: Backend, raw: Array, rows: Rows) -> np.ndarray:
+        """By output, the constant whose addition to these raw scores gives the least loss."""
+        errors = rows.target - raw
+        outputs = range(self.n_outputs)
+        return np.array([self._centre(backend, rows, errors[k, :], k) for k in outputs])
+
     @property
     def has_several_levels(self) -> bool:
         return self.parameters[0] != self.parameters[-1]

@@ -36,17 +36,16 @@ def within_limit(
     loss: BoostingLoss,
     hold_out: HoldOut | None,
     n_validation: int,
-    binning: tuple[int, bool],
+    max_bins: int | str,
 ) -> Examples:
     """Refuse a limit that is too low, or else leave X what is for its bins.
 
-    `n_validation` counts the rows of X_val, and `binning` is the bins of a feature and whether they
-    are staggered. The folds of a search share what is left.
+    `n_validation` counts the rows of X_val. The folds of a search share what is left.
     """
     if not has_limit(data.X):
         return data
     n_rows, n_outputs = data.X.shape[0], loss.n_outputs
-    n_columns = _most_columns(data.X, n_outputs, *binning)
+    n_columns = _most_columns(data.X, n_outputs, max_bins)
     given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
     held = given + WORD * n_outputs + CATEGORY_BYTES * len(data.X.layout.encoding.levels)
     if isinstance(loss, Huber | Quantile):
@@ -69,11 +68,11 @@ def within_limit(
     return data._replace(X=with_limit(X, ((X.budget.limit or 0) - shared) // n_folds + shared))
 
 
-def _most_columns(X: Stream, n_outputs: int, max_bins: int, is_staggered: bool) -> int:
+def _most_columns(X: Stream, n_outputs: int, max_bins: int | str) -> int:
     """Of bins. A refusal comes before they are found, and the limit that it names must do."""
     n_rows, n_features = X.shape
-    each = N_GRIDS if is_staggered else 1
-    if max_bins > N_BINS:
+    each = N_GRIDS if isinstance(max_bins, str) else 1
+    if not isinstance(max_bins, str) and max_bins > N_BINS:
         each = math.ceil(min(max_bins, n_rows) / (LAST_BIN - 1))
     # Beside its sets, a categorical feature has a column for the order of each of its effects.
     n_effects = min(max(n_outputs, 2), MOST_RESPONSES) + MOST_SLOPES

@@ -2,34 +2,75 @@
 
 import math
 
-from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.boosting.losses import BoostingLoss
-from gpuensemble.boosting.metrics import Metric
+from gpuensemble.backends.protocol import Array, Backend, Deferred
+from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
+from gpuensemble.boosting.metrics import Metric, mae, own_loss
+from gpuensemble.boosting.outliers import Fenced
 from gpuensemble.boosting.rows import Rows
 
 
 class Monitor:
-    """Records metrics as the rounds go by. The last metric decides which round is best."""
+    """Records metrics as the rounds go by. The last metric decides which round is best.
+
+    With a `loss_metric`, that is kept in `losses` too, and so are the best scores of quantiles.
+    """
 
     def __init__(
-        self, backend: Backend, loss: BoostingLoss, rows: Rows, metrics: dict[str, Metric]
+        self,
+        backend: Backend,
+        loss: BoostingLoss,
+        rows: Rows,
+        metrics: dict[str, Metric],
+        loss_metric: Metric | None = None,
     ) -> None:
         self.backend, self.loss, self.rows, self.metrics = backend, loss, rows, metrics
+        self.loss_metric, self.deciding = loss_metric, [loss_metric, *metrics.values()][-1]
         self.history: dict[str, list[float]] = {name: [] for name in metrics}
+        self.losses: dict[int, float] = {}  # by the number of rounds
         self.best_rounds = 0  # how many rounds the best model so far has
         self.lowest = math.inf  # its metric, negated if greater is better
+        self.best_raw: Array | None = None
+        is_robust = isinstance(loss, Huber | Quantile)
+        self._fenced = Fenced.of(backend, rows) if is_robust else None
 
     def record(self, raw: Array, n_rounds: int) -> None:
         arguments = self.backend, self.loss, raw, self.rows
-        results = {name: metric.measure(*arguments) for name, metric in self.metrics.items()}
-        for name, result in results.items():
-            value = result()
-            if math.isnan(value):
+        results = {metric: metric.measure(*arguments) for metric in self.metrics.values()}
+        steering = {
+            metric: self._steering(metric, raw, results.get(metric))
+            for metric in {self.deciding, self.loss_metric}
+            if metric is not None
+        }
+        values = {metric: result() for metric, result in results.items()}
+        for name, metric in self.metrics.items():
+            if math.isnan(values[metric]):
                 raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
-            self.history[name].append(value)
-        badness = -value if self.metrics[name].greater_is_better else value
+            self.history[name].append(values[metric])
+        values |= {m: result() for m, result in steering.items() if result is not results.get(m)}
+        if self.loss_metric is not None:
+            self.losses[n_rounds] = values[self.loss_metric]
+        assert self.deciding is not None
+        badness = values[self.deciding] * (-1.0 if self.deciding.greater_is_better else 1.0)
         if badness < self.lowest or self.best_rounds == 0:
             self.lowest, self.best_rounds = badness, n_rounds
+            if self.loss_metric is not None and type(self.loss) is Quantile:
+                self.best_raw = self.backend.xp.asarray(raw, copy=True)
+
+    def loss_at(self, raw: Array) -> float:
+        """As it would stand in `losses`."""
+        assert self.loss_metric is not None
+        return self._steering(self.loss_metric, raw, None)()
+
+    def _steering(
+        self, metric: Metric, raw: Array, plain: Deferred[float] | None
+    ) -> Deferred[float]:
+        """The metric, less what wild targets add to it whatever the model."""
+        backend, loss = self.backend, self.loss
+        if self._fenced is not None and metric.measure in (mae, own_loss):
+            return self._fenced.measure(
+                backend, raw, lambda *at: metric.measure(backend, loss, *at)
+            )
+        return plain or metric.measure(backend, loss, raw, self.rows)
 
     def latest(self) -> dict[str, float]:
         return {name: values[-1] for name, values in self.history.items() if values}

@@ -1,5 +1,7 @@
 """The parameters that both boosters have: their valid values and their description."""
 
+import math
+
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress, streaming
 from gpuensemble.base.estimator import CATEGORICAL_DOC
@@ -12,12 +14,17 @@ SPLITTER = valid.Valid(
     "a scikit-learn splitter",
     lambda x: hasattr(x, "split") and not isinstance(x, str | bytes | type),
 )
+FINITE = valid.number("()", -math.inf, math.inf)
+SHIFTS = FINITE | valid.Valid(
+    "a list of those", lambda x: isinstance(x, list | tuple) and all(map(FINITE.holds, x))
+)
 INNER_SHARE = valid.number("()", 0, 1)
 
 VALID = {
     "n_estimators": valid.integer(1) | AUTO,
     "learning_rate": valid.POSITIVE | AUTO,
     "max_depth": valid.integer(1) | valid.NONE | AUTO,
+    "start_depth": valid.integer(1) | valid.NONE | AUTO,
     "max_leaf_nodes": valid.integer(2) | valid.NONE,
     "min_samples_leaf": valid.integer(1),
     "min_child_weight": valid.NON_NEGATIVE | AUTO,
@@ -27,7 +34,7 @@ VALID = {
     "subsample": valid.SHARE | AUTO,
     "colsample_bytree": valid.SHARE,
     "colsample_bynode": valid.SHARE | AUTO,
-    "max_bins": valid.integer(2, MAX_BINS) | AUTO,
+    "max_bins": valid.integer(2, MAX_BINS) | valid.one_of("staggered", "auto"),
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
     "validation_fraction": INNER_SHARE | AUTO,
     "validation_split": valid.one_of("stratified", "last") | SPLITTER,
@@ -47,6 +54,10 @@ DOC = f"""
     max_depth : int, None or "auto", default="auto"
         The most splits from root to leaf. Plain: 6. None sets no limit, nor does "auto" beside
         `max_leaf_nodes`.
+    start_depth : int, None or "auto", default="auto"
+        The depth of the first trees. It grows by one where rounds times `learning_rate` reach 2.5,
+        7.5, 17.5, 37.5 and so on, up to `max_depth`. Plain: None, which starts at `max_depth`, as
+        does "auto" if you set that or `max_leaf_nodes`.
     max_leaf_nodes : int or None, default=None
         Grow each tree best split first, up to this many leaves.
     min_samples_leaf : int, default=1
@@ -65,9 +76,10 @@ DOC = f"""
         The share of the columns that a tree may use.
     colsample_bynode : float or "auto", default="auto"
         The share of its tree's columns that a node may use. Plain: 1.
-    max_bins : int or "auto", default="auto"
+    max_bins : int, "staggered" or "auto", default="auto"
         Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
-        further 254 bins of a column cost the time and memory of another column.
+        further 254 bins of a column cost the time and memory of another column. "staggered" deals
+        96 thresholds out to grids of three, of which each tree draws one.
     {CATEGORICAL_DOC}
     monotonic_cst : list, dict or None, default=None
         1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
@@ -104,12 +116,15 @@ DOC = f"""
     best_iteration_ : int
         The last of them, counted from 0.
     auto_parameters_ : dict
-        The value that each parameter at "auto" took.
+        The value that each parameter at "auto" took. With these, the same `random_state` and
+        ``n_estimators=n_estimators_``, a fit repeats the final stage exactly.
     train_score_ : ndarray of shape (n_estimators_,)
         The mean loss of the training rows after each round.
     evals_result_ : dict
         ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
         After a search for the number of rounds, the key is "search", with every fifth round.
+    search_learning_rate_ : float or None
+        The learning rate of that search; None if there was none.
     feature_importances_ : ndarray of shape (n_features,)
         Each feature's share of the total gain.
     device_ : str

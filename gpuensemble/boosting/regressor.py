@@ -43,6 +43,9 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         model the logarithm of the mean.
     quantile : float, ascending list of floats or None, default=None
         The levels of loss="quantile"; by default 0.5. A list predicts a column for each.
+    quantile_shift : float, list of floats or "auto", default="auto"
+        What is added to each column of loss="quantile" after the fit. Beside n_estimators="auto",
+        "auto" takes the shifts that calibrate the quantiles on held-out rows. Plain: 0.
     huber_quantile : float or None, default=None
         The share of the residuals that loss="huber" squares; by default 0.9.
     tweedie_power : float or None, default=None
@@ -53,12 +56,14 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         "quantile": parameters.INNER_SHARE
         | valid.Valid("an ascending list of those", _are_levels)
         | valid.NONE,
+        "quantile_shift": parameters.SHIFTS | parameters.AUTO,
         "huber_quantile": parameters.INNER_SHARE | valid.NONE,
         "tweedie_power": valid.number("[]", 1, 2) | valid.NONE,
     }
     _metrics = REGRESSION_METRICS
 
     quantile: Any
+    quantile_shift: Any
     huber_quantile: float | None
     tweedie_power: float | None
 
@@ -67,11 +72,13 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         *,
         loss: str | CustomLoss = "squared_error",
         quantile: Any = None,
+        quantile_shift: float | list[float] | str = "auto",
         huber_quantile: float | None = None,
         tweedie_power: float | None = None,
         n_estimators: int | str = "auto",
         learning_rate: float | str = "auto",
         max_depth: int | str | None = "auto",
+        start_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
         min_samples_leaf: int = 1,
         min_child_weight: float | str = "auto",
@@ -118,6 +125,8 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         n_targets = data.target.shape[1]
         if self._has_level_axis and n_targets > 1:
             raise ValueError(f"A list for quantile needs a single target; y has {n_targets}.")
+        if self._is_set("quantile_shift"):
+            self._check_shift(n_targets)
         match self.loss:
             case "squared_error":
                 return losses.SquaredError(np.zeros(n_targets))
@@ -132,6 +141,20 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
                 power = {"poisson": 1, "gamma": 2}.get(self.loss, self.tweedie_power or 1.5)
                 return losses.Deviance(np.full(n_targets, float(power)))
         return GivenLoss(self.loss, n_targets, None)
+
+    def _check_shift(self, n_targets: int) -> None:
+        if self.loss != "quantile":
+            raise ValueError(f"quantile_shift is for loss='quantile'; got loss={self.loss!r}.")
+        if self.warm_start:
+            raise ValueError(
+                "quantile_shift belongs to a finished model, so it excludes warm_start."
+            )
+        n_columns = n_targets * np.size(self.quantile)
+        if np.ndim(self.quantile_shift) and len(self.quantile_shift) != n_columns:
+            raise ValueError(
+                f"quantile_shift has {len(self.quantile_shift)} entries, but the model predicts "
+                f"{n_columns} column(s)."
+            )
 
     def _values(self, backend: Backend, raw: Array) -> Array:
         values = self._model.loss.predict(backend, raw)

@@ -96,7 +96,7 @@ class RemoteBooster:
 
     def finish(self, n_rounds: int) -> Model:
         model = self._call("finish", self.n_rounds, n_rounds)[0]
-        self._dismiss()
+        self.discard()
         return model._replace(loss=self._task.loss)
 
     @property
@@ -120,7 +120,7 @@ class RemoteBooster:
                     self._cluster.devices.update(self._crew.start())
                 return self._crew.call(method, *arguments)
             except WorkerLost as error:
-                self._dismiss()
+                self.discard()
                 self._n_restarts += 1
                 if self._n_restarts > MOST_RESTARTS:
                     error.add_note(f"The fit has started over {MOST_RESTARTS} times, and gives up.")
@@ -128,7 +128,7 @@ class RemoteBooster:
                 message = f"{error} The fit grows its {len(self._scores)} round(s) again."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _dismiss(self) -> None:
+    def discard(self) -> None:
         if self._crew is not None:
             self._crew.dismiss()
         self._crew = None

@@ -34,7 +34,9 @@ class Settings(NamedTuple):
     subsample: float
     colsample_bytree: float
     colsample_bynode: float
-    first_depth: int | None = None  # no parameter: where trees start if they deepen with the rounds
+    start_depth: int | None
+    max_bins: int | str
+    quantile_shift: float | list[float] | None = None  # None for none, or one still to be found
 
 
 def engine_limits(

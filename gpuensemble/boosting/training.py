@@ -1,4 +1,4 @@
-"""How many rounds a model gets: a given number, until validation stalls, or as a search finds."""
+"""How many rounds a model gets: a given number, or until its validation rows stop improving."""
 
 from typing import Any, NamedTuple
 
@@ -19,22 +19,23 @@ from gpuensemble.data.examples import take_rows
 from gpuensemble.data.levels import LevelEncoder
 from gpuensemble.data.streams.memory import has_limit, with_limit
 
-# Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
-SEARCH_STRIDE = 5
-
 
 class Stopping(NamedTuple):
     n_rounds: int | None  # None for "auto"
     sets_rate: bool  # whether "auto" rounds may lower the learning rate
     patience: int | None
     metrics: dict[str, Metric]
+    loss_metric: Metric | None  # the default metric, if "auto" rounds are to be steered by it
     hold_out: HoldOut | None = None  # None unless training rows are held out
     insists: bool = False  # whether the user has asked for that
     encoder: LevelEncoder | None = None  # of the categorical columns, if there are any
+    least_distance: float = 0.0  # before which "auto" rounds do not stall
 
     def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:
         patience = self.patience
         if patience is None and self.n_rounds is None:
+            if n_rounds * learning_rate < self.least_distance:
+                return False
             patience = auto.patience(best_rounds, learning_rate)
         return patience is not None and 0 < best_rounds <= n_rounds - patience
 
@@ -44,6 +45,8 @@ class Outcome(NamedTuple):
     settings: Settings
     evals: dict[str, dict[str, list[Any]]]
     encoding: Encoding | None = None  # if the model's categories were coded without held-out rows
+    monitor: Monitor | None = None
+    search_rate: float | None = None  # the learning rate behind evals["search"]
 
 
 def train(
@@ -54,24 +57,15 @@ def train(
     validation: Part | None,
     progress: Progress,
 ) -> Outcome:
-    if validation is None and stopping.n_rounds is None:
-        if folds := _folds(task, stopping, data):
-            return _search_and_refit(task, settings, stopping, data, folds, progress)
-        # Not one row can be spared.
-        n_rounds = auto.most_rounds(data.rows.n_rows, settings.learning_rate)
-        stopping = stopping._replace(n_rounds=n_rounds)
-    elif validation is None and stopping.patience is not None:
-        (fold,) = _folds(task, stopping, data)
-        task, data, validation, encoding = _divide(task, stopping, data, *fold)
-        return _boost(task, settings, stopping, data, validation, progress)._replace(
-            encoding=encoding
-        )
-    elif stopping.n_rounds is None and stopping.sets_rate:  # this fit is search and model in one
-        settings = settings._replace(learning_rate=settings.learning_rate / 2)
-    return _boost(task, settings, stopping, data, validation, progress)
+    """For a whole number of rounds."""
+    encoding = None
+    if stopping.hold_out is not None:
+        (fold,) = folds_of(task, stopping, data)
+        task, data, validation, encoding = divide(task, stopping, data, *fold)
+    return boost(task, settings, stopping, data, validation, progress)._replace(encoding=encoding)
 
 
-def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
+def folds_of(task: Task, stopping: Stopping, data: Part) -> Folds:
     assert stopping.hold_out is not None
     folds = stopping.hold_out.folds(task.backend, data.rows, task.seed)
     if not folds and data.rows.groups is not None:
@@ -87,7 +81,7 @@ def _folds(task: Task, stopping: Stopping, data: Part) -> Folds:
     return folds
 
 
-def _divide(
+def divide(
     task: Task, stopping: Stopping, part: Part, kept: Array, held: Array
 ) -> tuple[Task, Part, Part, Encoding | None]:
     """The rows to train on and those held out, with categories coded by the former alone."""
@@ -104,7 +98,7 @@ def _divide(
     return task, Part(X, rows), Part(X_held, rows_held), encoding
 
 
-def _boost(
+def boost(
     task: Task,
     settings: Settings,
     stopping: Stopping,
@@ -114,7 +108,9 @@ def _boost(
 ) -> Outcome:
     booster, monitor = make_booster(task, settings, data, validation), None
     if validation is not None:
-        monitor = Monitor(task.backend, task.loss, validation.rows, stopping.metrics)
+        monitor = Monitor(
+            task.backend, task.loss, validation.rows, stopping.metrics, stopping.loss_metric
+        )
         if task.earlier is not None:  # it stays the best unless a new round beats it
             monitor.record(booster.validation_raw, booster.n_rounds)
             monitor.history = {name: [] for name in monitor.history}
@@ -135,49 +131,6 @@ def _boost(
             break
     keeps_all = stopping.n_rounds is not None and stopping.patience is None
     model = booster.finish(booster.n_rounds if keeps_all or not monitor else monitor.best_rounds)
-    return Outcome(model, settings, {"validation": monitor.history} if monitor else {})
-
-
-def _search(
-    task: Task, settings: Settings, stopping: Stopping, data: Part, folds: Folds, progress: Progress
-) -> Outcome:
-    """Boost the folds side by side. The model is the first fold's, at the best round of all."""
-    backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
-    boosters, encodings = [], []
-    for fold in folds:
-        own_task, *parts, encoding = _divide(task, stopping, data, *fold)
-        boosters.append(make_booster(own_task, settings, *parts))
-        encodings.append(encoding)
-        del parts
-    held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
-    monitor = Monitor(backend, task.loss, held_out, stopping.metrics)
-    progress.start(None, "round", "search")
-    for n_rounds in range(1, auto.most_rounds(data.rows.n_rows, rate) + 1):
-        for booster in boosters:
-            booster.add_round()
-        if n_rounds % SEARCH_STRIDE == 0:
-            monitor.record(xp.concat([b.validation_raw for b in boosters], axis=1), n_rounds)
-        if progress.advance(1, monitor.latest):
-            break
-        if stopping.has_stalled(n_rounds, monitor.best_rounds, rate):
-            break
-    model = boosters[0].finish(monitor.best_rounds or n_rounds)
-    return Outcome(model, settings, {"search": monitor.history}, encodings[0])
-
-
-def _search_and_refit(
-    task: Task, settings: Settings, stopping: Stopping, data: Part, folds: Folds, progress: Progress
-) -> Outcome:
-    found = _search(task, settings, stopping, data, folds, progress)
-    if progress.is_over:
-        return found
-    n_rounds = coarse = auto.rounds_for_all_rows(found.model.n_rounds)
-    if stopping.sets_rate:
-        n_rounds = auto.finer_rounds(coarse, data.rows.n_rows)
-        settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
-    if stopping.encoder is not None:
-        stopping.encoder.encode(data.X)
-    fixed = stopping._replace(n_rounds=n_rounds, patience=None)
-    refit = _boost(task, settings, fixed, data, None, progress)
-    ran_out_of_time = refit.model.n_rounds < n_rounds and not progress.is_cancelled
-    return found if ran_out_of_time else refit._replace(evals=found.evals)
+    return Outcome(
+        model, settings, {"validation": monitor.history} if monitor else {}, None, monitor
+    )

@@ -8,7 +8,7 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting import auto, losses
 from gpuensemble.boosting.custom import GivenLoss, has_inverse_link
 from gpuensemble.boosting.model import Model
-from gpuensemble.boosting.parameters import VALID
+from gpuensemble.boosting.parameters import SHIFTS, VALID
 from gpuensemble.io.code import AbsentLoss, name_of
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.tables import read_boosted, write_table
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 ATTRIBUTES = {
     *("_model", "_has_level_axis", "auto_parameters_", "best_iteration_", "device_"),
-    *("evals_result_", "n_estimators_", "train_score_"),
+    *("evals_result_", "n_estimators_", "search_learning_rate_", "train_score_"),
 }
+_CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {"quantile_shift": SHIFTS}
 
 _OF_REGRESSORS: dict[str, Any] = {
     "squared_error": losses.SquaredError,
@@ -52,6 +53,7 @@ def write(model: Any, writer: "Writer") -> Record:
         "last_loss_parameters": fitted.loss_parameters,
         "has_quantile_axis": getattr(model, "_has_level_axis", False),
         "auto_parameters": writer.value(model.auto_parameters_),
+        "search_learning_rate": model.search_learning_rate_,
         "evals_result": writer.value(model.evals_result_),
     }
 
@@ -104,9 +106,13 @@ def read(model: Any, fields: Fields) -> None:
         fields.require(type(loss) is losses.Quantile or not model._has_level_axis, "loss is bad")
     model.auto_parameters_ = fields.value("auto_parameters", dict)
     for name, value in model.auto_parameters_.items():
-        is_sound = name in auto.PLAIN and VALID[name].holds(value) and not isinstance(value, str)
+        is_sound = name in _CHOSEN and _CHOSEN[name].holds(value) and value != "auto"
         fields.require(is_sound, "auto_parameters is bad")
     model.evals_result_ = fields.value("evals_result", dict)
+    model.search_learning_rate_ = None
+    if fields.has("search_learning_rate"):
+        model.search_learning_rate_ = rate = fields.raw("search_learning_rate", float)
+        fields.require(0.0 < rate < np.inf, "search_learning_rate is bad")
     model.train_score_, model.device_ = score, fields.raw("device", str)
     model.n_estimators_, model.best_iteration_ = len(score), len(score) - 1
 

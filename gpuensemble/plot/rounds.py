@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.base import is_classifier
 
 from gpuensemble.base import parameters as valid
-from gpuensemble.boosting.training import SEARCH_STRIDE
+from gpuensemble.boosting.search import SEARCH_STRIDE
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, attribute, axes_or_new
 
