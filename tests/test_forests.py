@@ -131,6 +131,15 @@ def test_a_score_that_misses_a_class_is_not_reported():
     assert np.isnan([model.oob_score_, *model.oob_scores_]).all()
 
 
+@pytest.mark.parametrize("n_classes", [0, 3])
+def test_copies_of_rows_change_neither_the_forest_nor_its_score(n_classes):
+    X, y = table(n_classes=n_classes)
+    once = forest(n_classes, 10, oob_score=True).fit(X, y)
+    copied = forest(n_classes, 10, oob_score=True).fit(np.tile(X, (5, 1)), np.tile(y, 5))
+    assert_array_equal(answers(copied, X + 0.1), answers(once, X + 0.1))
+    assert copied.oob_score_ == pytest.approx(once.oob_score_)
+
+
 def test_survey_weights_do_not_count_as_rows():
     X, y = table()
     model = forest(0, 1, max_samples=0.3).fit(X, y, np.arange(500, 700))

@@ -169,7 +169,7 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
         callbacks: Any = None,
         time_limit: float | None = None,
         categorical_features: Any = None,
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
@@ -272,7 +272,7 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
         callbacks: Any = None,
         time_limit: float | None = None,
         categorical_features: Any = None,
-        max_bins: int = 256,
+        max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())

@@ -58,6 +58,10 @@ class _Bagging(MetaEnsemble, Bag):
             )
         return None
 
+    @property
+    def _merges_copies(self) -> bool:
+        return super()._merges_copies and not self._is_foreign
+
     def _column_sample(self, seed: int) -> ColumnSample:
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 

@@ -19,22 +19,20 @@ from gpuensemble.base.out_of_bag import score_out_of_bag
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
 from gpuensemble.cluster.source import backend_for, device_name
-from gpuensemble.data.arrays import MAX_ROWS
 from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.forest.bootstrap import Originals, find_originals, row_sample
 from gpuensemble.forest.ensemble import Ensemble
 from gpuensemble.forest.members import Lot
 from gpuensemble.forest.memory import within_limit
 from gpuensemble.forest.remote import Grow, grow_trees
 from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
+from gpuensemble.tree.sampling import ColumnSample, Draws
 from gpuensemble.tree.statistics import RowWeights
 
 # What every class of a tree weighs under "balanced_subsample". Counts have 31 bits.
 CLASS_TOTAL = 2**30
-# Weights with a larger mean, or none of 1 or less, are in some other unit than rows.
-MOST_MEAN_COUNT = 10
 OUT_OF_BAG = ("oob_score_", "oob_scores_", "oob_decision_function_", "oob_prediction_")
 
 
@@ -72,15 +70,18 @@ class Bag(Ensemble):
                 data = self._read_as_before(backend, X, y, sample_weight)
                 del y, sample_weight
                 by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
-                data = within_limit(backend, data, self._outputs, by_class, bool(self.oob_score))
+                steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"
+                data = within_limit(backend, data, self._outputs, by_class, *steps)
+                originals = find_originals(backend, data) if self._merges_copies else None
                 data = self._encode_levels(backend, data)
-                rows, columns = self._row_sample(backend, data, seed), self._column_sample(seed)
+                rows = row_sample(backend, data, originals, seed, self.bootstrap, self.max_samples)
+                columns = self._column_sample(seed)
                 if numbers:
                     origin = data.kept_on_host(), backend.name, self._encoding
                     lot = Lot(numbers, template, rows, columns, *origin)
                     self._fit_lot(backend, data, lot, progress)
                     self._note_device(device_name(backend, X))
-                self._score_out_of_bag(backend, data)
+                self._score_out_of_bag(backend, data, originals)
         return self
 
     def _read_as_before(self, backend: Backend, X: Array, y: Any, sample_weight: Any) -> Examples:
@@ -104,32 +105,15 @@ class Bag(Ensemble):
     def _column_sample(self, seed: int) -> ColumnSample:
         return ColumnSample.whole(seed, self.n_features_in_)
 
-    def _row_sample(self, backend: Backend, data: Examples, seed: int) -> RowSample:
-        n_rows = data.target.shape[0]
-        n_draws = n_rows if self.max_samples is None else self.max_samples
-        if not valid.is_integer(n_draws):
-            n_draws = max(n_draws * (_count_rows(backend, data) if self.bootstrap else n_rows), 1)
-        if n_draws > (most := MAX_ROWS if self.bootstrap else n_rows):
-            raise ValueError(
-                f"max_samples={self.max_samples} asks for {n_draws:g} rows, but with "
-                f"bootstrap={self.bootstrap!r} at most {most:,} can be drawn."
-            )
-        sample = RowSample(seed, n_rows, int(n_draws), replace=bool(self.bootstrap))
-        if not sample.is_whole and (chances := data.weights.as_integers()) is not None:
-            sample = sample._replace(chances=backend.to_host(chances), holds_out=sample.replace)
-        if not isinstance(self.bootstrap, str):
-            return sample
-        if self.n_outputs_ > 1:
-            raise ValueError(f"bootstrap={self.bootstrap!r} needs y to have a single output.")
-        labels = backend.to_host(to_int(data.target[:, 0]))
-        asked = None if self.max_samples is None else sample.n_draws
-        return sample.by_class(labels, self.bootstrap == "balanced", asked)._replace(holds_out=True)
-
     def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
         # As in scikit-learn, the members know the classes by their indices.
         indices = [np.arange(len(classes)) for classes in data.classes]
         batches = self._grow(backend, data, lot, progress)
         self._keep_trees(batches, lot, progress, indices, votes=self.voting == "hard")
+
+    @property
+    def _merges_copies(self) -> bool:
+        return bool(self.bootstrap)
 
     @property
     def _balances_each_tree(self) -> bool:
@@ -151,7 +135,9 @@ class Bag(Ensemble):
         least = effective_n_jobs(within_reason(self.n_jobs or -1))
         return grow_trees(backend, data.X, bins, prepare, lot.numbers, progress, least)
 
-    def _score_out_of_bag(self, backend: Backend, data: Examples) -> None:
+    def _score_out_of_bag(
+        self, backend: Backend, data: Examples, originals: Originals | None
+    ) -> None:
         for name in OUT_OF_BAG:
             self.__dict__.pop(name, None)
         if not self.oob_score:
@@ -160,6 +146,9 @@ class Bag(Ensemble):
             raise ValueError("oob_score needs every fit under warm_start to have the same rows.")
         metric = self.oob_score if callable(self.oob_score) else None
         counts = self._counts_by_member(backend)
+        if originals is not None:  # a copy is out of bag when its original is
+            rows = backend.from_host(originals.rows)
+            counts = (backend.xp.take(drawn, rows) for drawn in counts)
         result = score_out_of_bag(backend, data, self._outputs, self._members, counts, metric)
         self.oob_score_, self.oob_scores_ = result.score, result.curve
         if data.classes:
@@ -172,14 +161,6 @@ class Bag(Ensemble):
             draws = Draws(backend, lot.rows)
             for number in lot.numbers:
                 yield draws.counts(range(number, number + 1))[0, :]
-
-
-def _count_rows(backend: Backend, data: Examples) -> float:
-    """The sum of the weights if they can be counts of rows, or else the number of rows."""
-    n_rows, weights = data.target.shape[0], data.weights
-    least = float(backend.xp.min(weights.times(backend.xp.ones_like(data.target[:, 0]))))
-    total = weights.total(n_rows)
-    return total if least <= 1.0 and total <= MOST_MEAN_COUNT * n_rows else n_rows
 
 
 def _prepare(

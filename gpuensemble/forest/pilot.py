@@ -22,7 +22,7 @@ from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol import Backend, Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
-from gpuensemble.backends.rules.splits import LAST_BIN, LEAF
+from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, N_BINS
 from gpuensemble.data.copies import row_hashes
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import Weights
@@ -42,7 +42,10 @@ SAMPLE_CELLS, WIDE_SAMPLE_ROWS = 1 << 21, 2048
 CELLS_PER_ROOT_CELL = 8
 # A table of no more rows or columns gets fine bins untested. They cost little more than the test.
 FEW_ROWS, FEW_COLUMNS = 1024, 3
-PILOT_BINS = 4096
+# The pilot's bins: at most this many a column, and for a wide table about this many in all.
+PILOT_BINS, ALL_PILOT_BINS = 4096, 1 << 17
+# Its memory, from tracing: for each row, each column of the target, each cell and each bin.
+ROW_BYTES, TARGET_BYTES, CELL_BYTES, BIN_BYTES = 350, 150, 18, 32
 # Many shallow trees together resolve about as much as one that is this much deeper.
 EXTRA_DEPTH = 6
 # A forest on all the rows resolves more than a tree on few, so the grid has every fourth edge only.
@@ -64,7 +67,26 @@ class Sample(NamedTuple):
     is_categorical: np.ndarray
 
 
-def sample_size(shape: tuple[int, int]) -> int:
+def pilot_bytes(data: Examples) -> int:
+    """The most memory that `needs_fine_bins` takes."""
+    n_rows, n_features = data.X.shape
+    if n_features <= FEW_COLUMNS:
+        return 0
+    width = sum(_widths(data.classes)) or data.target.shape[1]
+    row_bytes = ROW_BYTES + TARGET_BYTES * width + CELL_BYTES * n_features
+    n_bins = n_features * min(_count_bins(n_features), n_rows)
+    return min(_sample_size(data.X.shape), n_rows) * row_bytes + BIN_BYTES * n_bins
+
+
+def _count_bins(n_features: int) -> int:
+    return min(max(ALL_PILOT_BINS // n_features, N_BINS), PILOT_BINS)
+
+
+def _widths(classes: list[np.ndarray]) -> list[int]:
+    return [max((len(labels) - 1).bit_length(), 1) for labels in classes]
+
+
+def _sample_size(shape: tuple[int, int]) -> int:
     """The most rows that the pilot holds."""
     n_rows, n_features = shape
     wanted = max(SAMPLE_ROWS, int(n_rows * max(SAMPLE_SHARE, CELLS_PER_ROW / n_features)))
@@ -80,7 +102,7 @@ def needs_fine_bins(backend: Backend, data: Examples, coarse: Bins, growth: Grow
         return may_need
     root_cells = n_rows * count_features(growth.max_features, n_features)
     affordable = max(CELLS_PER_ROOT_CELL * root_cells // n_features, WIDE_SAMPLE_ROWS)
-    rows, repeats = _draw_rows(backend, data, min(sample_size(data.X.shape), affordable))
+    rows, repeats = _draw_rows(backend, data, min(_sample_size(data.X.shape), affordable))
     on_device = backend.from_host(rows)
     target = backend.to_host(take_rows(backend, data.target, on_device))
     sample = Sample(_as_numbers(target, data.classes), repeats, data.is_categorical)
@@ -114,7 +136,7 @@ def _as_numbers(target: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
     """Classes become the bits of their indices, so that even thousands take few columns."""
     if not classes:
         return target
-    widths = [max((len(labels) - 1).bit_length(), 1) for labels in classes]
+    widths = _widths(classes)
     indices = np.repeat(target.astype(np.int64), widths, axis=1)
     return (indices >> np.concatenate([np.arange(width) for width in widths]) & 1) * 1.0
 
@@ -128,7 +150,9 @@ def _test_columns(
     weights = (
         Weights(repeats=backend.from_host(sample.repeats)) if sample.repeats.max() > 1 else None
     )
-    bins = find_bins(backend, X, weights or Weights(), PILOT_BINS, sample.is_categorical)
+    bins = find_bins(
+        backend, X, weights or Weights(), _count_bins(X.shape[1]), sample.is_categorical
+    )
 
     half = np.arange(len(rows)) % 2
     counts = np.zeros((2, X.shape[0]), dtype=np.int32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuensemble.backends import move
 from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol import Backend
@@ -69,7 +70,7 @@ def _find_cuts(
     if features is None or len(features) == X.shape[1]:
         return backend.find_cuts(X, integers, n_bins)
     if not isinstance(X, Sparse):
-        columns = backend.xp.take(X, backend.from_host(features), axis=1)
+        columns = backend.xp.take(move(X, backend), backend.from_host(features), axis=1)
         return backend.find_cuts(columns, integers, n_bins)
     below, above, start = backend.find_cuts(X, integers, n_bins)
     sizes = np.diff(start)

@@ -81,6 +81,8 @@ class RowSample(NamedTuple):
             tickets = np.add.reduceat(self.chances[order], np.cumsum(sizes) - sizes)
         ends = np.cumsum(tickets)
         if balanced:
+            if self.chances is not None:  # a row without a chance is a copy
+                sizes = np.add.reduceat(self.chances[order] > 0, np.cumsum(sizes) - sizes)
             draws = np.full(len(sizes), sizes.min() if n_draws is None else n_draws // len(sizes))
         else:
             draws = np.diff(np.rint(ends / ends[-1] * self.n_draws).astype(np.int64), prepend=0)
