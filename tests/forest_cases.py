@@ -32,6 +32,7 @@ CASES = st.fixed_dictionaries(
         "largest_weight": st.sampled_from([3, 2**30]),
         "strictness": st.floats(0, 5),
         "n_draws": st.integers(0, 40),
+        "least_exponent": st.sampled_from([-3, -700]),
     },
 )
 LEVELS = st.fixed_dictionaries(
@@ -67,6 +68,7 @@ def grow_case(
     largest_weight=1,
     strictness=0.0,
     n_draws=None,
+    least_exponent=0,
     n_levels=0,
     light_levels=False,
     density=None,
@@ -100,6 +102,8 @@ def grow_case(
         channels, target = np.tile(np.arange(n_outputs), (n_rows, 1)), amounts
     parts = weights, channels.astype(np.int32), amounts * weights[:, None], target * 1.0
     rows = RowStatistics(*map(put, parts))
+    if least_exponent and not n_classes:
+        rows = rows._replace(exponents=put(rng.integers(least_exponent, 1, n_rows)))
     plan = ForestPlan(
         criterion=getattr(impurity, criterion),
         is_random=is_random,
@@ -139,6 +143,8 @@ def grow_case(
             places = np.flatnonzero(nodes.feature < 0)
             leaves = workspace.summarise(places, rows.weights, 2)
             roots = workspace.summarise(nodes.start[:-1], None, 1)
+            if rows.exponents is not None:
+                leaves, roots = (x._replace(sums=0 * x.sums) for x in (leaves, roots))
             for tree, drawn in enumerate(backend.to_host(counts)):
                 begin, end = nodes.start[tree : tree + 2]
                 own = (begin <= places) & (places < end)

@@ -30,6 +30,8 @@ ROUTES = {
     "16 bits, ranked": {**LARGE, "n_columns": 2, "max_bins": 65_535, "n_classes": 9},
     "many classes": {**LARGE, "n_columns": 2, "n_classes": 120, "criterion": "ENTROPY"},
     "many outputs": {**LARGE, "n_columns": 2, "n_classes": 3, "n_outputs": 7},
+    "huge, exponents": {**HUGE, "n_columns": 2, "n_outputs": 2, "least_exponent": -3},
+    "blind, exponents": {**LARGE, **SPARSE, "n_trees": 1, "n_columns": 2, "least_exponent": -40},
     "long rows": {"n_rows": 90, "n_columns": 70, "n_trees": 1, "max_depth": 4},
     "long rows of 16 bits": {**LARGE, "n_columns": 40, "max_bins": 400, "column_share": 0.05},
     "many columns": {"n_rows": 60, "n_columns": 5000, "n_trees": 1, "column_share": 0.001},

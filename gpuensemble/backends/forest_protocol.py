@@ -83,12 +83,18 @@ class RowStatistics(NamedTuple):
     """What a row adds to its node, once for each time it was drawn. All are C-contiguous.
 
     Over any tree, the weights and the absolute amounts of a channel each sum to less than 2**62.
+
+    No one unit serves targets of very different sizes. Each row then has its own, by `exponents`.
+    A node's exponent is the largest of its rows'. It sums their amounts `in_node_unit`, and its
+    best gain is taken `in_common_unit` before it is held to `min_gain` and recorded.
     """
 
     weights: Array  # int64 (n_rows,), positive
     channels: Array  # int32 (n_rows, n_outputs): no two outputs share a channel
     amounts: Array  # int64 (n_rows, n_outputs): what is added to that channel
     target: Array  # float64 (n_rows, n_outputs): a node is *pure* if its rows agree on all of it
+    exponents: Array | None = None  # int64 (n_rows,), at most 0
+    gain_power: int = 2  # a gain grows as this power of the amounts
 
 
 class Seedlings(NamedTuple):
@@ -123,7 +129,7 @@ class GrownNodes(NamedTuple):
 class Summary(NamedTuple):
     """Sums over the rows of some nodes, on the host."""
 
-    sums: np.ndarray  # int64 (n_nodes, n_channels)
+    sums: np.ndarray  # int64 (n_nodes, n_channels); undefined if the rows have exponents
     extra: np.ndarray  # int64 (n_nodes,): the sum of the extra amounts; 0 if there are none
     # int64 (n_nodes, n_samples). Sample s is the row of least `arrival(draw(key, s), row, weight)`
     # under the node's key and the row's weight in the tree; of equals, the lowest row.
@@ -144,9 +150,8 @@ class ForestWorkspace(Workspace, Protocol):
 
     The winner is recorded like this. If one side holds just the missing values, they go right and
     the threshold is infinity. Otherwise it is `threshold_after` the random point, or, for the best
-    splitter, after the point halfway between the nearest bins that have rows on either side (with
-    `high` from `last_bin_below` again). If the node has no missing values in the column, they will
-    go left unless the right child is heavier.
+    splitter, `threshold_between` the nearest bins that have rows on either side. If the node has no
+    missing values in the column, they will go left unless the right child is heavier.
 
     In a categorical column, the node first ranks the levels that it has rows of, from 1 up, by
     `level_order`; equals keep their own order. The sums for that are of its *leading* channel, the

@@ -11,7 +11,7 @@ from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules import impurity
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
-from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_float, to_int
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.forest_outputs import Outputs
 from gpuensemble.tree.forest_table import Leaves
@@ -29,6 +29,12 @@ VALUE_CRITERIA = {
 LN_2 = 0.6931471805599453
 SMALLEST_LOGGED = 1e-299
 SHARED_UNIT_BITS = 8
+LEAST_EXPONENT = -1000
+# Rows get units of their own if more than one in so many gaps between successive targets would be
+# less than so many of a common unit.
+GAPS_PER_BLURRED, LEAST_GAP = 64, 16
+# Then the leaves sum the rows in bands of sizes that are within this many bits of each other.
+BAND_BITS = 12
 
 
 class RowWeights(NamedTuple):
@@ -112,7 +118,8 @@ class ValueStatistics:
     """A channel for each numeric target, in fixed point.
 
     Targets are brought into [-1, 1] by a power of two, and then get all the bits that a tree's
-    total weight leaves. `n_draws` bounds the rows of a tree that repeats some.
+    total weight leaves. Where that is too few, as beside a wild target, each row gets a power of
+    its own. `n_draws` bounds the rows of a tree that repeats some.
     """
 
     def __init__(
@@ -138,27 +145,66 @@ class ValueStatistics:
             is_far = ((low > 0) & (high <= 2 * low)) | ((high < 0) & (low >= 2 * high))
             self.offset, self.power = np.where(is_far, low, 0.0), 2
         largest = np.maximum(high - self.offset, self.offset - low)
-        exponents = np.maximum(np.frexp(largest)[1], -1000).tolist()
-        self.exponent = max(math.frexp(largest.max())[1], -1000)
+        exponents = np.maximum(np.frexp(largest)[1], LEAST_EXPONENT).tolist()
+        self.exponent = max(math.frexp(largest.max())[1], LEAST_EXPONENT)
         total = n_draws * int(xp.max(weights.integers)) if n_draws else xp.sum(weights.integers)
         self.bits = MAX_SUM_BITS - int(total).bit_length()
         with np.errstate(over="ignore", under="ignore"):
             unit = np.ldexp(1.0 / n_outputs, self.power * (self.exponent - self.bits))
         self.impurity_unit = float(unit)
 
-        scaled = (target - backend.from_host(self.offset)) * 2.0**-self.exponent
         channels = xp.zeros_like(target, dtype=xp.int32) + xp.arange(
             n_outputs, dtype=xp.int32, device=backend.device
         )
-        self.rows = RowStatistics(weights.integers, channels, self._fixed(scaled), target)
-        losses = [self._convex(scaled[:, k], backend) for k in range(n_outputs)]
-        self.extra = self._fixed(sum(losses[1:], losses[0])[:, None] / n_outputs)[:, 0]
-        # Gains need one unit for all targets. A much smaller one gets its own for its leaves.
-        self.finer = {
-            k: (own, self._fixed((target[:, k : k + 1] - float(self.offset[k])) * 2.0**-own)[:, 0])
+        self.target, self.extra = target, None
+        self.is_spread = self._merges_targets(int(total) if weights.is_whole else target.shape[0])
+        if self.is_spread:
+            centred = target - backend.from_host(self.offset)
+            own = xp.maximum(exponent_of(xp.max(xp.abs(centred), axis=1)) + 1, LEAST_EXPONENT)
+            amounts = self._fixed(centred * power_of_two(-own)[:, None])
+            units = own - self.exponent, self.power
+            self.rows = RowStatistics(weights.integers, channels, amounts, target, *units)
+        else:
+            self.rows = RowStatistics(
+                weights.integers, channels, self._fixed(self._scaled()), target
+            )
+            self.extra = self._fixed(self._losses()[:, None])[:, 0]
+        # Gains need one unit for all outputs. A much smaller one gets its own for its leaves.
+        self.summed_apart = [
+            k
             for k, own in enumerate(exponents)
-            if own < self.exponent - SHARED_UNIT_BITS
-        }
+            if self.is_spread or own < self.exponent - SHARED_UNIT_BITS
+        ]
+
+    def _merges_targets(self, total: int) -> bool:
+        """Whether one unit for all rows of that total weight would blur many targets together."""
+        xp, bits = self.backend.xp, MAX_SUM_BITS - total.bit_length()
+        ordered = xp.sort(self.target, axis=0, stable=False)
+        gaps = ordered[1:, :] - ordered[:-1, :]
+        is_blurred = (gaps > 0.0) & (gaps < math.ldexp(LEAST_GAP, self.exponent - bits))
+        n_blurred, n_gaps = (xp.count_nonzero(x, axis=0) for x in (is_blurred, gaps > 0.0))
+        return bool(xp.any(n_blurred * GAPS_PER_BLURRED > n_gaps))
+
+    def _scaled(self) -> Array:
+        return (self.target - self.backend.from_host(self.offset)) * 2.0**-self.exponent
+
+    def _losses(self) -> Array:
+        columns = self.backend.xp.unstack(self._scaled(), axis=1)
+        losses = [self._convex(column, self.backend) for column in columns]
+        return sum(losses[1:], losses[0]) / len(losses)
+
+    def _sum_apart(self, workspace: ForestWorkspace, places: np.ndarray, x: Array) -> np.ndarray:
+        """The weighted sums of a vector in those nodes. Each band of its sizes has its own unit."""
+        xp, sums = self.backend.xp, np.zeros(len(places))
+        while (largest := float(xp.max(xp.abs(x)))) > 0.0:
+            exponent = max(math.frexp(largest)[1], LEAST_EXPONENT)
+            is_last = not self.is_spread or exponent == LEAST_EXPONENT
+            least = 0.0 if is_last else 2.0 ** (exponent - BAND_BITS)
+            band = xp.where(xp.abs(x) >= least, x, 0.0)
+            amounts = self._fixed(band[:, None] * 2.0**-exponent)[:, 0]
+            sums += np.ldexp(workspace.summarise(places, amounts, 0).extra, exponent - self.bits)
+            x = x - band
+        return sums
 
     def _fixed(self, x: Array) -> Array:
         xp, weights = self.backend.xp, self.weights.integers[:, None]
@@ -183,22 +229,26 @@ class ValueStatistics:
         if len(summed) == 0:
             return rows, Leaves.of(value, self.n_samples)
         n_samples = max(self.n_samples, int(n_outputs > 1))
-        summary = workspace.summarise(ends.places[summed], self.extra, n_samples)
-        weight, mixed = ends.weight[summed], is_mixed[summed]
+        places, weight, mixed = ends.places[summed], ends.weight[summed], is_mixed[summed]
+        summary = workspace.summarise(places, self.extra, n_samples)
         mean = np.ldexp(summary.sums / weight[:, None], -self.bits)
         samples = self._targets_at(summary.samples)
         value[summed] = np.ldexp(mean, self.exponent) + self.offset
-        for k, (exponent, amounts) in self.finer.items():
-            sums = workspace.summarise(ends.places[summed], amounts, 0).extra
-            value[summed, k] = np.ldexp(sums / weight, exponent - self.bits) + self.offset[k]
+        for k in self.summed_apart:
+            centred = self.target[:, k] - float(self.offset[k])
+            centre = self._sum_apart(workspace, places, centred) / weight
+            value[summed, k], mean[:, k] = centre + self.offset[k], np.ldexp(centre, -self.exponent)
         if n_outputs > 1:
             value[~mixed] = samples[~mixed, 0]
-        loss = np.ldexp(summary.extra, -self.bits) - weight * self._convex(mean).mean(axis=1)
+        loss = np.ldexp(summary.extra, -self.bits)
+        if self.is_spread:
+            loss = self._sum_apart(workspace, places, self._losses())
+        loss -= weight * self._convex(mean).mean(axis=1)
         loss = np.ldexp(np.maximum(loss[mixed], 0.0) * n_outputs, self.power * self.bits)
         kept = samples[mixed, : self.n_samples, 0]
         return rows, Leaves(value, is_mixed, loss.astype(np.float32), kept)
 
     def _targets_at(self, rows: np.ndarray) -> np.ndarray:
         backend = self.backend
-        targets = backend.xp.take(self.rows.target, backend.from_host(rows.ravel()), axis=0)
+        targets = backend.xp.take(self.target, backend.from_host(rows.ravel()), axis=0)
         return backend.to_host(targets).reshape(*rows.shape, self.outputs.n_outputs)

@@ -20,7 +20,13 @@ from gpuensemble.backends.forest_protocol import (
 from gpuensemble.backends.portable.sums import first_of_largest, sum_by_key
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.rules import thresholds
-from gpuensemble.backends.rules.impurity import allowed_gain, lead_score, level_order
+from gpuensemble.backends.rules.impurity import (
+    allowed_gain,
+    in_common_unit,
+    in_node_unit,
+    lead_score,
+    level_order,
+)
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.sampling import arrival, child_key, column_at, draw
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS, NO_SPLIT, goes_left
@@ -78,6 +84,8 @@ class PortableForest:
         amounts = xp.sum(
             xp.where(rows.channels[..., None] == channels, rows.amounts[..., None], 0), axis=1
         )
+        self.amounts, self.gain_power = xp.take(amounts, self.row, axis=0), rows.gain_power
+        self.exponents = None if rows.exponents is None else xp.take(rows.exponents, self.row)
         drawn = xp.take(xp.concat([rows.weights[:, None], amounts], axis=1), self.row, axis=0)
         ones = xp.ones_like(self.row)[:, None]
         self.statistics = xp.concat([ones, drawn * self.count[:, None]], axis=1)
@@ -90,10 +98,19 @@ class PortableForest:
         (self.items,) = self.xp.nonzero(self.node_of_item >= first)
         self.place = self.xp.take(self.node_of_item, self.items) - first
         self.active = self.xp.take(self.statistics, self.items, axis=0)
+        self.node_exponents = np.zeros(len(self.frontier), dtype=np.int64)
+        if self.exponents is not None and self.items.shape[0] > 0:
+            self._rescale(self.xp.take(self.exponents, self.items))
         self.totals = sum_by_key(self.place, self.active, len(self.frontier))
         sizes = self.backend.to_host(self.totals[:, :FIRST_CHANNEL]).tolist()
         for node, (n_rows, weight) in zip(self.frontier, sizes, strict=True):
             node.n_rows, node.weight = n_rows, weight
+
+    def _rescale(self, exponents: Array) -> None:
+        xp, self.node_exponents = self.xp, self._largest(exponents)
+        amounts, counts = (xp.take(x, self.items, axis=0) for x in (self.amounts, self.count))
+        by_item = exponents[:, None], self._by_item(self.node_exponents)[:, None]
+        self.active[:, FIRST_CHANNEL:] = in_node_unit(amounts, *by_item) * counts[:, None]
 
     def _by_item(self, by_node: np.ndarray) -> Array:
         return self.xp.take(self.backend.from_host(by_node), self.place)
@@ -154,6 +171,11 @@ class PortableForest:
             for i in np.flatnonzero(is_open):
                 if found[i].gain > self.best[i].gain:
                     self.best[i] = found[i]._replace(position=position)
+        if self.exponents is not None:
+            self.best = [
+                best._replace(gain=in_common_unit(best.gain, exponent, self.gain_power))
+                for best, exponent in zip(self.best, self.node_exponents.tolist(), strict=True)
+            ]
 
     def _find_impure(self) -> np.ndarray:
         target = self.xp.unstack(self.xp.take(self.target, self.items, axis=0), axis=1)
@@ -255,13 +277,7 @@ class PortableForest:
             if best.high == MISSING_BIN or following[i] == N_CODES:
                 lows[i], highs[i], node.threshold = 1, N_CODES, np.inf
             else:
-                high, point = best.high, best.point
-                if not self.plan.is_random:
-                    high, point = self._cut(best.feature, best.high, int(following[i]), 0.5)
-                at = self.bins.start[best.feature]
-                node.threshold = thresholds.threshold_after(
-                    self.below, self.above, self.edges, at, high, point, self.bins.exact_thresholds
-                )
+                node.threshold = self._threshold(best, int(following[i]))
             self.records += [
                 Node(node.tree, child_key(node.key, s), self.first + int(i)) for s in (0, 1)
             ]
@@ -283,6 +299,14 @@ class PortableForest:
                 node.threshold = 0.0
                 node.levels = np.where(rank > 0, rank <= high, node.missing_left)
         return True
+
+    def _threshold(self, best: Candidate, following: int) -> float:
+        column = self.below, self.above, self.edges, int(self.bins.start[best.feature])
+        is_exact = self.bins.exact_thresholds
+        if self.plan.is_random:
+            return thresholds.threshold_after(*column, best.high, best.point, is_exact)
+        with np.errstate(invalid="ignore", over="ignore", under="ignore"):
+            return thresholds.threshold_between(*column, best.high, following, is_exact)
 
     def partition(self) -> None:
         """`split` has moved the rows."""

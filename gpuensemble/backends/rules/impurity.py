@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuensemble.backends.rules.elementary import log
-from gpuensemble.backends.rules.ops import Number, maximum, minimum, to_float, where
+from gpuensemble.backends.rules.ops import Number, maximum, minimum, power_of_two, to_float, where
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.backends.rules.splits import NO_SPLIT, level_key
 
@@ -63,6 +63,16 @@ def allowed_gain(
 ) -> Number:
     """The gain, or NO_SPLIT if a side has too little weight or too few rows. These are integers."""
     return where((lighter >= min_weight) & (fewer >= min_rows), gain, NO_SPLIT)
+
+
+def in_node_unit(amount: Number, exponent: Number, node_exponent: Number) -> Number:
+    """An amount in units of 2**exponent, in the node's. Rounding up keeps it positive if it is."""
+    return -(-amount >> minimum(node_exponent - exponent, 62))
+
+
+def in_common_unit(gain: Number, node_exponent: Number, power: Number) -> Number:
+    """A gain from the amounts of `in_node_unit`, as if they had been in units of 1."""
+    return gain * power_of_two(maximum(node_exponent * power, -1022))
 
 
 def lead_score(total: Number, weight: Number) -> Number:

@@ -59,6 +59,22 @@ def threshold_after(
     return edges[cut]
 
 
+def threshold_between(
+    below: Number,
+    above: Number,
+    edges: Number,
+    at: Number,
+    first: Number,
+    last: Number,
+    is_exact: Number,
+) -> Number:
+    """Halfway between two bins that have none of the node's rows between them, or an edge there."""
+    point = point_between(below, above, at, first, last, 0.5)
+    if is_exact and below[at + first - 1] <= point and point < above[at + last - 2]:
+        return point + 0.0
+    return edges[at + last_bin_below(below, at, first, last, point) - 1]
+
+
 def random_share(key: Number, position: Number) -> Number:
     """Where a random splitter cuts the range of a node's column at that position: in (0, 1)."""
     return (to_float(draw(key ^ 0x5BD1E995, position)) + 0.5) / DRAW_RANGE

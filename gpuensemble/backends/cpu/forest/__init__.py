@@ -9,7 +9,7 @@ import numpy as np
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.forest import codes, dense, levels, records, sparse, state
 from gpuensemble.backends.cpu.forest.dense import GROUP, PREFETCH_ITEMS
-from gpuensemble.backends.cpu.forest.room import Room, most_nodes
+from gpuensemble.backends.cpu.forest.room import Room, count_slots, most_nodes
 from gpuensemble.backends.cpu.forest.search import search_part
 from gpuensemble.backends.cpu.forest.state import FIRST, LANES, N_NODES, STOP
 from gpuensemble.backends.cpu.jit import Job
@@ -24,6 +24,7 @@ from gpuensemble.backends.forest_protocol import (
     Summary,
 )
 from gpuensemble.backends.matrices import Matrix, Sparse
+from gpuensemble.backends.rules.splits import N_BINS
 
 # A batch of small trees has about this many rows for each thread.
 ROWS_PER_THREAD = 1 << 15
@@ -73,8 +74,8 @@ class CpuForest:
         # Under a limit, the threads together may have scratch for only a few trees' rows.
         self._shares_scratch = room.n_trees < self._n_threads
         self._thread_rows = -(-n_rows * min(room.n_trees, self._n_threads) // self._n_threads)
-        n_ranked = n_rows if isinstance(X, Sparse) else min(n_rows, n_bins)
-        self._all_scratch = _scratch(self._n_threads, self._thread_rows, n_ranked, n_bins, plan)
+        is_sparse = isinstance(X, Sparse)
+        self._all_scratch = _scratch(self._n_threads, self._thread_rows, is_sparse, n_bins, plan)
         self._scratch = Record(self._all_scratch)
 
     def _encode(self, X: Matrix) -> Record:
@@ -100,7 +101,11 @@ class CpuForest:
         )
         self._n_tasks = self._n_trees * self._n_parts
         self._progress = memory.empty((self._n_tasks, state.PROGRESS_WORDS), np.int64)
-        self._bind(state.Batch(*map(np.ascontiguousarray, (*rows, *trees[:-1]))), self._matrix)
+        exponents = np.zeros(0, np.int64) if rows.exponents is None else rows.exponents
+        by_row, by_tree = (
+            map(np.ascontiguousarray, x) for x in ((*rows[:4], exponents), trees[:-1])
+        )
+        self._bind(state.Batch(*by_row, rows.gain_power, *by_tree), self._matrix)  # type: ignore[call-arg]
         self._by_tree(records.plant_tree(self._forest))()
         if self._routines is sparse:
             placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))
@@ -210,11 +215,13 @@ class CpuForest:
 
 
 def _scratch(
-    n_threads: int, n_rows: int, n_ranked: int, n_bins: int, plan: ForestPlan
+    n_threads: int, n_rows: int, is_sparse: bool, n_bins: int, plan: ForestPlan
 ) -> state.Scratch:
     n_planes, n_words = plan.n_channels + 2, n_bins // 64 + 1
+    n_ranked = n_rows if is_sparse or n_bins > N_BINS else n_bins
+    n_held = n_bins + 1 if is_sparse else count_slots(n_bins)
     lengths = {
-        "histogram": (3 if plan.is_random else n_bins + 1) * n_planes * LANES,
+        "histogram": (3 if plan.is_random else n_held) * n_planes * LANES,
         "running": n_planes * LANES,
         "totals": plan.n_channels,
         "plane_totals": n_planes,

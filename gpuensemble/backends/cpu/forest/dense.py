@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.cpu.forest.codes import SHORT_ROW_BYTES
+from gpuensemble.backends.cpu.forest.histogram import fill_histogram, further_amount
 from gpuensemble.backends.cpu.forest.state import (
     AMOUNT,
     CHANNEL,
@@ -24,18 +25,20 @@ from gpuensemble.backends.cpu.forest.state import (
 )
 from gpuensemble.backends.cpu.forest.strips import (
     LEFT_SLOT,
+    NO_CODE,
     RIGHT_SLOT,
     budget_left,
     count_bins,
     draw_cuts,
-    judge_strip,
     positions_left,
-    rank_by_marking,
     record_split,
     restore_high,
+    scan,
     spend,
     swap_items,
+    take_best,
 )
+from gpuensemble.backends.cpu.forest.wide import search_wide_strip
 from gpuensemble.backends.cpu.intrinsics import (
     as_pairs,
     gather,
@@ -62,12 +65,11 @@ GROUP = 4
 GROUP_LANES = GROUP * LANES
 # Up to this many items, ranking their codes is cheaper than scanning or marking all bins.
 MAX_COMPARED = 128
-MAX_COMPARED_WIDE = 512
+COMPARED_PER_WIDE_LANE = 12
 # A table of more cuts than this does not stay in the cache.
 MOST_CACHED_CUTS = 1 << 16
 FETCHED_STEPS = 3
 FETCHED_PARTS = 1 << FETCHED_STEPS
-NO_CODE = 0xFFFF
 LANE_BYTES = 2 * LANES
 
 
@@ -167,7 +169,7 @@ def cut_at_random(w: Search, v: Visit) -> None:
             add_to_left(histogram, v, get(plane_of, get(v.items, item + CHANNEL)), amounts)
             amounts, row = splat(0, LANES), get(v.items, item + ROW)
             for output in range(1, n_outputs):
-                amount = batch.amounts[row, output] * batch.counts[v.tree, row]
+                amount = further_amount(w, v, row, output)
                 plane = plane_of[batch.channels[row, output]]
                 add_to_left(histogram, v, plane, where(is_left, amount, 0))
     add_to_left(histogram, v, WEIGHT_PLANE, weights)
@@ -177,62 +179,27 @@ def cut_at_random(w: Search, v: Visit) -> None:
 
 
 @inlined
-def add_to_plane(
-    histogram: np.ndarray, slots: np.ndarray, i: int, slot_words: int, plane: int, amount: int
-) -> None:
-    for j in range(LANES):
-        cell = get(slots, i * LANES + j) * slot_words + plane * LANES + j
-        put(histogram, cell, get(histogram, cell) + amount)
-
-
-@inlined
-def fill_histogram(w: Search, v: Visit, slots: np.ndarray, n_lanes: int) -> None:
-    batch, scratch, items = w.forest.batch, w.forest.scratch, v.items
-    histogram, plane_of = scratch.histogram[v.thread], scratch.plane_of[v.thread]
-    slot_words = v.n_planes * LANES
-    for i in range(v.n):
-        weight, amount = get(items, i * ITEM_WORDS + WEIGHT), get(items, i * ITEM_WORDS + AMOUNT)
-        # A channel that this node lacks maps to the first plane, where its zeros do no harm.
-        plane = get(plane_of, get(items, i * ITEM_WORDS + CHANNEL))
-        for j in range(LANES):  # a fixed length, so that the loop is unrolled
-            if j == n_lanes:
-                break
-            cell = get(slots, i * LANES + j) * slot_words + j
-            put(histogram, cell, get(histogram, cell) + weight)
-            put(histogram, cell + plane * LANES, get(histogram, cell + plane * LANES) + amount)
-    for i in range(v.n if w.min_rows_leaf > 1 else 0):
-        add_to_plane(histogram, slots, i, slot_words, v.n_planes - 1, 1)
-    for output in range(1, batch.amounts.shape[1]):
-        for i in range(v.n):
-            row = get(items, i * ITEM_WORDS + ROW)
-            amount = batch.amounts[row, output] * batch.counts[v.tree, row]
-            plane = plane_of[batch.channels[row, output]]
-            add_to_plane(histogram, slots, i, slot_words, plane, amount)
-
-
-@inlined
 def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
     scratch, n = w.forest.scratch, v.n
     codes, slots = scratch.codes[v.thread], scratch.slots[v.thread]
     n_slots, is_ranked = RIGHT_SLOT + 1, False
     for j in range(0 if w.is_random else LANES):
         n_slots = maximum(n_slots, count_bins(w, get(scratch.features[v.thread], j)))
+    most_compared = MAX_COMPARED + where(n_slots > N_BINS, COMPARED_PER_WIDE_LANE * n_lanes, 0)
     if w.is_random:
         cut_at_random(w, v)
-    elif n < n_slots and n <= (MAX_COMPARED if n_slots <= N_BINS else MAX_COMPARED_WIDE):
+    elif n < n_slots and n <= most_compared:
         rank_by_comparing(codes, n, slots)
         n_slots, is_ranked = n + 1, True
-    elif n_slots > N_BINS and n_slots > n:
-        n_slots, is_ranked = 2, True
-        for i in range(n if n_lanes < LANES else 0):  # spare lanes need some slot too
-            put(slots, i * LANES, splat(np.uint16(1), LANES))
-        for j in range(n_lanes):
-            n_slots = maximum(n_slots, rank_by_marking(w, j, n, v.thread))
+    elif n_slots > N_BINS:
+        search_wide_strip(w, v, n_lanes)
+        return
     else:
         slots = codes
     if not w.is_random:
-        fill_histogram(w, v, slots, n_lanes)
-    winner = judge_strip(w, v, n_lanes, n_slots)
+        fill_histogram(w, v, slots, (1 << n_lanes) - 1)
+    gains, places = scan(w, v, n_slots)
+    winner = take_best(w, v, n_lanes, gains, places)
     if winner >= 0 and is_ranked:
         restore_high(w, v, winner, n)
 

@@ -7,6 +7,7 @@ import numpy as np
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.forest import dense
 from gpuensemble.backends.cpu.forest.codes import Matrix
+from gpuensemble.backends.cpu.forest.histogram import further_amount
 from gpuensemble.backends.cpu.forest.state import (
     AMOUNT,
     CHANNEL,
@@ -75,7 +76,7 @@ def sum_levels(w: Search, v: Visit, j: int, lead: int) -> int:
         row = get(v.items, at + ROW)
         for output in range(1, batch.amounts.shape[1]):
             if batch.channels[row, output] == lead:
-                amount = batch.amounts[row, output] * batch.counts[v.tree, row]
+                amount = further_amount(w, v, row, output)
         weight_so_far = get(tables, WEIGHTS + code)
         put(tables, LEVELS + n_levels, code)
         n_levels += (weight_so_far == 0) & (code != MISSING_BIN)

@@ -97,6 +97,7 @@ class PagedForest(CpuForest):
             channels=batch.channels.take(rows, axis=0),
             amounts=batch.amounts.take(rows, axis=0),
             target=batch.target.take(rows, axis=0),
+            exponents=batch.exponents.take(rows) if len(batch.exponents) else batch.exponents,
             counts=batch.counts.take(rows, axis=1),
         )
         self._bind(batch, self._searchable(self._loaded))

@@ -17,6 +17,7 @@ from gpuensemble.backends.cpu.team import Team
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan
 from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.pages import Pages
+from gpuensemble.backends.rules.splits import N_BINS
 
 # For each row of a tree: an item, a count, and its share of the threads' scratch.
 ROW_BYTES = 32 + 4 + 18
@@ -57,8 +58,9 @@ def make_room(X: Matrix, bins: Bins, plan: ForestPlan, team: Team) -> Room:
     if limit is None:
         return Room(in_file=n_rows * row_bytes > columns.UNLIMITED_BYTES)
 
-    histogram = (int(np.diff(bins.start).max()) + 3) * (plan.n_channels + 2) * LANES * 8
-    extra = n_threads * max(histogram - HISTOGRAM_BYTES, 0)
+    histogram = count_slots(int(np.diff(bins.start).max()) + 2) * (plan.n_channels + 2) * LANES * 8
+    slots = n_rows * LANES * 2 * (code_bytes > 1)
+    extra = n_threads * max(histogram - HISTOGRAM_BYTES, 0) + slots
     least = least_memory(X.shape, plan.n_outputs, n_threads, code_bytes) + extra
     X.budget.require(least)
     free = limit - _state_bytes(X.shape, n_threads) - extra
@@ -66,9 +68,14 @@ def make_room(X: Matrix, bins: Bins, plan: ForestPlan, team: Team) -> Room:
     # The first tree's nodes get what can be spared. Few trees come near their greatest size.
     free -= min(all_nodes, (limit - least) // 3)
     if (rest := free - n_rows * row_bytes) >= 0:
-        return Room(1 + rest // (n_rows * ROW_BYTES + all_nodes))
+        return Room(1 + rest // (n_rows * ROW_BYTES + slots + all_nodes))
     window = _least_window(X.shape, code_bytes) + (limit - least) // 8
     return Room(1, True, window, (free - window) // _loaded_bytes(row_bytes, plan.n_outputs))
+
+
+def count_slots(n_bins: int) -> int:
+    """Of a dense matrix's histogram. That of many bins is cut into segments, as `wide` says."""
+    return max(min(n_bins, N_BINS) + 1, n_bins // LANES + 4)
 
 
 def most_nodes(n_rows: int, plan: ForestPlan) -> int:

@@ -6,6 +6,7 @@ The next run takes each task up where it stopped.
 
 import numpy as np
 
+from gpuensemble.backends.cpu.forest.histogram import drawn_amount
 from gpuensemble.backends.cpu.forest.state import (
     AMOUNT,
     CHANNEL,
@@ -26,7 +27,8 @@ from gpuensemble.backends.cpu.forest.state import (
 from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, positions_left
 from gpuensemble.backends.cpu.intrinsics import get, keep_scalar, prefetch, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.rules.ops import minimum, to_int, where
+from gpuensemble.backends.rules.impurity import in_common_unit
+from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
 
 # While a node is searched, this many rows are fetched for the one that lies this far ahead.
@@ -60,7 +62,25 @@ def is_pure(forest: Forest, items: np.ndarray, n: int) -> bool:
 
 
 @inlined
-def assign_planes(w: Search, tree: int, node: int, items: np.ndarray, n: int, thread: int) -> int:
+def rescale_items(forest: Forest, tree: int, items: np.ndarray, n: int) -> int:
+    """Bring the items' amounts to their node's unit, and return its exponent."""
+    exponents = forest.batch.exponents
+    if len(exponents) == 0:
+        return 0
+    exponent = get(exponents, get(items, ROW))
+    for at in range(0, n * ITEM_WORDS, ITEM_WORDS):
+        keep_scalar()
+        exponent = maximum(exponent, get(exponents, get(items, at + ROW)))
+    for at in range(0, n * ITEM_WORDS, ITEM_WORDS):
+        keep_scalar()
+        put(items, at + AMOUNT, drawn_amount(forest.batch, tree, exponent, get(items, at + ROW), 0))
+    return exponent
+
+
+@inlined
+def assign_planes(
+    w: Search, tree: int, node: int, items: np.ndarray, n: int, exponent: int, thread: int
+) -> int:
     """Give a plane, in order, to each channel in which the node has something; return their number.
 
     The first plane is for weights. The last counts rows, if leaves need several.
@@ -91,9 +111,7 @@ def assign_planes(w: Search, tree: int, node: int, items: np.ndarray, n: int, th
         put(plane_of, channel, get(plane_of, channel) | amount)
         row = get(items, i * ITEM_WORDS + ROW)
         for output in range(1, batch.amounts.shape[1]):
-            totals[batch.channels[row, output]] += (
-                batch.amounts[row, output] * batch.counts[tree, row]
-            )
+            totals[batch.channels[row, output]] += drawn_amount(batch, tree, exponent, row, output)
             plane_of[batch.channels[row, output]] |= batch.amounts[row, output]
     n_planes = 1
     for channel in range(w.forest.n_channels):
@@ -116,7 +134,9 @@ def is_open(w: Search, tree: int, node: int, items: np.ndarray, n: int) -> bool:
 
 @inlined
 def take_winner(w: Search, v: Visit) -> None:
-    if get(v.progress.view(np.float64), GAIN) >= w.forest.batch.min_gain[v.tree]:
+    floats = v.progress.view(np.float64)
+    put(floats, GAIN, in_common_unit(get(floats, GAIN), v.exponent, w.forest.batch.gain_power))
+    if get(floats, GAIN) >= w.forest.batch.min_gain[v.tree]:
         if get(v.progress, HIGH) == MISSING_BIN:
             # The missing values are alone on the left, so the sides change places.
             put(v.progress, LOW, 1)
@@ -153,8 +173,9 @@ def search_part(w: Search, task: int, thread: int) -> int:
         if is_open(w, tree, node, items, n):
             if get(progress, POSITION) == 0:
                 put(progress.view(np.float64), GAIN, NO_SPLIT)
-            n_planes = assign_planes(w, tree, node, items, n, thread)
-            visit = Visit(tree, node, key, items, n, n_planes, progress, thread)
+            exponent = rescale_items(forest, tree, items, n)
+            n_planes = assign_planes(w, tree, node, items, n, exponent, thread)
+            visit = Visit(tree, node, key, items, n, n_planes, exponent, progress, thread)
             w.try_columns(w, visit)
             if positions_left(w, visit) > 0:
                 break

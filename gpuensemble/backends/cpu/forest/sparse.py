@@ -10,9 +10,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpuensemble.backends.cpu import memory
+from gpuensemble.backends.cpu.forest.histogram import add, add_item
 from gpuensemble.backends.cpu.forest.state import (
-    AMOUNT,
-    CHANNEL,
     FEATURE,
     HIGH,
     ITEM_WORDS,
@@ -29,15 +28,17 @@ from gpuensemble.backends.cpu.forest.strips import (
     LEFT_SLOT,
     RIGHT_SLOT,
     budget_left,
+    count_bins,
     count_wanted,
     draw_cuts,
-    judge_strip,
     positions_left,
     rank_by_marking,
     record_split,
     restore_high,
+    scan,
     spend,
     swap_items,
+    take_best,
 )
 from gpuensemble.backends.cpu.intrinsics import get, lane, load, prefetch, put, splat
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
@@ -189,14 +190,9 @@ def cut_at_random(w: Search, v: Visit, j: int, n_codes: int, n_held: int) -> Non
 
 
 @inlined
-def add(histogram: np.ndarray, cell: int, amount: int) -> None:
-    put(histogram, cell, get(histogram, cell) + amount)
-
-
-@inlined
 def fill_lane(w: Search, v: Visit, j: int, n_found: int) -> int:
     """Sum the entries just found. The lane's codes are theirs, then zero's. Counts the slots."""
-    matrix, batch, scratch = w.matrix, w.forest.batch, w.forest.scratch
+    matrix, scratch = w.matrix, w.forest.scratch
     found, codes = matrix.entries[v.thread], scratch.codes[v.thread]
     for k in range(n_found):
         put(codes, k * LANES + j, get(matrix.codes, get(found, k)))
@@ -206,26 +202,12 @@ def fill_lane(w: Search, v: Visit, j: int, n_found: int) -> int:
     if w.is_random:
         cut_at_random(w, v, j, n_found + 1, minimum(n_found + 1, v.n))
     else:
-        n_slots = rank_by_marking(w, j, n_found + 1, v.thread)
-
-    histogram, plane_of = scratch.histogram[v.thread], scratch.plane_of[v.thread]
-    items = w.forest.items[v.tree]
+        n_bins = count_bins(w, get(scratch.features[v.thread], j))
+        n_slots = rank_by_marking(w, codes, j, n_found + 1, n_bins, v.thread)
     for k in range(n_found):
-        row = get(matrix.rows, get(found, k))
-        at = get(matrix.places[v.tree], row) * ITEM_WORDS
+        place = get(matrix.places[v.tree], get(matrix.rows, get(found, k)))
         cell = get(scratch.slots[v.thread], k * LANES + j) * v.n_planes * LANES + j
-        add(histogram, cell, get(items, at + WEIGHT))
-        plane = get(plane_of, get(items, at + CHANNEL))
-        add(histogram, cell + plane * LANES, get(items, at + AMOUNT))
-        if w.min_rows_leaf > 1:
-            add(histogram, cell + (v.n_planes - 1) * LANES, 1)
-        for output in range(1, batch.amounts.shape[1]):
-            plane = get(plane_of, batch.channels[row, output])
-            add(
-                histogram,
-                cell + plane * LANES,
-                batch.amounts[row, output] * batch.counts[v.tree, row],
-            )
+        add_item(w, v, cell, w.forest.items[v.tree], place)
     return n_slots
 
 
@@ -241,7 +223,8 @@ def finish_strip(w: Search, v: Visit, n_lanes: int, n_slots: int) -> None:
         for j in range(n_lanes):
             slot = get(slots, (get(lengths, j) - 1) * LANES + j)
             add(histogram, (slot * v.n_planes + plane) * LANES + j, lane(rest, j))
-    winner = judge_strip(w, v, n_lanes, n_slots)
+    gains, places = scan(w, v, n_slots)
+    winner = take_best(w, v, n_lanes, gains, places)
     if winner >= 0 and not w.is_random:
         restore_high(w, v, winner, get(lengths, winner))
 

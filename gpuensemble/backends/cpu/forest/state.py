@@ -31,6 +31,8 @@ class Batch(NamedTuple):
     channels: np.ndarray
     amounts: np.ndarray
     target: np.ndarray
+    exponents: np.ndarray  # empty for None
+    gain_power: int
     counts: np.ndarray
     keys: np.ndarray
     columns: np.ndarray
@@ -113,5 +115,6 @@ class Visit(NamedTuple):
     items: np.ndarray  # from its first on
     n: int
     n_planes: int
+    exponent: int  # as in `RowStatistics`
     progress: np.ndarray  # its task's line
     thread: int

@@ -34,10 +34,12 @@ from gpuensemble.backends.rules.thresholds import (
     random_low,
     random_share,
     threshold_after,
+    threshold_between,
 )
 
 LEFT_SLOT, RIGHT_SLOT = 1, 2
 ABOVE_ALL = 1 << 16
+NO_CODE = 0xFFFF
 
 
 @inlined
@@ -73,15 +75,14 @@ def count_bins(w: Search, feature: int) -> int:
 
 
 @routine
-def rank_by_marking(w: Search, j: int, n: int, thread: int) -> int:
+def rank_by_marking(w: Search, codes: np.ndarray, j: int, n: int, n_bins: int, thread: int) -> int:
     """Give lane j's codes the number of smaller occupied bins, the missing bin always among them.
 
-    Returns the number of slots.
+    Returns the number of slots. `codes` may be the thread's slots, which this writes.
     """
-    scratch = w.forest.scratch
-    codes, slots = scratch.codes[thread], scratch.slots[thread]
+    scratch, slots = w.forest.scratch, w.forest.scratch.slots[thread]
     marks, before = scratch.occupied[thread][0], scratch.occupied[thread][1]
-    n_words = count_bins(w, get(scratch.features[thread], j)) // 64 + 1
+    n_words = n_bins // 64 + 1
     for word in range(n_words):
         put(marks, word, word == 0)
     for i in range(n):
@@ -160,19 +161,18 @@ def scan(w: Search, v: Visit, n_slots: int) -> tuple[Any, Any]:
             best = maximum(gain, best)
     for cell in range(0, n_slots * slot_words, LANES):
         put(histogram, cell, splat(0, LANES))
+    spend(w, v, n_slots * n_planes)
     return best, best_place
 
 
 @inlined
-def judge_strip(w: Search, v: Visit, n_lanes: int, n_slots: int) -> int:
-    """Scan, and note the best lane's candidate if it leads. Returns that lane, or else -1.
+def take_best(w: Search, v: Visit, n_lanes: int, gains: Any, places: Any) -> int:
+    """Note the best of a scan's candidates if it leads. Returns its lane, or else -1.
 
     The best splitter's HIGH is left as a slot.
     """
     scratch, floats = w.forest.scratch, v.progress.view(np.float64)
     positions = scratch.positions[v.thread]
-    gains, places = scan(w, v, n_slots)
-    spend(w, v, n_slots * v.n_planes)
     is_further = get(positions, 0) >= count_wanted(w, v)
     best_gain = get(floats, GAIN)
     winner = -1
@@ -215,10 +215,11 @@ def record_split(
     threshold = np.inf
     if following < ABOVE_ALL:
         at = get(w.start, feature)
-        if not w.is_random:
-            point = point_between(w.below, w.above, at, high, following, 0.5)
-            high = last_bin_below(w.below, at, high, following, point)
-        threshold = threshold_after(w.below, w.above, w.edges, at, high, point, w.exact_thresholds)
+        is_exact = w.exact_thresholds
+        if w.is_random:
+            threshold = threshold_after(w.below, w.above, w.edges, at, high, point, is_exact)
+        else:
+            threshold = threshold_between(w.below, w.above, w.edges, at, high, following, is_exact)
     missing_left = left_weight >= get(nodes.weight, place) - left_weight
     if least == MISSING_BIN:
         missing_left = get(v.progress, LOW) == MISSING_BIN

@@ -149,13 +149,13 @@ def leaves_missing(winner: Winner, rank: int, high: int) -> bool:
 
 
 def is_worth_taking(batch: Batch, level: Level, node: int, gain: float) -> bool:
-    return gain >= batch.min_gain[level.table.tree[node]]
+    return state.recorded_gain(batch, node, gain) >= batch.min_gain[level.table.tree[node]]
 
 
 def note_winner(batch: Batch, level: Level, node: int, winner: Winner) -> None:
     """Keep a node's best candidate so far, which is worth taking. For one thread."""
     level.table.feature[node] = winner.feature
-    level.table.gain[node] = winner.gain
+    level.table.gain[node] = state.recorded_gain(batch, node, winner.gain)
     split = split_of(level, node)
     split[state.POSITION] = winner.position
     split[state.HAS_MISSING] = winner.has_missing

@@ -23,6 +23,7 @@ from gpuensemble.backends.cuda.forest.state import (
     Level,
     Queue,
     SparseColumns,
+    amount_of,
     count_of,
     count_pieces,
     entry_of_piece,
@@ -212,7 +213,7 @@ def add_items(
                 add(histogram.cells + WEIGHT * n_slots, places[k], weight)
         for entry in range(row * batch.n_outputs, (row + 1) * batch.n_outputs):
             plane = histogram.cells + (FIRST_CHANNEL + batch.rows.channels[entry]) * n_slots
-            amount = batch.rows.amounts[entry] * count_of(item)
+            amount = amount_of(batch, group.node, item, entry)
             for k in unrolled(MAX_GROUP_SIZE):
                 if k < group.n_columns:
                     add(plane, places[k], amount)
@@ -236,7 +237,7 @@ def add_entries(
             first = row_of(found.item) * batch.n_outputs
             for entry in range(first, first + batch.n_outputs):
                 plane = histogram.cells + (FIRST_CHANNEL + batch.rows.channels[entry]) * n_slots
-                add(plane, place, batch.rows.amounts[entry] * count_of(found.item))
+                add(plane, place, amount_of(batch, group.node, found.item, entry))
     sync_block()
 
 

@@ -133,21 +133,22 @@ def place_threshold(batch: Batch, table: Table, node: int, split: Pointer) -> No
     table.threshold[node] = float_of_bits(INFINITY_BITS)
     if split[state.LAST] == NO_CODE:
         return
-    share = 0.5
-    if batch.is_random != 0:
-        share = thresholds.random_share(table.key[node], split[state.POSITION])
     columns = batch.columns
     feature = table.feature[node]
-    cut = cut_gap(columns, feature, Gap(split[state.FIRST], split[state.LAST]), share)
+    at = columns.start[feature]
+    gap = Gap(split[state.FIRST], split[state.LAST])
+    is_exact = columns.exact_thresholds != 0
+    if batch.is_random == 0:
+        split[state.HIGH] = gap.first
+        table.threshold[node] = thresholds.threshold_between(
+            columns.below, columns.above, columns.edges, at, gap.first, gap.last, is_exact
+        )
+        return
+    share = thresholds.random_share(table.key[node], split[state.POSITION])
+    cut = cut_gap(columns, feature, gap, share)
     split[state.HIGH] = cut.high
     table.threshold[node] = thresholds.threshold_after(
-        columns.below,
-        columns.above,
-        columns.edges,
-        columns.start[feature],
-        cut.high,
-        cut.point,
-        columns.exact_thresholds != 0,
+        columns.below, columns.above, columns.edges, at, cut.high, cut.point, is_exact
     )
 
 

@@ -20,8 +20,8 @@ from gpuensemble.backends.cuda.forest.state import (
     SMALL_ROWS,
     Batch,
     Level,
+    amount_of,
     bin_at,
-    count_of,
     has_levels,
     row_of,
     weight_of,
@@ -99,30 +99,30 @@ def left_lanes(own: Lane, code: int, high: int) -> int:
     return side
 
 
-def entry_after(batch: Batch, item: int, channel: int) -> Entry:
-    """What an item adds to the first of its channels after this one; `n_channels` if none."""
-    first = row_of(item) * batch.n_outputs
+def entry_after(batch: Batch, own: Lane, channel: int) -> Entry:
+    """What a lane adds to the first of its channels after this one; `n_channels` if none."""
+    first = row_of(own.item) * batch.n_outputs
     found = batch.n_channels
     amount = 0
     for place in range(first, first + batch.n_outputs):
         other = batch.rows.channels[place]
         if other > channel and other < found:
             found = other
-            amount = batch.rows.amounts[place]
-    return Entry(int32(found), amount * count_of(item))
+            amount = amount_of(batch, own.node, own.item, place)
+    return Entry(int32(found), amount)
 
 
 def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int) -> float:
     weight = sum_lanes(own.weight, present_lanes(own), side)
     terms = 0.0
-    entry = entry_after(batch, own.item, -1)
+    entry = entry_after(batch, own, -1)
     channel = warp_minimum(entry.channel)
     while channel < batch.n_channels:
         holders = ballot(entry.channel == channel) & present_lanes(own)
         sums = sum_lanes(entry.amount, holders, side)
         terms += candidates.channel_term(criterion, sums, weight)
         if entry.channel == channel:
-            entry = entry_after(batch, own.item, channel)
+            entry = entry_after(batch, own, channel)
         channel = warp_minimum(entry.channel)
     rows = Part(count_bits(side), own.n_rows)
     return candidates.finish_gain(batch, criterion, tree, terms, rows, weight)
@@ -130,7 +130,7 @@ def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int)
 
 def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
     lead = Lead(0, 0)
-    entry = entry_after(batch, own.item, -1)
+    entry = entry_after(batch, own, -1)
     channel = warp_minimum(entry.channel)
     while channel < batch.n_channels:
         amount = entry.amount if entry.channel == channel else 0
@@ -138,7 +138,7 @@ def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
         if channel == 0 or lead_score(total, weight) > lead_score(lead.total, weight):
             lead = Lead(amount, total)
         if entry.channel == channel:
-            entry = entry_after(batch, own.item, channel)
+            entry = entry_after(batch, own, channel)
         channel = warp_minimum(entry.channel)
     return lead
 

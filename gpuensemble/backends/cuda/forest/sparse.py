@@ -19,6 +19,7 @@ from gpuensemble.backends.cuda.forest.state import (
     Batch,
     Group,
     SparseColumns,
+    amount_of,
     bin_at,
     count_of,
     row_of,
@@ -28,6 +29,8 @@ from gpuensemble.backends.cuda.forest.summary import add_merged
 from gpuensemble.backends.cuda.jit.language import (
     Intrinsic,
     Pointer,
+    atomic_load,
+    atomic_max,
     block_index,
     block_size,
     kernel,
@@ -97,11 +100,13 @@ def claim_rows(
         item = 0
         if first + lane_index() < n_items:
             item = items[first + lane_index()]
-            sparse.homes[tree * sparse.n_rows + row_of(item)] = (node << HALF_BITS) + count_of(item)
+            # A child has a higher number than its parent.
+            home = (node << HALF_BITS) + count_of(item)
+            atomic_max(sparse.homes, tree * sparse.n_rows + row_of(item), home)
         add_merged(totals, WEIGHT, weight_of(batch.rows, item))
         for output in range(batch.n_outputs):
             entry = row_of(item) * batch.n_outputs + output
-            amount = batch.rows.amounts[entry] * count_of(item)
+            amount = amount_of(batch, node, item, entry)
             add_merged(totals, FIRST_CHANNEL + batch.rows.channels[entry], amount)
 
 
@@ -128,6 +133,6 @@ def visit(batch: Batch, group: Group, feature: int, index: int) -> Found:
     entry = sparse.start[feature] + index
     row = sparse.rows[entry]
     # Other blocks claim other rows meanwhile, but never for this node.
-    home = sparse.homes[group.tree * sparse.n_rows + row]
+    home = atomic_load(sparse.homes, group.tree * sparse.n_rows + row)
     count = home & HALF_MASK if home >> HALF_BITS == group.node else 0
     return Found((count << HALF_BITS) + row, sparse.codes[entry])

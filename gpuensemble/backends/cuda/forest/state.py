@@ -11,6 +11,7 @@ from gpuensemble.backends.cuda.jit.language import WARP, Pointer, atomic_add
 from gpuensemble.backends.cuda.matrix import entry_at
 from gpuensemble.backends.cuda.threads import first_above
 from gpuensemble.backends.forest_protocol import RowStatistics
+from gpuensemble.backends.rules.impurity import in_common_unit, in_node_unit
 
 HALF_BITS = 32
 HALF_MASK = (1 << HALF_BITS) - 1
@@ -86,6 +87,13 @@ class Columns(NamedTuple):
     exact_thresholds: int
 
 
+class Exponents(NamedTuple):
+    """Those of the frontier's nodes, as in `RowStatistics`."""
+
+    by_node: Pointer
+    first_node: int
+
+
 class Batch(NamedTuple):
     """From `ForestPlan` and `Seedlings`. Flags are integers, which specialise no kernel."""
 
@@ -103,6 +111,7 @@ class Batch(NamedTuple):
     min_rows_leaf: int
     n_tree_columns: int
     n_node_columns: int
+    exponents: Exponents | None  # None if the rows have none
 
 
 class Level(NamedTuple):
@@ -161,6 +170,22 @@ def count_of(item: int) -> int:
 
 def weight_of(rows: RowStatistics, item: int) -> int:
     return rows.weights[row_of(item)] * count_of(item)
+
+
+def amount_of(batch: Batch, node: int, item: int, entry: int) -> int:
+    """What an item adds to its node for one of its row's entries in `amounts`."""
+    if batch.exponents is None:
+        return batch.rows.amounts[entry] * count_of(item)
+    exponent = batch.exponents.by_node[node - batch.exponents.first_node]
+    amount = in_node_unit(batch.rows.amounts[entry], batch.rows.exponents[row_of(item)], exponent)
+    return amount * count_of(item)
+
+
+def recorded_gain(batch: Batch, node: int, gain: float) -> float:
+    if batch.exponents is None:
+        return gain
+    exponent = batch.exponents.by_node[node - batch.exponents.first_node]
+    return in_common_unit(gain, exponent, batch.rows.gain_power)
 
 
 def split_of(level: Level, node: int) -> Pointer:

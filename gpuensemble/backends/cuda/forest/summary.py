@@ -25,7 +25,7 @@ from gpuensemble.backends.cuda.threads import (
     lane_index,
     warp_prefix,
 )
-from gpuensemble.backends.forest_protocol import Summary
+from gpuensemble.backends.forest_protocol import RowStatistics, Summary
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.sampling import arrival, draw
 
@@ -77,6 +77,13 @@ def summarise(
     return Summary(sums, extra_sums[:, 0], gpu.xp.where(race.rows == LEAST, 0, -race.rows))
 
 
+def node_exponents(gpu: Gpu, rows: RowStatistics, selection: Selection) -> Array:
+    """The largest of each node's rows' exponents."""
+    largest = gpu.xp.full(selection.n_nodes, LEAST, dtype=gpu.xp.int64, device=gpu.device)
+    launch_over(gpu, find_exponents, selection.items.size, rows, selection, largest)()
+    return largest
+
+
 def count_members(selection: Selection) -> int:
     return selection.items_through[selection.n_nodes - 1]
 
@@ -121,6 +128,15 @@ def sum_nodes(
             add_merged(sums, cell, batch.rows.amounts[entry] * count)
         if extra is not None:
             add_merged(extra_sums, member.place, extra[row] * count)
+
+
+@kernel(threads=256)
+def find_exponents(rows: RowStatistics, selection: Selection, largest: Pointer) -> None:
+    for number in range(grid_index(), count_members(selection), grid_size()):
+        member = member_at(selection, number)
+        exponent = rows.exponents[row_of(member.item)]
+        if exponent > atomic_load(largest, member.place):
+            atomic_max(largest, member.place, exponent)
 
 
 @kernel(threads=256)

@@ -23,6 +23,7 @@ from gpuensemble.backends.cuda.forest.state import (
     TABLE_DTYPES,
     Batch,
     Columns,
+    Exponents,
     Level,
     Queue,
     Table,
@@ -154,6 +155,7 @@ class CudaForest:
             min_rows_leaf=plan.min_rows_leaf,
             n_tree_columns=plan.n_tree_columns,
             n_node_columns=plan.n_node_columns,
+            exponents=None,
         )
         self._n_trees, self._first, self._stop = n_trees, 0, n_trees
         self._order: Array | None = None
@@ -172,6 +174,11 @@ class CudaForest:
         width = self._stop - self._first
         splits = self._empty(width * SPLIT_FIELDS, "int64")
         self._level = Level(self._table, self._first, self._stop, self._items, splits, self._sets)
+        if self._batch.rows.exponents is not None:
+            places = self._gpu.xp.arange(self._first, self._stop)
+            frontier = self._select(places, self._table.n_rows[self._first : self._stop])
+            by_node = summary.node_exponents(self._gpu, self._batch.rows, frontier)
+            self._batch = self._batch._replace(exponents=Exponents(by_node, self._first))
         pool = self._queue_nodes()
         if self._sizes.n_pieces > 0:
             n_groups = -(-self._plan.n_node_columns // self._shape.group_size)
@@ -339,11 +346,14 @@ class CudaForest:
             wanted = xp.take(self._table_order(), wanted)
         return self._summarise(wanted, xp.take(self._table.n_rows, wanted), extra, n_samples)()
 
+    def _select(self, places: Array, sizes: Array) -> summary.Selection:
+        items_through = self._gpu.xp.cumulative_sum(sizes, dtype=np.int64)
+        return summary.Selection(self._table, self._items, places, items_through, len(places))
+
     def _summarise(
         self, places: Array, sizes: Array, extra: Array | None, n_samples: int
     ) -> Deferred[Summary]:
-        items_through = self._gpu.xp.cumulative_sum(sizes, dtype=np.int64)
-        selection = summary.Selection(self._table, self._items, places, items_through, len(places))
+        selection = self._select(places, sizes)
         on_device = summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
         fields = [*map(self._downloads.defer, on_device)]
         return lambda: Summary(*(field() for field in fields))
