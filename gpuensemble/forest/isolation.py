@@ -189,6 +189,7 @@ class _NoTarget:
 
     n_channels, criterion, outputs = 1, VARIANCE, Outputs(1)
     weight_unit = impurity_unit = 1.0
+    extra = None
 
     def __init__(self, backend: Backend, n_rows: int) -> None:
         xp = backend.xp

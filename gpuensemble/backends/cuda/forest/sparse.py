@@ -30,7 +30,7 @@ from gpuensemble.backends.cuda.jit.language import (
     Intrinsic,
     Pointer,
     atomic_load,
-    atomic_max,
+    atomic_store,
     block_index,
     block_size,
     kernel,
@@ -100,9 +100,8 @@ def claim_rows(
         item = 0
         if first + lane_index() < n_items:
             item = items[first + lane_index()]
-            # A child has a higher number than its parent.
             home = (node << HALF_BITS) + count_of(item)
-            atomic_max(sparse.homes, tree * sparse.n_rows + row_of(item), home)
+            atomic_store(sparse.homes, tree * sparse.n_rows + row_of(item), home)
         add_merged(totals, WEIGHT, weight_of(batch.rows, item))
         for output in range(batch.n_outputs):
             entry = row_of(item) * batch.n_outputs + output
