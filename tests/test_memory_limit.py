@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.model_selection import KFold
 
 import gpuensemble as ge
 from bench.measure import peak_memory
@@ -90,6 +91,29 @@ def other_process():
 def test_the_least_limit_is_kept_and_is_not_far_too_high(other_process, name):
     peak, limit = other_process.submit(peak_and_limit, name).result()
     assert (0 if name == "isolation" else limit / 4) < peak <= limit
+
+
+QUICK = {"learning_rate": 1.0, "random_state": 0}
+
+
+@pytest.mark.parametrize(
+    ("model", "n_rows", "n_classes"),
+    [
+        (ge.GradientBoostingRegressor(**QUICK), 300, 0),
+        (ge.GradientBoostingRegressor(**QUICK, loss="quantile", validation_split=KFold(3)), 300, 0),
+        (booster(3, max_bins=2000, early_stopping_rounds=1), 3000, 3),
+        (forest(ge.RandomForestRegressor, max_bins=65_535), 20_000, 0),
+        (forest(ge.ExtraTreesClassifier), 2000, 100),
+        (ge.IsolationForest(n_estimators=2, random_state=0), 2000, 0),
+    ],
+)
+def test_the_limit_that_a_refusal_names_is_enough(model, n_rows, n_classes):
+    X, y = table(n_rows, 4, n_classes)
+    X = pd.DataFrame(X).add_prefix("x").assign(level=pd.Categorical(np.arange(n_rows) % 7))
+    expected = answers(clone(model).fit(X, y), X)
+    for limit in (least_limit(model, lambda: [(X, y)]), "8GB"):
+        limited = clone(model).set_params(memory_limit=limit).fit(X, y)
+        assert np.array_equal(answers(limited, X), expected)
 
 
 def temporary_files(folder):

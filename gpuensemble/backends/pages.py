@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-# What rows are binned for.
-Use = Literal["boosting", "validation", "forest"]
+# What rows are binned for. "any forest" has the finest bins, and each class counts as an output.
+Use = Literal["boosting", "validation", "forest", "any forest"]
 
 
 class Budget(NamedTuple):

@@ -46,4 +46,5 @@ def within_limit(
     if out_of_bag:
         peak = max(peak, held + OUT_OF_BAG_BYTES + OUT_OF_BAG_SCORE_BYTES * outputs.width)
     least = backend.least_memory(data.X.shape, n_outputs, "forest")
-    return data._replace(X=set_aside(data.X, n_rows * held, least, n_rows * peak))
+    most = backend.least_memory(data.X.shape, sum(outputs.n_classes) or n_outputs, "any forest")
+    return data._replace(X=set_aside(data.X, n_rows * held, least, n_rows * peak, most))

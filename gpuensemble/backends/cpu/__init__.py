@@ -68,6 +68,8 @@ class CpuBackend(Synchronous):
             return boosting_room.least_memory(shape, n_outputs, self.team.size)
         if use == "forest":
             return forest_room.least_memory(shape, n_outputs, self.team.size, code_bytes=1)
+        if use == "any forest":
+            return forest_room.least_for_any_bins(shape, n_outputs, self.team.size)
         return columns.fixed_bytes(shape[1])
 
     def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:

@@ -49,6 +49,13 @@ def least_memory(shape: tuple[int, int], n_outputs: int, n_threads: int, code_by
     return _state_bytes(shape, n_threads) + _least_window(shape, code_bytes) + load
 
 
+def least_for_any_bins(shape: tuple[int, int], n_channels: int, n_threads: int) -> int:
+    """A limit that `make_room` accepts however fine the bins are."""
+    n_edges = min(max(shape[0], N_BINS), np.iinfo(np.uint16).max)
+    extra = n_threads * _excess_bytes(n_edges, n_channels) + _slot_bytes(shape[0], code_bytes=2)
+    return least_memory(shape, n_channels, n_threads, code_bytes=2) + extra
+
+
 def make_room(X: Matrix, bins: Bins, plan: ForestPlan, team: Team) -> Room:
     if not isinstance(X, Pages):
         return Room()
@@ -58,9 +65,8 @@ def make_room(X: Matrix, bins: Bins, plan: ForestPlan, team: Team) -> Room:
     if limit is None:
         return Room(in_file=n_rows * row_bytes > columns.UNLIMITED_BYTES)
 
-    histogram = count_slots(int(np.diff(bins.start).max()) + 2) * (plan.n_channels + 2) * LANES * 8
-    slots = n_rows * LANES * 2 * (code_bytes > 1)
-    extra = n_threads * max(histogram - HISTOGRAM_BYTES, 0) + slots
+    slots = _slot_bytes(n_rows, code_bytes)
+    extra = n_threads * _excess_bytes(int(np.diff(bins.start).max()), plan.n_channels) + slots
     least = least_memory(X.shape, plan.n_outputs, n_threads, code_bytes) + extra
     X.budget.require(least)
     free = limit - _state_bytes(X.shape, n_threads) - extra
@@ -80,6 +86,15 @@ def count_slots(n_bins: int) -> int:
 
 def most_nodes(n_rows: int, plan: ForestPlan) -> int:
     return 2 * min(1 << min(plan.max_depth, 62), max(n_rows // plan.min_rows_leaf, 1))
+
+
+def _excess_bytes(n_edges: int, n_channels: int) -> int:
+    """What a thread's histogram takes beyond HISTOGRAM_BYTES."""
+    return max(count_slots(n_edges + 2) * (n_channels + 2) * LANES * 8 - HISTOGRAM_BYTES, 0)
+
+
+def _slot_bytes(n_rows: int, code_bytes: int) -> int:
+    return n_rows * LANES * 2 * (code_bytes > 1)
 
 
 def _state_bytes(shape: tuple[int, int], n_threads: int) -> int:
