@@ -17,8 +17,6 @@ from gpuensemble.data.weights import Weights
 # The z-scores from which an effect counts: on a mean, and on a slope, of which many are tried.
 MEAN_EVIDENCE, SLOPE_EVIDENCE = 2.0, 4.0
 SLOPE_OUTPUTS, MOST_SLOPES = 3, 3
-# An effect is left out if its variance is below this share of the strongest one's.
-LEAST_VARIANCE = 0.02
 
 
 class Statistic(NamedTuple):
@@ -31,11 +29,11 @@ class Statistic(NamedTuple):
 Effects = dict[Statistic, RandomEffect]
 
 
-def significant(effects: Effects) -> Effects:
-    """The strongest first. There is always one."""
+def significant(effects: Effects, least_share: float) -> Effects:
+    """The strongest, and then those that have at least that share of its variance."""
     order = sorted(effects, key=lambda one: -effects[one].variance)
     proven = [one for one in order if effects[one].z_score > MEAN_EVIDENCE] or order[:1]
-    least = LEAST_VARIANCE * effects[proven[0]].variance
+    least = least_share * effects[proven[0]].variance
     return {one: effects[one] for one in proven if effects[one].variance >= least}
 
 

@@ -1,7 +1,7 @@
 """What a fitted model remembers of the columns that do not hold plain numbers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ class Clock(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """How a level's number was made of the targets."""
+    """Pickles of 0.2.0 give `Levels` one of these, which it drops."""
 
-    direction: list[np.ndarray]  # for each output: a factor, or a score for each class
-    smoothing: float  # the rows at the overall mean that every level is given
+    direction: list[np.ndarray]
+    smoothing: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Levels:
     # What trees see for each level, and last for a missing or unseen one. None while fitting.
     numbers: np.ndarray | None = None
     is_native: bool = False  # whether they split on sets of levels, rather than at thresholds
-    blend: Blend | None = None
+    blend: InitVar[Blend | None] = None
     is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
 
     @classmethod
@@ -57,7 +57,7 @@ class Levels:
         return np.array([*(find(value, MISSING) for value in values), MISSING])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Levels, (self.names, self.numbers, self.is_native, self.blend, self.is_ordered)
+        return Levels, (self.names, self.numbers, self.is_native, None, self.is_ordered)
 
 
 class Sides(NamedTuple):

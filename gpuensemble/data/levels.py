@@ -18,6 +18,7 @@ from gpuensemble.data.category_effects import EffectEstimator, Effects, Statisti
 from gpuensemble.data.category_sums import Categories
 from gpuensemble.data.encoding import Encoding, Levels
 from gpuensemble.data.examples import Examples
+from gpuensemble.data.groups import with_groups
 from gpuensemble.data.pooling import FEW_CATEGORIES, Codes
 from gpuensemble.data.responses import Responses, of_targets
 from gpuensemble.data.streams.stream import Stream, column_of, set_column
@@ -26,6 +27,9 @@ from gpuensemble.data.streams.stream import Stream, column_of, set_column
 # both. A single tree has to reproduce its training rows, so beyond 255 levels it gets their ranks.
 Purpose = Literal["boosting", "forest", "tree"]
 
+# The share of the strongest effect's variance from which another counts. In a forest, a second
+# effect takes the place of thresholds by sets, which fit more noise.
+LEAST_VARIANCE = {"boosting": 0.02, "forest": 0.2}
 # Below this reliability, the order of levels that saw their own targets is mostly noise.
 LEAST_RELIABILITY = 0.4
 
@@ -67,7 +71,9 @@ def encode_levels(
     """Give `data.X`, which comes from `data.features`, its codes in place."""
     if not encoding.levels:
         return data, encoding
-    encoder = LevelEncoder(backend, data, encoding, of_targets(backend, data), purpose)
+    has_many = any(len(levels.names) > FEW_CATEGORIES for levels in encoding.levels.values())
+    rows = with_groups(backend, data, None) if has_many and purpose == "forest" else data
+    encoder = LevelEncoder(backend, rows, encoding, of_targets(backend, data), purpose)
     encoding = encoder.encode(data.X).encoding
     is_native = encoding.is_native(data.X.shape[1])
     return data._replace(is_categorical=is_native if is_native.any() else is_native[:0]), encoding
@@ -138,7 +144,7 @@ class LevelEncoder:
             if not effects:
                 plan = Plan([], is_native=column.n > 0)
             elif feature in sizes:
-                plan = _pooling_plan(significant(effects), sizes[feature], purpose)
+                plan = _pooling_plan(effects, sizes[feature], purpose)
             else:
                 strongest = max(effects, key=lambda one: np.float32(effects[one].explained))
                 plan = Plan([strongest], is_native=column.n <= LAST_BIN)
@@ -180,6 +186,7 @@ def _share(sizes: np.ndarray, factors: np.ndarray) -> float:
 
 
 def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan:
+    effects = significant(effects, LEAST_VARIANCE[purpose])
     first, *others = effects.values()
     is_pooled = pooling.choose_pooled(sizes, [first, *others])
     pooled_share, n_own = _share(sizes, is_pooled), int(np.count_nonzero(~is_pooled))

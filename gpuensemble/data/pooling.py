@@ -22,6 +22,7 @@ HEAVY_SHARE = 1 / 128
 # A pool is as wide as this share of its effects' error variance. Narrower ones would add nothing
 # but to tell folds apart, whose codes fall as their own targets rise.
 POOL_VARIANCE = 0.05
+POOL_VARIANCE_OF_SEVERAL = 0.3  # effects, whose pools would else be too many
 
 
 class Codes(NamedTuple):
@@ -72,7 +73,8 @@ def make_codes(effects: list[RandomEffect], is_pooled: np.ndarray, most_pools: i
         )
         weights = np.append(first.hessians[folds, categories], np.zeros(len(known)))
         errors = np.stack([e.error_variance()[np.append(categories, known)] for e in effects])
-        pools = cluster(points, weights, POOL_VARIANCE * errors, min(most_pools, len(known)))
+        slack = errors * (POOL_VARIANCE if len(effects) == 1 else POOL_VARIANCE_OF_SEVERAL)
+        pools = cluster(points, weights, slack, min(most_pools, len(known)))
         centres = np.bincount(pools, weights * points[0]) / np.bincount(pools, weights)
     ranks = _ranks(np.append(centres, first.predicted()[~is_pooled]))
     by_category = np.full(len(is_pooled), np.nan, dtype=np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data.columns import DURATIONS, MOMENTS
-from gpuensemble.data.encoding import Blend, Clock, Encoding, Levels
+from gpuensemble.data.encoding import Clock, Encoding, Levels
 from gpuensemble.data.text_format import TextFormat
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.values import as_set
@@ -49,18 +49,12 @@ def write_columns(model: Any, writer: "Writer") -> Record:
 
 
 def _write_levels(feature: int, levels: Levels, writer: "Writer") -> Record:
-    blend = levels.blend
     return {
         "feature": feature,
         "names": writer.value(levels.names),
         "numbers": levels.numbers,
         "by_set": levels.is_native,
         "ordered": levels.is_ordered,
-        "blend": blend
-        and {
-            "directions": [{"factors": factors} for factors in blend.direction],
-            "smoothing": writer.value(blend.smoothing),
-        },
     }
 
 
@@ -112,15 +106,11 @@ def _read_format(fields: Fields) -> TextFormat:
 
 
 def _read_levels(fields: Fields) -> Levels:
-    names, is_native, blend = fields.value("names", list), fields.flag("by_set"), None
+    names, is_native = fields.value("names", list), fields.flag("by_set")
     fields.require(len(as_set(names)) == len(names), "names repeat")
     numbers = fields.array("numbers", "f4", (len(names) + 1,))
     if is_native:
         are_codes = np.isnan(numbers) | np.isin(numbers, np.arange(LAST_BIN))
         fields.require(are_codes.all(), "numbers cannot index a set")
-    if fields.has("blend"):
-        parts = fields.record("blend")
-        direction = [one.array("factors", "f8", (None,)) for one in parts.records("directions", 1)]
-        blend = Blend(direction, parts.value("smoothing", float))
     is_ordered = fields.has("ordered") and fields.flag("ordered")
-    return Levels(names, numbers, is_native, blend, is_ordered)
+    return Levels(names, numbers, is_native, is_ordered=is_ordered)
