@@ -177,7 +177,7 @@ def boost_case(
             values = None
             if sets_values:
                 result[f"leaves {tree}"] = backend.to_host(workspace.leaves()).copy()
-                values = workspace.current_tree().values / 2
+                values = backend.from_host(workspace.current_tree().values / 2)
             workspace.keep_tree(values)
         workspace.take_gradients()
         result["losses"] = np.array(workspace.losses(), dtype=object)

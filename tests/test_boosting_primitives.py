@@ -81,4 +81,4 @@ def test_sums_and_quantiles_of_groups(place, n_rows, n_groups, level, digits, is
         else 0
         for m in members
     ]
-    np.testing.assert_allclose(quantiles, expected, rtol=0, atol=1e-15)
+    np.testing.assert_allclose(place.get(quantiles), expected, rtol=0, atol=1e-15)

@@ -34,8 +34,8 @@ def cost(cupy, simulated):
         (ge.GradientBoostingClassifier(), np.arange(300) % 3, {}, (83, 0)),
         (ge.GradientBoostingRegressor(max_depth=6, max_leaf_nodes=9), Y, {}, (29, 0)),
         (ge.GradientBoostingRegressor(), Y, {"X_val": X, "y_val": Y}, (31, 1)),
-        (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (29, 2)),
-        (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (30, 3)),
+        (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (31, 0)),
+        (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (32, 1)),
         (ge.RandomForestRegressor(max_depth=4, random_state=0), Y, {}, (0, 0)),
     ],
     ids=["plain", "softmax", "best first", "validated", "absolute", "huber", "forest"],
@@ -57,12 +57,13 @@ def classifier(**parameters):
     ("model", "y"),
     [
         (regressor(eval_metric=["rmse", "mae"]), np.c_[Y, Y]),
+        (regressor(loss="quantile", quantile=[0.2, 0.8]), Y),
         (regressor(loss="tweedie"), abs(Y)),
         (classifier(eval_metric=["auc", "error", "log_loss"]), Y > 0),
         (classifier(eval_metric=["auc", "error", "log_loss"]), np.arange(300) % 3),
         (classifier(loss="exponential"), Y > 0),
     ],
-    ids=["regression", "tweedie", "binary", "softmax", "exponential"],
+    ids=["regression", "quantile", "tweedie", "binary", "softmax", "exponential"],
 )
 def test_the_metrics_of_a_round_share_one_wait(cost, model, y):
     validation = {"X_val": X, "y_val": y, "sample_weight_val": abs(X[:, 0])}

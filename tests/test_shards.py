@@ -119,7 +119,9 @@ def test_sums_and_quantiles_over_shards(place, kind):
 
     def reduce(backend, shard, own):
         return [exact_sum(own(values), shard)] + [
-            group_quantiles(backend, shard, own(groups), own(values), some, 5, level).tobytes()
+            backend.to_host(
+                group_quantiles(backend, shard, own(groups), own(values), some, 5, level)
+            ).tobytes()
             for some, level in zip([None, own(weights)] * 2, levels, strict=True)
         ]
 

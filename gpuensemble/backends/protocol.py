@@ -14,6 +14,7 @@ import numpy as np
 from gpuensemble.backends.forest_protocol import Bins, ForestPlan, ForestWorkspace, Urn
 from gpuensemble.backends.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.pages import Use
+from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.losses import Loss
 from gpuensemble.backends.rules.splits import SET_WORDS
 from gpuensemble.backends.shap_protocol import Explainer
@@ -91,6 +92,11 @@ class GrownTree(NamedTuple):
     values: np.ndarray  # (n_nodes,): what each node adds to the raw score if it is a leaf
     terms: np.ndarray  # (TERM_FIELDS,), float64
 
+    @property
+    def weights(self) -> np.ndarray:
+        """Each node's sum of Hessians, of at least one unit."""
+        return np.maximum(self.nodes[:, record.HESSIAN], 1) * self.terms[record.HESSIAN_UNIT]
+
 
 class Nodes(NamedTuple):
     """Fitted trees as one flat table. A tree's nodes stand level by level, left to right."""
@@ -113,7 +119,7 @@ class Nodes(NamedTuple):
 class Clipping(NamedTuple):
     """The arguments of `clipped_amount` beside the values, and whole factors on its result."""
 
-    centres: np.ndarray  # float64, by group
+    centres: Array  # float64, by group
     limit: float
     weights: Array | None  # float64, by row
     repeats: Array | None  # int64, by row
@@ -162,10 +168,11 @@ class BoostingWorkspace(Workspace, Protocol):
         The array may be reused for the next tree.
         """
 
-    def keep_tree(self, values: np.ndarray | None) -> None:
+    def keep_tree(self, values: Array | None) -> None:
         """Store the finished tree, with other values if given, and add it to its raw scores.
 
-        That includes the rows outside the sample, and the validation rows.
+        That includes the rows outside the sample, and the validation rows. `values` may have the
+        spare entries of `Backend.node_weights`.
         """
 
     def trees(self) -> list[GrownTree]:
@@ -247,12 +254,12 @@ class Backend(Protocol):
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         """The sum of the int64 amounts in each group. `groups` is int32, and -1 is no group."""
 
-    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
-        """`group_sums` of the `clipped_amount` of each float64 value."""
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> Array:
+        """`group_sums` of the `clipped_amount` of each float64 value, left on the device."""
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
-    ) -> np.ndarray:
+    ) -> Array:
         """A weighted quantile of each group's finite float64 values; 0 for an empty group.
 
         `weights` are positive int64 that sum to less than 2**53, and 0 < level < 1. The quantile
@@ -280,6 +287,9 @@ class Backend(Protocol):
 
         Those of the shards of a fit are made and used side by side, and wait for each other.
         """
+
+    def node_weights(self, workspace: BoostingWorkspace) -> Array:
+        """`GrownTree.weights` of the finished tree. Spare entries of 1.0 may follow."""
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
         """How often each row is drawn under each int64 key: int32 (n_keys, n_rows)."""

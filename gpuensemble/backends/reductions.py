@@ -73,7 +73,7 @@ def group_quantiles(
     weights: Array | None,
     n_groups: int,
     level: float,
-) -> np.ndarray:
+) -> Array:
     """As `Backend.group_quantiles` says."""
     if shard is None:
         return backend.group_quantiles(groups, values, weights, n_groups, level)
@@ -88,7 +88,7 @@ def group_quantiles(
         keys = _select(backend, shard, groups, _as_keys(values), weights, n_groups, *searches)
         halves = np.copysign(np.abs(keys).view(np.float64), keys) / 2
         quantiles[filled] = halves[: len(filled)] + halves[len(filled) :] + 0.0
-    return quantiles
+    return backend.from_host(quantiles)
 
 
 def _as_keys(values: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.matrices import Matrix, slice_rows
-from gpuensemble.backends.protocol import Array, Backend, Deferred
+from gpuensemble.backends.protocol import Array, Backend, BoostingWorkspace, Deferred
 from gpuensemble.backends.reductions import exact_sum
 
 
@@ -27,6 +27,9 @@ class Synchronous:
     def deferred_sum(self, x: Array) -> Deferred[float]:
         total = exact_sum(x)
         return lambda: total
+
+    def node_weights(self: Any, workspace: BoostingWorkspace) -> Array:
+        return self.from_host(workspace.current_tree().weights)
 
     def map_rows(
         self: Any, work: Callable[[Backend, Matrix], Array], X: Matrix, out: Array, most_rows: int

@@ -16,6 +16,7 @@ from gpuensemble.backends.protocol import (
 from gpuensemble.backends.reductions import group_quantiles
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import PARTS_OF_LIMIT
+from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.boosting.rows import Rows, of_output
 
@@ -30,9 +31,7 @@ class NewtonSteps:
     def prepare(self, this_round: int) -> None:
         """Bring the objective up to date, before that round's gradients are taken."""
 
-    def search(
-        self, workspace: BoostingWorkspace, output: int, limits: Limits
-    ) -> np.ndarray | None:
+    def search(self, workspace: BoostingWorkspace, output: int, limits: Limits) -> Array | None:
         """The best step at each leaf of the finished tree; None where the engine's are right."""
         return None
 
@@ -52,19 +51,22 @@ class QuantileSteps(NewtonSteps):
     def _residual(self, output: int) -> Array:
         return of_output(self.rows.target, output) - self.raw[output, :]
 
-    def search(self, workspace: BoostingWorkspace, output: int, limits: Limits) -> np.ndarray:
+    def search(self, workspace: BoostingWorkspace, output: int, limits: Limits) -> Array:
+        backend, is_monotone = self.backend, limits.penalties[record.IS_MONOTONE]
+        if not is_monotone and self.rows.shard is None:  # the tree need not come to the host
+            return self._best_steps(backend.node_weights(workspace), workspace.leaves(), output)
         tree = workspace.current_tree()
-        steps = self._best_steps(tree, workspace.leaves(), output)
-        if limits.penalties[record.IS_MONOTONE]:
-            return made_monotone(tree, steps, limits.traits[:, record.DIRECTION])
+        steps = self._best_steps(backend.from_host(tree.weights), workspace.leaves(), output)
+        if is_monotone:
+            directions = limits.traits[:, record.DIRECTION]
+            return backend.from_host(made_monotone(tree, backend.to_host(steps), directions))
         return steps
 
-    def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
-        return self._quantiles(
-            leaves, self._residual(output), len(tree.nodes), self.parameters[output]
-        )
+    def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
+        residual, level = self._residual(output), self.parameters[output]
+        return self._quantiles(leaves, residual, node_weights.shape[0], level)
 
-    def _quantiles(self, groups: Array, values: Array, n_groups: int, level: float) -> np.ndarray:
+    def _quantiles(self, groups: Array, values: Array, n_groups: int, level: float) -> Array:
         shard = self.rows.shard
         return group_quantiles(self.backend, shard, groups, values, self.weights, n_groups, level)
 
@@ -89,17 +91,17 @@ class HuberSteps(QuantileSteps):
             self.parameters[output] = float(deltas[0])
         self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
 
-    def _best_steps(self, tree: GrownTree, leaves: Array, output: int) -> np.ndarray:
-        weights, shard = self.rows.weights, self.rows.shard
-        residual, delta, n_nodes = self._residual(output), self.parameters[output], len(tree.nodes)
-        medians = self._quantiles(leaves, residual, n_nodes, 0.5)
+    def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
+        backend, weights, shard = self.backend, self.rows.weights, self.rows.shard
+        residual, delta = self._residual(output), self.parameters[output]
+        medians = self._quantiles(leaves, residual, node_weights.shape[0], 0.5)
         if delta == 0.0:
             return medians
         clipping = Clipping(medians, delta, weights.values, weights.repeats)
-        sums = self.backend.clipped_sums(leaves, residual, clipping)
-        sums = (sums if shard is None else shard.sum(sums)) / PARTS_OF_LIMIT
-        totals = np.maximum(tree.nodes[:, record.HESSIAN], 1) * tree.terms[record.HESSIAN_UNIT]
-        return medians + delta * (sums / totals)
+        sums = backend.clipped_sums(leaves, residual, clipping)
+        if shard is not None:
+            sums = backend.from_host(shard.sum(backend.to_host(sums)))
+        return medians + delta * (to_float(sums) / PARTS_OF_LIMIT / node_weights)
 
 
 def quantile(backend: Backend, values: Array, weights: Array | None, level: float) -> float:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from gpuensemble.backends.cuda import finish, gradients
 from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.dense import DenseSearch
@@ -79,7 +77,7 @@ class CudaBoosting(Levels):
         if self._shard is not None:
             gpu, counts, losses = self.gpu, self._statistics.counts, self._losses.words
             own = gpu.download(gpu.xp.concat([counts, losses[entry : entry + 2]]))
-            total = gpu.queue_upload(self._shard.sum(own))
+            total = gpu.upload(self._shard.sum(own))
             counts[...], losses[entry : entry + 2] = total[:-2], total[-2:]
 
     def plant(self, output: int, sample: Sample) -> None:
@@ -106,9 +104,12 @@ class CudaBoosting(Levels):
         note_leaves(self.plan.row_threshold, self._row_key)
         return out
 
-    def keep_tree(self, values: np.ndarray | None) -> None:
+    def node_weights(self) -> Array:
+        return self._trees.newest_weights()
+
+    def keep_tree(self, values: Array | None) -> None:
         if values is not None:
-            self._packed.values[: len(values)] = self.gpu.queue_upload(values)
+            self._packed.values[: len(values)] = values
         self._trees.keep(values)
         for add_tree in self._add_tree:
             add_tree(self._output)

@@ -22,11 +22,11 @@ from gpuensemble.backends.protocol import Array
 SHARED_GROUPS = 1024
 
 
-def sum_groups(gpu: Gpu, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
+def sum_groups(gpu: Gpu, groups: Array, amounts: Array, n_groups: int) -> Array:
     totals, n_rows = zeros(gpu, n_groups, "int64"), groups.shape[0]
     rows = gpu.contiguous(groups), gpu.contiguous(amounts), n_rows
     launch_over(gpu, add_by_group, n_rows, *rows, totals)()
-    return gpu.download(totals)
+    return totals
 
 
 @kernel(threads=256)

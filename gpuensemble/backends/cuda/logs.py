@@ -3,10 +3,14 @@
 import numpy as np
 
 from gpuensemble.backends.cuda.arrays import empty, zeros
+from gpuensemble.backends.cuda.jit.language import Pointer, bits_of_float, float_of_bits, kernel
+from gpuensemble.backends.cuda.jit.launch import launch_over
 from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.protocol import GrownTree
+from gpuensemble.backends.cuda.threads import grid_index, grid_size
+from gpuensemble.backends.protocol import Array, GrownTree
 from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS
-from gpuensemble.backends.rules.record import NODE_FIELDS, TERM_FIELDS
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.record import HESSIAN, HESSIAN_UNIT, NODE_FIELDS, TERM_FIELDS
 
 # A tree's entry is its number of nodes, its terms, nodes, gains and values. Floats are their bits.
 HEADER = 1 + TERM_FIELDS
@@ -23,8 +27,7 @@ class TreeLog:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._fetched: list[GrownTree] = []
-        # Where each tree starts, and the values that replace its own.
-        self._entries: list[tuple[int, np.ndarray | None]] = []
+        self._starts: list[int] = []
         self._used = 0
         self._newest = slice(0, 0)
 
@@ -44,29 +47,53 @@ class TreeLog:
         return self._used
 
     def newest(self) -> GrownTree:
-        return _read_tree(self._gpu.download(self.words[self._newest]), None)
+        return _read_tree(self._gpu.download(self.words[self._newest]))
 
-    def keep(self, values: np.ndarray | None) -> None:
-        """Count the newest tree among those kept."""
-        self._entries.append((self._newest.start, values))
+    def newest_weights(self) -> Array:
+        """As `Backend.node_weights` says."""
+        entry = self.words[self._newest]
+        weights = empty(self._gpu, (len(entry) - HEADER) // NODE_WORDS, "float64")
+        launch_over(self._gpu, read_weights, len(weights), entry, weights)(len(weights))
+        return weights
+
+    def keep(self, values: Array | None) -> None:
+        """Count the newest tree among those kept, with other values if given."""
+        if values is not None:
+            launch_over(self._gpu, write_values, len(values), self.words[self._newest], values)()
+        self._starts.append(self._newest.start)
         self._used = self._newest.stop
 
     def fetch(self) -> list[GrownTree]:
         """All the trees kept so far."""
-        if self._entries:
+        if self._starts:
             words = self._gpu.download(self.words[: self._used])
-            self._fetched += [_read_tree(words[start:], values) for start, values in self._entries]
-            self._entries, self._used = [], 0
+            self._fetched += [_read_tree(words[start:]) for start in self._starts]
+            self._starts, self._used = [], 0
         return self._fetched
 
 
-def _read_tree(words: np.ndarray, values: np.ndarray | None) -> GrownTree:
+def _read_tree(words: np.ndarray) -> GrownTree:
     n_nodes = words[0]
     entry = words[: HEADER + n_nodes * NODE_WORDS].copy()
     nodes = entry[HEADER : -2 * n_nodes].reshape(n_nodes, NODE_FIELDS)
-    gains, own_values = entry[-2 * n_nodes :].view(np.float64).reshape(2, n_nodes)
-    terms = entry[1:HEADER].view(np.float64)
-    return GrownTree(nodes, gains, own_values if values is None else values, terms)
+    gains, values = entry[-2 * n_nodes :].view(np.float64).reshape(2, n_nodes)
+    return GrownTree(nodes, gains, values, entry[1:HEADER].view(np.float64))
+
+
+@kernel(threads=256)
+def read_weights(entry: Pointer, weights: Pointer, length: int) -> None:
+    unit = float_of_bits(entry[1 + HESSIAN_UNIT])
+    for node in range(grid_index(), length, grid_size()):
+        weights[node] = 1.0
+        if node < entry[0]:
+            weights[node] = to_float(max(entry[HEADER + node * NODE_FIELDS + HESSIAN], 1)) * unit
+
+
+@kernel(threads=256)
+def write_values(entry: Pointer, values: Pointer) -> None:
+    n_nodes = entry[0]
+    for node in range(grid_index(), n_nodes, grid_size()):
+        entry[HEADER + n_nodes * (NODE_WORDS - 1) + node] = bits_of_float(values[node])
 
 
 class LossLog:

@@ -109,15 +109,16 @@ class CudaBackend(Synchronous):
         return room.least_memory(shape, n_outputs, use)
 
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
-        return sum_groups(self.gpu, groups, amounts, n_groups)
+        return self.to_host(sum_groups(self.gpu, groups, amounts, n_groups))
 
-    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
-        return sums.clipped_sums(self, groups, values, clipping)
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> Array:
+        amounts = sums.clipped_amounts(groups, values, clipping)
+        return sum_groups(self.gpu, groups, amounts, len(clipping.centres))
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
-    ) -> np.ndarray:
-        return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
+    ) -> Array:
+        return sums.quantile_by_key(to_int(groups), values, weights, n_groups, level)
 
     def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
         return neighbour_sums(self, points, references, wanted)
@@ -132,6 +133,9 @@ class CudaBackend(Synchronous):
         shard: Shard | None = None,
     ) -> CudaBoosting:
         return CudaBoosting(self.gpu, codes, raw, objective, limits, validation, shard)
+
+    def node_weights(self, workspace: Any) -> Array:
+        return workspace.node_weights()
 
     def count_draws(self, urn: Urn, keys: np.ndarray) -> Array:
         return count_draws(self.gpu, urn, keys)

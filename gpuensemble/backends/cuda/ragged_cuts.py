@@ -55,7 +55,8 @@ def _batches(gpu: Gpu, X: Array | Sparse, most_values: int) -> Iterator[range]:
         yield range(n_features)
         return
     else:
-        sizes = sum_groups(gpu, X.indices, gpu.xp.ones(X.data.size, dtype=np.int8), n_features) + 1
+        ones = gpu.xp.ones(X.data.size, dtype=np.int8)
+        sizes = gpu.download(sum_groups(gpu, X.indices, ones, n_features)) + 1
     before, first = np.cumulative_sum(sizes, include_initial=True), 0
     while first < n_features:
         stop = int(np.searchsorted(before, before[first] + most_values, side="right")) - 1

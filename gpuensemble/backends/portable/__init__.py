@@ -75,13 +75,14 @@ class PortableBackend(Synchronous):
     def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
         return self.to_host(sums.sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])
 
-    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
-        return sums.clipped_sums(self, groups, values, clipping)
+    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> Array:
+        amounts = sums.clipped_amounts(groups, values, clipping)
+        return sums.sum_by_key(to_int(groups), amounts[:, None], clipping.centres.shape[0])[:, 0]
 
     def group_quantiles(
         self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
-    ) -> np.ndarray:
-        return self.to_host(sums.quantile_by_key(to_int(groups), values, weights, n_groups, level))
+    ) -> Array:
+        return sums.quantile_by_key(to_int(groups), values, weights, n_groups, level)
 
     def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
         return neighbour_sums(self, points, references, wanted)

@@ -289,8 +289,9 @@ class PortableBoosting:
         xp = self.xp
         return xp.astype(xp.where(self.in_sample, self.node_of_row[: self.n_rows], -1), xp.int32)
 
-    def keep_tree(self, values: np.ndarray | None) -> None:
-        self.kept.append(self.tree if values is None else self.tree._replace(values=values))
+    def keep_tree(self, values: Array | None) -> None:
+        own = self.tree.values if values is None else self.backend.to_host(values)
+        self.kept.append(self.tree._replace(values=own))
         added = self.xp.take(self.backend.from_host(self.kept[-1].values), self.node_of_row)
         first = 0
         for raw in self.raws:

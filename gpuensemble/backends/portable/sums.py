@@ -5,7 +5,7 @@ import math
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from gpuensemble.backends.protocol import Array, Backend, Clipping
+from gpuensemble.backends.protocol import Array, Clipping
 from gpuensemble.backends.rules.fixed_point import clipped_amount
 
 
@@ -83,10 +83,9 @@ def _order_by(keys: Array, values: Array) -> Array:
     return xp.take(by_value, xp.argsort(xp.take(keys, by_value), stable=True))
 
 
-def clipped_sums(backend: Backend, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
+def clipped_amounts(groups: Array, values: Array, clipping: Clipping) -> Array:
+    """What `Backend.clipped_sums` adds up."""
     centres, limit, weights, repeats = clipping
-    own_centres = backend.xp.take(backend.from_host(centres), groups)
+    own_centres = array_namespace(centres).take(centres, groups)
     amounts = clipped_amount(values, own_centres, limit, 1.0 if weights is None else weights)
-    return backend.group_sums(
-        groups, amounts if repeats is None else amounts * repeats, len(centres)
-    )
+    return amounts if repeats is None else amounts * repeats
