@@ -178,6 +178,8 @@ def boost_case(
             if sets_values:
                 result[f"leaves {tree}"] = backend.to_host(workspace.leaves()).copy()
                 values = backend.from_host(workspace.current_tree().values / 2)
+                weights = backend.to_host(backend.node_weights(workspace))
+                result[f"weights {tree}"] = weights[: values.shape[0]]
             workspace.keep_tree(values)
         workspace.take_gradients()
         result["losses"] = np.array(workspace.losses(), dtype=object)

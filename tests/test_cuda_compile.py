@@ -71,6 +71,8 @@ def use_every_specialisation(cupy):
     with backend.active():
         use_every_predictor(cupy, backend)
         backend.deferred_sum(cupy.ones(1))
+        backend.xp.astype(backend.xp.astype(cupy.ones(1), np.float32), np.float64)
+        backend.find_cuts(cupy.ones((2, 1), np.float32), None, 2)
         backend.softmax(cupy.asarray(np.ones((2, 2))))
         backend.group_sums(cupy.asarray(np.zeros(1, np.int32)), cupy.asarray(np.arange(1)), 1)
         for rule in (elementary.exp, elementary.log, elementary.sigmoid, elementary.softplus):

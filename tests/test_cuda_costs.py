@@ -35,7 +35,7 @@ def cost(cupy, simulated):
         (ge.GradientBoostingRegressor(max_depth=6, max_leaf_nodes=9), Y, {}, (29, 0)),
         (ge.GradientBoostingRegressor(), Y, {"X_val": X, "y_val": Y}, (31, 1)),
         (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (31, 0)),
-        (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (32, 1)),
+        (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (32, 0)),
         (ge.RandomForestRegressor(max_depth=4, random_state=0), Y, {}, (0, 0)),
     ],
     ids=["plain", "softmax", "best first", "validated", "absolute", "huber", "forest"],

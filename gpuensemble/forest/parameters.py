@@ -53,7 +53,8 @@ BAG_OF_CLASSIFIERS = BAG | {
 }
 
 DEVICE_DOC = """device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to fit. The model is the same everywhere, and predicts wherever `X` lives."""
+        Where to fit; "auto" is where `X` lives. The model is the same everywhere. A named GPU also
+        predicts for many host rows."""
 BINS_DOC = """max_bins : int or "auto", default="auto"
         Bins per column, from 2 to 65,535. A column with no more values is split exactly. "auto"
         gives 65,535 to the columns in which pilot trees find them useful, and 256 to the rest."""

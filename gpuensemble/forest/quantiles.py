@@ -26,7 +26,9 @@ def predict_quantiles(backend: Backend, table: ForestTable, X: Array, quantiles:
     ranks = np.maximum(np.ceil(levels.ravel() * JUST_BELOW * n_targets).astype(np.int64) - 1, 0)
     copies = _on_devices.setdefault(table, {})
     if backend.name not in copies:
-        copies[backend.name] = list(map(backend.from_host, _targets_by_node(table)))
+        arrays = list(map(backend.from_host, _targets_by_node(table)))
+        backend.to_host(arrays[-1][:1])  # they must have arrived before another thread finds them
+        copies[backend.name] = arrays
     roots, first, targets = copies[backend.name]
     samples, chosen = xp.arange(n_samples, device=backend.device), backend.from_host(ranks)
     answers = []

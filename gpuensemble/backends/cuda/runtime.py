@@ -124,8 +124,6 @@ class Gpu:
         memory = cuda.UnownedMemory(owner.ptr, size, owner, self.index)
         return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
 
-    queue_upload = upload
-
     def download(self, array: Array) -> np.ndarray:
         """Wait for an array and copy it to the host."""
         return array.get(order="A")

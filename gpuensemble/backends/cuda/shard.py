@@ -54,7 +54,7 @@ class ShardSearch(DenseSearch):
         # The cells that no word is for take a zero, which is put after the last word.
         words = np.full(self._tiles.n_tiles * TILE_CELLS, len(cells))
         words[cells] = np.arange(len(cells))
-        self._cells, self._words = self._gpu.upload(cells), self._gpu.queue_upload(words)
+        self._cells, self._words = self._gpu.upload(cells), self._gpu.upload(words)
 
     def find_candidates(self, level: int, n_builds: int) -> None:
         state = self._gpu.download(self._state).tolist()
