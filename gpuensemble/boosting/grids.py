@@ -32,26 +32,35 @@ def staggered(bins: Bins, is_categorical: np.ndarray) -> Edges:
 
 
 class GridDraws:
-    """Draws one grid of each of a tree's features."""
+    """Draws one grid of each of a tree's features. A categorical one keeps all its columns."""
 
     # Trees whose draws are made at once, since a small tree takes less time than its own would.
     BATCH = 64
 
-    def __init__(self, edges: Edges, key: int) -> None:
-        self.counts, self.key = np.bincount(edges.features), key
-        self.firsts = np.cumsum(self.counts) - self.counts
+    def __init__(self, edges: Edges, is_categorical: np.ndarray, key: int) -> None:
+        n_columns, self.key = np.bincount(edges.features), key
+        self.firsts = np.cumsum(n_columns) - n_columns
+        self.counts = np.where(is_categorical, 1, n_columns)  # of the grids to draw from
+        self.widths = np.where(is_categorical, n_columns, 1)  # the columns of each grid
+        self.is_kept, self.features = is_categorical[edges.features], edges.features
         self.trees = range(0)
 
     def adapt(self, limits: Limits) -> Limits:
         """To the engine each grid is a feature, and a tree samples one for each of its own."""
         traits = limits.traits.copy()
-        traits[:, SOURCE] = np.arange(len(traits))
-        return limits._replace(traits=traits, n_tree_columns=limits.n_tree_features)
+        traits[:, SOURCE] = np.where(self.is_kept, self.firsts[self.features], range(len(traits)))
+        self.n_tree_columns = int(np.sort(self.widths)[-limits.n_tree_features :].sum())
+        return limits._replace(traits=traits, n_tree_columns=self.n_tree_columns)
 
     def narrow(self, sample: Sample, tree: int) -> Sample:
         if tree not in self.trees:
             self.trees = range(tree, tree + self.BATCH)
             keys = draw(self.key, np.array(self.trees))[:, None]
             self.columns = self.firsts + draw(keys, np.arange(len(self.counts))) % self.counts
-        columns = self.columns[tree - self.trees.start][sample.features]
-        return sample._replace(features=columns, columns=columns)
+        features = columns = self.columns[tree - self.trees.start][sample.features]
+        if self.n_tree_columns > len(features):
+            ends = np.cumsum(widths := self.widths[sample.features])
+            shifts = np.repeat(features - (ends - widths), widths)
+            places = np.minimum(np.arange(self.n_tree_columns), ends[-1] - 1)
+            columns = shifts[places] + places
+        return sample._replace(features=features, columns=columns)

@@ -33,6 +33,11 @@ class Task(NamedTuple):
     seed: int
     earlier: Model | None  # the model to go on from
 
+    @property
+    def is_categorical(self) -> np.ndarray:
+        """By feature, whether the model's splits on it are sets."""
+        return self.traits[:, record.IS_CATEGORICAL] != 0
+
     def encode(self, X: Matrix) -> Codes:
         return self.categories.encode(self.backend, for_backend(X), self.edges)
 
@@ -81,7 +86,7 @@ class Booster:
             self.n_rounds, parameters = task.earlier.n_rounds, task.earlier.loss_parameters
         self.grids = None
         if task.is_staggered:
-            self.grids = GridDraws(task.edges, draw(task.seed, GRIDS_INDEX))
+            self.grids = GridDraws(task.edges, task.is_categorical, draw(task.seed, GRIDS_INDEX))
             self.limits = self.grids.adapt(self.limits)
         scored = None
         if validation is not None:
@@ -146,9 +151,8 @@ class Booster:
         scores = np.array(self.train_scores()[:n_new])
         parameters = task.backend.to_host(self.steps.objective.parameters)
         self.discard()  # the table's temporaries should not add to the peak
-        is_categorical = task.traits[:, record.IS_CATEGORICAL] != 0
         table = TreeTable.from_grown(
-            trees, task.edges, is_categorical, n_outputs, task.categories.ranks
+            trees, task.edges, task.is_categorical, n_outputs, task.categories.ranks
         )
         model = Model(task.loss, self.start.baseline, table, scores, task.seed, parameters)
         return model if earlier is None else model.after(earlier)

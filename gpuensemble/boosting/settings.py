@@ -14,8 +14,8 @@ from gpuensemble.boosting.rows import Rows, n_counted
 
 # In rows' worth of Hessian: what draws a level towards its node's mean.
 LEVEL_SMOOTHING = 50.0
-# How many times the variance of noise a node's levels must show, to be split into sets.
-LEVEL_NOISE = 2.5
+# Whole weights up to this mean are taken for counts of rows, and larger ones for survey weights.
+LARGEST_COUNT = 4.0
 # The mean of a value, and of its square, over those of the bottom of its octave.
 OCTAVE_MEAN, OCTAVE_MEAN_SQUARE = 1.44, 2.16
 
@@ -60,9 +60,14 @@ def engine_limits(
     penalties[record.MIN_GAIN] = float(settings.gamma) / weight / gradient / gradient
     penalties[record.STEP] = float(settings.learning_rate) * gradient
     penalties[record.MAX_STEP] = loss.max_step
-    penalties[record.LEVEL_SMOOTHING] = LEVEL_SMOOTHING / weight
-    hessian_bias = 1.0 if hessians_count_rows else OCTAVE_MEAN
-    penalties[record.LEVEL_NOISE] = LEVEL_NOISE * OCTAVE_MEAN_SQUARE / hessian_bias
+    if traits[:, record.IS_CATEGORICAL].any():
+        mean_weight = rows.weights.total(rows.n_rows) / rows.n_rows
+        per_row = max(mean_weight * rows.n_copies - (LARGEST_COUNT - 1.0), 1.0)
+        penalties[record.LEVEL_SMOOTHING] = LEVEL_SMOOTHING * per_row / weight
+        # The engine's `dispersion` squares fractional weights, but counts whole ones as rows.
+        noise = per_row if rows.weights.values is None else rows.n_copies
+        hessian_bias = 1.0 if hessians_count_rows else OCTAVE_MEAN
+        penalties[record.LEVEL_NOISE] = noise * OCTAVE_MEAN_SQUARE / hessian_bias
     penalties[record.IS_MONOTONE] = traits[:, record.DIRECTION].any()
     n_columns = np.bincount(traits[:, record.SOURCE])
     n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)

@@ -190,7 +190,7 @@ def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan
     first, *others = effects.values()
     is_pooled = pooling.choose_pooled(sizes, [first, *others])
     pooled_share, n_own = _share(sizes, is_pooled), int(np.count_nonzero(~is_pooled))
-    needs_sets = n_own > 0 if purpose == "boosting" else pooled_share < 0.5
+    needs_sets = n_own > 0 if purpose == "boosting" else pooled_share < 0.25
     has_order = pooled_share >= 0.5 or _share(sizes, first.reliability) >= LEAST_RELIABILITY
     return Plan(list(effects), needs_sets or bool(others), has_order, is_pooled, LAST_BIN - n_own)
 

@@ -20,6 +20,10 @@ GAIN_TOLERANCE = 2.0**-40
 UNRANKED = 1e300
 # `level_evidence` counts in these parts of a noise variance, up to as many variances.
 EVIDENCE_PARTS = 2.0**24
+# The noise variances that each of k equal levels is charged: LEAST + k * PER_LEVEL, up to MOST.
+LEAST_CHARGE = 0.5
+CHARGE_PER_LEVEL = 1 / 16
+MOST_CHARGE = 8.0
 
 
 def shrink(gradient: Number, alpha: Number) -> Number:
@@ -150,15 +154,17 @@ def level_evidence(
 ) -> Number:
     """A level's term in the score test for a random effect, as an integer. So are the four sums.
 
-    It is the square of its gradients' distance from the node's mean, less what `noise`, the
-    variance of a gradient sum for each unit of Hessian, would explain. The best set of k levels
-    gains about 0.64 k noise variances by chance, so a node ranks a column's levels only if the
-    terms of all its bins have a positive sum.
+    It is the square of its gradients' distance from the node's mean, less a charge. `noise` is the
+    variance of a gradient sum for each unit of Hessian. The best set of k levels gains about 0.64 k
+    such variances by chance, and crowds out simpler splits that would explain the rest. So a node
+    ranks a column's levels only if the terms of all its bins have a positive sum.
     """
     weight = to_float(level_hessian)
     share = weight / maximum(to_float(hessian), 1.0)
     distance = to_float(level_gradient) - share * to_float(gradient)
-    excess = distance * distance - noise * weight * (1.0 - share)
+    charge = LEAST_CHARGE * weight + CHARGE_PER_LEVEL * to_float(hessian)
+    charge = minimum(charge, MOST_CHARGE * weight) * (1.0 - share)
+    excess = distance * distance - noise * charge
     variances = excess / (noise * (maximum(weight, 1.0) + smoothing))
     return to_int(minimum(variances, EVIDENCE_PARTS) * EVIDENCE_PARTS)
 
