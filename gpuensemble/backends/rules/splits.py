@@ -62,7 +62,8 @@ def split_score(
     min_hessian: Number,
 ) -> Number:
     """The sum of both children's node_score, or NO_SPLIT if one is too light. All are floats."""
-    left, right = shrink(left_gradient, alpha), shrink(gradient - left_gradient, alpha)
+    left = shrink(left_gradient, alpha)
+    right = shrink(gradient - left_gradient, alpha)
     return children_score(left, right, left_hessian, hessian, lambda_, min_hessian)
 
 
