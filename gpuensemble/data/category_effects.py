@@ -17,6 +17,8 @@ from gpuensemble.data.weights import Weights
 # The z-scores from which an effect counts: on a mean, and on a slope, of which many are tried.
 MEAN_EVIDENCE, SLOPE_EVIDENCE = 2.0, 4.0
 SLOPE_OUTPUTS, MOST_SLOPES = 3, 3
+# Means that are this reliable gain nothing by the removal of other features' trends.
+RELIABLE = 0.95
 
 
 class Statistic(NamedTuple):
@@ -46,6 +48,7 @@ class EffectEstimator:
         self._backend, self._columns, self._given = backend, columns, given
         self._responses = standardised(backend, responses, given)
         self._covariates: dict[int, Array] = {}
+        self._trends: dict[tuple[int, int], slopes.Trend] = {}  # by feature and response
 
     def weights(self, is_training: Array | None = None) -> RowWeights:
         xp, cells = self._backend.xp, next(iter(self._columns.values())).cells
@@ -65,55 +68,70 @@ class EffectEstimator:
         for index in sorted({one.response for own in wanted.values() for one in own}):
             response = self._responses[index]()
             features = [f for f, own in wanted.items() if index in (one.response for one in own)]
-            means = weights.effects(response, [self._columns[f] for f in features])
-            for feature, mean in zip(features, means, strict=True):
-                found[feature, Statistic(index)], column = mean, self._columns[feature]
+            plain = [f for f in features if (f, index) not in self._trends]
+            effects = weights.effects(response, [self._columns[f] for f in plain])
+            found |= {(f, Statistic(index)): one for f, one in zip(plain, effects, strict=True)}
+            for feature in features:
+                column, own, mean = self._columns[feature], response, Statistic(index)
+                if feature not in plain:
+                    own = self._without_trend(response, self._trends[feature, index])
+                    (found[feature, mean],) = weights.effects(own, [column])
                 for one in wanted[feature]:
-                    if one.response == index and (covariate := one.covariate) is not None:
-                        x = covariate.scale(self._backend, self._covariates[covariate.feature])
-                        residual = _beyond_mean(response, column, mean)
-                        slope = Response(residual * x, response.hessian * x * x)
+                    if one.response == index and one.covariate is not None:
+                        x = self._scaled(one.covariate)
+                        residual = _beyond_mean(own, column, found[feature, mean])
+                        slope = Response(residual * x, own.hessian * x * x)
                         (found[feature, one],) = weights.effects(slope, [column])
         return {f: {one: found[f, one] for one in own} for f, own in wanted.items()}
 
-    def slopes(
-        self, X: Matrix | Stream, features: list[int], means: dict[int, Effects]
-    ) -> dict[int, Effects]:
-        """Those that differ by category. A stream is read once, and again if any do."""
+    def _scaled(self, covariate: slopes.Covariate) -> Array:
+        return covariate.scale(self._backend, self._covariates[covariate.feature])
+
+    def _without_trend(self, response: Response, trend: slopes.Trend) -> Response:
+        line = sum(slope * self._scaled(covariate) for covariate, slope in trend)
+        return response._replace(residual=response.residual - response.hessian * line)
+
+    def with_features(self, X: Matrix | Stream, means: dict[int, Effects]) -> dict[int, Effects]:
+        """Those means net of other features' common slopes, and the slopes that differ by category.
+
+        A stream is read once, and again if any feature matters.
+        """
         backend, xp = self._backend, self._backend.xp
-        if not features or X.shape[1] == 1:
-            return {}
-        samples = {f: slopes.sample_rows(self._columns[f], X.shape[1]) for f in features}
+        if not means or X.shape[1] == 1:
+            return means
+        samples = {f: slopes.sample_rows(self._columns[f], X.shape[1]) for f in means}
         rows = xp.sort(xp.unique_values(xp.concat(list(samples.values()))))
         if rows.shape[0] == 0:
-            return {}
-        table = slopes.host_rows(backend, X, rows)
-        wanted = {}
+            return means
+        table, wanted = slopes.host_rows(backend, X, rows), {}
         for feature, own in samples.items():
             own_table = table[backend.to_host(xp.searchsorted(rows, own))]
-            wanted[feature] = self._screen(feature, own, own_table, means[feature])
+            found = self._screen(feature, own, own_table, means[feature])
+            if found or any(feature == other for other, _ in self._trends):
+                wanted[feature] = [*means[feature], *found]
         used = {one.covariate.feature for own in wanted.values() for one in own if one.covariate}
+        used |= {covariate.feature for own in self._trends.values() for covariate, _ in own}
         columns = slopes.read_columns(backend, X, sorted(used))
         self._covariates = dict(zip(sorted(used), columns, strict=True))
-        return self.estimate(wanted)
+        return means | self.estimate(wanted)
 
     def _screen(
         self, feature: int, rows: Array, table: np.ndarray, means: Effects
     ) -> list[Statistic]:
-        """The slopes with the most evidence among some rows, whose features are in the table."""
+        """Note the trends among some rows, whose features are in the table, and find the slopes."""
         backend, column, host = self._backend, self._columns[feature], backend_of(table, 1)
         others = (other for other in range(table.shape[1]) if other != feature)
         found = (slopes.Covariate.of(other, table[:, other].astype(np.float64)) for other in others)
-        covariates = [covariate for covariate in found if covariate is not None]
-        scaled = [covariate.scale(host, table[:, covariate.feature]) for covariate in covariates]
+        scaled = {one: one.scale(host, table[:, one.feature]) for one in found if one is not None}
         weights, evidence = self.weights().each, {}
         for mean in sorted(means, key=lambda one: -means[one].variance)[:SLOPE_OUTPUTS]:
             response = self._responses[mean.response]()
-            residual = _beyond_mean(response, column, means[mean])
-            parts = column.cells, residual * weights, response.hessian * weights
-            cells, *sample = (backend.to_host(backend.xp.take(part, rows)) for part in parts)
-            effects = slopes.slope_effects(cells, Response(*sample), scaled)
-            for covariate, effect in zip(covariates, effects, strict=True):
+            parts = column.cells, weights, _beyond_mean(response, column, means[mean]), response[1]
+            cells, each, *own = (backend.to_host(backend.xp.take(part, rows)) for part in parts)
+            trend, sample = slopes.fit_trend(Response(*own), each, scaled)
+            if trend and np.median(means[mean].reliability) < RELIABLE:
+                self._trends[feature, mean.response] = trend
+            for covariate, effect in slopes.slope_effects(cells, sample, each, scaled):
                 if effect.z_score > SLOPE_EVIDENCE:
                     evidence[Statistic(mean.response, covariate)] = effect.z_score
         return sorted(evidence, key=lambda one: -evidence[one])[:MOST_SLOPES]

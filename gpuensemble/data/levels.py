@@ -20,6 +20,7 @@ from gpuensemble.data.encoding import Encoding, Levels
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.groups import with_groups
 from gpuensemble.data.pooling import FEW_CATEGORIES, Codes
+from gpuensemble.data.random_effects import total
 from gpuensemble.data.responses import Responses, of_targets
 from gpuensemble.data.streams.stream import Stream, column_of, set_column
 
@@ -138,9 +139,9 @@ class LevelEncoder:
         means = estimator.means(
             [f for f, c in columns.items() if c.n > most_unordered or f in sizes]
         )
-        slopes = estimator.slopes(data.X, list(sizes), means)
+        found = means | estimator.with_features(data.X, {f: means[f] for f in sizes})
         for feature, column in columns.items():
-            effects = means.get(feature, {}) | slopes.get(feature, {})
+            effects = found.get(feature, {})
             if not effects:
                 plan = Plan([], is_native=column.n > 0)
             elif feature in sizes:
@@ -182,7 +183,7 @@ class LevelEncoder:
 
 
 def _share(sizes: np.ndarray, factors: np.ndarray) -> float:
-    return float(np.cumsum(sizes * factors)[-1] / (np.cumsum(sizes)[-1] or 1.0))
+    return total(sizes * factors) / (total(sizes) or 1.0)
 
 
 def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan:

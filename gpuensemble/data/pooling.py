@@ -10,13 +10,12 @@ import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data.kd_tree import cluster
-from gpuensemble.data.random_effects import N_FOLDS, RandomEffect
+from gpuensemble.data.random_effects import N_FOLDS, RandomEffect, total
 
 # Up to this many categories are never pooled, so that whole weights stay equal to repeated rows.
 FEW_CATEGORIES = 16
-# Others keep a code of their own with this many rows, or with fewer that say enough.
+# Among more, a category needs this many rows for a code of its own.
 FREQUENT_ROWS = 20.0
-LEAST_ROWS, RELIABLE = 2.0, 0.7
 # A category with this share of the rows keeps its code however many the pooled ones could use.
 HEAVY_SHARE = 1 / 128
 # A pool is as wide as this share of its effects' error variance. Narrower ones would add nothing
@@ -51,10 +50,10 @@ def may_pool(sizes: np.ndarray) -> bool:
 
 def choose_pooled(sizes: np.ndarray, effects: list[RandomEffect]) -> np.ndarray:
     """Which categories share codes. Those that the pools do not need go to the most frequent."""
-    is_rare = (sizes < FREQUENT_ROWS) & ((effects[0].reliability < RELIABLE) | (sizes < LEAST_ROWS))
+    is_rare = sizes < FREQUENT_ROWS
     if len(sizes) <= LAST_BIN or is_rare.all():
         return is_rare
-    is_light = is_rare | (sizes < HEAVY_SHARE * np.cumsum(sizes)[-1])
+    is_light = is_rare | (sizes < HEAVY_SHARE * total(sizes))
     n_pools = make_codes(effects, is_light, LAST_BIN - np.count_nonzero(~is_light)).n_pools
     return is_rare | (_ranks(np.where(is_rare, 0.0, -sizes)) >= LAST_BIN - max(n_pools, 1))
 

@@ -18,8 +18,9 @@ PRIOR_ROWS = 10.0
 SMOOTHING_RANGE = 1e-3, 1e3
 
 
-def _total(x: np.ndarray) -> float:
-    return float(np.cumsum(x)[-1])
+def total(x: np.ndarray) -> float:
+    """A sum in the order of the entries."""
+    return float(np.cumsum(x)[-1]) if x.size else 0.0
 
 
 def _over_folds(x: np.ndarray) -> np.ndarray:
@@ -35,7 +36,7 @@ class RandomEffect:
 
     @classmethod
     def centred(cls, residuals: np.ndarray, hessians: np.ndarray) -> "RandomEffect":
-        mean = _total(residuals) / (_total(hessians) or 1.0)
+        mean = total(residuals) / (total(hessians) or 1.0)
         return cls(residuals - mean * hessians, hessians)
 
     @cached_property
@@ -50,7 +51,7 @@ class RandomEffect:
         """The sum of the products of each category's different folds, weighted by category."""
         whole, weight = _over_folds(sums), 1.0 / (self.hessian + PRIOR_ROWS)
         weight = weight if power == 1 else weight * weight
-        return _total((whole * whole - _over_folds(sums * sums)) * weight)
+        return total((whole * whole - _over_folds(sums * sums)) * weight)
 
     @cached_property
     def variance(self) -> float:
@@ -70,7 +71,7 @@ class RandomEffect:
         is_filled = self.hessians > 0.0
         n_free = np.count_nonzero(is_filled) - np.count_nonzero(self.hessian)
         by_fold = self.residuals * self.residuals / np.where(is_filled, self.hessians, 1.0)
-        within = (_total(by_fold) - self.explained) / max(n_free, 1)
+        within = (total(by_fold) - self.explained) / max(n_free, 1)
         least, most = SMOOTHING_RANGE
         return min(max(within / self.variance, least), most) if self.variance else most
 
@@ -81,7 +82,7 @@ class RandomEffect:
     @property
     def explained(self) -> float:
         """The sum of squares between the categories' means."""
-        return _total(self.residual * self.means)
+        return total(self.residual * self.means)
 
     @property
     def reliability(self) -> np.ndarray:

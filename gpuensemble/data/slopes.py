@@ -1,4 +1,4 @@
-"""The features whose slope differs by category, found on a sample of the rows."""
+"""The slopes of a response along features, common or by category, in a sample of the rows."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.data.category_sums import Categories
 from gpuensemble.data.examples import take_rows
-from gpuensemble.data.random_effects import N_FOLDS, RandomEffect
+from gpuensemble.data.random_effects import N_FOLDS, RandomEffect, total
 from gpuensemble.data.responses import Response
 from gpuensemble.data.streams.stream import Stream
 
@@ -23,6 +23,8 @@ SAMPLE_CELLS, SAMPLE_ROWS = 1 << 18, (2_000, 16_000)
 ROWS_PER_CATEGORY = 64
 # A feature is clipped at this share of its values, at either end.
 TAIL = 0.02
+# A trend's terms each explain this share of the variance, and more than chance could.
+MOST_TERMS, LEAST_SHARE, LEAST_CHI_SQUARE = 3, 0.02, 10.0
 
 
 class Covariate(NamedTuple):
@@ -45,8 +47,8 @@ class Covariate(NamedTuple):
         if not 0.0 < high - low < math.inf:
             return None
         values = (np.clip(values, low, high) - low) / (high - low)
-        mean = float(np.cumsum(values)[-1]) / len(values)
-        variance = float(np.cumsum(np.square(values - mean))[-1]) / len(values)
+        mean = total(values) / len(values)
+        variance = total(np.square(values - mean)) / len(values)
         return cls(feature, low, high, mean, math.sqrt(variance))
 
     def scale(self, backend: Backend, values: Array) -> Array:
@@ -54,6 +56,9 @@ class Covariate(NamedTuple):
         clipped = xp.minimum(xp.maximum(values, self.low), self.high)
         scaled = ((clipped - self.low) / (self.high - self.low) - self.mean) / self.deviation
         return xp.where(xp.isnan(values), 0.0, scaled)
+
+
+Trend = list[tuple[Covariate, float]]  # slopes that all categories share
 
 
 def sample_rows(column: Categories, n_features: int) -> Array:
@@ -84,13 +89,36 @@ def _columns_of(features: list[int], blocks: Iterable[np.ndarray]) -> np.ndarray
     return np.concatenate([block[:, features] for block in blocks])
 
 
+def fit_trend(
+    response: Response, weights: np.ndarray, covariates: dict[Covariate, np.ndarray]
+) -> tuple[Trend, Response]:
+    """The few common slopes that explain most of a sample's response, and what they leave."""
+    (residual, hessian), trend = response, []
+    sizes = {one: total(weights * hessian * x * x) for one, x in covariates.items()}
+    while sizes and len(trend) < MOST_TERMS:
+        weighted = weights * residual
+        sums = {one: total(weighted * covariates[one]) for one in sizes}
+        gains = {one: sums[one] * sums[one] / (size or math.inf) for one, size in sizes.items()}
+        best = max(gains, key=gains.__getitem__)
+        if gains[best] <= max(LEAST_SHARE, LEAST_CHI_SQUARE / len(weights)) * total(
+            weighted * residual
+        ):
+            break
+        trend.append((best, sums[best] / sizes.pop(best)))
+        residual = residual - hessian * (trend[-1][1] * covariates[best])
+    return trend, Response(residual, hessian)
+
+
 def slope_effects(
-    cells: np.ndarray, response: Response, covariates: list[np.ndarray]
-) -> Iterable[RandomEffect]:
-    """The slopes of a sample's weighted response. `cells` are as in `Categories`."""
+    cells: np.ndarray,
+    response: Response,
+    weights: np.ndarray,
+    covariates: dict[Covariate, np.ndarray],
+) -> Iterable[tuple[Covariate, RandomEffect]]:
+    """The slopes of a sample's response by category. `cells` are as in `Categories`."""
     present, categories = np.unique(cells // N_FOLDS, return_inverse=True)
     cells, size = cells % N_FOLDS * len(present) + categories, N_FOLDS * len(present)
-    residual, hessian = response
-    for x in covariates:
+    residual, hessian = (weights * part for part in response)
+    for covariate, x in covariates.items():
         sums = np.bincount(cells, residual * x, size), np.bincount(cells, hessian * x * x, size)
-        yield RandomEffect.centred(*(one.reshape(N_FOLDS, -1) for one in sums))
+        yield covariate, RandomEffect.centred(*(one.reshape(N_FOLDS, -1) for one in sums))
