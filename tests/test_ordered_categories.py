@@ -56,3 +56,21 @@ def test_batches_keep_an_order_on_which_they_agree(later, expected):
     batches = [(ordered(["l", "s"], ["s", "l"]), [3, 1]), (ordered(["xl", "xs"], later), [4, 0])]
     forest = ge.RandomForestRegressor(2).fit_batches(lambda: batches)
     assert forest.categories_ == {0: expected}
+
+
+@pytest.mark.parametrize("kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor])
+def test_an_order_is_dropped_where_neighbours_are_unlike(kind):
+    rng = np.random.default_rng(0)
+    rank = rng.integers(600, size=4000)
+    X, model = ordered(rank, range(600)), kind(n_estimators=30, random_state=0)
+    y = rng.normal(size=600)[rank]
+    assert model.fit(X[:3000], y[:3000]).score(X[3000:], y[3000:]) > 0.85
+    is_seen, y = rank % 2 == 0, np.sin(rank / 50)
+    assert model.fit(X[is_seen], y[is_seen]).score(X[~is_seen], y[~is_seen]) > 0.95
+
+
+def test_a_constraint_keeps_the_order():
+    rank = np.arange(400) % 50
+    model = ge.GradientBoostingRegressor(n_estimators=10, monotonic_cst=[-1])
+    model.fit(ordered(rank, range(50)), rank % 2 - rank / 50)
+    assert np.diff(model.predict(ordered(range(50), range(50)))).max() <= 0.0

@@ -167,6 +167,15 @@ def test_text_gives_the_model_of_clean_data(kind, tmp_path):
         assert_array_equal(answers(copy, written[200:201]), expected[200:201])
 
 
+def test_a_stack_passes_text_through_as_numbers():
+    clean, written, y = clean_and_written()
+    members = [("tree", small(ge.DecisionTreeRegressor))]
+    stack = ge.StackingRegressor(members, cv=2, passthrough=["price"])
+    expected = stack.fit(clean, y).predict(clean)
+    assert_array_equal(stack.predict(written), expected)
+    assert_array_equal(stack.fit(written, y).predict(written), expected)
+
+
 @pytest.mark.parametrize("most_texts", [20, schema.MOST_TEXTS])
 def test_chunks_of_a_file_give_the_model_of_the_whole(monkeypatch, most_texts):
     """The reader finds numbers in some chunks of a column, and text in others."""

@@ -20,6 +20,7 @@ from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.cluster.lazy import collect
 from gpuensemble.data import column_labels
 from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.category_order import settle_orders
 from gpuensemble.data.column_labels import Label
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples, take_rows
@@ -134,17 +135,21 @@ class Estimator(BaseEstimator):
     def _note_labels(self, X: Any, y: Any) -> None:
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.pop("_frame_labels", None)
-        # Only then has scikit-learn names to note or a y to miss, and asking it slows a tiny fit.
-        if is_frame(X) or y is None:
+        names = column_names(X) if is_frame(X) else []
+        # Only then has scikit-learn something to refuse, and asking it slows a tiny fit.
+        if y is None or len(set(names)) < len(names):
             validate_data(self, _if_named(X), y, skip_check_array=True)
-        if is_frame(X) and "feature_names_in_" not in self.__dict__:
+        if set(map(type, names)) == {str}:
+            self.feature_names_in_ = np.array(names, dtype=object)
+        elif names:
             self._frame_labels = column_labels.labels_of(X)
 
     def _encode_levels(
         self, backend: Backend, data: Examples, purpose: Purpose = "forest"
     ) -> Examples:
         """The training rows as trees take them."""
-        data, self._encoding = encode_levels(backend, data, self._encoding, purpose)
+        encoding = settle_orders(backend, data, self._encoding)
+        data, self._encoding = encode_levels(backend, data, encoding, purpose)
         return data
 
     @property

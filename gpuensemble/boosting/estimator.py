@@ -31,6 +31,7 @@ from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.cluster.lazy import collect
 from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
+from gpuensemble.data.category_order import settle_orders
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask, warn_if_misaligned
@@ -149,6 +150,8 @@ class GradientBoosting(Streaming):
                 data = self._part(backend, loss, rows, offset, "")
                 coding = Coding(self._encoding, {})
                 if self._encoding.levels:
+                    constrained = np.flatnonzero(self._directions()).tolist()
+                    self._encoding = settle_orders(backend, rows, self._encoding, constrained)
                     responses = responses_of(backend, loss, data.rows)
                     encoder = LevelEncoder(backend, rows, self._encoding, responses, "boosting")
                     coding, stopping = encoder.encode(data.X), stopping._replace(encoder=encoder)
@@ -258,6 +261,10 @@ class GradientBoosting(Streaming):
         loss.check(backend, rows, f"y{suffix}")
         return Part(data.X, rows)
 
+    def _directions(self) -> np.ndarray:
+        names = list(getattr(self, "feature_names_in_", []))
+        return read_directions(self.monotonic_cst, names, self.n_features_in_)
+
     def _candidates(
         self,
         backend: Backend,
@@ -271,7 +278,7 @@ class GradientBoosting(Streaming):
         if earlier is not None and not loss.is_like(earlier.loss):
             raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
         n_features, names = self.n_features_in_, list(getattr(self, "feature_names_in_", []))
-        directions = read_directions(self.monotonic_cst, names, n_features)
+        directions = self._directions()
         groups = read_groups(self.interaction_cst, names, n_features)
         if loss.is_softmax and directions.any():
             raise ValueError(

@@ -204,7 +204,7 @@ def _learn_levels(column: Coded, order: list[Any] | None, counts: Counts | None)
         return Levels(text.categories_of(counts))
     values = column.values if order is None else map(columns.as_level, order)
     names = list(dict.fromkeys(v for v in values if type(v) is str or not columns.is_missing(v)))
-    return Levels(names) if order is None else Levels.ordered(names)
+    return Levels(names, is_ordered=order is not None)
 
 
 def _read_levels(column: Column, label: str, levels: Levels, fitting: bool) -> Array:

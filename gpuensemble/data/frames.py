@@ -192,11 +192,12 @@ def series_as_array(native: Any) -> np.ndarray:
 
 
 def frame_rows(frame: Any, rows: Any) -> Any:
-    frame = frame if isinstance(rows, slice) else _decoded_frame(unbatched(frame))
+    frame = frame if isinstance(rows, slice) else decoded_frame(unbatched(frame))
     return frame.iloc[rows] if is_pandas_dataframe(frame) else _wrap(frame)[rows].to_native()
 
 
-def _decoded_frame(frame: Any) -> Any:
+def decoded_frame(frame: Any) -> Any:
+    """A frame whose Arrow columns all have types that PyArrow and pandas can compute on."""
     if is_pyarrow_table(frame):
         return get_pyarrow().table(list(map(_decoded, frame.columns)), frame.column_names)
     for i, dtype in enumerate(frame.dtypes if is_pandas_dataframe(frame) else ()):

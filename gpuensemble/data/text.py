@@ -113,7 +113,7 @@ def parse(column: Coded, kind: str, known: TextFormat, label: str) -> Coded:
     if wrong and not known.is_discrete:
         unit = f" in {known.unit!r}" if known.unit else ""
         raise ValueError(
-            f"{label} must hold {kind}{unit}, as it did in fit; it has {min(wrong)!r}. "
+            f"{label} must hold {kind}{unit}, but has {min(wrong)!r}. "
             "Correct that value, or make it missing."
         )
     _check_is_clear(parsed, label)

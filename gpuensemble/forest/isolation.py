@@ -22,6 +22,7 @@ from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
 from gpuensemble.cluster.source import backend_for, device_name
+from gpuensemble.data.category_order import settle_orders
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.levels import encode_frequencies
 from gpuensemble.data.weights import Weights, read_weights
@@ -112,7 +113,8 @@ class IsolationForest(OutlierMixin, Ensemble):
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
             data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
             data = within_limit(backend, data, self._outputs, by_class=False, out_of_bag=False)
-            X, self._encoding = data.X, encode_frequencies(backend, data, self._encoding)
+            encoding = settle_orders(backend, data, self._encoding)
+            X, self._encoding = data.X, encode_frequencies(backend, data, encoding)
             if numbers:
                 lot = self._plan(backend, X, weights, kept, numbers, seed)
                 batches = map(_with_path_lengths, _grow(backend, X, weights, lot, progress))

@@ -16,6 +16,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.arrays import as_vector
+from gpuensemble.data.frames import is_frame
 from gpuensemble.data.weights import read_weights
 from gpuensemble.stacking import tables
 from gpuensemble.stacking.combiners.base import Combiner, row_weights
@@ -171,6 +172,9 @@ class Stack(TransformerMixin, NamedMembers):
             raise ValueError(f"passthrough needs X to be a 2D table; got shape {X.shape}.")
         names = list(getattr(self, "feature_names_in_", []))
         self._passed = tables.find_columns(self.passthrough, names, X.shape[-1])
+        self.__dict__.pop("_encoding", None)
+        if self.final_estimator is None and self._passed and is_frame(X):
+            self._encoding = tables.number_formats(X, self._passed)
         return X
 
     def _recipes(self, weights: Any, groups: Any, metadata: dict[str, Any]) -> list[Recipe]:
@@ -237,7 +241,9 @@ class Stack(TransformerMixin, NamedMembers):
         if not self._passed:
             return predictions
         names = self._names_out(self._names_in())
-        return tables.join(predictions, X, self._passed, names, self._needs_dense)
+        # The default final estimator is linear, and takes nothing but numbers.
+        as_numbers = self._encoding if self.final_estimator is None else None
+        return tables.join(predictions, X, self._passed, names, self._needs_dense, as_numbers)
 
     def _meta_features(self, X: Any) -> Any:
         self._check_fitted()

@@ -12,9 +12,10 @@ from gpuensemble.backends.matrices import Sparse
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.arrays import as_array, check_size
+from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import host_rows
-from gpuensemble.data.features import learn_features
-from gpuensemble.data.frames import frame_columns, is_frame
+from gpuensemble.data.features import learn_features, read_features
+from gpuensemble.data.frames import decoded_frame, frame_columns, is_frame
 from gpuensemble.data.sparse import is_sparse
 
 
@@ -27,7 +28,7 @@ def as_table(X: Any, fitting: bool = False) -> Any:
     if X.shape[0] == 0:
         raise ValueError(f"X has 0 sample(s) (shape={X.shape}) while a minimum of 1 is required.")
     check_size(tuple(X.shape), "X", fitting)
-    return X.tocsr() if is_sparse(X) else X
+    return X.tocsr() if is_sparse(X) else decoded_frame(X) if fitting else X
 
 
 def home_of(X: Any) -> Backend:
@@ -69,8 +70,24 @@ def find_columns(passthrough: Any, names: list[str], n_columns: int) -> list[int
     return list(dict.fromkeys(position[column] for column in passthrough))
 
 
-def join(predictions: Array, X: Any, columns: list[int], names: list[str], dense: bool) -> Any:
-    """The predictions, then some columns of X. `names` are those of the result's columns."""
+def number_formats(X: Any, columns: list[int]) -> Encoding:
+    """How those columns of a frame write numbers as text."""
+    _, own = learn_features(frame_columns(X, np.array(columns)), None)
+    return Encoding(formats={columns[i]: one for i, one in own.formats.items()})
+
+
+def join(
+    predictions: Array,
+    X: Any,
+    columns: list[int],
+    names: list[str],
+    dense: bool,
+    as_numbers: Encoding | None,
+) -> Any:
+    """The predictions, then some columns of X. `names` are those of the result's columns.
+
+    With `as_numbers`, a frame's text is parsed by its formats.
+    """
     if is_sparse(X):
         chosen = X[:, columns]
         if not dense:
@@ -79,9 +96,12 @@ def join(predictions: Array, X: Any, columns: list[int], names: list[str], dense
         X = chosen.toarray()
     elif is_frame(X):
         frame = nw.from_native(frame_columns(X, np.array(columns)), eager_only=True)
-        if not all(dtype.is_numeric() or dtype == nw.Boolean for dtype in frame.schema.values()):
+        if as_numbers is not None:
+            X = read_features(frame.to_native(), "X", as_numbers.of_columns(columns))
+        elif all(dtype.is_numeric() or dtype == nw.Boolean for dtype in frame.schema.values()):
+            X, _ = learn_features(frame.to_native(), None)
+        else:
             return _join_frame(predictions, frame, names)
-        X, _ = learn_features(frame.to_native(), None)
         X = frame.to_numpy() if isinstance(X, Sparse) else X
     elif isinstance(X, np.ndarray):
         X = X[:, columns] if X.dtype.kind in "biuf" else X[:, columns].astype(object)

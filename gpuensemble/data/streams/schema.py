@@ -162,7 +162,7 @@ class Schema:
                 self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
             if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):
-                levels[feature] = Levels.ordered(order)
+                levels[feature] = Levels(order, is_ordered=True)
             elif kind == LEVELS:
                 levels[feature] = Levels(list(self.levels[feature]))
             elif kind != NUMBERS:
