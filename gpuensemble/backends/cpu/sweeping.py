@@ -16,7 +16,15 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.cpu.columns import BLOCK
-from gpuensemble.backends.cpu.intrinsics import SHUFFLE_BYTES, get, load, look_up, put, splat
+from gpuensemble.backends.cpu.intrinsics import (
+    SHUFFLE_BYTES,
+    get,
+    load,
+    look_up,
+    prefetch,
+    put,
+    splat,
+)
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.ops import minimum, where
 
@@ -165,6 +173,7 @@ def sweep(
         else:
             right = filled(0)
             for j in range(8):
+                prefetch(columns, column * columns.shape[1] + halves[0] + SWEPT_ROWS + j * BITMAP)
                 is_above = codes_of(columns, halves, column, j) + offset > get(steps, at + LIMIT)
                 right = right | where(is_above, filled(1 << j), 0)
         source = get(steps, at + SOURCE)
