@@ -177,11 +177,12 @@ def test_what_boosting_leaves_on_the_host(
     place, simulated, pinned, miniature, monkeypatch, spare, loss, n_pinned
 ):
     monkeypatch.setattr("gpuensemble.backends.cuda.logs.LOG_WORDS", 0)
-    measured = []
+    measured, validation = [], []
 
     def as_pages(X, use):
         if use == "validation":
-            return place.put(X)
+            return validation[0]
+        validation.append(place.put(X[::-2]))
         pages = paging(place.put, spare, len(LOSSES[loss][0]))(X, use)
         gc.collect()
         # Beside the limit: the validation rows' bins, the leaves of prediction, and small buffers.

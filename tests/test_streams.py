@@ -140,7 +140,7 @@ def test_batches_on_each_backend(place):
 def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
     X, y = table(600)
     monkeypatch.setattr(sources, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**5)
+    monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**10)
     gpu, shapes = cuda.backend(None).gpu, []
     upload = gpu.upload
     monkeypatch.setattr(gpu, "upload", lambda x: shapes.append(x.shape) or upload(x))

@@ -24,6 +24,7 @@ class Event(NamedTuple):
     name: str
     stream: int
     size: int  # in bytes
+    address: int  # of what is allocated or freed
     is_pinned: int  # whether the host's side of an upload or a download is
 
     # The rest is for launches.
@@ -77,8 +78,10 @@ class Cost:
 
     @property
     def peak_bytes(self) -> int:
-        """The most device memory that was held at once, beyond what was held at the start."""
-        changes = (e.size if e.kind == "allocate" else -e.size for e in self.of("allocate", "free"))
+        """The most device memory that was held at once, of what the block itself allocated."""
+        own = {event.address for event in self.of("allocate")}
+        events = (event for event in self.of("allocate", "free") if event.address in own)
+        changes = (event.size if event.kind == "allocate" else -event.size for event in events)
         return max(accumulate(changes, initial=0))
 
     def by_kernel(self, counter: str) -> Counter[str]:

@@ -23,7 +23,7 @@ struct Device {
 // As `Event` in counters.py.
 struct Event {
   char kind[16], name[96];
-  u64 stream, size, is_pinned, blocks, threads, shared_bytes;
+  u64 stream, size, address, is_pinned, blocks, threads, shared_bytes;
   Counters counters;
 };
 
@@ -340,8 +340,8 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   Lock lock(mutex);
   if (used_bytes[current_device] + size > model.memory_bytes) return cudaErrorMemoryAllocation;
   used_bytes[current_device] += size;
-  record("allocate", nullptr, size);
   *pointer = (void*)address_space.allocate(size, current_device);
+  if (Event* event = record("allocate", nullptr, size)) event->address = (u64)*pointer;
   return cudaSuccess;
 }
 
@@ -353,7 +353,7 @@ cudaError_t cudaFree(void* pointer) {
   Region* region = address_space.find((u64)pointer, offset);
   if (!region || offset || region->freed_at != Region::NEVER) return cudaErrorInvalidValue;
   if ((u64)pointer >= first_counted) used_bytes[region->device] -= region->size;
-  record("free", nullptr, region->size);
+  if (Event* event = record("free", nullptr, region->size)) event->address = (u64)pointer;
   region->freed_at = queues.next_number;
   retired.emplace_back((u64)pointer, region);
   retired_bytes += region->size;
