@@ -1,10 +1,13 @@
 """Each route through the CUDA forest kernels gives the portable backend's trees."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
+from gpuensemble.backends.cuda.runtime import Gpu
 from gpuensemble.backends.forest_protocol import ForestPlan, RowStatistics, Seedlings, Urn
 from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.data.weights import Weights
@@ -106,8 +109,8 @@ def test_draws_with_an_empty_stratum(place, order, ends):
 def test_little_memory_makes_smaller_batches_of_the_same_trees(cupy, simulated, n_classes):
     case = {**HUGE, "n_trees": 5, "n_columns": 4, "n_classes": n_classes}
     grown, launches = [], []
-    for memory_bytes in (1 << 28, 1 << 19):
-        with simulated.device(memory_bytes=memory_bytes), simulated.measure() as cost:
+    for free_bytes in (1 << 28, 1 << 19):  # beside the rows
+        with patch.object(Gpu, "free_bytes", return_value=free_bytes), simulated.measure() as cost:
             grown.append(grow_case(cupy.asarray, **case))
         launches.append(cost.launches)
     np.testing.assert_equal(*grown)

@@ -141,12 +141,12 @@ def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
     X, y = table(600)
     monkeypatch.setattr(sources, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**10)
-    gpu, shapes = cuda.backend(None).gpu, []
+    gpu, sent = cuda.backend(None).gpu, []
     upload = gpu.upload
-    monkeypatch.setattr(gpu, "upload", lambda x: shapes.append(x.shape) or upload(x))
+    monkeypatch.setattr(gpu, "upload", lambda x: sent.append(x) or upload(x))
     assert_same(small(kind, device="cuda").fit(X, y), small(kind, device="cpu").fit(X, y), X)
-    assert sum(shape[0] for shape in shapes if shape[1:] == (5,)) == 600
-    assert X.shape not in shapes
+    lengths = [len(x) for x in sent if x.shape[1:] == (5,) and x.dtype == X.dtype]
+    assert max(lengths) < sum(lengths) == 600
 
 
 @pytest.mark.parametrize("kind", STREAMING)

@@ -8,7 +8,6 @@ import gpuensemble as ge
 from bench import tables
 from bench.gpu import FLIGHTS
 from bench.gpu.support import kernel_times, timed
-from gpuensemble.backends import GPU_PREDICTION_ROWS
 from gpuensemble.inspection import shap_values
 
 # Each with its number of classes.
@@ -31,12 +30,12 @@ def flights(report):
     y = frame.pop("is_late")
     n_train = len(frame) * 4 // 5
     X, X_test, y, y_test = frame[:n_train], frame[n_train:], y[:n_train], y[n_train:]
-    for kind, size in [
-        (ge.GradientBoostingClassifier, report.size({}, {"n_estimators": 5})),
-        (ge.RandomForestClassifier, report.size({}, {"n_estimators": 2, "max_depth": 8})),
+    for kind, size, n_explained in [
+        (ge.GradientBoostingClassifier, report.size({}, {"n_estimators": 5}), 10_000),
+        (ge.RandomForestClassifier, report.size({}, {"n_estimators": 2, "max_depth": 8}), 256),
     ]:
         with report.case(f"{kind.__name__} on {len(X):,} flights"):
-            parts = X, y, X_test, X_test[:GPU_PREDICTION_ROWS]
+            parts = X, y, X_test, X_test[:n_explained]
             expected, _ = run_job(kind(device="cpu", random_state=0, **size), *parts)
             found, launches = run_job(kind(device="cuda", random_state=0, **size), *parts)
             print(f"  AUC {roc_auc_score(y_test, found['predict'][:, 1]):.4f}")
