@@ -42,6 +42,10 @@ class PendingMatrix:
     def shape(self) -> tuple[int, int]:
         return self.array.shape
 
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
 
 def arrived(X: Matrix | PendingMatrix) -> Matrix:
     """X itself, or a `PendingMatrix`'s array once all of it is under way."""

@@ -1,4 +1,4 @@
-"""The primitives that only spare a GPU its waits, for backends that have none to spare."""
+"""Plain versions of the primitives that exist to spare a GPU its waits and its memory."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from gpuensemble.backends.reductions import exact_sum
 
 
 class Synchronous:
-    """A base class of backends."""
+    """The base class of backends. The CUDA one replaces all but `map_rows`."""
 
     def free_bytes(self) -> int:
         return sys.maxsize

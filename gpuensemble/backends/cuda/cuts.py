@@ -39,8 +39,9 @@ from gpuensemble.backends.rules.splits import N_BINS
 # this part of the free memory.
 BATCH_CELLS = 1 << 26
 MEMORY_SHARE = 1 / 2
-# What sorting takes for a cell, without weights and with them.
-SORT_BYTES, WEIGHTED_SORT_BYTES = 24, 56
+# Beside its key, what a cell takes while it is being sorted. Weights add as much to that, and as
+# much to every cell of the batch.
+SORT_BYTES = 16
 # Weights are accumulated across the columns of a batch.
 BATCH_COLUMNS = 1 << (62 - WEIGHT_BITS)
 # A float32 column of this many rows has a sort to itself, by 32-bit keys, which moves a quarter of
@@ -80,7 +81,7 @@ def find_cuts(gpu: Gpu, X: Array | PendingMatrix, weights: Array | None, n_bins:
     n_rows, n_features = X.shape
     sides = gpu.xp.zeros((n_features, 2, n_bins - 1), dtype=np.int64, device=gpu.device)
     count = empty(gpu, n_features, "int64")
-    X, blocks = _blocks(gpu, X, SORT_BYTES if weights is None else WEIGHTED_SORT_BYTES)
+    X, blocks = _blocks(gpu, X, weights is not None)
     bits = X.view(f"i{X.itemsize}")
     for rows, columns in blocks:
         n_columns = columns.stop - columns.start
@@ -100,11 +101,18 @@ def find_cuts(gpu: Gpu, X: Array | PendingMatrix, weights: Array | None, n_bins:
 
 
 def _blocks(
-    gpu: Gpu, X: Array | PendingMatrix, cell_bytes: int
+    gpu: Gpu, X: Array | PendingMatrix, is_weighted: bool
 ) -> tuple[Array, Iterable[tuple[slice, slice]]]:
     """The matrix, and the blocks in which to read it, as a `PendingMatrix` has them."""
-    n_rows, n_features = X.shape
-    affordable = int(gpu.free_bytes() * MEMORY_SHARE) // (cell_bytes * n_rows)
+    (n_rows, n_features), dtype = X.shape, X.dtype
+    row_bytes, sort_bytes = (
+        int(gpu.free_bytes() * MEMORY_SHARE) // n_rows,
+        SORT_BYTES << is_weighted,
+    )
+    if _share_a_sort(dtype, n_rows):
+        affordable = row_bytes // (8 + SORT_BYTES * is_weighted + sort_bytes)
+    else:
+        affordable = (row_bytes - sort_bytes) // (dtype.itemsize + SORT_BYTES * is_weighted)
     most_columns = min(max(affordable, 1), BATCH_COLUMNS)
     if isinstance(X, PendingMatrix):
         if X.group_size <= most_columns:
@@ -115,9 +123,13 @@ def _blocks(
     return X, ((slice(0, n_rows), slice(first, min(first + size, n_features))) for first in starts)
 
 
+def _share_a_sort(dtype: np.dtype, n_rows: int) -> bool:
+    return dtype == np.float32 and n_rows < LONG_ROWS
+
+
 def _make_batch(gpu: Gpu, dtype: np.dtype, n_rows: int, n_columns: int) -> Batch:
     integers = np.dtype(f"i{dtype.itemsize}")
-    shares_sort = dtype == np.float32 and n_rows < LONG_ROWS and n_columns > 1
+    shares_sort = _share_a_sort(dtype, n_rows) and n_columns > 1
     keys = empty(gpu, n_rows * n_columns, "int64" if shares_sort else integers.name)
     infinity = np.array(np.inf, dtype).view(integers).item()
     return Batch(keys, n_rows, np.iinfo(integers).max, infinity, SHORT_COLUMN_STEP * shares_sort)

@@ -17,8 +17,9 @@ Launcher = Callable[[int, int, int, np.ndarray], None]
 OLDEST_CUPY, FIRST_UNKNOWN_CUPY = "14.2.0", "15.0.0.dev0"
 # An array up to this size is uploaded in one piece.
 SMALL_BYTES = 1 << 20
-# A larger one goes in chunks of this size, or of this part of the free memory.
-CHUNK_BYTES = 16 << 20
+# A larger one goes in chunks of this size, or of this part of the free memory. CuPy's pool rounds
+# pinned memory up to a power of two, so the size is just below one.
+CHUNK_BYTES = 16_000_000
 CHUNK_SHARE = 1 / 32
 
 
