@@ -8,7 +8,16 @@ import numpy as np
 from gpuensemble.backends.cpu import columns as storage
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.columns import BLOCK, Binner, Codes
-from gpuensemble.backends.cpu.intrinsics import count, get, keep_scalar, load, on_stack, put, splat
+from gpuensemble.backends.cpu.intrinsics import (
+    count,
+    get,
+    keep_scalar,
+    load,
+    on_stack,
+    prefetch,
+    put,
+    splat,
+)
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
@@ -97,14 +106,17 @@ def encode_rows(
     """Write the codes of rows `begin` to `end` to columns[:, offset:]."""
     tables, n_columns = encoder.tables, len(encoder.features)
     values, skipped = on_stack(tables.dtype, ROW_BATCH), on_stack(np.int32, ROW_BATCH)
+    row_step, column_step = X.strides[0] // X.itemsize, X.strides[1] // X.itemsize
     put(values, 0, splat(get(tables, 0), ROW_BATCH))
     for first in range(0, n_columns, COLUMN_BATCH):
         for row in range(begin, end, ROW_BATCH):
             n_rows = minimum(ROW_BATCH, end - row)
             for column in range(first, minimum(first + COLUMN_BATCH, n_columns)):
                 feature, table = np.uint64(get(encoder.features, column)), column * TABLE_SIZE
+                ahead = (row + ROW_BATCH) * row_step + get(encoder.features, column) * column_step
                 for i in range(n_rows):
                     keep_scalar()
+                    prefetch(X, ahead + i * row_step)
                     put(values, i, X[np.uint64(row + i), feature])
                 together, n_above = load(values, 0, ROW_BATCH), splat(np.int32(0), ROW_BATCH)
                 for edge in range(FAN - 1):
