@@ -74,7 +74,7 @@ class Estimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release gets the defaults of the parameters added since."""
-        super().__setstate__(_default_parameters(type(self)) | state)
+        super().__setstate__(_default_parameters(cast(type, type(self))) | state)
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of `__init__`."""
@@ -262,7 +262,7 @@ class Regressor(RegressorMixin, Estimator):
 
 
 @cache
-def _default_parameters(kind: type[Estimator]) -> dict[str, Any]:
+def _default_parameters(kind: type) -> dict[str, Any]:
     """Those of gpuensemble's own class: a subclass need not store its arguments."""
     ours = next(base for base in kind.__mro__ if base.__module__.startswith("gpuensemble."))
     parameters = inspect.signature(ours).parameters.values()

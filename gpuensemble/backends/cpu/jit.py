@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
@@ -115,7 +115,7 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
         compiled = _compile_cached(named, signature)
     except (RuntimeError, OSError):  # there is nowhere to write a cache
         compiled = numba.cfunc(signature, **_OPTIONS)(named)
-    return compiled, _PROTOTYPE(compiled.address)
+    return compiled, _PROTOTYPE(cast(int, compiled.address))
 
 
 def _compile_cached(function: FunctionType, signature: Signature) -> CFunc:
