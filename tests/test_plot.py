@@ -98,8 +98,14 @@ def test_training_curves():
     _, own_scale = plot.training_curves(model, metric="auc").figure.axes
     assert_array_equal(own_scale.lines[0].get_ydata(), history["auc"])
     assert len(plot.training_curves(booster().fit(X, y)).lines) == 1
-    searched = plot.training_curves(booster(2, n_estimators="auto").fit(X, y))
-    assert searched.lines[1].get_xdata()[:2].tolist() == [5, 10]
+
+
+def test_a_search_and_its_final_fit_are_drawn_by_how_far_they_went():
+    model = ge.GradientBoostingRegressor(random_state=0).fit(*table())
+    training, search, kept = plot.training_curves(model).lines
+    assert_allclose(search.get_xdata()[:2], [0.5, 1.0])
+    best = search.get_xdata()[np.argmin(search.get_ydata())]
+    assert_allclose([training.get_xdata()[-1], kept.get_xdata()[0]], 1.1 * best, atol=0.06)
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])

@@ -31,7 +31,7 @@ def _axes_by(unit: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def _curve(ax: Axes, values: Any, first: int = 1, stride: int = 1, **style: Any) -> Any:
+def _curve(ax: Axes, values: Any, first: float = 1, stride: float = 1, **style: Any) -> Any:
     style = {"marker": "o" if len(values) == 1 else None, **style}
     return ax.plot(first + stride * np.arange(len(values)), values, **style)[0]
 
@@ -39,17 +39,24 @@ def _curve(ax: Axes, values: Any, first: int = 1, stride: int = 1, **style: Any)
 def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = None) -> Axes:
     """A booster's training loss and a validation metric, by default the one that decides stopping.
 
-    A metric that is not the loss has its own scale, on the right.
+    A metric that is not the loss has its own scale, on the right. A search takes longer steps than
+    the final fit, so both are then drawn against rounds times learning rate.
     """
     results = attribute(model, "evals_result_", "a gradient boosting model")
     kind = next(iter(results), None)
     history = results.get(kind, {})
     check_argument("metric", metric, valid.NONE | valid.one_of(*history) if history else valid.NONE)
-    ax = _axes_by("round", ax)
+    step, search_step = 1.0, model.search_learning_rate_
+    if search_step is None:
+        ax = _axes_by("round", ax)
+        history = {} if kind == "search" else history  # of 0.2.0, which did not note its steps
+    else:
+        ax, step = axes_or_new(ax), model.auto_parameters_.get("learning_rate", search_step)
+        ax.set_xlabel("rounds \N{MULTIPLICATION SIGN} learning rate")
     metric = metric or next(reversed(history), None)
     as_metric = _LOSS_AS_METRIC.get((model.loss, metric)) if isinstance(model.loss, str) else None
     losses = model.train_score_ if as_metric is None else as_metric(model.train_score_)
-    lines = [_curve(ax, losses, color="C0", label="training")]
+    lines = [_curve(ax, losses, step, step, color="C0", label="training")]
     ax.set_ylabel("training loss" if as_metric is None else f"{metric}")
     top = ax
     if history:
@@ -59,15 +66,15 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
             ax.yaxis.label.set_color("C0")
             as_written(top.set_ylabel(f"validation {metric}", color="C1"))
         values = history[metric]
-        if kind == "search":
-            label = "held out in the search"
-            lines.append(_curve(top, values, SEARCH_STRIDE, SEARCH_STRIDE, color="C1", label=label))
+        if search_step is not None:
+            label, stride = "held out in the search", SEARCH_STRIDE * search_step
+            lines.append(_curve(top, values, stride, stride, color="C1", label=label))
         else:
             # After a warm start, only the later rounds may have been measured.
             first = max(model.n_estimators_ - len(values), 0) + 1
             lines.append(_curve(top, values, first, color="C1", label="validation"))
         label = f"{model.n_estimators_} rounds kept"
-        lines.append(ax.axvline(model.n_estimators_, color=GREY, linestyle=":", label=label))
+        lines.append(ax.axvline(model.n_estimators_ * step, color=GREY, linestyle=":", label=label))
     # The search for the best place sees the lines of only one of two twins.
     place = "best" if top is ax else "upper center"
     add_legend(top, lines, loc=place, frameon=True, edgecolor="none")
