@@ -10,6 +10,7 @@ from gpuensemble.backends.protocol import Array, Backend, Deferred, Objective
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules.elementary import exp, log, sigmoid
 from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.boosting.outliers import Tail
 from gpuensemble.boosting.rows import Rows, of_output
 from gpuensemble.boosting.steps import HuberSteps, NewtonSteps, QuantileSteps, quantile
 from gpuensemble.data.examples import LARGEST_TARGET
@@ -21,7 +22,7 @@ SCALING_PASSES = 12
 # Under a log link, a row at this quantile of the positive targets has at least that Hessian.
 LOW_QUANTILE = 0.05
 LEAST_HESSIAN = 1 / 64
-# Nor is it scaled up by more than this, however small the targets.
+# The most by which gradients are scaled up for the sake of small targets.
 MOST_UPSCALING = 2.0**40
 
 
@@ -136,7 +137,10 @@ class Huber(_Location):
 
     def start(self, backend: Backend, rows: Rows) -> Start:
         centres, scale = self._centres_and_scale(backend, rows)
-        return Start(centres, scale, loss_factor=1 / scale, loss_unit=scale * scale)
+        # In the unit of a wild target, the others' gradients would vanish in float32.
+        fence = max(Tail.of(backend, rows, output).fence for output in range(self.n_outputs))
+        unit = min(scale, MOST_UPSCALING * fence) or scale
+        return Start(centres, unit, loss_factor=1 / scale, loss_unit=scale * scale)
 
     def steps(self, backend: Backend, rows: Rows, objective: Objective) -> NewtonSteps:
         return HuberSteps(backend, rows, objective, self.level)
@@ -159,10 +163,14 @@ class Quantile(_Location):
         return QuantileSteps(backend, rows, objective)
 
     def shifts(self, backend: Backend, raw: Array, rows: Rows) -> np.ndarray:
-        """By output, the constant whose addition to these raw scores gives the least loss."""
-        errors = rows.target - raw
-        outputs = range(self.n_outputs)
-        return np.array([self._centre(backend, rows, errors[k, :], k) for k in outputs])
+        """By output, what to add to these held-out scores for new rows to get their level."""
+        errors, weights = rows.target - raw, rows.weights.as_integers()
+        # A new row is as likely to fall into any of the n + 1 gaps around n errors.
+        margin = 0.5 / rows.n_rows
+        levels = np.clip(self.parameters + (2 * self.parameters - 1) * margin, margin, 1 - margin)
+        return np.array(
+            [quantile(backend, errors[k, :], weights, q) for k, q in enumerate(levels.tolist())]
+        )
 
     @property
     def has_several_levels(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.protocol import Array, Backend, Deferred
-from gpuensemble.backends.reductions import group_sums
+from gpuensemble.backends.reductions import group_quantiles, group_sums
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import exponent_of
 from gpuensemble.boosting.rows import Rows, of_output
@@ -25,33 +25,42 @@ class Tail(NamedTuple):
     centre: float
     fence: float  # the distance beyond which they lie
     n_rows: int
-    n_beyond: np.ndarray  # by exponent e less the lowest: the rows at a distance of 2**e or more
+    # By exponent e less the lowest, the rows at a distance of 2**e or more. None if no row is far.
+    n_beyond: np.ndarray | None
 
     @classmethod
-    def of(cls, backend: Backend, rows: Rows, output: int, centre: float) -> "Tail | None":
-        """None if no target does. The rows are all of a fit's, not a shard."""
-        xp, distance = backend.xp, abs(residuals(rows, output) - centre)
+    def of(cls, backend: Backend, rows: Rows, output: int, level: float = 0.5) -> "Tail":
+        """About the quantile of that level. Rows count once each, whatever their weight."""
+        xp, shard, residual = backend.xp, rows.shard, residuals(rows, output)
+        ones = xp.ones_like(residual, dtype=xp.int64)
+
+        def quantile(values: Array, is_left_out: Array, level: float) -> float:
+            groups = -xp.astype(is_left_out, xp.int32)
+            return float(group_quantiles(backend, shard, groups, values, None, 1, level)[0])
+
+        centre = quantile(residual, ones == 0, level)
+        distance = abs(residual - centre)
         # Rows at the centre are left out, as they may be most.
-        groups = -xp.astype(distance == 0.0, xp.int32)
-
-        def quantile(level: float) -> float:
-            return float(backend.group_quantiles(groups, distance, None, 1, level)[0])
-
-        fence, largest = FENCE_FACTOR * quantile(0.5), float(xp.max(distance))
-        if largest <= fence or largest <= (fence := max(fence, quantile(1 - MOST_FAR_SHARE))):
-            return None
+        median, high = (quantile(distance, distance == 0.0, q) for q in (0.5, 1 - MOST_FAR_SHARE))
+        fence = max(FENCE_FACTOR * median, high)
+        n_near, n_far = group_sums(backend, shard, xp.astype(distance > fence, xp.int32), ones, 2)
+        if n_far == 0:
+            return cls(centre, fence, int(n_near), None)
         exponents = xp.astype(exponent_of(distance) - LOWEST_EXPONENT, xp.int32)
-        counts = backend.group_sums(exponents, xp.ones_like(groups, dtype=xp.int64), N_EXPONENTS)
-        return cls(centre, fence, rows.n_rows, np.cumsum(counts[::-1])[::-1])
+        counts = group_sums(backend, shard, exponents, ones, N_EXPONENTS)
+        return cls(centre, fence, int(n_near + n_far), np.cumsum(counts[::-1])[::-1])
 
     def without_strays(
-        self, backend: Backend, rows: Rows, output: int, leaves: Array, steps: np.ndarray
+        self, backend: Backend, rows: Rows, output: int, leaves: Array, steps: Array
     ) -> Array | None:
         """`leaves`, less the far rows of those whose long step they could have caused by chance.
 
         A tree can isolate any few rows, so a leaf must hold too many far ones for that. Returns
         None if all leaves with a long step do.
         """
+        if self.n_beyond is None:
+            return None
+        steps = backend.to_host(steps)
         if not (is_long := np.abs(steps) > self.fence).any():
             return None
         xp, put = backend.xp, backend.from_host
@@ -84,18 +93,13 @@ class Fenced(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, rows: Rows) -> "Fenced | None":
         """None if no target lies far out."""
-        xp, targets = backend.xp, range(rows.target.shape[0])
-        everyone = xp.zeros(rows.n_rows, dtype=xp.int32, device=backend.device)
-        medians = [
-            backend.group_quantiles(everyone, residuals(rows, k), None, 1, 0.5) for k in targets
-        ]
-        tails = [Tail.of(backend, rows, k, float(medians[k][0])) for k in targets]
-        if not any(tails):
+        tails = [Tail.of(backend, rows, k) for k in range(rows.target.shape[0])]
+        if all(tail.n_beyond is None for tail in tails):
             return None
-        centres = backend.from_host(np.array(medians))
+        centres = backend.from_host(np.array([[tail.centre] for tail in tails]))
         if rows.offset is not None:
-            centres = centres + rows.offset[: len(targets), :]
-        fences = np.array([[tail.fence if tail else np.inf] for tail in tails])
+            centres = centres + rows.offset[: len(tails), :]
+        fences = np.array([[tail.fence] for tail in tails])
         return cls(rows, centres, backend.from_host(fences))
 
     def measure(

@@ -18,6 +18,7 @@ from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import PARTS_OF_LIMIT
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.boosting.outliers import Tail
 from gpuensemble.boosting.rows import Rows, of_output
 
 
@@ -47,6 +48,11 @@ class QuantileSteps(NewtonSteps):
         super().__init__(backend, rows, objective)
         self.weights = rows.weights.as_integers()
         self.parameters = backend.to_host(objective.parameters).tolist()
+        outputs = range(len(self.parameters))
+        self.tails = [Tail.of(backend, rows, output, self._level(output)) for output in outputs]
+
+    def _level(self, output: int) -> float:
+        return self.parameters[output]
 
     def _residual(self, output: int) -> Array:
         return of_output(self.rows.target, output) - self.raw[output, :]
@@ -63,8 +69,19 @@ class QuantileSteps(NewtonSteps):
         return steps
 
     def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
-        residual, level = self._residual(output), self.parameters[output]
-        return self._quantiles(leaves, residual, node_weights.shape[0], level)
+        return self._robust_quantiles(
+            leaves, self._residual(output), node_weights.shape[0], output
+        )[0]
+
+    def _robust_quantiles(
+        self, leaves: Array, residual: Array, n_nodes: int, output: int
+    ) -> tuple[Array, Array]:
+        """Of each leaf, and `leaves` without the wild rows that were left out for them."""
+        steps = self._quantiles(leaves, residual, n_nodes, self._level(output))
+        fewer = self.tails[output].without_strays(self.backend, self.rows, output, leaves, steps)
+        if fewer is None:
+            return steps, leaves
+        return self._quantiles(fewer, residual, n_nodes, self._level(output)), fewer
 
     def _quantiles(self, groups: Array, values: Array, n_groups: int, level: float) -> Array:
         shard = self.rows.shard
@@ -77,6 +94,9 @@ class HuberSteps(QuantileSteps):
     def __init__(self, backend: Backend, rows: Rows, objective: Objective, level: float) -> None:
         super().__init__(backend, rows, objective)
         self.level = level
+
+    def _level(self, output: int) -> float:
+        return 0.5
 
     def prepare(self, this_round: int) -> None:
         """Set delta in rounds 0, 1, 2, 3, 4, 6, 8, 12, 16, ..., as it settles ever more."""
@@ -94,7 +114,7 @@ class HuberSteps(QuantileSteps):
     def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
         backend, weights, shard = self.backend, self.rows.weights, self.rows.shard
         residual, delta = self._residual(output), self.parameters[output]
-        medians = self._quantiles(leaves, residual, node_weights.shape[0], 0.5)
+        medians, leaves = self._robust_quantiles(leaves, residual, node_weights.shape[0], output)
         if delta == 0.0:
             return medians
         clipping = Clipping(medians, delta, weights.values, weights.repeats)
