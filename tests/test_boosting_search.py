@@ -22,10 +22,11 @@ def regressor(**settings):
     return ge.GradientBoostingRegressor(random_state=0, **settings)
 
 
-def error(model, X, y, truth=None, **arguments):
-    """The mean absolute error on the rows after the first N_TRAIN."""
+def error(model, X, y, **arguments):
+    """On the rows after the first N_TRAIN: the RMSE, or under a robust loss the MAE."""
     predicted = model.fit(X[:N_TRAIN], y[:N_TRAIN], **arguments).predict(X[N_TRAIN:])
-    return np.abs(predicted - (y if truth is None else truth)[N_TRAIN:]).mean()
+    power = 2 if model.loss == "squared_error" else 1
+    return np.mean(np.abs(predicted - y[N_TRAIN:]) ** power) ** (1 / power)
 
 
 def hard_case(name):
@@ -55,10 +56,10 @@ def test_the_defaults_are_not_far_behind_plain_settings(name, has_validation):
 
 
 def test_a_search_of_several_candidates_gives_the_same_bits_on_every_backend(place):
-    X = np.random.default_rng(0).uniform(-1, 1, (90, 2))
-    y = 9.0 * (X[:, 0] > 0.3) + X[:, 1] / 9
+    X = np.random.default_rng(0).uniform(-1, 1, (150, 2))
+    y = np.sign(X).prod(axis=1) + X[:, 1] / 9
     y[0] = 1e9
-    quick = {"learning_rate": 1.0, "validation_fraction": 0.6, "early_stopping_rounds": 1}
+    quick = {"learning_rate": 0.5, "validation_fraction": 0.6, "early_stopping_rounds": 1}
     expected, actual = (
         regressor(loss="quantile", **quick).fit(put(X), y) for put in (np.asarray, place.put)
     )

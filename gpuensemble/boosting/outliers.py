@@ -51,12 +51,12 @@ class Tail(NamedTuple):
         return cls(centre, fence, int(n_near + n_far), np.cumsum(counts[::-1])[::-1])
 
     def without_strays(
-        self, backend: Backend, rows: Rows, output: int, leaves: Array, steps: Array
+        self, backend: Backend, rows: Rows, output: int, leaves: Array, steps: Array, errors: Array
     ) -> Array | None:
         """`leaves`, less the far rows of those whose long step they could have caused by chance.
 
         A tree can isolate any few rows, so a leaf must hold too many far ones for that. Returns
-        None if all leaves with a long step do.
+        None if all leaves with a long step do. `errors` are the targets less the raw scores.
         """
         if self.n_beyond is None:
             return None
@@ -76,7 +76,9 @@ class Tail(NamedTuple):
         is_chance = _surprise(n_far, n_rows, share) < 3 * log(np.float64(self.n_rows))
         if not (is_doubted := is_long & is_chance & (n_far > 0)).any():
             return None
-        is_stray = xp.take(put(is_doubted), own_leaf) & (distance > self.fence)
+        # A target towards which the model has come a good way is vouched for by other rows.
+        is_unreached = (distance > self.fence) & (abs(errors) > 0.75 * distance)
+        is_stray = xp.take(put(is_doubted), own_leaf) & is_unreached
         return xp.where(is_stray, -xp.ones_like(leaves), leaves)
 
 

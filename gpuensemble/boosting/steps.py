@@ -78,7 +78,9 @@ class QuantileSteps(NewtonSteps):
     ) -> tuple[Array, Array]:
         """Of each leaf, and `leaves` without the wild rows that were left out for them."""
         steps = self._quantiles(leaves, residual, n_nodes, self._level(output))
-        fewer = self.tails[output].without_strays(self.backend, self.rows, output, leaves, steps)
+        fewer = self.tails[output].without_strays(
+            self.backend, self.rows, output, leaves, steps, residual
+        )
         if fewer is None:
             return steps, leaves
         return self._quantiles(fewer, residual, n_nodes, self._level(output)), fewer
