@@ -100,10 +100,10 @@ def _choose(
         others = []
     for place, candidate in enumerate(others):
         outcome, lowest = run(*candidate, stopping), _monitor(best).lowest
-        gain, margin = lowest - _monitor(outcome).lowest, LEAST_GAIN * abs(lowest)
+        gain, margin = lowest - _monitor(outcome).lowest, _noise(_monitor(best).rows) * abs(lowest)
         if gain > margin:
             task, best = candidate.task, outcome
-        if progress.is_over or (place == 0 and gain < -margin):  # a false alarm
+        if progress.is_over or (place == 0 and gain < 0.0):  # a false alarm
             break
     return task, _calibrated(best)._replace(monitor=None)
 
@@ -115,7 +115,7 @@ def _monitor(outcome: Outcome) -> Monitor:
 
 def _noise(rows: Rows) -> float:
     """The share by which the loss of those rows may well fall by luck."""
-    return max(0.3 / math.sqrt(auto.n_distinct(rows.n_rows, rows.n_copies)), 1.5 * LEAST_GAIN)
+    return max(0.35 / math.sqrt(auto.n_distinct(rows.n_rows, rows.n_copies)), 1.5 * LEAST_GAIN)
 
 
 def _loss_of_baseline(model: Model, monitor: Monitor) -> float:

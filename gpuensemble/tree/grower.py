@@ -1,9 +1,14 @@
 """The grower: trees grow level by level, on whichever backend made the workspace."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from gpuensemble.backends.protocol import Limits, Sample, Workspace
 from gpuensemble.backends.rules.sampling import draw
+
+# Trees whose keys are drawn at once, since those of one take a tenth of a small tree's time.
+KEY_BATCH = 64
 
 
 def grow(workspace: Workspace, max_depth: int) -> None:
@@ -20,11 +25,17 @@ def draw_sample(seed: int, tree: int, sources: np.ndarray, limits: Limits) -> Sa
 
     `sources` is the feature behind each column.
     """
-    key = draw(seed, tree)
-    features, columns = np.arange(sources[-1] + 1), np.arange(len(sources))
+    row_key, root_key, column_key = _keys(seed, tree // KEY_BATCH)[tree % KEY_BATCH]
+    features, columns = np.arange(int(sources[-1]) + 1), np.arange(len(sources))
     if limits.n_tree_features < len(features):
-        draws = draw(draw(key, 2), features)
+        draws = draw(column_key, features)
         is_drawn = draws < np.partition(draws, limits.n_tree_features)[limits.n_tree_features]
         features, columns = features[is_drawn], columns[is_drawn[sources]]
         columns = columns[np.minimum(np.arange(limits.n_tree_columns), len(columns) - 1)]
-    return Sample(draw(key, 0), draw(key, 1), features, columns)
+    return Sample(row_key, root_key, features, columns)
+
+
+@lru_cache(maxsize=8)
+def _keys(seed: int, batch: int) -> list[list[int]]:
+    trees = np.arange(batch * KEY_BATCH, (batch + 1) * KEY_BATCH)
+    return draw(draw(seed, trees)[:, None], np.arange(3)).tolist()
