@@ -130,9 +130,10 @@ def test_auto_parameters_repeat_the_final_stage(settings, tmp_path):
         ({"quantile_shift": 1.0}, "is for loss='quantile'"),
         ({"loss": "quantile", "quantile_shift": [1.0, 2.0]}, "2 entries"),
         ({"loss": "quantile", "quantile_shift": 1.0, "warm_start": True}, "excludes warm_start"),
+        ({"start_depth": 4, "max_depth": 3}, "at most max_depth"),
     ],
 )
-def test_a_shift_without_a_meaning_is_refused(settings, message):
+def test_settings_without_a_meaning_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         booster(**settings).fit(*table())
 

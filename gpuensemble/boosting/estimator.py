@@ -317,8 +317,12 @@ class GradientBoosting(Streaming):
             given.setdefault("max_depth", None)
         if "max_depth" in given:
             given.setdefault("start_depth", None)
+        start_depth = given.get("start_depth") or 0
+        if start_depth > (given.get("max_depth") or start_depth):
+            raise ValueError(f"start_depth must be at most max_depth; got {start_depth}.")
         candidates: list[Settings] = []
         for default in defaults:
+            default["max_depth"] = default["max_depth"] and max(default["max_depth"], start_depth)
             if (settings := Settings(**default | given)) not in candidates:
                 candidates.append(settings)
         return candidates

@@ -109,4 +109,8 @@ def _stratified(backend: Backend, rows: Rows, share: float, n_folds: int, key: i
     else:
         turns = ((place + fold) * step + key for fold in range(n_folds))
         masks = [may_leave & ((turn & DRAW_MASK) < step) for turn in turns]
-    return masks if groups is None else [xp.take(is_held, groups) for is_held in masks]
+    if groups is None:
+        return masks
+    # Where a large group would take most rows with it, the others are held out instead.
+    masks, most = [xp.take(is_held, groups) for is_held in masks], (1 + share) / 2 * rows.n_rows
+    return [~is_held if int(xp.count_nonzero(is_held)) > most else is_held for is_held in masks]

@@ -106,7 +106,8 @@ DOC = f"""
     n_jobs : int or None, default=None
         CPU threads. None and -1 take all the cores that the process may use.
     device : {{"auto", "cpu", "cuda", "cuda:N"}}, default="auto"
-        Where to fit. The model is the same everywhere, and predicts wherever `X` lives.
+        Where to fit; "auto" is where `X` lives. The model is the same everywhere. A named GPU also
+        predicts for many host rows.
     {streaming.DOC}
 
     Attributes

@@ -95,7 +95,7 @@ def _choose(
     elif _starts_slowly(best):
         stopping = stopping._replace(least_distance=auto.PLAIN_DISTANCE / 2)
     elif _has_gone_deep(best) or not _probe(
-        best.model, others[0].settings, stopping, *first_fold(others[0].task)
+        best.model, others[0].settings, stopping, progress, *first_fold(others[0].task)
     ):
         others = []
     for place, candidate in enumerate(others):
@@ -144,7 +144,13 @@ def _has_gone_deep(found: Outcome) -> bool:
 
 
 def _probe(
-    model: Model, deep: Settings, stopping: Stopping, task: Task, data: Part, held: Part
+    model: Model,
+    deep: Settings,
+    stopping: Stopping,
+    progress: Progress,
+    task: Task,
+    data: Part,
+    held: Part,
 ) -> bool:
     """Whether deep trees soon improve on the model."""
     depth = min(filter(None, (deep.start_depth, deep.max_depth)), default=None)
@@ -155,9 +161,10 @@ def _probe(
     # Where next to nothing is left, a share of that is no gain to speak of.
     left, whole = monitor.lowest, _loss_of_baseline(model, monitor)
     wanted = left - max(_noise(held.rows) * abs(left), LEAST_GAIN * abs(whole))
-    while monitor.lowest >= wanted and booster.n_rounds < min(
-        monitor.best_rounds + PROBE_PATIENCE, model.n_rounds + PROBE_ROUNDS
-    ):
+    for _ in range(PROBE_ROUNDS):
+        has_stalled = booster.n_rounds >= monitor.best_rounds + PROBE_PATIENCE
+        if monitor.lowest < wanted or has_stalled or progress.is_late:
+            break
         booster.add_round()
         monitor.record(booster.validation_raw, booster.n_rounds)
     booster.discard()
