@@ -31,6 +31,10 @@ Purpose = Literal["boosting", "forest", "tree"]
 # The share of the strongest effect's variance from which another counts. In a forest, a second
 # effect takes the place of thresholds by sets, which fit more noise.
 LEAST_VARIANCE = {"boosting": 0.02, "forest": 0.2}
+# The rows that a level needs for a code of its own. A forest that has to find several effects by
+# sets needs more, also in a shared code, since it ranks only codes that have some rows in the node.
+LEAST_ROWS, LEAST_SET_ROWS = 20.0, 100.0
+LEAST_POOLS = 24
 # Below this reliability, the order of levels that saw their own targets is mostly noise.
 LEAST_RELIABILITY = 0.4
 
@@ -134,7 +138,11 @@ class LevelEncoder:
             if column.n > FEW_CATEGORIES and purpose != "tree"
         }
         if purpose == "forest":  # its sets need no order
-            sizes = {feature: own for feature, own in sizes.items() if pooling.may_pool(own)}
+            sizes = {
+                feature: own
+                for feature, own in sizes.items()
+                if len(own) > LAST_BIN or own.min() < LEAST_SET_ROWS
+            }
         most_unordered = 2 if purpose == "boosting" else LAST_BIN
         means = estimator.means(
             [f for f, c in columns.items() if c.n > most_unordered or f in sizes]
@@ -189,11 +197,16 @@ def _share(sizes: np.ndarray, factors: np.ndarray) -> float:
 def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan:
     effects = significant(effects, LEAST_VARIANCE[purpose])
     first, *others = effects.values()
-    is_pooled = pooling.choose_pooled(sizes, [first, *others])
+    only_sets = purpose == "forest" and bool(others)
+    least_rows = LEAST_SET_ROWS if only_sets else LEAST_ROWS
+    is_pooled = pooling.choose_pooled(sizes, [first, *others], least_rows)
     pooled_share, n_own = _share(sizes, is_pooled), int(np.count_nonzero(~is_pooled))
     needs_sets = n_own > 0 if purpose == "boosting" else pooled_share < 0.25
     has_order = pooled_share >= 0.5 or _share(sizes, first.reliability) >= LEAST_RELIABILITY
-    return Plan(list(effects), needs_sets or bool(others), has_order, is_pooled, LAST_BIN - n_own)
+    most_pools = LAST_BIN - n_own
+    if only_sets:
+        most_pools = min(max(int(total(sizes[is_pooled]) / least_rows), LEAST_POOLS), most_pools)
+    return Plan(list(effects), needs_sets or bool(others), has_order, is_pooled, most_pools)
 
 
 def _read_column(

@@ -14,8 +14,6 @@ from gpuensemble.data.random_effects import N_FOLDS, RandomEffect, total
 
 # Up to this many categories are never pooled, so that whole weights stay equal to repeated rows.
 FEW_CATEGORIES = 16
-# Among more, a category needs this many rows for a code of its own.
-FREQUENT_ROWS = 20.0
 # A category with this share of the rows keeps its code however many the pooled ones could use.
 HEAVY_SHARE = 1 / 128
 # A pool is as wide as this share of its effects' error variance. Narrower ones would add nothing
@@ -43,14 +41,12 @@ def _ranks(keys: np.ndarray) -> np.ndarray:
     return np.argsort(np.argsort(keys, kind="stable"))
 
 
-def may_pool(sizes: np.ndarray) -> bool:
-    """Whether categories with those effective numbers of rows may have to share codes."""
-    return len(sizes) > LAST_BIN or bool((sizes < FREQUENT_ROWS).any())
+def choose_pooled(sizes: np.ndarray, effects: list[RandomEffect], least_rows: float) -> np.ndarray:
+    """Which categories share codes, given their effective numbers of rows.
 
-
-def choose_pooled(sizes: np.ndarray, effects: list[RandomEffect]) -> np.ndarray:
-    """Which categories share codes. Those that the pools do not need go to the most frequent."""
-    is_rare = sizes < FREQUENT_ROWS
+    Codes that the pools do not need go to the most frequent of those that have `least_rows`.
+    """
+    is_rare = sizes < least_rows
     if len(sizes) <= LAST_BIN or is_rare.all():
         return is_rare
     is_light = is_rare | (sizes < HEAVY_SHARE * total(sizes))
