@@ -43,7 +43,7 @@ class Scratch(NamedTuple):
     """Each array has a line for each thread."""
 
     exits: np.ndarray  # uint8 (n_threads, trees swept together, rows)
-    index: np.ndarray  # int8, as in `sweeping`; the lines may be empty
+    indexes: np.ndarray  # int8, as in `sweeping`; the lines may be empty
     bitmaps: np.ndarray  # int8
     walks: np.ndarray  # uint32 (n_threads, 3, rows): leaves, the rows still walking, their nodes
 
@@ -64,7 +64,7 @@ def make_scratch(n_threads: int, n_rows: int, n_trees: int = 1, n_indexed: int =
     """For tasks of that many rows, which sweep that many trees with an index of all the columns."""
     scratch = Scratch(
         exits=memory.empty((n_threads, n_trees, n_rows + -n_rows % SWEPT_ROWS), np.uint8),
-        index=memory.empty((n_threads, n_indexed * sweeping.INDEX_BYTES), np.int8),
+        indexes=memory.empty((n_threads, n_indexed * sweeping.INDEX_BYTES), np.int8),
         bitmaps=memory.empty((n_threads, MAX_EXITS * sweeping.BITMAP), np.int8),
         walks=np.empty((n_threads, 3, n_rows), dtype=np.uint32),
     )
@@ -128,7 +128,7 @@ class BinnedRows(NamedTuple):
 def find_exits(layout: Layout, first: int, stop: int, task: BinnedRows) -> None:
     """Sweep those trees. Then `find_leaves` and `add_tree` take any of them, and `first`."""
     columns, scratch = task.columns.view(np.int8), task.scratch
-    index, bitmaps = scratch.index[task.thread], scratch.bitmaps[task.thread]
+    index, bitmaps = scratch.indexes[task.thread], scratch.bitmaps[task.thread]
     for row in range(0, task.n_rows, SWEPT_ROWS):
         # A last block that has no second half reads its first twice.
         halves = task.offset + row, task.offset + row + where(row + BLOCK < task.n_rows, BLOCK, 0)
