@@ -210,7 +210,7 @@ def test_what_a_forest_leaves_on_the_host(place, pinned, miniature, spare, n_pin
 @pytest.mark.parametrize(
     "kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor, ge.AdaBoostRegressor]
 )
-def test_host_rows_are_predicted_and_explained_without_the_gpu(place, simulated, kind):
+def test_a_few_host_rows_are_predicted_and_explained_without_the_gpu(place, simulated, kind):
     X, y = table(60)
     model = small(kind, device="cuda").fit(X, y)
     stack = ge.StackingRegressor([("only", model)], cv="prefit").fit(X, y)

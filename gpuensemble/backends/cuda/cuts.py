@@ -33,6 +33,7 @@ from gpuensemble.backends.cuda.threads import (
 from gpuensemble.backends.matrices import Cuts, PendingMatrix, arrived
 from gpuensemble.backends.protocol import Array
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, WEIGHT_BITS, quantile_weight, weight_cap
+from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import N_BINS
 
 # A batch has at most this many cells, unless it is a `PendingMatrix`'s group, and takes at most
@@ -161,7 +162,7 @@ def _values_of(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def write_keys(bits: Matrix, batch: Batch, first_row: int) -> None:
     for row in range(grid_index(), bits.n_rows, grid_size()):
         for column in range(bits.n_columns):
-            word = cell(bits, row, column)
+            word = to_int(cell(bits, row, column))
             key = min(word & batch.size_mask, batch.infinity + 1)
             if word < 0 and key <= batch.infinity:
                 key = -key

@@ -1,7 +1,7 @@
 """Predictions and SHAP values of host rows on a GPU. The answers come back to the host."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,11 +65,8 @@ class OffloadingPredictor:
 
     def __init__(self, backend: OffloadingBackend, nodes: Nodes) -> None:
         self._on_gpu = CudaPredictor(backend.cuda.gpu, nodes)
-        self._lay_out_on_cpu = partial(type(backend.cpu)(1).predictor, nodes)
-
-    @cached_property
-    def _on_cpu(self) -> Predictor:
-        return self._lay_out_on_cpu()
+        self._nodes = nodes
+        self._on_cpu: Predictor | None = None
 
     def add(self, backend: Any, X: Matrix, raw: np.ndarray, first: int, stop: int) -> None:
         def add_to_chunk(rows: Matrix, by_row: Array) -> Array:
@@ -80,14 +77,19 @@ class OffloadingPredictor:
         if self._fits(backend, X):
             backend.send_rows(add_to_chunk, X, raw.T, X.shape[0], reads_out=True)
         else:
-            self._on_cpu.add(backend.cpu, X, raw, first, stop)
+            self._fallback(backend).add(backend.cpu, X, raw, first, stop)
 
     def leaves(self, backend: Any, X: Matrix, first: int, stop: int) -> np.ndarray:
         if not self._fits(backend, X):
-            return self._on_cpu.leaves(backend.cpu, X, first, stop)
+            return self._fallback(backend).leaves(backend.cpu, X, first, stop)
         out = np.empty((X.shape[0], stop - first), dtype=np.int32)
         backend.map_rows(partial(self._on_gpu.leaves, first=first, stop=stop), X, out, len(out))
         return out
+
+    def _fallback(self, backend: OffloadingBackend) -> Predictor:
+        if self._on_cpu is None:
+            self._on_cpu = backend.cpu.predictor(self._nodes)
+        return self._on_cpu
 
     def _fits(self, backend: OffloadingBackend, X: Matrix) -> bool:
         try:

@@ -1,8 +1,4 @@
-"""The host's side of growing a batch of trees: buffers, launches, and two waits a level.
-
-A single shallow tree, such as AdaBoost's, is grown *blind*: every level has slots for the most
-nodes that it could have, and the host waits only once, for the nodes and the sums of the leaves.
-"""
+"""The host's side of growing a batch of trees: buffers, launches, and two waits a level."""
 
 import sys
 from typing import NamedTuple
@@ -12,7 +8,7 @@ import numpy as np
 from gpuensemble.backends.cuda import room
 from gpuensemble.backends.cuda.arrays import empty, zeros
 from gpuensemble.backends.cuda.encode import code_bytes, encode_for_gathers
-from gpuensemble.backends.cuda.forest import histogram, nodes, summary
+from gpuensemble.backends.cuda.forest import blind, histogram, nodes, summary
 from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large, search_large_roomy
 from gpuensemble.backends.cuda.forest.small import search_small
 from gpuensemble.backends.cuda.forest.sparse import encode_columns
@@ -59,9 +55,6 @@ NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
 TASKS_PER_PROCESSOR = 16
 MIN_PIECE_ROWS = 2048
-# The greatest depth of a blind tree, and the most sums, which are kept for each slot and channel.
-BLIND_DEPTH = 10
-BLIND_SUMS = 1 << 19
 
 
 class _Sizes(NamedTuple):
@@ -107,12 +100,8 @@ class CudaForest:
         self._items, self._moved = (
             self._empty(self.batch_size * self._n_rows, "int64") for _ in range(2)
         )
-        self._is_blind = (
-            plan.n_trees == 1
-            and plan.max_depth <= BLIND_DEPTH
-            and plan.n_channels << (plan.max_depth + 1) <= BLIND_SUMS
-        )
-        self._n_slots = (2 << plan.max_depth) - 1 if self._is_blind else self.batch_size
+        self._is_blind = blind.count_slots(plan) > 0
+        self._n_slots = blind.count_slots(plan) or self.batch_size
         self._table = Table(*(self._empty(self._n_slots, dtype) for dtype in TABLE_DTYPES))
 
     def _make_room(self, X: Matrix, bins: Bins) -> tuple[bool, int]:
@@ -304,7 +293,7 @@ class CudaForest:
         xp, defer = self._gpu.xp, self._downloads.defer
         fields = [getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:-1]]
         sets = self._sets if self._plan.set_words else xp.empty((self._stop, 0), dtype=xp.int64)
-        on_device = GrownNodes(xp.zeros(1, dtype=xp.int64), *fields, sets[: self._stop])
+        on_device = GrownNodes._make((np.array([0, self._stop]), *fields, sets[: self._stop]))
         if self._is_blind:
             return self._blind_nodes(on_device)
         if self._n_trees > 1:
@@ -317,7 +306,7 @@ class CudaForest:
             in_order = (self._gpu.download(xp.take(x, order, axis=0)) for x in on_device[1:])
             start = np.append(self._gpu.download(place[: self._n_trees]), self._stop)
             return GrownNodes(start, *in_order)
-        return GrownNodes(np.array([0, self._stop]), *(x() for x in [*map(defer, on_device[1:])]))
+        return GrownNodes(on_device.start, *(x() for x in [*map(defer, on_device[1:])]))
 
     def _blind_nodes(self, slots: GrownNodes) -> GrownNodes:
         """The nodes without the unused slots. Their sums come in the same wait."""
@@ -325,15 +314,9 @@ class CudaForest:
         sizes = xp.where(slots.feature == LEAF, slots.n_rows, 0)
         sums = self._summarise(xp.arange(self._stop), sizes, self._extra, 0)
         fields = [*map(self._downloads.defer, slots[1:])]
-        grown = GrownNodes(np.zeros(2, dtype=np.int64), *(field() for field in fields))
-        splits, early = np.flatnonzero(grown.feature != LEAF), sums()
-        for node, left in zip(splits[::-1], grown.left[splits[::-1]], strict=True):
-            for by_node in early[:2]:
-                by_node[node] = by_node[left] + by_node[left + 1]
-        self._used = np.append(0, grown.left[splits, None] + np.arange(2))
-        self._early_sums = Summary(*(by_node[self._used] for by_node in early))
-        grown.left[splits] = 1 + 2 * np.arange(len(splits))
-        return GrownNodes(np.array([0, len(self._used)]), *(x[self._used] for x in grown[1:]))
+        on_host = GrownNodes(slots.start, *(field() for field in fields))
+        grown, self._early_sums, self._used = blind.compact(on_host, sums())
+        return grown
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         if len(nodes) == 0:
