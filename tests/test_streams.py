@@ -19,7 +19,7 @@ from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
 from gpuensemble import backends
-from gpuensemble.backends import backend_of, cuda
+from gpuensemble.backends import backend_of
 from gpuensemble.backends.pages import Budget
 from gpuensemble.data.streams import sample, sources
 from gpuensemble.data.streams.sources import Batch
@@ -138,14 +138,15 @@ def test_batches_on_each_backend(place):
 @pytest.mark.parametrize("place", ["cupy"], indirect=True)
 @pytest.mark.parametrize("kind", [ge.GradientBoostingRegressor, ge.RandomForestRegressor])
 def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
+    from gpuensemble.backends.cuda.transfers import Uploads
+
     X, y = table(600)
     monkeypatch.setattr(sources, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**10)
-    gpu, sent = cuda.backend(None).gpu, []
-    upload = gpu.upload
-    monkeypatch.setattr(gpu, "upload", lambda x: sent.append(x) or upload(x))
+    sent, send = [], Uploads.send
+    monkeypatch.setattr(Uploads, "send", lambda self, xs: sent.extend(xs) or send(self, xs))
     assert_same(small(kind, device="cuda").fit(X, y), small(kind, device="cpu").fit(X, y), X)
-    lengths = [len(x) for x in sent if x.shape[1:] == (5,) and x.dtype == X.dtype]
+    lengths = [len(x) for x in sent if x.shape[1:] == (5,)]
     assert max(lengths) < sum(lengths) == 600
 
 
