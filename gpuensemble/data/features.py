@@ -69,7 +69,7 @@ def learn_features(
                 order = (
                     None if feature in marked else series and frames.category_order(series[feature])
                 )
-                levels[feature] = _learn_levels(coded, order, counts)
+                levels[feature] = _learn_levels(coded, order, counts, label)
                 parts.append(coded.spread(_places(coded, levels[feature], label)))
             else:
                 raise ValueError(f"{label} {NEEDS_MARK}")
@@ -199,9 +199,11 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
     return {feature for feature, own_name in enumerate(names or []) if own_name in items}
 
 
-def _learn_levels(column: Coded, order: list[Any] | None, counts: Counts | None) -> Levels:
+def _learn_levels(
+    column: Coded, order: list[Any] | None, counts: Counts | None, label: str
+) -> Levels:
     if counts is not None:
-        return Levels(text.categories_of(counts))
+        return Levels(text.categories_of(counts, label))
     values = column.values if order is None else map(columns.as_level, order)
     names = list(dict.fromkeys(v for v in values if type(v) is str or not columns.is_missing(v)))
     return Levels(names, is_ordered=order is not None)

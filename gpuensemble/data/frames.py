@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -145,8 +146,8 @@ def read_series(native: Any, label: str, exact: bool = False) -> Column:
 def category_order(native: Any) -> list[Any] | None:
     """The categories of a series whose type orders them, from the lowest; else None."""
     if is_polars_series(native):
-        is_enum = type(native.dtype).__name__ == "Enum"
-        return native.dtype.categories.to_list() if is_enum else None
+        dtype: Any = native.dtype
+        return dtype.categories.to_list() if type(dtype).__name__ == "Enum" else None
     if (arrow := _as_arrow(native)) is None:
         is_ordered = getattr(native.dtype, "ordered", False)
         return native.dtype.categories.tolist() if is_ordered else None
@@ -166,12 +167,9 @@ def _decoded(native: Any) -> Any:
     """A series of an Arrow type that PyArrow's functions lack, in one that they have."""
     if (arrow := _as_arrow(native)) is None:
         return native
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    dtype = arrow.type
+    pa, dtype = get_pyarrow(), arrow.type
     if pa.types.is_run_end_encoded(dtype):
-        return _decoded(pc.run_end_decode(arrow))
+        return _decoded(import_module("pyarrow.compute").run_end_decode(arrow))
     if isinstance(dtype, pa.BaseExtensionType):
         return _decoded(pa.chunked_array([c.storage for c in arrow.chunks], dtype.storage_type))
     if pa.types.is_decimal(dtype) and dtype.bit_width < 128:

@@ -46,6 +46,8 @@ MIN_PROSE = 10
 PROSE_LENGTH = 40
 PROSE_WORDS = 5
 PROSE_REPEATS = 2.5
+# Decimal fractions amid at most this many different texts are amounts.
+MAX_WORDINGS = 4
 
 _PARSERS = {NUMBERS: parse_numbers, MOMENTS: parse_dates, DURATIONS: parse_durations}
 # East Asian keyboards type digits and punctuation in these forms.
@@ -56,6 +58,9 @@ _NA = re.compile(
     r"(?:n[./]?[ad]\.?|nan|nat|null|none|nil|missing|unknown|undefined|blank|empty|error|tbd"
     r"|no data|not available|not applicable)[>)\]]?"
 )
+_AMOUNT = re.compile(r"\D{0,20}(?:\d+,)*\d+[.,]\d+(?:\s.{0,20}|\D{0,20})$")
+_TIMESTAMP = re.compile(r"(?=.*(?:19|20)\d\d)[^:]{6,30}\d:\d\d(?::\d\d)?[\w .+/:-]{0,20}")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _CODE = re.compile(r"(?:[A-Z]+|[a-z])[-_]?\d[\w.-]*|\d+(?![kmbKMB])[A-Za-z]|\d{5}-\d{4}")
 _AS_CATEGORIES = (
     "If it holds categories, give it a category dtype or list it in categorical_features."
@@ -147,7 +152,7 @@ def match_spellings(values: list[Any], names: list[Any], label: str) -> list[int
     return [own[0] for own in found] if spellings else None
 
 
-def categories_of(counts: Counts) -> list[Any]:
+def categories_of(counts: Counts, label: str) -> list[Any]:
     """The values worth keeping: of free text and identifiers, only those that are frequent."""
     names = list(counts)
     if len(set(map(type, names))) > 1:
@@ -161,6 +166,7 @@ def categories_of(counts: Counts) -> list[Any]:
     n_rows = sum(size * n for size, n in sizes.items())
     is_prose = n_rows <= PROSE_REPEATS * len(rare) and _are_long(rare)
     if is_prose or sizes[1] >= max(UNIQUE_SHARE * n_rows, MIN_IDENTIFIERS):
+        _check_can_be_dropped([name for name in rare if isinstance(name, str)], label)
         return [name for name in names if counts[name] >= FREQUENT]
     return names
 
@@ -179,6 +185,19 @@ def _parse_texts(texts: list[str], kind: str, known: TextFormat | None) -> Parse
     parsed = _PARSERS[kind](narrow, known)
     pairs = zip(texts, narrow, strict=True)
     return parsed._replace(values={a: parsed.values[b] for a, b in pairs if b in parsed.values})
+
+
+def _check_can_be_dropped(texts: list[str], label: str) -> None:
+    """Numbers and times in a form that is not read must not pass for identifiers."""
+    sample = _sample(texts)
+    wordings = {text.translate(_NO_DIGITS) for text in sample}
+    are_numbers = len(wordings) <= MAX_WORDINGS and all(map(_AMOUNT.match, sample))
+    if sample and (are_numbers or all(map(_TIMESTAMP.fullmatch, sample))):
+        kind = NUMBERS if are_numbers else MOMENTS
+        raise ValueError(
+            f"{label} seems to hold {kind}, but {min(texts)!r} cannot be read as one. Convert the "
+            f"column or drop it. {_AS_CATEGORIES}"
+        )
 
 
 def _are_long(values: list[Any]) -> bool:

@@ -17,7 +17,8 @@ PADDED_SHARE = 0.05
 MANY_TRIPLES = 10
 
 _CURRENCY = (
-    "[A-Z]{0,2}[$¢-¥฿₠-⃀￥]|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|BRL|SEK|NOK|DKK|PLN|kr\\.?|Rs\\.?"
+    "[A-Z]{0,2}[$¢-¥฿₠-⃀￥]|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|BRL|SEK|NOK|DKK|PLN|"
+    "MXN|ZAR|NZD|SGD|HKD|KRW|RUB|TRY|CZK|HUF|AED|kr\\.?|Rs\\.?"
 )
 _MINUS = "-\N{MINUS SIGN}\N{EN DASH}"
 _GAP = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
@@ -27,7 +28,7 @@ _NUMBER = re.compile(
     (?P<inner_open>\()?(?P<inner_sign>[{_MINUS}])?
     (?P<digits>[.,]?\d(?:[\d.,{_GAP}]*\d)?\.?(?:[eE][-+]?\d{{1,3}})?)
     (?P<last_sign>-)?(?P<space>\s*)
-    (?P<unit>{_CURRENCY}|[%‰]|(?:°\s?|/)?[^\W\d_]+(?:[/.\ ][^\W\d_]+)?(?:\.|(?<=[mt])9)?|°)?
+    (?P<unit>{_CURRENCY}|[%‰"]|(?:°\s?|/)?[^\W\d_]+(?:(?:[.\ ]|/9*)[^\W\d_]+)?(?:\.|(?<=[mt])9)?|°)?
     (?P<close>\))?(?(quote)")\s*""",
     re.VERBOSE,
 )
@@ -129,8 +130,8 @@ def _as_group(shape: str, texts: list[str]) -> _Group | None:
         match.group("close", "inner_sign", "last_sign")
     )
     unit = texts[0][slice(*match.span("unit"))] if match["unit"] else ""
-    if unit[-1:].isdigit() and any(text[match.end("unit") - 1] != unit[-1] for text in texts):
-        return None  # it is no square or cube
+    if "9" in (match["unit"] or "") and len({t[slice(*match.span("unit"))] for t in texts}) > 1:
+        return None  # digits that vary, unlike those of "m2"
     if unit.isalpha() and len(unit) > 1:  # "KG" is "kg", and "days" is "day"
         unit = unit.lower().removesuffix("s") if len(unit) > 2 else unit.lower()
     return _Group(

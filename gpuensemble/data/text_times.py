@@ -9,12 +9,14 @@ from gpuensemble.data.text_format import Parsed, TextFormat, Value
 # Outside these years, "1234-05" is a code and not a month.
 MONTH_YEARS = range(1800, 2200)
 
-_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:|$)|\d{8}T\d{4}")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:|T\d\d$|$)|\d{8}T\d{4}")
 _TIME = re.compile(
     r"(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?(?:(?P<half>[ap])\.?m\.?)?"
     r"\s?(?P<utc>z|utc|gmt)?(?P<offset>[+-]\d\d(?::?\d\d)?)?$"
 )
 _NOISE = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th|t$)|\bat$")
+_CTIME = re.compile(r"(\d\d:\d\d:\d\d(?: utc| gmt| [+-]\d{4})?) (\d{4})$")  # has the year last
+_YEAR_MONTH_DAY = str.maketrans("年月日년월일", "-" * 6)
 _NUMERIC_DAY = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})")
 _NUMERIC_MONTH = re.compile(r"\d{4}[-/]\d\d|\d\d?/\d{4}")
 _NAMED_DAY = re.compile(r"(?:\d{1,4}[-/. ]*)?[a-z]{3,9}(?:[-/., ]+\d{1,4}){0,2}|\d\d[a-z]{3}\d{4}")
@@ -43,7 +45,7 @@ def parse_dates(texts: list[str], known: TextFormat | None) -> Parsed:
             if _ISO.match(stripped) and not stripped.endswith(("C", "T", "M", "m")):
                 values[text] = datetime.fromisoformat(stripped)
             elif len(stripped) <= _LONGEST:
-                day, clock = _split_time(stripped.lower())
+                day, clock = _split_time(_CTIME.sub(r"\2 \1", stripped.lower()))
                 by_day.setdefault(day, []).append((text, clock))
         except ValueError:
             continue
@@ -105,7 +107,7 @@ def _parse_days(
 
 
 def _parse_day(text: str, day_first: bool) -> datetime | None:
-    text = _NOISE.sub("", text.strip()).strip(" ,")
+    text = _NOISE.sub("", text.strip()).translate(_YEAR_MONTH_DAY).strip(" ,:-")
     fields = re.findall(r"\d+|[a-z]+", text)
     if match := _NUMERIC_DAY.fullmatch(text):
         order = "%d %m" if day_first else "%m %d"

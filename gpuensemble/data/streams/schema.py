@@ -158,7 +158,8 @@ class Schema:
             elif self.first.names is None:
                 raise ValueError(f"{self._label(feature)} {NEEDS_MARK}")
             else:
-                self.levels[feature] = dict.fromkeys(text.categories_of(column.counts))
+                names = text.categories_of(column.counts, self._label(feature))
+                self.levels[feature] = dict.fromkeys(names)
                 self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
             if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):

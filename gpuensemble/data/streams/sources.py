@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 # The size of the blocks that we cut ourselves, and the most that they take of a budget.
 BLOCK_BYTES = 64 << 20
 BLOCK_SHARE = 1 / 32
+LEAST_BLOCK_BYTES = 512 << 10  # so that a limit that is far too low is refused quickly
 # What a pass may collect without a limit. With less room, there are more passes.
 WORKING_BYTES = 1 << 30
 
@@ -102,7 +103,8 @@ def of_table(X: Any, budget: Budget) -> LocalSource:
     table = as_host_table(X)
     n_rows, n_columns = table.shape
     # A block may be held as it is mapped, as it is converted, and without the rows left out.
-    size = max(block_bytes(budget) // (3 * 8 * n_columns), 1)
+    n_bytes = min(max(block_bytes(budget), LEAST_BLOCK_BYTES), BLOCK_BYTES)
+    size = max(n_bytes // (3 * 8 * n_columns), 1)
 
     def batches() -> Iterator[Batch]:
         for begin in range(0, n_rows, size):
