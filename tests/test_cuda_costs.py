@@ -34,11 +34,21 @@ def cost(cupy, simulated):
         (ge.GradientBoostingClassifier(), np.arange(300) % 3, {}, (83, 0)),
         (ge.GradientBoostingRegressor(max_depth=6, max_leaf_nodes=9), Y, {}, (29, 0)),
         (ge.GradientBoostingRegressor(), Y, {"X_val": X, "y_val": Y}, (31, 1)),
-        (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (31, 0)),
-        (ge.GradientBoostingRegressor(loss="huber"), Y, {}, (32, 0)),
+        (ge.GradientBoostingRegressor(loss="absolute_error"), X[:, 0], {}, (31, 0)),
+        (ge.GradientBoostingRegressor(loss="absolute_error"), Y, {}, (31, 1)),
+        (ge.GradientBoostingRegressor(loss="huber"), X[:, 0], {}, (32, 0)),
         (ge.RandomForestRegressor(max_depth=4, random_state=0), Y, {}, (0, 0)),
     ],
-    ids=["plain", "softmax", "best first", "validated", "absolute", "huber", "forest"],
+    ids=[
+        "plain",
+        "softmax",
+        "best first",
+        "validated",
+        "absolute",
+        "absolute, far targets",
+        "huber",
+        "forest",
+    ],
 )
 def test_one_more_round(cost, model, y, arguments, most):
     fewer, more = (cost(model.set_params(n_estimators=n), y, **arguments) for n in (4, 5))
