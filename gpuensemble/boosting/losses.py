@@ -233,6 +233,11 @@ class Deviance(BoostingLoss):
         divisor = min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
         return Start(rules.safe_log(ratio), 1.0, divisor, 1 / max(sizes), 2 * max(sizes))
 
+    def spans_scales(self, backend: Backend, rows: Rows) -> bool:
+        """Whether many targets are a tiny share of their mean."""
+        means = enumerate(rows.means(rows.target).tolist())
+        return any(self._low_target(backend, rows, k) < LEAST_HESSIAN * mean for k, mean in means)
+
     def _low_target(self, backend: Backend, rows: Rows, output: int) -> float:
         """A low quantile of the positive targets; 0 if there is none."""
         target, weights = rows.target[output, :], rows.weights.as_integers()

@@ -17,7 +17,7 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds
 from gpuensemble.boosting.loop import Part, Task
-from gpuensemble.boosting.losses import Quantile
+from gpuensemble.boosting.losses import Deviance, Quantile
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.boosting.remote import make_booster
@@ -92,7 +92,7 @@ def _choose(
         warnings.warn(message, ConvergenceWarning, stacklevel=6)
     if progress.is_over or not others:
         others = []
-    elif _starts_slowly(best):
+    elif _starts_slowly(best) or _spans_scales(best):
         stopping = stopping._replace(least_distance=auto.PLAIN_DISTANCE / 2)
     elif _has_gone_deep(best) or not _probe(
         best.model, others[0].settings, stopping, progress, *first_fold(others[0].task)
@@ -132,6 +132,12 @@ def _starts_slowly(found: Outcome) -> bool:
     n_early = sum(not auto.added_levels((n - 1) * settings.learning_rate) for n in monitor.losses)
     early, final = (whole - min(own, default=whole) for own in (losses[: n_early or 1], losses))
     return early < max(_noise(monitor.rows) * abs(whole), final / 4)
+
+
+def _spans_scales(found: Outcome) -> bool:
+    """Sampled trees may then apply the steps of small targets to large ones, at a great loss."""
+    loss, monitor = found.model.loss, _monitor(found)
+    return isinstance(loss, Deviance) and loss.spans_scales(monitor.backend, monitor.rows)
 
 
 def _has_gone_deep(found: Outcome) -> bool:
