@@ -104,6 +104,15 @@ def test_automatic_rounds(client):
     assert_as_in_memory(client, model, X[:200], Y[:200], n_workers=2)
 
 
+def test_groups_copies_and_wild_targets(client):
+    rows = np.arange(300) % 200
+    arguments = {"X": X[rows], "y": np.where(rows == 7, 1e9, Y[rows]), "groups": rows // 2}
+    model = ge.GradientBoostingRegressor(loss="quantile", learning_rate=1.0, random_state=0)
+    model.set_params(validation_fraction=0.6, early_stopping_rounds=1, max_depth=3)
+    lazy = {name: spread(client, x) for name, x in arguments.items()}
+    assert_same(clone(model).fit(**arguments), model.fit(**lazy))
+
+
 def test_vectors_and_validation_rows_may_be_in_memory_or_cut_otherwise(client):
     more = {"sample_weight": WHOLE, "X_val": X[:2], "y_val": Y[:2]}
     model = booster().fit(da.from_array(X, (250, 2)), da.from_array(Y, 170), **more)

@@ -15,18 +15,18 @@ from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
-from gpuensemble.boosting import auto, grids, parameters
-from gpuensemble.boosting.categories import CategoryColumns
+from gpuensemble.boosting import auto, parameters
+from gpuensemble.boosting.candidates import Candidate, settings_for, with_bins
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
-from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.loop import Part
 from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.metrics import Metric, choose_metrics, own_loss
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.responses import responses_of
 from gpuensemble.boosting.rows import Rows, read_offset, read_validation
-from gpuensemble.boosting.search import Candidate, search_and_fit
+from gpuensemble.boosting.search import search_and_fit
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.cluster.lazy import collect
@@ -41,7 +41,6 @@ from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.sources import LocalSource
 from gpuensemble.data.streams.stream import stand_in
-from gpuensemble.tree.binning import byte_columns, find_bins
 from gpuensemble.tree.table import TreeTable
 
 # Turns raw scores into what a method returns.
@@ -144,7 +143,8 @@ class GradientBoosting(Streaming):
                     hold_out = self._hold_out(backend, loss, rows, table, y, groups)
                     stopping = stopping._replace(hold_out=hold_out)
                 n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
-                settings = self._settings(loss, rows, earlier is not None)
+                plain = auto.PLAIN | ({} if earlier is None else self.auto_parameters_)
+                settings = settings_for(self._given, None if self._is_auto else plain, loss, rows)
                 max_bins = settings[0].max_bins  # no other has more columns
                 rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, max_bins)
                 data = self._part(backend, loss, rows, offset, "")
@@ -293,43 +293,14 @@ class GradientBoosting(Streaming):
                     "which is categorical: its levels have no order."
                 )
         traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
-        seed, tasks = valid.draw_seed(self.random_state) if earlier is None else earlier.seed, {}
-        for max_bins in dict.fromkeys(settings.max_bins for settings in candidates):
-            is_staggered = max_bins == "staggered"
-            n_bins = grids.MAX_BINS if is_staggered else int(max_bins)
-            bins = find_bins(backend, data.X, data.rows.weights, n_bins, is_categorical)
-            edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
-            edges, categories = CategoryColumns.added(edges, coding)
-            tasks[max_bins] = Task(
-                backend, loss, edges, is_staggered, traits, categories, seed, earlier
-            )
-        return [Candidate(tasks[settings.max_bins], settings) for settings in candidates]
+        seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
+        return with_bins(candidates, data, coding, backend, loss, traits, seed, earlier)
 
-    def _settings(self, loss: BoostingLoss, data: Examples, goes_on: bool) -> list[Settings]:
-        """The distinct settings that the parameters allow: one, beside a whole number of rounds."""
-        defaults = [auto.PLAIN | (self.auto_parameters_ if goes_on else {})]
-        if self._is_auto:
-            n_rows, n_features = data.X.shape
-            weight = data.weights.total(n_rows) / n_rows
-            defaults = auto.candidates(n_rows, n_features, loss, data.n_copies, weight)
-        given = {name: getattr(self, name) for name in Settings._fields if self._is_set(name)}
-        if self.max_leaf_nodes is not None:
-            given.setdefault("max_depth", None)
-        if "max_depth" in given:
-            given.setdefault("start_depth", None)
-        start_depth = given.get("start_depth") or 0
-        if start_depth > (given.get("max_depth") or start_depth):
-            raise ValueError(f"start_depth must be at most max_depth; got {start_depth}.")
-        candidates: list[Settings] = []
-        for default in defaults:
-            default["max_depth"] = default["max_depth"] and max(default["max_depth"], start_depth)
-            if (settings := Settings(**default | given)) not in candidates:
-                candidates.append(settings)
-        return candidates
-
-    def _is_set(self, name: str) -> bool:
-        value = getattr(self, name, "auto")
-        return not isinstance(value, str) or value != "auto"
+    @property
+    def _given(self) -> dict[str, Any]:
+        """The parameters among `Settings` that are not at "auto"."""
+        values = {name: getattr(self, name, "auto") for name in Settings._fields}
+        return {k: v for k, v in values.items() if not isinstance(v, str) or v != "auto"}
 
     def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
         model, settings, evals, encoding = outcome[:4]
@@ -343,11 +314,9 @@ class GradientBoosting(Streaming):
                 if len(before.get(name, [])) >= earlier.n_rounds:
                     values[:0] = before[name][: earlier.n_rounds]
         self.evals_result_ = evals
-        self.auto_parameters_ = {
-            name: getattr(settings, name) for name in auto.PLAIN if not self._is_set(name)
-        }
-        if settings.quantile_shift is not None and not self._is_set("quantile_shift"):
-            self.auto_parameters_["quantile_shift"] = settings.quantile_shift
+        names = [*auto.PLAIN, *["quantile_shift"] * (settings.quantile_shift is not None)]
+        given = self._given
+        self.auto_parameters_ = {k: getattr(settings, k) for k in names if k not in given}
         self.train_score_ = self._model.train_score
         self.n_estimators_ = self._model.n_rounds
         self.best_iteration_ = self.n_estimators_ - 1

@@ -26,6 +26,8 @@ METRIC_BYTES = 72
 # The rows' numbers and masks, and the sorts that choose them.
 HOLD_OUT_BYTES = 12
 CHOOSING_BYTES = 32
+# Finding copies, in a table that has equal rows.
+COPIES_BYTES = 96
 # For each categorical column: a row's category and fold, and the features of its slopes.
 CATEGORY_BYTES = 4 + WORD * MOST_SLOPES
 
@@ -59,6 +61,8 @@ def within_limit(
         n_bytes += n_rows * (HOLD_OUT_BYTES + given + int(held_out * METRIC_BYTES * n_outputs))
         n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_columns))
         peak += CHOOSING_BYTES
+    if hold_out is not None or data.X.layout.encoding.levels:
+        peak = max(peak, given + COPIES_BYTES)
     least = backend.least_memory((n_rows, n_columns), n_outputs, "boosting")
     n_folds = 1 if hold_out is None else hold_out.n_folds
     # The folds take turns, so each has the use of the same buffers for moving bins.

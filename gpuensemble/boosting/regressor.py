@@ -125,7 +125,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         n_targets = data.target.shape[1]
         if self._has_level_axis and n_targets > 1:
             raise ValueError(f"A list for quantile needs a single target; y has {n_targets}.")
-        if self._is_set("quantile_shift"):
+        if "quantile_shift" in self._given:
             self._check_shift(n_targets)
         match self.loss:
             case "squared_error":

@@ -9,12 +9,12 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from sklearn.exceptions import ConvergenceWarning
 
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
+from gpuensemble.boosting.candidates import Candidate
 from gpuensemble.boosting.hold_out import Folds
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.losses import Deviance, Quantile
@@ -33,11 +33,6 @@ PROBE_PATIENCE = 3  # rounds
 PROBE_ROUNDS = 20
 # The least that counts as an improvement, as a share of the loss.
 LEAST_GAIN = 0.01
-
-
-class Candidate(NamedTuple):
-    task: Task
-    settings: Settings
 
 
 def search_and_fit(

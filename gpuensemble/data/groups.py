@@ -35,7 +35,7 @@ def read_group_ids(groups: Any, n_rows: int, kept: np.ndarray | None) -> np.ndar
 def by_first_appearance(keys: np.ndarray) -> np.ndarray:
     """An int64 id for each distinct key, counted from 0 in the order in which they come."""
     first, ids, _ = Partition.by(keys)
-    return np.argsort(np.argsort(first))[ids]
+    return np.argsort(np.argsort(first)).astype(np.int64)[ids]
 
 
 def joined(given: np.ndarray | None, copies: Copies | None) -> np.ndarray | None:
@@ -46,7 +46,9 @@ def joined(given: np.ndarray | None, copies: Copies | None) -> np.ndarray | None
         return by_first_appearance(copies.ids)
     n_given = int(given.max()) + 1
     shape = (n_given + int(copies.ids.max()) + 1,) * 2
-    links = coo_array((np.ones(len(given), dtype=np.bool_), (given, n_given + copies.ids)), shape)
+    links = coo_array(
+        (np.ones(len(given), dtype=np.bool_), (given, np.int64(n_given) + copies.ids)), shape
+    )
     merged = connected_components(links, directed=False)[1][given]
     # A few shared rows can chain most groups into one, which would leave nothing to hold out.
     return given if 2 * np.bincount(merged).max() > len(given) else by_first_appearance(merged)
