@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble.backends.cpu.boosting import dense as cpu_boosting
 from tests.support import assert_same_trees, booster, raw_scores, table
+from tests.threads import all_threads
 
 WEIGHTS = {
     "none": lambda rng, n: None,
@@ -41,8 +42,10 @@ def assert_identical(place, X, y, weights, n_classes, parameters):
     for put, n_jobs in ((np.asarray, 1), (place.put, 3)):
         train = [None if a is None else put(a[:n_train]) for a in (X, y, weights)]
         model = booster(n_classes, n_jobs=n_jobs, **parameters)
-        fits.append(model.fit(*train, X_val=put(X[half]), y_val=put(y[half])))
+        with all_threads() as helpers:
+            fits.append(model.fit(*train, X_val=put(X[half]), y_val=put(y[half])))
     expected, actual = fits
+    assert 2 in helpers or place.name != "numpy" or len(y) < 30_000
     assert_same_trees(expected, actual)
     assert expected.evals_result_ == actual.evals_result_
     for method in {"apply", "predict", "predict_proba" if n_classes else "predict"}:
@@ -89,7 +92,9 @@ def test_the_cpu_kernels_large_paths(shape, parameters):
     X, y = table(*shape, missing=0.02)
     expected = booster(n_estimators=2, **parameters).fit(portable(X), y)
     for n_jobs in (1, 2, 7):
-        actual = booster(n_estimators=2, n_jobs=n_jobs, **parameters).fit(X, y)
+        with all_threads() as helpers:
+            actual = booster(n_estimators=2, n_jobs=n_jobs, **parameters).fit(X, y)
+        assert bool(helpers) == (n_jobs > 1)
         assert_same_trees(expected, actual)
     assert_array_equal(actual.predict(X), np.from_dlpack(expected.predict(portable(X))))
     assert_array_equal(actual.apply(X), np.from_dlpack(expected.apply(portable(X))))

@@ -11,6 +11,7 @@ from sklearn.base import clone, is_classifier
 
 import gpuensemble as ge
 from tests.support import answers, assert_same_model, table
+from tests.threads import all_threads
 
 TREE = ge.DecisionTreeClassifier(max_depth=2, criterion="entropy", class_weight="balanced")
 MODELS = [
@@ -47,7 +48,9 @@ def test_every_backend_gives_the_same_bits(place, model, seed):
     actual = clone(expected)
     if "n_jobs" in actual.get_params():
         actual.set_params(n_jobs=3)
-    actual = pickle.loads(pickle.dumps(actual.fit(*map(place.put, (X, y, weights)))))
+    with all_threads() as helpers:
+        actual = pickle.loads(pickle.dumps(actual.fit(*map(place.put, (X, y, weights)))))
+    assert helpers or place.name != "numpy" or "n_jobs" not in actual.get_params()
 
     assert_same_model(actual, expected)
     for name, value in vars(expected).items():

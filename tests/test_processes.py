@@ -63,7 +63,9 @@ def test_joblib_workers_fit_and_take_only_their_share_of_the_cores():
     assert n_threads <= max(joblib.cpu_count() // 2, 1)
 
 
-@pytest.mark.parametrize(("n_jobs", "expected"), [(None, 6), (-1, 6), (-2, 5), (-9, 1), (8, 8)])
+@pytest.mark.parametrize(
+    ("n_jobs", "expected"), [(None, 6), (-1, 6), (-2, 5), (-9, 1), (5, 5), (8, 6)]
+)
 def test_threads_follow_the_quota(monkeypatch, n_jobs, expected):
     monkeypatch.setattr(joblib, "cpu_count", lambda: 6)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

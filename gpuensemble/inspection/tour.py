@@ -4,13 +4,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.special import roots_legendre
 
 from gpuensemble.backends.protocol import Nodes
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.backends.shap_protocol import Tour, set_rows
 from gpuensemble.inspection.columns import on_own_columns
+from gpuensemble.inspection.quadrature import gauss_legendre
 from gpuensemble.tree.forest_shape import Levels, add_up, depths, levels_of
 from gpuensemble.tree.table import TreeTable
 
@@ -66,7 +66,7 @@ def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
     order = np.empty_like(place)
     order[place] = np.arange(n_nodes)
     # The integrand has a factor for each other feature of a path, and n points take degree 2n - 1.
-    points, weights = roots_legendre(max((int(n_distinct.max()) + 1) // 2, 1))
+    points, weights = gauss_legendre(max((int(n_distinct.max()) + 1) // 2, 1))
     tour = Tour(
         start=nodes.start,
         output=nodes.output,
@@ -78,8 +78,8 @@ def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
         share_before=share_before[order],
         depth=len(levels),
         n_columns=len(features),
-        points=(1.0 + points) / 2,
-        weights=weights / 2,
+        points=points.copy(),
+        weights=weights.copy(),
     )
     return Layout(tour, features, *_mean_and_bound(nodes, reach, n_outputs))
 

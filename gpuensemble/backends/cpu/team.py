@@ -20,7 +20,6 @@ from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.intrinsics import call_kernel, fetch_add, observe, pause, swap_if
 from gpuensemble.backends.cpu.jit import Job, Kernel
 from gpuensemble.backends.cpu.records import Borrowed, Record
-from gpuensemble.backends.jobs import within_reason
 
 # Words of the board. What is polled has a cache line to itself.
 KERNEL, RECORD, N_TASKS, CLOSED = 0, 1, 2, 3
@@ -103,9 +102,11 @@ class Team:
     @cached_property
     def size(self) -> int:
         """The most threads that will run at once."""
-        if self._n_jobs is not None and self._n_jobs > 0:
-            return within_reason(self._n_jobs)
+        if self._n_jobs == 1:
+            return 1
         cores = joblib.cpu_count()  # respects affinity and a container's quota
+        if self._n_jobs is not None and self._n_jobs > 0:
+            return min(int(self._n_jobs), cores)  # further threads would only take turns polling
         # joblib and Dask tell each of their workers its share of the cores this way.
         share = os.environ.get("OMP_NUM_THREADS", "")
         if share.isdecimal() and int(share) > 0:
