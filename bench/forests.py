@@ -23,6 +23,7 @@ LONG_SECONDS = 2.0
 # Smaller tables get more splits, as their errors vary more.
 SPLIT_ROWS, MOST_SPLITS = 40_000, 10
 MOST_ROWS = 50_000
+FINE_ROWS = 20_000
 
 
 class Case(NamedTuple):
@@ -135,13 +136,94 @@ def run_grid_search():
     report(f"against {SKLEARN}", times[SKLEARN] / times[OURS], 10)
 
 
-def forest_error(library, X, y, X_test, y_test, seed):
+class Outcome(NamedTuple):
+    error: float
+    seconds: float  # of the fit
+
+
+def forest_error(library, X, y, X_test, y_test, seed, family="RandomForest"):
     """RMSE, or for classes the Brier score, which varies far less than the share of errors."""
-    if y.dtype.kind == "f":
-        model = make(library, "RandomForestRegressor").set_params(random_state=seed).fit(X, y)
-        return root_mean_squared_error(y_test, model.predict(X_test))
-    model = make(library, "RandomForestClassifier").set_params(random_state=seed).fit(X, y)
-    return brier_score_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+    is_numeric = y.dtype.kind == "f"
+    model = make(library, family + ("Regressor" if is_numeric else "Classifier"))
+    start = time.perf_counter()
+    model.set_params(random_state=seed).fit(X, y)
+    taken = time.perf_counter() - start
+    if is_numeric:
+        return Outcome(root_mean_squared_error(y_test, model.predict(X_test)), taken)
+    error = brier_score_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+    return Outcome(error, taken)
+
+
+def on_a_timestamp(rng, n_rows, period=7, n_others=1):
+    day = rng.uniform(0, 365, n_rows)
+    X = np.column_stack([1.7e9 + day * 86_400, rng.normal(size=(n_rows, n_others))])
+    X[:, 0] = X[:, 0].astype(np.float32)  # as scikit-learn reads it
+    return X, np.sin(2 * np.pi * day / period) + rng.normal(0, 0.1, n_rows)
+
+
+def on_busy_hours(rng, n_rows):
+    X, y = on_a_timestamp(rng, n_rows, period=3, n_others=4)
+    return X, (y > 0).astype(np.int64)
+
+
+def on_coordinates(rng, n_rows):
+    town, offset = rng.integers(60, size=n_rows), rng.normal(0, 0.2, (n_rows, 2))
+    X = np.column_stack([rng.uniform(-50, 50, (60, 2))[town] + offset, rng.random((n_rows, 3))])
+    price = rng.normal(size=60)[town] + np.exp(-8 * (offset**2).sum(axis=1))
+    return X, price + rng.normal(0, 0.1, n_rows)
+
+
+def on_a_heavy_tail(rng, n_rows):
+    X = rng.random((n_rows, 5))
+    X[:, 0] = 1 / (1.001 - X[:, 0])
+    return X, X[:, 0] * rng.normal(1, 0.05, n_rows)
+
+
+def on_sharp_rules(rng, n_rows):
+    X = rng.random((n_rows, 8))
+    y = 10.0 * (X[:, 0] > 0.3137) + 5 * ((X[:, 1] > 0.61) & (X[:, 2] < 0.473))
+    return X, y + rng.normal(0, 0.3, n_rows)
+
+
+def on_little_noise(rng, n_rows):
+    X = rng.random((n_rows, 6))
+    return X, np.sin(10 * X[:, 0]) * np.sin(10 * X[:, 1]) + rng.normal(0, 0.01, n_rows)
+
+
+FINE_TABLES = {
+    "timestamp": on_a_timestamp,
+    "daily cycle": partial(on_a_timestamp, period=1, n_others=3),
+    "busy hours": on_busy_hours,
+    "coordinates": on_coordinates,
+    "heavy tail": on_a_heavy_tail,
+    "sharp rules": on_sharp_rules,
+    "little noise": on_little_noise,
+}
+
+
+def run_thresholds():
+    print(f"\nthresholds: columns that need more than 256, on {FINE_ROWS:,} rows")
+    for name, make_table in FINE_TABLES.items():
+        X, y = make_table(np.random.default_rng(0), 4 * FINE_ROWS)
+        split = X[:FINE_ROWS], y[:FINE_ROWS], X[FINE_ROWS:], y[FINE_ROWS:]
+        for family in ("RandomForest", "ExtraTrees"):
+            forest_error(OURS, *split, 0, family)  # compiles
+            ours, theirs = (forest_error(library, *split, 0, family) for library in (OURS, SKLEARN))
+            what = f"{name}, {family}, {ours.error:.4g} against {theirs.error:.4g}"
+            report(what, 100 * (ours.error / theirs.error - 1), at_most=3, unit="%")
+            report(f"  fit against {SKLEARN}", theirs.seconds / ours.seconds, 10)
+
+
+def run_wild_targets():
+    print("\nwild-targets: median absolute error with five targets of 1e20 among 10,000")
+    X, y = tables.synthetic(20_000, 8, 0)
+    y[:5] = 1e20
+    for estimator in ("RandomForestRegressor", "ExtraTreesRegressor", "BaggingRegressor"):
+        models = (make(library, estimator) for library in (OURS, SKLEARN))
+        predicted = (model.fit(X[:10_000], y[:10_000]).predict(X[10_000:]) for model in models)
+        ours, theirs = (np.median(np.abs(own - y[10_000:])) for own in predicted)
+        what = f"{estimator}, {ours:.4g} against {theirs:.4g}"
+        report(what, 100 * (ours / theirs - 1), at_most=3, unit="%")
 
 
 def run_accuracy():
@@ -153,12 +235,12 @@ def run_accuracy():
         n_splits = min(max(SPLIT_ROWS // len(rows), 2), MOST_SPLITS)
         splits = [(*tables.split(X[rows], y[rows], seed), seed) for seed in range(n_splits)]
         ours, theirs = (
-            np.mean([forest_error(library, *split) for split in splits])
+            np.mean([forest_error(library, *split).error for split in splits])
             for library in (OURS, SKLEARN)
         )
         ratios.append(ours / theirs)
         what = f"{name}, {n_splits} splits, {ours:.5g} against {theirs:.5g}"
-        report(what, 100 * (ratios[-1] - 1), at_most=5, unit="%")
+        report(what, 100 * (ratios[-1] - 1), at_most=3, unit="%")
     report("on average", 100 * (np.mean(ratios) - 1), at_most=1, unit="%")
 
 
@@ -171,6 +253,7 @@ def main():
     runs = {name: partial(run_case, name, case, args.device) for name, case in cases.items()}
     if args.device == "cpu":
         runs |= {"grid-search": run_grid_search, "accuracy": run_accuracy}
+        runs |= {"thresholds": run_thresholds, "wild-targets": run_wild_targets}
     if unknown := set(args.cases) - set(runs):
         parser.error(f"unknown cases {sorted(unknown)}; choose from {list(runs)}")
     warnings.simplefilter("ignore")

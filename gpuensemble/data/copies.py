@@ -56,7 +56,7 @@ class Partition(NamedTuple):
 
 def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies | None:
     """The copies among the rows, if there are any. `target` has a column for each output."""
-    features = _feature_hashes(X)
+    features = feature_hashes(X)
     if features is None:
         return None
     targets = row_hashes(target)
@@ -157,7 +157,7 @@ def _has_repeats(hashes: Array) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _feature_hashes(X: Matrix | Stream) -> np.ndarray | None:
+def feature_hashes(X: Matrix | Stream) -> np.ndarray | None:
     """By row, a uint64 that only rows with the same features share. None if no two do."""
     if isinstance(X, Stream):
         hashes = np.concatenate(list(X.map(_hashes_of_blocks)))

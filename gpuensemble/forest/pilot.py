@@ -23,7 +23,7 @@ from gpuensemble.backends.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol import Backend, Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, N_BINS
-from gpuensemble.data.copies import row_hashes
+from gpuensemble.data.copies import Partition, feature_hashes, row_hashes
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import Weights
 from gpuensemble.forest.remote import grow_on_few_rows
@@ -40,8 +40,13 @@ SAMPLE_ROWS, SAMPLE_SHARE, CELLS_PER_ROW = 8192, 1 / 8, 2
 SAMPLE_CELLS, WIDE_SAMPLE_ROWS = 1 << 21, 2048
 # It has at most this many cells for each one that the roots of the model's trees read.
 CELLS_PER_ROOT_CELL = 8
-# A table of no more rows or columns gets fine bins untested. They cost little more than the test.
-FEW_ROWS, FEW_COLUMNS = 1024, 3
+# A table of no more rows gets fine bins untested, since they cost no more than the test.
+FEW_ROWS = 1024
+# In a table of no more columns, trees cut each so often that those that matter always need them.
+FEW_COLUMNS = 3
+# Coarse bins keep random cuts out of a column's tails, where they would do least harm. With no more
+# columns than this, that matters: if one needs fine bins for extra trees, all get them.
+FEW_RANDOM_COLUMNS = 8
 # The pilot's bins: at most this many a column, and for a wide table about this many in all.
 PILOT_BINS, ALL_PILOT_BINS = 4096, 1 << 17
 # Its memory, from tracing: for each row, each column of the target, each cell and each bin.
@@ -57,6 +62,9 @@ LEAST_RISE = 0.02
 FURTHER_PART, LEAST_GAIN_SHARE = 1 / 4, 0.05
 # The autocorrelation that counts, in standard errors.
 LEAST_Z = 4.5
+BLOCK_CELLS = 1 << 15
+# Classes become this many of the last bits of their indices, which tell most pairs apart.
+CLASS_BITS = 2
 
 
 class Sample(NamedTuple):
@@ -70,8 +78,6 @@ class Sample(NamedTuple):
 def pilot_bytes(data: Examples) -> int:
     """The most memory that `needs_fine_bins` takes."""
     n_rows, n_features = data.X.shape
-    if n_features <= FEW_COLUMNS:
-        return 0
     width = sum(_widths(data.classes)) or data.target.shape[1]
     row_bytes = ROW_BYTES + TARGET_BYTES * width + CELL_BYTES * n_features
     n_bins = n_features * min(_count_bins(n_features), n_rows)
@@ -83,13 +89,14 @@ def _count_bins(n_features: int) -> int:
 
 
 def _widths(classes: list[np.ndarray]) -> list[int]:
-    return [max((len(labels) - 1).bit_length(), 1) for labels in classes]
+    return [1 if len(labels) <= 2 else CLASS_BITS for labels in classes]
 
 
 def _sample_size(shape: tuple[int, int]) -> int:
     """The most rows that the pilot holds."""
     n_rows, n_features = shape
-    wanted = max(SAMPLE_ROWS, int(n_rows * max(SAMPLE_SHARE, CELLS_PER_ROW / n_features)))
+    share = max(SAMPLE_SHARE, CELLS_PER_ROW / n_features * (n_features > FEW_COLUMNS))
+    wanted = max(SAMPLE_ROWS, int(n_rows * share))
     return min(wanted, max(SAMPLE_CELLS // n_features, WIDE_SAMPLE_ROWS))
 
 
@@ -98,18 +105,24 @@ def needs_fine_bins(backend: Backend, data: Examples, coarse: Bins, growth: Grow
     n_rows, n_features = data.X.shape
     may_need = ~_is_exact(coarse) & (np.diff(coarse.start) >= GRID_STEP)
     may_need[np.flatnonzero(data.is_categorical)] = False
-    if not may_need.any() or n_features <= FEW_COLUMNS:
+    if not may_need.any() or n_features == 1:
         return may_need
     root_cells = n_rows * count_features(growth.max_features, n_features)
-    affordable = max(CELLS_PER_ROOT_CELL * root_cells // n_features, WIDE_SAMPLE_ROWS)
-    rows, repeats = _draw_rows(backend, data, min(_sample_size(data.X.shape), affordable))
+    size = _sample_size(data.X.shape)
+    if (affordable := CELLS_PER_ROOT_CELL * root_cells // n_features) < n_rows:
+        if affordable <= FEW_ROWS:  # the trees seldom try any one column
+            return np.zeros(n_features, dtype=np.bool_)
+        size = min(size, affordable)
+    rows, repeats = _draw_rows(backend, data, size)
     on_device = backend.from_host(rows)
     target = backend.to_host(take_rows(backend, data.target, on_device))
     sample = Sample(_as_numbers(target, data.classes), repeats, data.is_categorical)
     depth = growth.max_depth and growth.max_depth + EXTRA_DEPTH
     own_growth = Growth(max_depth=depth, max_features=growth.max_features)
     test = partial(_test_columns, sample, coarse, may_need, own_growth)
-    return grow_on_few_rows(backend, take_rows(backend, data.X, on_device), test)
+    is_needed = grow_on_few_rows(backend, take_rows(backend, data.X, on_device), test)
+    takes_all = growth.splitter == "random" and n_features <= FEW_RANDOM_COLUMNS
+    return may_need if takes_all and is_needed.any() else is_needed
 
 
 def _is_exact(bins: Bins) -> np.ndarray:
@@ -133,7 +146,6 @@ def _draw_rows(backend: Backend, data: Examples, size: int) -> tuple[np.ndarray,
 
 
 def _as_numbers(target: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
-    """Classes become the bits of their indices, so that even thousands take few columns."""
     if not classes:
         return target
     widths = _widths(classes)
@@ -176,9 +188,9 @@ def _test_columns(
 
     residuals, features = views[1][0] - views[1][2], np.flatnonzero(may_need)
     residuals -= residuals.mean(axis=0)
-    for feature, column in zip(features, _host_columns(backend, X, features), strict=True):
-        is_needed[feature] |= _is_autocorrelated(column[rows], residuals)
-    if is_needed.any() or by_view.sum(axis=1).max() > 2 * least:
+    blocks = _host_columns(backend, X, rows, features)
+    is_needed[features] |= np.concatenate([_are_autocorrelated(b, residuals) for b in blocks])
+    if is_needed.any() or by_view.sum(axis=1).max() > 2 * least or len(may_need) <= FEW_COLUMNS:
         is_needed |= rises > least * FURTHER_PART
         is_needed |= table.importances(len(may_need)) > LEAST_GAIN_SHARE
     return is_needed & may_need
@@ -186,10 +198,13 @@ def _test_columns(
 
 def _distinct_rows(X: Matrix, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     """The first of each set of equal rows, shuffled, and the draws of the set."""
-    keys = row_hashes(X) + np.uint64(3) * row_hashes(sample.target)
-    _, firsts, ids = np.unique(keys, return_index=True, return_inverse=True)
-    order = np.argsort(firsts)[np.argsort(draw(1, np.arange(len(firsts))))]
-    return firsts[order], np.bincount(ids, sample.repeats)[order]
+    rows, repeats = np.arange(X.shape[0]), sample.repeats
+    if (hashes := feature_hashes(X)) is not None:
+        alike = Partition.by(hashes + np.uint64(3) * row_hashes(sample.target))
+        rows = np.sort(alike.first)
+        repeats = np.bincount(alike.ids, repeats).astype(np.int64)[alike.ids[rows]]
+    order = np.argsort(draw(1, np.arange(len(rows))))
+    return rows[order], repeats[order]
 
 
 def _grow(
@@ -246,20 +261,32 @@ def _rises(
     return np.bincount(blamed, new - old, n_features + 1)[1:] / max(old.sum(), 1e-290)
 
 
-def _host_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Iterator[np.ndarray]:
+def _host_columns(
+    backend: Backend, X: Matrix, rows: np.ndarray, features: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Those rows of those columns, in float64 blocks of shape (some columns, n_rows)."""
     if isinstance(X, Sparse):
-        columns = csr_array(tuple(map(backend.to_host, X[:3])), X.shape).tocsc()
-        return (columns[:, [feature]].toarray()[:, 0] for feature in features)
-    on_host = backend.to_host(X)
-    return (on_host[:, feature] for feature in features)
+        table = csr_array(tuple(map(backend.to_host, X[:3])), X.shape).tocsc()
+    else:
+        table = backend.to_host(X)
+    size = max(BLOCK_CELLS // len(rows), 1)
+    for first in range(0, len(features), size):
+        block = table[:, features[first : first + size]]
+        block = block.toarray() if isinstance(X, Sparse) else block
+        yield np.add(block.T.take(rows, axis=1), 0.0, dtype=np.float64)
 
 
-def _is_autocorrelated(column: np.ndarray, residuals: np.ndarray) -> bool:
-    """Whether neighbours in the column agree more in their residuals than rows a bin apart do."""
+def _are_autocorrelated(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Whether neighbours in each column agree more in their residuals than rows a bin apart do."""
+    n_rows = columns.shape[1]
+    np.copyto(columns, np.finfo(np.float64).max, where=~np.isfinite(columns))
     # With a row's number in the last bits of its value, any sort orders ties alike.
-    mask, rows = (1 << len(column).bit_length()) - 1, np.flatnonzero(np.isfinite(column))
-    keys = np.add(column[rows], 0.0, dtype=np.float64).view(np.int64) & ~mask | rows
-    ordered = residuals.take(np.sort(keys.view(np.float64)).view(np.int64) & mask, axis=0)
-    lag = max(len(rows) // LAST_BIN, 3)
-    terms = np.einsum("ij,ij->i", ordered[lag:], ordered[lag - 1 : -1] - ordered[:-lag])
-    return bool(terms.sum() > LEAST_Z * math.sqrt(np.square(terms).sum()))
+    mask, order = (1 << n_rows.bit_length()) - 1, columns.view(np.int64)
+    order &= ~mask
+    order |= np.arange(n_rows)
+    columns.sort()
+    order &= mask
+    lag = max(n_rows // LAST_BIN, 3)
+    ordered = (own.take(order) for own in residuals.T)
+    terms: np.ndarray = sum(r[:, lag:] * (r[:, lag - 1 : -1] - r[:, :-lag]) for r in ordered)  # type: ignore[assignment]
+    return terms.sum(axis=1) > LEAST_Z * np.sqrt(np.square(terms).sum(axis=1))

@@ -16,8 +16,8 @@ ROWS, ROOT, COLUMNS, ESTIMATOR, FOLDS = range(5)
 SPARSE_RATIO = 8
 # A row that a bootstrap draws more often than this, on average, is *frequent*. It would be out of
 # bag for fewer than one member in N_FOLDS, so each fold of them is held out of that many.
-FREQUENT_DRAWS = 1.6
-N_FOLDS = 5
+FREQUENT_DRAWS = 2.3
+N_FOLDS = 10
 NO_FOLD = -1
 
 

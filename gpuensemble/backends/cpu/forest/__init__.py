@@ -142,7 +142,11 @@ class CpuForest:
             plan.min_rows_leaf,
             plan.n_node_columns,
         )
-        n_threads = len(self._scratch.fields.codes)
+        n_threads, self._budgets = (
+            len(self._scratch.fields.codes),
+            self._scratch.fields.budget[:, 0],
+        )
+        self._frontiers = self._levels[: self._n_trees, FIRST], self._levels[: self._n_trees, STOP]
         self._search = self._team.chain(n_threads, Step(search_part(Record(search)), self._n_tasks))
         self._write_children = self._by_tree(records.write_children(self._forest))
 
@@ -154,12 +158,11 @@ class CpuForest:
         """Search the frontier, with a pause whenever a thread has spent its budget."""
         if self._shares_scratch:
             self._deal_scratch()
-        budgets = self._scratch.fields.budget[:, 0]
         self._progress.fill(0)
         while True:
-            budgets.fill(budget)
+            self._budgets.fill(budget)
             self._search()
-            if min(budgets.tolist()) > 0:
+            if min(self._budgets.tolist()) > 0:
                 return
             yield
 
@@ -181,8 +184,8 @@ class CpuForest:
 
     def split(self) -> bool:
         self._write_children()
-        frontiers = self._levels[: self._n_trees]
-        return bool((frontiers[:, STOP] > frontiers[:, FIRST]).any())
+        # A deep tree has hundreds of levels, and lists compare in a third of NumPy's time.
+        return bool(self._frontiers[0].tolist() != self._frontiers[1].tolist())
 
     def partition(self) -> None:
         """`find_splits` has moved the items."""
@@ -227,7 +230,7 @@ def _scratch(
         "plane_totals": n_planes,
         "plane_of": plan.n_channels,
         "occupied": 2 * n_words,
-    } | dict.fromkeys(("positions", "features", "highs", "points", "budget"), LANES)
+    } | dict.fromkeys(("positions", "features", "highs", "points", "unfinished", "budget"), LANES)
     widths = [_padded(length) for length in lengths.values()]
     block = memory.zeros((n_threads * sum(widths),), np.int64)
     bounds = pairwise(accumulate((n_threads * width for width in widths), initial=0))

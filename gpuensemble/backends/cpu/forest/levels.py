@@ -22,7 +22,12 @@ from gpuensemble.backends.cpu.forest.state import (
     Search,
     Visit,
 )
-from gpuensemble.backends.cpu.forest.strips import budget_left, positions_left, spend
+from gpuensemble.backends.cpu.forest.strips import (
+    budget_left,
+    finish_threshold,
+    positions_left,
+    spend,
+)
 from gpuensemble.backends.cpu.intrinsics import get, load, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.forest_protocol import ForestPlan
@@ -150,6 +155,7 @@ def apply_split(w: Search, v: Visit) -> None:
     dense.split_by_lane(w, v, 0)
     if n_levels == 0:
         return
+    finish_threshold(w, v.thread)
     nodes.threshold[v.tree, v.node] = 0.0
     words, tables = nodes.sets[v.tree][v.node], w.matrix.tables[v.thread]
     missing_left = nodes.missing_left[v.tree, v.node]

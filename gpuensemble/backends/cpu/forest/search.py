@@ -24,7 +24,7 @@ from gpuensemble.backends.cpu.forest.state import (
     Search,
     Visit,
 )
-from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, positions_left
+from gpuensemble.backends.cpu.forest.strips import ABOVE_ALL, finish_threshold, positions_left
 from gpuensemble.backends.cpu.intrinsics import get, keep_scalar, prefetch, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined
 from gpuensemble.backends.rules.impurity import in_common_unit
@@ -182,4 +182,5 @@ def search_part(w: Search, task: int, thread: int) -> int:
             take_winner(w, visit)
             put(progress, POSITION, 0)
         put(progress, N_DONE, node + 1 - first)
+    finish_threshold(w, thread)
     return 0

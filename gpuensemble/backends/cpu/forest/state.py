@@ -72,6 +72,7 @@ class Scratch(NamedTuple):
     highs: np.ndarray  # int64 by lane: a random splitter's
     points: np.ndarray  # float64 by lane: likewise
     occupied: np.ndarray  # int64 (2, words): a bit for each bin, and the bits before each word
+    unfinished: np.ndarray  # int64: the node whose threshold is yet to be written
     budget: np.ndarray  # one int64: the work left before the thread returns to Python
 
 

@@ -23,7 +23,16 @@ from gpuensemble.backends.cpu.forest.state import (
     Search,
     Visit,
 )
-from gpuensemble.backends.cpu.intrinsics import count, count_bits, get, lane, load, put, splat
+from gpuensemble.backends.cpu.intrinsics import (
+    count,
+    count_bits,
+    get,
+    lane,
+    load,
+    prefetch,
+    put,
+    splat,
+)
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.rules.impurity import allowed_gain
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
@@ -40,6 +49,8 @@ from gpuensemble.backends.rules.thresholds import (
 LEFT_SLOT, RIGHT_SLOT = 1, 2
 ABOVE_ALL = 1 << 16
 NO_CODE = 0xFFFF
+# Words of `Scratch.unfinished`. A PLACE counts from 1, and is 0 if there is no such node.
+PLACE, FIRST_BIN, LAST_BIN = range(3)
 
 
 @inlined
@@ -205,21 +216,44 @@ def restore_high(w: Search, v: Visit, j: int, n: int) -> None:
 
 
 @inlined
+def finish_threshold(w: Search, thread: int) -> None:
+    """Write the threshold that `record_split` has left open, if there is one."""
+    unfinished, nodes = w.forest.scratch.unfinished[thread], w.forest.nodes
+    place = get(unfinished, PLACE) - 1
+    if place >= 0:
+        at = get(w.start, get(nodes.feature, place))
+        first, last = get(unfinished, FIRST_BIN), get(unfinished, LAST_BIN)
+        is_exact = w.exact_thresholds
+        threshold = threshold_between(w.below, w.above, w.edges, at, first, last, is_exact)
+        put(nodes.threshold, place, threshold)
+        put(unfinished, PLACE, 0)
+
+
+@inlined
 def record_split(
     w: Search, v: Visit, n_left: int, left_weight: int, least: int, following: int
 ) -> None:
-    """Write the winner's test, given the node's least code and the one that follows HIGH."""
+    """Write the winner's test, given the node's least code and the one that follows HIGH.
+
+    The best splitter's threshold needs two entries of tables that may be far larger than the cache.
+    They are only asked for here, and `finish_threshold` reads them a node later.
+    """
     nodes, floats = w.forest.nodes, v.progress.view(np.float64)
     place = v.tree * nodes.key.shape[1] + v.node
     feature, high, point = get(v.progress, FEATURE), get(v.progress, HIGH), get(floats, POINT)
     threshold = np.inf
     if following < ABOVE_ALL:
-        at = get(w.start, feature)
-        is_exact = w.exact_thresholds
+        at, is_exact = get(w.start, feature), w.exact_thresholds
         if w.is_random:
             threshold = threshold_after(w.below, w.above, w.edges, at, high, point, is_exact)
         else:
-            threshold = threshold_between(w.below, w.above, w.edges, at, high, following, is_exact)
+            finish_threshold(w, v.thread)
+            unfinished = w.forest.scratch.unfinished[v.thread]
+            put(unfinished, PLACE, place + 1)
+            put(unfinished, FIRST_BIN, high)
+            put(unfinished, LAST_BIN, following)
+            prefetch(w.below, at + high - 1)
+            prefetch(w.above, at + following - 2)
     missing_left = left_weight >= get(nodes.weight, place) - left_weight
     if least == MISSING_BIN:
         missing_left = get(v.progress, LOW) == MISSING_BIN

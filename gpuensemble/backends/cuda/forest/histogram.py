@@ -145,13 +145,16 @@ def occupy(slots: Slots, code: int) -> None:
     atomic_or(slots.occupied, code >> WORD_BITS, int32(1 << (code & WORD_MASK)))
 
 
-def rank_bins(batch: Batch, shape: Shape, group: Group, scratch: Pointer) -> Slots:
+def rank_bins(batch: Batch, group: Group, scratch: Pointer) -> Slots:
     """The slots of a group of one column, to be read after a barrier."""
-    slots = make_slots(batch, 0, shape.n_words)
-    for word in range(thread_index(), shape.n_words, THREADS):
+    feature = group.features[0]
+    # Beside a column of many bins, the others may have few.
+    last_code = batch.columns.start[feature + 1] - batch.columns.start[feature] + 1
+    n_words = (last_code >> WORD_BITS) + 1
+    slots = make_slots(batch, 0, n_words)
+    for word in range(thread_index(), n_words, THREADS):
         slots.occupied[word] = 1 << MISSING_BIN if word == 0 else 0
     sync_block()
-    feature = group.features[0]
     for index in range(thread_index(), count_visits(batch, group, feature), THREADS):
         found = visit(batch, group, feature, index)
         if count_of(found.item) > 0:
@@ -160,16 +163,16 @@ def rank_bins(batch: Batch, shape: Shape, group: Group, scratch: Pointer) -> Slo
         occupy(slots, batch.columns.sparse.zero_codes[feature])
     sync_block()
     count = 0
-    for first in range(0, shape.n_words, THREADS):
+    for first in range(0, n_words, THREADS):
         word = first + thread_index()
         n_bits = 0
-        if word < shape.n_words:
+        if word < n_words:
             n_bits = count_bits(slots.occupied[word])
         bits = block_prefix(n_bits, scratch)
-        if word < shape.n_words:
+        if word < n_words:
             slots.before[word] = count + bits.before
         count += bits.total
-    return make_slots(batch, count, shape.n_words)
+    return make_slots(batch, count, n_words)
 
 
 def take_group(batch: Batch, shape: Shape, level: Level, node: int, position: int) -> Group:
@@ -260,7 +263,7 @@ def sum_group(
 ) -> Histogram:
     slots = make_slots(batch, shape.n_codes, 0)
     if shape.n_words > 0:
-        slots = rank_bins(batch, shape, group, scratch)
+        slots = rank_bins(batch, group, scratch)
     n_cells = group.n_columns * shape.n_planes * slots.size
     if n_cells <= SHARED_CELLS:
         in_shared = Histogram(dynamic_shared(spill), slots)
