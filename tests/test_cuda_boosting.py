@@ -324,21 +324,26 @@ def test_narrow_histograms_beside_options(place, options):
 MONOTONE = pytest.mark.parametrize("is_monotone", [False, True], ids=["free", "monotone"])
 
 
+@FORMS
 @MONOTONE
 @pytest.mark.parametrize("alpha", [0.0, 1e-10])
-def test_scores_that_float32_cannot_tell_apart(place, is_monotone, alpha):
+def test_scores_that_float32_cannot_tell_apart(place, as_sparse, is_monotone, alpha):
     X, target = table(1200, 9)
     # Every gain is about 1e-9 of its node's score.
     case = Case(X, 1 + 3e-5 * target, penalties=[0.0, alpha, 0.0, 0.0, 0.5], n_rounds=1)
+    case.as_sparse = as_sparse
     case.directions = np.arange(9) % 3 - 1 if is_monotone else None
     trees, _ = check(case)
     assert len(trees[0].nodes) > 7
 
 
+@FORMS
 @MONOTONE
 @pytest.mark.parametrize(
     ("scale", "penalties"),
     [
+        (1e-38, [0.0, 0.0, 0.0, 0.0, 0.5]),
+        (1e39, [0.0, 0.0, 0.0, 0.0, 0.5]),
         (1e-30, [0.0, 0.0, 0.0, 0.0, 0.5]),
         (1e25, [1.0, 1e25, 0.0, 0.0, 0.5]),
         (1.0, [1e13, 0.0, 0.0, 0.0, 0.5]),
@@ -348,10 +353,11 @@ def test_scores_that_float32_cannot_tell_apart(place, is_monotone, alpha):
     ],
     ids=str,
 )
-def test_extreme_magnitudes(place, is_monotone, scale, penalties):
+def test_extreme_magnitudes(place, as_sparse, is_monotone, scale, penalties):
     X, target = table(500, 4)
     directions = np.array([1, 0, -1, 0]) if is_monotone else None
-    check(Case(X, scale * target, penalties=penalties, directions=directions, n_rounds=1))
+    options = {"penalties": penalties, "directions": directions, "as_sparse": as_sparse}
+    check(Case(X, scale * target, n_rounds=1, **options))
 
 
 @FORMS

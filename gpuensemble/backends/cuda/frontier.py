@@ -96,7 +96,7 @@ def digits_move(tree: Tree, rows: Rows) -> bool:
     """Whether the digits lie in the order of the rows below the root, for even and odd levels.
 
     Fetching a scattered row's 8 bytes takes 32. Moving them takes 16 for every row, whether it is
-    summed or not, which pays from two tiles on.
+    summed or not, which breaks even at two tiles.
     """
     return rows.n_tiles > 1 and tree.state[N_DIGITS] == 1
 

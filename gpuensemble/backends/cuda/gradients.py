@@ -21,6 +21,7 @@ from gpuensemble.backends.cuda.jit.language import (
     Pointer,
     atomic_add,
     atomic_max,
+    bits_of_single,
     int32,
     kernel,
     register_array,
@@ -48,10 +49,12 @@ from gpuensemble.backends.rules.fixed_point import (
     MAGNITUDE_BIAS,
     N_MAGNITUDES,
 )
-from gpuensemble.backends.rules.ops import exponent_of, to_float
+from gpuensemble.backends.rules.ops import exponent_of, to_float, to_single
 from gpuensemble.backends.rules.sampling import is_sampled
 
 N_COUNTS = 2 * N_MAGNITUDES
+LARGEST_STATISTIC = np.float32(fixed_point.LARGEST_STATISTIC)
+MANTISSA_BITS = 23
 HALF_DIGIT = 1 << (DIGIT_BITS - 1)
 
 
@@ -87,6 +90,16 @@ def repeats_of(statistics: Statistics, row: int) -> int:
     return statistics.repeats[row]
 
 
+def to_statistic(derivative: float, factor: float) -> float:
+    """The rule of that name, clipped after rounding, since its limit is a float32."""
+    return min(max(to_single(derivative * factor), -LARGEST_STATISTIC), LARGEST_STATISTIC)
+
+
+def magnitude(statistic: float) -> int:
+    """The rule of that name, without a conversion to float64."""
+    return (bits_of_single(statistic) >> MANTISSA_BITS) & (N_MAGNITUDES - 1)
+
+
 @kernel(threads=N_COUNTS, registers=128)
 def take_statistics(
     objective: Objective,
@@ -119,13 +132,13 @@ def take_statistics(
                 weight = objective.weights[row]
             slope = loss.gradient(prediction, target, parameter)
             curvature = loss.hessian(prediction, target, parameter)
-            gradient = fixed_point.to_statistic(slope, weight * objective.gradient_factor)
-            hessian = fixed_point.to_statistic(curvature, weight * objective.hessian_factor)
+            gradient = to_statistic(slope, weight * objective.gradient_factor)
+            hessian = to_statistic(curvature, weight * objective.hessian_factor)
             statistics.gradients[at] = gradient
             statistics.hessians[at] = hessian
             repeats = repeats_of(statistics, row)
-            atomic_add(counts, fixed_point.magnitude(gradient), repeats)
-            atomic_add(counts, fixed_point.magnitude(hessian) + N_MAGNITUDES, repeats)
+            atomic_add(counts, magnitude(gradient), repeats)
+            atomic_add(counts, magnitude(hessian) + N_MAGNITUDES, repeats)
             value = loss.value(prediction, target, parameter, objective.loss_factor)
             fixed = fixed_point.fixed_loss(value, weight)
             high_loss += (fixed >> LOSS_LOW_BITS) * repeats

@@ -45,7 +45,7 @@ ZERO = np.float32(0)
 TWO_TO_32 = np.float32(2.0**32)
 INFINITY_BITS = 0x7F800000
 
-# Fields of a `Screen` in shared memory.
+# Fields of a `Screen` in memory, as int32.
 LAMBDA = 0
 ALPHA = 1
 MIN_HESSIAN = 2
@@ -82,7 +82,7 @@ class Step(NamedTuple):
 
 
 def write_screen(scoring: Scoring, options: Options, cells: Pointer) -> None:
-    """One thread converts a node's terms for its block."""
+    """One thread converts a node's terms for all that search it."""
     lambda_ = scoring.terms[record.LAMBDA]
     alpha = scoring.terms[record.ALPHA]
     gradient = to_float(scoring.total.gradient)

@@ -16,6 +16,7 @@ from gpuensemble.backends.cuda.jit.language import (
     shuffle_up,
     sync_block,
     thread_index,
+    thread_index_anew,
     unrolled,
 )
 from gpuensemble.backends.cuda.threads import WARP_BITS, lane_index
@@ -49,7 +50,7 @@ class Segment(NamedTuple):
 
 
 def first_bin() -> int:
-    return thread_index() // GROUP_COLUMNS * SEGMENT_BINS
+    return (thread_index_anew() & (THREADS - 1)) // GROUP_COLUMNS * SEGMENT_BINS
 
 
 def sums_at(column: Column, bin_: int) -> Sums:

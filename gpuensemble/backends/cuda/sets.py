@@ -103,7 +103,7 @@ def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Poi
     has_rank = False
     for k in unrolled(SEGMENT_BINS):
         keys[k] = bits_of_float(UNRANKED)
-        if evidence > 0 and first_bin() + k != MISSING_BIN:
+        if evidence > 0 and hessians[k] != 0 and first_bin() + k != MISSING_BIN:
             keys[k] = key_of(Sums(gradients[k], hessians[k]), segment.total, terms)
         has_rank |= keys[k] != bits_of_float(UNRANKED)
         column.cells[(first_bin() + k) * GROUP_COLUMNS] = keys[k]

@@ -78,6 +78,8 @@ dynamic_shared = Intrinsic("_shared_like({0})", 0, points=True)
 computed = Intrinsic("_computed({0})", 0, points=True)
 
 thread_index = Intrinsic("((long long)threadIdx.x)", np.int64)
+# The same, but what follows from it is not lifted out of loops, where it would hold registers.
+thread_index_anew = Intrinsic("_thread_index_anew()", np.int64)
 block_index = Intrinsic("((long long)blockIdx.x)", np.int64)
 block_size = Intrinsic("((long long)blockDim.x)", np.int64)
 block_count = Intrinsic("((long long)gridDim.x)", np.int64)

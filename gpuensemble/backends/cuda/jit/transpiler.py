@@ -35,6 +35,11 @@ template <class T> INLINE T* _computed(T* p) {
   __builtin_assume(__isGlobal(p));
   return p;
 }
+INLINE long long _thread_index_anew() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 INLINE long long _floor_divide(long long a, long long b) {
   long long q = a / b;
   return q - ((a < 0) != (b < 0) && q * b != a);

@@ -26,10 +26,20 @@ from gpuensemble.backends.cuda.jit.language import (
     atomic_load,
     atomic_max,
     bits_of_float,
+    bits_of_single,
     float_of_bits,
+    int32,
     kernel,
+    shuffle,
 )
-from gpuensemble.backends.cuda.ranking import Choice, best_in_warp, better
+from gpuensemble.backends.cuda.ranking import Choice, better
+from gpuensemble.backends.cuda.screen import (
+    SCREEN_FIELDS,
+    bound_of,
+    can_screen,
+    read_screen,
+    write_screen,
+)
 from gpuensemble.backends.cuda.sparse.entries import (
     BIN_SHIFT,
     COLUMN_SHIFT,
@@ -46,8 +56,10 @@ from gpuensemble.backends.cuda.threads import (
     lane_index,
     warp_count,
     warp_index,
+    warp_minimum,
     warp_prefix,
 )
+from gpuensemble.backends.rules.ops import to_single
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN, N_BINS, NO_SPLIT
 
 # Fields of `Level.best`. Both start at 0 and only rise.
@@ -74,8 +86,9 @@ class Level(NamedTuple):
     entries: Entries
     zero_bins: Pointer
     running: Running
-    scores: Pointer  # float64: the best of each entry's candidates
+    score_bits: Pointer  # int64: of each entry's best candidate; 0 if it cannot be its node's
     best: Pointer  # int64 (width, BEST_FIELDS); zero between levels
+    screens: Pointer  # int32 (width, SCREEN_FIELDS)
 
 
 class Run(NamedTuple):
@@ -91,9 +104,17 @@ def node_at(level: Level, entry: int) -> int:
     return level.rows.node[level.entries.keys[entry] & ROW_MASK]
 
 
+def screen_of(level: Level, node: int) -> Pointer:
+    return level.screens + (node - level.tree.state[START]) * SCREEN_FIELDS
+
+
 @kernel(threads=256)
-def sum_entries(level: Level) -> None:
+def sum_entries(level: Level, options: Options) -> None:
     """A warp per chunk accumulates its entries, and notes where nodes begin and end."""
+    tree = level.tree
+    for node in range(tree.state[START] + grid_index(), tree.state[STOP], grid_size()):
+        scoring = scoring_of(tree, level.plan, node, 0, total_of(tree, node))
+        write_screen(scoring, options, screen_of(level, node))
     running = level.running
     size = level.entries.size[0]
     for chunk in range(warp_index(), size // CHUNK_ROWS + 1, warp_count()):
@@ -176,20 +197,32 @@ def missing_of(level: Level, run: Run) -> Sums:
     return sums_between(level, run.begin, end_of_bin(level, run, MISSING_BIN))
 
 
-def best_ending_at(level: Level, options: Options, run: Run, high: int, end: int) -> Choice:
+def try_candidate(
+    level: Level, options: Options, run: Run, left: Sums, rank: int, floor: int, best: Choice
+) -> Choice:
+    """The better of two. One that cannot reach `floor`, the bits of a float32, is not scored."""
     total = total_of(level.tree, run.node)
     scoring = scoring_of(level.tree, level.plan, run.node, run.column, total)
+    screen = read_screen(screen_of(level, run.node))
+    bound = bound_of(screen, scoring, level.plan, options, left)
+    if can_screen(screen, total) and bound < floor:
+        return best
+    return better(best, Choice(score_of(scoring, level.plan, options, left), rank))
+
+
+def try_bin(
+    level: Level, options: Options, run: Run, high: int, end: int, floor: int, best: Choice
+) -> Choice:
     left = sums_through(level, run, high, end)
     rank = run.column * COLUMN_RANKS + high
-    best = Choice(score_of(scoring, level.plan, options, left), rank)
+    best = try_candidate(level, options, run, left, rank, floor, best)
     missing = missing_of(level, run)
     if missing.hessian != 0:
-        score = score_of(scoring, level.plan, options, minus(left, missing))
-        best = better(best, Choice(score, rank + N_BINS))
+        best = try_candidate(level, options, run, minus(left, missing), rank + N_BINS, floor, best)
     return best
 
 
-def best_of_entry(level: Level, options: Options, node: int, entry: int) -> Choice:
+def best_of_entry(level: Level, options: Options, node: int, entry: int, floor: int) -> Choice:
     """The last entry of a bin answers for that bin, and the last of a run also for that of 0.0."""
     keys = level.entries.keys
     cell = keys[entry] >> BIN_SHIFT
@@ -198,11 +231,11 @@ def best_of_entry(level: Level, options: Options, node: int, entry: int) -> Choi
     if not (is_last and is_open(level.tree, level.plan, level.candidates, node, column)):
         return Choice(NO_SPLIT, 0)
     run = run_around(level, node, entry)
-    best = best_ending_at(level, options, run, cell & LAST_BIN, entry + 1)
+    best = try_bin(level, options, run, cell & LAST_BIN, entry + 1, floor, Choice(NO_SPLIT, 0))
     if entry + 1 == run.end:
         zero_bin = level.zero_bins[column]
         end = end_of_bin(level, run, zero_bin)
-        best = better(best, best_ending_at(level, options, run, zero_bin, end))
+        best = try_bin(level, options, run, zero_bin, end, floor, best)
     return best
 
 
@@ -210,20 +243,35 @@ def best_of_node(level: Level, node: int) -> Pointer:
     return level.best + (node - level.tree.state[START]) * BEST_FIELDS
 
 
+def floor_of(score_bits: int) -> int:
+    """What a bound must reach to match a score that is known, or to be positive."""
+    return max(bits_of_single(to_single(float_of_bits(score_bits))), int32(1))
+
+
 @kernel(threads=256, registers=128)
 def score_entries(level: Level, options: Options) -> None:
-    """Find each node's best score."""
-    for first in range(warp_index() * WARP, level.entries.size[0], grid_size()):
+    """Find each node's best score. A warp takes adjacent entries, screened by its best so far."""
+    size = level.entries.size[0]
+    length = (size // grid_size() + 1) * WARP
+    previous = NOWHERE
+    floor = int32(1)
+    for first in range(warp_index() * length, min((warp_index() + 1) * length, size), WARP):
         entry = first + lane_index()
         node = node_at(level, entry)
-        score = NO_SPLIT
+        bits = 0
         if node != NOWHERE:
-            score = best_of_entry(level, options, node, entry).score
-            level.scores[entry] = score
+            if node != previous:
+                floor = floor_of(atomic_load(best_of_node(level, node), SCORE_BITS))
+            bits = max(bits_of_float(best_of_entry(level, options, node, entry, floor).score), 0)
+            level.score_bits[entry] = bits
+        previous = node
         # Near the root a whole warp is in one node, and one atomic will do for it.
-        leader = best_in_warp(Choice(score, node))
-        if score > 0.0 and (node != leader.rank or score == leader.score):
-            raise_to(best_of_node(level, node) + SCORE_BITS, bits_of_float(score))
+        is_in_last = node == shuffle(node, WARP - 1)
+        highest = -warp_minimum(-bits if is_in_last else 0)
+        if bits > 0 and (bits == highest or not is_in_last):
+            raise_to(best_of_node(level, node) + SCORE_BITS, bits)
+        if is_in_last and highest > 0:
+            floor = max(floor, floor_of(highest))
 
 
 def raise_to(greatest: Pointer, value: int) -> None:
@@ -236,11 +284,12 @@ def raise_to(greatest: Pointer, value: int) -> None:
 def break_ties(level: Level, options: Options) -> None:
     """Find the first candidate that has its node's best score."""
     for entry in range(grid_index(), level.entries.size[0], grid_size()):
-        if level.scores[entry] > 0.0:
+        bits = level.score_bits[entry]
+        if bits > 0:
             node = node_at(level, entry)
             best = best_of_node(level, node)
-            if bits_of_float(level.scores[entry]) == best[SCORE_BITS]:
-                rank = best_of_entry(level, options, node, entry).rank
+            if bits == best[SCORE_BITS]:
+                rank = best_of_entry(level, options, node, entry, floor_of(bits)).rank
                 raise_to(best + PRECEDENCE, RANK_LIMIT - rank)
 
 

@@ -10,6 +10,7 @@ from gpuensemble.backends.cuda.jit.language import WARP
 from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
 from gpuensemble.backends.cuda.levels import Shape
 from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.screen import SCREEN_FIELDS
 from gpuensemble.backends.cuda.sparse import entries, scan
 from gpuensemble.backends.cuda.sparse.codes import SparseCodes
 from gpuensemble.backends.cuda.sparse.entries import Entries, Move, RowStates
@@ -43,7 +44,7 @@ class SparseSearch:
             empty(gpu, codes.n_rows, "int32"), empty(gpu, 2 * codes.n_rows, "int64")
         )
         self._in_tree = empty(gpu, codes.n_columns, "bool")
-        self._scores = empty(gpu, n_entries, "float64")
+        self._score_bits = empty(gpu, n_entries, "int64")
         # Moving entries and summing them take turns with these two arrays.
         n_chunks = n_entries // CHUNK_ROWS + 1
         self._totals, self._before = (zeros(gpu, 1 + 2 * n_chunks, "int64") for _ in range(2))
@@ -70,11 +71,12 @@ class SparseSearch:
             for move in self._moves
         )
         best = zeros(gpu, candidates.width * scan.BEST_FIELDS, "int64")
-        buffers = codes.zero_bins, self._running, self._scores, best
+        screens = empty(gpu, candidates.width * SCREEN_FIELDS, "int32")
+        buffers = codes.zero_bins, self._running, self._score_bits, best, screens
         levels = [scan.Level(tree, plan, candidates, rows, own, *buffers) for own in self._lists]
         self._searches = [
             [
-                launch_over(gpu, scan.sum_entries, n_lanes, level),
+                launch_over(gpu, scan.sum_entries, n_lanes, level, options),
                 launch_over(gpu, scan.score_entries, self._n_entries, level, options),
                 launch_over(gpu, scan.break_ties, self._n_entries, level, options),
                 launch_over(gpu, scan.write_candidates, candidates.width, level),
