@@ -29,7 +29,8 @@ class CategoryColumns(NamedTuple):
         """`edges` has one column for each of the coding's features."""
         if not coding.orders:
             return edges, cls(np.zeros(len(edges.features), dtype=np.bool_), {})
-        sources, by_set, ranks = [], [], {}
+        sources: list[int] = []
+        by_set, ranks = [], {}
         for column, feature in enumerate(edges.features.tolist()):
             orders = coding.orders.get(feature)
             # The first order is the codes' own.

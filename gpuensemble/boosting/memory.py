@@ -15,7 +15,13 @@ from gpuensemble.data.category_effects import MOST_SLOPES
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.pooling import FEW_CATEGORIES
 from gpuensemble.data.responses import MOST_RESPONSES
-from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside, with_limit
+from gpuensemble.data.streams.memory import (
+    encoder_bytes,
+    has_limit,
+    preparation_bytes,
+    set_aside,
+    with_limit,
+)
 from gpuensemble.data.streams.stream import Stream
 
 WORD = 8
@@ -28,8 +34,6 @@ HOLD_OUT_BYTES = 12
 CHOOSING_BYTES = 32
 # Finding copies, in a table that has equal rows.
 COPIES_BYTES = 96
-# For each categorical column: a row's category and fold, and the features of its slopes.
-CATEGORY_BYTES = 4 + WORD * MOST_SLOPES
 
 
 def within_limit(
@@ -49,7 +53,7 @@ def within_limit(
     n_rows, n_outputs = data.X.shape[0], loss.n_outputs
     n_columns = _most_columns(data.X, n_outputs, max_bins)
     given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
-    held = given + WORD * n_outputs + CATEGORY_BYTES * len(data.X.layout.encoding.levels)
+    held = given + WORD * n_outputs + encoder_bytes(data.X)
     if isinstance(loss, Huber | Quantile):
         held += LINE_SEARCH_BYTES
     if isinstance(loss, GivenLoss):

@@ -17,6 +17,7 @@ from gpuensemble.data.weights import Weights
 # The z-scores from which an effect counts: on a mean, and on a slope, of which many are tried.
 MEAN_EVIDENCE, SLOPE_EVIDENCE = 2.0, 4.0
 SLOPE_OUTPUTS, MOST_SLOPES = 3, 3
+MOST_FEATURES = MOST_SLOPES + SLOPE_OUTPUTS * slopes.MOST_TERMS  # that a column's effects read
 # Means that are this reliable gain nothing by the removal of other features' trends.
 RELIABLE = 0.95
 
@@ -64,7 +65,8 @@ class EffectEstimator:
     ) -> dict[int, Effects]:
         if not any(wanted.values()):
             return {feature: {} for feature in wanted}
-        weights, found = self.weights(is_training), {}
+        weights = self.weights(is_training)
+        found: dict[tuple[int, Statistic], RandomEffect] = {}
         for index in sorted({one.response for own in wanted.values() for one in own}):
             response = self._responses[index]()
             features = [f for f, own in wanted.items() if index in (one.response for one in own)]

@@ -26,7 +26,7 @@ def cluster(points: np.ndarray, weights: np.ndarray, slack: np.ndarray, most: in
         is_right = gaps[gains.argmax(axis=0)[leaf], every] > 0.0
         has_two_sides = np.minimum(sums(is_right), sums(~is_right)) > 0.0
         gain = np.where(has_two_sides, gains.max(axis=0), 0.0)
-        n_new = min(np.count_nonzero(gain > NEARLY_BEST * gain.max(initial=0.0)), most - n_leaves)
+        n_new = min(int(np.count_nonzero(gain > NEARLY_BEST * gain.max())), most - n_leaves)
         if n_new == 0:
             break
         right_leaf = np.arange(n_leaves)

@@ -50,7 +50,7 @@ def choose_pooled(sizes: np.ndarray, effects: list[RandomEffect], least_rows: fl
     if len(sizes) <= LAST_BIN or is_rare.all():
         return is_rare
     is_light = is_rare | (sizes < HEAVY_SHARE * total(sizes))
-    n_pools = make_codes(effects, is_light, LAST_BIN - np.count_nonzero(~is_light)).n_pools
+    n_pools = make_codes(effects, is_light, LAST_BIN - int(np.count_nonzero(~is_light))).n_pools
     return is_rare | (_ranks(np.where(is_rare, 0.0, -sizes)) >= LAST_BIN - max(n_pools, 1))
 
 

@@ -69,7 +69,7 @@ class RandomEffect:
     def smoothing(self) -> float:
         """The variance within categories over that between them."""
         is_filled = self.hessians > 0.0
-        n_free = np.count_nonzero(is_filled) - np.count_nonzero(self.hessian)
+        n_free = int(np.count_nonzero(is_filled) - np.count_nonzero(self.hessian))
         by_fold = self.residuals * self.residuals / np.where(is_filled, self.hessians, 1.0)
         within = (total(by_fold) - self.explained) / max(n_free, 1)
         least, most = SMOOTHING_RANGE

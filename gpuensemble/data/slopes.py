@@ -79,7 +79,9 @@ def host_rows(backend: Backend, X: Matrix | Stream, rows: Array) -> np.ndarray:
 
 def read_columns(backend: Backend, X: Matrix | Stream, features: list[int]) -> list[Array]:
     """Copies of whole columns on the backend's device, in one pass over a stream."""
-    if not isinstance(X, Stream) or not features:
+    if not features:
+        return []
+    if not isinstance(X, Stream):
         return [backend.xp.asarray(X[:, feature], copy=True) for feature in features]
     table = np.concatenate(list(X.map(partial(_columns_of, features))))
     return [move(table[:, i], backend) for i in range(len(features))]
@@ -93,7 +95,8 @@ def fit_trend(
     response: Response, weights: np.ndarray, covariates: dict[Covariate, np.ndarray]
 ) -> tuple[Trend, Response]:
     """The few common slopes that explain most of a sample's response, and what they leave."""
-    (residual, hessian), trend = response, []
+    residual, hessian = response
+    trend: Trend = []
     sizes = {one: total(weights * hessian * x * x) for one, x in covariates.items()}
     while sizes and len(trend) < MOST_TERMS:
         weighted = weights * residual

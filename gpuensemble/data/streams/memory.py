@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from gpuensemble.data.category_effects import MOST_FEATURES
+from gpuensemble.data.pooling import FEW_CATEGORIES
 from gpuensemble.data.streams.sources import BLOCK_SHARE, block_bytes
 from gpuensemble.data.streams.stream import Stream
 
@@ -12,7 +14,7 @@ N_BLOCKS = 2
 # In bytes a row, the most that reading targets and weights and numbering levels take.
 TARGET_BYTES = 32
 WEIGHT_BYTES = 48
-LEVEL_BYTES = 72
+LEVEL_BYTES = 120
 
 
 def has_limit(X: Any) -> bool:
@@ -22,7 +24,14 @@ def has_limit(X: Any) -> bool:
 def preparation_bytes(X: Stream, n_targets: int, is_weighted: bool) -> int:
     """For each row."""
     n_bytes = TARGET_BYTES * n_targets + WEIGHT_BYTES * is_weighted
-    return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.levels)
+    return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.levels) + encoder_bytes(X)
+
+
+def encoder_bytes(X: Stream) -> int:
+    """What a `LevelEncoder` holds for each row: its categories, and features that have slopes."""
+    counts = [len(levels.names) for levels in X.layout.encoding.levels.values()]
+    n_features = min(MOST_FEATURES * sum(n > FEW_CATEGORIES for n in counts), X.shape[1])
+    return 4 * len(counts) + X.dtype.itemsize * n_features
 
 
 def set_aside(X: Stream, n_bytes: int, least_left: int, peak: int, most_left: int = 0) -> Stream:
