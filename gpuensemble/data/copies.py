@@ -15,7 +15,8 @@ from scipy.sparse import csr_array
 from gpuensemble.backends import backend_of, cuda
 from gpuensemble.backends.matrices import Matrix, Sparse, slice_rows
 from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
-from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.reductions import exact_sum
+from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.data.examples import take_rows
 from gpuensemble.data.streams.stream import Stream
@@ -32,10 +33,13 @@ LEAST_DISTINCT = 20
 MOST_COPIES = 32
 # Cohen's kappa between the targets of rows with equal features, from which they count as agreeing.
 LEAST_AGREEMENT = 0.6
+# The share of distinct rows in a bootstrap sample, and the most equals beside which that shows.
+BOOTSTRAP_SHARE = 0.632
+MOST_BOOTSTRAP_EQUALS = 6
 
 
 class Copies(NamedTuple):
-    ids: np.ndarray  # int64 by row, equal for rows that must stay together
+    ids: np.ndarray  # integers by row, equal for rows that must stay together
     n_distinct: int  # the number of rows without their copies
 
 
@@ -48,7 +52,17 @@ class Partition(NamedTuple):
 
     @classmethod
     def by(cls, keys: np.ndarray) -> "Partition":
-        return cls(*np.unique(keys, return_index=True, return_inverse=True, return_counts=True)[1:])
+        """As `np.unique` has them, in half the memory."""
+        order = np.argsort(keys, kind="stable")
+        is_first = np.ones(len(keys), dtype=np.bool_)
+        keys = keys[order]
+        is_first[1:] = keys[1:] != keys[:-1]
+        del keys
+        ids = np.empty(len(order), dtype=np.int32)
+        ids[order] = np.cumsum(is_first, dtype=np.int32) - 1
+        first = order[is_first].astype(np.int32)
+        del order
+        return cls(first, ids, np.bincount(ids))
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -59,9 +73,10 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
     features = feature_hashes(X)
     if features is None:
         return None
-    targets = row_hashes(target)
-    by_x, by_y, by_both = map(Partition.by, (features, targets, _mixed(features) + targets))
-    del features, targets
+    by_x = Partition.by(features)
+    del features
+    by_y = Partition.by(row_hashes(target))
+    by_both = Partition.by(by_x.ids * np.int64(len(by_y)) + by_y.ids)
     if (factor := _common_factor(by_both.sizes)) > 1:
         ids = np.empty_like(by_both.ids)
         ids[np.argsort(by_both.ids, kind="stable")] = np.arange(len(ids)) // factor
@@ -73,15 +88,39 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
     # Targets that vary among equal features, and hardly ever recur elsewhere, identify their rows.
     if len(by_both) > 1.1 * len(by_x) and 2 * len(by_y) > len(by_both) > 10 * LEAST_DISTINCT:
         return Copies(by_both.ids, len(by_both))
-    if len(by_x.ids) > MOST_COPIES * len(by_x) or _agreement(by_x, by_y, by_both) < LEAST_AGREEMENT:
+    if len(by_x.ids) > MOST_COPIES * len(by_x):
         return None
     # Oversampling copies the rows of some classes only.
     strata = by_y.ids if has_classes else np.zeros_like(by_y.ids)
-    is_copied = _exceeds_chance(X, by_x, by_both, strata)[strata[by_both.first]]
-    if not is_copied.any():
-        return None
+    is_copied, agreement = _is_oversampled(by_both, strata), _agreement(by_x, by_y, by_both)
+    if not is_copied.any() and agreement >= LEAST_AGREEMENT:
+        is_copied = _exceeds_chance(_Sample.of(X, by_x, by_both), by_x, by_both, strata)
     # By features alone. Otherwise a held-out row would meet only those equals that contradict it.
-    return Copies(by_x.ids, int(np.where(is_copied, 1, by_both.sizes).sum()))
+    if is_copied.any():
+        sizes = np.where(is_copied[strata[by_both.first]], 1, by_both.sizes)
+        return Copies(by_x.ids, int(sizes.sum()))
+    if agreement >= LEAST_AGREEMENT / 4 and _is_bootstrap(X, by_x, by_both):
+        return Copies(by_x.ids, round(BOOTSTRAP_SHARE * len(strata)))
+    return None
+
+
+def _is_oversampled(by_both: Partition, strata: np.ndarray) -> np.ndarray:
+    """By stratum, whether it has fewer distinct rows than another, but each far more often."""
+    own = strata[by_both.first]
+    n_distinct, ordered = np.bincount(own), by_both.sizes[np.lexsort((by_both.sizes, own))]
+    medians = ordered[np.cumsum(n_distinct) - (n_distinct + 1) // 2]
+    is_fewer = (n_distinct >= LEAST_DISTINCT) & (n_distinct < n_distinct.max())
+    return is_fewer & (medians > 2 * medians[n_distinct.argmax()])
+
+
+def _is_bootstrap(X: Matrix | Stream, by_x: Partition, by_both: Partition) -> bool:
+    """Whether a row has about one more equal than chance gives it, as resampling makes it."""
+    if len(by_x) < 10 * LEAST_DISTINCT or len(by_x.ids) > MOST_BOOTSTRAP_EQUALS * len(by_x):
+        return False
+    sample = _Sample.of(X, by_x, by_both)
+    n_equals = by_x.sizes[by_x.ids[sample.rows]] - 1
+    excess = (n_equals - exp(np.maximum(sample.log_equals, -50.0)))[sample.is_typical].mean()
+    return bool(0.6 < excess < 1.5)
 
 
 def _common_factor(sizes: np.ndarray) -> int:
@@ -96,30 +135,45 @@ def _chance_agreement(by_y: Partition) -> float:
 
 def _agreement(by_x: Partition, by_y: Partition, by_both: Partition) -> float:
     """Cohen's kappa between a row's target and that of another row with its features."""
-    same, others = by_both.sizes, by_x.sizes[by_x.ids[by_both.first]] - 1
-    n_agreeing = float((same * (same - 1) / np.maximum(others, 1))[np.argsort(by_both.first)].sum())
-    observed, chance = n_agreeing / int(same[others > 0].sum()), _chance_agreement(by_y)
+    cells = by_x.ids[by_both.first]
+    is_shared = (by_x.sizes > 1)[cells]
+    same, others = by_both.sizes[is_shared], by_x.sizes[cells[is_shared]] - 1
+    n_agreeing = exact_sum(same * (same - 1) / others)
+    observed, chance = n_agreeing / int(same.sum()), _chance_agreement(by_y)
     return (observed - chance) / (1.0 - chance) if chance < 1.0 else 0.0
 
 
+class _Sample(NamedTuple):
+    """Some typical rows and some repeated ones."""
+
+    rows: np.ndarray
+    is_typical: np.ndarray
+    log_equals: np.ndarray  # of the equals that each would have if the columns were independent
+
+    @classmethod
+    def of(cls, X: Matrix | Stream, by_x: Partition, by_both: Partition) -> "_Sample":
+        n_rows = len(by_x.ids)
+        width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else X.shape[1]
+        size = min(max(SAMPLE_VALUES // width, 64), SAMPLE_ROWS)
+        order = np.argsort(draw(0, np.arange(n_rows)))
+        typical, repeated = order[:size], order[(by_both.sizes > 1)[by_both.ids][order]][:size]
+        rows = np.union1d(typical, repeated)
+        is_typical = np.isin(rows, typical)
+        chances = _log_chances(_on_host(X, rows), by_x.ids[rows], is_typical)
+        return cls(rows, is_typical, log(np.float64(n_rows)) + chances)
+
+
 def _exceeds_chance(
-    X: Matrix | Stream, by_x: Partition, by_both: Partition, strata: np.ndarray
+    sample: _Sample, by_x: Partition, by_both: Partition, strata: np.ndarray
 ) -> np.ndarray:
     """By stratum, whether most repeated rows have far more equals than chance would give."""
-    n_rows, n_equals = len(strata), by_both.sizes[by_both.ids] - 1
-    width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else X.shape[1]
-    size = min(max(SAMPLE_VALUES // width, 64), SAMPLE_ROWS)
-    order = np.argsort(draw(0, np.arange(n_rows)))
-    typical, repeated = order[:size], order[n_equals[order] > 0][:size]
-    rows = np.union1d(typical, repeated)
-    sample, cells = _on_host(X, rows), by_x.ids[rows]
-    expected = log(np.float64(n_rows)) + _log_chances(sample, cells, np.isin(rows, typical))
-    (asked,) = np.nonzero(n_equals[rows])
+    n_equals = by_both.sizes[by_both.ids[sample.rows]] - 1
+    (asked,) = np.nonzero(n_equals)
     # Columns that depend on each other, such as dummies, fill fewer cells than chance has it. That
     # is the likelier reason the more often all rows recur.
-    margin = max((n_rows / len(by_x)) ** 2 / 2, 2.0)
-    votes = np.where(log(n_equals[rows[asked]] / margin) > expected[asked], 1, -1)
-    return np.bincount(strata[rows[asked]], votes, strata.max() + 1) > 0
+    margin = max((len(strata) / len(by_x)) ** 2 / 2, 2.0)
+    votes = np.where(log(n_equals[asked] / margin) > sample.log_equals[asked], 1, -1)
+    return np.bincount(strata[sample.rows[asked]], votes, strata.max() + 1) > 0
 
 
 def _log_chances(sample: csr_array, cells: np.ndarray, is_typical: np.ndarray) -> np.ndarray:
