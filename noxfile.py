@@ -1,6 +1,7 @@
 """`nox -j 2` runs the tests, lint, types and examples; `nox -l` lists the other sessions."""
 
 import os
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -9,13 +10,25 @@ import nox
 
 nox.needs_version = ">=2026.12.24"
 # With `-j 2`, the NumPy tests take about as long as all the rest.
-nox.options.sessions = ["tests", "simulator(quick)", "lint", "types", "examples"]
+nox.options.sessions = ["tests", "simulator(quick)", "avx2", "lint", "types", "examples"]
 nox.options.allow_parallel = True
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+# The simulator's own tests, the main job, and the kernels beside the portable backend.
 QUICK_SIMULATION = [
-    "tests/test_cuda_simulator.py",
+    f"tests/test_cuda_{name}.py"
+    for name in (
+        "simulator",
+        "job",
+        "runtime",
+        "transfers",
+        "costs",
+        "primitives",
+        "boosting",
+        "forest",
+        "shap",
+    )
 ]
 
 
@@ -67,6 +80,18 @@ def simulator(session, share):
     session.install("-e", ".[dask]", *groups("test", "simulator"))
     chosen = QUICK_SIMULATION if share == "quick" else []
     session.run("pytest", "--backend", "cupy", "--simulate", *chosen, *session.posargs)
+
+
+@nox.session
+def avx2(session):
+    """Run the tests of vector code with Numba held to AVX2, which most laptops have."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        session.skip("this is not an x86-64 processor")
+    session.install("-e", ".", *groups("test"))
+    cache = Path(session.create_tmp(), "numba").resolve()
+    held = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(cache)}
+    files = "tests/test_simd.py", "tests/test_binning.py", "tests/test_rules.py"
+    session.run("pytest", "--backend", "numpy", *(session.posargs or files), env=held)
 
 
 @nox.session

@@ -83,6 +83,8 @@ def use_every_specialisation(cupy):
     kinds = {}, {"n_levels": 5}, {"density": 0.3, "is_sparse": True}
     for criterion, kind in itertools.product(("VARIANCE", "ENTROPY", "POISSON"), kinds):
         grow_case(cupy.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
+    for kind in kinds:
+        grow_case(cupy.asarray, 60, 2, n_trees=1, least_exponent=-3, **kind)
     grow_case(cupy.asarray, 5000, 1, n_trees=1, max_depth=1)
     use_every_explainer(cupy)
 
@@ -112,7 +114,7 @@ def test_the_sources_cover_every_kernel(sources):
     assert names.count("add_leaf_values") == names.count("write_leaves") == 16
     assert names.count("take_statistics") == 3 * len(LOSSES) + 2
     assert names.count("scan_histograms") + names.count("scan_with_options") == 10
-    assert names.count("search_small") == names.count("search_large") == 9
+    assert names.count("search_small") == names.count("search_large") == 12
 
 
 def opcodes(cubin):

@@ -197,7 +197,7 @@ def is_pure(batch: Batch, items: Pointer, n_items: int, scratch: Pointer) -> boo
     return not any_differs(batch, items, n_items, scratch)
 
 
-@kernel(threads=THREADS, registers=96)
+@kernel(threads=THREADS, registers=128)
 def search_large(
     batch: Batch,
     criterion: Criterion,

@@ -88,7 +88,7 @@ def write_roots(table: Table, keys: Pointer, n_trees: int, n_rows: int, n_slots:
         write_leaf(table, slot, tree, keys[tree], tree * n_rows, 0, 0)
 
 
-@kernel(threads=256, registers=128)
+@kernel(threads=128, registers=168)
 def fill_roots(
     table: Table, rows: RowStatistics, counts: Pointer, items: Pointer, n_trees: int, n_rows: int
 ) -> None:
@@ -226,7 +226,7 @@ def move_small(columns: Columns, level: Level, moved: Pointer) -> None:
             moved[begin + (left_before if is_left else n_rows - 1 - (lane - left_before))] = item
 
 
-@kernel(threads=256, registers=128)
+@kernel(threads=128, registers=168)
 def move_large(columns: Columns, level: Level, large: LargeNodes, moved: Pointer) -> None:
     """A warp per chunk of items."""
     own_items = register_array(np.int64, ROWS_PER_LANE)
