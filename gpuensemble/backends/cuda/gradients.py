@@ -53,7 +53,7 @@ from gpuensemble.backends.rules.ops import exponent_of, to_float, to_single
 from gpuensemble.backends.rules.sampling import is_sampled
 
 N_COUNTS = 2 * N_MAGNITUDES
-LARGEST_STATISTIC = np.float32(fixed_point.LARGEST_STATISTIC)
+LARGEST_STATISTIC = to_single(fixed_point.LARGEST_STATISTIC)
 MANTISSA_BITS = 23
 HALF_DIGIT = 1 << (DIGIT_BITS - 1)
 
@@ -242,15 +242,19 @@ def round_statistics(
         first = chunk * CHUNK_ROWS + lane_index()
         # All loads come before the first store, so that they overlap.
         for k in unrolled(ROWS_PER_LANE):
-            own_rows[k] = min(first + k * WARP, rows.n_rows - 1)
-            gradients[k] = statistics.gradients[output * rows.n_rows + own_rows[k]]
-            hessians[k] = statistics.hessians[output * rows.n_rows + own_rows[k]]
-        sampled = 0
+            at = output * rows.n_rows + min(first + k * WARP, rows.n_rows - 1)
+            gradients[k] = statistics.gradients[at]
+            hessians[k] = statistics.hessians[at]
         for k in unrolled(ROWS_PER_LANE):
             row = first + k * WARP
             if row < rows.n_rows:
                 whole = rounded(units, gradients[k], hessians[k], repeats_of(statistics, row))
                 write_digits(rows, row, n_digits, whole.gradient, whole.hessian)
-                number = number_of(statistics.row_numbers, row)
-                sampled |= is_sampled(row_key, number, plan.row_threshold) << k
+        sampled = 0
+        for row in range(first, min(first + CHUNK_ROWS, rows.n_rows), WARP):
+            number = number_of(statistics.row_numbers, row)
+            is_in = is_sampled(row_key, number, plan.row_threshold)
+            sampled |= is_in << ((row - first) >> WARP_BITS)
+        for k in unrolled(ROWS_PER_LANE):
+            own_rows[k] = first + k * WARP
         append_rows(own_rows, sampled, rows.orders, tree.end, 1)

@@ -69,7 +69,7 @@ class Pass(NamedTuple):
     words: Pointer
     digits: Pointer
     are_ordered: bool  # whether the digits lie like `order`, and not by row
-    histogram: Pointer | None  # where cells carry to; None if none can overflow
+    histogram: Pointer  # where cells carry to; None if none can overflow
     shift: int  # the digit's place, in bits
 
 

@@ -18,8 +18,6 @@ A node whose sums or lambda lie outside these ranges is not screened.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from gpuensemble.backends.cuda.candidates import Options, Scoring, Sums, minus
 from gpuensemble.backends.cuda.frontier import Plan
 from gpuensemble.backends.cuda.jit.language import (
@@ -33,16 +31,16 @@ from gpuensemble.backends.rules import record, splits
 from gpuensemble.backends.rules.ops import to_float, to_int, to_single
 
 LARGEST_SUM = 1 << 52
-LARGEST_LAMBDA = np.float32(2.0**70)
-MARGIN = np.float32(2.0**-20)
-UP = np.float32(1 + 2.0**-20)
-DOWN = np.float32(1 - 2.0**-20)
+LARGEST_LAMBDA = to_single(2.0**70)
+MARGIN = to_single(2.0**-20)
+UP = to_single(1 + 2.0**-20)
+DOWN = to_single(1 - 2.0**-20)
 # A float32 step is this close to the float64 one, as a share of (|G| + alpha) / (H + lambda).
-STEP_MARGIN = np.float32(2.0**-16)
+STEP_MARGIN = to_single(2.0**-16)
 # More than a gain can lose where a step's bound underflows.
-TINY_GAIN = np.float32(2.0**-60)
-ZERO = np.float32(0)
-TWO_TO_32 = np.float32(2.0**32)
+TINY_GAIN = to_single(2.0**-60)
+ZERO = to_single(0.0)
+TWO_TO_32 = to_single(2.0**32)
 INFINITY_BITS = 0x7F800000
 
 # Fields of a `Screen` in memory, as int32.
