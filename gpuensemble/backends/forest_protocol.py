@@ -93,7 +93,7 @@ class RowStatistics(NamedTuple):
     channels: Array  # int32 (n_rows, n_outputs): no two outputs share a channel
     amounts: Array  # int64 (n_rows, n_outputs): what is added to that channel
     target: Array  # float64 (n_rows, n_outputs): a node is *pure* if its rows agree on all of it
-    exponents: Array | None = None  # int64 (n_rows,), at most 0
+    exponents: Array = None  # int64 (n_rows,), at most 0; None for one unit
     gain_power: int = 2  # a gain grows as this power of the amounts
 
 

@@ -182,7 +182,7 @@ def _test_columns(
     values = np.stack([target, nodes.value[nodes.left[leaves]], nodes.value[nodes.left[moved]]])
     # The ranks show what a few wild targets would hide.
     views = [values / (np.abs(target).max() or 1.0), _ranks(values)]
-    by_view = np.array([_rises(*view, blamed, len(may_need)) for view in views])
+    by_view = np.array([_rises(view, blamed, len(may_need)) for view in views])
     rises, least = by_view.max(axis=0), max(LEAST_RISE, 1 / math.sqrt(len(rows)))
     is_needed = rises > least
 
@@ -253,10 +253,9 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def _rises(
-    target: np.ndarray, before: np.ndarray, after: np.ndarray, blamed: np.ndarray, n_features: int
-) -> np.ndarray:
+def _rises(values: np.ndarray, blamed: np.ndarray, n_features: int) -> np.ndarray:
     """By feature, the rise in squared error as a share of it. `blamed` counts from 1."""
+    target, before, after = values
     old, new = (np.square(predicted - target).sum(axis=1) for predicted in (before, after))
     return np.bincount(blamed, new - old, n_features + 1)[1:] / max(old.sum(), 1e-290)
 

@@ -107,11 +107,9 @@ class _Bootstrap:
             bounds = strata[:, :2] if ends is None else ends.searchsorted(strata[:, :2], "right")
             chances = np.ones(sample.n_rows, np.int64) if chances is None else chances
             self._deal_folds(sample.seed, chances, strata, bounds)
-        needs_ends = ends is not None and self._folds is None
-        order = None if order is None else backend.from_host(order)
-        self._urn = Urn(
-            sample.n_rows, order, backend.from_host(ends) if needs_ends else None, strata
-        )
+        ends = ends if self._folds is None else None  # each fold has its own
+        order, ends = (None if x is None else backend.from_host(x) for x in (order, ends))
+        self._urn = Urn(sample.n_rows, order, ends, strata)
 
     def _deal_folds(
         self, seed: int, chances: np.ndarray, strata: np.ndarray, bounds: np.ndarray

@@ -105,7 +105,7 @@ class CpuForest:
         by_row, by_tree = (
             map(np.ascontiguousarray, x) for x in ((*rows[:4], exponents), trees[:-1])
         )
-        self._bind(state.Batch(*by_row, rows.gain_power, *by_tree), self._matrix)  # type: ignore[call-arg]
+        self._bind(state.Batch(*by_row, rows.gain_power, *by_tree), self._matrix)  # type: ignore[arg-type, call-arg]
         self._by_tree(records.plant_tree(self._forest))()
         if self._routines is sparse:
             placing = Record(sparse.Placing(self._forest, self._matrix.fields.places))
