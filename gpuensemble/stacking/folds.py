@@ -60,6 +60,8 @@ def make_folds(
 
 
 def _copies(X: Any, y: np.ndarray, has_classes: bool) -> Copies | None:
+    if 0 in X.shape:  # for the members to refuse
+        return None
     copies = find_copies(_as_numbers(X), _as_numbers(y), has_classes)
     is_telling = copies is not None and copies.n_distinct < (1 - LEAST_COPIED_SHARE) * len(y)
     return copies if is_telling else None
