@@ -125,6 +125,13 @@ def test_held_out_targets_do_not_reach_the_codes(n_stores):
     assert pd.Series(codes, model.categories_[0]).corr(means, method="spearman") > 0.95
 
 
+@pytest.mark.parametrize("n_groups", [2, 17, 700])
+def test_categories_that_cross_the_groups(n_groups):
+    X, (effect,), rng = stores(120, 2_000)
+    groups, y = np.arange(len(X)) % n_groups, effect + rng.normal(0, 0.3, len(X))
+    assert mean_square(predicted(regressor(), X, y, groups=groups) - effect[-N_TEST:]) < 0.03
+
+
 def sloped(n_rows=700, n_stores=70, n_classes=0):
     """An array whose first column sets a mean and a slope, and has rare and missing values."""
     rng = np.random.default_rng(0)

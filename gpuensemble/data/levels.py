@@ -35,6 +35,8 @@ LEAST_VARIANCE = {"boosting": 0.02, "forest": 0.2}
 # sets needs more, also in a shared code, since it ranks only codes that have some rows in the node.
 LEAST_ROWS, LEAST_SET_ROWS = 20.0, 100.0
 LEAST_POOLS = 24
+# Fewer groups than this, such as years, would leave the folds of a level's rows too few.
+LEAST_GROUPS = 16
 # Below this reliability, the order of levels that saw their own targets is mostly noise.
 LEAST_RELIABILITY = 0.4
 
@@ -114,6 +116,8 @@ class LevelEncoder:
         purpose: Purpose,
     ) -> None:
         self._backend, self._n_rows, self._columns = backend, data.X.shape[0], {}
+        if data.groups is not None and int(backend.xp.max(data.groups)) < LEAST_GROUPS:
+            data = data._replace(groups=None)
         fitted = dict(encoding.levels)
         for feature, levels in encoding.levels.items():
             fitted[feature], categories = _read_column(backend, data.X, feature, levels)
