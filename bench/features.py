@@ -33,6 +33,36 @@ def sparse():
     return scipy.sparse.csr_matrix(X), (X @ effects + rng.normal(0, 0.3, 200_000) > 0) * 1
 
 
+def categories(sizes, n_numeric, n_rows=200_000):
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    columns = {f"x{i}": rng.normal(size=n_rows) for i in range(n_numeric)}
+    signal = rng.normal(size=n_rows) + sum(np.sin(2 * x) for x in columns.values())
+    for i, size in enumerate(sizes):
+        codes = rng.integers(size, size=n_rows)
+        signal += rng.normal(0, 0.6, size)[codes]
+        columns[f"c{i}"] = pd.Categorical.from_codes(codes, [f"v{k}" for k in range(size)])
+    return pd.DataFrame(columns), (signal > 0) * 1
+
+
+def dummies(dtype):
+    import pandas as pd
+
+    X, y = categories([5, 10, 15, 20, 30, 40, 80, 100], 4)
+    return pd.get_dummies(X, dtype=dtype), y
+
+
+def word_counts(n_rows=100_000, n_words=20_000, length=60):
+    """Words follow Zipf's law, and a twentieth of them bear on the label."""
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, n_words + 1)
+    words = rng.choice(n_words, n_rows * length, p=shares / shares.sum())
+    places = np.arange(n_rows).repeat(length), words
+    X = scipy.sparse.csr_matrix((np.ones(len(words), np.float32), places), (n_rows, n_words))
+    signal = X @ (rng.normal(size=n_words) * (rng.random(n_words) < 0.05))
+    return X, (signal + rng.normal(0, 0.5, n_rows) > np.median(signal)) * 1
+
+
 def dense(target="numeric"):
     X, y = tables.synthetic(200_000, N_COLUMNS, 2 if target == "binary" else 0)
     if target in ("positive", "counts"):
@@ -69,6 +99,14 @@ CASES = {
         flights, {OURS: {}, "lightgbm": {}, "xgboost": {"enable_categorical": True}}, 2, 3
     ),
     "sparse": Case(sparse, {OURS: {}, "lightgbm": {}, "xgboost": {}}, 1, memory=1e9),
+    "word-counts": Case(word_counts, {OURS: {}, "xgboost": {}}),
+    "bool-dummies": Case(partial(dummies, bool), {OURS: {}, "lightgbm": {}}),
+    "float-dummies": Case(partial(dummies, float), {OURS: {}, "lightgbm": {}}),
+    "deep-categories": Case(
+        partial(categories, [5, 12, 30, 60, 120, 250], 2),
+        {OURS: {"max_depth": 10}, "lightgbm": {"max_depth": 10, "num_leaves": 1024}},
+        2.5,
+    ),
     "absolute-error": loss_case(
         "numeric",
         gpuensemble="absolute_error",

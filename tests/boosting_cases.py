@@ -76,6 +76,7 @@ def boost_case(
     missing=0.0,
     zeros=0.0,
     n_levels=0,
+    n_dummies=0,
     weighting=None,
     max_bins=256,
     max_depth=4,
@@ -105,6 +106,12 @@ def boost_case(
         levels = rng.integers(n_levels, size=n_rows)
         X[:, feature] = np.where(np.isnan(X[:, feature]), np.nan, levels)
         y += rng.normal(size=n_levels)[levels] / n_columns**0.5
+    if n_dummies:  # the last columns: of two features, and then flags that exclude nothing
+        dummies = np.hstack([np.eye(n_dummies)[rng.integers(n_dummies, size=n_rows)] for _ in "ab"])
+        flags = rng.choice([2, 0, 5, np.nan], (n_rows, 9), p=[0.9, 0.05, 0.03, 0.02])
+        few = np.c_[dummies, np.ones(n_rows), flags, rng.integers(2, size=(n_rows, 9))]
+        X, y = np.c_[X, few], y + np.nan_to_num(few - few[0]) @ rng.normal(0, 0.3, few.shape[1])
+        is_categorical, n_columns = np.pad(is_categorical, (0, few.shape[1])), X.shape[1]
     X[rng.random(X.shape) < zeros] = 0
     X = X.astype(np.float32 if seed % 2 else np.float64)
     rows, validation_rows = (

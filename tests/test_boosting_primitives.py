@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.cpu.boosting import bundles
+from gpuensemble.backends.matrices import Edges
 from tests.boosting_cases import CASES, SPARSE_CASES, boost_case
 from tests.test_forest_primitives import PORTABLE
 
@@ -50,6 +52,48 @@ def test_any_sparse_problem(place, case):
 )
 def test_large_trees(place, case):
     assert_as_portable(place, n_rows=12_000, n_columns=5, loss="HUBER", **case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"n_dummies": 270, "max_depth": 2, "seed": 3},
+        {"n_dummies": 20, "n_levels": 9, "tree_share": 0.8, "node_share": 0.5, "missing": 0.1},
+        {"n_dummies": 9, "weighting": "spread", "seed": 2, "subsample": 0.7, "max_bins": 700},
+        {"n_dummies": 20, "is_monotone": True, "min_rows": 9, "max_leaves": 11, "max_depth": 5},
+    ],
+    ids=lambda case: "-".join(case),
+)
+def test_bundled_columns(place, case, monkeypatch):
+    found, find = [], bundles.find_bundles
+    monkeypatch.setattr(
+        bundles, "find_bundles", lambda *args: found.append(find(*args)) or found[-1]
+    )
+    assert_as_portable(place, n_rows=4_200, n_columns=4, loss="HUBER", **case)
+    assert place.name != "numpy" or found[0] is not None
+
+
+def test_a_deep_tree_is_added_by_its_lists_of_rows(place):
+    assert_as_portable(place, n_rows=6_000, n_columns=4, loss="HUBER", max_depth=11)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_columns_of_few_values_are_cut_and_binned_alike(order, dtype):
+    rng = np.random.default_rng(0)
+    choices = [[0, 1], [3], [np.nan], [np.nan, 1, -2], [-np.inf, np.inf], range(16), range(17)]
+    X = np.stack([rng.choice(values, 4_201) for values in choices * 6], axis=1)
+    X[-1, 7:14], X[2_000, 14:21] = 0.5, -7
+    X = np.asarray(X, dtype, order=order)
+    backend = backend_of(X, 2)
+    with backend.active():
+        expected = PORTABLE.find_cuts(PORTABLE.from_host(X), None, 255)
+        for actual, part in zip(backend.find_cuts(X, None, 255), expected, strict=True):
+            assert_array_equal(actual, part)
+        edges = Edges(expected.below, expected.start, np.arange(X.shape[1]))
+        codes = backend.encode(X, edges).columns[:, : len(X)]
+    for x, own, actual in zip(X.T, np.split(edges.values, edges.start[1:-1]), codes, strict=True):
+        assert_array_equal(actual, np.where(np.isnan(x), 0, np.searchsorted(own, x) + 1))
 
 
 @settings(max_examples=25)

@@ -1,6 +1,7 @@
 """Columns of bins, in memory or in a mapped file of which the process holds only a *window*."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +91,12 @@ class Codes:
         stage = make_stage(len(n_bins), n_rows, dtype, size)
         for begin, end in staged(X, binner, stage):
             spill.write(self.columns[:, begin:end], stage[:, : end - begin])
+
+    def with_columns(self, columns: np.ndarray, n_bins: np.ndarray) -> "Codes":
+        """Other columns of the same rows, in memory."""
+        other = copy(self)
+        other.columns, other.n_bins = columns, n_bins
+        return other
 
     def keep_within(self, window: int) -> None:
         """From now on hold at most that many bytes of the columns."""

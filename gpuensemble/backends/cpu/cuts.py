@@ -1,11 +1,14 @@
-"""Cutting columns into bins: NumPy's SIMD sort, then a pass over the sorted values."""
+"""Cutting columns into bins: NumPy's SIMD sort, then a pass over the sorted values.
+
+Columns of two values need no sort.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.intrinsics import count, get, load, put
 from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.records import Record, Strided
 from gpuensemble.backends.cpu.team import Team
@@ -17,6 +20,11 @@ from gpuensemble.backends.rules.ops import minimum, where
 MAX_BATCH = 16
 ROW_BLOCK = 256
 CELLS_PER_THREAD = 50_000
+# Columns of two values are looked for in tables of this many rows.
+MIN_TESTED_ROWS = 4096
+# A task's columns, and the rows that it tests together.
+TESTED_COLUMNS = 32
+TESTED_ROWS = 32
 # What is copied between returns to Python, which answers Ctrl-C.
 CUTS_PER_RUN = 1 << 20
 # Of a float32.
@@ -25,7 +33,8 @@ INFINITY_BITS = 0x7F800000
 
 
 class Batch(NamedTuple):
-    X: Any  # (n_rows, n_columns)
+    X: Any
+    columns: np.ndarray  # of X
     values: np.ndarray  # (n_columns, n_rows)
 
 
@@ -34,9 +43,16 @@ class Sorted(NamedTuple):
     weights: np.ndarray  # of the same shape, in the same order; without columns if all are 1
     totals: np.ndarray  # (n_rows,), scratch: the weight of each distinct value
     n_bins: int
+    columns: np.ndarray  # their lines of the next three
     below: np.ndarray
     above: np.ndarray
     n_cuts: np.ndarray
+
+
+class Pairs(NamedTuple):
+    X: Any
+    values: np.ndarray  # (n_columns, 2), of X's dtype: the first two distinct ones, or NaN
+    has_more: np.ndarray  # by column
 
 
 class Keys(NamedTuple):
@@ -76,8 +92,44 @@ def copy_columns(batch: Batch, task: int, thread: int) -> int:
     n_columns, n_rows = batch.values.shape
     for begin in range(0, n_rows, ROW_BLOCK):
         for column in range(n_columns):
+            feature = np.uint64(get(batch.columns, column))
             for row in range(begin, minimum(begin + ROW_BLOCK, n_rows)):
-                put(batch.values, column * n_rows + row, batch.X[np.uint64(row), column])
+                put(batch.values, column * n_rows + row, batch.X[np.uint64(row), feature])
+    return 0
+
+
+@inlined
+def has_third_value(column: np.ndarray, begin: int, end: int, pair: np.ndarray) -> bool:
+    """Whether those rows have a value beside the pair, once that is filled up from them."""
+    one, other = pair[0], pair[1]
+    for first in range(begin, end, TESTED_ROWS):
+        stop = minimum(first + TESTED_ROWS, end)
+        if stop - first == TESTED_ROWS and column.strides[0] == column.itemsize:
+            values = load(column, first, TESTED_ROWS)
+            if count((values != one) & (values != other) & (values == values)) == 0:
+                continue
+        for row in range(first, stop):
+            value = column[np.uint64(row)]
+            if (value != one) & (value != other) & (value == value):
+                if other == other:
+                    return True
+                pair[0], pair[1] = one, other = value, one
+    return False
+
+
+@Kernel
+def find_pairs(job: Pairs, task: int, thread: int) -> int:
+    X, first = job.X, task * TESTED_COLUMNS
+    n_rows, stop = len(X), minimum(first + TESTED_COLUMNS, X.shape[1])
+    step, n_left = n_rows if X.strides[0] == X.itemsize else TESTED_ROWS, stop - first
+    for begin in range(0, n_rows, step):
+        for column in range(first, stop):
+            end, pair = minimum(begin + step, n_rows), job.values[column]
+            if not job.has_more[column] and has_third_value(X[:, column], begin, end, pair):
+                job.has_more[column] = True
+                n_left -= 1
+        if n_left == 0:
+            break
     return 0
 
 
@@ -147,8 +199,9 @@ def cut_values(
 @Kernel
 def cut_column(batch: Sorted, column: int, thread: int) -> int:
     values, weights = batch.values[column], batch.weights[column]
-    batch.n_cuts[column] = cut_values(
-        values, weights, batch.totals, batch.n_bins, batch.below[column], batch.above[column]
+    line = batch.columns[column]
+    batch.n_cuts[line] = cut_values(
+        values, weights, batch.totals, batch.n_bins, batch.below[line], batch.above[line]
     )
     return 0
 
@@ -157,24 +210,35 @@ def find_cuts(X: np.ndarray, weights: np.ndarray | None, n_bins: int, team: Team
     n_rows, n_features = X.shape
     below, above = np.empty((2, n_features, n_bins - 1))
     n_cuts = np.empty(n_features, dtype=np.int64)
+    to_sort = np.arange(n_features)
+    if n_rows >= MIN_TESTED_ROWS and n_bins > 1:
+        pairs = Pairs(
+            Strided(X), np.full((n_features, 2), np.nan, X.dtype), np.zeros(n_features, np.bool_)
+        )
+        team.run(find_pairs(Record(pairs)), -(-n_features // TESTED_COLUMNS))
+        below[:, 0], above[:, 0] = np.sort(pairs.values).T
+        n_cuts[:], to_sort = ~np.isnan(above[:, 0]), np.flatnonzero(pairs.has_more)
+    if (n_sorted := len(to_sort)) == 0:
+        return _joined(below, above, n_cuts)
     # Each thread holds several copies of a column: together, well under the size of X.
-    n_threads = team.at_most(min(X.size // CELLS_PER_THREAD, max(n_features // 8, 2)))
-    width = max(n_features // (3 * n_threads), CELLS_PER_THREAD // max(n_rows, 1), 1)
-    width = min(width, n_features, MAX_BATCH)
+    n_threads = team.at_most(min(n_rows * n_sorted // CELLS_PER_THREAD, max(n_features // 8, 2)))
+    width = max(n_sorted // (3 * n_threads), CELLS_PER_THREAD // max(n_rows, 1), 1)
+    width = min(width, n_sorted, MAX_BATCH)
 
     # One block for all threads: memory that a thread allocates itself stays with the process.
     block = np.empty((n_threads, 1 + -(-width * X.itemsize // 8), n_rows), dtype=np.int64)
-    batches = iter(range(0, n_features, width))
+    batches = iter(range(0, n_sorted, width))
 
     def cut_batches(memory: np.ndarray) -> None:
         totals, room = memory[0], memory[1:].reshape(-1).view(X.dtype)
         for first in batches:
-            columns = slice(first, first + width)
-            values = room[: X[:, columns].size].reshape(-1, n_rows)
-            copy_columns(Record(Batch(Strided(X[:, columns]), values)))()
-            sorted_weights = _sort(values, weights)
-            outputs = (part[columns] for part in (below, above, n_cuts))
-            job = cut_column(Record(Sorted(values, sorted_weights, totals, n_bins, *outputs)))
+            columns = to_sort[first : first + width]
+            values = room[: len(columns) * n_rows].reshape(-1, n_rows)
+            copy_columns(Record(Batch(Strided(X), columns, values)))()
+            batch = Sorted(
+                values, _sort(values, weights), totals, n_bins, columns, below, above, n_cuts
+            )
+            job = cut_column(Record(batch))
             for column in range(len(values)):
                 job(column)
 

@@ -34,6 +34,9 @@ TABLE_SIZE = FAN + N_BINS
 # The tables of this many columns fit in the first-level cache.
 COLUMN_BATCH = 16
 CELLS_PER_TASK = 1 << 16
+# A task reads this many blocks of a contiguous column, if there are that many for each thread.
+CONTIGUOUS_BLOCKS = 16
+DOUBLES_PER_LINE = memory.CACHE_LINE // 8
 
 
 class Encoder(NamedTuple):
@@ -78,6 +81,17 @@ def code_of(tables: np.ndarray, column: int, value: float) -> int:
     return code_after(tables, table, FAN * count(load(tables, table, FAN) < value), value)
 
 
+@inlined
+def codes_among_few(tables: np.ndarray, table: int, values: Any) -> Any:
+    """The codes of ROW_BATCH values in a column with fewer than FAN edges."""
+    codes, edge = splat(np.uint8(0), ROW_BATCH), table + FAN
+    codes = where(values == values, codes + 1, codes)
+    while get(tables, edge) < np.inf:
+        codes = where(values > get(tables, edge), codes + 1, codes)
+        edge += 1
+    return codes
+
+
 @routine
 def encode_sparse_rows(
     encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
@@ -114,15 +128,23 @@ def encode_rows(
             for column in range(first, minimum(first + COLUMN_BATCH, n_columns)):
                 feature, table = np.uint64(get(encoder.features, column)), column * TABLE_SIZE
                 ahead = (row + ROW_BATCH) * row_step + get(encoder.features, column) * column_step
-                for i in range(n_rows):
-                    keep_scalar()
-                    prefetch(X, ahead + i * row_step)
-                    put(values, i, X[np.uint64(row + i), feature])
+                place = column * columns.shape[1] + offset + row - begin
+                if n_rows == ROW_BATCH and X.strides[0] == X.itemsize:
+                    for i in range(0, ROW_BATCH, DOUBLES_PER_LINE):
+                        prefetch(X, ahead + ROW_BATCH + i)
+                    put(values, 0, load(X[:, feature], row, ROW_BATCH))
+                else:
+                    for i in range(n_rows):
+                        keep_scalar()
+                        prefetch(X, ahead + i * row_step)
+                        put(values, i, X[np.uint64(row + i), feature])
                 together, n_above = load(values, 0, ROW_BATCH), splat(np.int32(0), ROW_BATCH)
+                if n_rows == ROW_BATCH and get(tables, table) == np.inf:
+                    put(columns, place, codes_among_few(tables, table, together))
+                    continue
                 for edge in range(FAN - 1):
                     n_above = where(together > get(tables, table + edge), n_above + 1, n_above)
                 put(skipped, 0, n_above * FAN)
-                place = column * columns.shape[1] + offset + row - begin
                 for i in range(n_rows):
                     put(
                         columns,
@@ -141,9 +163,11 @@ def encode_task(job: Encoding, task: int, thread: int) -> int:
 
 def byte_binner(team: Team, edges: Edges) -> Binner:
     encoder_for = cache(partial(make_encoder, edges))
-    rows_per_task = BLOCK * max(CELLS_PER_TASK // (BLOCK * len(edges.features)), 1)
+    n_blocks = max(CELLS_PER_TASK // (BLOCK * len(edges.features)), 1)
 
     def bin_rows(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
+        n_contiguous = len(X) // (BLOCK * 4 * team.size) if X.strides[0] == X.itemsize else 0
+        rows_per_task = BLOCK * max(n_blocks, min(n_contiguous, CONTIGUOUS_BLOCKS))
         job = Encoding(Strided(X), encoder_for(X.dtype), columns, first_row, rows_per_task)
         team.run(encode_task(Record(job)), -(-len(X) // rows_per_task))
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cpu import memory, scoring
+from gpuensemble.backends.cpu.boosting import bundles, partition, scanning, search
 from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting import partition, scanning, search
 from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS
-from gpuensemble.backends.cpu.boosting.room import make_room
+from gpuensemble.backends.cpu.boosting.room import Room, make_room
 from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS, Tiler, tile_shape
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.columns import Codes, Stretch
-from gpuensemble.backends.cpu.intrinsics import get, put
+from gpuensemble.backends.cpu.intrinsics import get, prefetch, put
 from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.records import Record
 from gpuensemble.backends.cpu.scoring import (
@@ -38,10 +38,14 @@ from gpuensemble.backends.rules.record import (
     NODE_FIELDS,
     SET,
 )
+from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.backends.rules.splits import LEAF, N_BINS
 
 # Kept histograms may take this many bytes, or two for each cell of X if that is more.
 POOL_BYTES = 128 << 20
+# Rows would have to walk down a tree of this many nodes, so it is added by its leaves' lists.
+MIN_LISTED_NODES = 2 * scoring.MAX_EXITS
+NODES_PER_TASK = 32
 
 
 class Scoring(NamedTuple):
@@ -91,6 +95,20 @@ def add_to_scores(job: Scoring, task: int, thread: int) -> int:
 
 
 @Kernel
+def add_by_lists(job: Scoring, task: int, thread: int) -> int:
+    """Add some leaves' values to the scores of the rows that are listed for them."""
+    w = job.growth
+    raw = job.raw[w.state[g.OUTPUT]]
+    for node in range(task * NODES_PER_TASK, minimum((task + 1) * NODES_PER_TASK, w.state[g.STOP])):
+        if w.nodes[node * NODE_FIELDS + FEATURE] == LEAF:
+            rows, value = w.rows[w.places[node, g.SIDE]], w.values[node, 0]
+            for i in range(w.places[node, g.BEGIN], w.places[node, g.END]):
+                prefetch(raw, get(rows, i + g.PREFETCH_ROWS))
+                put(raw, get(rows, i), get(raw, get(rows, i)) + value)
+    return 0
+
+
+@Kernel
 def write_leaves(job: Scoring, task: int, thread: int) -> int:
     rows, begin = swept_rows(job, task, thread)
     find_leaves(job.layout, 0, 0, rows)
@@ -101,6 +119,7 @@ def write_leaves(job: Scoring, task: int, thread: int) -> int:
 
 class DenseBoosting(CpuBoosting):
     _POOL_LEVELS = 1  # how many times the histograms of a level are held
+    _MAY_BUNDLE = True
 
     def __init__(
         self,
@@ -118,14 +137,25 @@ class DenseBoosting(CpuBoosting):
         pool_bytes = min(pool_bytes, self._POOL_LEVELS * level_bytes)
         room = make_room(codes, len(raw), n_columns, pool_bytes, team.size)
         self._pool_bytes = min(pool_bytes, room.pool_bytes)
+        self._bundles, tiled = None, codes
+        if self._MAY_BUNDLE and room == Room():
+            self._bundles = bundles.find_bundles(codes, n_columns, max(2 * n_kept, 1))
+        if self._bundles is not None:
+            tiled = self._bundles.codes
+            n_columns = len(tiled.n_bins)
         n_tiles = tile_shape(codes.n_rows, n_columns, room.tiling.max_strips)[0]
         super().__init__(team, objective, limits, (codes.n_rows + 4 * N_BINS) * n_columns, n_tiles)
-        self._tiler = Tiler(team, self._n_threads, codes, n_columns, room.tiling)
+        self._tiler = Tiler(team, self._n_threads, tiled, n_columns, room.tiling)
         growth, has_sets = self._growth, limits.traits[:, IS_CATEGORICAL].any()
         dense = Record(self._allocate(codes))
         scan = scanning.scan_with_levels if has_sets else scanning.scan_strip
         scanner = scanning.make_scanner(self._record, codes.n_bins)
-        self._bind_search(dense, scanner, scan)
+        if self._bundles is None:
+            self._bind_search(dense, scanner, scan)
+        else:
+            self._unbundling = bundles.make_unbundling(self._bundles, scanner, scan)
+            self._bind_search(dense, Record(self._unbundling), bundles.scan_bundles)
+            self._tiler.select(np.arange(n_columns))
         self._plan_partition = partition.plan_partition(dense)
         self._partition = partition.partition_piece(dense)
         self._partition_all = self._chain(
@@ -181,7 +211,12 @@ class DenseBoosting(CpuBoosting):
         )
 
     def plant(self, output: int, sample: Sample) -> None:
-        self._tiler.select(sample.columns)
+        if self._bundles is None:
+            self._tiler.select(sample.columns)
+        else:
+            bundles.select_columns(self._unbundling, self._bundles, sample.columns)
+        # Whether all rows are listed, under the numbers that the finished tree gives its nodes.
+        self._has_lists = self._limits.row_threshold >= DRAW_RANGE and not self._limits.max_leaves
         super().plant(output, sample)
 
     def find_splits(self) -> None:
@@ -199,15 +234,22 @@ class DenseBoosting(CpuBoosting):
             self._team.run(self._partition, int(bounds[group[-1] + 1] - first), self._n_threads)
 
     def _find_leaves(self) -> np.ndarray:
+        self._has_lists = False
         for job, n_tasks in self._laid_out(*self._scored[0]):
             self._team.run(write_leaves(job.record), n_tasks, self._n_threads)
         return self._leaves
 
     def _add_to_scores(self) -> None:
-        if self._is_in_view:
+        to_sweep = self._scored
+        if self._has_lists and self._n_nodes >= MIN_LISTED_NODES:
+            (_, _, (_, add, _)), *to_sweep = to_sweep
+            self.partition()  # of the last level, which growth had no need for
+            n_tasks = -(-self._n_nodes // NODES_PER_TASK)
+            self._team.run(add_by_lists(add.record), n_tasks, self._n_threads)
+        elif self._is_in_view:
             self._add_to_all()
             return
-        for scored in self._scored:
+        for scored in to_sweep:
             for job, n_tasks in self._laid_out(*scored):
                 self._team.run(job, n_tasks, self._n_threads)
 

@@ -22,12 +22,13 @@ BIN_WORDS = 11  # of a histogram: LANES if even the root's sums share a word, el
 SMALL_SUMS = 12  # whether every sum suits `small_to_float`
 STATE_WORDS = 16
 
-# Fields of a node in `Growth.places`. Its rows are rows[depth % 2, BEGIN:END].
+# Fields of a node in `Growth.places`. Its rows are rows[SIDE, BEGIN:END].
 BEGIN = 0
 END = 1
 SLOT = 2  # where its histograms are kept, or NOWHERE
 IS_DERIVED = 3  # whether they are its parent's less its sibling's
-PLACE_FIELDS = 4
+SIDE = 4  # its depth % 2; not written for the root
+PLACE_FIELDS = 5
 NOWHERE = -1
 
 # Fields of a piece of work in `Growth.pieces`: some rows of a node.

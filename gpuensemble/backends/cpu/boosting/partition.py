@@ -55,6 +55,7 @@ def plan_partition(d: Dense, task: int, thread: int) -> int:
             begin, end = w.places[node, g.BEGIN], w.places[node, g.END]
             w.places[left, g.BEGIN] = w.places[left, g.END] = begin
             w.places[left + 1, g.BEGIN] = w.places[left + 1, g.END] = end
+            w.places[left, g.SIDE] = w.places[left + 1, g.SIDE] = w.state[g.DEPTH] % 2
             by_column[column + 1] += (end - begin + PARTITION_ROWS - 1) // PARTITION_ROWS
     for column in range(1, len(by_column)):
         by_column[column] += by_column[column - 1]

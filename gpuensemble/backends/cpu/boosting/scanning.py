@@ -7,10 +7,10 @@ import numpy as np
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS, read_bin
+from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF, STRIP_WORDS, read_bin
 from gpuensemble.backends.cpu.boosting.levels import trait
 from gpuensemble.backends.cpu.boosting.tiles import LANES
-from gpuensemble.backends.cpu.intrinsics import count, get, lane, load, put, splat
+from gpuensemble.backends.cpu.intrinsics import count, get, keep_scalar, lane, load, put, splat
 from gpuensemble.backends.cpu.jit import inlined, routine
 from gpuensemble.backends.cpu.lowering import small_to_float
 from gpuensemble.backends.cpu.records import Record
@@ -48,6 +48,8 @@ from gpuensemble.backends.rules.splits import (
 
 # Words of a bin whose gradients and Hessians stand apart.
 WIDE = 2 * LANES
+# In place of the column of a lane that is not to be scanned.
+NO_COLUMN = -1
 
 
 class Scanner(NamedTuple):
@@ -62,6 +64,7 @@ class Scanner(NamedTuple):
     keys: np.ndarray  # one lane's
     ranks: np.ndarray  # (lane, bin)
     levels: np.ndarray
+    columns: np.ndarray  # by lane
 
 
 class Node(NamedTuple):
@@ -130,6 +133,7 @@ def make_scanner(growth: Record, n_bins: np.ndarray) -> Record:
         keys=memory.empty((n_threads, N_BINS), np.float64),
         ranks=memory.empty((n_threads, LANES, N_BINS), np.uint8),
         levels=memory.empty((n_threads, N_BINS), np.int64),
+        columns=memory.empty((n_threads, LANES), np.int64),
     )
     return Record(scanner)
 
@@ -161,7 +165,7 @@ def scan_strip(
         get(w.state, g.SMALL_SUMS) > 0,
     )
     for i in range(n_lanes if whole.is_monotone else 0):
-        scanner.directions[thread, i] = trait(w, columns[i], DIRECTION)
+        scanner.directions[thread, i] = trait(w, maximum(columns[i], 0), DIRECTION)
     directions = load(scanner.directions[thread], 0, LANES)
     missing_hessian = read_bin(sums, MISSING_BIN, bin_words)[1]
     winner = -1
@@ -181,8 +185,10 @@ def scan_strip(
             is_better = lane(best, i) > so_far or (
                 lane(best, i) == so_far and column < candidate[0]
             )
-            if is_better and may_try(
-                w.nodes, w.traits, w.groups, w.n_words, node, column, w.cutoffs[place]
+            if (
+                is_better
+                and column != NO_COLUMN
+                and may_try(w.nodes, w.traits, w.groups, w.n_words, node, column, w.cutoffs[place])
             ):
                 w.scores[place, tile] = lane(best, i)
                 candidate[0] = column
@@ -229,6 +235,36 @@ def rank_levels(scanner: Scanner, i: int, n_bins: int, thread: int) -> None:
             put(ranks, get(levels, first + j), lane(rank, j) + earlier)
 
 
+@inlined
+def hold_lane(held: np.ndarray, sums: np.ndarray, bin_words: int, i: int, n_bins: int) -> None:
+    """Copy a lane's sums, and fill their last vector with empty bins."""
+    last = (n_bins - 1) // LANES * LANES
+    put(held, last, splat(0, LANES))
+    put(held, N_BINS + last, splat(0, LANES))
+    for code in range(n_bins):
+        keep_scalar()
+        word, is_packed = get(sums, code * bin_words + i), bin_words == LANES
+        put(held, code, word >> 32 if is_packed else word)
+        hessian = word & LOW_HALF if is_packed else get(sums, code * WIDE + LANES + i)
+        put(held, N_BINS + code, hessian)
+
+
+@inlined
+def has_evidence(w: Any, node: int, held: np.ndarray, n_bins: int) -> bool:
+    """Whether a node ranks the levels whose sums are held. Empty bins add nothing."""
+    record, evidence = w.nodes[node * NODE_FIELDS :], splat(0, LANES)
+    smoothing, noise = w.terms[LEVEL_SMOOTHING], w.terms[LEVEL_NOISE]
+    for code in range(0, n_bins, LANES):
+        gradient, hessian = load(held, code, LANES), load(held, N_BINS + code, LANES)
+        evidence = evidence + level_evidence(
+            gradient, hessian, record[GRADIENT], record[HESSIAN], smoothing, noise
+        )
+    total = 0
+    for i in range(LANES):
+        total += lane(evidence, i)
+    return total > 0
+
+
 @routine
 def scan_with_levels(
     scanner: Scanner,
@@ -243,52 +279,42 @@ def scan_with_levels(
     """As `scan_strip`, with the bins of categorical columns put in the order of their ranks."""
     w = scanner.growth
     place, n_lanes = node - w.state[g.FIRST], minimum(LANES, len(columns))
+    histogram, keys, ranks = scanner.histogram[thread], scanner.keys[thread], scanner.ranks[thread]
+    held, tried = scanner.held[thread], scanner.columns[thread][:n_lanes]
+    record, smoothing = w.nodes[node * NODE_FIELDS :], w.terms[LEVEL_SMOOTHING]
     by_set = 0
     for i in range(n_lanes):
-        is_tried = may_try(
-            w.nodes, w.traits, w.groups, w.n_words, node, columns[i], w.cutoffs[place]
-        )
-        by_set |= (trait(w, columns[i], IS_CATEGORICAL) & is_tried) << i
+        tried[i] = column = columns[i]
+        if column == NO_COLUMN or not trait(w, column, IS_CATEGORICAL):
+            continue
+        tried[i], n_own = NO_COLUMN, scanner.n_bins[column]
+        if not may_try(w.nodes, w.traits, w.groups, w.n_words, node, column, w.cutoffs[place]):
+            continue
+        hold_lane(held, sums, bin_words, i, n_own)
+        if not has_evidence(w, node, held, n_own):
+            continue
+        for code in range(0 if by_set else n_bins):
+            bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
+            put(histogram, code * WIDE, bin_gradient)
+            put(histogram, code * WIDE + LANES, bin_hessian)
+        tried[i] = column
+        by_set |= 1 << i
+        for code in range(0, n_own, LANES):
+            gradient, hessian = load(held, code, LANES), load(held, N_BINS + code, LANES)
+            key = level_key(gradient, hessian, record[GRADIENT], record[HESSIAN], smoothing, 1.0)
+            put(keys, code, key)
+        rank_levels(scanner, i, n_own, thread)
+        for code in range(n_own):
+            put(histogram, code * WIDE + i, 0)
+            put(histogram, code * WIDE + LANES + i, 0)
+        for code in range(n_own):
+            cell = get(ranks[i], code) * WIDE + i
+            put(histogram, cell, get(histogram, cell) + get(held, code))
+            put(histogram, cell + LANES, get(histogram, cell + LANES) + get(held, N_BINS + code))
     if by_set == 0:
-        return scan_strip(scanner, node, tile, columns, sums, bin_words, n_bins, thread)
+        return scan_strip(scanner, node, tile, tried, sums, bin_words, n_bins, thread)
 
-    histogram, keys, ranks = scanner.histogram[thread], scanner.keys[thread], scanner.ranks[thread]
-    gradient, hessian = (
-        w.nodes[node * NODE_FIELDS + GRADIENT],
-        w.nodes[node * NODE_FIELDS + HESSIAN],
-    )
-    smoothing, noise = w.terms[LEVEL_SMOOTHING], w.terms[LEVEL_NOISE]
-    for code in range(n_bins):
-        bin_gradient, bin_hessian = read_bin(sums, code, bin_words)
-        put(histogram, code * WIDE, bin_gradient)
-        put(histogram, code * WIDE + LANES, bin_hessian)
-    held = scanner.held[thread]
-    for i in range(n_lanes):
-        if by_set >> i & 1:
-            n_own = scanner.n_bins[columns[i]]
-            for code in range(n_own):
-                put(held, code, get(histogram, code * WIDE + i))
-                put(held, N_BINS + code, get(histogram, code * WIDE + LANES + i))
-                put(histogram, code * WIDE + i, 0)
-                put(histogram, code * WIDE + LANES + i, 0)
-            evidence = 0
-            for code in range(n_own):
-                own = get(held, code), get(held, N_BINS + code)
-                evidence += level_evidence(own[0], own[1], gradient, hessian, smoothing, noise)
-            if evidence <= 0:  # the lane stays empty, and so has no candidate
-                continue
-            for code in range(n_own):
-                own = get(held, code), get(held, N_BINS + code)
-                put(keys, code, level_key(own[0], own[1], gradient, hessian, smoothing, 1.0))
-            rank_levels(scanner, i, n_own, thread)
-            for code in range(n_own):
-                cell = get(ranks[i], code) * WIDE + i
-                put(histogram, cell, get(histogram, cell) + get(held, code))
-                put(
-                    histogram, cell + LANES, get(histogram, cell + LANES) + get(held, N_BINS + code)
-                )
-
-    winner = scan_strip(scanner, node, tile, columns, histogram, WIDE, n_bins, thread)
+    winner = scan_strip(scanner, node, tile, tried, histogram, WIDE, n_bins, thread)
     if winner >= 0 and by_set >> winner & 1:
         candidate = w.candidates[place, tile]
         sets = candidate[g.CANDIDATE_SETS :]

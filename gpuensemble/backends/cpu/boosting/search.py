@@ -28,7 +28,7 @@ TASKS_PER_THREAD = 6
 class Search(NamedTuple):
     dense: Any
     scanner: Any
-    scan: Callable[..., Any]  # `scan_strip`, or `scan_with_levels` if a column is categorical
+    scan: Callable[..., Any]  # `scan_strip`, `scan_with_levels` or `scan_bundles`
 
 
 @routine

@@ -147,6 +147,7 @@ def scan_build(x: Exchange, task: int, thread: int) -> int:
 
 class ShardBoosting(DenseBoosting):
     _POOL_LEVELS = 3  # two levels are kept, and a message is as long as one
+    _MAY_BUNDLE = False  # messages go column by column
 
     def __init__(
         self,
