@@ -33,6 +33,8 @@ from gpuensemble.cluster.lazy import collect
 from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
 from gpuensemble.data.category_order import settle_orders
 from gpuensemble.data.columns import FLOATS
+from gpuensemble.data.dummies import DummyFrame
+from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.groups import read_group_ids, with_groups
@@ -127,6 +129,8 @@ class GradientBoosting(Streaming):
             home = backend_of(table if type(table) is np.ndarray else stand_in(X))
             holds_out = self._stops and X_val is None
             finds_copies = holds_out or self._is_auto or self._encoding.levels
+            if isinstance(X, DummyFrame) and (finds_copies or backend.name != "cpu"):
+                X = X.whole()
             with backend.active():
                 is_binned_first = isinstance(X, np.ndarray) and not finds_copies
                 features = backend.from_host_for_cuts(X) if is_binned_first else X
@@ -172,6 +176,10 @@ class GradientBoosting(Streaming):
                 self._keep(outcome, earlier)
         self.device_ = device_name(backend, X)
         return self
+
+    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
+        dummies = DummyFrame.of(X) if self._categorical_features is None else None
+        return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
 
     def _read_validation_features(self, backend: Backend, X_val: Any, X: Any) -> Any:
         if isinstance(X_val, ClusterSource):

@@ -12,6 +12,7 @@ from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.labels import check_class_count, read_labels
 from gpuensemble.data.sparse import sparse_rows
 from gpuensemble.data.streams.stream import Stream
@@ -80,8 +81,10 @@ def take_rows(backend: Backend, x: Any, rows: Array | slice | None) -> Any:
     """Some rows of an array, on the backend's device, or of a frame, sparse matrix or stream."""
     if isinstance(x, Stream):
         return x if rows is None else x.take(backend.to_host(rows))
-    if isinstance(x, PendingMatrix) and rows is None:
+    if isinstance(x, PendingMatrix | DummyFrame) and rows is None:
         return x
+    if isinstance(x, DummyFrame):
+        x = x.whole()
     if frames.is_frame(x) or issparse(x):
         return x if rows is None else host_rows(x, rows)
     x = move(x, backend)

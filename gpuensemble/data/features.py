@@ -76,6 +76,17 @@ def learn_features(
         return _assemble(parts), Encoding(levels, clocks, formats)
 
 
+def plain_columns(frame: Any) -> list[np.ndarray]:
+    """A frame's columns for a first fit, if all are arrays of numbers as they are; else none."""
+    series = frames.series_of(frame)
+    if not all(map(frames.is_plain, series)):
+        return []
+    read = list(_columns(frame, frames.column_names(frame), "X", (), series))
+    if not all(isinstance(one, np.ndarray) and one.dtype.kind in "biuf" for one, _ in read):
+        return []
+    return [_as_numbers(column, label, fitting=True) for column, label in read]
+
+
 def count_columns(X: Any, features: Container[int]) -> dict[int, Counts]:
     """The values of some columns of any type, as if they were Python objects."""
     X, names = _open(X, "X", fitting=True)
@@ -283,11 +294,15 @@ def _assemble(parts: list[Array]) -> Array:
     """A new matrix of those columns, each contiguous: in float32 if that changes no value."""
     home = backend_of(parts[0], 1)
     xp = home.xp
-    dtype = xp.float32 if all(_is_exact_in_single(xp, part) for part in parts) else xp.float64
+    dtype = common_dtype(xp, parts)
     matrix = xp.empty((len(parts), parts[0].shape[0]), dtype=dtype, device=home.device)
     for feature, part in enumerate(parts):
         matrix[feature, :] = part if xp is np else xp.astype(part, dtype)
     return matrix.T
+
+
+def common_dtype(xp: Any, parts: list[Array]) -> Any:
+    return xp.float32 if all(_is_exact_in_single(xp, part) for part in parts) else xp.float64
 
 
 def _is_exact_in_single(xp: Any, x: Array) -> bool:

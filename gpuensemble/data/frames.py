@@ -103,7 +103,7 @@ def series_of(frame: Any) -> list[Any]:
     return [series.to_native() for series in _wrap(frame).iter_columns()]
 
 
-def _is_plain(native: Any) -> bool:
+def is_plain(native: Any) -> bool:
     """Whether `to_numpy` reads a series rightly. Wrapping it would take longer than that."""
     if is_pandas_series(native):
         return isinstance(native.dtype, np.dtype) and native.dtype.kind != "O"
@@ -118,7 +118,7 @@ def _is_plain(native: Any) -> bool:
 
 def read_series(native: Any, label: str, exact: bool = False) -> Column:
     """With `exact`, integers that stand among nulls are not rounded to floats."""
-    if _is_plain(native):
+    if is_plain(native):
         return native.to_numpy()
     if is_pandas_series(native) and hasattr(array := native.array, "categories"):
         return Coded(array.codes, array.categories.tolist(), is_declared=True)

@@ -8,6 +8,7 @@ from gpuensemble.backends.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, level_code
+from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.streams.stream import Stream, column_of
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.streamed_cuts import streamed_cuts
@@ -67,6 +68,8 @@ def _find_cuts(
     if isinstance(X, Stream):
         on_host = None if integers is None else backend.to_host(integers)
         return streamed_cuts(X, on_host, n_bins, features)
+    if isinstance(X, DummyFrame) and features is None:
+        return X.find_cuts(backend, integers, n_bins)
     if features is None or len(features) == X.shape[1]:
         return backend.find_cuts(X, integers, n_bins)
     if not isinstance(X, Sparse):

@@ -13,6 +13,7 @@ from gpuensemble.backends.matrices import Matrix
 from gpuensemble.backends.pages import Budget, Pages
 from gpuensemble.backends.protocol import Array, Backend
 from gpuensemble.backends.spill import release
+from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.streams.reading import Layout, Run
 from gpuensemble.data.streams.sample import Sample
 from gpuensemble.data.streams.sources import Batch, LocalSource, Result, Source
@@ -134,12 +135,12 @@ def _join(join: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
 
 def for_backend(X: Matrix | Stream) -> Matrix | Pages:
     """X as a backend's `encode` and `forest_workspace` take it."""
-    return X.pages if isinstance(X, Stream) else X
+    return X.pages if isinstance(X, Stream | DummyFrame) else X
 
 
 def stand_in(X: Matrix | Stream) -> Matrix:
     """For the choice of a backend, an array of X's shape where X lives. It takes no memory."""
-    return np.broadcast_to(np.float32(0), X.shape) if isinstance(X, Stream) else X
+    return np.broadcast_to(np.float32(0), X.shape) if isinstance(X, Stream | DummyFrame) else X
 
 
 def column_of(backend: Backend, X: Matrix | Stream, feature: int) -> Array:

@@ -9,7 +9,7 @@ from gpuensemble.backends.cpu import memory, scoring
 from gpuensemble.backends.cpu.boosting import bundles, partition, scanning, search
 from gpuensemble.backends.cpu.boosting import growth as g
 from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS
-from gpuensemble.backends.cpu.boosting.room import Room, make_room
+from gpuensemble.backends.cpu.boosting.room import make_room
 from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS, Tiler, tile_shape
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.columns import Codes, Stretch
@@ -138,7 +138,9 @@ class DenseBoosting(CpuBoosting):
         room = make_room(codes, len(raw), n_columns, pool_bytes, team.size)
         self._pool_bytes = min(pool_bytes, room.pool_bytes)
         self._bundles, tiled = None, codes
-        if self._MAY_BUNDLE and room == Room():
+        is_in_memory = codes.window is None and not room.tiling.in_file
+        has_room = is_in_memory and room.pool_bytes >= pool_bytes + codes.columns.nbytes
+        if self._MAY_BUNDLE and has_room:
             self._bundles = bundles.find_bundles(codes, n_columns, max(2 * n_kept, 1))
         if self._bundles is not None:
             tiled = self._bundles.codes
