@@ -135,15 +135,47 @@ def run_group(title, names, args):
     report("geometric mean of the fit time", time_ratio, at_most=0.25)
 
 
+def run_intervals(names, args):
+    """The default 90% interval on the numeric tables, without and with its calibration."""
+    from gpuensemble import GradientBoostingRegressor
+
+    print(f"\n{'90% intervals':18}{'uncalibrated':>13}{'covered':>9}{'pinball ratio':>15}")
+    levels, found = np.array([0.05, 0.95]), []
+    for name in names:
+        frame, y = load(name)
+        if y.dtype.kind != "f":
+            continue
+        by_split = []
+        for seed in range(args.splits or 4):
+            X, X_test, y_train, y_test = split(frame, y, seed, args.rows)
+            model = GradientBoostingRegressor(
+                loss="quantile", quantile=levels, random_state=seed, n_jobs=args.n_jobs
+            )
+            errors = y_test[:, None] - model.fit(X, y_train).predict(X_test)
+            both = np.stack([errors + model.auto_parameters_["quantile_shift"], errors])
+            covered = ((both[..., 0] >= 0) & (both[..., 1] <= 0)).mean(axis=1)
+            by_split.append([*covered, *np.maximum(levels * both, (levels - 1) * both).sum((1, 2))])
+        before, after, loss_before, loss_after = np.mean(by_split, axis=0)
+        found.append((abs(after - 0.9), loss_after / loss_before))
+        print(f"  {name:16}{before:13.3f}{after:9.3f}{found[-1][1]:15.3f}", flush=True)
+    gaps, ratios = np.transpose(found)
+    report("mean distance of the coverage from 0.9", gaps.mean(), at_most=0.03)
+    report("geometric mean of the pinball ratio", np.exp(np.log(ratios).mean()), at_most=1.0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help="by default, all of them")
     parser.add_argument("--rows", type=int, default=20_000, help="the most rows to train on")
     parser.add_argument("--splits", type=int, help="by default 4, or 2 for a large table")
     parser.add_argument("--n-jobs", type=int, default=-1)
+    parser.add_argument("--intervals", action="store_true", help="check quantiles instead")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"unknown tables {sorted(unknown)}; choose from {list(TABLES)}")
+    if args.intervals:
+        run_intervals(args.tables or TABLES, args)
+        return
     ours(*split(*load("iris"), 0, args.rows), 0, args.n_jobs)  # loads the kernels
     for title, group in (("tuned on", TUNED_ON), ("kept out", KEPT_OUT)):
         if names := [name for name in group if name in (args.tables or group)]:
