@@ -27,7 +27,8 @@ QUICK_SIMULATION = [
         "primitives",
         "boosting",
         "forest",
-        "shap",
+        "screen",
+        "counts",
     )
 ]
 

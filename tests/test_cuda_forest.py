@@ -71,7 +71,8 @@ def grow_tree(backend, X, y, max_depth):
         )
         workspace = backend.forest_workspace(put(X), find_bins(ORACLE, X, Weights(), 256), plan)
         counts = put(np.ones((1, n_rows), dtype=np.int32))
-        limits = put(np.ones(1, dtype=np.int64)), put(np.zeros(1)), None, None
+        limits = put(np.ones(1, dtype=np.int64)), put(np.zeros(1))
+        limits += put(np.zeros((1, n_columns), dtype=np.int64)), None
         workspace.plant(rows, Seedlings(counts, np.array([5]), np.arange(n_columns)[None], *limits))
         grow(workspace, max_depth)
         nodes = workspace.nodes()

@@ -257,7 +257,7 @@ def search_node(batch: Batch, criterion: Criterion, level: Level, node: int, n_r
         position += 1
 
 
-@kernel(threads=128, registers=128)
+@kernel(threads=128, registers=168)
 def search_small(batch: Batch, criterion: Criterion, level: Level) -> None:
     for node in range(level.first + warp_index(), level.stop, warp_count()):
         n_rows = level.table.n_rows[node]
