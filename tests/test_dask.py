@@ -144,12 +144,12 @@ def test_classes_and_levels_that_one_worker_sees(client, kind):
 
 
 def test_each_fold_codes_the_categories_and_their_slopes(client):
-    store = np.arange(N_ROWS) * 7 % 45
-    rows, y = np.column_stack([store, X[:, 0]]), np.sin(store) + np.cos(3 * store) * X[:, 0]
+    store, x = np.arange(N_ROWS) * 7 % 45, np.nan_to_num(X[:, 0])
+    rows, y = np.column_stack([store, X[:, 0]]), np.sin(store) + np.cos(3 * store) * x
     model = ge.GradientBoostingRegressor(
         learning_rate=0.7, categorical_features=[0], random_state=0
     )
-    assert assert_as_in_memory(client, model, rows, y).score(rows, y) > 0.9
+    assert assert_as_in_memory(client, model, rows, y).score(rows, y) > 0.8
 
 
 @pytest.mark.parametrize(

@@ -122,11 +122,13 @@ def test_labels_come_back_with_their_values_and_dtype(model, labels):
 
 
 @each(ALL)
-def test_column_names_are_checked(model):
+def test_columns_are_matched_by_name(model):
     X, y = table_for(model, n_columns=3)
     frame = pd.DataFrame(X, columns=["a b", "x[0]", "安全特征0"])
-    with pytest.raises(ValueError, match=r"\['x\[0\]', 'a b'\]"):
-        fit(model, frame, y).predict(frame.iloc[:, [1, 0, 2]])
+    fitted = fit(model, frame, y)
+    assert_array_equal(fitted.predict(frame.iloc[:, [1, 0, 2]]), fitted.predict(frame))
+    with pytest.raises(ValueError, match=r"missing:\n- \W?x\[0\]"):
+        fitted.predict(frame.iloc[:, [0, 2]])
 
 
 @each([*SUPERVISED, ge.BaggingRegressor(Ridge()), ge.AdaBoostRegressor(Ridge())])
