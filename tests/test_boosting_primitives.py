@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.cpu.boosting import bundles
+from gpuensemble.backends.cpu.boosting import bundles, frequent
 from gpuensemble.backends.matrices import Edges
 from tests.boosting_cases import CASES, SPARSE_CASES, boost_case
 from tests.test_forest_primitives import PORTABLE
+from tests.threads import all_threads
 
 
 def assert_as_portable(place, as_sparse=False, **case):
@@ -71,6 +72,33 @@ def test_bundled_columns(place, case, monkeypatch):
     )
     assert_as_portable(place, n_rows=4_200, n_columns=4, loss="HUBER", **case)
     assert place.name != "numpy" or found[0] is not None
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"max_depth": 9, "max_bins": 5, "missing": 0.1, "sets_values": True},
+        {"max_depth": 1, "max_bins": 700, "seed": 3},
+        {"tree_share": 0.5, "node_share": 0.5, "subsample": 0.7, "strictness": 3, "seed": 1},
+        {"weighting": "spread", "seed": 2, "max_leaves": 11, "max_depth": 50},
+        {"is_monotone": True, "min_rows": 9, "n_groups": 70, "max_depth": 6},
+    ],
+    ids=lambda case: "-".join(case),
+)
+def test_frequent_sparse_columns(place, case, monkeypatch):
+    if place.name != "numpy":
+        pytest.skip("only the CPU treats them apart")
+    levels, search = [], frequent.FrequentColumns.search
+    monkeypatch.setattr(
+        frequent.FrequentColumns, "search", lambda self: levels.append(search(self)) or levels[-1]
+    )
+    monkeypatch.setattr(frequent, "MIN_ENTRIES", 1)
+    monkeypatch.setattr(frequent, "POOL_BYTES", 1 << 18)
+    monkeypatch.setattr(frequent, "LEAST_SLOTS", 4)
+    shape = {"n_rows": 3_000, "n_columns": 6, "n_dummies": 9, "zeros": 0.6}
+    with all_threads():
+        assert_as_portable(place, as_sparse=True, loss="HUBER", **shape, **case)
+    assert any(levels)
 
 
 def test_a_deep_tree_is_added_by_its_lists_of_rows(place):

@@ -88,12 +88,19 @@ def deal_to_columns(job: Transposing, task: int, thread: int) -> int:
     return 0
 
 
+def _order_of(values: np.ndarray) -> np.ndarray:
+    """Counts take a radix sort, which is several times faster."""
+    with np.errstate(invalid="ignore"):
+        counts = values.astype(np.uint16)
+    return np.argsort(counts, stable=True) if np.array_equal(counts, values) else np.argsort(values)
+
+
 def by_column(X: Sparse) -> Columns:
     """One sort of all the values, dealt out in that order, sorts every column."""
     start = np.cumulative_sum(np.bincount(X.indices, minlength=X.shape[1]), include_initial=True)
     columns = Columns(start, np.empty(len(X.data), dtype=np.uint32), np.empty_like(X.data))
     row_of_entry = np.repeat(np.arange(X.shape[0], dtype=np.uint32), np.diff(X.indptr))
-    job = Transposing(np.argsort(X.data), row_of_entry, pack(X), Record(columns), start.copy())
+    job = Transposing(_order_of(X.data), row_of_entry, pack(X), Record(columns), start.copy())
     deal_to_columns(Record(job))()
     return columns
 

@@ -2,6 +2,7 @@
 
 A strip's entries are sorted into lists by node. Each list makes a histogram with a slot for every
 code that occurs in it, and one more for the bin of 0.0, which gets the rest of the node's sums.
+Columns with many entries for each bin go another way, in `frequent.py`.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu import memory
 from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.boosting.frequent import FrequentColumns
 from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF
 from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
 from gpuensemble.backends.cpu.boosting.scanning import WIDE, make_scanner, scan_strip
@@ -46,7 +48,8 @@ class Search(NamedTuple):
 
     scanner: Any
     codes: Any
-    columns: np.ndarray  # the tree's
+    columns: np.ndarray  # the tree's, with the frequent ones last
+    n_columns: np.ndarray  # (1,): that are searched on this level
     node_of_row: np.ndarray
     items: np.ndarray
     heads: np.ndarray  # by frontier node, and one for all other nodes: all END between uses
@@ -130,8 +133,8 @@ def fill_slots(job: Search, node: int, at: int, columns: np.ndarray, thread: int
 def search_tile(job: Search, tile: int, thread: int) -> int:
     w, heads, histogram = job.scanner.growth, job.heads[thread], job.scanner.histogram[thread]
     first, n_tiles = w.state[g.FIRST], w.scores.shape[1]
-    for begin in range(tile * LANES, len(job.columns), n_tiles * LANES):
-        columns = job.columns[begin : begin + LANES]
+    for begin in range(tile * LANES, job.n_columns[0], n_tiles * LANES):
+        columns = job.columns[begin : minimum(begin + LANES, job.n_columns[0])]
         for i in range(len(columns)):
             job.zeros[thread, i] = job.codes.zero_code[columns[i]]
         for k in range(list_entries(job, columns, thread)):
@@ -247,6 +250,7 @@ class SparseBoosting(CpuBoosting):
             scanner=make_scanner(self._record, np.empty(0, dtype=np.int64)),
             codes=training.fields.codes,
             columns=self._columns,
+            n_columns=np.empty(1, dtype=np.int64),
             node_of_row=self._node_of_row,
             items=memory.empty((n_threads, (longest_strip + 2) * ITEM_WORDS), np.int64),
             heads=np.full((n_threads, n_searched + 9), END, dtype=np.int64),
@@ -256,19 +260,26 @@ class SparseBoosting(CpuBoosting):
         )
         record = Record(search)
         self._open_level, self._search = open_level(record), search_tile(record)
+        self._frequent = FrequentColumns(team, search.scanner, search.codes, self._node_of_row)
         self._is_sorted = False
 
     def plant(self, output: int, sample: Sample) -> None:
         if not self._is_sorted:
             # Columns of like length share a strip, so that few slots are scanned in vain.
-            self._columns[:] = sample.columns[np.argsort(-self._lengths[sample.columns])]
+            columns = sample.columns[np.argsort(-self._lengths[sample.columns])]
+            is_frequent = self._frequent.is_frequent[columns]
+            self._columns[:] = np.append(columns[~is_frequent], columns[is_frequent])
+            self._n_rare = np.count_nonzero(~is_frequent)
+            self._frequent.select(columns)
             self._is_sorted = len(sample.features) == self._limits.traits[-1, SOURCE] + 1
         self._node_of_row.fill(0)
         super().plant(output, sample)
 
     def find_splits(self) -> None:
         self._open_level()
-        self._team.run(self._search, self._n_tiles, self._n_threads)
+        n_left = self._n_rare if self._frequent.search() else len(self._columns)
+        self._search.record.fields.n_columns[0] = n_left
+        self._team.run(self._search, self._n_tiles if n_left else 0, self._n_threads)
 
     def partition(self) -> None:
         self._descend_level()
