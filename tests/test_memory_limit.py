@@ -40,7 +40,7 @@ CASES = {
     "classes, weighted": (booster(5, class_weight="balanced"), 5, "weights levels"),
     "huber": (booster(loss="huber"), 0, "weights"),
     "custom": (booster(loss=Squared()), 0, ""),
-    "held out": (booster(2, early_stopping_rounds=2, eval_metric="auc"), 2, "weights"),
+    "held out": (booster(2, early_stopping_rounds=2, eval_metric="auc"), 2, "weights copies"),
     "forest": (forest(ge.RandomForestRegressor), 0, "levels"),
     "by class": (forest(ge.RandomForestClassifier, bootstrap="stratified"), 2, "weights"),
     "out of bag": (forest(ge.RandomForestClassifier, oob_score=True), 5, ""),
@@ -57,6 +57,8 @@ def least_limit(model, make_batches):
 def peak_and_limit(name):
     model, n_classes, extras = CASES[name]
     X, y = table(N_ROWS, N_COLUMNS, n_classes)
+    if "copies" in extras:  # the limit has room for finding them
+        X[::10], y[::10] = X[1::10], y[1::10]
     parts = [X.astype(np.float32), y]
     if "levels" in extras:
         parts[0] = pd.DataFrame(parts[0]).rename(columns=str).assign(a=pd.Categorical(X[:, 1]))

@@ -231,7 +231,7 @@ def resident_bytes(field):
     ("kind", "parameters"),
     [
         (ge.GradientBoostingRegressor, {"colsample_bytree": 0.9}),
-        (ge.RandomForestRegressor, {"max_features": 12, "max_depth": 8}),
+        (ge.RandomForestRegressor, {"max_features": 12, "max_depth": 8, "max_bins": 256}),
     ],
 )
 def test_the_process_stays_under_the_limit(monkeypatch, kind, parameters):
