@@ -31,7 +31,8 @@ ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 TRIVIAL = 'extern "C" __global__ void f(double* x) { x[0] = %s; }'
 
 # ATOM.CAS, ATOMS.CAS and ATOMG.CAS: an atomic that the hardware lacks becomes a loop around one.
-COMPARE_AND_SWAP = {0x38B, 0x38D, 0x3A9}
+# From sm_100 on, the one for shared memory is 0x58D.
+COMPARE_AND_SWAP = {0x38B, 0x38D, 0x3A9, 0x58D}
 
 
 def use_every_boosting_kernel(cupy):
