@@ -38,8 +38,7 @@ def make_folds(
     cv: Any, X: Any, y: Any, groups: Any, kept: np.ndarray | None, stratify: bool
 ) -> list[Fold]:
     """Folds of the `kept` rows, numbered among those. X, y and groups have all given rows."""
-    n_rows, y = X.shape[0], on_host(y)
-    is_count = cv is None or valid.is_integer(cv)
+    n_rows, is_count = X.shape[0], cv is None or valid.is_integer(cv)
     if not is_count and not hasattr(cv, "split"):
         if groups is not None:
             raise ValueError(
@@ -54,16 +53,17 @@ def make_folds(
     if is_stock(cv):
         if copies is None and takes_groups(cv):
             ids = None  # it goes by the order of the user's own labels
-        return stock_folds(cv, "cv", target, len(target), cut(groups, kept), ids)
-    folds = read_folds(cv.split(X, y, groups), "cv", n_rows, kept)
+        labels = None if is_count and not stratify else on_host(target)
+        return stock_folds(cv, "cv", labels, target.shape[0], cut(groups, kept), ids)
+    folds = read_folds(cv.split(X, on_host(y), groups), "cv", n_rows, kept)
     return folds if ids is None else with_whole_groups(folds, ids, "cv")
 
 
-def _copies(X: Any, y: np.ndarray, has_classes: bool) -> Copies | None:
+def _copies(X: Any, y: Any, has_classes: bool) -> Copies | None:
     if 0 in X.shape:  # for the members to refuse
         return None
     copies = find_copies(_as_numbers(X), _as_numbers(y), has_classes)
-    is_telling = copies is not None and copies.n_distinct < (1 - LEAST_COPIED_SHARE) * len(y)
+    is_telling = copies is not None and copies.n_distinct < (1 - LEAST_COPIED_SHARE) * y.shape[0]
     return copies if is_telling else None
 
 

@@ -100,7 +100,7 @@ def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
     table_for = cache(partial(edge_table, gpu, edges))
 
     def write(first: int, block: Array) -> None:
-        table = table_for(dtype_of(gpu, block))
+        table = table_for(dtype_of(block))
         n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
         launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()
 

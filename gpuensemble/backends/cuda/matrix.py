@@ -24,13 +24,12 @@ class Matrix(NamedTuple):
 def matrix_of(gpu: Gpu, X: Array | Sparse) -> Matrix:
     if isinstance(X, Sparse):
         return Matrix(X.data, *X.shape, 0, 0, gpu.contiguous(X.indices), gpu.contiguous(X.indptr))
-    layout = gpu.layout(X)
-    row_step, column_step = (stride // layout.dtype.itemsize for stride in layout.strides)
+    row_step, column_step = (stride // X.itemsize for stride in X.strides)
     return Matrix(X[:1, :1], X.shape[0], X.shape[1], row_step, column_step, None, None)
 
 
-def dtype_of(gpu: Gpu, X: Array | Sparse) -> np.dtype[Any]:
-    return gpu.layout(X.data if isinstance(X, Sparse) else X).dtype
+def dtype_of(X: Array | Sparse) -> np.dtype[Any]:
+    return (X.data if isinstance(X, Sparse) else X).dtype
 
 
 def entry_at(indptr: Pointer, indices: Pointer, row: int, column: int) -> int:

@@ -61,7 +61,7 @@ class CudaPredictor:
         self._forests: dict[np.dtype, tuple[Forest, Callable[[], None]]] = {}
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        forest = self.forest_for(dtype_of(self._gpu, X))
+        forest = self.forest_for(dtype_of(X))
         if forest.width == 1:
             if first < stop:
                 self._walk(add_leaf_values, X, raw, first, stop)
@@ -89,13 +89,13 @@ class CudaPredictor:
         return forest
 
     def _walk(self, walk: Kernel, X: Array, *arguments: object) -> None:
-        forest = self.forest_for(dtype_of(self._gpu, X))
+        forest = self.forest_for(dtype_of(X))
         Launch(
             self._gpu,
             walk,
             -(-X.shape[0] // THREADS),
             *(forest, matrix_of(self._gpu, X), *arguments),
-            shared_bytes=forest.n_staged * THREADS * dtype_of(self._gpu, X).itemsize,
+            shared_bytes=forest.n_staged * THREADS * dtype_of(X).itemsize,
         )()
 
     def _lay_out(self, dtype: np.dtype) -> Forest:

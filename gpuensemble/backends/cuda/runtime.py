@@ -32,15 +32,6 @@ class Capacity(NamedTuple):
     memory_bytes: int
 
 
-class Layout(NamedTuple):
-    """Where an array's elements are."""
-
-    address: int
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...]  # in bytes
-    contiguous: bool  # in C order
-
-
 class Gpu:
     """One CUDA device. Work goes to the calling thread's current stream on it."""
 
@@ -91,9 +82,6 @@ class Gpu:
         current_stream = self._cupy.cuda.get_current_stream
         event = current_stream().record()
         return lambda: current_stream().wait_event(event)
-
-    def layout(self, array: Array) -> Layout:
-        return Layout(array.data.ptr, array.dtype, array.strides, array.flags.c_contiguous)
 
     def contiguous(self, array: Array) -> Array:
         """The array in C order: itself if it is already."""

@@ -69,7 +69,7 @@ def encode_columns(gpu: Gpu, X: Sparse, bins: Bins) -> SparseColumns:
         homes=None,
         totals=None,
     )
-    table = edge_table(gpu, bins.as_edges(), dtype_of(gpu, X))
+    table = edge_table(gpu, bins.as_edges(), dtype_of(X))
     launch_over(gpu, write_columns, n_stored, matrix_of(gpu, X), table, order, columns, n_stored)()
     return columns
 

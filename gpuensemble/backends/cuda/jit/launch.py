@@ -25,7 +25,7 @@ class Launch:
     ) -> None:
         n_open = kernel.body.__code__.co_argcount - len(arguments)
         words: list[int] = []
-        kinds = describe(gpu, (*arguments, *[0] * n_open), words)
+        kinds = describe((*arguments, *[0] * n_open), words)
         with _loading:
             self._launcher = _load(gpu, kernel, kinds)
         self._grid = max(blocks, 1), kernel.threads, shared_bytes

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cuda.runtime import Gpu
-
 
 @dataclass(frozen=True)
 class Fixed:
@@ -43,12 +41,12 @@ _INTEGER = Scalar(np.dtype(np.int64))
 _REAL = Scalar(np.dtype(np.float64))
 
 
-def describe(gpu: Gpu, arguments: Iterable[Any], words: list[int]) -> tuple[Kind, ...]:
+def describe(arguments: Iterable[Any], words: list[int]) -> tuple[Kind, ...]:
     """The kinds of `arguments`. Their run-time values are appended to `words`, an int64 each."""
-    return tuple(_describe(gpu, argument, words) for argument in arguments)
+    return tuple(_describe(argument, words) for argument in arguments)
 
 
-def _describe(gpu: Gpu, value: Any, words: list[int]) -> Kind:
+def _describe(value: Any, words: list[int]) -> Kind:
     if value is None or isinstance(value, bool) or callable(value):
         return Fixed(value)
     if isinstance(value, int | np.integer):
@@ -58,13 +56,12 @@ def _describe(gpu: Gpu, value: Any, words: list[int]) -> Kind:
         words.extend(struct.unpack("q", struct.pack("d", value)))
         return _REAL
     if hasattr(value, "_fields"):
-        kinds = describe(gpu, value, words)
+        kinds = describe(value, words)
         if all(isinstance(kind, Fixed) for kind in kinds):
             # As an empty struct it would still take up room among the words.
             return Fixed(value)
         return Record(type(value).__name__, tuple(zip(value._fields, kinds, strict=True)))
-    layout = gpu.layout(value)
-    if not layout.contiguous:
+    if not value.flags.c_contiguous:
         raise ValueError("A kernel's arrays must be C-contiguous.")
-    words.append(layout.address)
-    return Address(layout.dtype)
+    words.append(value.data.ptr)
+    return Address(value.dtype)

@@ -37,7 +37,7 @@ class Binning(NamedTuple):
 def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
     (n_rows, n_features), n_stored = X.shape, X.data.shape[0]
     first_column = gpu.upload(np.searchsorted(edges.features, np.arange(n_features + 1)))
-    table = edge_table(gpu, edges, dtype_of(gpu, X))
+    table = edge_table(gpu, edges, dtype_of(X))
     zero_bins = empty(gpu, table.n_columns, "uint8")
     launch_over(gpu, write_zero_bins, table.n_columns, table, zero_bins)()
     binning = Binning(matrix_of(gpu, X), table, first_column, zero_bins)
