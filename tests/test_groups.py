@@ -76,6 +76,15 @@ def test_the_equal_rows_of_a_coarse_table_are_no_copies(columns, target):
     assert find_copies(np.tile(X, (3, 1)), np.tile(y, (3, 1)), target != "continuous")[1] == N_ROWS
 
 
+def test_a_table_of_products_and_their_prices_has_no_copies():
+    rng = np.random.default_rng(0)
+    product, (price, appeal) = rng.integers(400, size=8000), rng.normal(size=(2, 400))
+    sold = appeal[product] + rng.normal(0, 0.3, 8000) > 0
+    assert (
+        find_copies(np.column_stack([product, price[product]]), sold[:, None] * 1.0, True) is None
+    )
+
+
 def test_copies_do_not_fool_the_search():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(4000, 4))

@@ -31,6 +31,8 @@ SAMPLE_VALUES = 1 << 17
 LEAST_DISTINCT = 20
 # A table that has each row more often than this, on average, is a coarse one.
 MOST_COPIES = 32
+# So is one that has it more often than this, if a tenth of them also recur with another target.
+MOST_UNEQUAL_COPIES = 4
 # Cohen's kappa between the targets of rows with equal features, from which they count as agreeing.
 LEAST_AGREEMENT = 0.6
 # The share of distinct rows in a bootstrap sample, and the most equals beside which that shows.
@@ -85,10 +87,11 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
         # Discrete targets that never agree have been counted: a row and a weight for each value.
         is_counted = (len(by_both) - len(by_x)) * _chance_agreement(by_y) > LEAST_DISTINCT
         return Copies(by_x.ids, len(by_both)) if is_counted else None
+    targets_vary = len(by_both) > 1.1 * len(by_x)
     # Targets that vary among equal features, and hardly ever recur elsewhere, identify their rows.
-    if len(by_both) > 1.1 * len(by_x) and 2 * len(by_y) > len(by_both) > 10 * LEAST_DISTINCT:
+    if targets_vary and 2 * len(by_y) > len(by_both) > 10 * LEAST_DISTINCT:
         return Copies(by_both.ids, len(by_both))
-    if len(by_x.ids) > MOST_COPIES * len(by_x):
+    if len(by_x.ids) > (MOST_UNEQUAL_COPIES if targets_vary else MOST_COPIES) * len(by_x):
         return None
     # Oversampling copies the rows of some classes only.
     strata = by_y.ids if has_classes else np.zeros_like(by_y.ids)
@@ -217,11 +220,21 @@ def feature_hashes(X: Matrix | Stream) -> np.ndarray | None:
         hashes = np.concatenate(list(X.map(_hashes_of_blocks)))
         return hashes if _has_repeats(hashes) else None
     with (home := backend_of(X)).active():
+        is_foreign = not isinstance(X, np.ndarray | Sparse) and not cuda.owns(X)
+        if is_foreign and _has_distinct_column(home, X):
+            return None
         is_screened = not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS
         for step in [-(-X.shape[1] // SCREENED_COLUMNS)] * is_screened + [1]:
             if not _has_repeats(hashes := _hashes(home, X[:, ::step] if step > 1 else X)):
                 return None
         return home.to_host(hashes) if cuda.owns(hashes) else hashes
+
+
+def _has_distinct_column(home: Backend, X: Array) -> bool:
+    """For arrays that only the host could hash: most tables need not go there."""
+    xp = home.xp
+    columns = (xp.sort(X[:, feature]) for feature in range(min(X.shape[1], SCREENED_COLUMNS)))
+    return any(xp.all(column[:-1] < column[1:]) for column in columns)
 
 
 def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:

@@ -91,7 +91,7 @@ def to_xgboost(
         float32.check_thresholds(model, table.nodes, decimals)
     else:
         float32.check_rows(model, table, decimals, rows := read_dense(model, X))
-        may_be_infinite = (rows < float32.SINGLE.min).any(axis=0)
+        may_be_infinite = np.asarray((rows < float32.SINGLE.min).any(axis=0))
     may_be_infinite[list(model._encoding.levels)] = False
     table = TreeTable(table.nodes, *map(_within_range, node_statistics(model)))
     formula = formula._replace(table=with_infinity_splits(table, np.flatnonzero(may_be_infinite)))

@@ -41,7 +41,10 @@ def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     """Choose without branching. At least one of the two choices is not a literal."""
     if type(if_true) is type(if_false) is int and type(condition) is np.bool_:
         return if_true if condition else if_false
-    return _namespace(condition, if_true, if_false).where(condition, if_true, if_false)
+    xp = _namespace(condition, if_true, if_false)
+    if xp is not np and type(if_true) is type(if_false) is float:  # the standard wants an array
+        if_true = xp.asarray(if_true, dtype=xp.float64, device=device(condition))
+    return xp.where(condition, if_true, if_false)
 
 
 def minimum(a: Number, b: Number) -> Number:
