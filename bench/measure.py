@@ -104,5 +104,5 @@ def _measure(make, folder, device):
         memory,
         loss,
         best_time(lambda: predict(X), device, budget=0.5, least=1),
-        best_time(lambda: predict(row), device, budget=0.1, most=2000),
+        best_time(lambda: predict(row), device, budget=0.1, most=2000, least=200),
     )
