@@ -9,6 +9,7 @@ from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.boosting.custom import GivenLoss
 from gpuensemble.boosting.losses import BinaryLogLoss, BoostingLoss, Deviance, SquaredError
 from gpuensemble.boosting.model import start_scores
+from gpuensemble.boosting.outliers import residuals
 from gpuensemble.boosting.rows import Rows, of_output
 from gpuensemble.data.responses import Response, Responses, clipped, ranked
 
@@ -24,7 +25,7 @@ def responses_of(backend: Backend, loss: BoostingLoss, rows: Rows) -> Responses:
         raw = _start(backend, loss, rows)
         return [partial(_of_deviance, backend, loss.power, rows, raw, k) for k in outputs]
     if isinstance(loss, SquaredError):
-        return [lambda k=k: clipped(backend, _residual(rows, k), rows.weights) for k in outputs]
+        return [lambda k=k: clipped(backend, residuals(rows, k), rows.weights) for k in outputs]
     if isinstance(loss, GivenLoss) and rows.offset is not None:
         return [partial(_of_custom, backend, loss, rows, k) for k in outputs]
     # The gradient of a robust loss is the same for all categories that lie far on one side.
@@ -36,11 +37,6 @@ def _start(backend: Backend, loss: BoostingLoss, rows: Rows) -> Array:
     """The raw scores before the first tree: of one row, unless there is an offset."""
     n_rows = 1 if rows.offset is None else rows.n_rows
     return start_scores(backend, loss.start(backend, rows).baseline, n_rows, rows.offset)
-
-
-def _residual(rows: Rows, output: int) -> Array:
-    target = of_output(rows.target, output)
-    return target if rows.offset is None else target - of_output(rows.offset, output)
 
 
 def _of_class(
@@ -69,5 +65,5 @@ def _of_custom(backend: Backend, loss: GivenLoss, rows: Rows, output: int) -> Re
 
 def _of_ranks(backend: Backend, rows: Rows, output: int, is_spread: int) -> Response:
     """Of the location, or of the spread about the median."""
-    ranks = ranked(backend, _residual(rows, output), rows.weights)
+    ranks = ranked(backend, residuals(rows, output), rows.weights)
     return ranks._replace(residual=ranks.residual * ranks.residual) if is_spread else ranks

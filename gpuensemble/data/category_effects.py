@@ -105,7 +105,7 @@ class EffectEstimator:
         rows = xp.sort(xp.unique_values(xp.concat(list(samples.values()))))
         if rows.shape[0] == 0:
             return means
-        table, wanted = slopes.host_rows(backend, X, rows), {}
+        table, wanted = slopes.gather_rows(backend, X, rows), {}
         for feature, own in samples.items():
             own_table = table[backend.to_host(xp.searchsorted(rows, own))]
             found = self._screen(feature, own, own_table, means[feature])

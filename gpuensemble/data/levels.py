@@ -129,18 +129,22 @@ class LevelEncoder:
                 self._columns[feature] = Categories(backend, categories, n_levels, data.groups)
         self._encoding = replace(encoding, levels=fitted)
         self._estimator = EffectEstimator(backend, self._columns, responses, data.weights)
-        self.plans: dict[int, Plan] = {}
+        self._plans: dict[int, Plan] = {}
         self._effects: dict[int, Effects] = {}
         self._codes: dict[int, Codes] = {}
         self._plan(data, purpose)
 
+    def _effective_sizes(self, groups: Array | None) -> dict[int, np.ndarray]:
+        """By feature, for the columns that have more than a few levels."""
+        many = {f: column for f, column in self._columns.items() if column.n > FEW_CATEGORIES}
+        if not many:
+            return {}
+        weights = self._estimator.weights()
+        return {f: column.effective_sizes(weights, groups) for f, column in many.items()}
+
     def _plan(self, data: Examples, purpose: Purpose) -> None:
         columns, estimator = self._columns, self._estimator
-        sizes = {
-            feature: column.effective_sizes(estimator.weights(), data.groups)
-            for feature, column in columns.items()
-            if column.n > FEW_CATEGORIES and purpose != "tree"
-        }
+        sizes = {} if purpose == "tree" else self._effective_sizes(data.groups)
         if purpose == "forest":  # its sets need no order
             sizes = {
                 feature: own
@@ -162,7 +166,7 @@ class LevelEncoder:
                 strongest = max(effects, key=lambda one: np.float32(effects[one].explained))
                 plan = Plan([strongest], is_native=column.n <= LAST_BIN)
             self._effects[feature], self._codes[feature] = effects, plan.codes(effects, column.n)
-            self.plans[feature] = plan._replace(most_pools=self._codes[feature].n_pools)
+            self._plans[feature] = plan._replace(most_pools=self._codes[feature].n_pools)
 
     def encode(self, X: Matrix | Stream, training: Array | None = None) -> Coding:
         """Write all rows' codes into X, from the targets of the `training` rows alone.
@@ -174,19 +178,19 @@ class LevelEncoder:
             every = xp.arange(self._n_rows, device=self._backend.device)
             places = xp.minimum(xp.searchsorted(training, every), training.shape[0] - 1)
             is_training = xp.take(training, places) == every
-            wanted = {feature: plan.statistics for feature, plan in self.plans.items()}
+            wanted = {feature: plan.statistics for feature, plan in self._plans.items()}
             effects = self._estimator.estimate(wanted, is_training)
-            codes = {f: self.plans[f].codes(effects[f], c.n) for f, c in self._columns.items()}
+            codes = {f: self._plans[f].codes(effects[f], c.n) for f, c in self._columns.items()}
         fitted, orders = dict(self._encoding.levels), {}
         for feature, column in self._columns.items():
             levels, own = fitted[feature], codes[feature]
             if levels.numbers is None:
                 numbers = np.append(own.by_category, np.float32(np.nan))
-                fitted[feature] = Levels(levels.names, numbers, self.plans[feature].is_native)
+                fitted[feature] = Levels(levels.names, numbers, self._plans[feature].is_native)
             else:
                 own = pooling.translated(own, levels.numbers[:-1])
             if fitted[feature].is_native and column.n > 2:
-                orders[feature] = self.plans[feature].orders(effects[feature], own)
+                orders[feature] = self._plans[feature].orders(effects[feature], own)
             values = column.spread(own.by_fold, np.nan)
             if is_training is not None and own.n_pools:
                 values = xp.where(is_training, values, column.spread(own.by_category, np.nan))

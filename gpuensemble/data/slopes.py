@@ -72,7 +72,7 @@ def sample_rows(column: Categories, n_features: int) -> Array:
     return backend.xp.nonzero(draws < limits)[0]
 
 
-def host_rows(backend: Backend, X: Matrix | Stream, rows: Array) -> np.ndarray:
+def gather_rows(backend: Backend, X: Matrix | Stream, rows: Array) -> np.ndarray:
     part = take_rows(backend, X, rows)
     return part.gather() if isinstance(part, Stream) else backend.to_host(part)
 
