@@ -73,6 +73,13 @@ SETUPS = {
     "boost-sampled": boosting(
         Table(250_000, 45, 0, "few-valued"), 40, 9, "fit", subsample=0.5, colsample_bytree=0.5
     ),
+    "boost-410-columns": boosting(Table(17_000, 410, 5), 6, 6, "fit predict:50 predict:17000"),
+    "boost-narrow": boosting(
+        Table(400_000, 5, form="F64"), 20, 10, "fit predict:60 predict:400000"
+    ),
+    "boost-dummies": boosting(
+        Table(70_000, 180, 0, "dummies", "pandas"), 40, 6, "fit predict:70000"
+    ),
     "tree": Setup(
         "DecisionTree", Table(60_000, 21, 4), {}, "fit predict:1 predict:60000 path:5000"
     ),
@@ -99,6 +106,9 @@ SETUPS = {
     ),
     "forest-100-classes": ensemble(
         "RandomForest", Table(8_000, 12, 100, "half-missing", "polars"), 16, "fit predict:8000"
+    ),
+    "forest-frame": ensemble(
+        "RandomForest", Table(45_000, 57, 3, "skewed", "pandas"), 10, "fit predict:60 predict:45000"
     ),
     "forest-csc": ensemble("RandomForest", Table(8_000, 800, 2, "sparse", "csc"), 16, "fit"),
     "forest-variance": ensemble("RandomForest", Table(1_000, 6, 0), 30, "bias-variance:1000"),
@@ -148,6 +158,9 @@ def arrays(table):
         X[:, ::2] = 3.0
     elif columns == "levels":  # every third column, which a frame holds as a category
         X[:, ::3] = np.clip(np.round(4 * X[:, ::3]), -10, 10) * 8 % 21
+    elif columns == "dummies":  # of features with 20 categories each
+        scores = X.reshape(n_all, -1, 20)
+        X = (scores == scores.max(axis=2, keepdims=True)).reshape(X.shape).astype(np.float32)
     elif columns == "outliers":
         y = (rng.random(n_all) < 0.05).astype(np.int64)
         X[y == 1] *= 2
@@ -163,7 +176,8 @@ def in_form(X, table):
         return X.asformat(table.form)
     if table.form not in ("pandas", "polars"):
         return np.array(X, f"float{table.form[1:]}", order=table.form[0])
-    columns = {f"x{j}": X[:, j].astype(np.float64) for j in range(X.shape[1])}
+    dtype = bool if table.columns == "dummies" else np.float64
+    columns = {f"x{j}": X[:, j].astype(dtype) for j in range(X.shape[1])}
     if table.form == "polars":
         import polars
 

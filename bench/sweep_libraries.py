@@ -15,6 +15,7 @@ from bench.forests import ONEDAL, OURS, SKLEARN
 LIBRARIES = {
     OURS: ("gpuensemble", None),
     "bonsai": ("bonsai", ["boosting"]),
+    "hessboost": ("hessboost", ["boosting"]),
     "xgboost": ("xgboost", ["boosting"]),
     "lightgbm": ("lightgbm", ["boosting"]),
     "lightgbm-quantised": ("lightgbm", ["boosting"]),
