@@ -84,6 +84,8 @@ def _booster(library, table, device, n_threads, n_estimators, max_depth, validat
     model.set_params(n_jobs=n_threads, random_state=0, **shares)
     if library == OURS:
         return model.set_params(max_depth=max_depth)
+    if library == "hessboost":
+        return model
     if library == "xgboost":
         return model.set_params(enable_categorical=table.columns == "levels")
     n_leaves = min(model.num_leaves, MANY_LEAVES)
