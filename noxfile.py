@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # The simulator's own tests, the main job, and the kernels beside the portable backend.
 QUICK_SIMULATION = [
-    f"tests/test_cuda_{name}.py"
+    f"tests/backends/cuda/test_{name}.py"
     for name in (
         "simulator",
         "job",
@@ -91,7 +91,11 @@ def avx2(session):
     session.install("-e", ".", *groups("test"))
     cache = Path(session.create_tmp(), "numba").resolve()
     held = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(cache)}
-    files = "tests/test_simd.py", "tests/test_binning.py", "tests/test_rules.py"
+    files = (
+        "tests/backends/cpu/test_simd.py",
+        "tests/data/test_binning.py",
+        "tests/backends/test_rules.py",
+    )
     session.run("pytest", "--backend", "numpy", *(session.posargs or files), env=held)
 
 

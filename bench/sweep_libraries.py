@@ -103,7 +103,7 @@ def _catboost(table, n_threads, rounds, depth, shares):
     if shares:
         sampling = {"bootstrap_type": "Bernoulli", "subsample": shares["subsample"]}
         sampling["rsm"] = shares["colsample_bytree"]
-    has_levels = table.columns == "levels"
+    has_categories = table.columns == "levels"
     return kind(
         iterations=rounds,
         depth=depth,
@@ -112,7 +112,7 @@ def _catboost(table, n_threads, rounds, depth, shares):
         l2_leaf_reg=1,
         random_strength=0,
         leaf_estimation_iterations=1,
-        cat_features=list(range(0, table.n_columns, 3)) if has_levels else None,
+        cat_features=list(range(0, table.n_columns, 3)) if has_categories else None,
         thread_count=n_threads,
         verbose=False,
         allow_writing_files=False,

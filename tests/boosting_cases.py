@@ -5,15 +5,15 @@ import scipy.sparse
 from hypothesis import strategies as st
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Sparse
-from gpuensemble.backends.pages import Budget, Pages
-from gpuensemble.backends.protocol import Limits, Objective
+from gpuensemble.backends.protocol.backend import Objective, TreeParameters
+from gpuensemble.backends.protocol.matrices import Sparse
+from gpuensemble.backends.protocol.pages import Budget, Pages
+from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules import losses, record
-from gpuensemble.backends.shards import Shard
+from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import read_weights
-from gpuensemble.tree.binning import byte_columns, find_bins
+from gpuensemble.model.table import TreeTable
 from gpuensemble.tree.grower import draw_sample, grow
-from gpuensemble.tree.table import TreeTable
 from tests.support import table
 
 # name: (the parameter of each output, the target from a numeric one)
@@ -132,14 +132,14 @@ def boost_case(
         directions = rng.integers(-1, 2, n_columns) * ~is_categorical * is_monotone
         groups = rng.integers(-(2**63), 2**63, (2, n_columns, -(-n_groups // 64)))
         groups = groups[0] & groups[1] & (3 if n_groups == 2 else -(2**63) + 5)
-        traits = np.c_[np.arange(n_columns), directions, is_categorical, groups][sources]
+        feature_metadata = np.c_[np.arange(n_columns), directions, is_categorical, groups][sources]
         penalties = np.full(record.GRADIENT_UNIT, strictness / weights.scale)
         penalties[[record.STEP, record.IS_MONOTONE]] = 0.3, is_monotone
         penalties[record.MAX_STEP] = 1 if loss in ("POISSON", "GAMMA", "TWEEDIE") else np.inf
         n_tree_features = max(int(tree_share * n_columns), 1)
-        limits = Limits(
+        params = TreeParameters(
             penalties=penalties,
-            traits=np.ascontiguousarray(traits),
+            feature_metadata=np.ascontiguousarray(feature_metadata),
             max_depth=min(max_depth, n_rows),
             max_leaves=max_leaves,
             min_rows=min_rows,
@@ -174,12 +174,12 @@ def boost_case(
             validation_rows = as_pages(X[::-2], "validation")
         validation = backend.encode(validation_rows, edges), validation_raw
         codes = backend.encode(training_rows, edges)
-        workspace = backend.boosting_workspace(codes, raw, objective, limits, validation, shard)
+        workspace = backend.boosting_workspace(codes, raw, objective, params, validation, shard)
         for tree in range(2 * n_outputs):
             if tree % n_outputs == 0:
                 workspace.take_gradients()
-            workspace.plant(tree % n_outputs, draw_sample(seed, tree, sources, limits))
-            grow(workspace, limits.max_depth)
+            workspace.init_root(tree % n_outputs, draw_sample(seed, tree, sources, params))
+            grow(workspace, params.max_depth)
             workspace.finish_tree()
             values = None
             if sets_values:

@@ -66,7 +66,7 @@ def spread(client, x, n_workers=3, cuts=CUTS):
 def _leftovers(dask_worker):
     import threading
 
-    from gpuensemble.cluster import crew
+    from gpuensemble.distributed import workers as crew
 
     threads = [thread.name for thread in threading.enumerate()]
     names = [*dask_worker.state.tasks, *dask_worker.handlers, *threads]

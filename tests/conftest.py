@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 def backend_of_test(item):
     if "place" in item.fixturenames:
         return item.callspec.params["place"]
-    needs_gpu = "cupy" in item.fixturenames or item.path.name.startswith("test_cuda")
+    needs_gpu = "cupy" in item.fixturenames or item.path.parent.name == "cuda"
     return "cupy" if needs_gpu else "numpy"
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import gpuensemble as ge
 from gpuensemble import export
 from gpuensemble.inspection.models import trees_of
-from gpuensemble.tree.forest_shape import levels_of
+from gpuensemble.model.structure import levels_of
 from tests.support import Squared, small, table
 
 onnx = pytest.importorskip("onnx")

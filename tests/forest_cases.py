@@ -4,11 +4,16 @@ import numpy as np
 from hypothesis import strategies as st
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.forest_protocol import ForestPlan, RowStatistics, Seedlings, Urn
-from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.protocol.forest import (
+    BootstrapSampler,
+    ForestPlan,
+    RowStatistics,
+    TreeBatch,
+)
+from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules import impurity
+from gpuensemble.data.binning import find_bins
 from gpuensemble.data.weights import Weights
-from gpuensemble.tree.binning import find_bins
 from gpuensemble.tree.grower import grow
 from tests.support import table
 
@@ -121,7 +126,9 @@ def grow_case(
         rng.integers(2**32, size=n_trees),
         rng.integers(n_columns, size=(n_trees, n_columns)),
     )
-    urn = Urn(n_rows, None, None, np.array([[0, n_rows, n_rows if n_draws is None else n_draws]]))
+    sampler = BootstrapSampler(
+        n_rows, None, None, np.array([[0, n_rows, n_rows if n_draws is None else n_draws]])
+    )
     limit = np.full(n_trees, strictness * largest_weight)
     light = rng.integers(8, size=(n_trees, n_columns)) * largest_weight * light_levels
     backend, results = backend_of(put(X), n_jobs), []
@@ -133,10 +140,10 @@ def grow_case(
         )
         for first in range(0, n_trees, workspace.batch_size):
             batch = slice(first, first + workspace.batch_size)
-            counts = backend.count_draws(urn, keys[batch])
+            counts = backend.count_draws(sampler, keys[batch])
             least = limit[batch].astype(np.int64) + 1, limit[batch] / 4, light[batch]
-            workspace.plant(
-                rows, Seedlings(counts, keys[batch], columns[batch], *map(put, least), None)
+            workspace.init_root(
+                rows, TreeBatch(counts, keys[batch], columns[batch], *map(put, least), None)
             )
             grow(workspace, plan.max_depth)
             nodes = workspace.nodes()

@@ -38,7 +38,7 @@ def state_of(thing):
         if name not in CACHES and not isinstance(getattr(type(thing), name, None), cached_property)
     }
     if isinstance(thing, Estimator):
-        state = {"_marks": None, "_encoding": Estimator._encoding} | state
+        state = {"_categorical_mask": None, "_encoding": Estimator._encoding} | state
     return dict(sorted(state.items()))
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
-from gpuensemble.cluster.circle import Circle
+from gpuensemble.distributed.allreduce import Circle
 
 
 class QueueLinks:

@@ -5,23 +5,23 @@ from contextlib import contextmanager
 import joblib
 import pytest
 
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 
 
 @contextmanager
 def all_threads():
     """Make a given `n_jobs` start that many threads. Yields a list of the helpers' numbers."""
-    started, help_out, at_most = [], Team._help, Team.at_most
+    started, help_out, at_most = [], ThreadPool._help, ThreadPool.at_most
 
-    def all_that_were_given(team, n_threads):
-        return team.size if team._n_jobs else at_most(team, n_threads)
+    def all_that_were_given(thread_pool, n_threads):
+        return thread_pool.size if thread_pool._n_jobs else at_most(thread_pool, n_threads)
 
-    def note_and_help(team, thread):
+    def note_and_help(thread_pool, thread):
         started.append(thread)
-        help_out(team, thread)
+        help_out(thread_pool, thread)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Team, "at_most", all_that_were_given)
-        patch.setattr(Team, "_help", note_and_help)
+        patch.setattr(ThreadPool, "at_most", all_that_were_given)
+        patch.setattr(ThreadPool, "_help", note_and_help)
         patch.setattr(joblib, "cpu_count", lambda: 8)
         yield started

@@ -22,7 +22,7 @@ STEPS = {
 
 
 def describe_machine():
-    cuda.backend(None)  # without a GPU the tests would skip, and seem to pass
+    cuda.backend_on(None)  # without a GPU the tests would skip, and seem to pass
     import cupy
 
     properties = cupy.cuda.runtime.getDeviceProperties(0)

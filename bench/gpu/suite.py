@@ -10,7 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 
 # Under a sanitizer kernels are up to a hundred times slower, so each gets these few small tests.
-SANITIZED = ["tests/test_cuda_job.py"]
+SANITIZED = ["tests/backends/cuda/test_job.py"]
 TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 

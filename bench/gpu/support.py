@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
-from gpuensemble.backends.cuda.runtime import Gpu
+from gpuensemble.backends.cuda.runtime.device import Gpu
 
 
 @dataclass
@@ -56,7 +56,7 @@ def kernel_times():
     """The launches and the milliseconds of the package's kernels, by name, once the block ends."""
     import cupy
 
-    from gpuensemble.backends.cuda.jit import launch
+    from gpuensemble.backends.cuda.runtime import launch
 
     load, events, launches, times = Gpu.load, [], Counter(), Counter()
 

@@ -10,8 +10,8 @@ from sklearn.utils.validation import has_fit_parameter
 from gpuensemble.adaboost import variants
 from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
 from gpuensemble.adaboost.loop import boost
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
 from gpuensemble.base.by_rows import by_rows
@@ -91,7 +91,7 @@ class _AdaBoost(MetaEnsemble):
         backend = self._choose_backend(X, self.estimator_)
         with progress, backend.active():
             data = self._read(backend, X, y, sample_weight)
-            data = self._encode_levels(backend, data)
+            data = self._encode_categories(backend, data)
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
             rounds = boost(backend, data, learner, variant, progress, *settings)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import LAST_END, Urn
-from gpuensemble.backends.protocol import Array, Backend, Deferred
+from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.backends.protocol.forest import LAST_END, BootstrapSampler
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import ForeignMembers, fit_to_repeats, seeded_clone
@@ -15,9 +15,9 @@ from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights
-from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.forest.members import MemberBatch, TreeMembers
 from gpuensemble.forest.trees import DecisionTree
-from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.sampling import ROWS, ColumnSample, Draws, RowSample, tree_keys
 from gpuensemble.tree.statistics import RowWeights
 
@@ -76,7 +76,7 @@ class TreeLearner:
     def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers:
         data, table = self.data, ForestTable.join(self.tables[:n_kept])
         origin = None, self.backend.name, self.encoding
-        lot = Lot(range(n_kept), self.tree, self.rows, self.columns, *origin)
+        lot = MemberBatch(range(n_kept), self.tree, self.rows, self.columns, *origin)
         return TreeMembers(table, [lot], data.classes, self.votes, factors)
 
 
@@ -109,5 +109,7 @@ class ForeignLearner:
 
 def _draw_by_weight(backend: Backend, weights: Array, seed: int, number: int) -> Array:
     n_rows = weights.shape[0]
-    urn = Urn(n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, LAST_END, n_rows]]))
-    return backend.count_draws(urn, tree_keys(seed, range(number, number + 1), ROWS))
+    sampler = BootstrapSampler(
+        n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, LAST_END, n_rows]])
+    )
+    return backend.count_draws(sampler, tree_keys(seed, range(number, number + 1), ROWS))

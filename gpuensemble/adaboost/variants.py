@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.model.outputs import Outputs
 
 
 class Variant(NamedTuple):

@@ -11,9 +11,9 @@ from array_api_compat import array_namespace
 from array_api_compat import device as device_of
 
 from gpuensemble.backends import cuda
-from gpuensemble.backends.matrices import Matrix, PendingMatrix, Sparse, arrived
-from gpuensemble.backends.portable import PortableBackend
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.portable.backend import PortableBackend
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.matrices import Matrix, PendingMatrix, Sparse, arrived
 
 # What a fit may hold of a value on a GPU: a float64, a copy for holding out, its sort and its bins.
 GPU_BYTES_PER_CELL = 24
@@ -25,7 +25,8 @@ GPU_PREDICTION_ROWS = 1024
 
 @cache
 def _cpu_backend() -> Callable[[int | None], Backend]:
-    from gpuensemble.backends.cpu import CpuBackend, startup
+    from gpuensemble.backends.cpu import startup
+    from gpuensemble.backends.cpu.backend import CpuBackend
 
     compiles_first = os.environ.get("GPUENSEMBLE_COMPILE_FIRST", "0") != "0"
     return CpuBackend if compiles_first else startup.StartingBackend
@@ -44,7 +45,7 @@ def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
 
 def few_rows(predictor_for: Callable[[Backend], Any]) -> Any:
     """The `FewRows` of the trees for which that function gives a backend's `Predictor`."""
-    from gpuensemble.backends.cpu.few_rows import FewRows
+    from gpuensemble.backends.cpu.predict.few_rows import FewRows
 
     return FewRows(predictor_for(FewRows.backend).trees)
 
@@ -63,7 +64,7 @@ def choose_backend(device: str, X: Matrix, n_jobs: int | None) -> Backend:
         return backend_of(np.empty(0), n_jobs)
     if device == "auto" or (device == "cuda" and cuda.owns(X)):
         return backend_of(X, n_jobs)
-    return cuda.backend(_gpu_index(device))
+    return cuda.backend_on(_gpu_index(device))
 
 
 def prediction_backend(

@@ -8,9 +8,9 @@ import math
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_int, where
-from gpuensemble.backends.shards import Shard
 
 FRACTION_BITS = 52
 LOWEST_EXPONENT = -1022

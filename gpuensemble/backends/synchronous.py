@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Matrix, slice_rows
-from gpuensemble.backends.protocol import Array, Backend, BoostingWorkspace, Deferred
+from gpuensemble.backends.protocol.backend import Array, Backend, BoostingWorkspace, Deferred
+from gpuensemble.backends.protocol.matrices import Matrix, slice_rows
 from gpuensemble.backends.reductions import exact_sum
 
 

@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.bagging.fitting import fit_members
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
-from gpuensemble.cluster.source import ClusterSource
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.sources import LocalSource, Source
+from gpuensemble.distributed.source import ClusterSource
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import Bag
-from gpuensemble.forest.members import Lot
+from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble, is_grown
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
 from gpuensemble.tree.sampling import ColumnSample
@@ -44,7 +44,7 @@ class _Bagging(MetaEnsemble, Bag):
     bootstrap_features: bool
 
     def _make_template(self) -> Any:
-        if self._lots and is_grown(self._given_estimator()) == self._is_foreign:
+        if self._member_batches and is_grown(self._given_estimator()) == self._is_foreign:
             raise ValueError("warm_start cannot mix gpuensemble's trees with other estimators.")
         return super()._make_template()
 
@@ -65,13 +65,15 @@ class _Bagging(MetaEnsemble, Bag):
     def _column_sample(self, seed: int) -> ColumnSample:
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 
-    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
+    def _fit_batch(
+        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
+    ) -> None:
         if not self._is_foreign:
-            super()._fit_lot(backend, data, lot, progress)
+            super()._fit_batch(backend, data, lot, progress)
             return
-        fitted = list(self._members.estimators) if self._lots else []
+        fitted = list(self._members.estimators) if self._member_batches else []
         fitted += fit_members(backend, data, lot, self.n_jobs, progress)
-        self._keep_lot(lot, len(fitted))
+        self._keep_batch(lot, len(fitted))
         self._members = ForeignMembers(
             fitted,
             self._outputs,

@@ -11,11 +11,11 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
 from gpuensemble.backends.jobs import within_reason
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
-from gpuensemble.forest.members import Lot
+from gpuensemble.forest.members import MemberBatch
 from gpuensemble.tree.sampling import Draws
 
 # About what it costs to start worker processes that import scikit-learn.
@@ -23,7 +23,7 @@ START_SECONDS = 2.0
 
 
 def fit_members(
-    backend: Backend, data: Examples, lot: Lot, n_jobs: int | None, progress: Progress
+    backend: Backend, data: Examples, lot: MemberBatch, n_jobs: int | None, progress: Progress
 ) -> list[Any]:
     """The members in order, as many as `progress` allows. Classifiers learn class indices."""
     # Cancelling joblib's work kills its processes, so it is given no more and left to finish.
@@ -43,7 +43,7 @@ def fit_members(
 
 
 def _members(
-    backend: Backend, data: Examples, lot: Lot, numbers: Iterator[int], n_jobs: int | None
+    backend: Backend, data: Examples, lot: MemberBatch, numbers: Iterator[int], n_jobs: int | None
 ) -> Generator[Any, None, None]:
     y = data.target.astype(np.int64) if data.classes else data.target
     y = y[:, 0] if y.shape[1] == 1 else y

@@ -8,15 +8,15 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags
 
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
 from gpuensemble.data.examples import Examples, read_examples
 from gpuensemble.data.labels import labels_at
-from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.model.outputs import Outputs
 
 # Turns mean scores into what a method returns.
 Finish = Callable[[Backend, Array], Any]

@@ -6,12 +6,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from gpuensemble.backends.pages import Budget
-from gpuensemble.cluster.lazy import lazy_answer
+from gpuensemble.backends.protocol.pages import Budget
 from gpuensemble.data.arrays import as_vector, target_columns
 from gpuensemble.data.frames import is_dask
 from gpuensemble.data.streams import sources
 from gpuensemble.data.streams.reading import on_host
+from gpuensemble.distributed.predict import lazy_answer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -13,22 +13,22 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
-from gpuensemble.backends.intake import adopt, is_tensor
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import adopt, is_tensor
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.metrics import accuracy, r_squared
-from gpuensemble.cluster.lazy import collect
 from gpuensemble.data import column_labels
 from gpuensemble.data.arrays import as_finite, target_columns
-from gpuensemble.data.category_order import settle_orders
+from gpuensemble.data.categories.encoder import Purpose, encode_categories
+from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.column_labels import Label
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
 from gpuensemble.data.labels import positions_among, read_labels
-from gpuensemble.data.levels import Purpose, encode_levels
 from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.distributed.predict import collect
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -63,7 +63,7 @@ class Estimator(BaseEstimator):
     n_jobs: int | None = None
     categorical_features: Any = None
     _encoding: Encoding = PLAIN
-    _marks: list[Any] | None = None  # the categorical_features of the fit
+    _categorical_mask: list[Any] | None = None  # the categorical_features of the fit
     _frame_labels: list[Label] | None = None  # of the columns, if they are not all text
 
     def __sklearn_tags__(self) -> Tags:
@@ -100,7 +100,7 @@ class Estimator(BaseEstimator):
         return read_features(X, name, self._encoding, fitting=fitting)
 
     def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
-        """X for `_encode_levels`. A fit that `goes_on` keeps the columns and levels that it had."""
+        """X for `_encode_categories`. A fit that `goes_on` keeps its columns and categories."""
         self._refuse_dask(X, "X", "fit")
         if self._device not in ("auto", "cpu") and self._are_plain_integers(X):
             X = choose_backend(self._device, X, None).from_host(X)  # the GPU converts them
@@ -123,14 +123,14 @@ class Estimator(BaseEstimator):
             )
 
     def _check_same_marks(self) -> None:
-        if _as_list(self._categorical_features) != self._marks:
+        if _as_list(self._categorical_features) != self._categorical_mask:
             raise ValueError("warm_start needs the categorical_features of the earlier fit.")
 
     def _note_columns(self, X: Any, n_features: int, encoding: Encoding, y: Any) -> None:
         """Begin a first fit. Of X, only the names are read."""
         self._note_labels(X, y)
         self.n_features_in_, self._encoding = n_features, encoding
-        self._marks = _as_list(self._categorical_features)
+        self._categorical_mask = _as_list(self._categorical_features)
 
     def _note_labels(self, X: Any, y: Any) -> None:
         self.__dict__.pop("feature_names_in_", None)
@@ -144,19 +144,21 @@ class Estimator(BaseEstimator):
         elif names:
             self._frame_labels = column_labels.labels_of(X)
 
-    def _encode_levels(
+    def _encode_categories(
         self, backend: Backend, data: Examples, purpose: Purpose = "forest"
     ) -> Examples:
         """The training rows as trees take them."""
         encoding = settle_orders(backend, data, self._encoding)
-        data, self._encoding = encode_levels(backend, data, encoding, purpose)
+        data, self._encoding = encode_categories(backend, data, encoding, purpose)
         return data
 
     @property
     def categories_(self) -> dict[int, list[Any]]:
         """The levels of each categorical feature, by its index, in order of first appearance."""
         self._check_fitted()
-        return {feature: list(levels.names) for feature, levels in self._encoding.levels.items()}
+        return {
+            feature: list(levels.names) for feature, levels in self._encoding.categories.items()
+        }
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "n_features_in_"):

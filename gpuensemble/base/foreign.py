@@ -9,12 +9,12 @@ from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
 from gpuensemble.backends.jobs import within_reason
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.examples import host_rows
 from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.labels import positions_among
-from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.model.outputs import Outputs
 from gpuensemble.tree.sampling import member_seed
 
 # Pairs of a row and a member from which threads pay for joblib's polling.

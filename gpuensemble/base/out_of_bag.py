@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import Members, zero_scores
 from gpuensemble.base.metrics import accuracy, r_squared
@@ -15,7 +15,7 @@ from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.streams.sources import working_bytes
 from gpuensemble.data.streams.stream import Stream
 from gpuensemble.data.weights import Weights
-from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.model.outputs import Outputs
 from gpuensemble.tree.streamed_scores import streamed_scores
 
 # Of a memory limit, for the scores that one pass over a stream collects.

@@ -11,16 +11,16 @@ from typing import Any, Self, cast
 import numpy as np
 
 from gpuensemble.backends import outgrows_gpu
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.pages import Budget
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.pages import Budget
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator, Fit
-from gpuensemble.cluster.source import ClusterSource, on_cluster
 from gpuensemble.data.frames import is_dask, is_frame, is_sparse_frame
 from gpuensemble.data.streams import sources
 from gpuensemble.data.streams.reading import Layout
 from gpuensemble.data.streams.sources import LocalSource, Source
 from gpuensemble.data.streams.survey import Opened, open_stream
+from gpuensemble.distributed.source import ClusterSource, on_cluster
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*([kmgt])(i?)b\s*", re.IGNORECASE)
 

@@ -1,8 +1,8 @@
 """Gradient boosting."""
 
 from gpuensemble.boosting.classifier import GradientBoostingClassifier
-from gpuensemble.boosting.custom import CustomLoss, CustomMetric
 from gpuensemble.boosting.regressor import GradientBoostingRegressor
+from gpuensemble.objectives.custom import CustomLoss, CustomMetric
 
 __all__ = [
     "CustomLoss",

@@ -7,7 +7,7 @@ the search can take long steps and the final fit short ones.
 import math
 from typing import Any
 
-from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.objectives.losses import BoostingLoss
 
 # Beside a whole number of rounds.
 PLAIN: dict[str, Any] = {

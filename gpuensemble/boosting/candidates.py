@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.record import IS_CATEGORICAL
 from gpuensemble.boosting import auto, grids
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.loop import Part, Task
-from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.settings import Settings
+from gpuensemble.data.binning import byte_columns, find_bins
+from gpuensemble.data.categories.encoder import Coding
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.levels import Coding
-from gpuensemble.tree.binning import byte_columns, find_bins
+from gpuensemble.objectives.losses import BoostingLoss
 
 
 class Candidate(NamedTuple):
@@ -53,12 +53,12 @@ def with_bins(
     coding: Coding,
     backend: Backend,
     loss: BoostingLoss,
-    traits: np.ndarray,
+    feature_metadata: np.ndarray,
     seed: int,
     earlier: Model | None,
 ) -> list[Candidate]:
     """The arguments from `backend` on are those of a `Task`."""
-    is_categorical, tasks = traits[:, IS_CATEGORICAL] != 0, {}
+    is_categorical, tasks = feature_metadata[:, IS_CATEGORICAL] != 0, {}
     for max_bins in dict.fromkeys(settings.max_bins for settings in all_settings):
         is_staggered = max_bins == "staggered"
         n_bins = grids.MAX_BINS if is_staggered else int(max_bins)
@@ -66,6 +66,6 @@ def with_bins(
         edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
         edges, categories = CategoryColumns.added(edges, coding)
         tasks[max_bins] = Task(
-            backend, loss, edges, is_staggered, traits, categories, seed, earlier
+            backend, loss, edges, is_staggered, feature_metadata, categories, seed, earlier
         )
     return [Candidate(tasks[settings.max_bins], settings) for settings in all_settings]

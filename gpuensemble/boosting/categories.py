@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Edges, Matrix
-from gpuensemble.backends.pages import Pages
-from gpuensemble.backends.protocol import Array, Backend, Codes
+from gpuensemble.backends.protocol.backend import Array, Backend, BinnedMatrix
+from gpuensemble.backends.protocol.matrices import Edges, Matrix
+from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.rules.splits import level_code
-from gpuensemble.data.levels import Coding
+from gpuensemble.backends.rules.splits import category_bin
+from gpuensemble.data.categories.encoder import Coding
 
 
 class CategoryColumns(NamedTuple):
@@ -50,7 +50,7 @@ class CategoryColumns(NamedTuple):
         ranks = (order for feature in sorted(orders) for order in orders[feature][1:])
         return self._replace(ranks=dict(zip(self.ranks, ranks, strict=True)))
 
-    def encode(self, backend: Backend, X: Matrix | Pages, edges: Edges) -> Codes:
+    def encode(self, backend: Backend, X: Matrix | Pages, edges: Edges) -> BinnedMatrix:
         """`Backend.encode`, of X with the ranks as further features."""
         if not self.ranks:
             return backend.encode(X, edges)
@@ -77,5 +77,5 @@ def _widened(
     by_column = xp.take(X.T, put(sources), axis=0)
     for place, own in ranks.items():
         by_bin = xp.astype(put(np.append(np.nan, own)), X.dtype)
-        by_column[place, :] = xp.take(by_bin, level_code(to_float(by_column[place, :])))
+        by_column[place, :] = xp.take(by_bin, category_bin(to_float(by_column[place, :])))
     return by_column.T

@@ -7,20 +7,21 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.elementary import sigmoid
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier
-from gpuensemble.boosting import losses, parameters
-from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.metrics import CLASSIFICATION_METRICS, best_classes
 from gpuensemble.boosting.rows import by_row
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples, read_examples
 from gpuensemble.data.labels import labels_at
+from gpuensemble.objectives import losses
+from gpuensemble.objectives.custom import CustomLoss, GivenLoss
+from gpuensemble.objectives.metrics import CLASSIFICATION_METRICS, best_classes
 
 
 def _are_dicts(x: Any) -> bool:

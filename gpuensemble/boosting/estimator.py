@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.matrices import arrived
-from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import FEW_ROWS, Array, Backend
+from gpuensemble.backends.protocol.matrices import arrived
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import all_or_nothing
@@ -20,30 +20,30 @@ from gpuensemble.boosting.candidates import Candidate, settings_for, with_bins
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Part
-from gpuensemble.boosting.losses import BoostingLoss
 from gpuensemble.boosting.memory import within_limit
-from gpuensemble.boosting.metrics import Metric, choose_metrics, own_loss
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.responses import responses_of
 from gpuensemble.boosting.rows import Rows, read_offset, read_validation
 from gpuensemble.boosting.search import search_and_fit
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
-from gpuensemble.cluster.lazy import collect
-from gpuensemble.cluster.source import ClusterSource, backend_for, device_name
-from gpuensemble.data.category_order import settle_orders
+from gpuensemble.data.categories.encoder import CategoryEncoder, Coding
+from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.groups import read_group_ids, with_groups
-from gpuensemble.data.levels import Coding, LevelEncoder
 from gpuensemble.data.sparse import in_form_of, small_as_dense
 from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.sources import LocalSource
 from gpuensemble.data.streams.stream import stand_in
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.distributed.predict import collect
+from gpuensemble.distributed.source import ClusterSource, backend_for, device_name
+from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives.losses import BoostingLoss
+from gpuensemble.objectives.metrics import Metric, choose_metrics, own_loss
 
 # Turns raw scores into what a method returns.
 Finish = Callable[[Backend, Array], Array]
@@ -128,7 +128,7 @@ class GradientBoosting(Streaming):
             backend = backend_for(self.device, X, self.n_jobs)
             home = backend_of(table if type(table) is np.ndarray else stand_in(X))
             holds_out = self._stops and X_val is None
-            finds_copies = holds_out or self._is_auto or self._encoding.levels
+            finds_copies = holds_out or self._is_auto or self._encoding.categories
             if isinstance(X, DummyFrame) and (finds_copies or backend.name != "cpu"):
                 X = X.whole()
             with backend.active():
@@ -153,11 +153,11 @@ class GradientBoosting(Streaming):
                 rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, max_bins)
                 data = self._part(backend, loss, rows, offset, "")
                 coding = Coding(self._encoding, {})
-                if self._encoding.levels:
+                if self._encoding.categories:
                     constrained = np.flatnonzero(self._directions()).tolist()
                     self._encoding = settle_orders(backend, rows, self._encoding, constrained)
                     responses = responses_of(backend, loss, data.rows)
-                    encoder = LevelEncoder(backend, rows, self._encoding, responses, "boosting")
+                    encoder = CategoryEncoder(backend, rows, self._encoding, responses, "boosting")
                     coding, stopping = encoder.encode(data.X), stopping._replace(encoder=encoder)
                     self._encoding = coding.encoding
                 validation = None
@@ -294,15 +294,17 @@ class GradientBoosting(Streaming):
                 "cannot all rise together."
             )
         is_categorical = self._encoding.is_native(n_features)
-        for feature, levels in self._encoding.levels.items():
+        for feature, levels in self._encoding.categories.items():
             if directions[feature] and not levels.is_ordered:
                 raise ValueError(
                     f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
                     "which is categorical: its levels have no order."
                 )
-        traits = np.column_stack([np.arange(n_features), directions, is_categorical, groups])
+        feature_metadata = np.column_stack(
+            [np.arange(n_features), directions, is_categorical, groups]
+        )
         seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
-        return with_bins(candidates, data, coding, backend, loss, traits, seed, earlier)
+        return with_bins(candidates, data, coding, backend, loss, feature_metadata, seed, earlier)
 
     @property
     def _given(self) -> dict[str, Any]:
@@ -336,7 +338,7 @@ class GradientBoosting(Streaming):
     @property
     def feature_importances_(self) -> np.ndarray:
         self._check_fitted()
-        return self._trees.gain_shares(self.n_features_in_)
+        return self._trees.gain_importances(self.n_features_in_)
 
     @by_rows
     def apply(self, X: Any) -> Array:

@@ -6,9 +6,9 @@ that must use different ones add up to a slope instead of a step.
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.matrices import Edges
-from gpuensemble.backends.protocol import Limits, Sample
+from gpuensemble.backends.protocol.backend import Sample, TreeParameters
+from gpuensemble.backends.protocol.forest import Bins
+from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules.record import SOURCE
 from gpuensemble.backends.rules.sampling import DRAW_MASK, draw
 
@@ -45,12 +45,16 @@ class GridDraws:
         self.is_kept, self.features = is_categorical[edges.features], edges.features
         self.trees = range(0)
 
-    def adapt(self, limits: Limits) -> Limits:
+    def adapt(self, params: TreeParameters) -> TreeParameters:
         """To the engine each grid is a feature, and a tree samples one for each of its own."""
-        traits = limits.traits.copy()
-        traits[:, SOURCE] = np.where(self.is_kept, self.firsts[self.features], range(len(traits)))
-        self.n_tree_columns = int(np.sort(self.widths)[-limits.n_tree_features :].sum())
-        return limits._replace(traits=traits, n_tree_columns=self.n_tree_columns)
+        feature_metadata = params.feature_metadata.copy()
+        feature_metadata[:, SOURCE] = np.where(
+            self.is_kept, self.firsts[self.features], range(len(feature_metadata))
+        )
+        self.n_tree_columns = int(np.sort(self.widths)[-params.n_tree_features :].sum())
+        return params._replace(
+            feature_metadata=feature_metadata, n_tree_columns=self.n_tree_columns
+        )
 
     def narrow(self, sample: Sample, tree: int) -> Sample:
         if tree not in self.trees:

@@ -4,21 +4,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Edges, Matrix
-from gpuensemble.backends.protocol import Array, Backend, Codes, Limits, Objective
+from gpuensemble.backends.protocol.backend import (
+    Array,
+    Backend,
+    BinnedMatrix,
+    Objective,
+    TreeParameters,
+)
+from gpuensemble.backends.protocol.matrices import Edges, Matrix
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridDraws
-from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.rows import Rows
-from gpuensemble.boosting.settings import Settings, engine_limits
+from gpuensemble.boosting.settings import Settings, tree_parameters
 from gpuensemble.data.streams.stream import for_backend
+from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives.losses import BoostingLoss, Start
 from gpuensemble.tree.grower import draw_sample, grow
-from gpuensemble.tree.table import TreeTable
 
 
 class Task(NamedTuple):
@@ -28,7 +34,7 @@ class Task(NamedTuple):
     loss: BoostingLoss
     edges: Edges
     is_staggered: bool  # whether a feature's columns are grids, of which a tree takes one
-    traits: np.ndarray  # as in `Limits`, but with a row for each feature
+    feature_metadata: np.ndarray  # as in `TreeParameters`, but with a row for each feature
     categories: CategoryColumns
     seed: int
     earlier: Model | None  # the model to go on from
@@ -36,9 +42,9 @@ class Task(NamedTuple):
     @property
     def is_categorical(self) -> np.ndarray:
         """By feature, whether the model's splits on it are sets."""
-        return self.traits[:, record.IS_CATEGORICAL] != 0
+        return self.feature_metadata[:, record.IS_CATEGORICAL] != 0
 
-    def encode(self, X: Matrix) -> Codes:
+    def encode(self, X: Matrix) -> BinnedMatrix:
         return self.categories.encode(self.backend, for_backend(X), self.edges)
 
 
@@ -52,7 +58,7 @@ class Setup(NamedTuple):
 
     settings: Settings
     start: Start
-    limits: Limits
+    params: TreeParameters
     extra_bits: int  # as in `Objective`
     loss_unit: float  # what 1 in the workspace's log of losses stands for
 
@@ -62,13 +68,13 @@ class Setup(NamedTuple):
         start = loss.start(task.backend, rows)
         if task.earlier is not None:
             start = start._replace(baseline=task.earlier.baseline)
-        traits = task.traits[task.edges.features]
-        traits[:, record.IS_CATEGORICAL] = task.categories.by_set
-        limits = engine_limits(settings, traits, loss, start, rows)
+        feature_metadata = task.feature_metadata[task.edges.features]
+        feature_metadata[:, record.IS_CATEGORICAL] = task.categories.by_set
+        params = tree_parameters(settings, feature_metadata, loss, start, rows)
         extra_bits = MAX_SUM_BITS if loss.rule.scale_free else weights.spread_bits()
         total_weight = weights.total(rows.n_rows) / weights.scale
         loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * start.loss_unit
-        return cls(settings, start, limits, extra_bits, loss_unit)
+        return cls(settings, start, params, extra_bits, loss_unit)
 
 
 class Booster:
@@ -80,14 +86,14 @@ class Booster:
     def __init__(self, task: Task, setup: Setup, train: Part, validation: Part | None):
         backend, loss, rows = task.backend, task.loss, train.rows
         self.task, self.shard = task, rows.shard
-        self.settings, self.start, self.limits, _, self.loss_unit = setup
+        self.settings, self.start, self.params, _, self.loss_unit = setup
         self.n_rounds, parameters = 0, loss.parameters
         if task.earlier is not None:
             self.n_rounds, parameters = task.earlier.n_rounds, task.earlier.loss_parameters
         self.grids = None
         if task.is_staggered:
             self.grids = GridDraws(task.edges, task.is_categorical, draw(task.seed, GRIDS_INDEX))
-            self.limits = self.grids.adapt(self.limits)
+            self.params = self.grids.adapt(self.params)
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)
@@ -99,7 +105,7 @@ class Booster:
             task.encode(train.X),
             raw,
             self.steps.objective,
-            self.limits,
+            self.params,
             scored,
             self.shard,
         )
@@ -117,18 +123,18 @@ class Booster:
 
     def add_round(self) -> None:
         """For each output, fit a tree to the gradients and step along it."""
-        task, workspace, limits = self.task, self.workspace, self.limits
-        depth = limits.max_depth
+        task, workspace, params = self.task, self.workspace, self.params
+        depth = params.max_depth
         if self.settings.start_depth is not None:
             added = auto.added_levels(self.n_rounds * self.settings.learning_rate)
             depth = min(self.settings.start_depth + added, depth)
         for output in range(task.loss.n_outputs):
             tree = self.n_rounds * task.loss.n_outputs + output
-            sample = draw_sample(task.seed, tree, task.edges.features, limits)
-            workspace.plant(output, self.grids.narrow(sample, tree) if self.grids else sample)
+            sample = draw_sample(task.seed, tree, task.edges.features, params)
+            workspace.init_root(output, self.grids.narrow(sample, tree) if self.grids else sample)
             grow(workspace, depth)
             workspace.finish_tree()
-            steps = self.steps.search(workspace, output, limits)
+            steps = self.steps.search(workspace, output, params)
             workspace.keep_tree(None if steps is None else steps * self.settings.learning_rate)
         self.n_rounds += 1
         self._take_gradients()

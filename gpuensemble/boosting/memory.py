@@ -1,20 +1,18 @@
 """What a streamed fit holds for each row beside its bins, so that the bins get what is left.
 
-The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py holds them to that.
+The figures are in bytes a row, from tracing fits. A test holds them to that.
 """
 
 import math
 
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
-from gpuensemble.boosting.custom import GivenLoss
 from gpuensemble.boosting.grids import N_GRIDS
 from gpuensemble.boosting.hold_out import HoldOut
-from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
-from gpuensemble.data.category_effects import MOST_SLOPES
+from gpuensemble.data.categories.effects import MOST_SLOPES
+from gpuensemble.data.categories.pooling import FEW_CATEGORIES
+from gpuensemble.data.categories.responses import MOST_RESPONSES
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.pooling import FEW_CATEGORIES
-from gpuensemble.data.responses import MOST_RESPONSES
 from gpuensemble.data.streams.memory import (
     encoder_bytes,
     has_limit,
@@ -23,6 +21,8 @@ from gpuensemble.data.streams.memory import (
     with_limit,
 )
 from gpuensemble.data.streams.stream import Stream
+from gpuensemble.objectives.custom import GivenLoss
+from gpuensemble.objectives.losses import BoostingLoss, Huber, Quantile
 
 WORD = 8
 LINE_SEARCH_BYTES = 56
@@ -65,7 +65,7 @@ def within_limit(
         n_bytes += n_rows * (HOLD_OUT_BYTES + given + int(held_out * METRIC_BYTES * n_outputs))
         n_bytes += held_out_bytes(backend, (int(held_out * n_rows) + 1, n_columns))
         peak += CHOOSING_BYTES
-    if hold_out is not None or data.X.layout.encoding.levels:
+    if hold_out is not None or data.X.layout.encoding.categories:
         peak = max(peak, given + COPIES_BYTES)
     least = backend.least_memory((n_rows, n_columns), n_outputs, "boosting")
     n_folds = 1 if hold_out is None else hold_out.n_folds
@@ -84,7 +84,7 @@ def _most_columns(X: Stream, n_outputs: int, max_bins: int | str) -> int:
         each = math.ceil(min(max_bins, n_rows) / (LAST_BIN - 1))
     # Beside its sets, a categorical feature has a column for the order of each of its effects.
     n_effects = min(max(n_outputs, 2), MOST_RESPONSES) + MOST_SLOPES
-    counts = (len(levels.names) for levels in X.layout.encoding.levels.values())
+    counts = (len(levels.names) for levels in X.layout.encoding.categories.values())
     return n_features * each + sum(n_effects if n > FEW_CATEGORIES else 1 for n in counts)
 
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend, Nodes
+from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.boosting.losses import BoostingLoss
+from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives.losses import BoostingLoss
 from gpuensemble.tree.streamed_scores import add_scores
-from gpuensemble.tree.table import TreeTable
 
 
 class Model(NamedTuple):

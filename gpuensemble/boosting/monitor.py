@@ -2,11 +2,11 @@
 
 import math
 
-from gpuensemble.backends.protocol import Array, Backend, Deferred
-from gpuensemble.boosting.losses import BoostingLoss, Huber, Quantile
-from gpuensemble.boosting.metrics import Metric, mae, own_loss
-from gpuensemble.boosting.outliers import Fenced
+from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
 from gpuensemble.boosting.rows import Rows
+from gpuensemble.objectives.losses import BoostingLoss, Huber, Quantile
+from gpuensemble.objectives.metrics import Metric, mae, own_loss
+from gpuensemble.objectives.outliers import Fenced
 
 
 class Monitor:

@@ -5,8 +5,8 @@ import math
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress, streaming
 from gpuensemble.base.estimator import CATEGORICAL_DOC
-from gpuensemble.boosting.custom import CustomLoss
-from gpuensemble.tree.binning import MAX_BINS
+from gpuensemble.data.binning import MAX_BINS
+from gpuensemble.objectives.custom import CustomLoss
 
 AUTO = valid.one_of("auto")
 CUSTOM_LOSS = valid.Valid("an instance of CustomLoss", lambda x: isinstance(x, CustomLoss))

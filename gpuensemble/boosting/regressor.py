@@ -8,17 +8,18 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Regressor
-from gpuensemble.boosting import losses, parameters
-from gpuensemble.boosting.custom import CustomLoss, GivenLoss
+from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.metrics import REGRESSION_METRICS
 from gpuensemble.boosting.model import start_scores
 from gpuensemble.boosting.rows import Rows, by_row
 from gpuensemble.data.examples import Examples, read_examples
+from gpuensemble.objectives import losses
+from gpuensemble.objectives.custom import CustomLoss, GivenLoss
+from gpuensemble.objectives.metrics import REGRESSION_METRICS
 
 _LOSSES = "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"
 _OWN_PARAMETER = {"quantile": "quantile", "huber": "huber_quantile", "tweedie": "tweedie_power"}

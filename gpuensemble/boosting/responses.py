@@ -2,16 +2,16 @@
 
 from functools import partial
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.losses import MIN_CURVATURE
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.boosting.custom import GivenLoss
-from gpuensemble.boosting.losses import BinaryLogLoss, BoostingLoss, Deviance, SquaredError
 from gpuensemble.boosting.model import start_scores
-from gpuensemble.boosting.outliers import residuals
 from gpuensemble.boosting.rows import Rows, of_output
-from gpuensemble.data.responses import Response, Responses, clipped, ranked
+from gpuensemble.data.categories.responses import Response, Responses, clipped, ranked
+from gpuensemble.objectives.custom import GivenLoss
+from gpuensemble.objectives.losses import BinaryLogLoss, BoostingLoss, Deviance, SquaredError
+from gpuensemble.objectives.outliers import residuals
 
 
 def responses_of(backend: Backend, loss: BoostingLoss, rows: Rows) -> Responses:

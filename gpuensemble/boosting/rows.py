@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.shards import Shard
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.labels import positions_among, read_labels

@@ -17,13 +17,13 @@ from gpuensemble.boosting import auto
 from gpuensemble.boosting.candidates import Candidate
 from gpuensemble.boosting.hold_out import Folds
 from gpuensemble.boosting.loop import Part, Task
-from gpuensemble.boosting.losses import Deviance, Quantile
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.monitor import Monitor
-from gpuensemble.boosting.remote import make_booster
 from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, boost, divide, folds_of
+from gpuensemble.distributed.boosting import make_booster
+from gpuensemble.objectives.losses import Deviance, Quantile
 
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5

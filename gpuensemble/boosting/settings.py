@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Limits
+from gpuensemble.backends.protocol.backend import TreeParameters
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting.losses import BoostingLoss, Start
 from gpuensemble.boosting.rows import Rows, n_counted
+from gpuensemble.objectives.losses import BoostingLoss, Start
 
 # In rows' worth of Hessian: what draws a level towards its node's mean.
-LEVEL_SMOOTHING = 50.0
+CATEGORY_SMOOTHING = 50.0
 # Whole weights up to this mean are taken for counts of rows, and larger ones for survey weights.
 LARGEST_COUNT = 4.0
 # The mean of a value, and of its square, over those of the bottom of its octave.
@@ -39,10 +39,10 @@ class Settings(NamedTuple):
     quantile_shift: float | list[float] | None = None  # None for none, or one still to be found
 
 
-def engine_limits(
-    settings: Settings, traits: np.ndarray, loss: BoostingLoss, start: Start, rows: Rows
-) -> Limits:
-    """`traits` has a row for each byte column."""
+def tree_parameters(
+    settings: Settings, feature_metadata: np.ndarray, loss: BoostingLoss, start: Start, rows: Rows
+) -> TreeParameters:
+    """`feature_metadata` has a row for each byte column."""
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
     hessians_count_rows = rows.weights.values is None and loss.rule.hessian is rules.unit_curvature
@@ -60,22 +60,22 @@ def engine_limits(
     penalties[record.MIN_GAIN] = float(settings.gamma) / weight / gradient / gradient
     penalties[record.STEP] = float(settings.learning_rate) * gradient
     penalties[record.MAX_STEP] = loss.max_step
-    if traits[:, record.IS_CATEGORICAL].any():
+    if feature_metadata[:, record.IS_CATEGORICAL].any():
         mean_weight = rows.weights.total(rows.n_rows) / rows.n_rows
         per_row = max(mean_weight * rows.n_copies - (LARGEST_COUNT - 1.0), 1.0)
-        penalties[record.LEVEL_SMOOTHING] = LEVEL_SMOOTHING * per_row / weight
+        penalties[record.CATEGORY_SMOOTHING] = CATEGORY_SMOOTHING * per_row / weight
         # The engine's `dispersion` squares fractional weights, but counts whole ones as rows.
         noise = per_row if rows.weights.values is None else rows.n_copies
         hessian_bias = 1.0 if hessians_count_rows else OCTAVE_MEAN
-        penalties[record.LEVEL_NOISE] = noise * OCTAVE_MEAN_SQUARE / hessian_bias
-    penalties[record.IS_MONOTONE] = traits[:, record.DIRECTION].any()
-    n_columns = np.bincount(traits[:, record.SOURCE])
+        penalties[record.CATEGORY_NOISE] = noise * OCTAVE_MEAN_SQUARE / hessian_bias
+    penalties[record.IS_MONOTONE] = feature_metadata[:, record.DIRECTION].any()
+    n_columns = np.bincount(feature_metadata[:, record.SOURCE])
     n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)
     max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
     most_splits = max_leaves - 1 if max_leaves else math.inf
-    return Limits(
+    return TreeParameters(
         penalties=penalties,
-        traits=traits,
+        feature_metadata=feature_metadata,
         max_depth=int(min(settings.max_depth or rows.n_rows, most_splits, rows.n_rows)),
         max_leaves=max_leaves,
         min_rows=min_rows,

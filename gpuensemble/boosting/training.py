@@ -2,22 +2,22 @@
 
 from typing import Any, NamedTuple
 
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut
 from gpuensemble.boosting.loop import Part, Task
 from gpuensemble.boosting.memory import held_out_bytes
-from gpuensemble.boosting.metrics import Metric
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
-from gpuensemble.boosting.remote import make_booster
 from gpuensemble.boosting.settings import Settings
-from gpuensemble.cluster.source import cluster_of
+from gpuensemble.data.categories.encoder import CategoryEncoder
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import take_rows
-from gpuensemble.data.levels import LevelEncoder
 from gpuensemble.data.streams.memory import has_limit, with_limit
+from gpuensemble.distributed.boosting import make_booster
+from gpuensemble.distributed.source import cluster_of
+from gpuensemble.objectives.metrics import Metric
 
 
 class Stopping(NamedTuple):
@@ -28,7 +28,7 @@ class Stopping(NamedTuple):
     loss_metric: Metric | None  # the default metric, if "auto" rounds are to be steered by it
     hold_out: HoldOut | None = None  # None unless training rows are held out
     insists: bool = False  # whether the user has asked for that
-    encoder: LevelEncoder | None = None  # of the categorical columns, if there are any
+    encoder: CategoryEncoder | None = None  # of the categorical columns, if there are any
     least_distance: float = 0.0  # before which "auto" rounds do not stall
 
     def has_stalled(self, n_rounds: int, best_rounds: int, learning_rate: float) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.rules.ops import to_float
 
 NUMBERS, MOMENTS, DURATIONS, LEVELS = "numbers", "dates", "durations", "categories"
@@ -84,11 +84,11 @@ def is_empty(column: Column) -> bool:
     return bool(backend_of(column).xp.all(column != column))
 
 
-def as_levels(column: Column, label: str) -> Coded:
+def as_categories(column: Column, label: str) -> Coded:
     """Any column by its distinct values. A time stands as its seconds."""
     if isinstance(column, Coded):
         if any(issubclass(one, _MOMENT + _DURATION) for one in set(map(type, column.values))):
-            return column._replace(values=list(map(as_level, column.values)))
+            return column._replace(values=list(map(as_category, column.values)))
         return column
     if getattr(column.dtype, "kind", "") == "c":
         raise ValueError(f"Complex data not supported: {label} has dtype {column.dtype}.")
@@ -107,7 +107,7 @@ def as_objects(column: Column, label: str) -> Coded:
     return Coded(codes, list(values))
 
 
-def as_level(value: Any) -> Any:
+def as_category(value: Any) -> Any:
     if isinstance(value, _MOMENT + _DURATION):
         return as_seconds(Coded(np.zeros(1, np.intp), [value]), 0).item()
     return value

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.matrices import Cuts
-from gpuensemble.backends.pages import Budget, Pages
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.matrices import Cuts
+from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.data import frames
 from gpuensemble.data.features import common_dtype, plain_columns
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Nodes
-from gpuensemble.backends.rules.splits import level_code, value_goes_left
+from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.rules.splits import category_bin, value_goes_left
 from gpuensemble.data.columns import MISSING
-from gpuensemble.data.text_format import TextFormat
+from gpuensemble.data.text.format import TextFormat
 
 
-class Clock(NamedTuple):
+class DatetimeEncoding(NamedTuple):
     """A column of times, which trees see as seconds after `origin`."""
 
     kind: str  # MOMENTS or DURATIONS
@@ -21,14 +21,14 @@ class Clock(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """Pickles of 0.2.0 give `Levels` one of these, which it drops."""
+    """Pickles of 0.2.0 give `CategoryEncoding` one of these, which it drops."""
 
     direction: list[np.ndarray]
     smoothing: float
 
 
 @dataclass(frozen=True, eq=False)
-class Levels:
+class CategoryEncoding:
     """A categorical column."""
 
     names: list[Any]  # in order of first appearance, unless `is_ordered`
@@ -39,7 +39,7 @@ class Levels:
     is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
 
     @classmethod
-    def ordered(cls, names: list[Any]) -> "Levels":
+    def ordered(cls, names: list[Any]) -> "CategoryEncoding":
         ranks = np.append(np.arange(len(names)), np.nan).astype(np.float32)
         return cls(names, ranks, is_ordered=True)
 
@@ -57,7 +57,7 @@ class Levels:
         return np.array([*(find(value, MISSING) for value in values), MISSING])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Levels, (self.names, self.numbers, self.is_native, None, self.is_ordered)
+        return CategoryEncoding, (self.names, self.numbers, self.is_native, None, self.is_ordered)
 
 
 class Sides(NamedTuple):
@@ -72,8 +72,8 @@ class Sides(NamedTuple):
 class Encoding:
     """By feature. Those that have neither levels nor a clock hold numbers."""
 
-    levels: Mapping[int, Levels] = field(default_factory=dict)
-    clocks: Mapping[int, Clock] = field(default_factory=dict)
+    categories: Mapping[int, CategoryEncoding] = field(default_factory=dict)
+    datetimes: Mapping[int, DatetimeEncoding] = field(default_factory=dict)
     # Of the numbers and times that came as text.
     formats: Mapping[int, TextFormat] = field(default_factory=dict)
 
@@ -82,28 +82,30 @@ class Encoding:
 
     @property
     def is_plain(self) -> bool:
-        return not self.levels and not self.clocks
+        return not self.categories and not self.datetimes
 
     def is_native(self, n_features: int) -> np.ndarray:
         """By feature, whether a model's splits on it are sets."""
         is_native = np.zeros(n_features, dtype=np.bool_)
-        is_native[[feature for feature, levels in self.levels.items() if levels.is_native]] = True
+        is_native[[feature for feature, levels in self.categories.items() if levels.is_native]] = (
+            True
+        )
         return is_native
 
     def of_columns(self, columns: Sequence[int]) -> "Encoding":
         """For a table that has only those features."""
         return Encoding(
-            {i: self.levels[c] for i, c in enumerate(columns) if c in self.levels},
-            {i: self.clocks[c] for i, c in enumerate(columns) if c in self.clocks},
+            {i: self.categories[c] for i, c in enumerate(columns) if c in self.categories},
+            {i: self.datetimes[c] for i, c in enumerate(columns) if c in self.datetimes},
             {i: self.formats[c] for i, c in enumerate(columns) if c in self.formats},
         )
 
     def sides(self, nodes: Nodes, node: int) -> Sides:
         """Where the levels go at a node that splits on a feature of `levels`."""
-        levels = self.levels[int(nodes.feature[node])]
+        levels = self.categories[int(nodes.feature[node])]
         numbers = np.asarray(levels.numbers, dtype=np.float64)
         if levels.is_native:
-            code = level_code(numbers)
+            code = category_bin(numbers)
             is_left = (nodes.sets[int(nodes.threshold[node]), code // 64] >> code % 64) & 1 == 1
         else:
             is_left = value_goes_left(numbers, nodes.threshold[node], nodes.missing_left[node])

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpuensemble.backends import backend_of, move
-from gpuensemble.backends.matrices import PendingMatrix, Sparse
-from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.matrices import PendingMatrix, Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import as_finite, target_columns

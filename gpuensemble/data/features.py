@@ -1,7 +1,7 @@
 """X as a matrix, whatever its columns hold.
 
-For a fit, a categorical column first holds each row's place among `Levels.names`, or MISSING.
-`data.levels` turns those into what the trees see, once the targets and weights are known.
+For a fit, a categorical column first holds each row's index among its categories, or MISSING.
+`CategoryEncoder` turns those into what the trees see, once the targets and weights are known.
 """
 
 from collections.abc import Container, Hashable, Iterator
@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
-from gpuensemble.data import arrays, columns, frames, text
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.data import arrays, columns, frames
 from gpuensemble.data.columns import LEVELS, NUMBERS, Coded, Column
-from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
+from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
 from gpuensemble.data.sparse import as_sparse, is_sparse
-from gpuensemble.data.text import Counts
-from gpuensemble.data.text_format import TextFormat
-from gpuensemble.data.text_numbers import is_scale
+from gpuensemble.data.text import inference
+from gpuensemble.data.text.format import TextFormat
+from gpuensemble.data.text.inference import Counts
+from gpuensemble.data.text.numbers import is_scale
 
 # float32 holds every integer up to here.
 EXACT_IN_SINGLE = 2**24
@@ -49,23 +50,25 @@ def learn_features(
             counts = None
             if feature in marked:
                 kind = LEVELS
-            elif not text.has_text(column) or column.is_declared:
+            elif not inference.has_text(column) or column.is_declared:
                 kind = columns.kind_of(column, label) or NUMBERS
             elif undecided is not None:
-                undecided[feature] = text.count_values(column)
+                undecided[feature] = inference.count_values(column)
                 kind, column = NUMBERS, np.full(X.shape[0], np.nan, np.float32)
             else:
-                kind, its_format = text.infer_kind(counts := text.count_values(column), label)
+                kind, its_format = inference.infer_kind(
+                    counts := inference.count_values(column), label
+                )
                 if kind != LEVELS:
                     formats[feature] = its_format
                     column = _parsed(column, kind, its_format, label)
             if kind == NUMBERS:
                 parts.append(_as_numbers(column, label, fitting=True))
             elif kind != LEVELS:
-                clocks[feature] = Clock(kind, columns.choose_origin(column))
+                clocks[feature] = DatetimeEncoding(kind, columns.choose_origin(column))
                 parts.append(columns.as_seconds(column, clocks[feature].origin))
             elif feature in marked or frames.is_frame(X):
-                coded = columns.as_levels(column, label)
+                coded = columns.as_categories(column, label)
                 order = (
                     None if feature in marked else series and frames.category_order(series[feature])
                 )
@@ -91,7 +94,7 @@ def count_columns(X: Any, features: Container[int]) -> dict[int, Counts]:
     """The values of some columns of any type, as if they were Python objects."""
     X, names = _open(X, "X", fitting=True)
     return {
-        feature: text.count_values(columns.as_objects(column, label))
+        feature: inference.count_values(columns.as_objects(column, label))
         for feature, (column, label) in enumerate(_columns(X, names, "X", features))
         if feature in features
     }
@@ -110,11 +113,11 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
         raise ValueError(f"{name} is sparse, but the model has categorical_features or times.")
     parts = []
     with _home(X).active():
-        for feature, (column, label) in enumerate(_columns(X, names, name, encoding.levels)):
-            if feature in encoding.levels:
-                parts.append(_read_levels(column, label, encoding.levels[feature], fitting))
+        for feature, (column, label) in enumerate(_columns(X, names, name, encoding.categories)):
+            if feature in encoding.categories:
+                parts.append(_read_levels(column, label, encoding.categories[feature], fitting))
                 continue
-            clock = encoding.clocks.get(feature)
+            clock = encoding.datetimes.get(feature)
             if isinstance(column, Coded) or (by_column and frames.is_frame(X)):
                 known = formats.get(feature, TextFormat())
                 column = _parsed(column, clock.kind if clock else NUMBERS, known, label)
@@ -212,22 +215,22 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
 
 def _learn_levels(
     column: Coded, order: list[Any] | None, counts: Counts | None, label: str
-) -> Levels:
+) -> CategoryEncoding:
     if counts is not None:
-        return Levels(text.categories_of(counts, label))
-    values = column.values if order is None else map(columns.as_level, order)
+        return CategoryEncoding(inference.categories_of(counts, label))
+    values = column.values if order is None else map(columns.as_category, order)
     names = list(dict.fromkeys(v for v in values if type(v) is str or not columns.is_missing(v)))
-    return Levels(names, is_ordered=order is not None)
+    return CategoryEncoding(names, is_ordered=order is not None)
 
 
-def _read_levels(column: Column, label: str, levels: Levels, fitting: bool) -> Array:
-    coded = columns.as_levels(column, label)
+def _read_levels(column: Column, label: str, levels: CategoryEncoding, fitting: bool) -> Array:
+    coded = columns.as_categories(column, label)
     places = _places(coded, levels, label)
     return coded.spread(places if fitting else np.asarray(levels.numbers)[places])
 
 
-def _places(column: Coded, levels: Levels, label: str) -> np.ndarray:
-    """`Levels.places`, where a number and the text that spells it are one level."""
+def _places(column: Coded, levels: CategoryEncoding, label: str) -> np.ndarray:
+    """`CategoryEncoding.places`, where a number and the text that spells it are one level."""
     places = levels.places(column.values)
     unseen = np.flatnonzero(places[:-1] < 0).tolist()
     if not unseen or not levels.names:
@@ -237,7 +240,7 @@ def _places(column: Coded, levels: Levels, label: str) -> np.ndarray:
         others = [i for i in unseen if isinstance(column.values[i], str) != is_text]
         if others := [i for i in others if not columns.is_missing(column.values[i])]:
             given = [column.values[i] for i in others]
-            found = text.match_spellings(given, levels.names, label)
+            found = inference.match_spellings(given, levels.names, label)
             if found is not None:
                 places[others] = found
             elif len(name_kinds) == 1 and places.max() < 0 and not columns.is_empty(column):
@@ -251,15 +254,17 @@ def _parsed(column: Column, kind: str, known: TextFormat, label: str) -> Column:
     """A column of numbers or times without any text."""
     if is_scale(known.unit) and not columns.is_empty(column):
         is_coded = isinstance(column, Coded)
-        if not is_coded or not all(isinstance(v, str) for v in text.count_values(column)):
+        if not is_coded or not all(isinstance(v, str) for v in inference.count_values(column)):
             raise ValueError(
                 f"{label} has bare numbers where fit had text in {known.unit!r}, so their scale "
                 "is not clear. Write all its values alike, as text or as numbers."
             )
-    return text.parse(column, kind, known, label) if text.has_text(column) else column
+    return inference.parse(column, kind, known, label) if inference.has_text(column) else column
 
 
-def _read_quantity(column: Column, label: str, clock: Clock | None, fitting: bool) -> Array:
+def _read_quantity(
+    column: Column, label: str, clock: DatetimeEncoding | None, fitting: bool
+) -> Array:
     is_coded = isinstance(column, Coded)
     kind = (
         columns.kind_of_values(column.values, label) if is_coded else columns.kind_of(column, label)

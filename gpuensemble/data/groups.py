@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.arrays import as_vector
 from gpuensemble.data.columns import is_missing
 from gpuensemble.data.copies import Copies, Partition, find_copies

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import is_device_dtype, move
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.data.arrays import as_vector
 from gpuensemble.data.columns import is_missing
 

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import csr_array, csr_matrix, issparse
 
 from gpuensemble.backends import backend_of, move
-from gpuensemble.backends.intake import is_cupy_sparse
-from gpuensemble.backends.matrices import Matrix, Sparse, slice_rows
-from gpuensemble.backends.protocol import FEW_ROWS, Array, Backend
+from gpuensemble.backends.dlpack import is_cupy_sparse
+from gpuensemble.backends.protocol.backend import FEW_ROWS, Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
 

@@ -8,11 +8,11 @@ from typing import Any
 from array_api_compat import array_namespace
 
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol import Array, Backend, Deferred
+from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.shards import Shard
 from gpuensemble.data.arrays import as_finite
 
 MAX_REPEATS = 2**31

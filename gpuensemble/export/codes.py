@@ -11,9 +11,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.base import parameters as valid
-from gpuensemble.data.encoding import Levels
+from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export.formula import check_model, classes_of
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import feature_names
@@ -28,7 +28,7 @@ def are_whole(names: list[Any], low: int, stop: int) -> bool:
     return are_numbers and all(low <= name < stop and name == int(name) for name in names)
 
 
-def codes_of(levels: Levels) -> np.ndarray:
+def codes_of(levels: CategoryEncoding) -> np.ndarray:
     if are_whole(levels.names, 0, OWN_CODES):
         return np.array(levels.names, dtype=np.int64)
     return np.arange(len(levels.names))
@@ -37,7 +37,7 @@ def codes_of(levels: Levels) -> np.ndarray:
 def check_numeric_levels(model: Any, use_codes: bool, target: str) -> None:
     """A runtime would take numbers that are not their own codes for codes, without a word."""
     check_argument("use_codes", use_codes, valid.BOOLEAN)
-    for feature, levels in {} if use_codes else model._encoding.levels.items():
+    for feature, levels in {} if use_codes else model._encoding.categories.items():
         are_numbers = all(isinstance(name, Number | np.bool_) for name in levels.names)
         if are_numbers and not are_whole(levels.names, 0, OWN_CODES):
             odd = next(name for name in levels.names if not are_whole([name], 0, OWN_CODES))
@@ -57,7 +57,7 @@ def category_codes(model: Any) -> dict[int, dict[Any, int]]:
     check_model(model)
     return {
         feature: dict(zip(levels.names, codes_of(levels).tolist(), strict=True))
-        for feature, levels in model._encoding.levels.items()
+        for feature, levels in model._encoding.categories.items()
     }
 
 
@@ -68,7 +68,7 @@ def as_matrix(model: Any, X: Any) -> np.ndarray:
     becomes NaN.
     """
     check_model(model)
-    codes = {feature: codes_of(levels) for feature, levels in model._encoding.levels.items()}
+    codes = {feature: codes_of(levels) for feature, levels in model._encoding.categories.items()}
     return read_with_numbers(model, X, codes)
 
 
@@ -77,9 +77,9 @@ def read_with_numbers(model: Any, X: Any, numbers: dict[int, np.ndarray]) -> np.
     reader, encoding = copy.copy(model), model._encoding
     levels = {
         feature: replace(levels, numbers=np.append(numbers[feature], np.nan))
-        for feature, levels in encoding.levels.items()
+        for feature, levels in encoding.categories.items()
     }
-    reader._encoding = replace(encoding, levels=levels)
+    reader._encoding = replace(encoding, categories=levels)
     return read_dense(reader, X)
 
 
@@ -95,7 +95,7 @@ def read_dense(model: Any, X: Any) -> np.ndarray:
 
 def describe(model: Any) -> str:
     """What a reader of an exported file needs beside the trees, as JSON."""
-    clocks = model._encoding.clocks
+    clocks = model._encoding.datetimes
     facts = {
         "estimator": type(model).__name__,
         "feature_names": list(getattr(model, "feature_names_in_", [])),

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.examples import row_chunks
 from gpuensemble.data.features import EXACT_IN_SINGLE
 from gpuensemble.export.trees import parents_of
 from gpuensemble.inspection.models import feature_names
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.table import TreeTable
 
 SINGLE = np.finfo(np.float32)
 # The last bits of a float64. They are 0 midway between two float32 values of like size.
@@ -37,7 +37,7 @@ def first_above(threshold: np.ndarray, decimals: bool = False) -> np.ndarray:
 
 def _numeric_splits(model: Any, nodes: Nodes) -> np.ndarray:
     """The places of the splits that rounding can upset."""
-    is_numeric = ~np.isin(nodes.feature, [LEAF, *model._encoding.levels])
+    is_numeric = ~np.isin(nodes.feature, [LEAF, *model._encoding.categories])
     return np.flatnonzero(is_numeric & (nodes.threshold < np.inf))
 
 
@@ -90,7 +90,7 @@ def check_thresholds(model: Any, nodes: Nodes, decimals: bool) -> None:
     splits = _numeric_splits(model, nodes)
     splits = splits[np.isfinite(nodes.threshold[splits])]
     feature, size = nodes.feature[splits], np.abs(nodes.threshold[splits])
-    dates = [column for column, clock in model._encoding.clocks.items() if clock.kind == MOMENTS]
+    dates = [column for column, clock in model._encoding.datetimes.items() if clock.kind == MOMENTS]
     merged = _merged(nodes, splits, decimals)
     causes = {
         "on dates, of which float32 keeps only minutes": feature[np.isin(feature, dates)],

@@ -11,16 +11,16 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import ForeignMembers
-from gpuensemble.boosting import losses
-from gpuensemble.boosting.custom import GivenLoss, has_inverse_link
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.forest import IsolationForest
 from gpuensemble.forest.isolation import _unfinished_path
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import tree_sum, trees_of
-from gpuensemble.tree.forest_shape import by_node
-from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.structure import by_node
+from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives import losses
+from gpuensemble.objectives.custom import GivenLoss, has_inverse_link
 
 Link = Literal["identity", "sigmoid", "softmax", "exp", "sort", "median"]
 PREDICTION_METHODS = "predict", "predict_proba", "decision_function", "score_samples"

@@ -7,8 +7,8 @@ others but that one. A split on -inf goes before it, and leads to a copy of the 
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.tree.forest_shape import by_node, left_children
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.structure import by_node, left_children
+from gpuensemble.model.table import TreeTable
 
 # The share of a split's cover that its copied subtree gets: too little to move a SHAP value.
 COPY_COVER = 2.0**-24

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuensemble.backends.rules.splits import N_BINS, level_code
+from gpuensemble.backends.rules.splits import N_BINS, category_bin
 from gpuensemble.data.columns import MOMENTS
-from gpuensemble.data.encoding import Levels
+from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export.codes import are_whole, codes_of, read_with_numbers
 from gpuensemble.export.formula import check_model
 from gpuensemble.inspection.models import feature_names
@@ -31,16 +31,16 @@ def input_names(model: Any) -> list[str]:
     return names
 
 
-def set_members(levels: Levels) -> np.ndarray:
+def set_members(levels: CategoryEncoding) -> np.ndarray:
     """What stands in the sets of the trees for each level, and last for a missing one.
 
     onnxruntime folds tests for members up to 64 into bit masks, and takes leaves of equal weight
     for the same leaf there, even if their targets differ. These members are too large for that.
     """
-    return N_BINS + level_code(np.asarray(levels.numbers, dtype=np.float64))
+    return N_BINS + category_bin(np.asarray(levels.numbers, dtype=np.float64))
 
 
-def _keys(levels: Levels) -> np.ndarray:
+def _keys(levels: CategoryEncoding) -> np.ndarray:
     """The levels in a type that ONNX has, or if there is none their codes."""
     names = levels.names
     if names and all(isinstance(name, str) and "\0" not in name for name in names):
@@ -59,9 +59,9 @@ def add_inputs(graph: "Graph", model: Any, dtype: np.dtype) -> str:
     if encoding.is_plain:
         return graph.cast(graph.input(MATRIX, dtype, model.n_features_in_), np.float64)
     for feature, name in enumerate(input_names(model)):
-        if feature in encoding.levels:
-            column = _encode(graph, name, encoding.levels[feature])
-        elif clock := encoding.clocks.get(feature):
+        if feature in encoding.categories:
+            column = _encode(graph, name, encoding.categories[feature])
+        elif clock := encoding.datetimes.get(feature):
             origin = f"{np.datetime64(clock.origin, 's')}Z" if clock.kind == MOMENTS else None
             column = graph.input(name, np.float64, doc=f"Seconds after {origin or clock.origin}")
         else:
@@ -70,7 +70,7 @@ def add_inputs(graph: "Graph", model: Any, dtype: np.dtype) -> str:
     return graph.apply("Concat", *columns, axis=1)
 
 
-def _encode(graph: "Graph", name: str, levels: Levels) -> str:
+def _encode(graph: "Graph", name: str, levels: CategoryEncoding) -> str:
     keys = _keys(levels)
     numbers = np.asarray(set_members(levels) if levels.is_native else levels.numbers, np.float64)
     column = graph.input(name, keys.dtype)
@@ -95,17 +95,19 @@ def onnx_inputs(model: Any, X: Any, *, dtype: Any = np.float64) -> dict[str, np.
     """Whatever `model.predict` takes, as the inputs of `to_onnx(model, dtype=dtype)`, by name."""
     check_model(model)
     encoding, dtype = model._encoding, check_dtype(dtype)
-    places = {feature: np.arange(len(levels.names)) for feature, levels in encoding.levels.items()}
+    places = {
+        feature: np.arange(len(levels.names)) for feature, levels in encoding.categories.items()
+    }
     matrix = read_with_numbers(model, X, places)
     if encoding.is_plain:
         return {MATRIX: matrix.astype(dtype, copy=False)}
     inputs = {}
     for feature, (name, column) in enumerate(zip(input_names(model), matrix.T, strict=True)):
         if feature in places:
-            keys = _with_missing(_keys(encoding.levels[feature]))
+            keys = _with_missing(_keys(encoding.categories[feature]))
             inputs[name] = keys[np.nan_to_num(column, nan=-1).astype(np.intp)]
         else:
-            inputs[name] = column.astype(np.float64 if feature in encoding.clocks else dtype)
+            inputs[name] = column.astype(np.float64 if feature in encoding.datetimes else dtype)
     return inputs
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.export.category_lists import CategoryLists, level_lists
 from gpuensemble.export.formula import Formula
-from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.onnx_inputs import set_members
 from gpuensemble.export.trees import tree_slices
-from gpuensemble.tree.forest_shape import Levels, add_up, levels_of
+from gpuensemble.model.structure import Levels, add_up, levels_of
 
 BRANCH_LEQ, BRANCH_MEMBER = 0, 6
 # A protobuf message holds less than 2 GiB, and lists of integers cannot be stored outside it.
@@ -41,7 +41,7 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
             f"The model has a tree of depth {depth:,}, and one deeper than {MAX_DEPTH:,} can crash "
             "onnxruntime. Set max_depth, or use to_treelite or to_xgboost."
         )
-    members = {f: set_members(x)[:-1] for f, x in model._encoding.levels.items() if x.is_native}
+    members = {f: set_members(x)[:-1] for f, x in model._encoding.categories.items() if x.is_native}
     lists = level_lists(model, nodes, members)
     is_leaf = nodes.feature == LEAF
     n_values = np.count_nonzero(nodes.value, axis=1)[nodes.left * is_leaf] * is_leaf
@@ -74,7 +74,7 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
     return attributes | {"n_targets": formula.table.n_trees if by_tree else formula.width}
 
 
-def _check_size(start: np.ndarray, lists: LevelLists, n_copies: np.ndarray, taken: int) -> None:
+def _check_size(start: np.ndarray, lists: CategoryLists, n_copies: np.ndarray, taken: int) -> None:
     n_members = np.diff(lists.start[start]) + np.add.reduceat(lists.has_list, start[:-1], dtype=int)
     by_tree = (np.diff(start) // 2 + 2) * SPLIT_BYTES + n_members * MEMBER_BYTES
     if (size := taken + int(by_tree @ n_copies)) > MOST_BYTES:
@@ -99,7 +99,7 @@ def _preorder(levels: Levels, is_leaf: np.ndarray, is_true_right: np.ndarray) ->
 
 
 def _tree(
-    formula: Formula, lists: LevelLists, own: slice, rank: np.ndarray
+    formula: Formula, lists: CategoryLists, own: slice, rank: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]], np.ndarray]:
     """A tree's tests; for either outcome whether it is a leaf, and which; the leaves' values."""
     nodes, values = formula.table.nodes, formula.leaf_values(own)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.export.category_lists import level_lists
 from gpuensemble.export.codes import check_numeric_levels, codes_of, describe
 from gpuensemble.export.formula import (
     Formula,
@@ -18,7 +19,6 @@ from gpuensemble.export.formula import (
     node_statistics,
     refuse_median,
 )
-from gpuensemble.export.level_lists import level_lists
 from gpuensemble.export.trees import tree_slices
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
@@ -120,7 +120,7 @@ def _header(
 
 def _trees(model: Any, formula: Formula, is_score: np.ndarray, factor: float) -> Iterator[bytes]:
     nodes = formula.table.nodes
-    codes = {feature: codes_of(levels) for feature, levels in model._encoding.levels.items()}
+    codes = {feature: codes_of(levels) for feature, levels in model._encoding.categories.items()}
     lists, statistics = level_lists(model, nodes, codes), node_statistics(model)
     for own in tree_slices(nodes):
         is_split, has_list = nodes.feature[own] != LEAF, lists.has_list[own]

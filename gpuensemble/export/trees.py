@@ -5,9 +5,9 @@ from itertools import pairwise, starmap
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.tree.forest_shape import by_node
+from gpuensemble.model.structure import by_node
 
 
 def tree_slices(nodes: Nodes) -> Iterator[slice]:

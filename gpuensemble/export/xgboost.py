@@ -9,8 +9,9 @@ import numpy as np
 
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
-from gpuensemble.data.encoding import Levels
+from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export import float32, ubjson
+from gpuensemble.export.category_lists import CategoryLists, level_lists
 from gpuensemble.export.codes import (
     OWN_CODES,
     are_whole,
@@ -26,13 +27,12 @@ from gpuensemble.export.formula import (
     node_statistics,
     refuse_median,
 )
-from gpuensemble.export.level_lists import LevelLists, level_lists
 from gpuensemble.export.missing_splits import with_infinity_splits
 from gpuensemble.export.trees import tree_slices
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.arguments import check_argument
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.table import TreeTable
 
 VERSION = [3, 1, 0]
 NO_PARENT = 2**31 - 1
@@ -92,7 +92,7 @@ def to_xgboost(
     else:
         float32.check_rows(model, table, decimals, rows := read_dense(model, X))
         may_be_infinite = np.asarray((rows < float32.SINGLE.min).any(axis=0))
-    may_be_infinite[list(model._encoding.levels)] = False
+    may_be_infinite[list(model._encoding.categories)] = False
     table = TreeTable(table.nodes, *map(_within_range, node_statistics(model)))
     formula = formula._replace(table=with_infinity_splits(table, np.flatnonzero(may_be_infinite)))
     cuts = float32.cuts_of(model, formula.table.nodes, decimals)
@@ -148,7 +148,7 @@ def _check_scores(formula: Formula) -> None:
 
 def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -> dict[str, Any]:
     trees = [tree | {"id": number} for number, tree in enumerate(_trees(model, formula, cuts))]
-    width, levels = formula.width, model._encoding.levels
+    width, levels = formula.width, model._encoding.categories
     # `XGBClassifier` picks the best of several classes, but takes several targets for labels.
     is_multiclass = width > 1 and len(classes_of(model)) == 1
     # The baseline is in the first trees, since a base score is a rounded prediction, which may
@@ -208,7 +208,7 @@ def _objective(model: Any, formula: Formula) -> dict[str, Any]:
 def _trees(model: Any, formula: Formula, cuts: np.ndarray) -> Iterator[dict[str, Any]]:
     """A tree for each value of a leaf, since XGBoost's vector leaves differ between releases."""
     nodes = formula.table.nodes
-    codes = {feature: codes_of(levels) for feature, levels in model._encoding.levels.items()}
+    codes = {feature: codes_of(levels) for feature, levels in model._encoding.categories.items()}
     # XGBoost refuses an empty list, which a split beyond all the levels' mean targets has.
     lists = level_lists(model, nodes, codes).never_empty(
         max([OWN_CODES, *map(len, codes.values())])
@@ -235,7 +235,7 @@ def _within_range(statistic: np.ndarray) -> np.ndarray:
 
 
 def _shape(
-    formula: Formula, lists: LevelLists, cuts: np.ndarray, own: slice
+    formula: Formula, lists: CategoryLists, cuts: np.ndarray, own: slice
 ) -> tuple[np.ndarray, dict[str, Any], np.ndarray]:
     """The order of a tree's nodes in XGBoost, the fields that route a row, and the thresholds.
 
@@ -275,7 +275,7 @@ def _shape(
 
 def _categories(model: Any) -> dict[str, Any]:
     """The levels in the order of their codes, by which XGBoost recodes a frame's categories."""
-    levels, columns, orders = model._encoding.levels, [], []
+    levels, columns, orders = model._encoding.categories, [], []
     for feature in range(model.n_features_in_ if levels else 0):
         names = _level_names(levels[feature]) if feature in levels else []
         if isinstance(names, np.ndarray):
@@ -294,7 +294,7 @@ def _categories(model: Any) -> dict[str, Any]:
     }
 
 
-def _level_names(levels: Levels) -> list[bytes] | np.ndarray:
+def _level_names(levels: CategoryEncoding) -> list[bytes] | np.ndarray:
     """XGBoost knows text and integers. Other levels are known by their codes."""
     names = levels.names
     if not are_whole(names, 0, OWN_CODES):

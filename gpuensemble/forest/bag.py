@@ -8,26 +8,26 @@ import numpy as np
 from joblib import effective_n_jobs
 
 from gpuensemble.backends import move
-from gpuensemble.backends.forest_protocol import Bins
 from gpuensemble.backends.jobs import within_reason
-from gpuensemble.backends.portable.sums import sum_by_key
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.portable.reductions import sum_by_key
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.out_of_bag import score_out_of_bag
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
-from gpuensemble.cluster.source import backend_for, device_name
 from gpuensemble.data.class_weights import member_factors
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.distributed.forest import Grow, grow_trees
+from gpuensemble.distributed.source import backend_for, device_name
 from gpuensemble.forest.bootstrap import Originals, find_originals, row_sample
 from gpuensemble.forest.ensemble import Ensemble
-from gpuensemble.forest.members import Lot
+from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
-from gpuensemble.forest.remote import Grow, grow_trees
-from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws
 from gpuensemble.tree.statistics import RowWeights
 
@@ -64,7 +64,9 @@ class Bag(Ensemble):
         numbers, seed = self._resume()
         with Progress(self) as progress:
             template = self._make_template()
-            X, y, sample_weight = self._read_training_rows(X, y, sample_weight, bool(self._lots))
+            X, y, sample_weight = self._read_training_rows(
+                X, y, sample_weight, bool(self._member_batches)
+            )
             backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
@@ -73,19 +75,19 @@ class Bag(Ensemble):
                 steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"
                 data = within_limit(backend, data, self._outputs, by_class, *steps)
                 originals = find_originals(backend, data) if self._merges_copies else None
-                data = self._encode_levels(backend, data)
+                data = self._encode_categories(backend, data)
                 rows = row_sample(backend, data, originals, seed, self.bootstrap, self.max_samples)
                 columns = self._column_sample(seed)
                 if numbers:
                     origin = data.kept_on_host(), backend.name, self._encoding
-                    lot = Lot(numbers, template, rows, columns, *origin)
-                    self._fit_lot(backend, data, lot, progress)
+                    lot = MemberBatch(numbers, template, rows, columns, *origin)
+                    self._fit_batch(backend, data, lot, progress)
                     self._note_device(device_name(backend, X))
                 self._score_out_of_bag(backend, data, originals)
         return self
 
     def _read_as_before(self, backend: Backend, X: Array, y: Any, sample_weight: Any) -> Examples:
-        targets = self._target_description() if self._lots else None
+        targets = self._target_description() if self._member_batches else None
         data = self._read(backend, X, y, sample_weight)
         if targets not in (None, self._target_description()):
             raise ValueError("warm_start needs y to have the outputs and classes it had before.")
@@ -105,7 +107,9 @@ class Bag(Ensemble):
     def _column_sample(self, seed: int) -> ColumnSample:
         return ColumnSample.whole(seed, self.n_features_in_)
 
-    def _fit_lot(self, backend: Backend, data: Examples, lot: Lot, progress: Progress) -> None:
+    def _fit_batch(
+        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
+    ) -> None:
         # As in scikit-learn, the members know the classes by their indices.
         indices = [np.arange(len(classes)) for classes in data.classes]
         batches = self._grow(backend, data, lot, progress)
@@ -120,7 +124,7 @@ class Bag(Ensemble):
         return False
 
     def _grow(
-        self, backend: Backend, data: Examples, lot: Lot, progress: Progress
+        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
     ) -> Iterator[ForestTable]:
         bins = lot.template._bins(backend, data)
         n_samples = self._n_leaf_samples if self.n_outputs_ == 1 else 0
@@ -142,7 +146,7 @@ class Bag(Ensemble):
             self.__dict__.pop(name, None)
         if not self.oob_score:
             return
-        if any(lot.rows.n_rows != data.target.shape[0] for lot in self._lots):
+        if any(lot.rows.n_rows != data.target.shape[0] for lot in self._member_batches):
             raise ValueError("oob_score needs every fit under warm_start to have the same rows.")
         metric = self.oob_score if callable(self.oob_score) else None
         counts = self._counts_by_member(backend)
@@ -157,14 +161,20 @@ class Bag(Ensemble):
             self.oob_prediction_ = result.answers
 
     def _counts_by_member(self, backend: Backend) -> Iterator[Array]:
-        for lot in self._lots:
+        for lot in self._member_batches:
             draws = Draws(backend, lot.rows)
             for number in lot.numbers:
                 yield draws.counts(range(number, number + 1))[0, :]
 
 
 def _prepare(
-    data: Examples, bins: Bins, lot: Lot, n_samples: int, balances: bool, backend: Backend, X: Any
+    data: Examples,
+    bins: Bins,
+    lot: MemberBatch,
+    n_samples: int,
+    balances: bool,
+    backend: Backend,
+    X: Any,
 ) -> Grow:
     """`data` is without its X, and need not be on the backend's device yet."""
     tree, sample = lot.template, lot.rows

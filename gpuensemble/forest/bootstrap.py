@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.arrays import MAX_ROWS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier
 from gpuensemble.data.class_weights import weigh_classes

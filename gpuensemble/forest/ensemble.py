@@ -11,9 +11,9 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming
-from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.forest.members import MemberBatch, TreeMembers
+from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.forest_grower import count_features
-from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample, Draws
 
 
@@ -28,12 +28,12 @@ class Ensemble(Averager, Streaming):
     device: str
 
     _members: Any  # TreeMembers or ForeignMembers
-    _lots: list[Lot]
+    _member_batches: list[MemberBatch]
 
     def _resume(self) -> tuple[range, int]:
         """The numbers of the members to fit and their seed. A cold start forgets the old ones."""
-        if not self.warm_start or not hasattr(self, "_lots"):
-            self._lots = []
+        if not self.warm_start or not hasattr(self, "_member_batches"):
+            self._member_batches = []
             return range(self.n_estimators), valid.draw_seed(self.random_state)
         n_fitted = len(self._members)
         if self.n_estimators < n_fitted:
@@ -47,7 +47,7 @@ class Ensemble(Averager, Streaming):
             )
         # A generator has moved on since the first fit, so its first seed is kept.
         is_fixed = valid.is_integer(self.random_state)
-        seed = int(self.random_state) if is_fixed else self._lots[-1].columns.seed
+        seed = int(self.random_state) if is_fixed else self._member_batches[-1].columns.seed
         return range(n_fitted, self.n_estimators), seed
 
     def _choose_columns(self, seed: int, max_features: float, replace: bool) -> ColumnSample:
@@ -61,29 +61,35 @@ class Ensemble(Averager, Streaming):
     def _keep_trees(
         self,
         batches: Iterable[ForestTable],
-        lot: Lot,
+        lot: MemberBatch,
         progress: Progress,
         classes: list[np.ndarray],
         votes: bool = False,
     ) -> None:
         """Add to the earlier trees as many of the lot's as `progress` lets grow."""
-        tables = [self._members.table] if self._lots else []
+        tables = [self._members.table] if self._member_batches else []
         progress.start(len(lot.numbers), "tree")
         for batch in batches:
             tables.append(batch)
             if progress.advance(len(batch)):
                 break
         table = ForestTable.join(tables)
-        self._keep_lot(lot, len(table))
-        self._members = TreeMembers(table, self._lots, classes, votes)
+        self._keep_batch(lot, len(table))
+        self._members = TreeMembers(table, self._member_batches, classes, votes)
 
-    def _keep_lot(self, lot: Lot, n_members: int) -> None:
-        self._lots = [*self._lots, lot._replace(numbers=range(lot.numbers.start, n_members))]
+    def _keep_batch(self, lot: MemberBatch, n_members: int) -> None:
+        self._member_batches = [
+            *self._member_batches,
+            lot._replace(numbers=range(lot.numbers.start, n_members)),
+        ]
         self.estimator_, self.device_ = lot.template, lot.device
 
     def _note_device(self, name: str) -> None:
         """Of the newest lot. A cluster's devices are known only once its trees are grown."""
-        self._lots[-1], self.device_ = self._lots[-1]._replace(device=name), name
+        self._member_batches[-1], self.device_ = (
+            self._member_batches[-1]._replace(device=name),
+            name,
+        )
 
     @property
     def estimators_(self) -> Sequence[Any]:
@@ -95,7 +101,7 @@ class Ensemble(Averager, Streaming):
     def estimators_features_(self) -> list[np.ndarray]:
         """The columns of X that each member takes."""
         self._check_fitted()
-        return [columns for lot in self._lots for columns in lot.columns.of(lot.numbers)]
+        return [columns for lot in self._member_batches for columns in lot.columns.of(lot.numbers)]
 
     @property
     def estimators_samples_(self) -> list[np.ndarray]:
@@ -105,6 +111,6 @@ class Ensemble(Averager, Streaming):
         with backend.active():
             return [
                 rows if lot.kept is None else lot.kept[rows]
-                for lot in self._lots
+                for lot in self._member_batches
                 for rows in Draws(backend, lot.rows).rows(lot.numbers)
             ]

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from gpuensemble.backends.forest_protocol import Bins, ForestWorkspace, RowStatistics
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import Bins, ForestWorkspace, RowStatistics
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.backends.rules.ops import to_float, to_int
@@ -21,22 +21,22 @@ from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
 from gpuensemble.base.progress import DOC as PROGRESS_DOC
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
-from gpuensemble.cluster.source import backend_for, device_name
-from gpuensemble.data.category_order import settle_orders
+from gpuensemble.data.binning import MAX_BINS, find_bins
+from gpuensemble.data.categories.encoder import encode_frequencies
+from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.examples import Examples, take_rows
-from gpuensemble.data.levels import encode_frequencies
 from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.distributed.forest import Grow, grow_on_few_rows, grow_trees
+from gpuensemble.distributed.source import backend_for, device_name
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import Ensemble
-from gpuensemble.forest.members import Lot
+from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
-from gpuensemble.forest.remote import Grow, grow_on_few_rows, grow_trees
 from gpuensemble.forest.trees import DecisionTreeRegressor
-from gpuensemble.tree.binning import MAX_BINS, find_bins
+from gpuensemble.model.forest_table import ForestTable, Leaves
+from gpuensemble.model.outputs import Outputs
+from gpuensemble.model.structure import depths, levels_of
 from gpuensemble.tree.forest_grower import Grower
-from gpuensemble.tree.forest_outputs import Outputs
-from gpuensemble.tree.forest_shape import depths, levels_of
-from gpuensemble.tree.forest_table import ForestTable, Leaves
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample, count_rows
 from gpuensemble.tree.statistics import LN_2, Ends
 
@@ -107,7 +107,9 @@ class IsolationForest(OutlierMixin, Ensemble):
         valid.check_parameters(self, self._valid)
         numbers, seed = self._resume()
         progress = Progress(self)
-        X, _, sample_weight = self._read_training_rows(X, None, sample_weight, bool(self._lots))
+        X, _, sample_weight = self._read_training_rows(
+            X, None, sample_weight, bool(self._member_batches)
+        )
         backend = backend_for(self.device, X, self.n_jobs)
         with progress, backend.active():
             weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
@@ -135,7 +137,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         kept: Array | None,
         numbers: range,
         seed: int,
-    ) -> Lot:
+    ) -> MemberBatch:
         n_rows = X.shape[0]
         n_draws = self._count_draws(n_rows)
         tree = DecisionTreeRegressor(
@@ -149,7 +151,7 @@ class IsolationForest(OutlierMixin, Ensemble):
         )
         rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), chances)
         columns = self._choose_columns(seed, self.max_features, replace=False)
-        return Lot(numbers, tree, rows, columns, kept, backend.name, self._encoding)
+        return MemberBatch(numbers, tree, rows, columns, kept, backend.name, self._encoding)
 
     def _count_draws(self, n_rows: int) -> int:
         if self.max_samples == "auto":
@@ -205,7 +207,7 @@ class _NoTarget:
 
 
 def _grow(
-    backend: Backend, X: Array, weights: Weights, lot: Lot, progress: Progress
+    backend: Backend, X: Array, weights: Weights, lot: MemberBatch, progress: Progress
 ) -> Iterator[ForestTable]:
     draws, sample, max_bins = Draws(backend, lot.rows), lot.rows, int(lot.template.max_bins)
     size = max(GROUP_ROWS // sample.n_draws, 1)
@@ -224,7 +226,7 @@ def _grow(
         yield from grow_on_few_rows(backend, rows, grow)
 
 
-def _prepare(lot: Lot, bins: Bins, backend: Backend, X: Any) -> Grow:
+def _prepare(lot: MemberBatch, bins: Bins, backend: Backend, X: Any) -> Grow:
     statistics, growth = _NoTarget(backend, X.shape[0]), lot.template._growth()
     grower = Grower(backend, X, bins, statistics, growth, lot.columns, len(lot.numbers))
     return partial(grower.batches, counts_of=Draws(backend, lot.rows).counts)

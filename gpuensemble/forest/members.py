@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import DecisionTree
-from gpuensemble.tree.forest_table import ForestTable
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.table import TreeTable
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
 from gpuensemble.tree.streamed_scores import add_scores
-from gpuensemble.tree.table import TreeTable
 
 
-class Lot(NamedTuple):
+class MemberBatch(NamedTuple):
     """The members that one call of `fit` added."""
 
     numbers: range
@@ -34,7 +34,7 @@ class TreeMembers(Sequence[DecisionTree]):
     def __init__(
         self,
         table: ForestTable,
-        lots: list[Lot],
+        lots: list[MemberBatch],
         classes: list[np.ndarray],
         votes: bool = False,
         factors: np.ndarray | None = None,
@@ -66,7 +66,7 @@ class TreeMembers(Sequence[DecisionTree]):
         view = copy.copy(lot.template)
         view.random_state = member_seed(lot.columns.seed, number)
         view._encoding = lot.encoding.of_columns(columns.tolist())
-        view.categorical_features = list(view._encoding.levels) or None
+        view.categorical_features = list(view._encoding.categories) or None
         view._adopt(self.table.tree(number, columns), len(columns), self.classes, lot.device)
         return view
 

@@ -1,13 +1,13 @@
 """What a streamed fit holds for each row beside its bins, so that the bins get what is left.
 
-The figures are in bytes a row, from tracing fits. tests/test_memory_limit.py holds them to that.
+The figures are in bytes a row, from tracing fits. A test holds them to that.
 """
 
-from gpuensemble.backends.protocol import Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.memory import has_limit, preparation_bytes, set_aside
 from gpuensemble.forest.pilot import pilot_bytes
-from gpuensemble.tree.forest_outputs import Outputs
+from gpuensemble.model.outputs import Outputs
 
 ROW_BYTES = 24
 OUTPUT_BYTES = 20

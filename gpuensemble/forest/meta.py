@@ -8,16 +8,16 @@ from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.intake import adopt, is_cupy_sparse, is_tensor
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
-from gpuensemble.cluster.source import backend_for
 from gpuensemble.data.arrays import as_host_table
+from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
+from gpuensemble.distributed.source import backend_for
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
-from gpuensemble.tree.binning import MAX_BINS
 
 ESTIMATOR = valid.NONE | valid.Valid(
     "an instance of a scikit-learn estimator, with fit and predict",

@@ -7,7 +7,7 @@ from typing import Any
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress
 from gpuensemble.base.estimator import CATEGORICAL_DOC
-from gpuensemble.tree.binning import MAX_BINS
+from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.tree.statistics import CLASS_CRITERIA, VALUE_CRITERIA
 
 

@@ -18,19 +18,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.matrices import Matrix, Sparse
-from gpuensemble.backends.protocol import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.forest import Bins
+from gpuensemble.backends.protocol.matrices import Matrix, Sparse
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, N_BINS
+from gpuensemble.data.binning import find_bins
 from gpuensemble.data.copies import Partition, feature_hashes, row_hashes
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import Weights
-from gpuensemble.forest.remote import grow_on_few_rows
-from gpuensemble.tree.binning import find_bins
+from gpuensemble.distributed.forest import grow_on_few_rows
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.structure import by_node
 from gpuensemble.tree.forest_grower import Grower, Growth, count_features
-from gpuensemble.tree.forest_shape import by_node
-from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.sampling import ColumnSample
 from gpuensemble.tree.statistics import RowWeights, ValueStatistics
 

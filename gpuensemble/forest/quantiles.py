@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.examples import row_chunks
+from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.forest_grower import JUST_BELOW
-from gpuensemble.tree.forest_table import ForestTable
 
 LEAF_SAMPLES = 4
 

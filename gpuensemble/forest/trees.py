@@ -7,27 +7,27 @@ from sklearn.base import clone
 from sklearn.utils import Bunch
 
 from gpuensemble.backends import backend_of, choose_backend
-from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
+from gpuensemble.data.binning import MAX_BINS, find_bins, refine_bins
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
 from gpuensemble.forest.pilot import needs_fine_bins
-from gpuensemble.tree.binning import MAX_BINS, find_bins, refine_bins
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.outputs import Outputs
+from gpuensemble.model.tree_arrays import TreeArrays
 from gpuensemble.tree.forest_grower import Grower, Growth, count_features
-from gpuensemble.tree.forest_outputs import Outputs
-from gpuensemble.tree.forest_table import ForestTable
 from gpuensemble.tree.pruning import weakest_links
 from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
 from gpuensemble.tree.statistics import ClassStatistics, RowWeights, Statistics, ValueStatistics
-from gpuensemble.tree.view import TreeArrays
 
 _TREE = parameters.TREE | {
     "splitter": valid.one_of("best", "random"),
@@ -76,7 +76,7 @@ class DecisionTree(Averager):
         with backend.active():
             data = self._read(backend, X, y, sample_weight)
             data = weigh_classes(backend, data, self.class_weight)
-            data = self._encode_levels(backend, data, "tree")
+            data = self._encode_categories(backend, data, "tree")
             n_rows, n_features = data.X.shape
             statistics = self._statistics(
                 backend, data, RowWeights.of(backend, data.weights, n_rows)

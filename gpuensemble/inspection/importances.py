@@ -8,9 +8,9 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.models import feature_names, trees_of
 from gpuensemble.inspection.results import Importances
-from gpuensemble.tree.forest_shape import by_node
-from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.structure import by_node
+from gpuensemble.model.table import TreeTable
 
 KINDS = ("gain", "split", "cover")
 
@@ -42,7 +42,7 @@ def feature_importances(model: Any, kind: str = "gain") -> Importances:
     elif isinstance(table, ForestTable):
         values = table.importances(n_features, getattr(model, "estimator_weights_", None))
     else:
-        values = table.gain_shares(n_features)
+        values = table.gain_importances(n_features)
     return Importances(kind, feature_names(model), values)
 
 

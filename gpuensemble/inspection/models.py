@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.base.averaging import Averager
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.losses import Quantile
 from gpuensemble.boosting.model import start_scores
 from gpuensemble.forest import IsolationForest
 from gpuensemble.forest.members import TreeMembers
-from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives.losses import Quantile
 
 
 class TreeSum(NamedTuple):

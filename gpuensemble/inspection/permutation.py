@@ -8,11 +8,11 @@ import numpy as np
 
 from gpuensemble.adaboost import AdaBoostRegressor
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.shap import Swaps
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import draw
-from gpuensemble.backends.shap_protocol import Swaps
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.boosting.estimator import GradientBoosting
@@ -66,7 +66,9 @@ def permutation_importance(
     check_argument("out_of_bag", out_of_bag, valid.BOOLEAN)
     check_argument("random_state", random_state, valid.RANDOM_STATE)
     trees_of(model)
-    if out_of_bag and not (isinstance(model, Bag) and any(lot.rows.replace for lot in model._lots)):
+    if out_of_bag and not (
+        isinstance(model, Bag) and any(lot.rows.replace for lot in model._member_batches)
+    ):
         raise ValueError("out_of_bag needs a forest or bagging fitted with bootstrap=True.")
     warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
     matrix = model._read_features(X)
@@ -140,7 +142,7 @@ class _OutOfBag(_Sum):
 
     def _start(self) -> tuple[Array, Any]:
         backend, model, xp, n_rows = self.backend, self.model, self.backend.xp, self.X.shape[0]
-        for lot in model._lots:
+        for lot in model._member_batches:
             if n_rows != lot.rows.n_rows if lot.kept is None else n_rows <= lot.kept[-1]:
                 raise ValueError(
                     f"out_of_bag needs the rows that the model was fitted to; X has {n_rows:,}."
@@ -169,7 +171,7 @@ class _OutOfBag(_Sum):
         """By tree. A row that the fit dropped for its weight of 0 counts as drawn."""
         backend, xp = self.backend, self.backend.xp
         by_member = self.model._counts_by_member(backend)
-        for lot in self.model._lots:
+        for lot in self.model._member_batches:
             place = np.full(self.X.shape[0], lot.rows.n_rows)
             place[slice(None) if lot.kept is None else lot.kept] = np.arange(lot.rows.n_rows)
             place = backend.from_host(place)

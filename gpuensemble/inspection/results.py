@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol.backend import Array
 
 
 def on_host(x: Array) -> np.ndarray:

@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base.metrics import accuracy, root_mean_square
 from gpuensemble.boosting.estimator import GradientBoosting

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import move, prediction_backend
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.shap import ShapProblem
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.shap import LANES
-from gpuensemble.backends.shap_protocol import Game
 from gpuensemble.inspection.columns import dense_columns
 from gpuensemble.inspection.models import TreeSum, feature_names, output_names, tree_sum
+from gpuensemble.inspection.preorder import Layout, layout_of
 from gpuensemble.inspection.results import ShapValues
-from gpuensemble.inspection.tour import Layout, layout_of
 
 # The largest sum of the trees is below 2**CREDIT_BITS units. The rest of an int64 is room for a
 # feature's main effect, which is its value less all its interactions.
@@ -65,18 +65,18 @@ def _explain(model: Any, X: Any, background: Any, pairs: bool) -> ShapValues:
     xp, n_rows, n_outputs = backend.xp, matrix.shape[0], len(trees.baseline)
     layout = layout_of(trees.table, n_outputs)
     with backend.active():
-        game, mean = _game(backend, trees, layout, others, pairs)
+        problem, mean = _problem(backend, trees, layout, others, pairs)
         shape = n_rows, *[matrix.shape[1]] * (1 + pairs), n_outputs
         values = xp.empty(shape, dtype=xp.float64, device=backend.device)
         base_values = xp.empty((n_rows, n_outputs), dtype=xp.float64, device=backend.device)
         base_values[...] = backend.from_host(trees.baseline + trees.factor * mean)
 
         def explain(backend: Backend, rows: Matrix) -> Array:
-            part = _play(backend, game, dense_columns(backend, rows, layout.features))
+            part = _play(backend, problem, dense_columns(backend, rows, layout.features))
             return _among_features(backend, part * trees.factor, layout.features, matrix.shape[1])
 
         affordable = backend.free_bytes() // FREE_BYTES_PER_VALUE // math.prod(shape[1:])
-        size = min(CHUNK_ROWS, CHUNK_CREDITS // game.n_credits, affordable)
+        size = min(CHUNK_ROWS, CHUNK_CREDITS // problem.n_contributions, affordable)
         backend.map_rows(explain, matrix, values, max(size // LANES, 1) * LANES)
         if trees.is_sorted:
             order = xp.argsort(model._model.raw_scores(backend, matrix, None).T, axis=1)
@@ -95,9 +95,9 @@ def _explain(model: Any, X: Any, background: Any, pairs: bool) -> ShapValues:
         )
 
 
-def _game(
+def _problem(
     backend: Backend, trees: TreeSum, layout: Layout, others: Matrix | None, pairs: bool
-) -> tuple[Game, np.ndarray]:
+) -> tuple[ShapProblem, np.ndarray]:
     """The game, and the sum of the trees when no feature is known."""
     background, mean = np.empty((0, len(layout.features))), layout.mean
     if others is not None:
@@ -107,10 +107,10 @@ def _game(
         mean = np.array([exact_sum(output) for output in sums]) / len(background)
     exponents = CREDIT_BITS - np.frexp(layout.bound)[1] - len(background).bit_length()
     scales = np.ldexp(1.0, np.minimum(exponents, LARGEST_EXPONENT))
-    return Game(layout.tour, scales, background, pairs), mean
+    return ShapProblem(layout.preorder, scales, background, pairs), mean
 
 
-def _play(backend: Backend, game: Game, columns: Array) -> Array:
+def _play(backend: Backend, problem: ShapProblem, columns: Array) -> Array:
     """The values of the game: (n_rows, n_columns, n_outputs), with a second axis for pairs."""
     xp, (n_rows, n_columns) = backend.xp, columns.shape
     # The last block is filled up with the last row.
@@ -119,16 +119,16 @@ def _play(backend: Backend, game: Game, columns: Array) -> Array:
         xp.take(columns, xp.minimum(rows, n_rows - 1), axis=0), (-1, LANES, n_columns)
     )
     blocks = xp.reshape(xp.reshape(blocks.mT, (-1,)), (-1, n_columns, LANES))
-    credits = backend.explainer().credits(game, blocks, n_rows)
-    shape = -1, *[n_columns] * (1 + game.pairs), len(game.scales)
-    credits = xp.reshape(credits.mT, shape)[:n_rows, ...]
-    if game.pairs:
+    contributions = backend.explainer().contributions(problem, blocks, n_rows)
+    shape = -1, *[n_columns] * (1 + problem.pairs), len(problem.scales)
+    contributions = xp.reshape(contributions.mT, shape)[:n_rows, ...]
+    if problem.pairs:
         # In half units, so that the halves of an index are exact.
-        credits = credits + xp.permute_dims(credits, (0, 2, 1, 3))
+        contributions = contributions + xp.permute_dims(contributions, (0, 2, 1, 3))
         diagonal = xp.eye(n_columns, dtype=xp.int64, device=backend.device)[:, :, None]
-        credits -= diagonal * xp.sum(credits * (1 - diagonal), axis=2, keepdims=True)
-    n_parts = float(max(len(game.background), 1) * (1 + game.pairs))
-    return to_float(credits) / backend.from_host(game.scales) / n_parts
+        contributions -= diagonal * xp.sum(contributions * (1 - diagonal), axis=2, keepdims=True)
+    n_parts = float(max(len(problem.background), 1) * (1 + problem.pairs))
+    return to_float(contributions) / backend.from_host(problem.scales) / n_parts
 
 
 def _among_features(backend: Backend, part: Array, features: np.ndarray, n_features: int) -> Array:

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Nodes
+from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.shap import some_trees
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.backends.shap_protocol import some_trees
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.columns import MOMENTS
-from gpuensemble.data.encoding import Clock
+from gpuensemble.data.encoding import DatetimeEncoding
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import feature_names, output_names, trees_of
 from gpuensemble.inspection.results import NodeTable
-from gpuensemble.tree.forest_shape import depths, levels_of
-from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.structure import depths, levels_of
+from gpuensemble.model.table import TreeTable
 
 DIGITS = 6
 # Levels that a condition spells out.
@@ -102,7 +102,7 @@ def _describe(model: Any, names: list[str], nodes: Nodes) -> tuple[list[Any], li
     tests = (part[splits].tolist() for part in (nodes.feature, nodes.threshold, nodes.missing_left))
     for node, feature, threshold, missing_left in zip(splits.tolist(), *tests, strict=True):
         name, or_missing = names[feature], " or missing" if missing_left else ""
-        if feature in encoding.levels:
+        if feature in encoding.categories:
             left = levels[node] = encoding.sides(nodes, node).left
             shown = list(map(str, left[:MOST_LEVELS]))
             if len(left) > MOST_LEVELS:
@@ -111,12 +111,12 @@ def _describe(model: Any, names: list[str], nodes: Nodes) -> tuple[list[Any], li
         elif threshold == math.inf and not missing_left:
             conditions[node] = f"{name} is not missing"
         else:
-            bound = _bound(threshold, encoding.clocks.get(feature))
+            bound = _bound(threshold, encoding.datetimes.get(feature))
             conditions[node] = f"{name} <= {bound}{or_missing}"
     return conditions, levels
 
 
-def _bound(threshold: float, clock: Clock | None) -> str:
+def _bound(threshold: float, clock: DatetimeEncoding | None) -> str:
     if clock is None and abs(threshold) < 10 ** (DIGITS - 1):
         return f"{threshold:.{DIGITS}g}"
     if not math.isfinite(threshold):

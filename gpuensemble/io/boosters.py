@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting import auto, losses
-from gpuensemble.boosting.custom import GivenLoss, has_inverse_link
+from gpuensemble.boosting import auto
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.parameters import SHIFTS, VALID
 from gpuensemble.io.code import AbsentLoss, name_of
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.tables import read_boosted, write_table
+from gpuensemble.objectives import losses
+from gpuensemble.objectives.custom import GivenLoss, has_inverse_link
 
 if TYPE_CHECKING:
     from gpuensemble.io.document import Writer

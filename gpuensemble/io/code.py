@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NoReturn
 
-from gpuensemble.boosting.custom import CustomLoss
+from gpuensemble.objectives.custom import CustomLoss
 
 _METRICS = "sklearn.metrics."
 

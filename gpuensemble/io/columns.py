@@ -6,8 +6,8 @@ import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data.columns import DURATIONS, MOMENTS
-from gpuensemble.data.encoding import Clock, Encoding, Levels
-from gpuensemble.data.text_format import TextFormat
+from gpuensemble.data.encoding import CategoryEncoding, DatetimeEncoding, Encoding
+from gpuensemble.data.text.format import TextFormat
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.values import as_set
 
@@ -19,7 +19,7 @@ ATTRIBUTES = {
     "feature_names_in_",
     "_frame_labels",
     "_encoding",
-    "_marks",
+    "_categorical_mask",
     "classes_",
 }
 
@@ -34,11 +34,11 @@ def write_columns(model: Any, writer: "Writer") -> Record:
         "n_features": getattr(model, "n_features_in_", None),
         "feature_names": None if names is None else names.tolist(),
         "labels": model._frame_labels,
-        "marked": writer.value(model._marks),
-        "levels": [_write_levels(f, levels, writer) for f, levels in encoding.levels.items()],
+        "marked": writer.value(model._categorical_mask),
+        "levels": [_write_levels(f, levels, writer) for f, levels in encoding.categories.items()],
         "clocks": [
             {"feature": feature, "kind": _CLOCK_TAGS[clock.kind], "origin": clock.origin}
-            for feature, clock in encoding.clocks.items()
+            for feature, clock in encoding.datetimes.items()
         ],
         "formats": [
             {"feature": feature, **one._asdict(), "na_values": list(one.na_values)}
@@ -48,7 +48,7 @@ def write_columns(model: Any, writer: "Writer") -> Record:
     }
 
 
-def _write_levels(feature: int, levels: Levels, writer: "Writer") -> Record:
+def _write_levels(feature: int, levels: CategoryEncoding, writer: "Writer") -> Record:
     return {
         "feature": feature,
         "names": writer.value(levels.names),
@@ -71,14 +71,14 @@ def read_columns(model: Any, fields: Fields, has_classes: bool) -> None:
         model._frame_labels = labels = fields.raw("labels", list)
         is_sound = len(labels) == n_features and set(map(type, labels)) <= {str, int}
         fields.require(is_sound, "labels does not have a label for each feature")
-    model._marks = fields.value("marked", list | None)
+    model._categorical_mask = fields.value("marked", list | None)
     levels, clocks = {}, {}
     for one in fields.records("levels"):
         levels[one.integer("feature", 0, n_features - 1)] = _read_levels(one)
     for one in fields.records("clocks"):
         origin = one.integer("origin", -(2**62), 2**62)
         feature = one.integer("feature", 0, n_features - 1)
-        clocks[feature] = Clock(_CLOCKS[one.choice("kind", _CLOCKS)], origin)
+        clocks[feature] = DatetimeEncoding(_CLOCKS[one.choice("kind", _CLOCKS)], origin)
     fields.require(levels.keys().isdisjoint(clocks), "a feature has both levels and a clock")
     formats = {
         one.integer("feature", 0, n_features - 1): _read_format(one)
@@ -105,7 +105,7 @@ def _read_format(fields: Fields) -> TextFormat:
     return TextFormat(decimal, unit, day_first, tuple(na_values), is_discrete)
 
 
-def _read_levels(fields: Fields) -> Levels:
+def _read_levels(fields: Fields) -> CategoryEncoding:
     names, is_native = fields.value("names", list), fields.flag("by_set")
     fields.require(len(as_set(names)) == len(names), "names repeat")
     numbers = fields.array("numbers", "f4", (len(names) + 1,))
@@ -113,4 +113,4 @@ def _read_levels(fields: Fields) -> Levels:
         are_codes = np.isnan(numbers) | np.isin(numbers, np.arange(LAST_BIN))
         fields.require(are_codes.all(), "numbers cannot index a set")
     is_ordered = fields.has("ordered") and fields.flag("ordered")
-    return Levels(names, numbers, is_native, is_ordered=is_ordered)
+    return CategoryEncoding(names, numbers, is_native, is_ordered=is_ordered)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.boosting.custom import CustomLoss
 from gpuensemble.io import foreign, randomness
 from gpuensemble.io.arrays import Packed, pack
 from gpuensemble.io.code import Absent, AbsentLoss, code_named, name_of
@@ -18,6 +17,7 @@ from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.members import is_fitted
 from gpuensemble.io.values import MAX_DEPTH, read_value, write_value
 from gpuensemble.io.versions import Tensors
+from gpuensemble.objectives.custom import CustomLoss
 
 # Objects that refer to one another twice over could take 2**depth steps to predict.
 MOST_REPEATS = 100_000

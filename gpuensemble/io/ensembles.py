@@ -6,21 +6,21 @@ import numpy as np
 
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.forest import parameters
-from gpuensemble.forest.members import Lot, TreeMembers
+from gpuensemble.forest.members import MemberBatch, TreeMembers
 from gpuensemble.forest.meta import MetaEnsemble, is_grown
 from gpuensemble.forest.quantiles import LEAF_SAMPLES
 from gpuensemble.io.fields import Fields, Record
-from gpuensemble.io.lots import read_lots, write_lot
+from gpuensemble.io.member_batches import read_lots, write_lot
 from gpuensemble.io.members import check_labels, check_member, read_n_jobs
 from gpuensemble.io.tables import read_forest, write_table
-from gpuensemble.tree.forest_table import ForestTable
-from gpuensemble.tree.view import TreeArrays
+from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.tree_arrays import TreeArrays
 
 if TYPE_CHECKING:
     from gpuensemble.io.document import Writer
 
 _SHARED = {"_members", "_outputs", "device_", "n_classes_", "n_outputs_"}
-_OF_ENSEMBLES = _SHARED | {"_is_foreign", "_lots", "estimator_"}
+_OF_ENSEMBLES = _SHARED | {"_is_foreign", "_member_batches", "estimator_"}
 OF_TREES = _SHARED | {"max_features_", "tree_"}
 OF_BAGS = _OF_ENSEMBLES | {"oob_score_", "oob_scores_", "oob_decision_function_", "oob_prediction_"}
 OF_ISOLATION = _OF_ENSEMBLES | {"max_samples_", "offset_"}
@@ -64,16 +64,16 @@ def write_bag(model: Any, writer: "Writer") -> Record:
             "scores": model.oob_scores_,
             "answers": getattr(model, _out_of_bag_answers(model)),
         }
-    members = _write_members(model, model._lots, writer)
+    members = _write_members(model, model._member_batches, writer)
     return _write_target(model) | members | {"out_of_bag": out_of_bag}
 
 
 def read_bag(model: Any, fields: Fields) -> None:
     # The members know the classes by their indices.
     indices = [np.arange(len(labels)) for labels in _read_target(model, fields)]
-    model._lots = _read_members(model, fields, indices, None)
-    fields.require(model._lots, "lots is empty")
-    model.estimator_ = model._lots[-1].template
+    model._member_batches = _read_members(model, fields, indices, None)
+    fields.require(model._member_batches, "lots is empty")
+    model.estimator_ = model._member_batches[-1].template
     if model._n_leaf_samples and model.n_outputs_ == 1:
         n_samples = model._members.table.leaves.samples.shape[1]
         fields.require(n_samples == LEAF_SAMPLES, "the leaves lack their samples")
@@ -90,12 +90,12 @@ def _out_of_bag_answers(model: Any) -> str:
 
 def write_isolation(model: Any, writer: "Writer") -> Record:
     own = {"max_samples": model.max_samples_, "offset": writer.value(model.offset_)}
-    return {"device": model.device_} | _write_members(model, model._lots, writer) | own
+    return {"device": model.device_} | _write_members(model, model._member_batches, writer) | own
 
 
 def read_isolation(model: Any, fields: Fields) -> None:
-    model._lots = _read_members(model, fields, [], None)
-    model.estimator_, model.device_ = model._lots[-1].template, fields.raw("device", str)
+    model._member_batches = _read_members(model, fields, [], None)
+    model.estimator_, model.device_ = model._member_batches[-1].template, fields.raw("device", str)
     model.max_samples_ = fields.integer("max_samples", 1)
     model.offset_ = fields.value("offset", float)
 
@@ -129,7 +129,7 @@ def read_adaboost(model: Any, fields: Fields) -> None:
         model.sample_weights_ = fields.array("sample_weights", "f8", (n_members, None))
 
 
-def _write_members(model: Any, lots: list[Lot], writer: "Writer") -> Record:
+def _write_members(model: Any, lots: list[MemberBatch], writer: "Writer") -> Record:
     members, trees, others = model._members, None, None
     if isinstance(members, TreeMembers):
         trees = write_table(members.table, model.n_jobs)
@@ -148,7 +148,7 @@ def _write_members(model: Any, lots: list[Lot], writer: "Writer") -> Record:
 
 def _read_members(
     model: Any, fields: Fields, classes: list[np.ndarray], factors: np.ndarray | None
-) -> list[Lot]:
+) -> list[MemberBatch]:
     is_foreign, votes, outputs = fields.has("others"), fields.flag("votes"), model._outputs
     if isinstance(model, MetaEnsemble):
         model._is_foreign = is_foreign

@@ -116,7 +116,9 @@ def _n_passed(model: Any, fields: Fields, n_members: int) -> int:
     classes = getattr(model, "classes_", ())
     n_passed = model.n_features_in_ - n_members * (len(classes) if len(classes) > 2 else 1)
     is_sound = n_members > 0 and n_passed >= 0 and not isinstance(classes, list)
-    fields.require(is_sound and not model._encoding.levels, "the members do not fit the columns")
+    fields.require(
+        is_sound and not model._encoding.categories, "the members do not fit the columns"
+    )
     return n_passed
 
 

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from joblib import cpu_count
 
-from gpuensemble.backends.protocol import Nodes
-from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
+from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
 from gpuensemble.forest.quantiles import LEAF_SAMPLES
 from gpuensemble.io.arrays import narrowed, pack
 from gpuensemble.io.fields import LARGEST, Fields, Record
-from gpuensemble.tree.forest_outputs import Outputs
-from gpuensemble.tree.forest_sets import set_splits
-from gpuensemble.tree.forest_table import ForestTable, Leaves
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.bitsets import set_splits
+from gpuensemble.model.forest_table import ForestTable, Leaves
+from gpuensemble.model.outputs import Outputs
+from gpuensemble.model.table import TreeTable
 
 BLOCK_NODES = 1 << 18
-SET_BYTES = 8 * SET_WORDS
+SET_BYTES = 8 * BITSET_WORDS
 LARGEST_COVER = 2**62
 
 
@@ -115,7 +115,7 @@ class _Assembly:
     def __init__(self, fields: Fields, model: Any, width: int, dtypes: tuple[str, str]) -> None:
         self.n_features, self.n_jobs = model.n_features_in_, model.n_jobs
         self.is_categorical = fields.array("is_categorical", "b1", (None,))
-        native = sorted(f for f, levels in model._encoding.levels.items() if levels.is_native)
+        native = sorted(f for f, levels in model._encoding.categories.items() if levels.is_native)
         fields.require(
             len(self.is_categorical) == (self.n_features if native else 0)
             and np.flatnonzero(self.is_categorical).tolist() == native,

@@ -18,9 +18,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from gpuensemble.boosting.custom import CustomMetric
 from gpuensemble.io import arrays
 from gpuensemble.io.versions import Tensors
+from gpuensemble.objectives.custom import CustomMetric
 
 MAX_DEPTH = 32
 _PLAIN = {type(None), bool, int, str}

@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.utils.metaestimators import available_if
 
 from gpuensemble.backends import move
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base import progress

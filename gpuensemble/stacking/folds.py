@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.copies import Copies, find_copies
 from gpuensemble.data.features import learn_features

@@ -12,8 +12,8 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from gpuensemble.backends import move
-from gpuensemble.backends.intake import is_tensor
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import is_tensor
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import take_columns

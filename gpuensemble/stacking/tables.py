@@ -8,8 +8,8 @@ from array_api_compat import is_array_api_obj
 from scipy import sparse
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Sparse
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.arrays import as_array, check_size
 from gpuensemble.data.encoding import Encoding

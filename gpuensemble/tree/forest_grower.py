@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import Bins, ForestPlan, GrownNodes, Seedlings
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import Bins, ForestPlan, GrownNodes, TreeBatch
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.streams.stream import for_backend
+from gpuensemble.model.bitsets import set_splits, with_sets
+from gpuensemble.model.forest_table import ForestTable, averaged_nodes
 from gpuensemble.tree import pruning
-from gpuensemble.tree.forest_sets import set_splits, with_sets
-from gpuensemble.tree.forest_table import ForestTable, averaged_nodes
 from gpuensemble.tree.grower import grow
 from gpuensemble.tree.sampling import ROOT, ColumnSample, tree_keys
 from gpuensemble.tree.statistics import Ends, Statistics
@@ -99,7 +99,7 @@ class Grower:
 
     def grow(self, trees: range, counts: Array) -> ForestTable:
         statistics = self.statistics
-        self.workspace.plant(statistics.rows, self._seedlings(trees, counts))
+        self.workspace.init_root(statistics.rows, self._tree_batch(trees, counts))
         grow(self.workspace, self.plan.max_depth)
         grown, places = self._pruned(self.workspace.nodes())
         at_leaves = np.flatnonzero(grown.feature == LEAF)
@@ -118,25 +118,29 @@ class Grower:
             nodes, grown.weight, gain, grown.n_rows, leaves, units, statistics.outputs
         )
 
-    def _seedlings(self, trees: range, counts: Array) -> Seedlings:
+    def _tree_batch(self, trees: range, counts: Array) -> TreeBatch:
         """All that depends on the rows is worked out on their device, so nothing is waited for."""
         growth, backend, xp = self.growth, self.backend, self.backend.xp
         weight = xp.zeros(len(trees), dtype=xp.float64, device=backend.device)
-        if growth.min_weight_fraction_leaf or growth.min_impurity_decrease or self.plan.set_words:
+        if (
+            growth.min_weight_fraction_leaf
+            or growth.min_impurity_decrease
+            or self.plan.bitset_words
+        ):
             weight = to_float(xp.sum(to_int(counts) * self.statistics.rows.weights, axis=1))
         min_weight = xp.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
-        min_level_weight = xp.zeros((0, 0), dtype=xp.int64, device=backend.device)
-        if self.plan.set_words:
+        min_category_weight = xp.zeros((0, 0), dtype=xp.int64, device=backend.device)
+        if self.plan.bitset_words:
             row_weight = weight / to_float(xp.maximum(self._count_rows_drawn(counts), 1))
             level_rows = backend.from_host(self.level_rows)
-            min_level_weight = to_int(xp.ceil(row_weight[:, None] * level_rows))
-        return Seedlings(
+            min_category_weight = to_int(xp.ceil(row_weight[:, None] * level_rows))
+        return TreeBatch(
             counts=counts,
             keys=tree_keys(self.columns.seed, trees, ROOT),
             columns=self.columns.of(trees),
             min_weight=xp.maximum(to_int(min_weight), 1),
             min_gain=self._as_gain(growth.min_impurity_decrease, weight) * JUST_BELOW,
-            min_level_weight=min_level_weight,
+            min_category_weight=min_category_weight,
             extra=self.statistics.extra,
         )
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Limits, Sample, Workspace
+from gpuensemble.backends.protocol.backend import Sample, TreeParameters, Workspace
 from gpuensemble.backends.rules.sampling import draw
 
 # Trees whose keys are drawn at once, since those of one take a tenth of a small tree's time.
@@ -20,18 +20,18 @@ def grow(workspace: Workspace, max_depth: int) -> None:
         workspace.partition()
 
 
-def draw_sample(seed: int, tree: int, sources: np.ndarray, limits: Limits) -> Sample:
+def draw_sample(seed: int, tree: int, sources: np.ndarray, params: TreeParameters) -> Sample:
     """The random choices of a tree, which depend on the seed and its number alone.
 
     `sources` is the feature behind each column.
     """
     row_key, root_key, column_key = _keys(seed, tree // KEY_BATCH)[tree % KEY_BATCH]
     features, columns = np.arange(int(sources[-1]) + 1), np.arange(len(sources))
-    if limits.n_tree_features < len(features):
+    if params.n_tree_features < len(features):
         draws = draw(column_key, features)
-        is_drawn = draws < np.partition(draws, limits.n_tree_features)[limits.n_tree_features]
+        is_drawn = draws < np.partition(draws, params.n_tree_features)[params.n_tree_features]
         features, columns = features[is_drawn], columns[is_drawn[sources]]
-        columns = columns[np.minimum(np.arange(limits.n_tree_columns), len(columns) - 1)]
+        columns = columns[np.minimum(np.arange(params.n_tree_columns), len(columns) - 1)]
     return Sample(row_key, root_key, features, columns)
 
 

@@ -4,9 +4,9 @@ import heapq
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import GrownNodes
+from gpuensemble.backends.protocol.forest import GrownNodes
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.tree.forest_shape import Levels, add_up, by_node, left_children, levels_of
+from gpuensemble.model.structure import Levels, add_up, by_node, left_children, levels_of
 
 
 def best_first(nodes: GrownNodes, max_leaves: int) -> np.ndarray:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import Urn
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import BootstrapSampler
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw, ticket
@@ -56,8 +56,8 @@ class RowSample(NamedTuple):
     n_draws: int
     replace: bool
     chances: np.ndarray | None = None  # int64 weights; None if they are equal
-    order: np.ndarray | None = None  # as in `Urn`
-    strata: np.ndarray | None = None  # as in `Urn`; None for a single one
+    order: np.ndarray | None = None  # as in `BootstrapSampler`
+    strata: np.ndarray | None = None  # as in `BootstrapSampler`; None for a single one
     holds_out: bool = False  # whether a bootstrap holds out its frequent rows, a fold a member
 
     @classmethod
@@ -109,7 +109,7 @@ class _Bootstrap:
             self._deal_folds(sample.seed, chances, strata, bounds)
         ends = ends if self._folds is None else None  # each fold has its own
         order, ends = (None if x is None else backend.from_host(x) for x in (order, ends))
-        self._urn = Urn(sample.n_rows, order, ends, strata)
+        self._sampler = BootstrapSampler(sample.n_rows, order, ends, strata)
 
     def _deal_folds(
         self, seed: int, chances: np.ndarray, strata: np.ndarray, bounds: np.ndarray
@@ -133,12 +133,12 @@ class _Bootstrap:
     def counts(self, trees: range, keys: np.ndarray) -> Array:
         backend, xp = self._backend, self._backend.xp
         if self._folds is None:
-            return backend.count_draws(self._urn, keys)
+            return backend.count_draws(self._sampler, keys)
         parts = []
         for first, tree in enumerate(trees[:N_FOLDS]):
             ends = xp.cumulative_sum(xp.where(self._folds == tree % N_FOLDS, 0, self._chances))
-            urn = self._urn._replace(ends=ends, strata=self._strata[tree % N_FOLDS])
-            parts.append(backend.count_draws(urn, keys[first::N_FOLDS]))
+            sampler = self._sampler._replace(ends=ends, strata=self._strata[tree % N_FOLDS])
+            parts.append(backend.count_draws(sampler, keys[first::N_FOLDS]))
         return xp.stack([parts[i % N_FOLDS][i // N_FOLDS, :] for i in range(len(trees))])
 
 

@@ -5,16 +5,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import ForestWorkspace, RowStatistics
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.forest import ForestWorkspace, RowStatistics
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules import impurity
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_float, to_int
 from gpuensemble.data.weights import Weights
-from gpuensemble.tree.forest_outputs import Outputs
-from gpuensemble.tree.forest_table import Leaves
+from gpuensemble.model.forest_table import Leaves
+from gpuensemble.model.outputs import Outputs
 
 CLASS_CRITERIA = {
     "gini": impurity.VARIANCE,

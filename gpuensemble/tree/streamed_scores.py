@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data.streams.stream import Stream
-from gpuensemble.tree.table import TreeTable
+from gpuensemble.model.table import TreeTable
 
 
 def add_scores(

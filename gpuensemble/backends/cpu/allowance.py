@@ -7,7 +7,7 @@ so they need no lock, and a file that cannot be read or written only makes the c
 import contextlib
 from functools import cache
 
-from gpuensemble.backends.cpu.jit import cache_file
+from gpuensemble.backends.cpu.runtime.jit import cache_file
 
 BYTES_PER_SECOND = 32
 

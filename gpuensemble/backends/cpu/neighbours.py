@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.intrinsics import count, get, load, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.protocol import References
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.protocol.backend import References
 from gpuensemble.backends.rules.ops import minimum
 
 LANES = 16
@@ -98,10 +98,10 @@ def sum_neighbours(job: Job, task: int, thread: int) -> int:
 
 
 def neighbour_sums(
-    team: Team, points: np.ndarray, references: References, wanted: int
+    thread_pool: ThreadPool, points: np.ndarray, references: References, wanted: int
 ) -> np.ndarray:
     n_points, n_references = points.shape[1], len(references.counts)
-    n_threads = team.at_most(n_points * n_references // PAIRS_PER_THREAD)
+    n_threads = thread_pool.at_most(n_points * n_references // PAIRS_PER_THREAD)
     places = np.full((len(points), -(-n_references // LANES) * LANES), np.nan)
     places[:, :n_references] = references.places
     job = Job(
@@ -111,8 +111,8 @@ def neighbour_sums(
         np.ascontiguousarray(references.amounts),
         wanted,
         sums=np.zeros((len(references.amounts), n_points), dtype=np.int64),
-        distances=memory.empty((n_threads, places.shape[1]), np.float64),
-        heaps=memory.empty((n_threads, places.shape[1]), np.int64),
+        distances=buffers.empty((n_threads, places.shape[1]), np.float64),
+        heaps=buffers.empty((n_threads, places.shape[1]), np.int64),
     )
-    team.run(sum_neighbours(Record(job)), -(-n_points // POINTS_PER_TASK), n_threads)
+    thread_pool.run(sum_neighbours(Record(job)), -(-n_points // POINTS_PER_TASK), n_threads)
     return job.sums

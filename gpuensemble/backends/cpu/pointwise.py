@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.intrinsics import get, on_stack, put
-from gpuensemble.backends.cpu.jit import Direct, Kernel, routine
-from gpuensemble.backends.cpu.records import Borrowed, Record
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.runtime.intrinsics import get, on_stack, put
+from gpuensemble.backends.cpu.runtime.jit import Direct, Kernel, routine
+from gpuensemble.backends.cpu.runtime.records import Borrowed, Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import maximum, minimum
 
@@ -88,7 +88,11 @@ def _direct_softmax() -> Direct:
 
 
 def _apply(
-    team: Team, kernel: Kernel, rule: Callable[[Any], Any], x: np.ndarray, out: np.ndarray
+    thread_pool: ThreadPool,
+    kernel: Kernel,
+    rule: Callable[[Any], Any],
+    x: np.ndarray,
+    out: np.ndarray,
 ) -> np.ndarray:
     x, n = np.ascontiguousarray(x, np.float64), len(out)
     if n <= VALUES_PER_TASK:
@@ -96,24 +100,24 @@ def _apply(
         run(pack(id(x), id(out)), None, None)
     else:
         job = kernel(Record(Mapping(rule, Borrowed(x), Borrowed(out))))
-        team.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
+        thread_pool.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
     return out
 
 
-def map_rule(team: Team, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
-    return _apply(team, map_task, rule, x, np.empty(len(x)))
+def map_rule(thread_pool: ThreadPool, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
+    return _apply(thread_pool, map_task, rule, x, np.empty(len(x)))
 
 
-def complements(team: Team, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
-    return _apply(team, complement_task, rule, raw, np.empty((raw.size, 2)))
+def complements(thread_pool: ThreadPool, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
+    return _apply(thread_pool, complement_task, rule, raw, np.empty((raw.size, 2)))
 
 
-def softmax(team: Team, raw: np.ndarray) -> np.ndarray:
+def softmax(thread_pool: ThreadPool, raw: np.ndarray) -> np.ndarray:
     raw, out = np.ascontiguousarray(raw, np.float64), np.empty(raw.shape)
     if (n_rows := raw.shape[1]) <= SOFTMAX_ROWS:
         run, pack = _direct_softmax()
         run(pack(id(raw), id(out)), None, None)
     else:
         job = softmax_task(Record(Softmax(Borrowed(raw), Borrowed(out))))
-        team.run(job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1))
+        thread_pool.run(job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1))
     return out

@@ -12,23 +12,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import CpuBackend
 from gpuensemble.backends.cpu.allowance import Allowance, allowance
-from gpuensemble.backends.forest_protocol import Bins, ForestPlan, RowStatistics, Seedlings, Urn
-from gpuensemble.backends.matrices import Cuts, Edges, Matrix
-from gpuensemble.backends.portable import PortableBackend
-from gpuensemble.backends.protocol import (
+from gpuensemble.backends.cpu.backend import CpuBackend
+from gpuensemble.backends.portable.backend import PortableBackend
+from gpuensemble.backends.protocol.backend import (
     Backend,
+    BinnedMatrix,
     Clipping,
-    Codes,
     GrownTree,
-    Limits,
     Nodes,
     Objective,
+    TreeParameters,
 )
+from gpuensemble.backends.protocol.forest import (
+    Bins,
+    BootstrapSampler,
+    ForestPlan,
+    RowStatistics,
+    TreeBatch,
+)
+from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix
+from gpuensemble.backends.protocol.shap import Explainer, ShapProblem
+from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.splits import LAST_BIN
-from gpuensemble.backends.shap_protocol import Explainer, Game
-from gpuensemble.backends.shards import Shard
 
 # The allowances, in seconds: about a third of what compiling takes.
 SECONDS = {"boosting": 3.0, "forest": 2.0, "shap": 1.0, "predict": 0.5, "arrays": 0.5}
@@ -134,36 +140,36 @@ class StartingBackend(CpuBackend):
         backend = self._for_arrays(groups.size <= MOST_CELLS)
         return backend.group_quantiles(groups, values, weights, n_groups, level)
 
-    def count_draws(self, urn: Urn, keys: np.ndarray) -> np.ndarray:
-        n_draws = max(urn.n_rows, int(urn.strata[:, 2].sum()), TREE_CELLS) * len(keys)
-        return self._for_arrays(n_draws <= MOST_PATHS).count_draws(urn, keys)
+    def count_draws(self, sampler: BootstrapSampler, keys: np.ndarray) -> np.ndarray:
+        n_draws = max(sampler.n_rows, int(sampler.strata[:, 2].sum()), TREE_CELLS) * len(keys)
+        return self._for_arrays(n_draws <= MOST_PATHS).count_draws(sampler, keys)
 
-    def encode(self, X: Matrix, edges: Edges) -> Codes:
+    def encode(self, X: Matrix, edges: Edges) -> BinnedMatrix:
         if _is_small(X) and _allowed("boosting", True, grace=self._grace):
             return Unbinned(X, edges)
         return super().encode(X, edges)
 
     def boosting_workspace(
         self,
-        codes: Codes,
+        codes: BinnedMatrix,
         raw: np.ndarray,
         objective: Objective,
-        limits: Limits,
-        validation: tuple[Codes, np.ndarray] | None,
+        params: TreeParameters,
+        validation: tuple[BinnedMatrix, np.ndarray] | None,
         shard: Shard | None = None,
     ) -> Any:
         def on(backend: Any) -> Any:
-            def binned(rows: Codes) -> Codes:
+            def binned(rows: BinnedMatrix) -> BinnedMatrix:
                 return backend.encode(*rows) if isinstance(rows, Unbinned) else rows
 
             scored = None if validation is None else (binned(validation[0]), validation[1])
-            return backend.boosting_workspace(binned(codes), raw, objective, limits, scored, shard)
+            return backend.boosting_workspace(binned(codes), raw, objective, params, scored, shard)
 
         is_small = (
             isinstance(codes, Unbinned)
             and (validation is None or isinstance(validation[0], Unbinned))
             and shard is None
-            and (raw.shape[1] * limits.n_tree_columns + TREE_CELLS) * len(raw) <= MOST_BOOSTED_CELLS
+            and (raw.shape[1] * params.n_tree_columns + TREE_CELLS) * len(raw) <= MOST_BOOSTED_CELLS
         )
         kernels = super()
         if (account := _allowed("boosting", is_small, grace=self._grace)) is None:
@@ -236,10 +242,10 @@ class StartingForest(StartingWorkspace):
     def batch_size(self) -> int:
         return self.current.target.batch_size
 
-    def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
+    def init_root(self, rows: RowStatistics, trees: TreeBatch) -> None:
         if self.batch_size == 1 and self.is_overdue:
             self.current = self.compiled()
-        self.current.plant(rows, trees)
+        self.current.init_root(rows, trees)
 
 
 class StartingPredictor:
@@ -275,9 +281,9 @@ class StartingExplainer:
     def __init__(self, compiled: Explainer) -> None:
         self.compiled, self.add_changes = compiled, compiled.add_changes
 
-    def credits(self, game: Game, blocks: np.ndarray, n_rows: int) -> np.ndarray:
-        is_plain = not game.pairs and len(game.background) == 0
-        is_small = len(game.tour.threshold) * len(game.scales) <= MOST_SHAP_SPLITS
+    def contributions(self, problem: ShapProblem, blocks: np.ndarray, n_rows: int) -> np.ndarray:
+        is_plain = not problem.pairs and len(problem.background) == 0
+        is_small = len(problem.preorder.threshold) * len(problem.scales) <= MOST_SHAP_SPLITS
         account = _allowed("shap", is_plain and is_small and n_rows <= MOST_SHAP_ROWS)
         explainer = self.compiled if account is None else Uncompiled(PORTABLE.explainer(), account)
-        return explainer.credits(game, blocks, n_rows)
+        return explainer.contributions(problem, blocks, n_rows)

@@ -4,8 +4,8 @@ from typing import cast
 
 from array_api_compat import is_cupy_array
 
-from gpuensemble.backends.cuda import runtime
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.cuda.runtime import device
+from gpuensemble.backends.protocol.backend import Array, Backend
 
 # What the histogram kernel needs for one block. Every GPU of compute capability 7.0 or more has it.
 MIN_SHARED_BYTES = 64 * 1024
@@ -24,7 +24,7 @@ def owns(x: object) -> bool:
 
 
 def usable() -> bool:
-    """Whether `backend(None)` would succeed."""
+    """Whether `backend_on(None)` would succeed."""
     try:
         _open(None)
     except RuntimeError:
@@ -32,10 +32,10 @@ def usable() -> bool:
     return True
 
 
-def backend(index: int | None) -> Backend:
+def backend_on(index: int | None) -> Backend:
     """The backend on a device; None stands for the current one."""
     gpu = _open(index)
-    from gpuensemble.backends.cuda.primitives import CudaBackend
+    from gpuensemble.backends.cuda.backend import CudaBackend
 
     return CudaBackend(gpu)
 
@@ -44,7 +44,7 @@ def backend_of(x: Array) -> Backend:
     """The backend on an array's own device, once the array is complete."""
     # A CuPy array does not know which stream is writing it.
     _open(x.device.id).wait()
-    return backend(x.device.id)
+    return backend_on(x.device.id)
 
 
 def offloading_backend(cpu: Backend, index: int | None) -> Backend:
@@ -55,15 +55,15 @@ def offloading_backend(cpu: Backend, index: int | None) -> Backend:
             return cpu
     except (RuntimeError, ValueError):
         return cpu
-    from gpuensemble.backends.cuda.offloading import OffloadingBackend
-    from gpuensemble.backends.cuda.primitives import CudaBackend
+    from gpuensemble.backends.cuda.backend import CudaBackend
+    from gpuensemble.backends.cuda.predict.offloading import OffloadingBackend
 
     return cast(Backend, OffloadingBackend(cpu, CudaBackend(gpu)))
 
 
-def _open(index: int | None) -> runtime.Gpu:
+def _open(index: int | None) -> device.Gpu:
     try:
-        gpu = runtime.find_gpu(index)
+        gpu = device.find_gpu(index)
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"The CUDA backend cannot start ({error}). {_ADVICE}") from error
     if gpu.capacity.shared_bytes < MIN_SHARED_BYTES:

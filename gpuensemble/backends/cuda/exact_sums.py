@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from gpuensemble.backends.cuda.arrays import zeros
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.buffers import zeros
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     atomic_max,
     bits_of_float,
     float_of_bits,
     kernel,
 )
-from gpuensemble.backends.cuda.jit.launch import launch_over
-from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import (
+from gpuensemble.backends.cuda.runtime.launch import launch_over
+from gpuensemble.backends.cuda.runtime.threads import (
     SIGNLESS,
     add_over_block,
     grid_index,
@@ -22,7 +22,7 @@ from gpuensemble.backends.cuda.threads import (
     lane_index,
     warp_minimum,
 )
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.reductions import join_parts, part_bits
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_float, to_int
 

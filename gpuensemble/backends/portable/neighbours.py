@@ -1,6 +1,6 @@
 """Sums over each point's nearest references, by whole arrays."""
 
-from gpuensemble.backends.protocol import Array, Backend, References
+from gpuensemble.backends.protocol.backend import Array, Backend, References
 from gpuensemble.backends.rules.ops import to_int
 
 # Distances that are held at once.

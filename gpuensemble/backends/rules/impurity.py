@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import Number, maximum, minimum, power_of_two, to_float, where
 from gpuensemble.backends.rules.sampling import draw
-from gpuensemble.backends.rules.splits import NO_SPLIT, level_key
+from gpuensemble.backends.rules.splits import NO_SPLIT, category_key
 
 FORBIDDEN = -1e300
 
@@ -83,10 +83,10 @@ def lead_score(total: Number, weight: Number) -> Number:
     return to_float(where(total == weight, 0, abs(total)))
 
 
-def level_order(
+def category_order(
     code: Number,
-    level_sum: Number,
-    level_weight: Number,
+    category_sum: Number,
+    category_weight: Number,
     total: Number,
     weight: Number,
     min_weight: Number,
@@ -102,8 +102,8 @@ def level_order(
     """
     if is_random:
         return to_float(draw(draw(key ^ 0x3C6EF372, position), code))
-    distance = level_key(level_sum, level_weight, total, weight, 0.0, 1.0)
-    return where(level_weight >= min_weight, distance, 0.0)
+    distance = category_key(category_sum, category_weight, total, weight, 0.0, 1.0)
+    return where(category_weight >= min_weight, distance, 0.0)
 
 
 # Gini impurity is the variance of one-hot labels.

@@ -1,18 +1,18 @@
 """The record of a growing boosted tree. These are table rules, over flat arrays.
 
 `nodes` (int64) and `floats` hold a fixed number of fields for each node. `terms` holds the fit's
-penalties in the tree's own units. `traits` describes the columns, and `groups` says which
+penalties in the tree's own units. `feature_metadata` describes the columns, and `groups` says which
 interaction groups each node's path lies in; both have `n_words` words of bits an entry for that.
 """
 
 from gpuensemble.backends.rules.ops import Number, maximum, minimum, to_float
 from gpuensemble.backends.rules.sampling import child_key, draw
 from gpuensemble.backends.rules.splits import (
+    BITSET_WORDS,
     GAIN_TOLERANCE,
     LAST_BIN,
     LEAF,
     MISSING_BIN,
-    SET_WORDS,
     newton_step,
     node_score,
 )
@@ -27,7 +27,7 @@ GRADIENT = 4
 HESSIAN = 5
 KEY = 6
 SET = 7
-NODE_FIELDS = SET + SET_WORDS
+NODE_FIELDS = SET + BITSET_WORDS
 BY_SET = -1
 
 # Fields of `floats`: the bounds on the node's step, and the gain of its best candidate.
@@ -44,23 +44,23 @@ MIN_HESSIAN = 2
 MIN_GAIN = 3
 STEP = 4  # the factor from a step to a leaf's value
 MAX_STEP = 5
-LEVEL_SMOOTHING = 6  # for `level_key`
-LEVEL_NOISE = 7  # for `level_evidence`; as a penalty, the factor on the `dispersion`
+CATEGORY_SMOOTHING = 6  # for `category_key`
+CATEGORY_NOISE = 7  # for `category_evidence`; as a penalty, the factor on the `dispersion`
 IS_MONOTONE = 8  # 1.0 if candidates are scored by `monotone_gain`, 0.0 if by `split_score`
 GRADIENT_UNIT = 9
 HESSIAN_UNIT = 10
-TERM_FIELDS = 11
+PENALTY_FIELDS = 11
 # Keeps products of terms finite.
 LARGEST_TERM = 2.0**200
 
-# Fields of a column's GROUPS + n_words entries in `traits`.
+# Fields of a column's GROUPS + n_words entries in `feature_metadata`.
 SOURCE = 0  # the feature behind it; one with many bins has several columns
 DIRECTION = 1  # 1, 0 or -1
 IS_CATEGORICAL = 2
 GROUPS = 3
 
 
-def write_terms(
+def write_penalties(
     terms: Number,
     penalties: Number,
     gradient_unit: Number,
@@ -74,9 +74,11 @@ def write_terms(
     terms[MIN_GAIN] = penalties[MIN_GAIN] * (hessian_unit / (gradient_unit * gradient_unit))
     terms[STEP] = penalties[STEP] * (gradient_unit / hessian_unit)
     terms[MAX_STEP] = minimum(penalties[MAX_STEP] * (hessian_unit / gradient_unit), LARGEST_TERM)
-    terms[LEVEL_SMOOTHING] = minimum(penalties[LEVEL_SMOOTHING] / hessian_unit, LARGEST_TERM)
-    noise = penalties[LEVEL_NOISE] * dispersion * (hessian_unit / (gradient_unit * gradient_unit))
-    terms[LEVEL_NOISE] = minimum(maximum(noise, 1.0 / LARGEST_TERM), LARGEST_TERM)
+    terms[CATEGORY_SMOOTHING] = minimum(penalties[CATEGORY_SMOOTHING] / hessian_unit, LARGEST_TERM)
+    noise = (
+        penalties[CATEGORY_NOISE] * dispersion * (hessian_unit / (gradient_unit * gradient_unit))
+    )
+    terms[CATEGORY_NOISE] = minimum(maximum(noise, 1.0 / LARGEST_TERM), LARGEST_TERM)
     terms[IS_MONOTONE] = penalties[IS_MONOTONE]
     terms[GRADIENT_UNIT] = gradient_unit
     terms[HESSIAN_UNIT] = hessian_unit
@@ -89,7 +91,7 @@ def clear_test(nodes: Number, node: Number) -> None:
     nodes[at + LOW] = 0
     nodes[at + HIGH] = 0
     nodes[at + LEFT] = 0
-    for word in range(SET_WORDS):
+    for word in range(BITSET_WORDS):
         nodes[at + SET + word] = 0
 
 
@@ -141,7 +143,7 @@ def step_of_node(nodes: Number, floats: Number, terms: Number, node: Number) -> 
 
 def may_try(
     nodes: Number,
-    traits: Number,
+    feature_metadata: Number,
     groups: Number,
     n_words: Number,
     node: Number,
@@ -152,9 +154,12 @@ def may_try(
     at = column * (GROUPS + n_words)
     is_compatible = n_words == 0
     for word in range(n_words):
-        if (traits[at + GROUPS + word] & groups[node * n_words + word]) != 0:
+        if (feature_metadata[at + GROUPS + word] & groups[node * n_words + word]) != 0:
             is_compatible = True
-    return is_compatible and draw(nodes[node * NODE_FIELDS + KEY], traits[at + SOURCE]) <= cutoff
+    return (
+        is_compatible
+        and draw(nodes[node * NODE_FIELDS + KEY], feature_metadata[at + SOURCE]) <= cutoff
+    )
 
 
 def write_gain(nodes: Number, floats: Number, terms: Number, node: Number, score: Number) -> None:
@@ -212,15 +217,15 @@ def write_split(
     write_leaf(nodes, floats, left + 1, right_gradient, right_hessian, right_key, lower, upper)
 
 
-def write_set(nodes: Number, node: Number, sets: Number, at: Number) -> None:
+def write_bitset(nodes: Number, node: Number, sets: Number, at: Number) -> None:
     """After `write_split` on the ranks of a categorical column, put the test in terms of bins.
 
     From sets[at] on stand two sets: the bins that have a rank, and those of rank 1 to `high`.
     """
     record = node * NODE_FIELDS
-    for word in range(SET_WORDS):
+    for word in range(BITSET_WORDS):
         ranked = sets[at + word]
-        going_left = sets[at + SET_WORDS + word]
+        going_left = sets[at + BITSET_WORDS + word]
         if nodes[record + HIGH] == LAST_BIN:
             going_left = ranked
         if nodes[record + LOW] == MISSING_BIN:
@@ -233,7 +238,7 @@ def constrain_children(
     nodes: Number,
     floats: Number,
     terms: Number,
-    traits: Number,
+    feature_metadata: Number,
     groups: Number,
     n_words: Number,
     node: Number,
@@ -242,15 +247,15 @@ def constrain_children(
     left = nodes[node * NODE_FIELDS + LEFT]
     at = nodes[node * NODE_FIELDS + FEATURE] * (GROUPS + n_words)
     for word in range(n_words):
-        shared = groups[node * n_words + word] & traits[at + GROUPS + word]
+        shared = groups[node * n_words + word] & feature_metadata[at + GROUPS + word]
         groups[left * n_words + word] = shared
         groups[(left + 1) * n_words + word] = shared
-    if traits[at + DIRECTION] != 0:
+    if feature_metadata[at + DIRECTION] != 0:
         left_step = step_of_node(nodes, floats, terms, left)
         middle = 0.5 * left_step + 0.5 * step_of_node(nodes, floats, terms, left + 1)
         lesser = left
         greater = left + 1
-        if traits[at + DIRECTION] < 0:
+        if feature_metadata[at + DIRECTION] < 0:
             lesser = left + 1
             greater = left
         floats[lesser * FLOAT_FIELDS + UPPER] = middle

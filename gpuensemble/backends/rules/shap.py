@@ -22,10 +22,10 @@ from typing import Any
 
 from gpuensemble.backends.rules.ops import Number, where
 from gpuensemble.backends.rules.splits import (
+    BITSET_WORDS,
     LEAF,
-    SET_WORDS,
-    is_in_set,
-    level_code,
+    category_bin,
+    is_in_bitset,
     value_goes_left,
 )
 
@@ -73,8 +73,8 @@ def passes_test(value: float, threshold: float, missing_left: Any, sets: Any, se
     """Whether one value goes left. `sets` is flat, and `set_row` negative for a threshold."""
     if set_row < 0:
         return value_goes_left(value, threshold, missing_left)
-    code = level_code(value)
-    return is_in_set(sets[set_row * SET_WORDS + (code >> 6)], code)
+    code = category_bin(value)
+    return is_in_bitset(sets[set_row * BITSET_WORDS + (code >> 6)], code)
 
 
 def field(walk: Any, node: int, name: int) -> int:
@@ -157,7 +157,7 @@ def leave(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: flo
     if walk.pairs:
         credit_pairs(walk, block, edge, output)
         column = column * walk.n_columns + column
-    walk.add(block.credits, column * walk.n_outputs + output, credit)
+    walk.add(block.contributions, column * walk.n_outputs + output, credit)
 
 
 def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
@@ -176,7 +176,7 @@ def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
                 gain = term(walk, GAINS, upper, point, state, zero)
                 credit = credit + walk.read(block.scratch, parts + point) * gain
             pair = column * walk.n_columns + other
-            walk.add(block.credits, pair * walk.n_outputs + output, credit)
+            walk.add(block.contributions, pair * walk.n_outputs + output, credit)
         upper = split
 
 

@@ -104,7 +104,7 @@ def leave_against(walk: Any, block: Any, edge: int, output: int, is_end: Any, va
         credit_pairs_against(walk, block, edge, output)
         column = column * walk.n_columns + column
     credit = where(need > 0.0, for_own, for_other) * need
-    walk.add(block.credits, column * walk.n_outputs + output, credit)
+    walk.add(block.contributions, column * walk.n_outputs + output, credit)
 
 
 def credit_pairs_against(walk: Any, block: Any, edge: int, output: int) -> None:
@@ -122,4 +122,4 @@ def credit_pairs_against(walk: Any, block: Any, edge: int, output: int) -> None:
         sign = need * walk.read(block.scratch, depth * SLOTS + NEED)
         pair = column * walk.n_columns + field(walk, upper, COLUMN)
         credit = where(sign > 0.0, alike, one_own) * sign
-        walk.add(block.credits, pair * walk.n_outputs + output, credit)
+        walk.add(block.contributions, pair * walk.n_outputs + output, credit)

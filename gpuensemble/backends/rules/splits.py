@@ -10,7 +10,7 @@ MISSING_BIN = 0
 LAST_BIN = 255
 N_BINS = 256
 # A set of bins is this many int64, with bin b at bit b % 64 of word b // 64.
-SET_WORDS = 4
+BITSET_WORDS = 4
 
 LEAF = -1  # in place of a node's feature
 NO_SPLIT = -1.0  # the score of a candidate that is not allowed
@@ -18,11 +18,11 @@ NO_SPLIT = -1.0  # the score of a candidate that is not allowed
 GAIN_TOLERANCE = 2.0**-40
 # Sorts after every level that has a place of its own.
 UNRANKED = 1e300
-# `level_evidence` counts in these parts of a noise variance, up to as many variances.
+# `category_evidence` counts in these parts of a noise variance, up to as many variances.
 EVIDENCE_PARTS = 2.0**24
 # The noise variances that each of k equal levels is charged: LEAST + k * PER_LEVEL, up to MOST.
 LEAST_CHARGE = 0.5
-CHARGE_PER_LEVEL = 1 / 16
+CHARGE_PER_CATEGORY = 1 / 16
 MOST_CHARGE = 8.0
 
 
@@ -126,9 +126,9 @@ def with_enough_rows(
     return where(fewer >= min_rows, score, NO_SPLIT)
 
 
-def level_key(
-    level_gradient: Number,
-    level_hessian: Number,
+def category_key(
+    category_gradient: Number,
+    category_hessian: Number,
     gradient: Number,
     hessian: Number,
     smoothing: Number,
@@ -139,15 +139,15 @@ def level_key(
     It is how far a level's mean gradient lies from the node's, drawn towards 0 for a light level.
     One that is lighter still is UNRANKED, and goes with the missing values.
     """
-    weight = to_float(level_hessian)
+    weight = to_float(category_hessian)
     mean = to_float(gradient) / maximum(to_float(hessian), 1.0)
-    key = (to_float(level_gradient) - weight * mean) / (maximum(weight, 1.0) + smoothing)
+    key = (to_float(category_gradient) - weight * mean) / (maximum(weight, 1.0) + smoothing)
     return where(weight >= min_hessian, key, UNRANKED)
 
 
-def level_evidence(
-    level_gradient: Number,
-    level_hessian: Number,
+def category_evidence(
+    category_gradient: Number,
+    category_hessian: Number,
     gradient: Number,
     hessian: Number,
     smoothing: Number,
@@ -160,10 +160,10 @@ def level_evidence(
     such variances by chance, and crowds out simpler splits that would explain the rest. So a node
     ranks a column's levels only if the terms of all its bins have a positive sum.
     """
-    weight = to_float(level_hessian)
+    weight = to_float(category_hessian)
     share = weight / maximum(to_float(hessian), 1.0)
-    distance = to_float(level_gradient) - share * to_float(gradient)
-    charge = LEAST_CHARGE * weight + CHARGE_PER_LEVEL * to_float(hessian)
+    distance = to_float(category_gradient) - share * to_float(gradient)
+    charge = LEAST_CHARGE * weight + CHARGE_PER_CATEGORY * to_float(hessian)
     charge = minimum(charge, MOST_CHARGE * weight) * (1.0 - share)
     excess = distance * distance - noise * charge
     variances = excess / (noise * (maximum(weight, 1.0) + smoothing))
@@ -175,7 +175,7 @@ def goes_left(code: Number, low: Number, high: Number) -> Number:
     return (code >= low) & (code <= high)
 
 
-def is_in_set(word: Number, code: Number) -> Number:
+def is_in_bitset(word: Number, code: Number) -> Number:
     """The test on a categorical column, given word `code >> 6` of the set that goes left."""
     return ((word >> (code & 63)) & 1) == 1
 
@@ -185,6 +185,6 @@ def value_goes_left(value: Number, threshold: Number, missing_left: Number) -> N
     return (value <= threshold) | ((value != value) & missing_left)
 
 
-def level_code(value: Number) -> Number:
+def category_bin(value: Number) -> Number:
     """The bin of a float64 in a categorical column, which holds 0.0 to LAST_BIN - 1, or NaN."""
     return to_int(where((value >= 0.0) & (value < 255.0), value + 1.0, 0.0))

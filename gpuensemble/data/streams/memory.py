@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from gpuensemble.data.category_effects import MOST_FEATURES
-from gpuensemble.data.pooling import FEW_CATEGORIES
+from gpuensemble.data.categories.effects import MOST_FEATURES
+from gpuensemble.data.categories.pooling import FEW_CATEGORIES
 from gpuensemble.data.streams.sources import BLOCK_SHARE, block_bytes
 from gpuensemble.data.streams.stream import Stream
 
@@ -24,12 +24,12 @@ def has_limit(X: Any) -> bool:
 def preparation_bytes(X: Stream, n_targets: int, is_weighted: bool) -> int:
     """For each row."""
     n_bytes = TARGET_BYTES * n_targets + WEIGHT_BYTES * is_weighted
-    return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.levels) + encoder_bytes(X)
+    return n_bytes + LEVEL_BYTES * bool(X.layout.encoding.categories) + encoder_bytes(X)
 
 
 def encoder_bytes(X: Stream) -> int:
-    """What a `LevelEncoder` holds for each row: its categories, and features that have slopes."""
-    counts = [len(levels.names) for levels in X.layout.encoding.levels.values()]
+    """What a `CategoryEncoder` holds for each row: its categories, and features with slopes."""
+    counts = [len(levels.names) for levels in X.layout.encoding.categories.values()]
     n_features = min(MOST_FEATURES * sum(n > FEW_CATEGORIES for n in counts), X.shape[1])
     return 4 * len(counts) + X.dtype.itemsize * n_features
 

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
-from gpuensemble.data import frames, text
+from gpuensemble.data import frames
 from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart
 from gpuensemble.data.column_labels import labels_of
 from gpuensemble.data.columns import LEVELS, NUMBERS, common_order, has_nanoseconds
-from gpuensemble.data.encoding import PLAIN, Clock, Encoding, Levels
+from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
 from gpuensemble.data.features import NEEDS_MARK, learn_features
 from gpuensemble.data.streams.reading import Layout, about, on_host
 from gpuensemble.data.streams.sources import Batch, check_is_dense
+from gpuensemble.data.text import inference
 
 # Of a column of numbers or times as text, no more distinct values than this are held.
 MOST_TEXTS = 10_000
@@ -29,18 +30,18 @@ class TextColumn:
         self.is_whole = True  # False once numbers or times have been cut down to a few
         self._limit = MOST_TEXTS
 
-    def add(self, counts: text.Counts, is_whole: bool = True) -> None:
+    def add(self, counts: inference.Counts, is_whole: bool = True) -> None:
         self.counts.update(counts)
         self.is_whole &= is_whole
         if len(self.counts) > self._limit:
             if self.kind() != LEVELS:
-                self.counts, self.is_whole = Counter(text.representatives(self.counts)), False
+                self.counts, self.is_whole = Counter(inference.representatives(self.counts)), False
             self._limit = max(2 * len(self.counts), MOST_TEXTS)
 
     def kind(self) -> str:
         """What the values so far are; LEVELS also while that is ambiguous."""
         try:
-            return text.infer_kind(self.counts, "")[0]
+            return inference.infer_kind(self.counts, "")[0]
         except (TypeError, ValueError):
             return LEVELS
 
@@ -63,25 +64,25 @@ class Schema:
         """Learn from a batch, and return its matrix under an encoding of its own."""
         check_is_dense(batch.X)
         names = labels_of(batch.X) if frames.is_frame(batch.X) else None
-        X, texts = self._in_order(batch, names), dict[int, text.Counts]()
+        X, texts = self._in_order(batch, names), dict[int, inference.Counts]()
         with about(batch):
             matrix, encoding = learn_features(X, self.marks, texts)
         matrix = on_host(matrix)
         self.first = self.first or Layout(names, matrix.shape[1], PLAIN, fitting=True)
-        kinds = dict.fromkeys(encoding.levels, LEVELS)
-        kinds |= {feature: clock.kind for feature, clock in encoding.clocks.items()}
+        kinds = dict.fromkeys(encoding.categories, LEVELS)
+        kinds |= {feature: clock.kind for feature, clock in encoding.datetimes.items()}
         self.guesses = kinds | self.guesses
         for feature in range(matrix.shape[1]):
             kind, column = kinds.get(feature, NUMBERS), matrix[:, feature]
             if self.kinds.get(feature, "?")[0] != kind and _has_values(column, kind):
                 self._note_kind(feature, kind, batch.label)
-        for feature, levels in encoding.levels.items():
+        for feature, levels in encoding.categories.items():
             self.levels.setdefault(feature, {}).update(dict.fromkeys(levels.names))
             if levels.names:
                 self._note_order(feature, levels.names if levels.is_ordered else None)
         for feature, counts in texts.items():
             self.texts.setdefault(feature, TextColumn(batch.label)).add(counts)
-        for feature, clock in encoding.clocks.items():
+        for feature, clock in encoding.datetimes.items():
             seconds = matrix[:, feature]
             if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
                 self.origins.setdefault(feature, clock.origin)
@@ -133,7 +134,7 @@ class Schema:
                 totals.setdefault(feature, Counter()).update(counts)
         for feature, counts in totals.items():
             column = self.texts[feature]
-            has_numerals = any(map(text.has_digits, map(str, column.counts)))
+            has_numerals = any(map(inference.has_digits, map(str, column.counts)))
             column.counts = counts
             if feature in self.kinds and not has_numerals and column.kind() == LEVELS:
                 typed = self.kinds[feature]
@@ -151,23 +152,23 @@ class Schema:
                 self.levels[feature].update(dict.fromkeys(column.counts))
                 self._note_order(feature, None)
                 continue
-            kinds[feature], its_format = text.infer_kind(column.counts, self._label(feature))
+            kinds[feature], its_format = inference.infer_kind(column.counts, self._label(feature))
             if kinds[feature] != LEVELS:
                 is_discrete = its_format.is_discrete and feature not in self.kinds
                 formats[feature] = its_format._replace(is_discrete=is_discrete)
             elif self.first.names is None:
                 raise ValueError(f"{self._label(feature)} {NEEDS_MARK}")
             else:
-                names = text.categories_of(column.counts, self._label(feature))
+                names = inference.categories_of(column.counts, self._label(feature))
                 self.levels[feature] = dict.fromkeys(names)
                 self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
             if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):
-                levels[feature] = Levels(order, is_ordered=True)
+                levels[feature] = CategoryEncoding(order, is_ordered=True)
             elif kind == LEVELS:
-                levels[feature] = Levels(list(self.levels[feature]))
+                levels[feature] = CategoryEncoding(list(self.levels[feature]))
             elif kind != NUMBERS:
-                clocks[feature] = Clock(kind, self.origins.get(feature, 0))
+                clocks[feature] = DatetimeEncoding(kind, self.origins.get(feature, 0))
         return self.first._replace(encoding=Encoding(levels, clocks, formats))
 
     def _in_order(self, batch: Batch, names: list[Any] | None) -> Any:

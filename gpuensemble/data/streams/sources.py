@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpuensemble.backends.pages import Budget
+from gpuensemble.backends.protocol.pages import Budget
 from gpuensemble.backends.spill import release
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import as_host_table

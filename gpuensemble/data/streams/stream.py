@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import move
-from gpuensemble.backends.matrices import Matrix
-from gpuensemble.backends.pages import Budget, Pages
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.backends.spill import release
 from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.streams.reading import Layout, Run

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.pages import Budget
+from gpuensemble.backends.protocol.pages import Budget
 from gpuensemble.backends.spill import mapped, release
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import Columns, check_shape
@@ -135,7 +135,7 @@ def _gather(
     budget: Budget, batches: Iterable[Batch], run: Run
 ) -> tuple[_Findings, dict[int, np.ndarray]]:
     """Also returns the categorical columns."""
-    witness, levels, begin = _Witness(budget), run.layout.encoding.levels, 0
+    witness, levels, begin = _Witness(budget), run.layout.encoding.categories, 0
     is_single = all(len(one.names) <= EXACT_IN_SINGLE for one in levels.values())
     shape, dtype = (len(levels), run.n_rows), np.float32 if is_single else np.float64
     is_small = 4 * math.prod(shape) <= block_bytes(budget)

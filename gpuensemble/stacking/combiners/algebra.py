@@ -3,7 +3,7 @@
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 
 # In a system with a diagonal near 1, a smaller slope or pivot is rounding noise.
 NOISE = 1e-12

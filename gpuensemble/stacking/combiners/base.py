@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.utils import Tags
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.intake import like
-from gpuensemble.backends.matrices import Sparse
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.dlpack import like
+from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
@@ -100,10 +100,10 @@ class Combiner(Estimator):
         """Learn from members' predictions for rows that they were not fitted to."""
         valid.check_parameters(self, self._valid | {"n_members": valid.NONE | valid.integer(1)})
         X = self._read_training_features(X, y)
-        if self._encoding.levels:
+        if self._encoding.categories:
             raise ValueError(
                 f"{type(self).__name__} takes no categorical columns, such as "
-                f"{list(self._encoding.levels)} of X. List other columns in passthrough."
+                f"{list(self._encoding.categories)} of X. List other columns in passthrough."
             )
         backend, labelled = backend_of(X), isinstance(self, Classifier)
         with backend.active():

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.weights import Weights

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpuensemble.backends.protocol import Array, Backend
+from gpuensemble.backends.protocol.backend import Array, Backend
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
 from gpuensemble.stacking.combiners.algebra import gram, solve_non_negative

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF
-from gpuensemble.backends.cpu.boosting.scanning import NO_COLUMN, WIDE
-from gpuensemble.backends.cpu.boosting.tiles import LANES
-from gpuensemble.backends.cpu.columns import Codes
-from gpuensemble.backends.cpu.intrinsics import as_bits, count_bits, get, load, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.records import Record
+from gpuensemble.backends.cpu.binning.columns import BinnedMatrix
+from gpuensemble.backends.cpu.boosting.feature_blocks import LANES
+from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF
+from gpuensemble.backends.cpu.boosting.scan import NO_COLUMN, WIDE
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import as_bits, count_bits, get, load, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.backends.rules.record import GRADIENT, HESSIAN, NODE_FIELDS
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS
@@ -54,7 +54,7 @@ class Joining(NamedTuple):
 class Bundles(NamedTuple):
     """By *lane* of the tiles, which holds a bundle or a single column."""
 
-    codes: Codes
+    codes: BinnedMatrix
     singles: np.ndarray  # its column, or NO_COLUMN for a bundle
     start: np.ndarray  # a bundle's columns are members[start[lane] : start[lane + 1]]
     members: np.ndarray
@@ -137,7 +137,7 @@ class _Lane(NamedTuple):
     cells: np.ndarray | int = 0
 
 
-def find_bundles(codes: Codes, n_tree_columns: int, n_nodes: int) -> Bundles | None:
+def find_bundles(codes: BinnedMatrix, n_tree_columns: int, n_nodes: int) -> Bundles | None:
     """None if they would not pay, in trees that search that many columns and nodes."""
     most_lanes = MAX_SHARE * n_tree_columns
     if codes.n_rows < MIN_ROWS or n_tree_columns <= LANES:
@@ -177,10 +177,10 @@ def find_bundles(codes: Codes, n_tree_columns: int, n_nodes: int) -> Bundles | N
     return _in_order(codes, lanes, job.common)
 
 
-def _in_order(codes: Codes, lanes: list[_Lane], common: np.ndarray) -> Bundles:
+def _in_order(codes: BinnedMatrix, lanes: list[_Lane], common: np.ndarray) -> Bundles:
     """From the most codes to the fewest, which is how tiles take their columns."""
     lanes = sorted(lanes, key=lambda lane: -lane.n_codes)
-    columns = memory.empty((len(lanes), codes.columns.shape[1]), np.uint8)
+    columns = buffers.empty((len(lanes), codes.columns.shape[1]), np.uint8)
     parents, cells = np.empty((2, len(lanes), N_BINS), np.int64)
     for i, lane in enumerate(lanes):
         columns[i], parents[i], cells[i] = lane.codes, lane.parents, lane.cells
@@ -211,8 +211,8 @@ def make_unbundling(bundles: Bundles, scanner: Record, scan: Callable[..., Any])
         bundles.common,
         bundles.parents,
         bundles.cells,
-        sums=memory.empty((n_threads, 2 * N_BINS), np.int64),
-        histograms=memory.zeros((n_threads, int(n_strips) * MAX_MEMBER_BINS * WIDE), np.int64),
+        sums=buffers.empty((n_threads, 2 * N_BINS), np.int64),
+        histograms=buffers.zeros((n_threads, int(n_strips) * MAX_MEMBER_BINS * WIDE), np.int64),
     )
 
 

@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory, scoring
-from gpuensemble.backends.cpu.boosting import bundles, partition, scanning, search
-from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.histograms import STRIP_WORDS
-from gpuensemble.backends.cpu.boosting.room import make_room
-from gpuensemble.backends.cpu.boosting.tiles import LANES, MAX_STRIPS, Tiler, tile_shape
+from gpuensemble.backends.cpu.binning.columns import BinnedMatrix, Stretch
+from gpuensemble.backends.cpu.boosting import bundles, partition, split
+from gpuensemble.backends.cpu.boosting import scan as scanning
+from gpuensemble.backends.cpu.boosting import state as g
+from gpuensemble.backends.cpu.boosting.feature_blocks import LANES, MAX_STRIPS, Tiler, tile_shape
+from gpuensemble.backends.cpu.boosting.histogram import STRIP_WORDS
+from gpuensemble.backends.cpu.boosting.memory import make_room
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
-from gpuensemble.backends.cpu.columns import Codes, Stretch
-from gpuensemble.backends.cpu.intrinsics import get, prefetch, put
-from gpuensemble.backends.cpu.jit import Job, Kernel, inlined
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.scoring import (
+from gpuensemble.backends.cpu.predict import binned
+from gpuensemble.backends.cpu.predict.binned import (
     BinnedRows,
     add_tree,
     find_exits,
@@ -25,8 +23,12 @@ from gpuensemble.backends.cpu.scoring import (
     pack_test,
     plan_sweep,
 )
-from gpuensemble.backends.cpu.team import Step, Team
-from gpuensemble.backends.protocol import Limits, Objective, Sample
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import get, prefetch, put
+from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, inlined
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
+from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.record import (
     BY_SET,
@@ -44,7 +46,7 @@ from gpuensemble.backends.rules.splits import LEAF, N_BINS
 # Kept histograms may take this many bytes, or two for each cell of X if that is more.
 POOL_BYTES = 128 << 20
 # Rows would have to walk down a tree of this many nodes, so it is added by its leaves' lists.
-MIN_LISTED_NODES = 2 * scoring.MAX_EXITS
+MIN_LISTED_NODES = 2 * binned.MAX_EXITS
 NODES_PER_TASK = 32
 
 
@@ -65,7 +67,7 @@ def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
         record = w.nodes[node * NODE_FIELDS :]
         low, high = record[LOW], record[HIGH]
         if high == BY_SET:
-            low, high = scoring.SET_LOW, scoring.SET_HIGH
+            low, high = binned.SET_LOW, binned.SET_HIGH
         if record[FEATURE] == LEAF:
             layout.tests[node] = pack_leaf(node)
         else:
@@ -123,19 +125,19 @@ class DenseBoosting(CpuBoosting):
 
     def __init__(
         self,
-        team: Team,
-        codes: Codes,
+        thread_pool: ThreadPool,
+        codes: BinnedMatrix,
         raw: np.ndarray,
         objective: Objective,
-        limits: Limits,
-        validation: tuple[Codes, np.ndarray] | None,
+        params: TreeParameters,
+        validation: tuple[BinnedMatrix, np.ndarray] | None,
     ) -> None:
-        self._codes, n_columns = codes, limits.n_tree_columns
+        self._codes, n_columns = codes, params.n_tree_columns
         pool_bytes = max(POOL_BYTES, 2 * codes.n_rows * n_columns)
-        n_kept = min(1 << min(limits.max_depth, 62) >> 2, limits.max_leaves or pool_bytes)
+        n_kept = min(1 << min(params.max_depth, 62) >> 2, params.max_leaves or pool_bytes)
         level_bytes = n_kept * -(-n_columns // LANES) * STRIP_WORDS * 8
         pool_bytes = min(pool_bytes, self._POOL_LEVELS * level_bytes)
-        room = make_room(codes, len(raw), n_columns, pool_bytes, team.size)
+        room = make_room(codes, len(raw), n_columns, pool_bytes, thread_pool.size)
         self._pool_bytes = min(pool_bytes, room.pool_bytes)
         self._bundles, tiled = None, codes
         is_in_memory = codes.window is None and not room.tiling.in_file
@@ -146,11 +148,13 @@ class DenseBoosting(CpuBoosting):
             tiled = self._bundles.codes
             n_columns = len(tiled.n_bins)
         n_tiles = tile_shape(codes.n_rows, n_columns, room.tiling.max_strips)[0]
-        super().__init__(team, objective, limits, (codes.n_rows + 4 * N_BINS) * n_columns, n_tiles)
-        self._tiler = Tiler(team, self._n_threads, tiled, n_columns, room.tiling)
-        growth, has_sets = self._growth, limits.traits[:, IS_CATEGORICAL].any()
+        super().__init__(
+            thread_pool, objective, params, (codes.n_rows + 4 * N_BINS) * n_columns, n_tiles
+        )
+        self._tiler = Tiler(thread_pool, self._n_threads, tiled, n_columns, room.tiling)
+        growth, has_sets = self._growth, params.feature_metadata[:, IS_CATEGORICAL].any()
         dense = Record(self._allocate(codes))
-        scan = scanning.scan_with_levels if has_sets else scanning.scan_strip
+        scan = scanning.scan_with_categories if has_sets else scanning.scan_strip
         scanner = scanning.make_scanner(self._record, codes.n_bins)
         if self._bundles is None:
             self._bind_search(dense, scanner, scan)
@@ -167,9 +171,9 @@ class DenseBoosting(CpuBoosting):
         n_nodes = len(growth.places)
         tests, set_at = np.empty(n_nodes, np.int64), np.empty(n_nodes * has_sets, np.int64)
         self._layout = Record(
-            scoring.make_layout(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
+            binned.make_layout(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
         )
-        self._scratch = scoring.make_scratch(self._n_threads, growth.rows_per_task)
+        self._scratch = binned.make_scratch(self._n_threads, growth.rows_per_task)
         # A finished tree no longer needs its lists of rows.
         self._leaves = growth.rows[0, : codes.n_rows].view(np.int32)
         self._scored = [
@@ -188,14 +192,14 @@ class DenseBoosting(CpuBoosting):
         self._is_in_view = all(rows.window is None for rows, _, _ in self._scored)
 
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
-        job = search.search_piece(Record(search.Search(dense, scanner, scan)))
-        self._search = self._tiler.searching(search.plan_level(dense), job)
+        job = split.search_piece(Record(split.Search(dense, scanner, scan)))
+        self._search = self._tiler.searching(split.plan_level(dense), job)
 
-    def _allocate(self, codes: Codes) -> g.Dense:
+    def _allocate(self, codes: BinnedMatrix) -> g.Dense:
         n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
         slot_words = len(self._tiler.tiles.strip_bins) * STRIP_WORDS
         n_slots = min(n_searched // 2, self._pool_bytes // (8 * slot_words))
-        n_partials = 3 * n_threads * search.TASKS_PER_THREAD
+        n_partials = 3 * n_threads * split.TASKS_PER_THREAD
         n_pieces = n_searched + max(n_partials, codes.n_rows // g.PARTITION_ROWS)
         return g.Dense(
             growth=self._record,
@@ -204,22 +208,22 @@ class DenseBoosting(CpuBoosting):
             by_column=np.empty(len(codes.columns) + 1, dtype=np.int64),
             columns=codes.columns,
             first_piece=np.zeros(1, dtype=np.int64),
-            pool=memory.empty((n_slots, slot_words), np.int64),
+            pool=buffers.empty((n_slots, slot_words), np.int64),
             slot_is_taken=np.empty(n_slots, dtype=np.bool_),
-            partials=memory.empty((n_partials, MAX_STRIPS * STRIP_WORDS), np.int64),
+            partials=buffers.empty((n_partials, MAX_STRIPS * STRIP_WORDS), np.int64),
             n_arrived=np.zeros(n_partials, dtype=np.int64),
-            own_histograms=memory.empty((n_threads, MAX_STRIPS * STRIP_WORDS), np.int64),
-            accumulators=memory.zeros((n_threads, MAX_STRIPS * N_BINS * LANES), np.int64),
+            own_histograms=buffers.empty((n_threads, MAX_STRIPS * STRIP_WORDS), np.int64),
+            accumulators=buffers.zeros((n_threads, MAX_STRIPS * N_BINS * LANES), np.int64),
         )
 
-    def plant(self, output: int, sample: Sample) -> None:
+    def init_root(self, output: int, sample: Sample) -> None:
         if self._bundles is None:
             self._tiler.select(sample.columns)
         else:
             bundles.select_columns(self._unbundling, self._bundles, sample.columns)
         # Whether all rows are listed, under the numbers that the finished tree gives its nodes.
-        self._has_lists = self._limits.row_threshold >= DRAW_RANGE and not self._limits.max_leaves
-        super().plant(output, sample)
+        self._has_lists = self._params.row_threshold >= DRAW_RANGE and not self._params.max_leaves
+        super().init_root(output, sample)
 
     def find_splits(self) -> None:
         self._search()
@@ -233,12 +237,14 @@ class DenseBoosting(CpuBoosting):
         bounds = np.append(0, dense.by_column[:-1])
         for group in self._codes.groups(np.flatnonzero(np.diff(bounds))):
             dense.first_piece[0] = first = bounds[group[0]]
-            self._team.run(self._partition, int(bounds[group[-1] + 1] - first), self._n_threads)
+            self._thread_pool.run(
+                self._partition, int(bounds[group[-1] + 1] - first), self._n_threads
+            )
 
     def _find_leaves(self) -> np.ndarray:
         self._has_lists = False
         for job, n_tasks in self._laid_out(*self._scored[0]):
-            self._team.run(write_leaves(job.record), n_tasks, self._n_threads)
+            self._thread_pool.run(write_leaves(job.record), n_tasks, self._n_threads)
         return self._leaves
 
     def _add_to_scores(self) -> None:
@@ -247,16 +253,16 @@ class DenseBoosting(CpuBoosting):
             (_, _, (_, add, _)), *to_sweep = to_sweep
             self.partition()  # of the last level, which growth had no need for
             n_tasks = -(-self._n_nodes // NODES_PER_TASK)
-            self._team.run(add_by_lists(add.record), n_tasks, self._n_threads)
+            self._thread_pool.run(add_by_lists(add.record), n_tasks, self._n_threads)
         elif self._is_in_view:
             self._add_to_all()
             return
         for scored in to_sweep:
             for job, n_tasks in self._laid_out(*scored):
-                self._team.run(job, n_tasks, self._n_threads)
+                self._thread_pool.run(job, n_tasks, self._n_threads)
 
     def _laid_out(
-        self, codes: Codes, scores: np.ndarray, whole: tuple[Job, Job, int]
+        self, codes: BinnedMatrix, scores: np.ndarray, whole: tuple[Job, Job, int]
     ) -> Iterator[tuple[Job, int]]:
         """For each stretch of the rows, the job that adds the finished tree, and its tasks."""
         scorings: Iterable[tuple[Job, Job, int]] = (whole,)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF, STRIP_WORDS, read_bin
-from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough
-from gpuensemble.backends.cpu.boosting.scanning import NO_COLUMN, WIDE, scan_strip
-from gpuensemble.backends.cpu.boosting.tiles import LANES
-from gpuensemble.backends.cpu.intrinsics import count, get, load, prefetch, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.sparse import SparseCodes
-from gpuensemble.backends.cpu.team import Team
+from gpuensemble.backends.cpu.binning.sparse import SparseCodes
+from gpuensemble.backends.cpu.boosting import state as g
+from gpuensemble.backends.cpu.boosting.feature_blocks import LANES
+from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF, STRIP_WORDS, read_bin
+from gpuensemble.backends.cpu.boosting.nodes import is_heavy_enough
+from gpuensemble.backends.cpu.boosting.scan import NO_COLUMN, WIDE, scan_strip
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, prefetch, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.record import (
     FEATURE,
@@ -38,7 +38,7 @@ POOL_BYTES = 128 << 20
 LEAST_SLOTS = 32
 # Rows whose entries are asked for ahead of their turn, and the entries of a cache line.
 ROWS_AHEAD = 4
-LINE_ENTRIES = memory.CACHE_LINE // 4
+LINE_ENTRIES = buffers.CACHE_LINE // 4
 
 
 class Summing(NamedTuple):
@@ -201,9 +201,11 @@ def search_siblings(job: Summing, task: int, thread: int) -> int:
 
 
 class FrequentColumns:
-    def __init__(self, team: Team, scanner: Record, codes: Record, node_of_row: np.ndarray) -> None:
+    def __init__(
+        self, thread_pool: ThreadPool, scanner: Record, codes: Record, node_of_row: np.ndarray
+    ) -> None:
         growth = scanner.fields.growth.fields
-        self._team, self._n_threads = team, growth.n_threads
+        self._thread_pool, self._n_threads = thread_pool, growth.n_threads
         n_needed = max(len(growth.cutoffs) // 2, 1)
         bin_bytes = WIDE * 8
         most_bins = POOL_BYTES // (bin_bytes * (min(n_needed, LEAST_SLOTS) + self._n_threads))
@@ -234,15 +236,15 @@ class FrequentColumns:
             start=np.zeros(self._n_tiles * n_rows + 2, np.int64),
             cells=np.empty(np.diff(codes.fields.start)[columns].sum(), np.uint32),
             n_slots=n_slots,
-            pool=memory.empty((n_slots + self._n_threads, n_words), np.int64),
+            pool=buffers.empty((n_slots + self._n_threads, n_words), np.int64),
             n_taken=np.empty(1, np.int64),
             rows=np.zeros((2, n_rows + 2 * ROWS_AHEAD), np.uint32),
-            strips=memory.empty((self._n_threads, STRIP_WORDS), np.int64),
+            strips=buffers.empty((self._n_threads, STRIP_WORDS), np.int64),
         )
         record = Record(job)
-        team.run(count_cells(record), self._n_tiles, self._n_threads)
+        thread_pool.run(count_cells(record), self._n_tiles, self._n_threads)
         job.start.cumsum(out=job.start)
-        team.run(list_cells(record), self._n_tiles, self._n_threads)
+        thread_pool.run(list_cells(record), self._n_tiles, self._n_threads)
         self._plan, self._search = plan_sums(record), search_siblings(record)
 
     def select(self, columns: np.ndarray) -> None:
@@ -256,7 +258,7 @@ class FrequentColumns:
         """Search the frontier, unless it has too many nodes. Say whether it did."""
         if self._n_tiles == 0 or (n_summed := self._plan()) == 0:
             return False
-        self._team.run(self._search, n_summed * self._n_tiles, self._n_threads)
+        self._thread_pool.run(self._search, n_summed * self._n_tiles, self._n_threads)
         return True
 
 

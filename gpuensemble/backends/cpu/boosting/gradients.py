@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.intrinsics import count, get, join_floats, load, put
-from gpuensemble.backends.cpu.jit import Job, Kernel, routine
 from gpuensemble.backends.cpu.pointwise import SOFTMAX_ROWS, softmax_rows
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.protocol import Objective
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import count, get, join_floats, load, put
+from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, routine
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.protocol.backend import Objective
 from gpuensemble.backends.rules.fixed_point import (
     LOSS_LOW_BITS,
     LOSS_LOW_MASK,
@@ -168,11 +168,11 @@ def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Jo
         hessian_factor=float(objective.hessian_factor),
         loss_factor=float(objective.loss_factor),
         rows_per_task=rows_per_task,
-        statistics=memory.empty(raw.shape, np.int64),
-        loss=memory.zeros((n_threads, memory.CACHE_LINE // 8), np.int64),
-        counts=memory.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
-        predictions=memory.empty((n_threads, BLOCK), np.float64),
-        magnitudes=memory.empty((n_threads, 2, BLOCK), np.uint8),
-        scratch=memory.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
+        statistics=buffers.empty(raw.shape, np.int64),
+        loss=buffers.zeros((n_threads, buffers.CACHE_LINE // 8), np.int64),
+        counts=buffers.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
+        predictions=buffers.empty((n_threads, BLOCK), np.float64),
+        magnitudes=buffers.empty((n_threads, 2, BLOCK), np.uint8),
+        scratch=buffers.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
     )
     return (pointwise_gradients if loss.inverse_link else softmax_gradients)(Record(fields))

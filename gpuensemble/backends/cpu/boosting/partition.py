@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu.boosting import growth as g
-from gpuensemble.backends.cpu.boosting.growth import PARTITION_ROWS, PREFETCH_ROWS, ROW_LANES, Dense
-from gpuensemble.backends.cpu.intrinsics import (
+from gpuensemble.backends.cpu.boosting import state as g
+from gpuensemble.backends.cpu.boosting.state import PARTITION_ROWS, PREFETCH_ROWS, ROW_LANES, Dense
+from gpuensemble.backends.cpu.runtime.intrinsics import (
     SHUFFLE_BYTES,
     as_bits,
     count_bits,
@@ -17,10 +17,10 @@ from gpuensemble.backends.cpu.intrinsics import (
     prefetch,
     put,
 )
-from gpuensemble.backends.cpu.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.record import BY_SET, FEATURE, HIGH, LEFT, LOW, NODE_FIELDS, SET
-from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_set
+from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_bitset
 
 # Below this depth, the rows of a node lie too far apart for the processor to foresee.
 NEAR_DEPTH = 3
@@ -90,7 +90,7 @@ def partition_piece(d: Dense, task: int, thread: int) -> int:
     if record[HIGH] == BY_SET:
         low, span = 1, 0
         for i in range(len(rows)):
-            put(codes, i, is_in_set(get(record, SET + (get(codes, i) >> 6)), get(codes, i)))
+            put(codes, i, is_in_bitset(get(record, SET + (get(codes, i) >> 6)), get(codes, i)))
     n_left = 0
     n_whole = len(rows) - len(rows) % ROW_LANES
     row_bytes, left_bytes, right_bytes = (

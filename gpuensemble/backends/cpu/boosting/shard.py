@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.binning.columns import BinnedMatrix
+from gpuensemble.backends.cpu.boosting import state as g
 from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
-from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF, STRIP_WORDS, sum_rows
-from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
-from gpuensemble.backends.cpu.boosting.scanning import WIDE
-from gpuensemble.backends.cpu.boosting.search import MIN_PIECE_ROWS, TASKS_PER_THREAD
-from gpuensemble.backends.cpu.boosting.tiles import LANES, piece_and_tile
-from gpuensemble.backends.cpu.columns import Codes
-from gpuensemble.backends.cpu.intrinsics import fetch_add, get, load, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.protocol import Limits, Objective, Sample
+from gpuensemble.backends.cpu.boosting.feature_blocks import LANES, piece_and_tile
+from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF, STRIP_WORDS, sum_rows
+from gpuensemble.backends.cpu.boosting.nodes import is_heavy_enough, open_frontier
+from gpuensemble.backends.cpu.boosting.scan import WIDE
+from gpuensemble.backends.cpu.boosting.split import MIN_PIECE_ROWS, TASKS_PER_THREAD
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, load, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.shards import NO_NODE, Shard, builds
 from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.splits import N_BINS
-from gpuensemble.backends.shards import NO_NODE, Shard, builds
 
 # Fields of a piece, beside those of `growth`: which of the batch's builds it belongs to.
 BUILD = g.SIBLING
@@ -151,22 +151,22 @@ class ShardBoosting(DenseBoosting):
 
     def __init__(
         self,
-        team: Team,
-        codes: Codes,
+        thread_pool: ThreadPool,
+        codes: BinnedMatrix,
         raw: np.ndarray,
         objective: Objective,
-        limits: Limits,
-        validation: tuple[Codes, np.ndarray] | None,
+        params: TreeParameters,
+        validation: tuple[BinnedMatrix, np.ndarray] | None,
         shard: Shard,
     ) -> None:
         self._shard = shard
-        super().__init__(team, codes, raw, objective, limits, validation)
+        super().__init__(thread_pool, codes, raw, objective, params, validation)
 
     def _numbering(self, n_rows: int) -> tuple[np.ndarray, int]:
         return self._shard.rows, self._shard.n_rows
 
     def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
-        n_columns = self._limits.n_tree_columns
+        n_columns = self._params.n_tree_columns
         slot_words = len(self._tiler.tiles.strip_bins) * STRIP_WORDS
         affordable = self._pool_bytes // (self._POOL_LEVELS * 8 * slot_words)
         n_kept = self._shard.agree_on_kept(min(len(self._growth.cutoffs) // 2, affordable))
@@ -176,11 +176,11 @@ class ShardBoosting(DenseBoosting):
             scan,
             n_builds=np.empty(1, dtype=np.int64),
             builds=np.empty((max(n_kept, 1), 2), dtype=np.int64),
-            message=memory.empty((max(n_kept, 1) * slot_words,), np.int64),
+            message=buffers.empty((max(n_kept, 1) * slot_words,), np.int64),
             message_words=np.empty(1, dtype=np.int64),
             lane_start=np.empty(n_columns, dtype=np.int64),
             lane_bins=np.empty(n_columns, dtype=np.int64),
-            kept=memory.empty((2, n_kept, slot_words), np.int64),
+            kept=buffers.empty((2, n_kept, slot_words), np.int64),
         )
         record = Record(self._exchange)
         self._open_level, self._plan_batch = open_level(record), plan_batch(record)
@@ -192,8 +192,8 @@ class ShardBoosting(DenseBoosting):
         loss.fill(0)
         counts[0], loss[0, :2] = total[:-2].reshape(counts.shape[1:]), total[-2:]
 
-    def plant(self, output: int, sample: Sample) -> None:
-        super().plant(output, sample)
+    def init_root(self, output: int, sample: Sample) -> None:
+        super().init_root(output, sample)
         x, columns = self._exchange, self._tiler.tiles.features
         x.lane_bins[:] = self._shard.n_bins[columns]
         starts = 2 * np.cumulative_sum(self._shard.n_bins[sample.columns], include_initial=True)
@@ -213,5 +213,7 @@ class ShardBoosting(DenseBoosting):
             if first == 0:
                 sums = x.message[: self._first_column_words].reshape(-1, 2).sum(axis=0)
                 state[[g.ROOT_GRADIENT, g.ROOT_HESSIAN]] = sums
-                self._plant_root()
-            self._team.run(self._scan_build, n_builds * growth.scores.shape[1], self._n_threads)
+                self._open_root()
+            self._thread_pool.run(
+                self._scan_build, n_builds * growth.scores.shape[1], self._n_threads
+            )

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.boosting import growth as g
+from gpuensemble.backends.cpu.binning.sparse import SparseCodes
+from gpuensemble.backends.cpu.boosting import state as g
+from gpuensemble.backends.cpu.boosting.feature_blocks import LANES
 from gpuensemble.backends.cpu.boosting.frequent import FrequentColumns
-from gpuensemble.backends.cpu.boosting.histograms import LOW_HALF
-from gpuensemble.backends.cpu.boosting.levels import is_heavy_enough, open_frontier
-from gpuensemble.backends.cpu.boosting.scanning import WIDE, make_scanner, scan_strip
-from gpuensemble.backends.cpu.boosting.tiles import LANES
+from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF
+from gpuensemble.backends.cpu.boosting.nodes import is_heavy_enough, open_frontier
+from gpuensemble.backends.cpu.boosting.scan import WIDE, make_scanner, scan_strip
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
-from gpuensemble.backends.cpu.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.sparse import SparseCodes
-from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.protocol import Limits, Objective, Sample
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.record import (
     FEATURE,
@@ -209,16 +209,16 @@ def descend_tree(job: Descent, task: int, thread: int) -> int:
 class SparseBoosting(CpuBoosting):
     def __init__(
         self,
-        team: Team,
+        thread_pool: ThreadPool,
         codes: SparseCodes,
         raw: np.ndarray,
         objective: Objective,
-        limits: Limits,
+        params: TreeParameters,
         validation: tuple[SparseCodes, np.ndarray] | None,
     ) -> None:
         self._lengths = np.diff(codes.start)
-        self._n_tiles = min(team.size * TILES_PER_THREAD, -(-limits.n_tree_columns // LANES))
-        super().__init__(team, objective, limits, 8 * int(codes.start[-1]), self._n_tiles)
+        self._n_tiles = min(thread_pool.size * TILES_PER_THREAD, -(-params.n_tree_columns // LANES))
+        super().__init__(thread_pool, objective, params, 8 * int(codes.start[-1]), self._n_tiles)
         n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
         scratch = (
             np.empty(len(self._growth.places), np.int32),
@@ -244,7 +244,7 @@ class SparseBoosting(CpuBoosting):
             descend_level(training),
             training.fields.node_of_row,
         )
-        self._columns = np.empty(limits.n_tree_columns, dtype=np.int64)
+        self._columns = np.empty(params.n_tree_columns, dtype=np.int64)
         longest_strip = LANES * int(self._lengths.max())
         search = Search(
             scanner=make_scanner(self._record, np.empty(0, dtype=np.int64)),
@@ -252,18 +252,20 @@ class SparseBoosting(CpuBoosting):
             columns=self._columns,
             n_columns=np.empty(1, dtype=np.int64),
             node_of_row=self._node_of_row,
-            items=memory.empty((n_threads, (longest_strip + 2) * ITEM_WORDS), np.int64),
+            items=buffers.empty((n_threads, (longest_strip + 2) * ITEM_WORDS), np.int64),
             heads=np.full((n_threads, n_searched + 9), END, dtype=np.int64),
             touched=np.empty((n_threads, n_searched + 9), dtype=np.int64),
-            code_of_slot=memory.empty((n_threads, N_BINS * LANES), np.uint8),
-            zeros=memory.empty((n_threads, 2 * LANES), np.int64),
+            code_of_slot=buffers.empty((n_threads, N_BINS * LANES), np.uint8),
+            zeros=buffers.empty((n_threads, 2 * LANES), np.int64),
         )
         record = Record(search)
         self._open_level, self._search = open_level(record), search_tile(record)
-        self._frequent = FrequentColumns(team, search.scanner, search.codes, self._node_of_row)
+        self._frequent = FrequentColumns(
+            thread_pool, search.scanner, search.codes, self._node_of_row
+        )
         self._is_sorted = False
 
-    def plant(self, output: int, sample: Sample) -> None:
+    def init_root(self, output: int, sample: Sample) -> None:
         if not self._is_sorted:
             # Columns of like length share a strip, so that few slots are scanned in vain.
             columns = sample.columns[np.argsort(-self._lengths[sample.columns])]
@@ -271,15 +273,15 @@ class SparseBoosting(CpuBoosting):
             self._columns[:] = np.append(columns[~is_frequent], columns[is_frequent])
             self._n_rare = np.count_nonzero(~is_frequent)
             self._frequent.select(columns)
-            self._is_sorted = len(sample.features) == self._limits.traits[-1, SOURCE] + 1
+            self._is_sorted = len(sample.features) == self._params.feature_metadata[-1, SOURCE] + 1
         self._node_of_row.fill(0)
-        super().plant(output, sample)
+        super().init_root(output, sample)
 
     def find_splits(self) -> None:
         self._open_level()
         n_left = self._n_rare if self._frequent.search() else len(self._columns)
         self._search.record.fields.n_columns[0] = n_left
-        self._team.run(self._search, self._n_tiles if n_left else 0, self._n_threads)
+        self._thread_pool.run(self._search, self._n_tiles if n_left else 0, self._n_threads)
 
     def partition(self) -> None:
         self._descend_level()

@@ -4,7 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu.forest.codes import SHORT_ROW_BYTES
+from gpuensemble.backends.cpu.forest.bins import SHORT_ROW_BYTES
+from gpuensemble.backends.cpu.forest.feature_groups import (
+    LEFT_SLOT,
+    NO_CODE,
+    RIGHT_SLOT,
+    budget_left,
+    count_bins,
+    draw_cuts,
+    positions_left,
+    record_split,
+    restore_high,
+    scan,
+    spend,
+    swap_items,
+    take_best,
+)
 from gpuensemble.backends.cpu.forest.histogram import fill_histogram, further_amount
 from gpuensemble.backends.cpu.forest.state import (
     AMOUNT,
@@ -23,23 +38,8 @@ from gpuensemble.backends.cpu.forest.state import (
     Search,
     Visit,
 )
-from gpuensemble.backends.cpu.forest.strips import (
-    LEFT_SLOT,
-    NO_CODE,
-    RIGHT_SLOT,
-    budget_left,
-    count_bins,
-    draw_cuts,
-    positions_left,
-    record_split,
-    restore_high,
-    scan,
-    spend,
-    swap_items,
-    take_best,
-)
 from gpuensemble.backends.cpu.forest.wide import search_wide_strip
-from gpuensemble.backends.cpu.intrinsics import (
+from gpuensemble.backends.cpu.runtime.intrinsics import (
     as_pairs,
     gather,
     get,
@@ -53,7 +53,7 @@ from gpuensemble.backends.cpu.intrinsics import (
     splat,
     to_uint16,
 )
-from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import inlined, routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, goes_left

@@ -13,8 +13,8 @@ from gpuensemble.backends.cpu.forest.state import (
     Search,
     Visit,
 )
-from gpuensemble.backends.cpu.intrinsics import get, put
-from gpuensemble.backends.cpu.jit import inlined
+from gpuensemble.backends.cpu.runtime.intrinsics import get, put
+from gpuensemble.backends.cpu.runtime.jit import inlined
 from gpuensemble.backends.rules.impurity import in_node_unit
 
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends import spill
-from gpuensemble.backends.cpu.forest import CpuForest, codes
+from gpuensemble.backends.cpu.forest import bins
 from gpuensemble.backends.cpu.forest.state import FIRST, N_NODES, ROW, STOP
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.matrices import Matrix
+from gpuensemble.backends.cpu.forest.workspace import CpuForest
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import LEAF
 
 HALF_BITS = 32
@@ -30,12 +31,12 @@ class Bud(NamedTuple):
 
 class PagedForest(CpuForest):
     def _encode(self, X: Matrix) -> Record:
-        team, plan, room = self._team, self._plan, self._room
-        self._codes = codes.encode_columns(team, X, self._bins.as_edges(), in_file=True)
+        thread_pool, plan, room = self._thread_pool, self._plan, self._room
+        self._codes = bins.encode_columns(thread_pool, X, self._bins.as_edges(), in_file=True)
         self._codes.keep_within(room.window)
         columns = self._codes.columns
-        self._loaded = codes.make_matrix(room.n_loaded, len(columns), columns.dtype, plan)
-        return self._searchable(codes.by_column(columns))
+        self._loaded = bins.make_matrix(room.n_loaded, len(columns), columns.dtype, plan)
+        return self._searchable(bins.by_column(columns))
 
     def find_splits(self) -> None:
         """Grow the whole tree."""
@@ -91,7 +92,7 @@ class PagedForest(CpuForest):
 
         for group in self._codes.groups(np.arange(len(self._codes.columns))):
             columns = self._codes.columns[group[0] : group[-1] + 1]
-            codes.copy_rows(self._team, columns, rows, self._loaded, 0, int(group[0]))
+            bins.copy_rows(self._thread_pool, columns, rows, self._loaded, 0, int(group[0]))
         batch = self._batch
         batch = batch._replace(
             channels=batch.channels.take(rows, axis=0),

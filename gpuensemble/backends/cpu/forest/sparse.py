@@ -9,21 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends.cpu import memory
-from gpuensemble.backends.cpu.forest.histogram import add, add_item
-from gpuensemble.backends.cpu.forest.state import (
-    FEATURE,
-    HIGH,
-    ITEM_WORDS,
-    LANES,
-    LOW,
-    POSITION,
-    ROW,
-    WEIGHT,
-    Search,
-    Visit,
-)
-from gpuensemble.backends.cpu.forest.strips import (
+from gpuensemble.backends.cpu.forest.feature_groups import (
     ABOVE_ALL,
     LEFT_SLOT,
     RIGHT_SLOT,
@@ -40,12 +26,26 @@ from gpuensemble.backends.cpu.forest.strips import (
     swap_items,
     take_best,
 )
-from gpuensemble.backends.cpu.intrinsics import get, lane, load, prefetch, put, splat
-from gpuensemble.backends.cpu.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.records import Record
-from gpuensemble.backends.cpu.team import Team
-from gpuensemble.backends.forest_protocol import Bins, ForestPlan
-from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.cpu.forest.histogram import add, add_item
+from gpuensemble.backends.cpu.forest.state import (
+    FEATURE,
+    HIGH,
+    ITEM_WORDS,
+    LANES,
+    LOW,
+    POSITION,
+    ROW,
+    WEIGHT,
+    Search,
+    Visit,
+)
+from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, prefetch, put, splat
+from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.records import Record
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.protocol.forest import Bins, ForestPlan
+from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN, goes_left
@@ -92,14 +92,14 @@ class Placing(NamedTuple):
 
 
 def encode(
-    team: Team, X: Sparse, bins: Bins, plan: ForestPlan, n_trees: int, n_threads: int
+    thread_pool: ThreadPool, X: Sparse, bins: Bins, plan: ForestPlan, n_trees: int, n_threads: int
 ) -> SparseMatrix:
     n_rows, n_features = X.shape
     by_column = csr_array((X.data, X.indices, X.indptr), shape=X.shape).tocsc()
     column_start = by_column.indptr.astype(np.int64, copy=False)
     codes = np.empty(by_column.nnz, dtype=np.uint16)
     job = Encoding(by_column.data, column_start, bins.edges, bins.start, codes)
-    team.run(encode_columns(Record(job)), -(-n_features // COLUMNS_PER_TASK), n_threads)
+    thread_pool.run(encode_columns(Record(job)), -(-n_features // COLUMNS_PER_TASK), n_threads)
     most_marked = min(
         plan.n_node_columns * n_rows // n_features,
         MARKS_PER_FEATURE * n_features * n_rows // max(len(codes), 1),
@@ -113,10 +113,10 @@ def encode(
         features=np.ascontiguousarray(X.indices),
         places=np.empty((n_trees, n_rows), dtype=np.int32),
         most_marked=max(most_marked, 2),
-        entries=np.empty((n_threads, n_rows + memory.CACHE_LINE), dtype=np.int64),
-        lengths=memory.empty((n_threads, LANES), np.int64),
-        drawn=memory.empty((n_threads, 2 * DRAWN), np.int64),
-        marks=memory.zeros((n_threads, n_features + memory.CACHE_LINE), np.uint8),
+        entries=np.empty((n_threads, n_rows + buffers.CACHE_LINE), dtype=np.int64),
+        lengths=buffers.empty((n_threads, LANES), np.int64),
+        drawn=buffers.empty((n_threads, 2 * DRAWN), np.int64),
+        marks=buffers.zeros((n_threads, n_features + buffers.CACHE_LINE), np.uint8),
     )
 
 

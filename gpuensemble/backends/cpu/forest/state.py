@@ -25,7 +25,7 @@ WEIGHT_PLANE = 0
 
 
 class Batch(NamedTuple):
-    """`RowStatistics` and `Seedlings`."""
+    """`RowStatistics` and `TreeBatch`."""
 
     weights: np.ndarray
     channels: np.ndarray
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     columns: np.ndarray
     min_weight: np.ndarray
     min_gain: np.ndarray
-    min_level_weight: np.ndarray
+    min_category_weight: np.ndarray
 
 
 class Records(NamedTuple):

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.cpu.forest.histogram import add_item, fill_histogram
-from gpuensemble.backends.cpu.forest.state import LANE_NUMBERS, LANES, Search, Visit
-from gpuensemble.backends.cpu.forest.strips import (
+from gpuensemble.backends.cpu.forest.feature_groups import (
     NO_CODE,
     rank_by_marking,
     restore_high,
     scan,
     take_best,
 )
-from gpuensemble.backends.cpu.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.jit import inlined, routine
+from gpuensemble.backends.cpu.forest.histogram import add_item, fill_histogram
+from gpuensemble.backends.cpu.forest.state import LANE_NUMBERS, LANES, Search, Visit
+from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
+from gpuensemble.backends.cpu.runtime.jit import inlined, routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, NO_SPLIT
 

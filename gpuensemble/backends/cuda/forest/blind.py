@@ -6,7 +6,7 @@ without rows. The host waits only once, for the slots and the sums of the leaves
 
 import numpy as np
 
-from gpuensemble.backends.forest_protocol import ForestPlan, GrownNodes, Summary
+from gpuensemble.backends.protocol.forest import ForestPlan, GrownNodes, Summary
 from gpuensemble.backends.rules.splits import LEAF
 
 MAX_DEPTH = 10

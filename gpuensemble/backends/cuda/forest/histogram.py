@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.encode import code_at
-from gpuensemble.backends.cuda.forest.candidates import feature_at
+from gpuensemble.backends.cuda.binning.encode import code_at
 from gpuensemble.backends.cuda.forest.sparse import count_visits, node_totals, visit
+from gpuensemble.backends.cuda.forest.split import feature_at
 from gpuensemble.backends.cuda.forest.state import (
     FIRST_CHANNEL,
     NO_CODE,
@@ -30,7 +30,7 @@ from gpuensemble.backends.cuda.forest.state import (
     row_of,
     weight_of,
 )
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
     atomic_add,
@@ -51,7 +51,7 @@ from gpuensemble.backends.cuda.jit.language import (
     thread_index,
     unrolled,
 )
-from gpuensemble.backends.cuda.threads import (
+from gpuensemble.backends.cuda.runtime.threads import (
     WARP_BITS,
     block_prefix,
     first_above,

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.forest import candidates
-from gpuensemble.backends.cuda.forest.candidates import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
+from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_block, better
+from gpuensemble.backends.cuda.forest import split
+from gpuensemble.backends.cuda.forest.categorical import rank_categories
 from gpuensemble.backends.cuda.forest.histogram import (
     MAX_GROUP_SIZE,
     THREADS,
@@ -22,8 +23,8 @@ from gpuensemble.backends.cuda.forest.histogram import (
     sum_group,
     take_group,
 )
-from gpuensemble.backends.cuda.forest.levels import rank_levels
 from gpuensemble.backends.cuda.forest.sparse import claim_rows
+from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, Part, Winner
 from gpuensemble.backends.cuda.forest.state import (
     FIRST_CHANNEL,
     ROWS,
@@ -34,10 +35,10 @@ from gpuensemble.backends.cuda.forest.state import (
     Queue,
     bin_at,
     count_entries,
-    has_levels,
+    has_categories,
     row_of,
 )
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
     block_count,
@@ -48,10 +49,9 @@ from gpuensemble.backends.cuda.jit.language import (
     shared_array,
     thread_index,
 )
-from gpuensemble.backends.cuda.ranking import Choice, best_in_block, better
-from gpuensemble.backends.cuda.threads import block_prefix, first_above
+from gpuensemble.backends.cuda.runtime.threads import block_prefix, first_above
 from gpuensemble.backends.rules.impurity import Criterion
-from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, NO_SPLIT, SET_WORDS
+from gpuensemble.backends.rules.splits import BITSET_WORDS, MISSING_BIN, N_BINS, NO_SPLIT
 
 # Here a candidate's rank has a slot for its `high`, and its place in the group above its `low`.
 COLUMN_SHIFT = LOW_SHIFT + 1
@@ -92,9 +92,9 @@ def evaluate(batch: Batch, criterion: Criterion, search: Search, rank: int) -> C
     for plane in range(FIRST_CHANNEL, search.n_planes):
         sums = part_of(search, rank, plane)
         if sums.left != 0 or sums.total != 0:
-            terms += candidates.channel_term(criterion, sums, weight)
+            terms += split.channel_term(criterion, sums, weight)
     rows = part_of(search, rank, ROWS)
-    gain = candidates.finish_gain(batch, criterion, search.group.tree, terms, rows, weight)
+    gain = split.finish_gain(batch, criterion, search.group.tree, terms, rows, weight)
     return Choice(gain, int32(rank))
 
 
@@ -113,7 +113,7 @@ def own_random_choice(batch: Batch, criterion: Criterion, level: Level, search: 
     column = thread_index()
     if column >= search.group.n_columns:
         return Choice(NO_SPLIT, int32(0))
-    drawn = candidates.random_rank(
+    drawn = split.random_rank(
         batch,
         level.table.key[search.group.node],
         search.position + column,
@@ -135,7 +135,7 @@ def own_best_choice(batch: Batch, criterion: Criterion, search: Search) -> Choic
         column = quotient(task, n_tries)
         slot = task - column * n_tries
         # Ranks leave no gaps, so the first slots are all that a categorical column needs.
-        if n_tries < slots.size and not has_levels(batch.columns, group.features[column]):
+        if n_tries < slots.size and not has_categories(batch.columns, group.features[column]):
             row = row_of(group.items[slot])
             slot = slot_of(slots, bin_at(batch.columns, row, group.features[column]))
         # Without missing values, both choices of `low` are the same candidate.
@@ -149,12 +149,12 @@ def own_best_choice(batch: Batch, criterion: Criterion, search: Search) -> Choic
 
 def note_levels(level: Level, search: Search, winner: Winner, high: int, levels: Pointer) -> None:
     column = winner.position - search.position
-    words = level.sets + search.group.node * SET_WORDS
-    for word in range(SET_WORDS):
+    words = level.sets + search.group.node * BITSET_WORDS
+    for word in range(BITSET_WORDS):
         words[word] = 0
     for rank in range(1, extreme_bins(search, column).last + 1):
         code = levels[column * N_BINS + rank]
-        words[code >> 6] |= candidates.leaves_missing(winner, rank, high) << (code & 63)
+        words[code >> 6] |= split.leaves_missing(winner, rank, high) << (code & 63)
 
 
 def note_choice(
@@ -177,16 +177,16 @@ def note_choice(
         part_of(search, choice.rank, ROWS),
         part_of(search, choice.rank, WEIGHT),
     )
-    candidates.note_winner(batch, level, search.group.node, winner)
+    split.note_winner(batch, level, search.group.node, winner)
     if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
-        if has_levels(batch.columns, winner.feature):
+        if has_categories(batch.columns, winner.feature):
             note_levels(level, search, winner, slot, levels)
 
 
 def any_differs(batch: Batch, items: Pointer, n_items: int, scratch: Pointer) -> bool:
     n_different = 0
     for place in range(thread_index(), n_items, THREADS):
-        n_different += candidates.targets_differ(batch, items[place], items[0])
+        n_different += split.targets_differ(batch, items[place], items[0])
     return block_prefix(n_different, scratch).total > 0
 
 
@@ -214,7 +214,7 @@ def search_large(
         items = level.items + level.table.begin[node]
         if is_pure(batch, items, level.table.n_rows[node], scratch):
             if thread_index() == 0:
-                candidates.note_pure(batch, level, node, items[0])
+                split.note_pure(batch, level, node, items[0])
             continue
         if level.table.n_rows[node] < batch.min_rows_split:
             continue
@@ -223,7 +223,7 @@ def search_large(
             claim_rows(batch, batch.columns.sparse, tree, node, items, level.table.n_rows[node])
         best_gain = NO_SPLIT
         position = 0
-        while candidates.is_tried(batch, position, best_gain):
+        while split.is_tried(batch, position, best_gain):
             group = take_group(batch, shape, level, node, position)
             pool_entry = large.pool_entries[entry]
             if pool_entry != NOT_POOLED and position < batch.n_node_columns:
@@ -235,7 +235,7 @@ def search_large(
             if batch.columns.sparse is not None:
                 add_zeros(batch, batch.columns.sparse, shape, group, histogram)
             if level.sets is not None:
-                histogram = rank_levels(batch, shape, group, histogram, level, position, levels)
+                histogram = rank_categories(batch, shape, group, histogram, level, position, levels)
             search = Search(position, group, histogram, shape.n_planes)
             if batch.is_random != 0:
                 choice = own_random_choice(batch, criterion, level, search)
@@ -244,7 +244,7 @@ def search_large(
             choice = best_in_block(choice)
             if choice.score > best_gain:
                 best_gain = choice.score
-                is_taken = candidates.is_worth_taking(batch, level, node, best_gain)
+                is_taken = split.is_worth_taking(batch, level, node, best_gain)
                 if is_taken and thread_index() == 0:
                     note_choice(batch, level, search, choice, levels)
             position += group.n_columns

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda.forest import state
-from gpuensemble.backends.cuda.forest.candidates import Gap, Part, cut_gap, missing_go_left
 from gpuensemble.backends.cuda.forest.large import NOT_POOLED, LargeNodes
+from gpuensemble.backends.cuda.forest.split import Gap, Part, cut_gap, missing_go_left
 from gpuensemble.backends.cuda.forest.state import (
     HALF_BITS,
     NO_CODE,
@@ -20,12 +20,12 @@ from gpuensemble.backends.cuda.forest.state import (
     count_pieces,
     enqueue,
     entry_of_piece,
-    has_levels,
+    has_categories,
     row_of,
     split_of,
     weight_of,
 )
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
     atomic_add,
@@ -36,7 +36,7 @@ from gpuensemble.backends.cuda.jit.language import (
     register_array,
     unrolled,
 )
-from gpuensemble.backends.cuda.threads import (
+from gpuensemble.backends.cuda.runtime.threads import (
     CHUNK_ROWS,
     ROWS_PER_LANE,
     append_rows,
@@ -47,10 +47,10 @@ from gpuensemble.backends.cuda.threads import (
     warp_index,
     warp_prefix,
 )
-from gpuensemble.backends.forest_protocol import RowStatistics
+from gpuensemble.backends.protocol.forest import RowStatistics
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.sampling import child_key
-from gpuensemble.backends.rules.splits import LEAF, SET_WORDS, goes_left, is_in_set
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF, goes_left, is_in_bitset
 
 INFINITY_BITS = 0x7FF << 52
 NAN_BITS = 0x7FF8 << 48
@@ -155,10 +155,10 @@ def place_threshold(batch: Batch, table: Table, node: int, split: Pointer) -> No
 def finish_set(batch: Batch, level: Level, node: int) -> None:
     """Turn a node's set into the bins that go left, or clear it if a numeric column won."""
     table = level.table
-    is_by_set = has_levels(batch.columns, table.feature[node])
+    is_by_set = has_categories(batch.columns, table.feature[node])
     if is_by_set:
         table.threshold[node] = 0.0
-    for place in range(node * SET_WORDS, (node + 1) * SET_WORDS):
+    for place in range(node * BITSET_WORDS, (node + 1) * BITSET_WORDS):
         word = ~level.sets[place] if table.missing_left[node] else level.sets[place]
         level.sets[place] = word if is_by_set else 0
 
@@ -198,7 +198,11 @@ def node_test(columns: Columns, level: Level, node: int) -> Test:
         return Test(0, 0, NO_CODE, node, 0)
     split = split_of(level, node)
     return Test(
-        feature, split[state.LOW], split[state.HIGH], node, 1 if has_levels(columns, feature) else 0
+        feature,
+        split[state.LOW],
+        split[state.HIGH],
+        node,
+        1 if has_categories(columns, feature) else 0,
     )
 
 
@@ -207,7 +211,7 @@ def passes(columns: Columns, level: Level, test: Test, item: int) -> bool:
     if level.sets is None:
         return goes_left(code, test.low, test.high)
     if test.is_by_set != 0:
-        return is_in_set(level.sets[test.node * SET_WORDS + (code >> 6)], code)
+        return is_in_bitset(level.sets[test.node * BITSET_WORDS + (code >> 6)], code)
     return goes_left(code, test.low, test.high)
 
 

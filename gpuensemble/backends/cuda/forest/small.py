@@ -6,15 +6,9 @@ of lanes, so the work follows the rows and the channels that the node has.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.forest import candidates
-from gpuensemble.backends.cuda.forest.candidates import (
-    HIGH_MASK,
-    LOW_SHIFT,
-    Gap,
-    Ordering,
-    Part,
-    Winner,
-)
+from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_warp, better
+from gpuensemble.backends.cuda.forest import split
+from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, Ordering, Part, Winner
 from gpuensemble.backends.cuda.forest.state import (
     NO_CODE,
     SMALL_ROWS,
@@ -22,11 +16,11 @@ from gpuensemble.backends.cuda.forest.state import (
     Level,
     amount_of,
     bin_at,
-    has_levels,
+    has_categories,
     row_of,
     weight_of,
 )
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     ballot,
     count_bits,
@@ -35,8 +29,7 @@ from gpuensemble.backends.cuda.jit.language import (
     lowest_bit,
     shuffle,
 )
-from gpuensemble.backends.cuda.ranking import Choice, best_in_warp, better
-from gpuensemble.backends.cuda.threads import (
+from gpuensemble.backends.cuda.runtime.threads import (
     lane_index,
     warp_count,
     warp_index,
@@ -44,7 +37,7 @@ from gpuensemble.backends.cuda.threads import (
     warp_prefix,
 )
 from gpuensemble.backends.rules.impurity import Criterion, lead_score
-from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, SET_WORDS, goes_left
+from gpuensemble.backends.rules.splits import BITSET_WORDS, MISSING_BIN, NO_SPLIT, goes_left
 
 
 class Lane(NamedTuple):
@@ -120,12 +113,12 @@ def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int)
     while channel < batch.n_channels:
         holders = ballot(entry.channel == channel) & present_lanes(own)
         sums = sum_lanes(entry.amount, holders, side)
-        terms += candidates.channel_term(criterion, sums, weight)
+        terms += split.channel_term(criterion, sums, weight)
         if entry.channel == channel:
             entry = entry_after(batch, own, channel)
         channel = warp_minimum(entry.channel)
     rows = Part(count_bits(side), own.n_rows)
-    return candidates.finish_gain(batch, criterion, tree, terms, rows, weight)
+    return split.finish_gain(batch, criterion, tree, terms, rows, weight)
 
 
 def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
@@ -149,8 +142,8 @@ def rank_level(batch: Batch, own: Lane, ordering: Ordering, code: int) -> Ranked
         alike |= (shuffle(code, lane) == code) << lane
     weight = sum_lanes(own.weight, present_lanes(own), alike)
     lead = find_lead(batch, own, weight.total)
-    level_sum = sum_lanes(lead.amount, present_lanes(own), alike).left
-    order = candidates.order_of(batch, ordering, code, Part(level_sum, lead.total), weight)
+    category_sum = sum_lanes(lead.amount, present_lanes(own), alike).left
+    order = split.order_of(batch, ordering, code, Part(category_sum, lead.total), weight)
     is_first = lowest_bit(alike) == lane_index() and code != MISSING_BIN
     firsts = ballot(is_first)
     rank = 1
@@ -164,10 +157,10 @@ def rank_level(batch: Batch, own: Lane, ordering: Ordering, code: int) -> Ranked
 
 def note_levels(level: Level, node: int, code: int, is_listed: bool) -> None:
     """Write the set of the listed lanes' bins, which all differ."""
-    for word in range(SET_WORDS):
+    for word in range(BITSET_WORDS):
         bits = warp_prefix(1 << (code & 63) if is_listed and code >> 6 == word else 0).total
         if lane_index() == 0:
-            level.sets[node * SET_WORDS + word] = bits
+            level.sets[node * BITSET_WORDS + word] = bits
 
 
 def bin_after(code: int, high: int) -> int:
@@ -190,8 +183,8 @@ def try_column(
     code = own_bin
     is_first = False
     if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
-        if has_levels(batch.columns, feature):
-            ordering = candidates.ordering_of(batch, level, own.node, position, feature)
+        if has_categories(batch.columns, feature):
+            ordering = split.ordering_of(batch, level, own.node, position, feature)
             ranked = rank_level(batch, own, ordering, own_bin)
             code = ranked.rank
             is_first = ranked.is_first
@@ -202,7 +195,7 @@ def try_column(
     gap = Gap(0, 0)
     if batch.is_random != 0:
         gap = Gap(bin_after(code, MISSING_BIN), -warp_minimum(-code))
-        rank = candidates.random_rank(batch, level.table.key[own.node], position, feature, gap)
+        rank = split.random_rank(batch, level.table.key[own.node], position, feature, gap)
         first_low = rank >> LOW_SHIFT
         last_low = first_low
         high = rank & HIGH_MASK
@@ -216,7 +209,7 @@ def try_column(
         return best_gain
 
     choice = best_in_warp(choice)
-    if not candidates.is_worth_taking(batch, level, own.node, choice.score):
+    if not split.is_worth_taking(batch, level, own.node, choice.score):
         return choice.score
     low = choice.rank >> LOW_SHIFT
     high = choice.rank & HIGH_MASK
@@ -227,18 +220,18 @@ def try_column(
     weight = sum_lanes(own.weight, present_lanes(own), side)
     winner = Winner(choice.score, feature, position, low, gap, missing != 0, rows, weight)
     if lane_index() == 0:
-        candidates.note_winner(batch, level, own.node, winner)
+        split.note_winner(batch, level, own.node, winner)
     if level.sets is not None:
-        is_listed = is_first and candidates.leaves_missing(winner, code, high)
+        is_listed = is_first and split.leaves_missing(winner, code, high)
         note_levels(level, own.node, own_bin, is_listed)
     return choice.score
 
 
 def search_node(batch: Batch, criterion: Criterion, level: Level, node: int, n_rows: int) -> None:
     item = level.items[level.table.begin[node] + min(lane_index(), n_rows - 1)]
-    if ballot(candidates.targets_differ(batch, item, shuffle(item, 0))) == 0:
+    if ballot(split.targets_differ(batch, item, shuffle(item, 0))) == 0:
         if lane_index() == 0:
-            candidates.note_pure(batch, level, node, item)
+            split.note_pure(batch, level, node, item)
         return
     if n_rows < batch.min_rows_split:
         return
@@ -246,12 +239,12 @@ def search_node(batch: Batch, criterion: Criterion, level: Level, node: int, n_r
     best_gain = NO_SPLIT
     position = 0
     features = 0
-    while candidates.is_tried(batch, position, best_gain):
+    while split.is_tried(batch, position, best_gain):
         lane = position & (WARP - 1)
         if lane == 0:
             # The lanes draw the next 32 columns side by side.
             ahead = min(position + lane_index(), batch.n_tree_columns - 1)
-            features = candidates.feature_at(batch, level, node, ahead)
+            features = split.feature_at(batch, level, node, ahead)
         feature = shuffle(features, lane)
         best_gain = try_column(batch, criterion, level, own, position, feature, best_gain)
         position += 1

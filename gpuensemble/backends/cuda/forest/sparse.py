@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.arrays import empty
-from gpuensemble.backends.cuda.encode import EdgeTable, bin_of, edge_table
+from gpuensemble.backends.cuda.binning.encode import EdgeTable, bin_of, edge_table
 from gpuensemble.backends.cuda.forest.state import (
     FIRST_CHANNEL,
     HALF_BITS,
@@ -26,7 +25,9 @@ from gpuensemble.backends.cuda.forest.state import (
     weight_of,
 )
 from gpuensemble.backends.cuda.forest.summary import add_merged
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.buffers import empty
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.cuda.runtime.language import (
     Intrinsic,
     Pointer,
     atomic_load,
@@ -37,12 +38,11 @@ from gpuensemble.backends.cuda.jit.language import (
     sync_block,
     thread_index,
 )
-from gpuensemble.backends.cuda.jit.launch import launch_over
-from gpuensemble.backends.cuda.matrix import Matrix, dtype_of, matrix_of
-from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import first_above, grid_index, grid_size, lane_index
-from gpuensemble.backends.forest_protocol import Bins
-from gpuensemble.backends.matrices import Sparse
+from gpuensemble.backends.cuda.runtime.launch import launch_over
+from gpuensemble.backends.cuda.runtime.matrix import Matrix, dtype_of, matrix_of
+from gpuensemble.backends.cuda.runtime.threads import first_above, grid_index, grid_size, lane_index
+from gpuensemble.backends.protocol.forest import Bins
+from gpuensemble.backends.protocol.matrices import Sparse
 
 # A column with more entries than this for each of a node's rows is searched for those instead.
 LOOKUP_COST = 16

@@ -6,11 +6,11 @@ node's items are consecutive, in any order. Each level moves them from one buffe
 
 from typing import Any, NamedTuple
 
-from gpuensemble.backends.cuda.encode import code_at
-from gpuensemble.backends.cuda.jit.language import WARP, Pointer, atomic_add
-from gpuensemble.backends.cuda.matrix import entry_at
-from gpuensemble.backends.cuda.threads import first_above
-from gpuensemble.backends.forest_protocol import RowStatistics
+from gpuensemble.backends.cuda.binning.encode import code_at
+from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, atomic_add
+from gpuensemble.backends.cuda.runtime.matrix import entry_at
+from gpuensemble.backends.cuda.runtime.threads import first_above
+from gpuensemble.backends.protocol.forest import RowStatistics
 from gpuensemble.backends.rules.impurity import in_common_unit, in_node_unit
 
 HALF_BITS = 32
@@ -95,14 +95,14 @@ class Exponents(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """From `ForestPlan` and `Seedlings`. Flags are integers, which specialise no kernel."""
+    """From `ForestPlan` and `TreeBatch`. Flags are integers, which specialise no kernel."""
 
     columns: Columns
     rows: RowStatistics
-    features: Pointer  # `Seedlings.columns`
+    features: Pointer  # `TreeBatch.columns`
     min_weight: Pointer
     min_gain: Pointer
-    min_level_weight: Pointer
+    min_category_weight: Pointer
     n_features: int
     is_random: int
     n_outputs: int
@@ -154,7 +154,7 @@ def bin_at(columns: Columns, row: int, feature: int) -> int:
     return sparse.codes[entry] if entry >= 0 else sparse.zero_codes[feature]
 
 
-def has_levels(columns: Columns, feature: int) -> bool:
+def has_categories(columns: Columns, feature: int) -> bool:
     if columns.is_categorical is None:
         return False
     return columns.is_categorical[feature]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda.forest.state import Batch, Table, count_of, row_of, weight_of
-from gpuensemble.backends.cuda.jit.language import (
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     atomic_add,
     atomic_load,
@@ -16,17 +17,16 @@ from gpuensemble.backends.cuda.jit.language import (
     lowest_bit,
     shuffle,
 )
-from gpuensemble.backends.cuda.jit.launch import launch_over
-from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import (
+from gpuensemble.backends.cuda.runtime.launch import launch_over
+from gpuensemble.backends.cuda.runtime.threads import (
     first_above,
     grid_index,
     grid_size,
     lane_index,
     warp_prefix,
 )
-from gpuensemble.backends.forest_protocol import RowStatistics, Summary
-from gpuensemble.backends.protocol import Array
+from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.backends.protocol.forest import RowStatistics, Summary
 from gpuensemble.backends.rules.sampling import arrival, draw
 
 # A warp sums this many distinct cells itself, so that a huge node's few are not fought over.

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda import room
-from gpuensemble.backends.cuda.arrays import empty, zeros
-from gpuensemble.backends.cuda.encode import code_bytes, encode_for_gathers
+from gpuensemble.backends.cuda.binning import streamed
+from gpuensemble.backends.cuda.binning.encode import code_bytes, encode_for_gathers
 from gpuensemble.backends.cuda.forest import blind, histogram, nodes, summary
 from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large, search_large_roomy
 from gpuensemble.backends.cuda.forest.small import search_small
@@ -24,23 +23,24 @@ from gpuensemble.backends.cuda.forest.state import (
     Queue,
     Table,
 )
-from gpuensemble.backends.cuda.jit.language import WARP, Kernel
-from gpuensemble.backends.cuda.jit.launch import Launch, launch_over
-from gpuensemble.backends.cuda.runtime import Gpu
-from gpuensemble.backends.cuda.threads import CHUNK_ROWS
-from gpuensemble.backends.cuda.transfers import Downloads
-from gpuensemble.backends.forest_protocol import (
+from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.cuda.runtime.language import WARP, Kernel
+from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
+from gpuensemble.backends.cuda.runtime.threads import CHUNK_ROWS
+from gpuensemble.backends.cuda.runtime.transfers import Downloads
+from gpuensemble.backends.protocol.backend import Array, Deferred
+from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,
     GrownNodes,
     RowStatistics,
-    Seedlings,
     Summary,
+    TreeBatch,
 )
-from gpuensemble.backends.matrices import Matrix, Sparse
-from gpuensemble.backends.pages import Pages
-from gpuensemble.backends.protocol import Array, Deferred
-from gpuensemble.backends.rules.splits import LEAF, SET_WORDS
+from gpuensemble.backends.protocol.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol.pages import Pages
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
 
 # Items and nodes are numbered in int32, and a tree has fewer than two nodes an item.
 MAX_ITEMS = 1 << 30
@@ -84,7 +84,7 @@ class CudaForest:
             if self._is_sparse
             else encode_for_gathers(gpu, X, bins.as_edges(), is_pinned),
             sparse=encode_columns(gpu, X, bins) if isinstance(X, Sparse) else None,
-            is_categorical=self._upload(plan.is_categorical) if plan.set_words else None,
+            is_categorical=self._upload(plan.is_categorical) if plan.bitset_words else None,
             below=self._upload(bins.below),
             above=self._upload(bins.above),
             edges=self._upload(bins.edges),
@@ -108,8 +108,8 @@ class CudaForest:
         """Whether the bins stay on the host, and the most bytes that are left for growing trees."""
         if not isinstance(X, Pages):
             return False, sys.maxsize
-        X.budget.require(room.least_memory(X.shape, self._plan.n_outputs, "forest"))
-        free = max(room.usable_bytes(self._gpu, X.budget) - room.FIXED_BYTES, 0)
+        X.budget.require(streamed.least_memory(X.shape, self._plan.n_outputs, "forest"))
+        free = max(streamed.usable_bytes(self._gpu, X.budget) - streamed.FIXED_BYTES, 0)
         rest = free - X.shape[0] * X.shape[1] * code_bytes(bins.as_edges())
         return (True, free) if rest * TREES_SHARE < self._tree_bytes() else (False, rest)
 
@@ -117,11 +117,11 @@ class CudaForest:
         """What the largest possible tree takes, with a summary of its leaves."""
         plan = self._plan
         n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
-        leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.set_words) + 8 * plan.n_channels
+        leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.bitset_words) + 8 * plan.n_channels
         row_bytes = SPARSE_ROW_BYTES if self._is_sparse else ROW_BYTES
         return self._n_rows * row_bytes + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
 
-    def plant(self, rows: RowStatistics, trees: Seedlings) -> None:
+    def init_root(self, rows: RowStatistics, trees: TreeBatch) -> None:
         plan, n_trees, n_rows = self._plan, len(trees.keys), self._n_rows
         columns = self._columns
         if columns.sparse is not None:
@@ -135,7 +135,7 @@ class CudaForest:
             features=self._upload(trees.columns),
             min_weight=trees.min_weight,
             min_gain=trees.min_gain,
-            min_level_weight=trees.min_level_weight if plan.set_words else None,
+            min_category_weight=trees.min_category_weight if plan.bitset_words else None,
             n_features=len(plan.is_categorical),
             is_random=int(plan.is_random),
             n_outputs=plan.n_outputs,
@@ -275,13 +275,15 @@ class CudaForest:
         for new, old in zip(larger, self._table, strict=True):
             new[: self._stop] = old[: self._stop]
         self._table, filled, self._sets = larger, self._sets, self._no_sets(larger.tree.shape[0])
-        if self._plan.set_words:
+        if self._plan.bitset_words:
             self._sets[: self._stop, :] = filled[: self._stop, :]
 
     def _no_sets(self, n_nodes: int) -> Array:
-        if not self._plan.set_words:
+        if not self._plan.bitset_words:
             return None
-        return self._gpu.xp.reshape(zeros(self._gpu, n_nodes * SET_WORDS, "int64"), (-1, SET_WORDS))
+        return self._gpu.xp.reshape(
+            zeros(self._gpu, n_nodes * BITSET_WORDS, "int64"), (-1, BITSET_WORDS)
+        )
 
     def _table_order(self) -> Array:
         """Where the table has each node of `nodes()`."""
@@ -292,7 +294,7 @@ class CudaForest:
     def nodes(self) -> GrownNodes:
         xp, defer = self._gpu.xp, self._downloads.defer
         fields = [getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:-1]]
-        sets = self._sets if self._plan.set_words else xp.empty((self._stop, 0), dtype=xp.int64)
+        sets = self._sets if self._plan.bitset_words else xp.empty((self._stop, 0), dtype=xp.int64)
         on_device = GrownNodes._make((np.array([0, self._stop]), *fields, sets[: self._stop]))
         if self._is_blind:
             return self._blind_nodes(on_device)

@@ -1,0 +1,1 @@
+"""Compiling kernels, passing their arguments, and running them on threads."""

@@ -1,0 +1,1 @@
+"""Finding bin edges, and binning values."""

@@ -1,0 +1,155 @@
+"""Bin a matrix, and copy the bins of a tree's columns to the layout that histograms read."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.runtime.buffers import allocate
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, kernel, uint8, unrolled
+from gpuensemble.backends.cuda.runtime.launch import launch_over
+from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, dtype_of, matrix_of, round_down
+from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
+from gpuensemble.backends.cuda.runtime.transfers import Uploads
+from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.backends.protocol.matrices import Edges
+from gpuensemble.backends.protocol.pages import Pages, blocks_of
+from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules.splits import LAST_BIN
+
+BIN_BITS = 8
+# A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
+COLUMNS_PER_THREAD = 16
+# The bins of a row this short stay together, so that one or two fetches bring any of them.
+SHORT_ROW_BYTES = 64
+
+# A tile holds a column for each bank of shared memory, four to an int32 word.
+TILE_COLUMNS = WARP
+WORD_COLUMNS = 4
+TILE_WORDS = TILE_COLUMNS // WORD_COLUMNS
+
+
+class EdgeTable(NamedTuple):
+    """`Edges` on the device, with values of the dtype of X."""
+
+    values: Pointer
+    start: Pointer
+    features: Pointer
+    n_columns: int
+
+
+class ColumnCodes(NamedTuple):
+    """The `BinnedMatrix` of a dense matrix."""
+
+    bins: Pointer  # uint8 (n_columns, n_rows)
+    n_rows: int
+    n_columns: int
+    is_sparse: bool = False
+
+
+class StridedCodes(NamedTuple):
+    """Bins of one byte or two, the low one first, so that one kernel serves both widths."""
+
+    data: Pointer  # uint8
+    row_step: int  # in bytes, like `column_step`
+    column_step: int
+    n_bytes: int
+
+
+class Tiles(NamedTuple):
+    """The bins of one tree's columns, row by row."""
+
+    words: Pointer  # int32 (n_tiles, n_rows, TILE_WORDS)
+    columns: Pointer  # int64 (n_columns,)
+    n_columns: int
+    n_tiles: int
+
+
+def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnCodes:
+    n_rows, n_columns = X.shape[0], len(edges.features)
+    bins = allocate(gpu, (n_columns, n_rows), "uint8", is_pinned)
+    _write_codes(gpu, X, edges, StridedCodes(bins, 1, n_rows, 1))
+    return ColumnCodes(bins, n_rows, n_columns)
+
+
+def code_bytes(edges: Edges) -> int:
+    return 1 if np.diff(edges.start).max() < LAST_BIN else 2
+
+
+def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> StridedCodes:
+    """Bin X for readers that want a few columns of scattered rows."""
+    n_rows, n_columns = X.shape[0], len(edges.features)
+    n_bytes = code_bytes(edges)
+    data = allocate(gpu, (n_rows * n_columns * n_bytes,), "uint8", is_pinned)
+    if n_columns * n_bytes <= SHORT_ROW_BYTES:
+        codes = StridedCodes(data, n_columns * n_bytes, n_bytes, n_bytes)
+    else:
+        codes = StridedCodes(data, n_bytes, n_rows * n_bytes, n_bytes)
+    _write_codes(gpu, X, edges, codes)
+    return codes
+
+
+def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
+    arrays = round_down(edges.values, dtype), edges.start, edges.features
+    values, start, features = (gpu.upload(np.ascontiguousarray(array)) for array in arrays)
+    return EdgeTable(values, start, features, len(edges.features))
+
+
+def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
+    table_for = cache(partial(edge_table, gpu, edges))
+
+    def write(first: int, block: Array) -> None:
+        table = table_for(dtype_of(block))
+        n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
+        launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()
+
+    if not isinstance(X, Pages):
+        write(0, X)
+        return
+    with Uploads() as uploads:
+        for first, block in blocks_of(X, lambda rows: uploads.send([rows])[0], gpu.chunk_bytes()):
+            write(first, block)
+
+
+def bin_of(table: EdgeTable, column: int, value: float) -> int:
+    start = table.start[column]
+    return thresholds.bin_of(table.values, start, table.start[column + 1] - start, value)
+
+
+def code_at(codes: StridedCodes, row: int, column: int) -> int:
+    place = row * codes.row_step + column * codes.column_step
+    code = codes.data[place]
+    if codes.n_bytes == 2:
+        code |= codes.data[place + 1] << BIN_BITS
+    return code
+
+
+@kernel(threads=256)
+def find_bins(
+    X: Matrix, table: EdgeTable, codes: StridedCodes, first_row: int, n_items: int
+) -> None:
+    for item in range(grid_index(), n_items, grid_size()):
+        row = item % X.n_rows
+        first = item // X.n_rows * COLUMNS_PER_THREAD
+        for column in range(first, min(first + COLUMNS_PER_THREAD, table.n_columns)):
+            code = bin_of(table, column, cell(X, row, table.features[column]))
+            place = (first_row + row) * codes.row_step + column * codes.column_step
+            codes.data[place] = uint8(code)
+            if codes.n_bytes == 2:
+                codes.data[place + 1] = uint8(code >> BIN_BITS)
+
+
+@kernel(threads=256)
+def fill_tiles(codes: ColumnCodes, tiles: Tiles) -> None:
+    for item in range(grid_index(), tiles.n_tiles * codes.n_rows, grid_size()):
+        row = item % codes.n_rows
+        first = item // codes.n_rows * TILE_COLUMNS
+        for word in unrolled(TILE_WORDS):
+            packed = 0
+            for byte in unrolled(WORD_COLUMNS):
+                position = first + word * WORD_COLUMNS + byte
+                if position < tiles.n_columns:
+                    code = codes.bins[tiles.columns[position] * codes.n_rows + row]
+                    packed |= code << (byte * BIN_BITS)
+            tiles.words[item * TILE_WORDS + word] = packed

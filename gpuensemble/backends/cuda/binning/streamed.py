@@ -1,0 +1,82 @@
+"""What of a streamed fit stays on the device. The rest is pinned, and kernels read it in place.
+
+Tiles are read at every level and columns only where a tree splits, so columns leave first.
+"""
+
+import sys
+from typing import NamedTuple
+
+from gpuensemble.backends.cuda.binning.encode import TILE_COLUMNS, ColumnCodes, encode
+from gpuensemble.backends.cuda.boosting.state import MAX_DIGITS, TILE_CELLS
+from gpuensemble.backends.cuda.runtime.device import Gpu
+from gpuensemble.backends.protocol.matrices import Edges
+from gpuensemble.backends.protocol.pages import Budget, Pages, Use
+
+# Two uploads while binning; later, the logs and a tree's nodes.
+FIXED_BYTES = 64 << 20
+# Without a limit a fit plans for this part of the free memory, and its temporaries get the rest.
+UNLIMITED_SHARE = 3 / 4
+# Boosting: a row's two places, its digits and its leaf; its statistics; a softmax's normalisers.
+ROW_BYTES = 8 + 8 * MAX_DIGITS + 4
+OUTPUT_BYTES = 8
+SOFTMAX_BYTES = 16
+# Bins leave room for the histograms of a tree of depth 6, if that is under a quarter of all.
+LEAST_HISTOGRAMS = 48
+# Forests: a count and two items, and a share of the histograms.
+FOREST_ROW_BYTES = 30
+
+
+class Room(NamedTuple):
+    """Where boosting puts its tiles, and the most bytes that its histograms may take."""
+
+    pins_tiles: bool = False
+    pool_bytes: int = sys.maxsize
+
+
+def least_memory(shape: tuple[int, int], n_outputs: int, use: Use) -> int:
+    if use == "boosting":
+        row_bytes = ROW_BYTES + OUTPUT_BYTES * n_outputs + SOFTMAX_BYTES * (n_outputs > 1)
+        return FIXED_BYTES + shape[0] * row_bytes + _histogram_bytes(shape[1])
+    return FIXED_BYTES + shape[0] * FOREST_ROW_BYTES * (use == "forest")
+
+
+def usable_bytes(gpu: Gpu, budget: Budget) -> int:
+    free = int(gpu.free_bytes() * UNLIMITED_SHARE)
+    return free if budget.limit is None else min(budget.limit, free)
+
+
+class StreamedCodes:
+    """The `BinnedMatrix` of `Pages`."""
+
+    def __init__(self, gpu: Gpu, X: Pages, edges: Edges) -> None:
+        self._gpu, self._budget, self._usable = gpu, X.budget, usable_bytes(gpu, X.budget)
+        self._shape = n_rows, n_columns = X.shape[0], len(edges.features)
+        X.budget.require(FIXED_BYTES)
+        # Training rows will need as much again for their tiles.
+        self._is_pinned = 2 * n_rows * n_columns > self._usable - FIXED_BYTES
+        self.codes: ColumnCodes = encode(gpu, X, edges, self._is_pinned)
+
+    def make_room(self, n_outputs: int, n_tree_columns: int) -> Room:
+        """Share out the budget of training rows. That may move their codes to the host."""
+        least = least_memory(self._shape, n_outputs, "boosting")
+        self._budget.require(least)
+        n_rows, n_columns = self._shape
+        free, tiles = self._usable - least, n_rows * TILE_COLUMNS * _count_tiles(n_tree_columns)
+        for_bins = free - min(free // 4, LEAST_HISTOGRAMS * _histogram_bytes(n_tree_columns))
+        pins_tiles = tiles > for_bins
+        on_device = 0 if pins_tiles else tiles
+        if not self._is_pinned and on_device + n_rows * n_columns > for_bins:
+            bins = self._gpu.pinned((n_columns, n_rows), "uint8")
+            bins[...] = self.codes.bins
+            self.codes, self._is_pinned = self.codes._replace(bins=bins), True
+        if not self._is_pinned:
+            on_device += n_rows * n_columns
+        return Room(pins_tiles, max(free - on_device, 0))
+
+
+def _count_tiles(n_columns: int) -> int:
+    return -(-n_columns // TILE_COLUMNS)
+
+
+def _histogram_bytes(n_columns: int) -> int:
+    return _count_tiles(n_columns) * 8 * TILE_CELLS

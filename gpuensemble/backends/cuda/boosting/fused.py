@@ -1,0 +1,146 @@
+"""Sum and search a small build's tile in one block, so that its histogram stays on the chip.
+
+All sums fit an int32 here. A lane holds a column, and a warp a segment of the bins.
+"""
+
+import numpy as np
+
+from gpuensemble.backends.cuda.binning.encode import TILE_COLUMNS, TILE_WORDS
+from gpuensemble.backends.cuda.boosting.candidates import COLUMN_RANKS, Sums, total_of
+from gpuensemble.backends.cuda.boosting.histogram import THREADS, Pass, add_rows, clear_cells
+from gpuensemble.backends.cuda.boosting.segments import GROUP_COLUMNS, SEGMENT_BINS, Segment
+from gpuensemble.backends.cuda.boosting.split import (
+    SCRATCH_CELLS,
+    Layout,
+    Scan,
+    open_column,
+    propose,
+)
+from gpuensemble.backends.cuda.boosting.state import (
+    BIN_CELLS,
+    N_DERIVED,
+    START,
+    Rows,
+    built_node,
+    count_builds,
+    count_rows,
+    is_fused,
+    is_resummed,
+    ordered_digits,
+    parent_of,
+    row_order,
+    sibling_of,
+)
+from gpuensemble.backends.cuda.boosting.subtraction import derive, keep, place_of
+from gpuensemble.backends.cuda.runtime.language import (
+    WARP,
+    Pointer,
+    block_index,
+    dynamic_shared,
+    int32,
+    kernel,
+    quotient,
+    register_array,
+    sync_block,
+    thread_index,
+    unrolled,
+)
+from gpuensemble.backends.cuda.runtime.threads import WARP_BITS, lane_index, warp_prefix
+from gpuensemble.backends.rules.splits import NO_SPLIT
+
+TILE_GROUPS = TILE_COLUMNS // GROUP_COLUMNS
+# Once the histogram is in registers, shared memory holds the threads' segments, the segments'
+# totals, and what `propose` needs. Odd strides spare bank conflicts.
+THREAD_CELLS = 2 * SEGMENT_BINS + 1
+TOTALS = THREADS * THREAD_CELLS
+STRIDE = WARP + 1
+TOTAL_CELLS = WARP * STRIDE
+SCRATCH = TOTALS + 2 * TOTAL_CELLS
+SHARED_BYTES = 4 * (SCRATCH + SCRATCH_CELLS)
+
+
+def accumulate(cells: Pointer, gradients: Pointer, hessians: Pointer) -> Sums:
+    """Replace the shared histogram by the threads' cumulative sums. Returns the missing bin's."""
+    warp = int32(thread_index() >> WARP_BITS)
+    running = register_array(np.int32, 2 * SEGMENT_BINS)
+    bins = cells + warp * (SEGMENT_BINS * BIN_CELLS) + lane_index()
+    gradient = int32(0)
+    hessian = int32(0)
+    for k in unrolled(SEGMENT_BINS):
+        gradient += int32(bins[k * BIN_CELLS])
+        hessian += int32(bins[k * BIN_CELLS + TILE_COLUMNS])
+        running[2 * k] = gradient
+        running[2 * k + 1] = hessian
+    missing = Sums(cells[lane_index()], cells[TILE_COLUMNS + lane_index()])
+    own = cells + TOTALS + warp * STRIDE + lane_index()
+    own[0] = gradient
+    own[TOTAL_CELLS] = hessian
+    sync_block()
+    across = cells + TOTALS + lane_index() * STRIDE + warp
+    across[0] = warp_prefix(int32(across[0])).before
+    across[TOTAL_CELLS] = warp_prefix(int32(across[TOTAL_CELLS])).before
+    sync_block()
+    before = Sums(own[0], own[TOTAL_CELLS])
+    for k in unrolled(SEGMENT_BINS):
+        gradients[k] = before.gradient + running[2 * k]
+        hessians[k] = before.hessian + running[2 * k + 1]
+    return missing
+
+
+def as_int32(sums: Sums) -> Sums:
+    return Sums(int32(sums.gradient), int32(sums.hessian))
+
+
+def sum_tile(scan: Scan, rows: Rows, level: int, node: int, tile: int) -> None:
+    begin = scan.tree.begin[node]
+    job = Pass(
+        row_order(rows, level) + begin,
+        count_rows(scan.tree, node),
+        scan.tiles.words + tile * rows.n_rows * TILE_WORDS,
+        ordered_digits(rows, level) + begin,
+        True,
+        None,
+        0,
+    )
+    clear_cells(dynamic_shared(rows.digits))
+    add_rows(job)
+
+
+@kernel(threads=THREADS)
+def sum_and_scan(scan: Scan, rows: Rows, level: int, first_build: int) -> None:
+    """A block for each build and tile. The GPU hands them out, which evens out their lengths."""
+    tree = scan.tree
+    pool = scan.pool
+    slot = quotient(block_index(), scan.tiles.n_tiles)
+    if slot >= count_builds(tree, pool, first_build):
+        return
+    node = int32(built_node(tree, pool, first_build + slot))
+    if not is_fused(tree, pool, node):
+        return
+    tile = int32(block_index() - slot * scan.tiles.n_tiles)
+    position = int32(tile * TILE_COLUMNS + lane_index())
+    first_bin = int32((thread_index() >> WARP_BITS) * SEGMENT_BINS)
+    cells = dynamic_shared(rows.orders)
+    layout = Layout(int32(lane_index() * COLUMN_RANKS + first_bin), cells + SCRATCH)
+    # A thread has only 64 registers.
+    gradients = cells + thread_index() * THREAD_CELLS
+    hessians = gradients + SEGMENT_BINS
+    missing = as_int32(Sums(0, 0))
+    for sibling in range(int32(2 if first_build + slot < tree.state[N_DERIVED] else 1)):
+        place = place_of(scan, level, position, first_bin)
+        if sibling == 0 or is_resummed(tree, pool, parent_of(tree, node)):
+            sum_tile(scan, rows, level, node, tile)
+            missing = as_int32(accumulate(cells, gradients, hessians))
+        else:
+            built = Segment(gradients, hessians, missing, missing, False)
+            missing = as_int32(derive(scan, level, node, place, built, True))
+        segment = Segment(gradients, hessians, missing, as_int32(total_of(tree, node)), False)
+        keep(scan, level, node, place, segment, True)
+        # The tile's best candidate stands for its first group.
+        at = tile * TILE_GROUPS * scan.candidates.width + node - tree.state[START]
+        n_groups = min(TILE_GROUPS, scan.candidates.n_groups - tile * TILE_GROUPS)
+        if thread_index() > 0 and thread_index() < n_groups:
+            scan.candidates.scores[at + thread_index() * scan.candidates.width] = NO_SPLIT
+        column = open_column(scan, node, position) if place.is_used else -1
+        propose(scan, node, column, at, segment, layout)
+        node = int32(sibling_of(node))

@@ -1,0 +1,153 @@
+"""Hand the rows of the nodes that were split to their children."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuensemble.backends.cuda.binning.encode import ColumnCodes
+from gpuensemble.backends.cuda.boosting.state import (
+    N_CHUNKS,
+    START,
+    STOP,
+    Rows,
+    Tree,
+    digits_move,
+    ordered_digits,
+    parent_of,
+    row_order,
+    sends_left,
+)
+from gpuensemble.backends.cuda.runtime.language import (
+    WARP,
+    Pointer,
+    atomic_add,
+    ballot,
+    computed,
+    count_bits,
+    int32,
+    kernel,
+    register_array,
+    unrolled,
+)
+from gpuensemble.backends.cuda.runtime.threads import (
+    CHUNK_ROWS,
+    ROWS_PER_LANE,
+    WARP_BITS,
+    first_above,
+    lane_index,
+    reserve_rows,
+    warp_count,
+    warp_index,
+    warp_prefix,
+)
+from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.backends.rules.record import NODE_FIELDS
+
+# A lane fetches this many of its rows at a time. All at once would take too many registers.
+BATCH_ROWS = 8
+
+
+class Chunk(NamedTuple):
+    """A lane's rows are those at every 32nd place from `first`, up to `last`. All are int32."""
+
+    first: int
+    last: int
+
+
+def place_of(chunk: Chunk, k: int) -> int:
+    """Lanes past the end read the last row again: with no branch, all the loads overlap."""
+    return min(int32(chunk.first + k * WARP), chunk.last)
+
+
+def norm_of(digits: int) -> int:
+    gradient = int32(digits)
+    return max(max(gradient, -gradient), int32(digits >> 32))
+
+
+def add_over_warp(total: Pointer, value: int) -> None:
+    in_warp = warp_prefix(to_int(value)).total
+    if lane_index() == 0:
+        atomic_add(total, 0, in_warp)
+
+
+def find_lefts(
+    order: Pointer, chunk: Chunk, column: Pointer, fields: Pointer, has_sets: bool
+) -> int:
+    """A bit for each of the lane's rows that the node with these fields sends left."""
+    codes = register_array(np.int32, ROWS_PER_LANE)
+    for k in unrolled(ROWS_PER_LANE):
+        codes[k] = column[order[place_of(chunk, k)]]
+    lefts = int32(0)
+    if has_sets and fields[record.HIGH] == record.BY_SET:
+        for k in unrolled(ROWS_PER_LANE):
+            lefts |= int32(sends_left(fields, codes[k], True) << k)
+    else:
+        for k in unrolled(ROWS_PER_LANE):
+            lefts |= int32(sends_left(fields, codes[k], False) << k)
+    return lefts
+
+
+def move_rows(
+    tree: Tree, rows: Rows, level: int, chunk: Chunk, left: int, lefts: int, rights: int
+) -> None:
+    """`lefts` and `rights` have a bit for each of the lane's rows that goes to that child."""
+    own_rows = register_array(np.int32, BATCH_ROWS)
+    digits = register_array(np.int64, BATCH_ROWS)
+    source = computed(row_order(rows, level - 1))
+    target = computed(row_order(rows, level))
+    old_digits = computed(ordered_digits(rows, level - 1))
+    new_digits = computed(ordered_digits(rows, level))
+    moves_digits = digits_move(tree, rows)
+    lower_lanes = int32((1 << lane_index()) - 1)
+    left_place = reserve_rows(lefts, tree.end + left, 1)
+    right_place = reserve_rows(rights, tree.begin + left + 1, -1)
+    # A lane's part of a norm fits an int32.
+    left_norm = int32(0)
+    right_norm = int32(0)
+    batch = int32(0)
+    while ballot((lefts | rights) >> batch != 0) != 0:
+        for k in unrolled(BATCH_ROWS):
+            place = place_of(chunk, batch + k)
+            own_rows[k] = source[place]
+            digits[k] = 0
+            if moves_digits:
+                # The root's digits lie by row.
+                digits[k] = old_digits[int32(own_rows[k]) if level == 1 else place]
+        for k in unrolled(BATCH_ROWS):
+            is_left = (lefts >> (batch + k)) & 1 != 0
+            is_right = (rights >> (batch + k)) & 1 != 0
+            left_lanes = int32(ballot(is_left))
+            right_lanes = int32(ballot(is_right))
+            before = count_bits((left_lanes if is_left else right_lanes) & lower_lanes)
+            place = int32((left_place if is_left else right_place) + before)
+            left_place += count_bits(left_lanes)
+            right_place += count_bits(right_lanes)
+            if is_left or is_right:
+                target[place] = own_rows[k]
+                if moves_digits:
+                    new_digits[place] = digits[k]
+                    left_norm += norm_of(digits[k]) if is_left else int32(0)
+                    right_norm += norm_of(digits[k]) if is_right else int32(0)
+        batch += BATCH_ROWS
+    if moves_digits:
+        add_over_warp(tree.norms + left, left_norm)
+        add_over_warp(tree.norms + left + 1, right_norm)
+
+
+@kernel(threads=256, registers=128)
+def partition_rows(tree: Tree, rows: Rows, codes: ColumnCodes, has_sets: bool, level: int) -> None:
+    """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
+    source = computed(row_order(rows, level - 1))
+    n_pairs = (tree.state[STOP] - tree.state[START]) >> 1
+    for index in range(warp_index(), tree.state[N_CHUNKS], warp_count()):
+        pair = first_above(tree.first_chunk, 0, n_pairs, index) - 1
+        node = parent_of(tree, tree.state[START] + 2 * pair)
+        fields = tree.nodes + node * NODE_FIELDS
+        column = computed(codes.bins + fields[record.FEATURE] * codes.n_rows)
+        first = tree.begin[node] + (index - tree.first_chunk[pair]) * CHUNK_ROWS + lane_index()
+        chunk = Chunk(int32(first), int32(tree.end[node] - 1))
+        n_present = min(max((chunk.last - first + WARP) >> WARP_BITS, 0), ROWS_PER_LANE)
+        present = int32((1 << n_present) - 1)
+        lefts = find_lefts(source, chunk, column, fields, has_sets)
+        move_rows(tree, rows, level, chunk, fields[record.LEFT], present & lefts, present & ~lefts)

@@ -1,0 +1,1 @@
+"""From categories to the numbers that trees see."""

@@ -1,0 +1,1 @@
+"""Columns of text: what they hold, and its parsing."""

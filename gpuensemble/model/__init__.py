@@ -1,0 +1,1 @@
+"""Fitted trees, as everything but their training reads them."""
