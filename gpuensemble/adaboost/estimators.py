@@ -10,8 +10,9 @@ from sklearn.utils.validation import has_fit_parameter
 from gpuensemble.adaboost import variants
 from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
 from gpuensemble.adaboost.loop import boost
+from gpuensemble.aliases import Array
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
 from gpuensemble.base.by_rows import by_rows

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.protocol.forest import LAST_END, BootstrapSampler
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import zero_scores

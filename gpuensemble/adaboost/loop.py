@@ -8,7 +8,8 @@ import numpy as np
 
 from gpuensemble.adaboost.learners import Learner
 from gpuensemble.adaboost.variants import Variant
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.ops import to_float, to_int

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_float, to_int

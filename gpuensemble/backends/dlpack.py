@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_jax_array, is_torch_array
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import cuda
-from gpuensemble.backends.protocol.backend import Array
 
 
 def is_cupy_sparse(x: Any) -> bool:

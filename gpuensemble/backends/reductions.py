@@ -8,7 +8,8 @@ import math
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_int, where
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, BoostingWorkspace, Deferred
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, BoostingWorkspace, Deferred
 from gpuensemble.backends.protocol.matrices import Matrix, slice_rows
 from gpuensemble.backends.reductions import exact_sum
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.bagging.fitting import fit_members
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor

@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor

@@ -12,9 +12,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
 from gpuensemble.backends.dlpack import adopt, is_tensor
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.data import column_labels

@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.jobs import within_reason
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.examples import host_rows
 from gpuensemble.data.frames import frame_columns, is_frame

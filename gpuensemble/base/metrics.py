@@ -4,7 +4,7 @@ import math
 
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.aliases import Array
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data.weights import Weights
 

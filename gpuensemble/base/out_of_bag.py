@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import Members, zero_scores
 from gpuensemble.base.metrics import accuracy, r_squared

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, BinnedMatrix
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix
 from gpuensemble.backends.protocol.matrices import Edges, Matrix
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.rules.ops import to_float

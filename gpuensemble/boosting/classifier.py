@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.elementary import sigmoid
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import FEW_ROWS, Array, Backend
+from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
 from gpuensemble.backends.protocol.matrices import arrived
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows

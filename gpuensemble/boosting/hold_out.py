@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.rows import Rows

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Nodes
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.table import TreeTable

@@ -2,7 +2,8 @@
 
 import math
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.boosting.rows import Rows
 from gpuensemble.objectives.losses import BoostingLoss, Huber, Quantile
 from gpuensemble.objectives.metrics import Metric, mae, own_loss

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.losses import MIN_CURVATURE
 from gpuensemble.backends.rules.ops import to_float

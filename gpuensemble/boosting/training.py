@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.aliases import Array
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut

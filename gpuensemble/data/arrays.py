@@ -8,9 +8,10 @@ from array_api_compat import is_array_api_obj
 from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, is_device_dtype, move
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
 from gpuensemble.data.columns import FLOATS

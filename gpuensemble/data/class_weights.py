@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.weights import read_weights

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.rules.ops import to_float
 
 NUMBERS, MOMENTS, DURATIONS, LEVELS = "numbers", "dates", "durations", "categories"

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, cuda
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.elementary import exp, log

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, move
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import PendingMatrix, Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.data import frames

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import is_device_dtype, move
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.arrays import as_vector
 from gpuensemble.data.columns import is_missing
 

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, csr_matrix, issparse
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.dlpack import is_cupy_sparse
-from gpuensemble.backends.protocol.backend import FEW_ROWS, Array, Backend
+from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32

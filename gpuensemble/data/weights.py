@@ -7,8 +7,9 @@ from typing import Any
 
 from array_api_compat import array_namespace
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.cuts import WEIGHT_BITS

@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 from joblib import effective_n_jobs
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.portable.reductions import sum_by_key
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier
 from gpuensemble.data.class_weights import weigh_classes

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.sparse import hstack
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.base import streaming
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.forest import parameters

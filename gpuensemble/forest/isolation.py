@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins, ForestWorkspace, RowStatistics
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.impurity import VARIANCE

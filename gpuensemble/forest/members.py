@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import DecisionTree
 from gpuensemble.model.forest_table import ForestTable

@@ -7,9 +7,10 @@ from array_api_compat import is_array_api_obj
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager

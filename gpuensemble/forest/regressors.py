@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.base.averaging import AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.forest import parameters

@@ -6,9 +6,10 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils import Bunch
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, choose_backend
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Nodes
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF

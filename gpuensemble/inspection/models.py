@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.averaging import Averager
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import start_scores

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.adaboost import AdaBoostRegressor
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.protocol.shap import Swaps
 from gpuensemble.backends.rules.ops import to_float

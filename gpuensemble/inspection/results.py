@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array
 
 
 def on_host(x: Array) -> np.ndarray:

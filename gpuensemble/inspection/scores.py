@@ -9,8 +9,9 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base.metrics import accuracy, root_mean_square
 from gpuensemble.boosting.estimator import GradientBoosting

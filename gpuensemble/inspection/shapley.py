@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move, prediction_backend
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Array, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.protocol.shap import ShapProblem
 from gpuensemble.backends.reductions import exact_sum

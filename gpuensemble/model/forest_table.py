@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Nodes
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model import packing

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.aliases import Array
 from gpuensemble.backends.rules.ops import to_int
 
 

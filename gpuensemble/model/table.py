@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import few_rows
 from gpuensemble.backends.protocol.backend import (
     FREE_BYTES_PER_VALUE,
-    Array,
     Backend,
     GrownTree,
     Nodes,

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
 from gpuensemble.backends.portable.reductions import bounds_of_runs
-from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.ops import to_float, to_int

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Deferred
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.reductions import group_quantiles, group_sums
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import exponent_of

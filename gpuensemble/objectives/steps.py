@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import (
-    Array,
     Backend,
     BoostingWorkspace,
     Clipping,

@@ -11,9 +11,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
 from gpuensemble.backends.dlpack import is_tensor
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import take_columns

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.jobs import within_reason
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.folds import Fold
 from gpuensemble.stacking.members import Data, Member, Model, Reader, fit_model

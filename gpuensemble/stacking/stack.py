@@ -10,8 +10,9 @@ from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.validation import check_is_fitted
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress

@@ -7,8 +7,9 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 from scipy import sparse
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.arrays import as_array, check_size

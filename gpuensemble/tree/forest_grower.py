@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins, ForestPlan, GrownNodes, TreeBatch
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float, to_int

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import BootstrapSampler
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import to_float

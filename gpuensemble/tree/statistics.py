@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import ForestWorkspace, RowStatistics
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules import impurity

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data.streams.stream import Stream
 from gpuensemble.model.table import TreeTable

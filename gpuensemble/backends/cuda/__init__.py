@@ -4,8 +4,9 @@ from typing import cast
 
 from array_api_compat import is_cupy_array
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime import device
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 
 # What the histogram kernel needs for one block. Every GPU of compute capability 7.0 or more has it.
 MIN_SHARED_BYTES = 64 * 1024

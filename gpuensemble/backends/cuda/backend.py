@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda import exact_sums, pointwise
 from gpuensemble.backends.cuda.binning import cuts, encode, ragged_cuts, streamed
 from gpuensemble.backends.cuda.binning.sparse import encode_sparse
@@ -21,7 +22,6 @@ from gpuensemble.backends.cuda.shap.explainer import CudaExplainer
 from gpuensemble.backends.portable import reductions
 from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.protocol.backend import (
-    Array,
     BinnedMatrix,
     Clipping,
     Deferred,

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.buffers import zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -22,7 +23,6 @@ from gpuensemble.backends.cuda.runtime.threads import (
     lane_index,
     warp_minimum,
 )
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.reductions import join_parts, part_bits
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_float, to_int
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.rules.elementary import exp
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.buffers import zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -16,7 +17,6 @@ from gpuensemble.backends.cuda.runtime.language import (
 )
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Array
 
 # The first groups are summed in shared memory: where there are few, all threads meet on them.
 SHARED_GROUPS = 1024

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable import reductions
 from gpuensemble.backends.portable.binning import cuts
 from gpuensemble.backends.portable.boosting.shard import PortableShard
@@ -16,7 +17,6 @@ from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.portable.predict.predictor import PortablePredictor
 from gpuensemble.backends.portable.shap.explainer import PortableExplainer
 from gpuensemble.backends.protocol.backend import (
-    Array,
     BinnedMatrix,
     Clipping,
     Nodes,

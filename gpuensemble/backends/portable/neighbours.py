@@ -1,6 +1,7 @@
 """Sums over each point's nearest references, by whole arrays."""
 
-from gpuensemble.backends.protocol.backend import Array, Backend, References
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, References
 from gpuensemble.backends.rules.ops import to_int
 
 # Distances that are held at once.

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from gpuensemble.backends.protocol.backend import Array, Clipping
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Clipping
 from gpuensemble.backends.rules.fixed_point import clipped_amount
 
 

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan, ForestWorkspace
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.protocol.pages import Use
 from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.protocol.workspace import Array, Workspace
+from gpuensemble.backends.protocol.workspace import Workspace
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.losses import Loss
 from gpuensemble.backends.rules.splits import BITSET_WORDS

@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.matrices import Edges
-from gpuensemble.backends.protocol.workspace import Array, Workspace
+from gpuensemble.backends.protocol.workspace import Workspace
 from gpuensemble.backends.rules.impurity import Criterion
 from gpuensemble.backends.rules.splits import BITSET_WORDS
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.workspace import Array
+from gpuensemble.aliases import Array
 
 
 class Sparse(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol.workspace import Array
+from gpuensemble.aliases import Array
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules import shap_background as against
 

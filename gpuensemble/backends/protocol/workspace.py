@@ -1,9 +1,6 @@
 """What the grower asks of a backend."""
 
-from typing import Any, Protocol
-
-# An array of a backend's own.
-Array = Any
+from typing import Protocol
 
 
 class Workspace(Protocol):

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data.categories import slopes
 from gpuensemble.data.categories.random_effects import RandomEffect

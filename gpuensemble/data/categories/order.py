@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.data.encoding import CategoryEncoding, Encoding
 from gpuensemble.data.examples import Examples

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.sampling import draw

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import move
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.backends.spill import release

@@ -3,7 +3,8 @@
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 
 # In a system with a diagonal near 1, a smaller slope or pivot is rounding noise.
 NOISE = 1e-12

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.utils import Tags
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid

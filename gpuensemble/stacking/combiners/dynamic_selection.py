@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend, References
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, References
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.weights import Weights

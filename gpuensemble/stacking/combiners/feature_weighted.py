@@ -4,7 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.weights import Weights

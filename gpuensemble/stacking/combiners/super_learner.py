@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
 from gpuensemble.stacking.combiners.algebra import gram, solve_non_negative

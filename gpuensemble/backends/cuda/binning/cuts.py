@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -30,7 +31,6 @@ from gpuensemble.backends.cuda.runtime.threads import (
     grid_index,
     grid_size,
 )
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.matrices import Cuts, PendingMatrix, arrived
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, WEIGHT_BITS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import to_int

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.buffers import allocate
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, kernel, uint8, unrolled
@@ -12,7 +13,6 @@ from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
 from gpuensemble.backends.cuda.runtime.transfers import Uploads
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Pages, blocks_of
 from gpuensemble.backends.rules import thresholds

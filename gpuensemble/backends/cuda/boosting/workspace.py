@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.binning.streamed import Room, StreamedCodes
 from gpuensemble.backends.cuda.boosting import finish, gradients
 from gpuensemble.backends.cuda.boosting.dense import DenseSearch
@@ -15,7 +16,6 @@ from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
 from gpuensemble.backends.protocol.backend import (
-    Array,
     BinnedMatrix,
     GrownTree,
     Objective,

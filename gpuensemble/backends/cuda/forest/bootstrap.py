@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer, atomic_add, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import first_above, grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.forest import LAST_END, BootstrapSampler
 from gpuensemble.backends.rules.sampling import ticket
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.forest.state import Batch, Table, count_of, row_of, weight_of
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -25,7 +26,6 @@ from gpuensemble.backends.cuda.runtime.threads import (
     lane_index,
     warp_prefix,
 )
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.forest import RowStatistics, Summary
 from gpuensemble.backends.rules.sampling import arrival, draw
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.binning import streamed
 from gpuensemble.backends.cuda.binning.encode import code_bytes, encode_for_gathers
 from gpuensemble.backends.cuda.forest import blind, histogram, nodes, summary
@@ -29,7 +30,7 @@ from gpuensemble.backends.cuda.runtime.language import WARP, Kernel
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
 from gpuensemble.backends.cuda.runtime.threads import CHUNK_ROWS
 from gpuensemble.backends.cuda.runtime.transfers import Downloads
-from gpuensemble.backends.protocol.backend import Array, Deferred
+from gpuensemble.backends.protocol.backend import Deferred
 from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,

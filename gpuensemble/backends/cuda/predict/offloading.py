@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.backend import CudaBackend
 from gpuensemble.backends.cuda.predict.predictor import CudaPredictor
 from gpuensemble.backends.cuda.runtime import transfers
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes, Predictor
+from gpuensemble.backends.protocol.backend import Backend, Nodes, Predictor
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.pointwise import Scores
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -21,7 +22,7 @@ from gpuensemble.backends.cuda.runtime.language import (
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend, Nodes
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import (
     BITSET_WORDS,

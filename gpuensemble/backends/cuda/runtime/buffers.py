@@ -1,7 +1,7 @@
 """Buffers on a device, by the name of their dtype."""
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.protocol.backend import Array
 
 
 def empty(gpu: Gpu, length: int, dtype: str) -> Array:

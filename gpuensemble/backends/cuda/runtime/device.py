@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array
+from gpuensemble.aliases import Array
 
 # Queues a kernel, given its blocks, threads per block, dynamic shared bytes and argument record.
 Launcher = Callable[[int, int, int, np.ndarray], None]

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer
 from gpuensemble.backends.cuda.runtime.threads import first_above
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.matrices import Sparse
 
 

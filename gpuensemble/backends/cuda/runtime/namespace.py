@@ -9,9 +9,9 @@ from typing import Any
 import array_api_compat.cupy
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.pointwise import map_rule
 from gpuensemble.backends.cuda.runtime.device import open_gpu
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.rules.ops import to_float, to_single
 
 _RULES = {("float32", "float64"): to_float, ("float64", "float32"): to_single}

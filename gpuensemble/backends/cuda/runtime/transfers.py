@@ -12,7 +12,8 @@ import cupyx
 import joblib
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Array, Deferred
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Deferred
 from gpuensemble.backends.protocol.matrices import PendingMatrix
 
 # One core copies to pinned memory more slowly than the bus carries it away.

@@ -1,8 +1,9 @@
 """Explanations on a GPU."""
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.shap import permutation, tree_shap
-from gpuensemble.backends.protocol.backend import Array, Nodes
+from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.shap import ShapProblem, Swaps
 
 

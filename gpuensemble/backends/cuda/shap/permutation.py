@@ -6,12 +6,13 @@ turns the other way. From the first such split of each column, the thread takes 
 
 from typing import NamedTuple
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime import buffers
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer, int32, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Array, Nodes
+from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.shap import Swaps, set_rows, some_trees
 from gpuensemble.backends.rules.shap import passes_test
 from gpuensemble.backends.rules.splits import LEAF

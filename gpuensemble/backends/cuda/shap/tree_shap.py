@@ -5,6 +5,7 @@ The lanes never diverge, and all their loads are either one address or neighbour
 
 from typing import NamedTuple
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime import buffers
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import (
@@ -18,7 +19,6 @@ from gpuensemble.backends.cuda.runtime.language import (
     thread_index,
 )
 from gpuensemble.backends.cuda.runtime.launch import Launch
-from gpuensemble.backends.protocol.backend import Array
 from gpuensemble.backends.protocol.shap import Block, Lanes, ShapProblem, Walk, walks
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.shap import COLUMN, LANES, field, one_goes_left, walk_tree

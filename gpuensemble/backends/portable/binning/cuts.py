@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Cuts, Edges
 from gpuensemble.backends.protocol.pages import blocks_of
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.boosting.workspace import BATCH_SIZE, PortableBoosting
-from gpuensemble.backends.protocol.backend import Array, Backend, Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.backend import Backend, Objective, Sample, TreeParameters
 from gpuensemble.backends.protocol.shards import NO_NODE, Shard, builds
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.splits import N_BINS

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.backend import (
-    Array,
     Backend,
     GrownTree,
     Objective,

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import BootstrapSampler
 from gpuensemble.backends.rules.sampling import ticket
 

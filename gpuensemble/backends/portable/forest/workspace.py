@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import first_of_largest, sum_by_key
-from gpuensemble.backends.protocol.backend import Array, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,

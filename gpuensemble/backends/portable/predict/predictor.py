@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpuensemble.backends.protocol.backend import Array, Backend, Nodes
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.backend import Backend, Nodes
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF, category_bin, is_in_bitset, value_goes_left
 
