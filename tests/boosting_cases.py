@@ -5,7 +5,7 @@ import scipy.sparse
 from hypothesis import strategies as st
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Objective, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.backends.protocol.shards import Shard

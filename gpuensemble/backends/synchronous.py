@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, BoostingWorkspace, Deferred
+from gpuensemble.backends.protocol.backend import Backend, Deferred
+from gpuensemble.backends.protocol.boosting import BoostingWorkspace
 from gpuensemble.backends.protocol.matrices import Matrix, slice_rows
 from gpuensemble.backends.reductions import exact_sum
 

@@ -6,7 +6,7 @@ that must use different ones add up to a slope instead of a step.
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Sample, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules.record import SOURCE

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix, Objective, TreeParameters
+from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Edges, Matrix
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives.losses import BoostingLoss

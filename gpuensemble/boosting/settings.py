@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import TreeParameters
+from gpuensemble.backends.protocol.boosting import TreeParameters
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import category_bin, value_goes_left
 from gpuensemble.data.columns import MISSING
 from gpuensemble.data.text.format import TextFormat

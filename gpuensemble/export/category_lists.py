@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import N_BINS, category_bin, value_goes_left
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.inspection.models import feature_names

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.examples import row_chunks

@@ -5,7 +5,7 @@ from itertools import pairwise, starmap
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.structure import by_node
 

@@ -18,9 +18,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, N_BINS
 from gpuensemble.data.binning import find_bins

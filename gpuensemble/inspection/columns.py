@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
 

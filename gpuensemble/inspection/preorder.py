@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import PreorderLayout, set_rows
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.splits import LEAF

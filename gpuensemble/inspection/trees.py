@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import some_trees
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.forest.members import MemberBatch

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from joblib import cpu_count
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
 from gpuensemble.forest.quantiles import LEAF_SAMPLES
 from gpuensemble.io.arrays import narrowed, pack

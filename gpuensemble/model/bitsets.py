@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import N_BINS
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model import packing
 from gpuensemble.model.bitsets import restore_sets, set_splits, shrink_sets, with_sets

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.forest import GrownNodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 
 # For each depth, the places of the splits and of their left children.

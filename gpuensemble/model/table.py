@@ -8,14 +8,10 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends import few_rows
-from gpuensemble.backends.protocol.backend import (
-    FREE_BYTES_PER_VALUE,
-    Backend,
-    GrownTree,
-    Nodes,
-    Predictor,
-)
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
+from gpuensemble.backends.protocol.boosting import GrownTree
 from gpuensemble.backends.protocol.matrices import Edges, Matrix
+from gpuensemble.backends.protocol.predict import Nodes, Predictor
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS
 

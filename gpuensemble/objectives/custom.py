@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, BoostingWorkspace, Deferred, Objective
+from gpuensemble.backends.protocol.backend import Backend, Deferred
+from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.boosting.rows import Rows, by_row

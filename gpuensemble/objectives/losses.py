@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Deferred, Objective
+from gpuensemble.backends.protocol.backend import Backend, Deferred
+from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules.elementary import exp, log, sigmoid
 from gpuensemble.backends.rules.ops import to_float, to_int

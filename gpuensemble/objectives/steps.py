@@ -5,10 +5,9 @@ import math
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import (
-    Backend,
+from gpuensemble.backends.protocol.backend import Backend, Clipping
+from gpuensemble.backends.protocol.boosting import (
     BoostingWorkspace,
-    Clipping,
     GrownTree,
     Objective,
     TreeParameters,

@@ -10,13 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.portable.backend import PortableBackend
-from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.forest import (
     BootstrapSampler,
     ForestPlan,
     RowStatistics,
     TreeBatch,
 )
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules import impurity
 from gpuensemble.data.binning import find_bins
 from gpuensemble.data.weights import Weights

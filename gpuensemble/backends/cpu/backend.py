@@ -20,17 +20,12 @@ from gpuensemble.backends.cpu.neighbours import neighbour_sums
 from gpuensemble.backends.cpu.predict.predictor import CpuPredictor
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.cpu.shap.explainer import CpuExplainer
-from gpuensemble.backends.protocol.backend import (
-    BinnedMatrix,
-    Clipping,
-    Nodes,
-    Objective,
-    References,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import BinnedMatrix, Clipping, References
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol.pages import Use
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.synchronous import Synchronous
 

@@ -15,15 +15,8 @@ import numpy as np
 from gpuensemble.backends.cpu.allowance import Allowance, allowance
 from gpuensemble.backends.cpu.backend import CpuBackend
 from gpuensemble.backends.portable.backend import PortableBackend
-from gpuensemble.backends.protocol.backend import (
-    Backend,
-    BinnedMatrix,
-    Clipping,
-    GrownTree,
-    Nodes,
-    Objective,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix, Clipping
+from gpuensemble.backends.protocol.boosting import GrownTree, Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import (
     Bins,
     BootstrapSampler,
@@ -32,6 +25,7 @@ from gpuensemble.backends.protocol.forest import (
     TreeBatch,
 )
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import Explainer, ShapProblem
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.splits import LAST_BIN

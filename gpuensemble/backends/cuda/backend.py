@@ -21,15 +21,8 @@ from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.shap.explainer import CudaExplainer
 from gpuensemble.backends.portable import reductions
 from gpuensemble.backends.portable.neighbours import neighbour_sums
-from gpuensemble.backends.protocol.backend import (
-    BinnedMatrix,
-    Clipping,
-    Deferred,
-    Nodes,
-    Objective,
-    References,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import BinnedMatrix, Clipping, Deferred, References
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
 from gpuensemble.backends.protocol.matrices import (
     Cuts,
@@ -40,6 +33,7 @@ from gpuensemble.backends.protocol.matrices import (
     arrived,
 )
 from gpuensemble.backends.protocol.pages import Pages, Use
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LAST_BIN

@@ -16,17 +16,12 @@ from gpuensemble.backends.portable.forest.workspace import PortableForest
 from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.portable.predict.predictor import PortablePredictor
 from gpuensemble.backends.portable.shap.explainer import PortableExplainer
-from gpuensemble.backends.protocol.backend import (
-    BinnedMatrix,
-    Clipping,
-    Nodes,
-    Objective,
-    References,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import BinnedMatrix, Clipping, References
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
 from gpuensemble.backends.protocol.matrices import Cuts, Edges
 from gpuensemble.backends.protocol.pages import Use
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import to_int

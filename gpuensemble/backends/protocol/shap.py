@@ -4,17 +4,15 @@ Both work on a dense float64 matrix of just the *columns* that the trees test.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules import shap_background as against
-
-if TYPE_CHECKING:
-    from gpuensemble.backends.protocol.backend import Nodes
 
 
 class PreorderLayout(NamedTuple):
@@ -70,7 +68,7 @@ class Explainer(Protocol):
         fill up the last block, may be anything.
         """
 
-    def add_changes(self, nodes: "Nodes", swaps: Swaps, trees: range, counts: Array | None) -> None:
+    def add_changes(self, nodes: Nodes, swaps: Swaps, trees: range, counts: Array | None) -> None:
         """Add, in the trees' order, the value of the leaf after each swap less the row's own.
 
         With `counts`, int32 (len(trees), n_rows), a tree takes only the rows whose count is 0.
@@ -172,13 +170,13 @@ def walks(
         first = stop
 
 
-def set_rows(nodes: "Nodes") -> np.ndarray:
+def set_rows(nodes: Nodes) -> np.ndarray:
     """Each node's row of `sets`, or -1: int32."""
     by_set = np.isin(nodes.feature, np.flatnonzero(nodes.is_categorical))
     return np.where(by_set, nodes.threshold, -1).astype(np.int32)
 
 
-def some_trees(nodes: "Nodes", trees: range) -> "Nodes":
+def some_trees(nodes: Nodes, trees: range) -> Nodes:
     """Consecutive trees as a table of their own, which shares the values and sets."""
     start = nodes.start[trees.start : trees.stop + 1]
     by_node = (part[start[0] : start[-1]] for part in nodes[2:6])

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
 from gpuensemble.backends.portable.backend import PortableBackend
-from gpuensemble.backends.protocol.backend import Objective, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules import losses, record
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS

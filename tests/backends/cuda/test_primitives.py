@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
 from gpuensemble.backends.portable.backend import PortableBackend
-from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.matrices import Edges, Sparse
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.splits import BITSET_WORDS, LAST_BIN, LEAF
 from tests.boosting_cases import to_sparse

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from gpuensemble import GradientBoostingRegressor
 from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.runtime.language import kernel
-from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.losses import SQUARED_ERROR
 from gpuensemble.backends.rules.sampling import DRAW_RANGE

@@ -28,7 +28,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import get, prefetch, put
 from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
-from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.record import (
     BY_SET,

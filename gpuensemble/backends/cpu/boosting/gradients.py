@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, join_floats, load, put
 from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.protocol.backend import Objective
+from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules.fixed_point import (
     LOSS_LOW_BITS,
     LOSS_LOW_MASK,

@@ -22,7 +22,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, load, pu
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.protocol.shards import NO_NODE, Shard, builds
 from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.splits import N_BINS

@@ -22,7 +22,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, sp
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.backend import Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.record import (
     FEATURE,

@@ -15,7 +15,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import get, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
-from gpuensemble.backends.protocol.backend import GrownTree, Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import GrownTree, Objective, Sample, TreeParameters
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS
 from gpuensemble.backends.rules.ops import where

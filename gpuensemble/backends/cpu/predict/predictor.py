@@ -31,8 +31,9 @@ from gpuensemble.backends.cpu.runtime.intrinsics import get, put
 from gpuensemble.backends.cpu.runtime.jit import Direct, Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Borrowed, Record, Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.backend import FEW_ROWS, Nodes
+from gpuensemble.backends.protocol.backend import FEW_ROWS
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.losses import identity
 from gpuensemble.backends.rules.ops import minimum
 

@@ -16,8 +16,8 @@ from gpuensemble.backends.cpu.predict.binned import (
 from gpuensemble.backends.cpu.runtime.intrinsics import bits_of
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.protocol.backend import Nodes
 from gpuensemble.backends.protocol.matrices import Edges
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import BITSET_WORDS, LAST_BIN, LEAF
 
 # A feature with more thresholds than this takes several columns of codes.

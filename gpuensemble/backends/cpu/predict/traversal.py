@@ -14,7 +14,7 @@ from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, keep_scalar, on_stack, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
 from gpuensemble.backends.rules.splits import LEAF, category_bin, is_in_bitset, value_goes_left
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.cpu.shap import permutation, tree_shap
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import ShapProblem, Swaps
 
 

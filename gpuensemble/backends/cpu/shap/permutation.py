@@ -20,7 +20,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import get, load, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import Swaps, set_rows, some_trees
 from gpuensemble.backends.rules.ops import minimum, to_int, where
 from gpuensemble.backends.rules.shap import passes_test

@@ -41,7 +41,7 @@ from gpuensemble.backends.cuda.runtime.threads import (
     grid_size,
     lane_index,
 )
-from gpuensemble.backends.protocol.backend import Objective
+from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import fixed_point, record
 from gpuensemble.backends.rules.fixed_point import (
     LOSS_LOW_BITS,

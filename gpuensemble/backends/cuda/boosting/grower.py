@@ -17,7 +17,7 @@ from gpuensemble.backends.cuda.boosting.state import Plan, Tree
 from gpuensemble.backends.cuda.runtime.buffers import empty
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
-from gpuensemble.backends.protocol.backend import Sample, TreeParameters
+from gpuensemble.backends.protocol.boosting import Sample, TreeParameters
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 

@@ -8,7 +8,7 @@ from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer, bits_of_float, float_of_bits, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import GrownTree
+from gpuensemble.backends.protocol.boosting import GrownTree
 from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.record import HESSIAN, HESSIAN_UNIT, NODE_FIELDS, PENALTY_FIELDS

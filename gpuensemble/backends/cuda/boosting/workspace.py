@@ -15,13 +15,8 @@ from gpuensemble.backends.cuda.pointwise import Scores, find_normalisers
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
-from gpuensemble.backends.protocol.backend import (
-    BinnedMatrix,
-    GrownTree,
-    Objective,
-    Sample,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import BinnedMatrix
+from gpuensemble.backends.protocol.boosting import GrownTree, Objective, Sample, TreeParameters
 from gpuensemble.backends.protocol.shards import Shard
 
 

@@ -10,8 +10,9 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.backend import CudaBackend
 from gpuensemble.backends.cuda.predict.predictor import CudaPredictor
 from gpuensemble.backends.cuda.runtime import transfers
-from gpuensemble.backends.protocol.backend import Backend, Nodes, Predictor
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
+from gpuensemble.backends.protocol.predict import Nodes, Predictor
 
 
 class OffloadingBackend:

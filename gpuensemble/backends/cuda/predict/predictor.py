@@ -22,7 +22,8 @@ from gpuensemble.backends.cuda.runtime.language import (
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import (
     BITSET_WORDS,

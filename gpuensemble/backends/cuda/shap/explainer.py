@@ -3,7 +3,7 @@
 from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.shap import permutation, tree_shap
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import ShapProblem, Swaps
 
 

@@ -12,7 +12,7 @@ from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import Pointer, int32, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.protocol.backend import Nodes
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import Swaps, set_rows, some_trees
 from gpuensemble.backends.rules.shap import passes_test
 from gpuensemble.backends.rules.splits import LEAF

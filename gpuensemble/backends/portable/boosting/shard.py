@@ -4,7 +4,8 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.boosting.workspace import BATCH_SIZE, PortableBoosting
-from gpuensemble.backends.protocol.backend import Backend, Objective, Sample, TreeParameters
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.protocol.shards import NO_NODE, Shard, builds
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.splits import N_BINS

@@ -11,13 +11,8 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
-from gpuensemble.backends.protocol.backend import (
-    Backend,
-    GrownTree,
-    Objective,
-    Sample,
-    TreeParameters,
-)
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.boosting import GrownTree, Objective, Sample, TreeParameters
 from gpuensemble.backends.rules import best_first, fixed_point, record, splits
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.record import FLOAT_FIELDS, NODE_FIELDS

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF, category_bin, is_in_bitset, value_goes_left
 

@@ -6,7 +6,8 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Nodes
+from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import Block, Lanes, ShapProblem, Swaps, Walk, walks
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.ops import to_float, to_int
