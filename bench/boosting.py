@@ -6,9 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bench import boosters, measure, tables
-from bench.measure import report
-
-OURS = "gpuensemble"
+from bench.measure import OURS, report
 
 
 class Case(NamedTuple):
@@ -26,15 +24,15 @@ class Case(NamedTuple):
 
 
 CPU_CASES = {
-    "tall": Case((1_000_000, 28), 8, 2, predict_ratio=3, one_row_ratio=3, memory_of_x=1),
-    "tall-depth-6": Case((1_000_000, 28), 6, 2, predict_ratio=3, one_row_ratio=3, memory_of_x=1),
+    "tall": Case((1_000_000, 28), 8, 2, predict_ratio=4, one_row_ratio=3, memory_of_x=1),
+    "37-columns": Case((700_000, 37), 7, 2, predict_ratio=4),
     "regression": Case((500_000, 50, 0), 6, 2),
     "medium": Case((100_000, 40), 6, 2),
     "deep": Case((200_000, 28, 0), 12, 2, rounds=30),
     "skewed": Case((300_000, 30, 2, "skewed"), 8, 2),
     "few-valued": Case((300_000, 40, 2, "few-valued"), 8, 2),
-    "multiclass": Case((100_000, 54, 7), 6, 2, rounds=50),
-    "wide": Case((20_000, 500), 6, 2),
+    "multiclass": Case((100_000, 54, 5), 6, 2, rounds=50),
+    "wide": Case((40_000, 410), 6, 2, rounds=50),
     "very-wide": Case((4_000, 2_000, 0), 6, 2, rounds=30),
     "small": Case((10_000, 20), 6, 1.5),
     "flights": Case("flights", 8, 2),
@@ -66,14 +64,19 @@ def run_case(name, case, libraries, device):
     with tempfile.TemporaryDirectory() as folder:
         measure.save(folder, arrays)
         for library in libraries:
-            make = partial(boosters.make, library, n_classes, case.rounds, case.depth, device)
-            r = results[library] = measure.in_fresh_process(make, folder, device)
+            settings = measure.plain_name(library), n_classes, case.rounds, case.depth, device
+            make = partial(boosters.make, *settings)
+            r = results[library] = measure.in_fresh_process(make, folder, device, library)
             print(
                 f"  {library:20}{r.fit:9.3f}{r.fit / results[OURS].fit:7.2f}{r.memory / 1e6:9.0f}"
                 f"{r.loss:11.5g}{r.predict * 1e3:12.1f}{r.predict_one * 1e6:10.0f}",
                 flush=True,
             )
-    ours = results.pop(OURS)
+    for ours, peers in measure.ours_and_peers(results):
+        report_targets(case, ours, peers, X.nbytes)
+
+
+def report_targets(case, ours, results, x_bytes):
     if results:
         fastest = min(results, key=lambda library: results[library].fit)
         report(f"fit against {fastest}", results[fastest].fit / ours.fit, case.fit_ratio)
@@ -88,7 +91,7 @@ def run_case(name, case, libraries, device):
             if target:
                 report(f"{what} against xgboost", ratio, target)
     if case.memory_of_x:
-        report("memory over the size of X", ours.memory / X.nbytes, at_most=case.memory_of_x)
+        report("memory over the size of X", ours.memory / x_bytes, at_most=case.memory_of_x)
     if case.fit_seconds:
         report("fit", ours.fit, at_most=case.fit_seconds, unit=" s")
     if case.predict_seconds:
@@ -100,13 +103,14 @@ def main():
     parser.add_argument("cases", nargs="*", help="by default, all of them")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--peers", nargs="*", choices=list(boosters.BOOSTERS)[1:])
+    measure.add_avx2_option(parser)
     args = parser.parse_args()
     cases = CPU_CASES if args.device == "cpu" else CUDA_CASES
     if unknown := set(args.cases) - set(cases):
         parser.error(f"unknown cases {sorted(unknown)}; choose from {list(cases)}")
     libraries = boosters.installed(args.device) if args.peers is None else [OURS, *args.peers]
     for name in args.cases or cases:
-        run_case(name, cases[name], libraries, args.device)
+        run_case(name, cases[name], measure.with_avx2(libraries, args), args.device)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 """Frames, sparse data, losses and constraints beside the peers: python -m bench.features [cases]"""
 
 import argparse
-import multiprocessing
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from bench import boosters, defaults, measure, tables
-from bench.boosting import OURS
-from bench.measure import report
+from bench.measure import OURS, report
 
 ROUNDS = 100
 DEPTH = 6
@@ -204,7 +201,7 @@ def run(name, library, rounds):
 
     times = []
     memory = measure.peak_memory(fit)
-    while len(times) < 3 and sum(times) < 8:
+    while len(times) < 3 and sum(times) < 4:
         fit()
     predict = getattr(model, "predict_proba", model.predict)
     seconds = np.nan
@@ -215,14 +212,17 @@ def run(name, library, rounds):
 
 def run_case(name, libraries, rounds):
     case, results = CASES[name], {}
-    print(f"\n{name}: {rounds} rounds\n  {'':14}{'fit s':>9}{'predict s':>11}{'peak MB':>9}")
-    for library in (library for library in case.parameters if library in libraries):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            fit, predict, memory = results[library] = pool.submit(
-                run, name, library, rounds
-            ).result()
-        print(f"  {library:14}{fit:9.3f}{predict:11.3f}{memory / 1e6:9.0f}", flush=True)
-    ours = results.pop(OURS)
+    print(f"\n{name}: {rounds} rounds\n  {'':18}{'fit s':>9}{'predict s':>11}{'peak MB':>9}")
+    for library in libraries:
+        if (plain := measure.plain_name(library)) in case.parameters:
+            results[library] = measure.in_own_process(run, name, plain, rounds, library=library)
+            fit, predict, memory = results[library]
+            print(f"  {library:18}{fit:9.3f}{predict:11.3f}{memory / 1e6:9.0f}", flush=True)
+    for ours, peers in measure.ours_and_peers(results):
+        report_targets(case, ours, peers)
+
+
+def report_targets(case, ours, results):
     for column, (what, target) in enumerate(
         {"fit": case.fit_ratio, "predict": case.predict_ratio}.items()
     ):
@@ -238,12 +238,13 @@ def main():
     parser.add_argument("cases", nargs="*", help="by default, all of them")
     parser.add_argument("--peers", nargs="*", choices=list(boosters.BOOSTERS)[1:])
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    measure.add_avx2_option(parser)
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}; choose from {list(CASES)}")
     libraries = boosters.installed("cpu") if args.peers is None else [OURS, *args.peers]
     for name in args.cases or CASES:
-        run_case(name, libraries, args.rounds)
+        run_case(name, measure.with_avx2(libraries, args), args.rounds)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from sklearn.metrics import brier_score_loss, root_mean_squared_error
 from sklearn.model_selection import GridSearchCV
 
 from bench import measure, tables
-from bench.measure import report
+from bench.measure import OURS, report
 
-OURS, SKLEARN, ONEDAL = "gpuensemble", "scikit-learn", "oneDAL"
+SKLEARN, ONEDAL = "scikit-learn", "oneDAL"
 MODULES = {OURS: "gpuensemble", SKLEARN: "sklearn.ensemble", ONEDAL: "sklearnex.ensemble"}
 # A call that takes longer than this is timed once.
 LONG_SECONDS = 2.0
@@ -37,6 +37,7 @@ class Case(NamedTuple):
 FOREST = {
     (SKLEARN, "fit"): 12,
     (ONEDAL, "fit"): 3,
+    (SKLEARN, "predict"): 4,
     (ONEDAL, "predict"): 1.5,
     (SKLEARN, "one row"): 20,
     (SKLEARN, "pickle"): 3,
@@ -89,7 +90,7 @@ def seconds(call, device="cpu", budget=1.0):
     return first if first > LONG_SECONDS else measure.best_time(call, device, budget)
 
 
-def run_case(name, case, device):
+def measure_case(case, library, device):
     n_rows, *shape = case.table
     X, y = tables.synthetic(n_rows + 20_000, *shape)
     if device != "cpu":
@@ -97,31 +98,39 @@ def run_case(name, case, device):
 
         X, y = cupy.asarray(X), cupy.asarray(y)
     X, y, X_test, y_test = X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:]
-    print(f"\n{name}: {case.estimator}, {case.n_estimators} members, {n_rows:,} x {shape[0]:,}")
-    print(f"  {'':14}{'fit s':>9}{'predict ms':>12}{'1 row us':>10}{'pickle MB':>11}{'score':>8}")
+    warnings.simplefilter("ignore")
+    model = make(library, case.estimator, device, **dict(case.parameters))
+    model.set_params(n_estimators=2).fit(X[:2000], y[:2000]).predict(X[:2000])
+    model.set_params(n_estimators=case.n_estimators)
+    return {
+        "fit": seconds(partial(model.fit, X, y), device),
+        "predict": seconds(partial(model.predict, X), device, 0.5),
+        "one row": seconds(partial(model.predict, X[:1]), device, 0.2),
+        "pickle": len(pickle.dumps(model)),
+        "score": model.score(X_test, y_test) if hasattr(model, "score") else np.nan,
+    }
+
+
+def run_case(name, case, args):
+    n_rows, n_columns = case.table[:2]
+    print(f"\n{name}: {case.estimator}, {case.n_estimators} members, {n_rows:,} x {n_columns:,}")
+    print(f"  {'':18}{'fit s':>9}{'predict ms':>12}{'1 row us':>10}{'pickle MB':>11}{'score':>8}")
     results = {}
-    for library in libraries_with(case.estimator, device):
-        model = make(library, case.estimator, device, **dict(case.parameters))
-        model.set_params(n_estimators=2).fit(X[:2000], y[:2000]).predict(X[:2000])
-        model.set_params(n_estimators=case.n_estimators)
-        r = results[library] = {
-            "fit": seconds(partial(model.fit, X, y), device),
-            "predict": seconds(partial(model.predict, X), device, 0.5),
-            "one row": seconds(partial(model.predict, X[:1]), device, 0.2),
-            "pickle": len(pickle.dumps(model)),
-        }
-        score = f"{model.score(X_test, y_test):8.4f}" if hasattr(model, "score") else ""
+    for library in measure.with_avx2(libraries_with(case.estimator, args.device), args):
+        r = results[library] = measure.in_own_process(
+            measure_case, case, measure.plain_name(library), args.device, library=library
+        )
         print(
-            f"  {library:14}{r['fit']:9.3f}{r['predict'] * 1e3:12.1f}{r['one row'] * 1e6:10.0f}"
-            f"{r['pickle'] / 1e6:11.2f}{score}",
+            f"  {library:18}{r['fit']:9.3f}{r['predict'] * 1e3:12.1f}{r['one row'] * 1e6:10.0f}"
+            f"{r['pickle'] / 1e6:11.2f}{r['score']:8.4f}",
             flush=True,
         )
-    for (library, what), target in case.targets.items():
-        ours = results[OURS][what]
-        if library == OURS:
-            report(what, ours, at_most=target, unit=" s")
-        elif library in results:
-            report(f"{what} against {library}", results[library][what] / ours, target)
+    for ours, peers in measure.ours_and_peers(results):
+        for (library, what), target in case.targets.items():
+            if library == OURS:
+                report(what, ours[what], at_most=target, unit=" s")
+            elif library in peers:
+                report(f"{what} against {library}", peers[library][what] / ours[what], target)
 
 
 def run_grid_search():
@@ -248,9 +257,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="by default, all of them")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    measure.add_avx2_option(parser)
     args = parser.parse_args()
     cases = CPU_CASES if args.device == "cpu" else CUDA_CASES
-    runs = {name: partial(run_case, name, case, args.device) for name, case in cases.items()}
+    runs = {name: partial(run_case, name, case, args) for name, case in cases.items()}
     if args.device == "cpu":
         runs |= {"grid-search": run_grid_search, "accuracy": run_accuracy}
         runs |= {"thresholds": run_thresholds, "wild-targets": run_wild_targets}

@@ -63,7 +63,7 @@ def shap_of_boosters(depth, device):
         scaled = f", scaled up from {len(some):,} rows" if len(some) < n_rows else ""
         first = f" ({first_call(ours, rows):.4f} s the first time)" if n_rows == 1_000 else ""
         print(f"  {n_rows:,} rows: {seconds:.4f} s{first}; XGBoost {peer_seconds:.4f} s{scaled}")
-        report("against pred_contribs", peer_seconds / seconds, at_least=2)
+        report("against pred_contribs", peer_seconds / seconds, at_least=10)
 
 
 def as_shap_model(forest):

@@ -1,17 +1,27 @@
 """One library on one table, in a process of its own so that its memory and threads are its own."""
 
 import multiprocessing
+import os
 import re
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 STATUS = Path("/proc/self/status")
+OURS = "gpuensemble"
+# Under --avx2 we also run with our kernels and NumPy held to AVX2, as on most laptops.
+OURS_AVX2 = "gpuensemble, AVX2"
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
 
 
 class Result(NamedTuple):
@@ -22,14 +32,43 @@ class Result(NamedTuple):
     predict_one: float  # seconds for one row
 
 
-def in_own_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def add_avx2_option(parser):
+    parser.add_argument("--avx2", action="store_true", help="also time us without AVX-512")
+
+
+def with_avx2(libraries, args):
+    """The libraries to run, of which ours is the first."""
+    return [OURS, *[OURS_AVX2] * args.avx2, *libraries[1:]]
+
+
+def plain_name(library):
+    return OURS if library == OURS_AVX2 else library
+
+
+def own_process(library=OURS):
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, AVX2 if library == OURS_AVX2 else {}):
+        pool.submit(int).result()  # starts the process
+    return pool
+
+
+def in_own_process(function, *arguments, library=OURS):
+    with own_process(library) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def in_fresh_process(make, folder, device):
+def in_fresh_process(make, folder, device, library=OURS):
     """Measure `make()` on the arrays that `save` put in the folder."""
-    return in_own_process(_measure, make, folder, device)
+    return in_own_process(_measure, make, folder, device, library=library)
+
+
+def ours_and_peers(results):
+    """Yield each of our results with those of the peers, under its name as a heading."""
+    peers = {name: result for name, result in results.items() if plain_name(name) != OURS}
+    for name in results:
+        if name not in peers:
+            print(f" {name}:")
+            yield results[name], peers
 
 
 def save(folder, arrays):

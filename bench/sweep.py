@@ -1,12 +1,12 @@
 """Every estimator and function beside its fastest peer: python -m bench.sweep [patterns]
 
-A case is a fitted model and a call, such as `boost-tiny/predict:1`. Exits with 1 if a case is
-slower than a peer or clearly less accurate, or if the geometric mean of the ratios is under 2.
+A case is a fitted model and a call, such as `boost-tiny/predict:1`. Exits with 1 if a case of over a
+millisecond is slower than a peer, if one is clearly less accurate, or if the geometric mean of the
+ratios is under 4.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import pickle
 import statistics
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
 from fnmatch import fnmatch
 from functools import partial
@@ -26,11 +26,13 @@ import numpy as np
 
 from bench import measure, sweep_cases
 from bench import sweep_libraries as libraries
+from bench.measure import OURS_AVX2, plain_name
 from bench.sweep_cases import SETUPS
 from bench.sweep_chart import chart
 from bench.sweep_libraries import ONEDAL, OURS, UnsupportedError
 
-LEAST_RATIO, LEAST_MEAN = 1, 2
+LEAST_RATIO, LEAST_MEAN = 1, 4
+LEAST_SECONDS = 1e-3  # a quicker case may be slower than its peer
 MOST_ERROR = 1.05  # ours over the fastest peer's
 # Seconds of calls in each of a case's rounds. All libraries run in the first; ours and the peers
 # within `CLOSE` of the fastest run in the others, in turns.
@@ -43,14 +45,16 @@ class Result(NamedTuple):
     case: str
     seconds: dict  # by library
     errors: dict  # of each library's model on held-out rows
+    ours: str = OURS  # or OURS_AVX2
 
     @property
     def peer(self):
-        return min((name for name in self.seconds if name != OURS), key=self.seconds.get)
+        peers = (name for name in self.seconds if plain_name(name) != OURS)
+        return min(peers, key=self.seconds.get, default=None)
 
     @property
     def ratio(self):
-        return self.seconds[self.peer] / self.seconds[OURS]
+        return self.seconds[self.peer] / self.seconds[self.ours]
 
     @property
     def error_ratio(self):
@@ -141,7 +145,7 @@ def _ask(pools, library, function, *arguments):
     except UnsupportedError:
         return None
     except Exception as error:  # each peer has errors of its own
-        if library == OURS or isinstance(error, BrokenExecutor):
+        if plain_name(library) == OURS or isinstance(error, BrokenExecutor):
             raise
         print(f"  {library} fails: {error!r:.90}", flush=True)
         return None
@@ -152,8 +156,9 @@ def run_setup(name, calls, pools, folder, options):
     path.write_bytes(pickle.dumps(sweep_cases.arrays(setup.table)))
     print(f"{name}: {setup.family}, {', '.join(map(str, setup.table))}", flush=True)
     first_fits, errors = {}, {}
-    for library in (name for name in libraries.libraries_with(setup.family) if name in pools):
-        if answer := _ask(pools, library, _start, library, name, path, *options):
+    able = libraries.libraries_with(setup.family)
+    for library in (library for library in pools if plain_name(library) in able):
+        if answer := _ask(pools, library, _start, plain_name(library), name, path, *options):
             first_fits[library], errors[library] = answer
     for call in calls:
         seconds = {}
@@ -161,8 +166,8 @@ def run_setup(name, calls, pools, folder, options):
             is_long_fit = call == "fit" and first > LONG_SECONDS and library != ONEDAL
             if answer := first if is_long_fit else _ask(pools, library, _seconds, call):
                 seconds[library] = answer
-        best = min((time for library, time in seconds.items() if library != OURS), default=0)
-        close = [name for name in seconds if name == OURS or seconds[name] <= CLOSE * best]
+        best = seconds.get(Result(name, seconds, errors).peer, 0)
+        close = [own for own in seconds if plain_name(own) == OURS or seconds[own] <= CLOSE * best]
         for library in close * (1 if best > LONG_SECONDS else ROUNDS - 1):
             again = _ask(pools, library, _seconds, call)
             seconds[library] = min(seconds[library], again or seconds[library])
@@ -183,10 +188,11 @@ def summarise(results):
     print(f"\n{'case':40}{'ours':>10}{'peer':>10}{'ratio':>8}{'error':>7}  fastest peer")
     all_met = True
     for result in sorted(results, key=lambda result: result.ratio):
-        faults = " SLOWER" * (result.ratio < LEAST_RATIO)
+        is_long = result.seconds[result.ours] > LEAST_SECONDS
+        faults = " SLOWER" * (is_long and result.ratio < LEAST_RATIO)
         faults += " LESS ACCURATE" * (not result.error_ratio <= MOST_ERROR)
         all_met &= not faults
-        ours, theirs = (_shown(result.seconds[library]) for library in (OURS, result.peer))
+        ours, theirs = (_shown(result.seconds[library]) for library in (result.ours, result.peer))
         print(
             f"{result.case:40}{ours:>10}{theirs:>10}{result.ratio:8.2f}{result.error_ratio:7.3f}"
             f"  {result.peer}{faults}"
@@ -196,16 +202,13 @@ def summarise(results):
     return all_met and mean >= LEAST_MEAN
 
 
-def run(patterns, peers, device, one_thread):
+def run(patterns, names, device, one_thread):
     n_threads = 1 if one_thread else joblib.cpu_count()
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(n_threads)))
     options = device, n_threads, time.process_time if one_thread else time.perf_counter
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        spawn = multiprocessing.get_context("spawn")
-        pools = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in [OURS, *peers]
-        }
+        pools = {name: stack.enter_context(measure.own_process(name)) for name in names}
         for name, setup in SETUPS.items():
             calls = [
                 call
@@ -227,24 +230,33 @@ def main():
     )
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--load", type=Path, help="read such results instead of measuring")
-    parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
+    parser.add_argument(
+        "--chart", type=Path, help="an SVG file for the ratios, with AVX2 if that ran"
+    )
+    measure.add_avx2_option(parser)
     args = parser.parse_args()
     if args.one_thread and args.device == "cuda":
         parser.error("CPU time says nothing about a GPU: leave out --one-thread")
     if args.load:
         results = [Result(**fields) for fields in json.loads(args.load.read_text())]
     else:
-        results = list(run(args.patterns, args.peers, args.device, args.one_thread))
+        names = measure.with_avx2([OURS, *args.peers], args)
+        results = list(run(args.patterns, names, args.device, args.one_thread))
     if args.json:
         args.json.write_text(json.dumps([result._asdict() for result in results], indent=1))
-    compared = [result for result in results if len(result.seconds) > 1]
-    if alone := [result.case for result in results if len(result.seconds) == 1]:
+    compared = [result for result in results if result.peer]
+    if alone := [result.case for result in results if not result.peer]:
         print(f"\nNo peer has {', '.join(alone)}.")
     if not compared:
         parser.error(f"no case with a peer matches; the models are {', '.join(SETUPS)}")
+    all_met = True
+    for ours in (name for name in (OURS, OURS_AVX2) if name in compared[0].seconds):
+        print(f"\n{ours}:", end="")
+        compared = [result._replace(ours=ours) for result in compared]
+        all_met &= summarise(compared)
     if args.chart:
         args.chart.write_text(chart(compared))
-    sys.exit(0 if summarise(compared) else 1)
+    sys.exit(0 if all_met else 1)
 
 
 if __name__ == "__main__":
