@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuensemble.backends.protocol.backend import Workspace
 from gpuensemble.backends.protocol.boosting import Sample, TreeParameters
+from gpuensemble.backends.protocol.workspace import Workspace
 from gpuensemble.backends.rules.sampling import draw
 
 # Trees whose keys are drawn at once, since those of one take a tenth of a small tree's time.
