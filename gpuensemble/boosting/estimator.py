@@ -1,18 +1,15 @@
 """What the two boosting estimators share."""
 
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.dlpack import like
-from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import arrived
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
@@ -22,35 +19,29 @@ from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Part
 from gpuensemble.boosting.memory import within_limit
-from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.predict import BoostedTrees, _read_offset
 from gpuensemble.boosting.responses import responses_of
-from gpuensemble.boosting.rows import Rows, read_offset, read_validation
+from gpuensemble.boosting.rows import Rows, read_validation
 from gpuensemble.boosting.search import search_and_fit
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.categories.encoder import CategoryEncoder, Coding
 from gpuensemble.data.categories.order import settle_orders
-from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.dummies import DummyFrame
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.examples import Examples
-from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.groups import read_group_ids, with_groups
-from gpuensemble.data.sparse import in_form_of, small_as_dense
+from gpuensemble.data.sparse import in_form_of
 from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.sources import LocalSource
 from gpuensemble.data.streams.stream import stand_in
-from gpuensemble.distributed.predict import collect
 from gpuensemble.distributed.source import ClusterSource, backend_for, device_name
-from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives.losses import BoostingLoss
 from gpuensemble.objectives.metrics import Metric, choose_metrics, own_loss
 
-# Turns raw scores into what a method returns.
-Finish = Callable[[Backend, Array], Array]
 
-
-class GradientBoosting(Streaming):
+class GradientBoosting(BoostedTrees, Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
     _metrics: ClassVar[dict[str, Metric]]
     # As for scikit-learn's splitters of groups: a fit is never worse for knowing them.
@@ -331,83 +322,3 @@ class GradientBoosting(Streaming):
         self.train_score_ = self._model.train_score
         self.n_estimators_ = self._model.n_rounds
         self.best_iteration_ = self.n_estimators_ - 1
-
-    @property
-    def _trees(self) -> TreeTable:
-        return self._model.trees
-
-    @property
-    def feature_importances_(self) -> np.ndarray:
-        self._check_fitted()
-        return self._trees.gain_importances(self.n_features_in_)
-
-    @by_rows
-    def apply(self, X: Any) -> Array:
-        """The node number of the leaf that each row reaches in each tree.
-
-        The shape is (n_rows, n_estimators_), with a last axis if there are several raw scores.
-        """
-        backend, matrix = self._prepare(X)
-        with backend.active():
-            leaves = self._trees.predictor(backend).leaves(backend, matrix, 0, self._trees.n_trees)
-            if self._model.loss.n_outputs > 1:
-                leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
-            return like(leaves, X)
-
-    def _as_few_rows(self, X: Any) -> np.ndarray | None:
-        """X for `FewRows`, if it is a few bare rows in which `_prepare` would find no fault."""
-        if type(X) is not np.ndarray and (X := small_as_dense(X)) is None:
-            return None
-        is_few = (
-            X.dtype in FLOATS
-            and X.ndim == 2
-            and 0 < len(X) <= FEW_ROWS
-            and X.shape[1] == self.__dict__.get("n_features_in_")
-            and "feature_names_in_" not in self.__dict__
-            and self._encoding.is_plain
-            and X.flags.aligned
-        )
-        return X if is_few else None
-
-    def _answer(self, X: Any, offset: Any, finish: Finish) -> Any:
-        if offset is None and (rows := self._as_few_rows(X)) is not None:
-            few = self._model.trees.few_rows
-            return finish(few.backend, few.scores(rows, self._model.baseline))
-        backend, matrix = self._prepare(X)
-        with backend.active():
-            offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
-            return like(finish(backend, self._model.raw_scores(backend, matrix, offset)), X)
-
-    def _judge(
-        self, X: Any, y: Any, sample_weight: Any, offset: Any, measure: Callable[..., float]
-    ) -> float:
-        """`measure(backend, raw scores, y, sample_weight)`."""
-        warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
-        if not is_dask(X):
-            return self._answer(X, offset, lambda *both: measure(*both, y, sample_weight))
-        raw, y, sample_weight = collect(self, "_raw_columns", X, y, sample_weight, offset)
-        with (backend := backend_of(raw, self.n_jobs)).active():
-            return measure(backend, np.ascontiguousarray(raw.T), y, sample_weight)
-
-    def _raw_columns(self, X: Any, offset: Any = None) -> Array:
-        return self._answer(X, offset, lambda backend, raw: raw.T)
-
-    def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
-        backend, matrix = self._prepare(X)
-        loss, baseline, trees = self._model[:3]
-        with backend.active():
-            offset = _read_offset(backend, loss, offset, matrix.shape[0])
-            raw = start_scores(backend, baseline, matrix.shape[0], offset)
-        rounds = trees.add_in_turn(backend, matrix, raw, loss.n_outputs)
-        for _ in range(self.n_estimators_):
-            with backend.active():
-                next(rounds)
-                answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
-            yield answer
-
-
-def _read_offset(
-    backend: Backend, loss: BoostingLoss, offset: Any, n_rows: int, name: str = "offset"
-) -> Array | None:
-    # The softmax would cancel an offset that all classes share.
-    return read_offset(backend, offset, name, n_rows, loss.n_outputs, not loss.is_softmax)
