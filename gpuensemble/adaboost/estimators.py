@@ -1,7 +1,8 @@
-"""The scikit-learn face of AdaBoost."""
+"""AdaBoostClassifier and AdaBoostRegressor."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,16 +11,22 @@ from sklearn.utils.validation import has_fit_parameter
 from gpuensemble.adaboost import variants
 from gpuensemble.adaboost.learners import ForeignLearner, Learner, TreeLearner
 from gpuensemble.adaboost.loop import boost
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor, Finish, zero_scores
+from gpuensemble.base.averaging import (
+    AveragingClassifier,
+    AveragingRegressor,
+    Postprocess,
+    zero_scores,
+)
 from gpuensemble.base.by_rows import by_rows
-from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
+from gpuensemble.base.docstrings import document
+from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.foreign import ForeignMembers
-from gpuensemble.base.progress import DOC as PROGRESS_DOC
-from gpuensemble.base.progress import Progress
+from gpuensemble.base.parameters import CategoricalFeatures
+from gpuensemble.base.progress import Callbacks, Progress
 from gpuensemble.data.examples import Examples, row_chunks
 from gpuensemble.forest import parameters
 from gpuensemble.forest.members import TreeMembers
@@ -36,41 +43,48 @@ _VALID = {
     "n_jobs": valid.N_JOBS,
     "max_bins": parameters.BINS,
 }
-_DOC = f"""{ESTIMATOR_DOC}
-    keep_sample_weights : bool, default=False
-        Whether to record `sample_weights_`.
-    n_jobs : int or None, default=None
-        CPU threads. None and -1 take all the cores that the process may use.
-    {CATEGORICAL_DOC}{PROGRESS_DOC}
-    {parameters.BINS_DOC}
-    {parameters.DEVICE_DOC}
+_DOC = """
+Parameters
+----------
+n_estimators : int
+    The most rounds. A perfect or useless member ends the fit sooner.
+learning_rate : float
+    The factor on each member's weight.
+keep_sample_weights : bool
+    Whether to record `sample_weights_`.
 
-    Attributes
-    ----------
-    sample_weights_ : ndarray of shape (len(estimators_), n_rows)
-        The weights under which each member was fitted. Each round's sum to 1.
-    device_ : str
-        Where the model was fitted.
-    """
+Attributes
+----------
+estimator_ : estimator
+    The unfitted template of the members.
+estimators_ : sequence of estimators
+    The fitted members.
+estimator_weights_ : ndarray of shape (n_estimators,)
+    Each member's weight; 0 for rounds that did not run.
+estimator_errors_ : ndarray of shape (n_estimators,)
+    Each member's weighted error; 1 for rounds that did not run.
+sample_weights_ : ndarray of shape (len(estimators_), n_samples)
+    With `keep_sample_weights`, the weights that each member was fitted to. Each round's sum to 1.
+feature_importances_ : ndarray of shape (n_features,)
+    The members' importances, averaged by their weights.
+"""
+_DOCS = parameters.TREE_DOC, parameters.OUTPUTS_DOC, ESTIMATOR_DOC, _DOC
 
 
 class _AdaBoost(MetaEnsemble):
     _valid: ClassVar[dict[str, valid.Valid]]
 
     learning_rate: float
-    random_state: Any
+    random_state: Seed
     keep_sample_weights: bool
 
     _members: Any  # TreeMembers or ForeignMembers
-
-    @property
-    def _is_multi_output(self) -> bool:
-        return False
+    _is_multi_output = False
 
     @property
     def _votes(self) -> bool:
-        """Whether a member's label counts, rather than its probabilities."""
-        return False
+        """Whether labels are counted, rather than probabilities averaged."""
+        return getattr(self, "algorithm", None) == "SAMME"
 
     def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
         raise NotImplementedError
@@ -79,11 +93,22 @@ class _AdaBoost(MetaEnsemble):
         """`_mean_scores` after each round. Each step is taken with the backend active."""
         raise NotImplementedError
 
+    @document()
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Boost until a member is perfect or useless, or for `n_estimators` rounds.
 
-        A row of weight 0 is dropped. If the fit fails, the estimator stays as it was.
+        If that fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        y : array-like of shape (n_samples,)
+            The class labels or numeric targets.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
         """
         valid.check_parameters(self, self._valid)
         progress = Progress(self)
@@ -96,10 +121,10 @@ class _AdaBoost(MetaEnsemble):
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
             rounds = boost(backend, data, learner, variant, progress, *settings)
-        n_kept = len(rounds.says)
-        self._members = learner.members(n_kept, np.array(rounds.says) if data.classes else None)
+        n_kept = len(rounds.alphas)
+        self._members = learner.members(n_kept, np.array(rounds.alphas) if data.classes else None)
         unused = 0, self.n_estimators - n_kept
-        self.estimator_weights_ = np.pad(rounds.says, unused, constant_values=0.0)
+        self.estimator_weights_ = np.pad(rounds.alphas, unused, constant_values=0.0)
         self.estimator_errors_ = np.pad(rounds.errors, unused, constant_values=1.0)
         self.device_ = backend.name
         self.__dict__.pop("sample_weights_", None)
@@ -116,7 +141,7 @@ class _AdaBoost(MetaEnsemble):
         return ForeignLearner(backend, data, self.estimator_, seed, empty)
 
     @property
-    def estimators_(self) -> Sequence[Any]:
+    def estimators_(self) -> Sequence[EstimatorLike]:
         """The fitted members. A tree is made when it is first asked for."""
         self._check_fitted()
         return self._members.estimators
@@ -131,58 +156,60 @@ class _AdaBoost(MetaEnsemble):
         by_member = [member.feature_importances_ for member in self.estimators_]
         return np.average(by_member, axis=0, weights=weights)
 
-    def _answer_by_round(self, X: Any, finish: Finish) -> Iterator[Any]:
+    def _staged(self, X: TableLike, postprocess: Postprocess) -> Iterator[Array]:
         backend, matrix = self._prepare(X)
         stages = self._stages(backend, matrix)
         for _ in range(len(self._members)):
             with backend.active():
-                answer = like(finish(backend, next(stages)), X)
-            yield answer
+                prediction = like(postprocess(backend, next(stages)), X)
+            yield prediction
 
 
+@document(parameters.CLASSIFIER_DOC, *_DOCS)
 class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
-    __doc__ = f"""A weighted vote of classifiers, by default stumps, fitted to earlier errors.
-
-    The parameters and attributes are scikit-learn's, but for those below.
+    """A weighted vote of classifiers, by default stumps, each fitted to the earlier ones' errors.
 
     Parameters
     ----------
-    algorithm : {{"SAMME", "M2"}}, default="SAMME"
+    algorithm : {"SAMME", "M2"}
         SAMME counts wrong labels, and is discrete AdaBoost for two classes. AdaBoost.M2 measures
         the pseudo-loss of the members' probabilities, and adds those up.
-    {_DOC}"""
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from gpuensemble import AdaBoostClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = AdaBoostClassifier(n_estimators=10, random_state=0).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
 
     _valid = _VALID | {"algorithm": valid.one_of(*variants.ALGORITHMS)}
+    _default_estimator = partial(DecisionTreeClassifier, max_depth=1)
 
     algorithm: str
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: EstimatorLike | None = None,
         *,
         n_estimators: int = 50,
         learning_rate: float = 1.0,
         algorithm: str = "SAMME",
-        random_state: Any = None,
+        random_state: Seed = None,
         keep_sample_weights: bool = False,
         n_jobs: int | None = None,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
 
-    @property
-    def _votes(self) -> bool:
-        return self.algorithm == "SAMME"
-
-    def _default_estimator(self) -> Any:
-        return DecisionTreeClassifier(max_depth=1)
-
-    def _make_template(self) -> Any:
+    def _make_template(self) -> EstimatorLike:
         template = super()._make_template()
         name = type(template).__name__
         if self._is_foreign and not has_fit_parameter(template, "sample_weight"):
@@ -208,9 +235,9 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
             yield raw / self._total_weight(member + 1)
 
     def _margins(self, scores: Array) -> Array:
-        """Each class's share of the vote, less the mean share of the others."""
-        (shares,) = self._outputs.by_output(scores)
-        return shares - (1.0 - shares) / float(max(len(self.classes_) - 1, 1))
+        """Each class's fraction of the vote, less the mean fraction of the others."""
+        (votes,) = self._outputs.by_output(scores)
+        return votes - (1.0 - votes) / float(max(len(self.classes_) - 1, 1))
 
     def _decisions(self, backend: Backend, scores: Array) -> Array:
         return 4.0 * scores[0, :] - 2.0 if self._outputs.is_binary else self._margins(scores).T
@@ -218,68 +245,111 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
     def _probabilities(self, backend: Backend, scores: Array) -> Array:
         return backend.softmax(self._margins(scores) / float(max(len(self.classes_) - 1, 1))).T
 
+    @document()
     @by_rows
-    def decision_function(self, X: Any) -> Array:
-        """Margins on scikit-learn's scale: (n_rows, n_classes), or (n_rows,) for two classes."""
-        return self._answer(X, self._decisions)
+    def decision_function(self, X: TableLike) -> Array:
+        """Compute the margins of the vote, on scikit-learn's scale.
 
-    def staged_predict(self, X: Any) -> Iterator[Array]:
-        """`predict` after each round."""
-        return self._answer_by_round(X, self._labels)
+        Returns
+        -------
+        scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
+            In the order of `classes_`, on the device of X.
+        """
+        return self._predict_with(X, self._decisions)
 
-    def staged_predict_proba(self, X: Any) -> Iterator[Array]:
-        """`predict_proba` after each round."""
-        return self._answer_by_round(X, self._probabilities)
+    @document()
+    def staged_predict(self, X: TableLike) -> Iterator[Array]:
+        """Predict after each round.
 
-    def staged_decision_function(self, X: Any) -> Iterator[Array]:
-        """`decision_function` after each round."""
-        return self._answer_by_round(X, self._decisions)
+        Yields
+        ------
+        y : array of shape (n_samples,)
+            `predict` of the members so far.
+        """
+        return self._staged(X, self._labels)
 
-    def staged_score(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[float]:
-        """`score` after each round."""
-        return self._answer_by_round(
-            X,
-            lambda backend, scores: self._score(
-                backend, self._outputs.best(scores), y, sample_weight
-            ),
+    @document()
+    def staged_predict_proba(self, X: TableLike) -> Iterator[Array]:
+        """Predict class probabilities after each round.
+
+        Yields
+        ------
+        proba : array of shape (n_samples, n_classes)
+            `predict_proba` of the members so far.
+        """
+        return self._staged(X, self._probabilities)
+
+    @document()
+    def staged_decision_function(self, X: TableLike) -> Iterator[Array]:
+        """Compute the margins after each round.
+
+        Yields
+        ------
+        scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
+            `decision_function` of the members so far.
+        """
+        return self._staged(X, self._decisions)
+
+    @document()
+    def staged_score(
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Iterator[float]:
+        """Score the given rows after each round.
+
+        Yields
+        ------
+        score : float
+            `score` of the members so far.
+        """
+        return self._staged(
+            X, lambda on, raw: self._score(on, self._outputs.best(raw), y, sample_weight)
         )
 
 
+@document(*_DOCS)
 class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
-    __doc__ = f"""AdaBoost.R2: the weighted median of regressors, by default trees of depth 3.
+    """AdaBoost.R2: the weighted median of regressors, by default trees of depth 3.
 
-    Each member is fitted to rows drawn by weight, so it need not take weights. The parameters and
-    attributes are scikit-learn's, but for those below.
+    Each member is fitted to rows drawn by weight, so it need not take weights.
 
     Parameters
     ----------
-    {_DOC}"""
+    loss : {"linear", "square", "exponential"}
+        The function of a row's error, as a fraction of the largest, that raises its weight.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from gpuensemble import AdaBoostRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = AdaBoostRegressor(n_estimators=10, random_state=0).fit(X, y)
+    >>> round(model.score(X, y), 2)
+    0.0
+    """
 
     _valid = _VALID | {"loss": valid.one_of(*variants.R2_LOSSES)}
+    _default_estimator = partial(DecisionTreeRegressor, max_depth=3)
 
     loss: str
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: EstimatorLike | None = None,
         *,
         n_estimators: int = 50,
         learning_rate: float = 1.0,
         loss: str = "linear",
-        random_state: Any = None,
+        random_state: Seed = None,
         keep_sample_weights: bool = False,
         n_jobs: int | None = None,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
-
-    def _default_estimator(self) -> Any:
-        return DecisionTreeRegressor(max_depth=3)
 
     def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
         return variants.r2(backend, data.target, self.loss)
@@ -296,14 +366,14 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
 
     def _median(self, backend: Backend, predictions: Array) -> Array:
         """The weighted median of the first members' predictions: (1, n_rows)."""
-        xp, says = backend.xp, self.estimator_weights_[: predictions.shape[1]]
+        xp, alphas = backend.xp, self.estimator_weights_[: predictions.shape[1]]
         # In integers, so that no device's order of summing can move a median.
-        whole = (says / says.max() * 2.0 ** (61 - len(says).bit_length())).astype(np.int64)
+        whole = (alphas / alphas.max() * 2.0 ** (61 - len(alphas).bit_length())).astype(np.int64)
         order = xp.argsort(predictions, axis=1, stable=False)
         weights = xp.take(backend.from_host(whole), xp.reshape(order, (-1,)))
         running = xp.cumulative_sum(xp.reshape(weights, order.shape), axis=1)
-        place = xp.count_nonzero(running < (int(whole.sum()) + 1) // 2, axis=1, keepdims=True)
-        return xp.take_along_axis(predictions, xp.take_along_axis(order, place, axis=1), axis=1).T
+        median = xp.count_nonzero(running < (int(whole.sum()) + 1) // 2, axis=1, keepdims=True)
+        return xp.take_along_axis(predictions, xp.take_along_axis(order, median, axis=1), axis=1).T
 
     def _mean_scores(self, backend: Backend, X: Array) -> Array:
         chunks = row_chunks(backend, X, len(self._members))
@@ -315,12 +385,26 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
         for stop in range(1, len(self._members) + 1):
             yield self._median(backend, predictions[:, :stop])
 
-    def staged_predict(self, X: Any) -> Iterator[Array]:
-        """`predict` after each round."""
-        return self._answer_by_round(X, lambda backend, scores: scores[0, :])
+    @document()
+    def staged_predict(self, X: TableLike) -> Iterator[Array]:
+        """Predict after each round.
 
-    def staged_score(self, X: Any, y: Any, sample_weight: Any = None) -> Iterator[float]:
-        """`score` after each round."""
-        return self._answer_by_round(
-            X, lambda backend, scores: self._score(backend, scores.T, y, sample_weight)
-        )
+        Yields
+        ------
+        y : array of shape (n_samples,)
+            `predict` of the members so far.
+        """
+        return self._staged(X, lambda backend, scores: scores[0, :])
+
+    @document()
+    def staged_score(
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Iterator[float]:
+        """Score the given rows after each round.
+
+        Yields
+        ------
+        score : float
+            `score` of the members so far.
+        """
+        return self._staged(X, lambda on, raw: self._score(on, raw.T, y, sample_weight))

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, EstimatorLike
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.protocol.forest import LAST_END, BootstrapSampler
 from gpuensemble.backends.rules.ops import to_float, to_int
@@ -17,9 +17,9 @@ from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights
 from gpuensemble.forest.members import MemberBatch, TreeMembers
-from gpuensemble.forest.trees import DecisionTree
+from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.forest_table import ForestTable
-from gpuensemble.tree.sampling import ROWS, ColumnSample, Draws, RowSample, tree_keys
+from gpuensemble.tree.sampling import ROWS, ColumnSample, RowSample, RowSampler, tree_keys
 from gpuensemble.tree.statistics import RowWeights
 
 
@@ -38,7 +38,7 @@ class TreeLearner:
         self,
         backend: Backend,
         data: Examples,
-        tree: DecisionTree,
+        tree: BaseDecisionTree,
         seed: int,
         votes: bool,
         encoding: Encoding,
@@ -47,7 +47,7 @@ class TreeLearner:
         self.encoding = encoding
         n_rows, n_features = data.X.shape
         self.rows, self.columns = RowSample.whole(n_rows), ColumnSample.whole(seed, n_features)
-        self.once_each = Draws(backend, self.rows).counts(range(1))
+        self.once_each = RowSampler(backend, self.rows).counts(range(1))
         equal = RowWeights.of(backend, Weights(), n_rows)
         statistics = tree._statistics(backend, data, equal, n_rows)
         self.grower = tree._grower(backend, data, statistics, self.columns, 1)
@@ -77,15 +77,20 @@ class TreeLearner:
     def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers:
         data, table = self.data, ForestTable.join(self.tables[:n_kept])
         origin = None, self.backend.name, self.encoding
-        lot = MemberBatch(range(n_kept), self.tree, self.rows, self.columns, *origin)
-        return TreeMembers(table, [lot], data.classes, self.votes, factors)
+        batch = MemberBatch(range(n_kept), self.tree, self.rows, self.columns, *origin)
+        return TreeMembers(table, [batch], data.classes, self.votes, factors)
 
 
 class ForeignLearner:
-    """Fits clones of any estimator on the host, into members that start empty."""
+    """Fits clones of any estimator on the host, and appends them to `fitted`."""
 
     def __init__(
-        self, backend: Backend, data: Examples, template: Any, seed: int, fitted: ForeignMembers
+        self,
+        backend: Backend,
+        data: Examples,
+        template: EstimatorLike,
+        seed: int,
+        fitted: ForeignMembers,
     ) -> None:
         self.backend, self.X, self.template, self.seed = backend, data.X, template, seed
         self.fitted, self.y = fitted, data.target[:, 0]
@@ -109,8 +114,6 @@ class ForeignLearner:
 
 
 def _draw_by_weight(backend: Backend, weights: Array, seed: int, number: int) -> Array:
-    n_rows = weights.shape[0]
-    sampler = BootstrapSampler(
-        n_rows, None, backend.xp.cumulative_sum(weights), np.array([[0, LAST_END, n_rows]])
-    )
+    n_rows, ends = weights.shape[0], backend.xp.cumulative_sum(weights)
+    sampler = BootstrapSampler(n_rows, None, ends, np.array([[0, LAST_END, n_rows]]))
     return backend.count_draws(sampler, tree_keys(seed, range(number, number + 1), ROWS))

@@ -1,4 +1,4 @@
-"""Freund and Schapire's loop: fit, weigh the member, and stress what it got wrong."""
+"""Freund and Schapire's loop: fit, weigh the member, and raise the weights of its errors."""
 
 import math
 import warnings
@@ -16,18 +16,20 @@ from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
 
-# A member's weight stays between this and its inverse, so sums and shares of them are finite.
-LEAST_SAY = 1e-280
-# A case never vanishes, so that it can come back when a member gets it wrong.
-LEAST_STRESS = 1e-300
+# A member's weight stays between this and its inverse, so sums and ratios of them are finite.
+MIN_ALPHA = 1e-280
+# A case's weight never vanishes, so that it can come back when a member gets it wrong.
+MIN_WEIGHT = 1e-300
 # Reweighting leaves the last member exactly at chance, but for the rounding of the weights.
 NEARLY = 1.0 - 2.0**-24
 
 
 @dataclass
 class Rounds:
+    """What each round gave."""
+
     errors: list[float] = field(default_factory=list)
-    says: list[float] = field(default_factory=list)  # the members' weights
+    alphas: list[float] = field(default_factory=list)  # the members' weights
     sample_weights: list[np.ndarray] = field(default_factory=list)
 
 
@@ -43,9 +45,9 @@ def boost(
 ) -> Rounds:
     """Run until a member is perfect or useless or `progress` says to stop, at most `n_rounds`."""
     xp, n_rows, repeats = backend.xp, data.target.shape[0], data.weights.repeats
-    stress = xp.ones((variant.n_cases, n_rows), dtype=xp.float64, device=backend.device)
+    relative = xp.ones((variant.n_cases, n_rows), dtype=xp.float64, device=backend.device)
     if data.weights.values is not None:
-        stress = _relative(backend, stress * data.weights.values)
+        relative = _relative(backend, relative * data.weights.values)
     n_cases = variant.n_cases * (n_rows if repeats is None else int(xp.sum(repeats)))
     largest_weight = 2.0 ** (WEIGHT_BITS - n_cases.bit_length())
     chance = variant.chance_odds / (variant.chance_odds + 1)
@@ -53,7 +55,7 @@ def boost(
     progress.start(n_rounds, "round")
 
     for this_round in range(n_rounds):
-        weights = to_int(stress * (largest_weight - 1.0)) + 1
+        weights = to_int(relative * (largest_weight - 1.0)) + 1
         weights = weights if repeats is None else weights * repeats
         by_row = xp.sum(weights, axis=0) if variant.n_cases > 1 else weights[0, :]
         # A GPU is waited for twice: for the member, and for its error.
@@ -76,17 +78,18 @@ def boost(
             warnings.warn(f"{message} It is the whole model.", stacklevel=2)
         if is_useless or error == 0.0:
             # In theory a perfect member's weight is infinite. This is enough to outvote the rest.
-            rounds.says.append(1.0 + 2.0 * math.fsum(rounds.says))
+            rounds.alphas.append(1.0 + 2.0 * math.fsum(rounds.alphas))
             break
-        odds = (1.0 - error) / max(error, LEAST_SAY) * variant.chance_odds
-        say = min(max(learning_rate * float(log(odds)), LEAST_SAY), 1.0 / LEAST_SAY)
-        rounds.says.append(say)
+        odds = (1.0 - error) / max(error, MIN_ALPHA) * variant.chance_odds
+        alpha = min(max(learning_rate * float(log(odds)), MIN_ALPHA), 1.0 / MIN_ALPHA)
+        rounds.alphas.append(alpha)
         if progress.is_over:
             break
-        exponent = xp.reshape((loss - xp.max(loss)) * say, (-1,))
-        stress = _relative(backend, stress * xp.reshape(backend.map(exp, exponent), stress.shape))
+        exponent = xp.reshape((loss - xp.max(loss)) * alpha, (-1,))
+        factors = xp.reshape(backend.map(exp, exponent), relative.shape)
+        relative = _relative(backend, relative * factors)
     return rounds
 
 
-def _relative(backend: Backend, stress: Array) -> Array:
-    return backend.xp.maximum(stress / backend.xp.max(stress), LEAST_STRESS)
+def _relative(backend: Backend, weights: Array) -> Array:
+    return backend.xp.maximum(weights / backend.xp.max(weights), MIN_WEIGHT)

@@ -37,27 +37,26 @@ def m2(backend: Backend, target: Array, outputs: Outputs) -> Variant:
     wrong = (right + xp.arange(1, n_classes, device=backend.device)[:, None]) % n_classes
 
     def pseudo_loss(scores: Array) -> Array:
-        (shares,) = outputs.by_output(scores)
-        own, other = (xp.take_along_axis(shares, labels, axis=0) for labels in (right, wrong))
+        (proba,) = outputs.by_output(scores)
+        own, other = (xp.take_along_axis(proba, labels, axis=0) for labels in (right, wrong))
         return 0.5 * (1.0 - own + other)
 
     return Variant(pseudo_loss, n_cases=n_classes - 1)
 
 
 def r2(backend: Backend, target: Array, shape: str) -> Variant:
-    """Drucker's R2: a function of each error as a share of the largest."""
+    """Drucker's R2: a function of each error as a fraction of the largest."""
 
     def loss(scores: Array) -> Array:
         errors = abs(scores[0, :] - target[:, 0])
-        shares = errors / largest_or_one(errors)
-        return R2_LOSSES[shape](backend, shares)[None, :]
+        return R2_LOSSES[shape](backend, errors / largest_or_one(errors))[None, :]
 
     return Variant(loss)
 
 
 ALGORITHMS = {"SAMME": samme, "M2": m2}
 R2_LOSSES: dict[str, Callable[[Backend, Array], Array]] = {
-    "linear": lambda backend, share: share,
-    "square": lambda backend, share: share * share,
-    "exponential": lambda backend, share: 1.0 - backend.map(exp, -share),
+    "linear": lambda backend, error: error,
+    "square": lambda backend, error: error * error,
+    "exponential": lambda backend, error: 1.0 - backend.map(exp, -error),
 }

@@ -1,24 +1,24 @@
-"""The scikit-learn face of bagging."""
-
-from typing import Any
+"""BaggingClassifier and BaggingRegressor."""
 
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.bagging.fitting import fit_members
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.foreign import ForeignMembers
-from gpuensemble.base.progress import Progress
+from gpuensemble.base.parameters import CategoricalFeatures, OobScore
+from gpuensemble.base.progress import Callbacks, Progress
 from gpuensemble.data.examples import Examples
 from gpuensemble.data.streams.sources import LocalSource, Source
 from gpuensemble.distributed.source import ClusterSource
 from gpuensemble.forest import parameters
-from gpuensemble.forest.bag import Bag
+from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble, is_grown
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
@@ -26,30 +26,33 @@ from gpuensemble.tree.sampling import ColumnSample
 
 _VALID = {
     "estimator": ESTIMATOR,
-    "max_samples": valid.NONE | parameters.COUNT_OR_SHARE,
-    "max_features": parameters.COUNT_OR_SHARE,
+    "max_samples": valid.NONE | parameters.COUNT_OR_FRACTION,
+    "max_features": parameters.COUNT_OR_FRACTION,
     "bootstrap_features": valid.BOOLEAN,
 }
-_DOC = f"""
+_DOC = """
+Parameters
+----------
+max_features : int or float
+    The features drawn for each member: a count, or a fraction.
+bootstrap_features : bool
+    Whether features are drawn with replacement.
+n_jobs : int
+    Threads for this package's trees, and processes for other estimators. None takes all cores:
+    for processes, only if the fit is long enough to gain by them.
+"""
 
-    The parameters and attributes are scikit-learn's, but for those below.
 
-    Parameters
-    ----------
-    {ESTIMATOR_DOC}
-    """
-
-
-class _Bagging(MetaEnsemble, Bag):
+class _Bagging(MetaEnsemble, BaseBagging):
     max_features: float
     bootstrap_features: bool
 
-    def _make_template(self) -> Any:
+    def _make_template(self) -> EstimatorLike:
         if self._member_batches and is_grown(self._given_estimator()) == self._is_foreign:
             raise ValueError("warm_start cannot mix gpuensemble's trees with other estimators.")
         return super()._make_template()
 
-    def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
+    def _source_of(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike) -> Source | None:
         if not self._is_foreign:
             return super()._source_of(X, y, sample_weight)
         if isinstance(X, LocalSource | ClusterSource):
@@ -67,14 +70,14 @@ class _Bagging(MetaEnsemble, Bag):
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 
     def _fit_batch(
-        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
+        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
     ) -> None:
         if not self._is_foreign:
-            super()._fit_batch(backend, data, lot, progress)
+            super()._fit_batch(backend, data, batch, progress)
             return
         fitted = list(self._members.estimators) if self._member_batches else []
-        fitted += fit_members(backend, data, lot, self.n_jobs, progress)
-        self._keep_batch(lot, len(fitted))
+        fitted += fit_members(backend, data, batch, self.n_jobs, progress)
+        self._keep_batch(batch, len(fitted))
         self._members = ForeignMembers(
             fitted,
             self._outputs,
@@ -85,47 +88,58 @@ class _Bagging(MetaEnsemble, Bag):
         )
 
 
+@document(*parameters.BAGGED_CLASSIFIER_DOCS, ESTIMATOR_DOC, _DOC)
 class BaggingClassifier(AveragingClassifier, _Bagging):
-    __doc__ = f"""Classifiers on random rows and columns, by default decision trees.{_DOC}\
-{parameters.VOTING_DOC}
-    {parameters.BAG_DOC}"""
+    """Classifiers fitted to random rows and features, by default decision trees.
 
-    _valid = parameters.BAG_OF_CLASSIFIERS | _VALID
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from gpuensemble import BaggingClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = BaggingClassifier(random_state=0).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    _valid = parameters.BAGGING_CLASSIFIER | _VALID
+    _default_estimator = DecisionTreeClassifier
+    _is_multi_output = False
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: EstimatorLike | None = None,
         n_estimators: int = 10,
         *,
         max_samples: float | None = None,
         max_features: float = 1.0,
         bootstrap: bool | str = True,
         bootstrap_features: bool = False,
-        oob_score: Any = False,
+        oob_score: OobScore = False,
         warm_start: bool = False,
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
         voting: str = "soft",
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
 
-    @property
-    def _is_multi_output(self) -> bool:
-        return False
-
-    def _default_estimator(self) -> Any:
-        return DecisionTreeClassifier()
-
     @available_if(lambda self: hasattr(self.estimator, "decision_function"))
+    @document()
     @by_rows
-    def decision_function(self, X: Any) -> Array:
-        """The mean of the members' decision functions."""
+    def decision_function(self, X: TableLike) -> Array:
+        """Average the members' decision functions.
+
+        Returns
+        -------
+        scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
+            In the order of `classes_`, on the device of X.
+        """
         backend, table = self._prepare(X)
         members = self._members
         if any(len(member.classes_) < len(self.classes_) for member in members.estimators):
@@ -133,43 +147,51 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
                 "decision_function needs every member to have seen every class. "
                 "Fit with bootstrap='stratified'."
             )
-        total = sum(members.answers("decision_function", table, range(len(members))))
+        total = sum(members.call("decision_function", table, range(len(members))))
         with backend.active():
             return like(backend.from_host(np.asarray(total) / len(members)), X)
 
 
+@document(*parameters.BAGGED_REGRESSOR_DOCS, ESTIMATOR_DOC, _DOC)
 class BaggingRegressor(AveragingRegressor, _Bagging):
-    __doc__ = f"""Regressors on random rows and columns, by default decision trees.{_DOC}\
-{parameters.BAG_DOC}"""
+    """Regressors fitted to random rows and features, by default decision trees.
 
-    _valid = parameters.BAG | _VALID
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from gpuensemble import BaggingRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = BaggingRegressor(random_state=0).fit(X, y)
+    >>> round(model.score(X, y), 2)
+    0.0
+    """
+
+    _valid = parameters.BAGGING | _VALID
+    _default_estimator = DecisionTreeRegressor
 
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: EstimatorLike | None = None,
         n_estimators: int = 10,
         *,
         max_samples: float | None = None,
         max_features: float = 1.0,
         bootstrap: bool = True,
         bootstrap_features: bool = False,
-        oob_score: Any = False,
+        oob_score: OobScore = False,
         warm_start: bool = False,
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
 
     @property
-    def _is_multi_output(self) -> bool:
+    def _is_multi_output(self) -> bool:  # type: ignore[override]
         member = self._foreign_tags()
         return member is None or member.target_tags.multi_output
-
-    def _default_estimator(self) -> Any:
-        return DecisionTreeRegressor()

@@ -1,4 +1,4 @@
-"""Fitting members that the engine does not grow, in parallel where that pays."""
+"""Fitting clones of any estimator on the host, in parallel where that pays."""
 
 import time
 import warnings
@@ -10,26 +10,27 @@ import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from gpuensemble.aliases import EstimatorLike, TableLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.examples import Examples
 from gpuensemble.forest.members import MemberBatch
-from gpuensemble.tree.sampling import Draws
+from gpuensemble.tree.sampling import RowSampler
 
 # About what it costs to start worker processes that import scikit-learn.
 START_SECONDS = 2.0
 
 
 def fit_members(
-    backend: Backend, data: Examples, lot: MemberBatch, n_jobs: int | None, progress: Progress
-) -> list[Any]:
+    backend: Backend, data: Examples, batch: MemberBatch, n_jobs: int | None, progress: Progress
+) -> list[EstimatorLike]:
     """The members in order, as many as `progress` allows. Classifiers learn class indices."""
     # Cancelling joblib's work kills its processes, so it is given no more and left to finish.
-    wanted = takewhile(lambda _: not progress.is_over, lot.numbers)
-    fitted, members = [], _members(backend, data, lot, wanted, n_jobs)
-    progress.start(len(lot.numbers), "member")
+    wanted = takewhile(lambda _: not progress.is_over, batch.numbers)
+    fitted, members = [], _members(backend, data, batch, wanted, n_jobs)
+    progress.start(len(batch.numbers), "member")
     try:
         for member in members:
             if not progress.is_over:
@@ -43,37 +44,39 @@ def fit_members(
 
 
 def _members(
-    backend: Backend, data: Examples, lot: MemberBatch, numbers: Iterator[int], n_jobs: int | None
-) -> Generator[Any, None, None]:
+    backend: Backend, data: Examples, batch: MemberBatch, numbers: Iterator[int], n_jobs: int | None
+) -> Generator[EstimatorLike, None, None]:
     y = data.target.astype(np.int64) if data.classes else data.target
     y = y[:, 0] if y.shape[1] == 1 else y
-    is_weighted = lot.rows.is_whole and data.weights.as_integers() is not None
-    if is_weighted and not has_fit_parameter(lot.template, "sample_weight"):
+    is_weighted = batch.rows.is_whole and data.weights.as_integers() is not None
+    if is_weighted and not has_fit_parameter(batch.template, "sample_weight"):
         raise ValueError(
-            f"{type(lot.template).__name__} takes no sample_weight, so the weights can act only "
+            f"{type(batch.template).__name__} takes no sample_weight, so the weights can act only "
             "through the drawing of rows: set bootstrap=True."
         )
-    draws = Draws(backend, lot.rows)
+    sampler = RowSampler(backend, batch.rows)
 
     def arguments(number: int) -> tuple[Any, ...]:
         own = range(number, number + 1)
-        counts = draws.counts(own)[0]
+        counts = sampler.counts(own)[0]
         weights = data.weights.times(counts.astype(np.float64)) if is_weighted else counts
-        member = seeded_clone(lot.template, lot.columns.seed, number)
-        return member, data.X, y, weights, lot.columns.of(own)[0]
+        member = seeded_clone(batch.template, batch.columns.seed, number)
+        return member, data.X, y, weights, batch.columns.of(own)[0]
 
     if n_jobs is None:
         # The second fit tells the time, as the first may load libraries.
         for number in islice(numbers, 2):
             began = time.perf_counter()
             yield _fit(*arguments(number))
-        n_jobs = -1 if (time.perf_counter() - began) * len(lot.numbers[2:]) > START_SECONDS else 1
+        n_jobs = -1 if (time.perf_counter() - began) * len(batch.numbers[2:]) > START_SECONDS else 1
     yield from Parallel(within_reason(n_jobs), return_as="generator")(
         delayed(_fit)(*arguments(n)) for n in numbers
     )
 
 
-def _fit(member: Any, X: Any, y: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> Any:
+def _fit(
+    member: EstimatorLike, X: TableLike, y: np.ndarray, weights: np.ndarray, columns: np.ndarray
+) -> EstimatorLike:
     X = take_columns(X, columns)
     if has_fit_parameter(member, "sample_weight"):
         member.fit(X, y, sample_weight=weights)

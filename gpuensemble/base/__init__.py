@@ -1,1 +1,1 @@
-"""What all estimators share: parameter checks, the frame of fit and predict, and scores."""
+"""What all estimators share: parameter checks, input validation, progress and scores."""

@@ -1,18 +1,19 @@
-"""Estimators that answer with the mean of their members' scores."""
+"""Estimators that predict from the mean of their members' scores."""
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
 from gpuensemble.data.examples import Examples, read_examples
@@ -20,7 +21,7 @@ from gpuensemble.data.labels import labels_at
 from gpuensemble.model.outputs import Outputs
 
 # Turns mean scores into what a method returns.
-Finish = Callable[[Backend, Array], Any]
+Postprocess = Callable[[Backend, Array], Array]
 
 
 class Members(Protocol):
@@ -37,27 +38,25 @@ def zero_scores(backend: Backend, width: int, n_rows: int) -> Array:
 
 
 class Averager(Estimator):
+    """The base of trees, forests, bagging and AdaBoost. A single tree is its own only member."""
+
     _members: Members
     _outputs: Outputs
-
-    @property
-    def _is_multi_output(self) -> bool:
-        """Whether y may have several columns."""
-        return True
+    _is_multi_output = True  # whether y may have several columns
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self._is_multi_output
         return tags
 
-    def _read(self, backend: Backend, X: Array, y: Any, sample_weight: Any) -> Examples:
+    def _read(self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike) -> Examples:
         kind = {"labelled": is_classifier(self), "multi_output": self._is_multi_output}
         data = read_examples(backend, X, y, sample_weight, **kind)
         self._describe(data.target.shape[1], data.classes)
         return data
 
     def _describe(self, n_outputs: int, classes: list[np.ndarray]) -> None:
-        """Set the attributes that tell of the target."""
+        """Set `n_outputs_`, `classes_` and `n_classes_`."""
         self._outputs = Outputs(n_outputs, tuple(map(len, classes)))
         self.n_outputs_ = n_outputs
         if classes:
@@ -74,10 +73,10 @@ class Averager(Estimator):
         """The weight of the first members together."""
         return float(n_members)
 
-    def _answer(self, X: Any, finish: Finish) -> Any:
+    def _predict_with(self, X: TableLike, postprocess: Postprocess) -> Array:
         backend, matrix = self._prepare(X)
         with backend.active():
-            return like(finish(backend, self._mean_scores(backend, matrix)), X)
+            return like(postprocess(backend, self._mean_scores(backend, matrix)), X)
 
 
 class AveragingClassifier(Classifier, Averager):
@@ -98,41 +97,67 @@ class AveragingClassifier(Classifier, Averager):
         return (np if isinstance(labels[0], np.ndarray) else backend.xp).stack(labels, axis=1)
 
     def _probabilities(self, backend: Backend, scores: Array) -> Array | list[Array]:
-        by_output = [shares.T for shares in self._outputs.by_output(scores)]
+        by_output = [proba.T for proba in self._outputs.by_output(scores)]
         return by_output if len(by_output) > 1 else by_output[0]
 
     def _log_probabilities(self, backend: Backend, scores: Array) -> Array | list[Array]:
         xp = backend.xp
 
-        def logarithm(shares: Array) -> Array:
-            logs = backend.map(log, xp.maximum(xp.reshape(shares, (-1,)), SMALLEST_PROBABILITY))
-            return xp.where(shares > 0.0, xp.reshape(logs, shares.shape), -math.inf)
+        def logarithm(proba: Array) -> Array:
+            logs = backend.map(log, xp.maximum(xp.reshape(proba, (-1,)), SMALLEST_PROBABILITY))
+            return xp.where(proba > 0.0, xp.reshape(logs, proba.shape), -math.inf)
 
-        shares = self._probabilities(backend, scores)
-        return list(map(logarithm, shares)) if isinstance(shares, list) else logarithm(shares)
+        proba = self._probabilities(backend, scores)
+        return list(map(logarithm, proba)) if isinstance(proba, list) else logarithm(proba)
 
+    @document()
     @by_rows
-    def predict(self, X: Any) -> Array:
-        """The likeliest label of each row, on the device of X; text comes as a NumPy array."""
-        return self._answer(X, self._labels)
+    def predict(self, X: TableLike) -> Array:
+        """Predict the most probable class of each row.
 
-    @by_rows
-    def predict_proba(self, X: Any) -> Array | list[Array]:
-        """Probabilities (n_rows, n_classes) in the order of `classes_`, or a list by output."""
-        return self._answer(X, self._probabilities)
+        Returns
+        -------
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            The labels, on the device of X. Strings come as a NumPy array.
+        """
+        return self._predict_with(X, self._labels)
 
+    @document()
     @by_rows
-    def predict_log_proba(self, X: Any) -> Array | list[Array]:
-        """The logarithm of `predict_proba`."""
-        return self._answer(X, self._log_probabilities)
+    def predict_proba(self, X: TableLike) -> Array | list[Array]:
+        """Predict class probabilities.
+
+        Returns
+        -------
+        proba : array of shape (n_samples, n_classes), or a list of them by output
+            In the order of `classes_`, on the device of X.
+        """
+        return self._predict_with(X, self._probabilities)
+
+    @document()
+    @by_rows
+    def predict_log_proba(self, X: TableLike) -> Array | list[Array]:
+        """Predict the logarithms of the class probabilities.
+
+        Returns
+        -------
+        log_proba : array of shape (n_samples, n_classes), or a list of them by output
+            The logarithm of `predict_proba`.
+        """
+        return self._predict_with(X, self._log_probabilities)
 
 
 class AveragingRegressor(Regressor, Averager):
+    @document()
     @by_rows
-    def predict(self, X: Any) -> Array:
-        """The predicted target, on the device of X: (n_rows,), or (n_rows, n_outputs)."""
-        return self._answer(X, lambda backend, scores: by_row(scores))
+    def predict(self, X: TableLike) -> Array:
+        """Predict the target of each row.
 
-
-def by_row(scores: Array) -> Array:
-    return scores[0, :] if scores.shape[0] == 1 else scores.T
+        Returns
+        -------
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            The predictions, on the device of X.
+        """
+        return self._predict_with(
+            X, lambda _, scores: scores[0, :] if scores.shape[0] == 1 else scores.T
+        )

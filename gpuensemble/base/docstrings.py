@@ -47,6 +47,8 @@ n_features_in_ : int
     The number of features seen by `fit`.
 feature_names_in_ : ndarray of shape (n_features_in_,)
     Their names, if `X` was a data frame whose column names are all strings.
+categories_ : dict
+    The categories of each categorical feature, by its index.
 """
 
 _HEADING = re.compile(r"^([A-Z][A-Za-z ]*)\n-{3,}\n", re.MULTILINE)

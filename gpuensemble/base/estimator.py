@@ -1,8 +1,8 @@
-"""The frame of fit, predict and score."""
+"""The base classes of all estimators: input validation and `score`."""
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
@@ -12,12 +12,14 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
 from gpuensemble.backends.dlpack import adopt, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import accuracy, r_squared
+from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data import column_labels
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.categories.encoder import Purpose, encode_categories
@@ -40,11 +42,10 @@ CATEGORICAL_DOC = """categorical_features : list of indices, of names or of bool
 
 def all_or_nothing(fit: Fit) -> Fit:
     """Run `fit` on a copy, so that an error or an interrupt leaves the estimator as it was."""
-
     names = list(inspect.signature(fit).parameters)[1:]
 
     @wraps(fit)
-    def fit_a_copy(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit_a_copy(self: object, *args: object, **kwargs: object) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
         for_validation = {name: given.pop(name) for name in list(given) if name.endswith("_val")}
         warn_if_misaligned(given.get("X"), given)
@@ -62,9 +63,9 @@ class Estimator(BaseEstimator):
 
     n_features_in_: int
     n_jobs: int | None = None
-    categorical_features: Any = None
+    categorical_features: CategoricalFeatures = None
     _encoding: Encoding = PLAIN
-    _categorical_mask: list[Any] | None = None  # the categorical_features of the fit
+    _categorical_mask: list[int | str | bool] | None = None  # the categorical_features of the fit
     _frame_labels: list[Label] | None = None  # of the columns, if they are not all text
 
     def __sklearn_tags__(self) -> Tags:
@@ -77,14 +78,14 @@ class Estimator(BaseEstimator):
         """A pickle of an earlier release gets the defaults of the parameters added since."""
         super().__setstate__(_default_parameters(cast(type, type(self))) | state)
 
-    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+    def _keep_parameters(self, arguments: dict[str, object]) -> None:
         """Store the `locals()` of `__init__`."""
         for name, value in arguments.items():
             if name != "self":
                 setattr(self, name, value)
 
     @property
-    def _categorical_features(self) -> Any:
+    def _categorical_features(self) -> CategoricalFeatures:
         return self.categorical_features
 
     @property
@@ -92,48 +93,50 @@ class Estimator(BaseEstimator):
         """The `device` that applies."""
         return getattr(self, "device", "auto")
 
-    def _learn_table(self, X: Any) -> tuple[Matrix, Encoding]:
+    def _learn_table(self, X: TableLike) -> tuple[Matrix, Encoding]:
         """X in the form that a first fit computes on."""
         return learn_features(X, self._categorical_features)
 
-    def _as_table(self, X: Any, name: str, fitting: bool) -> Matrix:
+    def _as_table(self, X: TableLike, name: str, fitting: bool) -> Matrix:
         """X in the form that the fitted model computes on."""
         return read_features(X, name, self._encoding, fitting=fitting)
 
-    def _read_training_features(self, X: Any, y: Any, goes_on: bool = False) -> Matrix:
-        """X for `_encode_categories`. A fit that `goes_on` keeps its columns and categories."""
+    def _read_training_features(self, X: TableLike, y: ArrayLike, goes_on: bool = False) -> Matrix:
+        """X for `_encode_categories`. A warm start (`goes_on`) keeps its columns and categories."""
         self._refuse_dask(X, "X", "fit")
         if self._device not in ("auto", "cpu") and self._are_plain_integers(X):
             X = choose_backend(self._device, X, None).from_host(X)  # the GPU converts them
         if goes_on:
-            self._check_same_marks()
+            self._check_same_categorical()
             return self._read_features(X, fitting=True)
         matrix, encoding = self._learn_table(X)
         self._note_columns(X, matrix.shape[1], encoding, y)
         return matrix
 
-    def _are_plain_integers(self, X: Any) -> bool:
+    def _are_plain_integers(self, X: TableLike) -> bool:
         is_integers = type(X) is np.ndarray and X.dtype.kind != "f" and is_device_dtype(X.dtype)
         return is_integers and self._categorical_features is None
 
-    def _refuse_dask(self, X: Any, name: str, purpose: str) -> None:
+    def _refuse_dask(self, X: TableLike, name: str, purpose: str) -> None:
         if is_dask(X):
             raise TypeError(
                 f"{type(self).__name__} takes no Dask collection as {name} for {purpose}. "
                 "Compute it first, if it fits in memory."
             )
 
-    def _check_same_marks(self) -> None:
+    def _check_same_categorical(self) -> None:
         if _as_list(self._categorical_features) != self._categorical_mask:
             raise ValueError("warm_start needs the categorical_features of the earlier fit.")
 
-    def _note_columns(self, X: Any, n_features: int, encoding: Encoding, y: Any) -> None:
+    def _note_columns(
+        self, X: TableLike, n_features: int, encoding: Encoding, y: ArrayLike
+    ) -> None:
         """Begin a first fit. Of X, only the names are read."""
         self._note_labels(X, y)
         self.n_features_in_, self._encoding = n_features, encoding
         self._categorical_mask = _as_list(self._categorical_features)
 
-    def _note_labels(self, X: Any, y: Any) -> None:
+    def _note_labels(self, X: TableLike, y: ArrayLike) -> None:
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.pop("_frame_labels", None)
         names = column_names(X) if is_frame(X) else []
@@ -154,18 +157,16 @@ class Estimator(BaseEstimator):
         return data
 
     @property
-    def categories_(self) -> dict[int, list[Any]]:
-        """The levels of each categorical feature, by its index, in order of first appearance."""
+    def categories_(self) -> dict[int, list[Hashable]]:
+        """Each categorical feature's categories, by its index, in order of first appearance."""
         self._check_fitted()
-        return {
-            feature: list(levels.names) for feature, levels in self._encoding.categories.items()
-        }
+        return {feature: list(one.names) for feature, one in self._encoding.categories.items()}
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "n_features_in_"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _read_features(self, X: Any, name: str = "X", fitting: bool = False) -> Matrix:
+    def _read_features(self, X: TableLike, name: str = "X", fitting: bool = False) -> Matrix:
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
         self._refuse_dask(X, name, "this method")
@@ -190,7 +191,7 @@ class Estimator(BaseEstimator):
         names = self.__dict__.get("feature_names_in_")
         return self._frame_labels if names is None else names.tolist()
 
-    def _match_columns(self, X: Any, name: str) -> Any:
+    def _match_columns(self, X: TableLike, name: str) -> TableLike:
         """A frame with just the columns of the fit, in their order; anything else as it is."""
         wanted, given = self._column_labels, column_names(X) if is_frame(X) else None
         # scikit-learn's check takes as long as predicting a row.
@@ -202,7 +203,7 @@ class Estimator(BaseEstimator):
         validate_data(self, _if_named(X), reset=False, skip_check_array=True, ensure_2d=False)
         return X
 
-    def _prepare(self, X: Any) -> tuple[Backend, Array]:
+    def _prepare(self, X: TableLike) -> tuple[Backend, Array]:
         """The backend that predicts for X, whose arrays are where X is, and X as a matrix."""
         matrix = self._read_features(X)
         return prediction_backend(self._device, matrix, self.n_jobs), matrix
@@ -211,8 +212,15 @@ class Estimator(BaseEstimator):
 class Classifier(ClassifierMixin, Estimator):
     classes_: Any  # an array of labels, or for several outputs a list of them
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that are predicted right, computed on the device of X."""
+    @document()
+    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy on the given rows, computed on the device of X.
+
+        Returns
+        -------
+        score : float
+            The weighted fraction of rows whose labels are all predicted correctly.
+        """
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         if is_dask(X):
             predicted, y, sample_weight = collect(self, "_class_indices", X, y, sample_weight)
@@ -221,14 +229,16 @@ class Classifier(ClassifierMixin, Estimator):
         with (backend := backend_of(predicted, self.n_jobs)).active():
             return self._score(backend, predicted, y, sample_weight)
 
-    def _class_indices(self, X: Any) -> Array:
+    def _class_indices(self, X: TableLike) -> Array:
         backend, matrix = self._prepare(X)
         with backend.active():
             return self._predict_indices(backend, matrix)
 
-    def _score(self, backend: Backend, predicted: Array, y: Any, sample_weight: Any) -> float:
+    def _score(
+        self, backend: Backend, predicted: Array, y: ArrayLike, sample_weight: ArrayLike
+    ) -> float:
         xp = backend.xp
-        predicted, columns, weights, rows = _pair_up(backend, predicted, y, sample_weight)
+        predicted, columns, weights, rows = _scoring_inputs(backend, predicted, y, sample_weight)
         truth = []
         for column, classes in zip(columns, self._classes_by_output(), strict=True):
             labels, indices = read_labels(column, "y", predicted.shape[0], rows, backend)
@@ -246,19 +256,27 @@ class Classifier(ClassifierMixin, Estimator):
 
 
 class Regressor(RegressorMixin, Estimator):
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination R², computed on the device of X."""
+    @document()
+    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The coefficient of determination on the given rows, computed on the device of X.
+
+        Returns
+        -------
+        score : float
+            The weighted R², averaged over the outputs.
+        """
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         if is_dask(X):
             predicted, y, sample_weight = collect(self, "predict", X, y, sample_weight)
         else:
             predicted = self.predict(adopt(X, "X") if is_tensor(X) else X)
-        backend = backend_of(predicted)
-        with backend.active():
+        with (backend := backend_of(predicted)).active():
             return self._score(backend, predicted, y, sample_weight)
 
-    def _score(self, backend: Backend, predicted: Array, y: Any, sample_weight: Any) -> float:
-        predicted, columns, weights, rows = _pair_up(backend, predicted, y, sample_weight)
+    def _score(
+        self, backend: Backend, predicted: Array, y: ArrayLike, sample_weight: ArrayLike
+    ) -> float:
+        predicted, columns, weights, rows = _scoring_inputs(backend, predicted, y, sample_weight)
         values = [as_finite(column, "y", predicted.shape[0], backend) for column in columns]
         target = take_rows(backend, backend.xp.stack(values, axis=1), rows)
         return r_squared(take_rows(backend, predicted, rows), target, weights)
@@ -272,18 +290,18 @@ def _default_parameters(kind: type) -> dict[str, Any]:
     return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
-def _if_named(X: Any) -> Any:
+def _if_named(X: TableLike) -> TableLike:
     """X for scikit-learn's check of names, which must all be text; else a stand-in with none."""
     is_named = is_frame(X) and all(type(label) is str for label in column_names(X))
     return unbatched(X) if is_named else np.empty((1, 1))
 
 
-def _as_list(marks: Any) -> list[Any] | None:
-    return None if marks is None else list(marks)
+def _as_list(features: CategoricalFeatures) -> list[int | str | bool] | None:
+    return None if features is None else list(features)
 
 
-def _pair_up(
-    backend: Backend, predicted: Array, y: Any, sample_weight: Any
+def _scoring_inputs(
+    backend: Backend, predicted: Array, y: ArrayLike, sample_weight: ArrayLike
 ) -> tuple[Array, list[Array], Weights, Array | None]:
     """The predictions with a column an output, y's outputs, and what `read_weights` gives."""
     n_rows = predicted.shape[0]

@@ -1,4 +1,4 @@
-"""Measures of predictions. Each gives the same bits on every backend."""
+"""Scores of predictions. Each gives the same bits on every backend."""
 
 import math
 
@@ -32,7 +32,7 @@ def r_squared(predicted: Array, target: Array, weights: Weights) -> float:
 
 
 def accuracy(predicted: Array, target: Array, weights: Weights) -> float:
-    """The share of the rows in which the two agree on every column."""
+    """The weighted fraction of the rows in which the two agree on every column."""
     right = array_namespace(target).all(predicted == target, axis=1)
     if weights.values is None and weights.repeats is None:
         return int(array_namespace(right).count_nonzero(right)) / right.shape[0]

@@ -20,11 +20,11 @@ from gpuensemble.model.outputs import Outputs
 from gpuensemble.tree.streamed_scores import streamed_scores
 
 # Of a memory limit, for the scores that one pass over a stream collects.
-BUDGET_SHARE = 1 / 3
+BUDGET_FRACTION = 1 / 3
 
 
 class OutOfBag(NamedTuple):
-    answers: np.ndarray  # class shares or values for each given row; NaN if it has none
+    predictions: np.ndarray  # probabilities or values for each given row; NaN if it has none
     score: float
     curve: np.ndarray  # accuracy or R² after each member
 
@@ -35,22 +35,25 @@ def score_out_of_bag(
     outputs: Outputs,
     members: Members,
     counts: Iterable[Array],
-    metric: Callable[[np.ndarray, np.ndarray], Any] | None,
+    metric: Callable[[np.ndarray, np.ndarray], float] | None,
 ) -> OutOfBag:
     """`counts` has, for each member, how often it drew each row."""
     xp, n_rows = backend.xp, data.target.shape[0]
     target = to_int(data.target) if outputs.n_classes else data.target
     measure = accuracy if outputs.n_classes else r_squared
-    total, n_answers = zero_scores(backend, outputs.width, n_rows), zero_scores(backend, 1, n_rows)
+    total, n_predictions = (
+        zero_scores(backend, outputs.width, n_rows),
+        zero_scores(backend, 1, n_rows),
+    )
     curve, has_every_class = [], False
-    answer = _streamed_answers if isinstance(data.X, Stream) else _answers
-    for is_out, scores in answer(backend, data.X, members, outputs.width, counts):
+    by_member = _streamed_member_scores if isinstance(data.X, Stream) else _member_scores
+    for is_out, scores in by_member(backend, data.X, members, outputs.width, counts):
         total += xp.where(is_out, scores, 0.0)
-        n_answers += to_float(is_out)
-        mean = total / xp.maximum(n_answers, 1.0)
+        n_predictions += to_float(is_out)
+        mean = total / xp.maximum(n_predictions, 1.0)
         predicted, truth = outputs.best(mean) if outputs.n_classes else mean.T, target
-        if not xp.all(is_answered := n_answers[0, :] > 0.0):
-            predicted, truth = predicted[is_answered], target[is_answered]
+        if not xp.all(is_predicted := n_predictions[0, :] > 0.0):
+            predicted, truth = predicted[is_predicted], target[is_predicted]
         has_every_class = has_every_class or not _missed_classes(backend, data, target, truth)
         is_known = has_every_class and truth.shape[0] > 0
         curve.append(measure(predicted, truth, Weights()) if is_known else math.nan)
@@ -65,9 +68,9 @@ def score_out_of_bag(
     elif metric is not None:
         pair = (backend.to_host(x[:, 0] if x.shape[1] == 1 else x) for x in (truth, predicted))
         score = metric(*pair)
-    answers = _by_row(outputs, backend.to_host(mean))
-    answers[~backend.to_host(is_answered)] = np.nan
-    return OutOfBag(data.among_given(answers, np.nan), score, np.array(curve))
+    predictions = _by_row(outputs, backend.to_host(mean))
+    predictions[~backend.to_host(is_predicted)] = np.nan
+    return OutOfBag(data.among_given(predictions, np.nan), score, np.array(curve))
 
 
 def _missed_classes(backend: Backend, data: Examples, labels: Array, scored: Array) -> list[object]:
@@ -79,7 +82,7 @@ def _missed_classes(backend: Backend, data: Examples, labels: Array, scored: Arr
     return missed
 
 
-def _answers(
+def _member_scores(
     backend: Backend, X: Array, members: Members, width: int, counts: Iterable[Array]
 ) -> Iterator[tuple[Array, Array]]:
     """For each member, which rows it did not draw, and scores that are right for those."""
@@ -93,11 +96,11 @@ def _answers(
         yield is_out, xp.take(scores, xp.maximum(xp.cumulative_sum(to_int(is_out)) - 1, 0), axis=1)
 
 
-def _streamed_answers(
+def _streamed_member_scores(
     backend: Backend, X: Stream, members: Any, width: int, counts: Iterable[Array]
 ) -> Iterator[tuple[Array, Array]]:
-    """The same for `TreeMembers`. A pass serves as many of them as there is room for."""
-    size = max(working_bytes(X.budget, BUDGET_SHARE) // (8 * width * X.shape[0]), 1)
+    """The same for `TreeMembers`. A pass serves as many of them as the memory budget allows."""
+    size = max(working_bytes(X.budget, BUDGET_FRACTION) // (8 * width * X.shape[0]), 1)
     for member, count in enumerate(counts):
         if member % size == 0:
             trees = [range(tree, tree + 1) for tree in range(len(members))[member : member + size]]
@@ -108,8 +111,8 @@ def _streamed_answers(
 
 def _by_row(outputs: Outputs, mean: np.ndarray) -> np.ndarray:
     """(n_rows, n_classes, n_outputs), less the axes that do not apply."""
-    answers = np.zeros((mean.shape[1], max(outputs.n_classes, default=1), outputs.n_outputs))
+    predictions = np.zeros((mean.shape[1], max(outputs.n_classes, default=1), outputs.n_outputs))
     for output, part in enumerate(outputs.by_output(mean)):
-        answers[:, : len(part), output] = part.T
-    answers = answers if outputs.n_classes else answers[:, 0]
-    return answers if outputs.n_outputs > 1 else answers[..., 0]
+        predictions[:, : len(part), output] = part.T
+    predictions = predictions if outputs.n_classes else predictions[:, 0]
+    return predictions if outputs.n_outputs > 1 else predictions[..., 0]

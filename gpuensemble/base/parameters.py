@@ -1,18 +1,23 @@
 """Checks of parameters, whose messages give the valid choices."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import check_random_state
 
+from gpuensemble.aliases import Seed
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
+
+CategoricalFeatures = Sequence[int | str | bool] | np.ndarray | None
+ClassWeight = Mapping[Any, float] | Sequence[Mapping[Any, float]] | str | None
+OobScore = bool | Callable[[np.ndarray, np.ndarray], float]
 
 
 class Valid(NamedTuple):
-    """A set of values, and its description."""
+    """The valid values of a parameter: their description, and a predicate."""
 
     text: str
     holds: Callable[[Any], bool]
@@ -21,8 +26,13 @@ class Valid(NamedTuple):
         return Valid(f"{self.text} or {other.text}", lambda x: self.holds(x) or other.holds(x))
 
 
-def is_integer(x: Any) -> bool:
+def is_integer(x: object) -> bool:
     return isinstance(x, Integral) and not isinstance(x, bool)
+
+
+def is_estimator(x: object) -> bool:
+    needed = "fit", "get_params", "__sklearn_tags__"
+    return not isinstance(x, type) and all(hasattr(x, name) for name in needed)
 
 
 def integer(low: int, high: float = math.inf) -> Valid:
@@ -33,7 +43,7 @@ def integer(low: int, high: float = math.inf) -> Valid:
 def number(interval: str, low: float, high: float) -> Valid:
     """A real number in an interval whose brackets are given, such as "(]"."""
 
-    def holds(x: Any) -> bool:
+    def holds(x: object) -> bool:
         if not isinstance(x, Real) or isinstance(x, bool):
             return False
         at_end = (x == low and interval[0] == "[") or (x == high and interval[1] == "]")
@@ -69,16 +79,16 @@ RANDOM_STATE = (
 )
 
 
-def check_parameters(estimator: Any, valid: Mapping[str, Valid]) -> None:
+def check_parameters(estimator: object, valid: Mapping[str, Valid]) -> None:
     for name, values in valid.items():
         value = getattr(estimator, name)
         if not values.holds(value):
             raise ValueError(f"{name} must be {values.text}; got {value!r}.")
 
 
-def draw_seed(random_state: Any) -> int:
+def draw_seed(random_state: Seed) -> int:
     """The key from which every random draw of a fit is hashed."""
-    if is_integer(random_state):
+    if isinstance(random_state, Integral):
         return int(random_state)
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(DRAW_RANGE))

@@ -1,9 +1,10 @@
 """Long fits: a progress bar, callbacks, a time limit, and steps short enough for Ctrl-C."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.backends import compile_time
 from gpuensemble.base import parameters as valid
 
@@ -32,19 +33,44 @@ DOC = """
 
 
 class Report(NamedTuple):
-    """Where a fit stands."""
+    """The state of a fit, as its `callbacks` receive it.
 
-    stage: str  # "fit", or "search" while a booster looks for its number of rounds
-    done: int  # the rounds or members of this stage so far
-    total: int | None  # how many are planned; None if that is still open
-    seconds: float  # since the fit began
+    Attributes
+    ----------
+    stage : {"fit", "search"}
+        "search" while a booster looks for its number of rounds.
+    done : int
+        The rounds or members of this stage so far.
+    total : int or None
+        How many are planned; None if that is still open.
+    seconds : float
+        The time since the fit began.
+    metrics : dict of str to float
+        The current metrics, by name.
+
+    Examples
+    --------
+    >>> from gpuensemble import AdaBoostClassifier
+    >>> reports = []
+    >>> model = AdaBoostClassifier(callbacks=[reports.append]).fit([[0], [1]], [0, 1])
+    >>> reports[0].done, reports[0].metrics
+    (1, {'error': 0.0})
+    """
+
+    stage: str
+    done: int
+    total: int | None
+    seconds: float
     metrics: dict[str, float]
 
 
-class Progress:
-    """Follows one fit of an estimator that has the parameters of `VALID`. A context manager."""
+Callbacks = Sequence[Callable[[Report], object]] | None
 
-    def __init__(self, estimator: Any) -> None:
+
+class Progress:
+    """Tracks one fit of an estimator that has the parameters of `VALID`. A context manager."""
+
+    def __init__(self, estimator: EstimatorLike) -> None:
         valid.check_parameters(estimator, VALID)
         self._verbose, self._time_limit = estimator.verbose, estimator.time_limit
         self._callbacks = estimator.callbacks or ()
@@ -71,7 +97,7 @@ class Progress:
 
     @property
     def is_watched(self) -> bool:
-        """Whether anyone sees the metrics."""
+        """Whether a progress bar or a callback reads the metrics."""
         return bool(self._verbose or self._callbacks)
 
     @property
@@ -92,7 +118,7 @@ class Progress:
             self._bar = tqdm(total=total, unit=unit, desc=stage)
 
     def advance(self, count: int = 1, measure: Callable[[], dict[str, float]] = dict) -> bool:
-        """Count finished work; True means stop. `measure` is called only if someone watches."""
+        """Count finished work; True means stop. `measure` is called only if `is_watched`."""
         self._done += count
         seconds = time.perf_counter() - self._began
         if self.is_watched:

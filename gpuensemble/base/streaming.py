@@ -91,7 +91,7 @@ class Streaming(Estimator):
         if source is None:
             return self._read_training_features(X, y, goes_on), y, sample_weight
         if goes_on:
-            self._check_same_marks()
+            self._check_same_categorical()
             opened = self._open_like_before(source, "X", fitting=True)
         else:
             opened = self._open(source, self._categorical_features)

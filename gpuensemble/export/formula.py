@@ -13,7 +13,7 @@ from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.forest import IsolationForest
-from gpuensemble.forest.isolation import _unfinished_path
+from gpuensemble.forest.isolation import average_path_length
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import tree_sum, trees_of
 from gpuensemble.model.forest_table import ForestTable
@@ -98,7 +98,7 @@ def formula_of(model: Any, raw: bool) -> Formula:
         # The paper's anomaly score, which is the negative of `score_samples`.
         if model.max_samples_ == 1:
             return mean._replace(baseline=np.log([0.5]), link="exp")
-        typical = float(_unfinished_path(np.array(model.max_samples_)))
+        typical = float(average_path_length(np.array(model.max_samples_)))
         return mean.through("exp", math.log(0.5) / typical)
     return mean
 

@@ -1,22 +1,25 @@
 """Bootstrap aggregation: the fit that random forests, extra trees and bagging share."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from joblib import effective_n_jobs
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import move
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.out_of_bag import score_out_of_bag
+from gpuensemble.base.parameters import OobScore
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
 from gpuensemble.data.class_weights import member_factors
@@ -24,12 +27,12 @@ from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.distributed.forest import Grow, grow_trees
 from gpuensemble.distributed.source import backend_for, device_name
-from gpuensemble.forest.bootstrap import Originals, find_originals, row_sample
-from gpuensemble.forest.ensemble import Ensemble
+from gpuensemble.forest.bootstrap import Duplicates, find_duplicates, row_sample
+from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
 from gpuensemble.model.forest_table import ForestTable
-from gpuensemble.tree.sampling import ColumnSample, Draws
+from gpuensemble.tree.sampling import ColumnSample, RowSampler
 from gpuensemble.tree.statistics import RowWeights
 
 # What every class of a tree weighs under "balanced_subsample". Counts have 31 bits.
@@ -37,27 +40,30 @@ CLASS_TOTAL = 2**30
 OUT_OF_BAG = ("oob_score_", "oob_scores_", "oob_decision_function_", "oob_prediction_")
 
 
-class Bag(Ensemble):
-    oob_score: Any
+class BaseBagging(BaseEnsemble):
+    """Fits the members that `_make_template` describes, and scores them out of bag."""
+
+    oob_score: OobScore
     max_samples: float | None
     voting = "soft"
+    _n_leaf_samples = 0  # the targets that an impure leaf keeps, for quantiles
 
-    # Targets that a mixed leaf keeps, for quantiles.
-    _n_leaf_samples = 0
-
+    @document()
     @all_or_nothing
     @takes_dask
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the members. If that fails, the estimator stays as it was.
 
         Parameters
         ----------
-        X : array, data frame or sparse matrix of shape (n_rows, n_features)
-            On the host or a GPU. NaN is missing; infinity is a value.
-        y : array of shape (n_rows,) or (n_rows, n_outputs)
-        sample_weight : array of shape (n_rows,), optional
-            A row of weight 0 is dropped. Where rows are drawn, weights are their chances;
-            otherwise they weigh the rows within each member.
+        sample_weight : array-like of shape (n_samples,)
+            Where rows are drawn, their probabilities are in proportion to the weights. Otherwise
+            the weights act within each member. A row of weight 0 is dropped.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
         """
         valid.check_parameters(self, self._valid)
         if self.oob_score and not self.bootstrap:
@@ -75,33 +81,35 @@ class Bag(Ensemble):
                 by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
                 steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"
                 data = within_limit(backend, data, self._outputs, by_class, *steps)
-                originals = find_originals(backend, data) if self._merges_copies else None
+                duplicates = find_duplicates(backend, data) if self._merges_copies else None
                 data = self._encode_categories(backend, data)
-                rows = row_sample(backend, data, originals, seed, self.bootstrap, self.max_samples)
+                rows = row_sample(backend, data, duplicates, seed, self.bootstrap, self.max_samples)
                 columns = self._column_sample(seed)
                 if numbers:
                     origin = data.kept_on_host(), backend.name, self._encoding
-                    lot = MemberBatch(numbers, template, rows, columns, *origin)
-                    self._fit_batch(backend, data, lot, progress)
+                    batch = MemberBatch(numbers, template, rows, columns, *origin)
+                    self._fit_batch(backend, data, batch, progress)
                     self._note_device(device_name(backend, X))
-                self._score_out_of_bag(backend, data, originals)
+                self._score_out_of_bag(backend, data, duplicates)
         return self
 
-    def _read_as_before(self, backend: Backend, X: Array, y: Any, sample_weight: Any) -> Examples:
+    def _read_as_before(
+        self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike
+    ) -> Examples:
         targets = self._target_description() if self._member_batches else None
         data = self._read(backend, X, y, sample_weight)
         if targets not in (None, self._target_description()):
             raise ValueError("warm_start needs y to have the outputs and classes it had before.")
         return data
 
-    def _make_template(self) -> Any:
+    def _make_template(self) -> EstimatorLike:
         """The unfitted estimator that describes a member."""
         raise NotImplementedError
 
-    def _choose_backend(self, X: Array, template: Any) -> Backend:
+    def _choose_backend(self, X: Array, template: EstimatorLike) -> Backend:
         return backend_for(self.device, X, self.n_jobs)
 
-    def _target_description(self) -> tuple[int, list[list[Any]]]:
+    def _target_description(self) -> tuple[int, list[list[Hashable]]]:
         classes = self._classes_by_output() if self._outputs.n_classes else []
         return self.n_outputs_, [labels.tolist() for labels in classes]
 
@@ -109,12 +117,12 @@ class Bag(Ensemble):
         return ColumnSample.whole(seed, self.n_features_in_)
 
     def _fit_batch(
-        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
+        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
     ) -> None:
         # As in scikit-learn, the members know the classes by their indices.
         indices = [np.arange(len(classes)) for classes in data.classes]
-        batches = self._grow(backend, data, lot, progress)
-        self._keep_trees(batches, lot, progress, indices, votes=self.voting == "hard")
+        grown = self._grow(backend, data, batch, progress)
+        self._keep_trees(grown, batch, progress, indices, votes=self.voting == "hard")
 
     @property
     def _merges_copies(self) -> bool:
@@ -125,77 +133,65 @@ class Bag(Ensemble):
         return False
 
     def _grow(
-        self, backend: Backend, data: Examples, lot: MemberBatch, progress: Progress
+        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
     ) -> Iterator[ForestTable]:
-        bins = lot.template._bins(backend, data)
+        bins = batch.template._bins(backend, data)
         n_samples = self._n_leaf_samples if self.n_outputs_ == 1 else 0
-        prepare = partial(
-            _prepare,
-            data._replace(X=None, kept=None),
-            bins,
-            lot,
-            n_samples,
-            self._balances_each_tree,
-        )
+        targets = data._replace(X=None, kept=None)
+        prepare = partial(_prepare, targets, bins, batch, n_samples, self._balances_each_tree)
         least = effective_n_jobs(within_reason(self.n_jobs or -1))
-        return grow_trees(backend, data.X, bins, prepare, lot.numbers, progress, least)
+        return grow_trees(backend, data.X, bins, prepare, batch.numbers, progress, least)
 
     def _score_out_of_bag(
-        self, backend: Backend, data: Examples, originals: Originals | None
+        self, backend: Backend, data: Examples, duplicates: Duplicates | None
     ) -> None:
         for name in OUT_OF_BAG:
             self.__dict__.pop(name, None)
         if not self.oob_score:
             return
-        if any(lot.rows.n_rows != data.target.shape[0] for lot in self._member_batches):
+        if any(batch.rows.n_rows != data.target.shape[0] for batch in self._member_batches):
             raise ValueError("oob_score needs every fit under warm_start to have the same rows.")
         metric = self.oob_score if callable(self.oob_score) else None
         counts = self._counts_by_member(backend)
-        if originals is not None:  # a copy is out of bag when its original is
-            rows = backend.from_host(originals.rows)
+        if duplicates is not None:  # duplicates are out of bag together
+            rows = backend.from_host(duplicates.first)
             counts = (backend.xp.take(drawn, rows) for drawn in counts)
         result = score_out_of_bag(backend, data, self._outputs, self._members, counts, metric)
         self.oob_score_, self.oob_scores_ = result.score, result.curve
-        if data.classes:
-            self.oob_decision_function_ = result.answers
-        else:
-            self.oob_prediction_ = result.answers
+        name = "oob_decision_function_" if data.classes else "oob_prediction_"
+        setattr(self, name, result.predictions)
 
     def _counts_by_member(self, backend: Backend) -> Iterator[Array]:
-        for lot in self._member_batches:
-            draws = Draws(backend, lot.rows)
-            for number in lot.numbers:
-                yield draws.counts(range(number, number + 1))[0, :]
+        for batch in self._member_batches:
+            sampler = RowSampler(backend, batch.rows)
+            for number in batch.numbers:
+                yield sampler.counts(range(number, number + 1))[0, :]
 
 
 def _prepare(
     data: Examples,
     bins: Bins,
-    lot: MemberBatch,
+    batch: MemberBatch,
     n_samples: int,
     balances: bool,
     backend: Backend,
-    X: Any,
+    X: Matrix,
 ) -> Grow:
-    """`data` is without its X, and need not be on the backend's device yet."""
-    tree, sample = lot.template, lot.rows
+    """Set up a grower. `data` is without its X, and need not be on the backend's device yet."""
+    tree, sample = batch.template, batch.rows
     data = data._replace(X=X, target=move(data.target, backend), weights=data.weights.on(backend))
     weights = data.weights if sample.is_whole else Weights()
     if tree.class_weight is not None:
         product = weights.times(member_factors(backend, data, tree.class_weight))
         weights = read_weights(product, "class_weight", sample.n_rows, backend)[0]
-    statistics = tree._statistics(
-        backend,
-        data,
-        RowWeights.of(backend, weights, sample.n_rows),
-        sample.n_draws if sample.replace else None,
-        n_samples,
-    )
-    grower = tree._grower(backend, data, statistics, lot.columns, len(lot.numbers), bins)
-    draws = Draws(backend, sample)
+    by_row = RowWeights.of(backend, weights, sample.n_rows)
+    n_draws = sample.n_draws if sample.replace else None
+    statistics = tree._statistics(backend, data, by_row, n_draws, n_samples)
+    grower = tree._grower(backend, data, statistics, batch.columns, len(batch.numbers), bins)
+    sampler = RowSampler(backend, sample)
 
     def counts(trees: range) -> Array:
-        drawn = draws.counts(trees)
+        drawn = sampler.counts(trees)
         return _balance(backend, data, drawn) if balances else drawn
 
     def grow(trees: range) -> Iterator[ForestTable]:

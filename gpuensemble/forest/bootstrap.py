@@ -1,4 +1,4 @@
-"""Which rows a member of a bag may draw, with what chances, and how many."""
+"""Which rows the members of a bagged ensemble draw from, with what weights, and how many."""
 
 from typing import NamedTuple
 
@@ -13,35 +13,35 @@ from gpuensemble.data.examples import Examples
 from gpuensemble.tree.sampling import RowSample
 
 # Weights with a larger mean, or none of 1 or less, are in some other unit than rows.
-MOST_MEAN_COUNT = 10
+MAX_MEAN_COUNT = 10
 
 
-class Originals(NamedTuple):
-    """A bootstrap takes a row's copies as its weight. Else nearly every member would have it."""
+class Duplicates(NamedTuple):
+    """Duplicated rows. A bootstrap draws them as one, or they would never be out of bag."""
 
-    rows: np.ndarray  # by row, the first of its copies
+    first: np.ndarray  # by row, the first of its copies
     n_distinct: int
 
 
-def find_originals(backend: Backend, data: Examples) -> Originals | None:
-    """None if no row is a copy. The levels must not be encoded yet."""
+def find_duplicates(backend: Backend, data: Examples) -> Duplicates | None:
+    """None if no row is a copy. The categories must not be encoded yet."""
     if (copies := find_copies(data.X, data.target, bool(data.classes))) is None:
         return None
     alike = Partition.by(row_hashes(np.column_stack([copies.ids, backend.to_host(data.target)])))
-    return Originals(alike.first[alike.ids], copies.n_distinct)
+    return Duplicates(alike.first[alike.ids], copies.n_distinct)
 
 
 def row_sample(
     backend: Backend,
     data: Examples,
-    originals: Originals | None,
+    duplicates: Duplicates | None,
     seed: int,
     bootstrap: bool | str,
     max_samples: float | None,
 ) -> RowSample:
     """The last two arguments are the estimators' parameters."""
     n_rows = data.target.shape[0]
-    n_distinct = n_rows if originals is None else originals.n_distinct
+    n_distinct = n_rows if duplicates is None else duplicates.n_distinct
     n_draws = n_distinct if max_samples is None else max_samples
     if not valid.is_integer(n_draws):
         n_counted = _count_rows(backend, data) * (n_distinct / n_rows) if bootstrap else n_rows
@@ -52,8 +52,8 @@ def row_sample(
             f"bootstrap={bootstrap!r} at most {most:,} can be drawn."
         )
     sample = RowSample(seed, n_rows, int(n_draws), replace=bool(bootstrap))
-    if not sample.is_whole and (chances := _chances(backend, data, originals)) is not None:
-        sample = sample._replace(chances=chances, holds_out=sample.replace)
+    if not sample.is_whole and (weights := _draw_weights(backend, data, duplicates)) is not None:
+        sample = sample._replace(weights=weights, holds_out=sample.replace)
     if not isinstance(bootstrap, str):
         return sample
     if data.target.shape[1] > 1:
@@ -63,13 +63,15 @@ def row_sample(
     return sample.by_class(labels, bootstrap == "balanced", asked)._replace(holds_out=True)
 
 
-def _chances(backend: Backend, data: Examples, originals: Originals | None) -> np.ndarray | None:
+def _draw_weights(
+    backend: Backend, data: Examples, duplicates: Duplicates | None
+) -> np.ndarray | None:
     weights = data.weights.as_integers()
     weights = None if weights is None else backend.to_host(weights)
-    if originals is None:
+    if duplicates is None:
         return weights
     # Sums of the weights are below 2**46, and so exact as floats.
-    return np.bincount(originals.rows, weights, len(originals.rows)).astype(np.int64)
+    return np.bincount(duplicates.first, weights, len(duplicates.first)).astype(np.int64)
 
 
 def _count_rows(backend: Backend, data: Examples) -> float:
@@ -77,4 +79,4 @@ def _count_rows(backend: Backend, data: Examples) -> float:
     n_rows, weights = data.target.shape[0], data.weights
     least = float(backend.xp.min(weights.times(backend.xp.ones_like(data.target[:, 0]))))
     total = weights.total(n_rows)
-    return total if least <= 1.0 and total <= MOST_MEAN_COUNT * n_rows else n_rows
+    return total if least <= 1.0 and total <= MAX_MEAN_COUNT * n_rows else n_rows

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuensemble.aliases import EstimatorLike, Seed
 from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
@@ -14,15 +15,17 @@ from gpuensemble.base.streaming import Streaming
 from gpuensemble.forest.members import MemberBatch, TreeMembers
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.forest_grower import count_features
-from gpuensemble.tree.sampling import ColumnSample, Draws
+from gpuensemble.tree.sampling import ColumnSample, RowSampler
 
 
-class Ensemble(Averager, Streaming):
+class BaseEnsemble(Averager, Streaming):
+    """What bagging and the isolation forest share: warm starts, and the record of each draw."""
+
     _valid: ClassVar[dict[str, valid.Valid]]
 
     n_estimators: int
-    bootstrap: Any
-    random_state: Any
+    bootstrap: bool | str
+    random_state: Seed
     warm_start: bool
     max_bins: int | str
     device: str
@@ -42,13 +45,12 @@ class Ensemble(Averager, Streaming):
                 f"warm_start=True; got {self.n_estimators}."
             )
         if self.n_estimators == n_fitted:
-            warnings.warn(
-                "warm_start fits nothing new unless n_estimators is raised.", stacklevel=2
-            )
+            message = "warm_start fits nothing new unless n_estimators is raised."
+            warnings.warn(message, stacklevel=2)
         # A generator has moved on since the first fit, so its first seed is kept.
         is_fixed = valid.is_integer(self.random_state)
-        seed = int(self.random_state) if is_fixed else self._member_batches[-1].columns.seed
-        return range(n_fitted, self.n_estimators), seed
+        seed = self.random_state if is_fixed else self._member_batches[-1].columns.seed
+        return range(n_fitted, self.n_estimators), valid.draw_seed(seed)
 
     def _choose_columns(self, seed: int, max_features: float, replace: bool) -> ColumnSample:
         n_features = self.n_features_in_
@@ -60,39 +62,35 @@ class Ensemble(Averager, Streaming):
 
     def _keep_trees(
         self,
-        batches: Iterable[ForestTable],
-        lot: MemberBatch,
+        grown: Iterable[ForestTable],
+        batch: MemberBatch,
         progress: Progress,
         classes: list[np.ndarray],
         votes: bool = False,
     ) -> None:
-        """Add to the earlier trees as many of the lot's as `progress` lets grow."""
+        """Add to the earlier trees those of the batch, until `progress` says to stop."""
         tables = [self._members.table] if self._member_batches else []
-        progress.start(len(lot.numbers), "tree")
-        for batch in batches:
-            tables.append(batch)
-            if progress.advance(len(batch)):
+        progress.start(len(batch.numbers), "tree")
+        for trees in grown:
+            tables.append(trees)
+            if progress.advance(len(trees)):
                 break
         table = ForestTable.join(tables)
-        self._keep_batch(lot, len(table))
+        self._keep_batch(batch, len(table))
         self._members = TreeMembers(table, self._member_batches, classes, votes)
 
-    def _keep_batch(self, lot: MemberBatch, n_members: int) -> None:
-        self._member_batches = [
-            *self._member_batches,
-            lot._replace(numbers=range(lot.numbers.start, n_members)),
-        ]
-        self.estimator_, self.device_ = lot.template, lot.device
+    def _keep_batch(self, batch: MemberBatch, n_members: int) -> None:
+        fitted = batch._replace(numbers=range(batch.numbers.start, n_members))
+        self._member_batches = [*self._member_batches, fitted]
+        self.estimator_, self.device_ = batch.template, batch.device
 
     def _note_device(self, name: str) -> None:
-        """Of the newest lot. A cluster's devices are known only once its trees are grown."""
-        self._member_batches[-1], self.device_ = (
-            self._member_batches[-1]._replace(device=name),
-            name,
-        )
+        """Of the newest batch. A cluster's devices are known only once its trees are grown."""
+        self._member_batches[-1] = self._member_batches[-1]._replace(device=name)
+        self.device_ = name
 
     @property
-    def estimators_(self) -> Sequence[Any]:
+    def estimators_(self) -> Sequence[EstimatorLike]:
         """The fitted members. A tree is made when it is first asked for."""
         self._check_fitted()
         return self._members.estimators
@@ -101,7 +99,7 @@ class Ensemble(Averager, Streaming):
     def estimators_features_(self) -> list[np.ndarray]:
         """The columns of X that each member takes."""
         self._check_fitted()
-        return [columns for lot in self._member_batches for columns in lot.columns.of(lot.numbers)]
+        return [own for batch in self._member_batches for own in batch.columns.of(batch.numbers)]
 
     @property
     def estimators_samples_(self) -> list[np.ndarray]:
@@ -110,7 +108,7 @@ class Ensemble(Averager, Streaming):
         backend = backend_of(np.empty(0), self.n_jobs)
         with backend.active():
             return [
-                rows if lot.kept is None else lot.kept[rows]
-                for lot in self._member_batches
-                for rows in Draws(backend, lot.rows).rows(lot.numbers)
+                rows if batch.kept is None else batch.kept[rows]
+                for batch in self._member_batches
+                for rows in RowSampler(backend, batch.rows).rows(batch.numbers)
             ]

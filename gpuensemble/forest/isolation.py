@@ -1,26 +1,28 @@
 """Liu, Ting and Zhou's isolation forest: random splits cut an anomaly off sooner."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins, ForestWorkspace, RowStatistics
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
-from gpuensemble.base import streaming
 from gpuensemble.base.by_rows import by_rows
-from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
-from gpuensemble.base.progress import DOC as PROGRESS_DOC
-from gpuensemble.base.progress import Progress
+from gpuensemble.base.docstrings import document
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.parameters import CategoricalFeatures
+from gpuensemble.base.progress import Callbacks, Progress
 from gpuensemble.base.streaming import takes_dask
 from gpuensemble.data.binning import MAX_BINS, find_bins
 from gpuensemble.data.categories.encoder import encode_frequencies
@@ -30,45 +32,63 @@ from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.distributed.forest import Grow, grow_on_few_rows, grow_trees
 from gpuensemble.distributed.source import backend_for, device_name
 from gpuensemble.forest import parameters
-from gpuensemble.forest.ensemble import Ensemble
+from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
 from gpuensemble.forest.trees import DecisionTreeRegressor
 from gpuensemble.model.forest_table import ForestTable, Leaves
 from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.structure import depths, levels_of
-from gpuensemble.tree.forest_grower import Grower
-from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample, count_rows
-from gpuensemble.tree.statistics import LN_2, Ends
+from gpuensemble.tree.forest_grower import ForestGrower
+from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler, count_rows
+from gpuensemble.tree.statistics import LN_2, GrownLeaves
 
 AUTO_SAMPLES = 256
 # Trees are binned together up to about this many rows, whose tables stay in a core's cache.
 GROUP_ROWS = 6400
 
 
-class IsolationForest(OutlierMixin, Ensemble):
-    __doc__ = f"""Anomaly detection by how soon random splits isolate a row.
+@document(parameters.TREE_DOC, parameters.ENSEMBLE_DOC)
+class IsolationForest(OutlierMixin, BaseEnsemble):
+    """Anomaly detection by how soon random splits isolate a row.
 
-    The parameters and attributes are scikit-learn's, but for those below. Each of `estimators_`
-    predicts the length of a row's path.
+    Each of `estimators_` predicts the length of a row's path. A category is encoded as its
+    frequency.
 
     Parameters
     ----------
-    n_jobs : int or None, default=None
-        None and -1 take all the cores that the process may use.
-    {CATEGORICAL_DOC} Each level stands as its share of the rows.{PROGRESS_DOC}
-    {parameters.BINS_DOC.replace("default=256", "default=65535")}
-    {parameters.DEVICE_DOC}
-    {streaming.DOC}
+    max_samples : int, float or "auto"
+        The rows drawn for each tree: a count, or a fraction. "auto" is 256, or all if fewer.
+    contamination : float or "auto"
+        The fraction of the training rows to call anomalies, up to 0.5. "auto" puts the threshold
+        at a score of -0.5.
+    max_features : int or float
+        The features drawn for each tree: a count, or a fraction.
+    max_bins : int
+        Bins per feature, from 2 to 65,535. A feature with no more values is split exactly.
+
+    Attributes
+    ----------
+    max_samples_ : int
+        The number of rows that each tree drew.
+    offset_ : float
+        The threshold: `decision_function` is `score_samples` less this.
+
+    Examples
+    --------
+    >>> from gpuensemble import IsolationForest
+    >>> X = [[-1.1], [0.3], [0.5], [0.4], [100.0]]
+    >>> IsolationForest(n_estimators=10, random_state=0).fit(X).predict([[0.4], [90.0]])
+    array([ 1, -1])
     """
 
     _valid = parameters.ENSEMBLE | {
-        "max_samples": valid.one_of("auto") | parameters.COUNT_OR_SHARE,
-        "max_features": parameters.COUNT_OR_SHARE,
+        "max_samples": valid.one_of("auto") | parameters.COUNT_OR_FRACTION,
+        "max_features": parameters.COUNT_OR_FRACTION,
         "max_bins": valid.integer(2, MAX_BINS),
         "contamination": valid.one_of("auto") | valid.number("(]", 0, 0.5),
     }
-    _outputs = Outputs(1)
+    _outputs, _is_multi_output = Outputs(1), False
 
     max_bins: int
     max_samples: Any
@@ -84,27 +104,39 @@ class IsolationForest(OutlierMixin, Ensemble):
         max_features: float = 1.0,
         bootstrap: bool = False,
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
         warm_start: bool = False,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int = MAX_BINS,
         device: str = "auto",
         memory_limit: float | str | None = None,
-        temp_folder: Any = None,
+        temp_folder: str | PathLike[str] | None = None,
     ) -> None:
         self._keep_parameters(locals())
 
-    @property
-    def _is_multi_output(self) -> bool:
-        return False
-
+    @document()
     @all_or_nothing
     @takes_dask
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Grow the trees. Weights are the rows' chances of being drawn, and y is not used."""
+    def fit(
+        self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Grow the trees. If that fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,)
+            Rows are drawn with probabilities in proportion to their weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         valid.check_parameters(self, self._valid)
         numbers, seed = self._resume()
         progress = Progress(self)
@@ -119,27 +151,19 @@ class IsolationForest(OutlierMixin, Ensemble):
             encoding = settle_orders(backend, data, self._encoding)
             X, self._encoding = data.X, encode_frequencies(backend, data, encoding)
             if numbers:
-                lot = self._plan(backend, X, weights, kept, numbers, seed)
-                batches = map(_with_path_lengths, _grow(backend, X, weights, lot, progress))
-                self._keep_trees(batches, lot, progress, [])
+                batch = self._plan(backend, data._replace(kept=kept), numbers, seed)
+                grown = map(_with_path_lengths, _grow(backend, X, weights, batch, progress))
+                self._keep_trees(grown, batch, progress, [])
                 self._note_device(device_name(backend, X))
-                self.max_samples_ = lot.rows.n_draws
+                self.max_samples_ = batch.rows.n_draws
             self.offset_ = -0.5
             if self.contamination != "auto":
                 scores = self._normality(backend, self._mean_scores(backend, X))
                 self.offset_ = float(np.quantile(backend.to_host(scores), self.contamination))
         return self
 
-    def _plan(
-        self,
-        backend: Backend,
-        X: Array,
-        weights: Weights,
-        kept: Array | None,
-        numbers: range,
-        seed: int,
-    ) -> MemberBatch:
-        n_rows = X.shape[0]
+    def _plan(self, backend: Backend, data: Examples, numbers: range, seed: int) -> MemberBatch:
+        n_rows = data.X.shape[0]
         n_draws = self._count_draws(n_rows)
         tree = DecisionTreeRegressor(
             splitter="random",
@@ -147,10 +171,10 @@ class IsolationForest(OutlierMixin, Ensemble):
             max_depth=max(n_draws - 1, 1).bit_length(),
             max_bins=self.max_bins,
         )
-        chances, kept = (
-            x if x is None else backend.to_host(x) for x in (weights.as_integers(), kept)
-        )
-        rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), chances)
+        if (weights := data.weights.as_integers()) is not None:
+            weights = backend.to_host(weights)
+        rows = RowSample(seed, n_rows, n_draws, bool(self.bootstrap), weights)
+        kept = data.kept_on_host()
         columns = self._choose_columns(seed, self.max_features, replace=False)
         return MemberBatch(numbers, tree, rows, columns, kept, backend.name, self._encoding)
 
@@ -167,23 +191,44 @@ class IsolationForest(OutlierMixin, Ensemble):
     def _normality(self, backend: Backend, path_lengths: Array) -> Array:
         if self.max_samples_ == 1:
             return backend.xp.full_like(path_lengths[0, :], -0.5)
-        typical = float(_unfinished_path(np.array(self.max_samples_)))
+        typical = float(average_path_length(np.array(self.max_samples_)))
         return -backend.map(exp, path_lengths[0, :] / typical * -LN_2)
 
+    @document()
     @by_rows
-    def score_samples(self, X: Any) -> Array:
-        """The paper's anomaly score, negated: from -1 for an anomaly up to 0."""
-        return self._answer(X, self._normality)
+    def score_samples(self, X: TableLike) -> Array:
+        """Compute the anomaly score of Liu, Ting and Zhou, negated.
 
-    @by_rows
-    def decision_function(self, X: Any) -> Array:
-        """`score_samples` less `offset_`: negative for an anomaly."""
-        return self._answer(X, self._margin)
+        Returns
+        -------
+        scores : array of shape (n_samples,)
+            From -1 for an anomaly up to 0, on the device of X.
+        """
+        return self._predict_with(X, self._normality)
 
+    @document()
     @by_rows
-    def predict(self, X: Any) -> Array:
-        """1 for an ordinary row and -1 for an anomaly, on the device of X."""
-        return self._answer(X, lambda *both: 1 - 2 * to_int(self._margin(*both) < 0.0))
+    def decision_function(self, X: TableLike) -> Array:
+        """Compute `score_samples` less `offset_`.
+
+        Returns
+        -------
+        scores : array of shape (n_samples,)
+            Negative for an anomaly, on the device of X.
+        """
+        return self._predict_with(X, self._margin)
+
+    @document()
+    @by_rows
+    def predict(self, X: TableLike) -> Array:
+        """Predict which rows are anomalies.
+
+        Returns
+        -------
+        is_inlier : array of shape (n_samples,)
+            1 for an ordinary row and -1 for an anomaly, on the device of X.
+        """
+        return self._predict_with(X, lambda *both: 1 - 2 * to_int(self._margin(*both) < 0.0))
 
     def _margin(self, backend: Backend, path_lengths: Array) -> Array:
         return self._normality(backend, path_lengths) - self.offset_
@@ -202,35 +247,39 @@ class _NoTarget:
         channels, ones = xp.zeros_like(number, dtype=xp.int32), xp.ones_like(number[:, 0])
         self.rows = RowStatistics(ones, channels, xp.zeros_like(number), to_float(number))
 
-    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
-        n_leaves = len(ends.places)
+    def leaves(self, workspace: ForestWorkspace, grown: GrownLeaves) -> tuple[np.ndarray, Leaves]:
+        n_leaves = len(grown.nodes)
         return np.arange(n_leaves, dtype=np.int32), Leaves.of(np.zeros((n_leaves, 1)))
 
 
 def _grow(
-    backend: Backend, X: Array, weights: Weights, lot: MemberBatch, progress: Progress
+    backend: Backend, X: Array, weights: Weights, batch: MemberBatch, progress: Progress
 ) -> Iterator[ForestTable]:
-    draws, sample, max_bins = Draws(backend, lot.rows), lot.rows, int(lot.template.max_bins)
+    sampler, sample, max_bins = (
+        RowSampler(backend, batch.rows),
+        batch.rows,
+        int(batch.template.max_bins),
+    )
     size = max(GROUP_ROWS // sample.n_draws, 1)
     if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
         bins = find_bins(backend, X, weights, max_bins)
-        prepare = partial(_prepare, lot, bins)
-        yield from grow_trees(backend, X, bins, prepare, lot.numbers, progress, least=size)
+        prepare = partial(_prepare, batch, bins)
+        yield from grow_trees(backend, X, bins, prepare, batch.numbers, progress, least=size)
         return
     # Only the drawn rows are binned. Each value has a bin, so the grouping changes no threshold.
-    for first in range(0, len(lot.numbers), size):
-        group = lot.numbers[first : first + size]
-        union, places = np.unique(draws.rows(group), return_inverse=True)
-        counts = count_rows(places.reshape(len(group), -1), len(union))
+    for first in range(0, len(batch.numbers), size):
+        group = batch.numbers[first : first + size]
+        union, inverse = np.unique(sampler.rows(group), return_inverse=True)
+        counts = count_rows(inverse.reshape(len(group), -1), len(union))
         rows = take_rows(backend, X, backend.from_host(union))
-        grow = partial(_grow_group, lot.template, lot.columns, group, counts)
+        grow = partial(_grow_group, batch.template, batch.columns, group, counts)
         yield from grow_on_few_rows(backend, rows, grow)
 
 
-def _prepare(lot: MemberBatch, bins: Bins, backend: Backend, X: Any) -> Grow:
-    statistics, growth = _NoTarget(backend, X.shape[0]), lot.template._growth()
-    grower = Grower(backend, X, bins, statistics, growth, lot.columns, len(lot.numbers))
-    return partial(grower.batches, counts_of=Draws(backend, lot.rows).counts)
+def _prepare(batch: MemberBatch, bins: Bins, backend: Backend, X: Matrix) -> Grow:
+    statistics, params = _NoTarget(backend, X.shape[0]), batch.template._parameters()
+    grower = ForestGrower(backend, X, bins, statistics, params, batch.columns, len(batch.numbers))
+    return partial(grower.batches, counts_of=RowSampler(backend, batch.rows).counts)
 
 
 def _grow_group(
@@ -243,23 +292,24 @@ def _grow_group(
 ) -> list[ForestTable]:
     bins = find_bins(backend, rows, Weights(), int(tree.max_bins))
     statistics = _NoTarget(backend, rows.shape[0])
-    grower = Grower(backend, rows, bins, statistics, tree._growth(), columns, len(group))
-    return list(grower.batches(group, _among(backend.from_host(counts), group)))
+    grower = ForestGrower(backend, rows, bins, statistics, tree._parameters(), columns, len(group))
+    drawn = backend.from_host(counts)
 
+    def counts_of(trees: range) -> Array:
+        return drawn[trees.start - group.start : trees.stop - group.start, :]
 
-def _among(counts: Array, group: range) -> Callable[[range], Array]:
-    return lambda trees: counts[trees.start - group.start : trees.stop - group.start, :]
+    return list(grower.batches(group, counts_of))
 
 
 def _with_path_lengths(table: ForestTable) -> ForestTable:
     is_leaf = table.nodes.feature == LEAF
     depth = depths(levels_of(table.nodes), len(is_leaf))[is_leaf]
     n_rows = table.n_rows[is_leaf]
-    table.nodes.value[:, 0] = depth + _unfinished_path(np.arange(n_rows.max() + 1))[n_rows]
+    table.nodes.value[:, 0] = depth + average_path_length(np.arange(n_rows.max() + 1))[n_rows]
     return table
 
 
-def _unfinished_path(n_rows: np.ndarray) -> np.ndarray:
+def average_path_length(n_rows: np.ndarray) -> np.ndarray:
     """The mean number of further splits that would isolate one of that many rows."""
     others = np.maximum(n_rows - 1.0, 1.0)
     harmonic = log(others) + np.euler_gamma

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, EstimatorLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.encoding import Encoding
-from gpuensemble.forest.trees import DecisionTree
+from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.table import TreeTable
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
@@ -21,37 +21,37 @@ class MemberBatch(NamedTuple):
     """The members that one call of `fit` added."""
 
     numbers: range
-    template: Any  # the unfitted estimator that describes them
+    template: EstimatorLike  # the unfitted estimator that describes them
     rows: RowSample
     columns: ColumnSample
-    kept: np.ndarray | None  # as in `Examples`
+    kept: np.ndarray | None  # the rows of positive weight; None for all
     device: str
     encoding: Encoding
 
 
-class TreeMembers(Sequence[DecisionTree]):
-    """`votes` and `factors` are those of `ForestTable.scoring`."""
+class TreeMembers(Sequence[BaseDecisionTree]):
+    """An ensemble's `estimators_`. `votes` and `factors` are those of `ForestTable.scoring`."""
 
     def __init__(
         self,
         table: ForestTable,
-        lots: list[MemberBatch],
+        batches: list[MemberBatch],
         classes: list[np.ndarray],
         votes: bool = False,
         factors: np.ndarray | None = None,
     ) -> None:
-        self.table, self.lots, self.classes = table, lots, classes
+        self.table, self.batches, self.classes = table, batches, classes
         self.votes, self.factors = votes, factors
-        self._views: dict[int, DecisionTree] = {}
+        self._views: dict[int, BaseDecisionTree] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TreeMembers, (self.table, self.lots, self.classes, self.votes, self.factors)
+        return TreeMembers, (self.table, self.batches, self.classes, self.votes, self.factors)
 
     def __len__(self) -> int:
         return self.table.n_trees
 
     def __repr__(self) -> str:
-        return f"<{len(self)} x {self.lots[-1].template!r}>"
+        return f"<{len(self)} x {self.batches[-1].template!r}>"
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
@@ -61,18 +61,18 @@ class TreeMembers(Sequence[DecisionTree]):
             self._views[chosen] = self._view(chosen)
         return self._views[chosen]
 
-    def _view(self, number: int) -> DecisionTree:
-        lot = next(lot for lot in self.lots if number in lot.numbers)
-        columns = lot.columns.of(range(number, number + 1))[0]
-        view = copy.copy(lot.template)
-        view.random_state = member_seed(lot.columns.seed, number)
-        view._encoding = lot.encoding.of_columns(columns.tolist())
+    def _view(self, number: int) -> BaseDecisionTree:
+        batch = next(batch for batch in self.batches if number in batch.numbers)
+        columns = batch.columns.of(range(number, number + 1))[0]
+        view = copy.copy(batch.template)
+        view.random_state = member_seed(batch.columns.seed, number)
+        view._encoding = batch.encoding.of_columns(columns.tolist())
         view.categorical_features = list(view._encoding.categories) or None
-        view._adopt(self.table.tree(number, columns), len(columns), self.classes, lot.device)
+        view._adopt(self.table.tree(number, columns), len(columns), self.classes, batch.device)
         return view
 
     @property
-    def estimators(self) -> Sequence[DecisionTree]:
+    def estimators(self) -> Sequence[BaseDecisionTree]:
         return self
 
     @cached_property

@@ -1,19 +1,21 @@
-"""Ensembles over an `estimator`: the engine grows its own trees, and any other fits on the host."""
+"""Ensembles over an `estimator`. Our trees are grown on any device, and others fit on the host."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, EstimatorLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
+from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
@@ -22,34 +24,36 @@ from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegress
 
 ESTIMATOR = valid.NONE | valid.Valid(
     "an instance of a scikit-learn estimator, with fit and predict",
-    lambda x: (
-        not isinstance(x, type)
-        and all(hasattr(x, name) for name in ("fit", "predict", "get_params", "__sklearn_tags__"))
-    ),
+    lambda x: valid.is_estimator(x) and hasattr(x, "predict"),
 )
-ESTIMATOR_DOC = """estimator : estimator or None, default=None
-        This package's decision trees are grown on rows that are binned once, on any device. Any
-        other estimator, scikit-learn's trees included, is fitted on the host as it is."""
+ESTIMATOR_DOC = """
+Parameters
+----------
+estimator : estimator
+    The member to clone; None means a decision tree. This package's trees are grown on rows that
+    are binned once, on any device. Any other estimator, scikit-learn's trees included, is fitted
+    on the host as it is.
+"""
 
 
-def is_grown(estimator: Any) -> bool:
-    """A subclass may fit in its own way, so it does not count."""
+def is_grown(estimator: EstimatorLike) -> bool:
+    """Whether it is one of our trees. A subclass may fit in its own way, so it does not count."""
     return type(estimator) in (DecisionTreeClassifier, DecisionTreeRegressor)
 
 
 class MetaEnsemble(Averager):
-    estimator: Any
+    """What bagging and AdaBoost share: members of any kind."""
+
+    _default_estimator: ClassVar[Callable[[], EstimatorLike]]
+
+    estimator: EstimatorLike
     n_estimators: int
     max_bins: int | str
     device: str
-
     _is_foreign: bool
 
-    def _default_estimator(self) -> Any:
-        raise NotImplementedError
-
-    def _given_estimator(self) -> Any:
-        return self._default_estimator() if self.estimator is None else self.estimator
+    def _given_estimator(self) -> EstimatorLike:
+        return type(self)._default_estimator() if self.estimator is None else self.estimator
 
     def _foreign_tags(self) -> Tags | None:
         is_foreign = self.estimator is not None and not is_grown(self.estimator)
@@ -62,26 +66,22 @@ class MetaEnsemble(Averager):
             tags.input_tags.sparse = member.input_tags.sparse
         return tags
 
-    def _make_template(self) -> Any:
+    def _make_template(self) -> EstimatorLike:
         template = clone(self._given_estimator())
         if is_regressor(template) if is_classifier(self) else is_classifier(template):
             kind = "classifier" if is_classifier(self) else "regressor"
             raise ValueError(f"estimator must be a {kind}; got {template!r}.")
         self._is_foreign = not is_grown(template)
         if self._is_foreign:
-            is_marked = self.categorical_features is not None
-            if (
-                is_marked
-                or self.max_bins not in ("auto", N_BINS)
-                or self.device not in ("auto", "cpu")
-            ):
+            is_plain = self.max_bins in ("auto", N_BINS) and self.device in ("auto", "cpu")
+            if not is_plain or self.categorical_features is not None:
                 raise ValueError(
                     "categorical_features, max_bins and device apply only to gpuensemble's "
                     f"decision trees, not to {type(template).__module__}."
                     f"{type(template).__name__}. Leave them unset."
                 )
             return template
-        template._check_parameters()
+        valid.check_parameters(template, template._valid)
         if "auto" not in (self.device, template.device) and self.device != template.device:
             raise ValueError(
                 f"device={self.device!r} conflicts with the estimator's {template.device!r}."
@@ -96,7 +96,7 @@ class MetaEnsemble(Averager):
         return template
 
     @property
-    def _categorical_features(self) -> Any:
+    def _categorical_features(self) -> CategoricalFeatures:
         if self.categorical_features is None and is_grown(self.estimator):
             return self.estimator.categorical_features
         return self.categorical_features
@@ -106,17 +106,17 @@ class MetaEnsemble(Averager):
         is_left_open = self.device == "auto" and is_grown(self.estimator)
         return self.estimator.device if is_left_open else self.device
 
-    def _choose_backend(self, X: Array, template: Any) -> Backend:
+    def _choose_backend(self, X: Array, template: EstimatorLike) -> Backend:
         device = "cpu" if self._is_foreign else template.device
         return backend_for(device, X, self.n_jobs)
 
-    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
+    def _learn_table(self, X: TableLike) -> tuple[TableLike, Encoding]:
         return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)
 
-    def _as_table(self, X: Any, name: str, fitting: bool) -> Array:
+    def _as_table(self, X: TableLike, name: str, fitting: bool) -> Array:
         return as_host_table(X) if self._is_foreign else super()._as_table(X, name, fitting)
 
-    def _prepare(self, X: Any) -> tuple[Backend, Array]:
+    def _prepare(self, X: TableLike) -> tuple[Backend, Array]:
         self._check_fitted()
         if not self._is_foreign:
             return super()._prepare(X)

@@ -31,12 +31,12 @@ from gpuensemble.data.weights import Weights
 from gpuensemble.distributed.forest import grow_on_few_rows
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import by_node
-from gpuensemble.tree.forest_grower import Grower, Growth, count_features
+from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
 from gpuensemble.tree.sampling import ColumnSample
 from gpuensemble.tree.statistics import RowWeights, ValueStatistics
 
-# The sample has the most of: this many rows, this share of them, and this many cells for each.
-SAMPLE_ROWS, SAMPLE_SHARE, CELLS_PER_ROW = 8192, 1 / 8, 2
+# The sample has the most of: this many rows, this fraction of them, and this many cells a row.
+SAMPLE_ROWS, SAMPLE_FRACTION, CELLS_PER_ROW = 8192, 1 / 8, 2
 # A wide table's has about this many cells, or this many rows if that is more.
 SAMPLE_CELLS, WIDE_SAMPLE_ROWS = 1 << 21, 2048
 # It has at most this many cells for each one that the roots of the model's trees read.
@@ -56,11 +56,11 @@ ROW_BYTES, TARGET_BYTES, CELL_BYTES, BIN_BYTES = 350, 150, 18, 32
 EXTRA_DEPTH = 6
 # A forest on all the rows resolves more than a tree on few, so the grid has every fourth edge only.
 GRID_STEP = 4
-# The rise in squared error that counts, as a share: this, and at least 1 / sqrt(rows) for chance.
+# The rise in squared error that counts, as a fraction: this, and at least 1 / sqrt(rows).
 LEAST_RISE = 0.02
 # The blame for a rise is less sure than the rise. So once a table needs fine bins, this part of
-# that rise is enough for a column, and so is this share of the trees' gain.
-FURTHER_PART, LEAST_GAIN_SHARE = 1 / 4, 0.05
+# that rise is enough for a column, and so is this fraction of the trees' gain.
+FURTHER_PART, LEAST_IMPORTANCE = 1 / 4, 0.05
 # The autocorrelation that counts, in standard errors.
 LEAST_Z = 4.5
 BLOCK_CELLS = 1 << 15
@@ -68,7 +68,7 @@ BLOCK_CELLS = 1 << 15
 CLASS_BITS = 2
 
 
-class Sample(NamedTuple):
+class PilotSample(NamedTuple):
     """What the pilot needs beside the sample's X. It is on the host."""
 
     target: np.ndarray  # float64 (n_rows, width)
@@ -96,19 +96,21 @@ def _widths(classes: list[np.ndarray]) -> list[int]:
 def _sample_size(shape: tuple[int, int]) -> int:
     """The most rows that the pilot holds."""
     n_rows, n_features = shape
-    share = max(SAMPLE_SHARE, CELLS_PER_ROW / n_features * (n_features > FEW_COLUMNS))
-    wanted = max(SAMPLE_ROWS, int(n_rows * share))
+    fraction = max(SAMPLE_FRACTION, CELLS_PER_ROW / n_features * (n_features > FEW_COLUMNS))
+    wanted = max(SAMPLE_ROWS, int(n_rows * fraction))
     return min(wanted, max(SAMPLE_CELLS // n_features, WIDE_SAMPLE_ROWS))
 
 
-def needs_fine_bins(backend: Backend, data: Examples, coarse: Bins, growth: Growth) -> np.ndarray:
-    """By feature, whether trees of that growth would lose by the coarse bins."""
+def needs_fine_bins(
+    backend: Backend, data: Examples, coarse: Bins, params: ForestParameters
+) -> np.ndarray:
+    """By feature, whether trees with those parameters would lose by the coarse bins."""
     n_rows, n_features = data.X.shape
     may_need = ~_is_exact(coarse) & (np.diff(coarse.start) >= GRID_STEP)
     may_need[np.flatnonzero(data.is_categorical)] = False
     if not may_need.any() or n_features == 1:
         return may_need
-    root_cells = n_rows * count_features(growth.max_features, n_features)
+    root_cells = n_rows * count_features(params.max_features, n_features)
     size = _sample_size(data.X.shape)
     if (affordable := CELLS_PER_ROOT_CELL * root_cells // n_features) < n_rows:
         if affordable <= FEW_ROWS:  # the trees seldom try any one column
@@ -117,12 +119,12 @@ def needs_fine_bins(backend: Backend, data: Examples, coarse: Bins, growth: Grow
     rows, repeats = _draw_rows(backend, data, size)
     on_device = backend.from_host(rows)
     target = backend.to_host(take_rows(backend, data.target, on_device))
-    sample = Sample(_as_numbers(target, data.classes), repeats, data.is_categorical)
-    depth = growth.max_depth and growth.max_depth + EXTRA_DEPTH
-    own_growth = Growth(max_depth=depth, max_features=growth.max_features)
-    test = partial(_test_columns, sample, coarse, may_need, own_growth)
+    sample = PilotSample(_as_numbers(target, data.classes), repeats, data.is_categorical)
+    depth = params.max_depth and params.max_depth + EXTRA_DEPTH
+    pilot_params = ForestParameters(max_depth=depth, max_features=params.max_features)
+    test = partial(_test_columns, sample, coarse, may_need, pilot_params)
     is_needed = grow_on_few_rows(backend, take_rows(backend, data.X, on_device), test)
-    takes_all = growth.splitter == "random" and n_features <= FEW_RANDOM_COLUMNS
+    takes_all = params.splitter == "random" and n_features <= FEW_RANDOM_COLUMNS
     return may_need if takes_all and is_needed.any() else is_needed
 
 
@@ -138,11 +140,13 @@ def _draw_rows(backend: Backend, data: Examples, size: int) -> tuple[np.ndarray,
     weights = data.weights.as_integers()
     ends = None if weights is None else np.cumsum(backend.to_host(weights))
     total = data.X.shape[0] if ends is None else int(ends[-1])
-    places = np.arange(min(size, total))
+    positions = np.arange(min(size, total))
     if total > size:
-        begins, sizes = places * (total / size), total / size
-        places = np.minimum(begins + draw(0, places) / DRAW_RANGE * sizes, total - 1).astype(int)
-    rows = places if ends is None else ends.searchsorted(places, "right")
+        begins, sizes = positions * (total / size), total / size
+        positions = np.minimum(begins + draw(0, positions) / DRAW_RANGE * sizes, total - 1).astype(
+            int
+        )
+    rows = positions if ends is None else ends.searchsorted(positions, "right")
     return np.unique(rows, return_counts=True)
 
 
@@ -155,22 +159,24 @@ def _as_numbers(target: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
 
 
 def _test_columns(
-    sample: Sample, coarse: Bins, may_need: np.ndarray, growth: Growth, backend: Backend, X: Matrix
+    sample: PilotSample,
+    coarse: Bins,
+    may_need: np.ndarray,
+    params: ForestParameters,
+    backend: Backend,
+    X: Matrix,
 ) -> np.ndarray:
     rows, repeats = _distinct_rows(X, sample)
     if len(rows) <= FEW_ROWS:
         return may_need
-    weights = (
-        Weights(repeats=backend.from_host(sample.repeats)) if sample.repeats.max() > 1 else None
-    )
-    bins = find_bins(
-        backend, X, weights or Weights(), _count_bins(X.shape[1]), sample.is_categorical
-    )
+    is_repeated = sample.repeats.max() > 1
+    weights = Weights(repeats=backend.from_host(sample.repeats) if is_repeated else None)
+    bins = find_bins(backend, X, weights, _count_bins(X.shape[1]), sample.is_categorical)
 
     half = np.arange(len(rows)) % 2
     counts = np.zeros((2, X.shape[0]), dtype=np.int32)
     counts[half, rows] = repeats
-    table = _grow(backend, X, bins, sample, growth, counts)
+    table = _grow(backend, X, bins, sample, params, counts)
     nodes = table.nodes
 
     def held_out_leaves(trees: Nodes) -> np.ndarray:
@@ -193,11 +199,11 @@ def _test_columns(
     is_needed[features] |= np.concatenate([_are_autocorrelated(b, residuals) for b in blocks])
     if is_needed.any() or by_view.sum(axis=1).max() > 2 * least or len(may_need) <= FEW_COLUMNS:
         is_needed |= rises > least * FURTHER_PART
-        is_needed |= table.importances(len(may_need)) > LEAST_GAIN_SHARE
+        is_needed |= table.importances(len(may_need)) > LEAST_IMPORTANCE
     return is_needed & may_need
 
 
-def _distinct_rows(X: Matrix, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+def _distinct_rows(X: Matrix, sample: PilotSample) -> tuple[np.ndarray, np.ndarray]:
     """The first of each set of equal rows, shuffled, and the draws of the set."""
     rows, repeats = np.arange(X.shape[0]), sample.repeats
     if (hashes := feature_hashes(X)) is not None:
@@ -209,12 +215,17 @@ def _distinct_rows(X: Matrix, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _grow(
-    backend: Backend, X: Matrix, bins: Bins, sample: Sample, growth: Growth, counts: np.ndarray
+    backend: Backend,
+    X: Matrix,
+    bins: Bins,
+    sample: PilotSample,
+    params: ForestParameters,
+    counts: np.ndarray,
 ) -> ForestTable:
     target, equal = backend.from_host(sample.target), RowWeights.of(backend, Weights(), X.shape[0])
     statistics = ValueStatistics(backend, target, "squared_error", equal, int(counts.sum()))
     columns = ColumnSample.whole(0, X.shape[1])
-    grower = Grower(backend, X, bins, statistics, growth, columns, 2, sample.is_categorical)
+    grower = ForestGrower(backend, X, bins, statistics, params, columns, 2, sample.is_categorical)
     tables = grower.batches(range(2), lambda trees: backend.from_host(counts[list(trees)]))
     return ForestTable.join(list(tables))
 
@@ -255,7 +266,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _rises(values: np.ndarray, blamed: np.ndarray, n_features: int) -> np.ndarray:
-    """By feature, the rise in squared error as a share of it. `blamed` counts from 1."""
+    """By feature, the rise in squared error as a fraction of it. `blamed` counts from 1."""
     target, before, after = values
     old, new = (np.square(predicted - target).sum(axis=1) for predicted in (before, after))
     return np.bincount(blamed, new - old, n_features + 1)[1:] / max(old.sum(), 1e-290)

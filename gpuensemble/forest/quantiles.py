@@ -1,11 +1,10 @@
 """Meinshausen's quantile regression forests, from a few targets that each leaf keeps."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
@@ -19,12 +18,14 @@ LEAF_SAMPLES = 4
 _on_devices: WeakKeyDictionary[ForestTable, dict[str, list[Array]]] = WeakKeyDictionary()
 
 
-def predict_quantiles(backend: Backend, table: ForestTable, X: Array, quantiles: Any) -> Array:
-    """Every tree has the same weight, and shares it among the targets of the row's leaf."""
-    xp, levels = backend.xp, _read_levels(quantiles)
+def predict_quantiles(
+    backend: Backend, table: ForestTable, X: Array, quantiles: ArrayLike
+) -> Array:
+    """Every tree has the same weight, divided equally among the targets of the row's leaf."""
+    xp, q = backend.xp, _read_quantiles(quantiles)
     n_samples = LEAF_SAMPLES if len(table.leaves.samples) else 1
     n_targets = table.n_trees * n_samples
-    ranks = np.maximum(np.ceil(levels.ravel() * JUST_BELOW * n_targets).astype(np.int64) - 1, 0)
+    ranks = np.maximum(np.ceil(q.ravel() * JUST_BELOW * n_targets).astype(np.int64) - 1, 0)
     copies = _on_devices.setdefault(table, {})
     if backend.name not in copies:
         arrays = list(map(backend.from_host, _targets_by_node(table)))
@@ -32,25 +33,25 @@ def predict_quantiles(backend: Backend, table: ForestTable, X: Array, quantiles:
         copies[backend.name] = arrays
     roots, first, targets = copies[backend.name]
     samples, chosen = xp.arange(n_samples, device=backend.device), backend.from_host(ranks)
-    answers = []
+    predictions = []
     for rows in row_chunks(backend, X, n_targets):
         leaves = table.predictor(backend).leaves(backend, rows, 0, table.n_trees)
         at = xp.take(first, xp.reshape(leaves + roots, (-1,)))[:, None]
         at = at + samples * to_int(at >= len(table.leaves.value))
         reached = xp.reshape(xp.take(targets, xp.reshape(at, (-1,))), (-1, n_targets))
-        answers.append(xp.take(xp.sort(reached, axis=1, stable=False), chosen, axis=1))
-    return xp.reshape(xp.concat(answers), (-1, *levels.shape))
+        predictions.append(xp.take(xp.sort(reached, axis=1, stable=False), chosen, axis=1))
+    return xp.reshape(xp.concat(predictions), (-1, *q.shape))
 
 
-def _read_levels(quantiles: Any) -> np.ndarray:
-    levels = np.asarray(quantiles)
-    is_numbers = levels.dtype.kind in "iuf" and levels.ndim <= 1 and levels.size > 0
-    if not is_numbers or not ((levels >= 0) & (levels <= 1)).all():
+def _read_quantiles(quantiles: ArrayLike) -> np.ndarray:
+    q = np.asarray(quantiles)
+    is_numbers = q.dtype.kind in "iuf" and q.ndim <= 1 and q.size > 0
+    if not is_numbers or not ((q >= 0) & (q <= 1)).all():
         raise ValueError(
             f"quantiles must be a number in [0, 1] or a list of them; got {quantiles}."
         )
     # By way of its digits, a float32 0.1 does not become 0.1000000015.
-    return levels.astype(str).astype(np.float64)
+    return q.astype(str).astype(np.float64)
 
 
 def _targets_by_node(table: ForestTable) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

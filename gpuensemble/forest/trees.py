@@ -1,12 +1,13 @@
 """Single decision trees. One that is not fitted also describes the trees of an ensemble."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn.base import clone
 from sklearn.utils import Bunch
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
 from gpuensemble.backends import backend_of, choose_backend
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
@@ -15,7 +16,10 @@ from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
-from gpuensemble.base.estimator import CATEGORICAL_DOC, all_or_nothing
+from gpuensemble.base.docstrings import document
+from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.parameters import CategoricalFeatures, ClassWeight
+from gpuensemble.base.sklearn_private import RecursivePartialDependence
 from gpuensemble.data.binning import MAX_BINS, find_bins, refine_bins
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples
@@ -25,53 +29,65 @@ from gpuensemble.forest.pilot import needs_fine_bins
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.tree_arrays import TreeArrays
-from gpuensemble.tree.forest_grower import Grower, Growth, count_features
+from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
 from gpuensemble.tree.pruning import weakest_links
-from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
-from gpuensemble.tree.statistics import ClassStatistics, RowWeights, Statistics, ValueStatistics
+from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler
+from gpuensemble.tree.statistics import (
+    ClassStatistics,
+    RowWeights,
+    TargetStatistics,
+    ValueStatistics,
+)
 
 _TREE = parameters.TREE | {
     "splitter": valid.one_of("best", "random"),
     "random_state": valid.RANDOM_STATE,
 }
-_DOC = f"""
+_DOC = """
+Attributes
+----------
+tree_ : object
+    The arrays of scikit-learn's `Tree`, with the nodes numbered breadth first.
+max_features_ : int
+    The number of features that each node tried.
+feature_importances_ : ndarray of shape (n_features,)
+    Each feature's fraction of the total decrease in impurity.
+"""
+_DOCS = parameters.TREE_DOC, parameters.OUTPUTS_DOC, _DOC
 
-    The parameters and attributes are scikit-learn's, and those below. `monotonic_cst` and the
-    criterion "absolute_error" are refused. The nodes of `tree_` are numbered level by level.
 
-    Parameters
-    ----------
-    {CATEGORICAL_DOC}
-    {parameters.BINS_DOC.replace('default="auto"', "default=65535")}
-    {parameters.DEVICE_DOC}
-    """
-
-
-class DecisionTree(Averager):
+class BaseDecisionTree(Averager):
     _valid: ClassVar[dict[str, valid.Valid]]
-    _twin: ClassVar[str]  # the name of scikit-learn's class
 
     criterion: str
     max_features: float | str | None
     max_bins: int | str
-    random_state: Any
+    random_state: Seed
     device: str
-    class_weight: Any = None
+    class_weight: ClassWeight = None
 
     _members: ForestTable
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         # `plot_tree` and `export_text` take only instances of scikit-learn's classes. Importing
         # those takes as long as importing this whole package, so it waits for the first tree.
         import sklearn.tree
 
-        getattr(sklearn.tree, cls._twin).register(cls)
+        kind = "Classifier" if issubclass(cls, AveragingClassifier) else "Regressor"
+        getattr(sklearn.tree, f"DecisionTree{kind}").register(cls)
         return super().__new__(cls)
 
+    @document()
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Grow the tree. If that fails, the estimator stays as it was."""
-        self._check_parameters()
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Grow the tree. If that fails, the estimator stays as it was.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
+        valid.check_parameters(self, self._valid)
         X = self._read_training_features(X, y)
         backend = choose_backend(self.device, X, None)
         with backend.active():
@@ -79,17 +95,14 @@ class DecisionTree(Averager):
             data = weigh_classes(backend, data, self.class_weight)
             data = self._encode_categories(backend, data, "tree")
             n_rows, n_features = data.X.shape
-            statistics = self._statistics(
-                backend, data, RowWeights.of(backend, data.weights, n_rows)
-            )
+            weights = RowWeights.of(backend, data.weights, n_rows)
+            statistics = self._statistics(backend, data, weights)
             columns = ColumnSample.whole(valid.draw_seed(self.random_state), n_features)
             grower = self._grower(backend, data, statistics, columns, 1)
-            table = grower.grow(range(1), Draws(backend, RowSample.whole(n_rows)).counts(range(1)))
+            counts = RowSampler(backend, RowSample.whole(n_rows)).counts(range(1))
+            table = grower.grow(range(1), counts)
         self._adopt(table, n_features, data.classes, backend.name)
         return self
-
-    def _check_parameters(self) -> None:
-        valid.check_parameters(self, self._valid)
 
     def _statistics(
         self,
@@ -98,7 +111,7 @@ class DecisionTree(Averager):
         weights: RowWeights,
         n_draws: int | None = None,
         n_samples: int = 0,
-    ) -> Statistics:
+    ) -> TargetStatistics:
         """The last two arguments are those of `ValueStatistics`."""
         if not data.classes:
             return ValueStatistics(
@@ -111,15 +124,15 @@ class DecisionTree(Averager):
         self,
         backend: Backend,
         data: Examples,
-        statistics: Statistics,
+        statistics: TargetStatistics,
         columns: ColumnSample,
         n_trees: int,
         bins: Bins | None = None,
-    ) -> Grower:
+    ) -> ForestGrower:
         """Bin the rows, for growing trees with this one's parameters."""
-        bins, growth = bins or self._bins(backend, data), self._growth()
-        return Grower(
-            backend, data.X, bins, statistics, growth, columns, n_trees, data.is_categorical
+        bins, params = bins or self._bins(backend, data), self._parameters()
+        return ForestGrower(
+            backend, data.X, bins, statistics, params, columns, n_trees, data.is_categorical
         )
 
     def _bins(self, backend: Backend, data: Examples) -> Bins:
@@ -127,11 +140,11 @@ class DecisionTree(Averager):
         bins = find_bins(backend, data.X, data.weights, max_bins, data.is_categorical)
         if self.max_bins != "auto":
             return bins
-        features = np.flatnonzero(needs_fine_bins(backend, data, bins, self._growth()))
+        features = np.flatnonzero(needs_fine_bins(backend, data, bins, self._parameters()))
         return refine_bins(backend, data.X, data.weights, bins, features)
 
-    def _growth(self) -> Growth:
-        return Growth(*(getattr(self, name) for name in Growth._fields))
+    def _parameters(self) -> ForestParameters:
+        return ForestParameters(*(getattr(self, name) for name in ForestParameters._fields))
 
     def _adopt(
         self, table: ForestTable, n_features: int, classes: list[np.ndarray], device: str
@@ -144,45 +157,93 @@ class DecisionTree(Averager):
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        """Each feature's share of the fall in impurity."""
+        """Each feature's fraction of the total decrease in impurity."""
         self._check_fitted()
         return self._members.importances(self.n_features_in_)
 
     def get_depth(self) -> int:
+        """The depth of the tree.
+
+        Returns
+        -------
+        depth : int
+            The most splits between the root and a leaf.
+        """
         self._check_fitted()
         return self.tree_.max_depth
 
     def get_n_leaves(self) -> int:
+        """The size of the tree.
+
+        Returns
+        -------
+        n_leaves : int
+            The number of leaves.
+        """
         self._check_fitted()
         return self.tree_.n_leaves
 
+    @document()
     @by_rows
-    def apply(self, X: Any) -> Array:
-        """The node number of the leaf that each row reaches, on the device of X."""
+    def apply(self, X: TableLike) -> Array:
+        """Find the leaf that each row reaches.
+
+        Returns
+        -------
+        leaves : array of shape (n_samples,)
+            Their node numbers, on the device of X.
+        """
         return like(self._leaves(X), X)
 
-    def _leaves(self, X: Any) -> Array:
+    def _leaves(self, X: TableLike) -> Array:
         backend, X = self._prepare(X)
         with backend.active():
             return self._members.predictor(backend).leaves(backend, X, 0, 1)[:, 0]
 
-    def decision_path(self, X: Any) -> Any:
-        """A sparse matrix (n_rows, n_nodes) on the host that marks the nodes each row passes."""
+    @document()
+    def decision_path(self, X: TableLike) -> csr_array:
+        """Find the nodes that each row passes.
+
+        Returns
+        -------
+        indicator : sparse matrix of shape (n_samples, n_nodes)
+            1 where the row passes the node, on the host.
+        """
         leaves = self._leaves(X)
         return self.tree_.paths_to(backend_of(leaves).to_host(leaves))
 
-    def cost_complexity_pruning_path(self, X: Any, y: Any, sample_weight: Any = None) -> Bunch:
-        """The `ccp_alphas` at which a branch is cut, and the `impurities` of the leaves then."""
+    @document()
+    def cost_complexity_pruning_path(
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Bunch:
+        """Compute the path of minimal cost-complexity pruning, for a tree grown on these rows.
+
+        Returns
+        -------
+        path : Bunch
+            `ccp_alphas`, at each of which a branch is pruned, and the total `impurities` of the
+            leaves then.
+        """
         tree = clone(self).set_params(ccp_alpha=0.0).fit(X, y, sample_weight).tree_
         loss = tree.impurity * (tree.weighted_n_node_samples / tree.weighted_n_node_samples[0])
         alphas, impurities = weakest_links(tree.levels, loss)
         return Bunch(ccp_alphas=alphas, impurities=impurities)
 
 
-class DecisionTreeClassifier(AveragingClassifier, DecisionTree):
-    __doc__ = f"A classification tree.{_DOC}"
+@document(*_DOCS, parameters.CLASSIFIER_DOC)
+class DecisionTreeClassifier(AveragingClassifier, BaseDecisionTree):
+    """A classification tree.
 
-    _twin = "DecisionTreeClassifier"
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from gpuensemble import DecisionTreeClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = DecisionTreeClassifier(max_depth=3, random_state=0).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
     _valid = _TREE | {
         "criterion": parameters.CLASS_CRITERION,
         "class_weight": parameters.CLASS_WEIGHT,
@@ -198,23 +259,33 @@ class DecisionTreeClassifier(AveragingClassifier, DecisionTree):
         min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: float | str | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         max_leaf_nodes: int | None = None,
         min_impurity_decrease: float = 0.0,
-        class_weight: Any = None,
+        class_weight: ClassWeight = None,
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
 
 
-class DecisionTreeRegressor(AveragingRegressor, DecisionTree):
-    __doc__ = f"A regression tree.{_DOC}"
+@document(*_DOCS)
+class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, BaseDecisionTree):
+    """A regression tree.
 
-    _twin = "DecisionTreeRegressor"
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from gpuensemble import DecisionTreeRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = DecisionTreeRegressor(max_depth=3, random_state=0).fit(X, y)
+    >>> round(model.score(X, y), 2)
+    0.0
+    """
+
     _valid = _TREE | {"criterion": parameters.VALUE_CRITERION}
 
     def __init__(
@@ -227,19 +298,17 @@ class DecisionTreeRegressor(AveragingRegressor, DecisionTree):
         min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: float | str | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         max_leaf_nodes: int | None = None,
         min_impurity_decrease: float = 0.0,
         ccp_alpha: float = 0.0,
         monotonic_cst: None = None,
-        categorical_features: Any = None,
+        categorical_features: CategoricalFeatures = None,
         max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:
         self._keep_parameters(locals())
 
-    def _compute_partial_dependence_recursion(self, grid: Any, features: Any) -> np.ndarray:
-        """What `sklearn.inspection.partial_dependence` asks of a regression tree."""
-        encoding = self._encoding.of_columns(list(features))
-        grid = read_features(np.asarray(grid), "The grid", encoding)
-        return np.array([self.tree_.mean_given(features, values) for values in grid])
+    def _partial_dependence(self, grid: np.ndarray, features: list[int]) -> np.ndarray:
+        rows = read_features(grid, "The grid", self._encoding.of_columns(features))
+        return np.array([self.tree_.mean_given(features, values) for values in rows])

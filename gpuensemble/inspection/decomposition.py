@@ -14,10 +14,10 @@ from gpuensemble.data.arrays import as_array, as_finite, as_vector, target_colum
 from gpuensemble.data.examples import take_rows
 from gpuensemble.data.frames import is_frame
 from gpuensemble.data.labels import positions_among, read_labels
-from gpuensemble.forest.bag import Bag
+from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.results import BiasVariance, on_host
-from gpuensemble.tree.sampling import Draws, RowSample
+from gpuensemble.tree.sampling import RowSample, RowSampler
 
 
 def bias_variance(
@@ -65,7 +65,7 @@ def bias_variance(
 
     errors, spreads = [], []
     for repeat in range(n_repeats):
-        (rows,) = Draws(host, sample).rows(range(repeat, repeat + 1))
+        (rows,) = RowSampler(host, sample).rows(range(repeat, repeat + 1))
         fitted = seeded_clone(model, seed, repeat).fit(_take(X, rows), _take(y, rows))
         answer = fitted.predict_proba(X_test) if has_classes else fitted.predict(X_test)
         answer = on_host(answer).reshape(len(truth), -1)
@@ -74,7 +74,7 @@ def bias_variance(
                 f"y_test has {truth.shape[1]} outputs, but the model predicts {answer.shape[1]}."
             )
         errors.append((answer - truth)[:, int(has_classes and len(classes) == 2) :])
-        if isinstance(fitted, Bag):
+        if isinstance(fitted, BaseBagging):
             spreads.append(_spread_of_members(fitted, X_test))
 
     error = float(np.square(errors).sum(axis=2).mean())

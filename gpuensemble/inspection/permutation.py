@@ -19,7 +19,7 @@ from gpuensemble.base.averaging import zero_scores
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import as_finite
 from gpuensemble.data.frames import warn_if_misaligned
-from gpuensemble.forest.bag import Bag
+from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.columns import dense_columns, on_own_columns
 from gpuensemble.inspection.models import feature_names, tree_sum, trees_of
@@ -68,7 +68,7 @@ def permutation_importance(
     check_argument("random_state", random_state, valid.RANDOM_STATE)
     trees_of(model)
     if out_of_bag and not (
-        isinstance(model, Bag) and any(lot.rows.replace for lot in model._member_batches)
+        isinstance(model, BaseBagging) and any(lot.rows.replace for lot in model._member_batches)
     ):
         raise ValueError("out_of_bag needs a forest or bagging fitted with bootstrap=True.")
     warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})

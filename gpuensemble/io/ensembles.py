@@ -103,7 +103,7 @@ def read_isolation(model: Any, fields: Fields) -> None:
 def write_adaboost(model: Any, writer: "Writer") -> Record:
     return (
         _write_target(model)
-        | _write_members(model, [] if model._is_foreign else model._members.lots, writer)
+        | _write_members(model, [] if model._is_foreign else model._members.batches, writer)
         | {
             "template": writer.member(model.estimator_),
             "n_members": len(model._members),

@@ -29,7 +29,7 @@ def write_lot(lot: MemberBatch, has_trees: bool, writer: "Writer") -> Record:
             "n_rows": rows.n_rows,
             "n_draws": rows.n_draws,
             "replace": rows.replace,
-            "chances": rows.chances,
+            "chances": rows.weights,
             "order": rows.order,
             "strata": rows.strata,
             "holds_out": rows.holds_out,

@@ -1,1 +1,1 @@
-"""Binning, the grower, and the node table that every model is stored as."""
+"""Growing trees: the level-wise loop, sampling, target statistics and pruning."""

@@ -19,17 +19,17 @@ from gpuensemble.model.forest_table import ForestTable, averaged_nodes
 from gpuensemble.tree import pruning
 from gpuensemble.tree.grower import grow
 from gpuensemble.tree.sampling import ROOT, ColumnSample, tree_keys
-from gpuensemble.tree.statistics import Ends, Statistics
+from gpuensemble.tree.statistics import GrownLeaves, TargetStatistics
 
 # A limit that a tree meets exactly must not be missed by rounding.
 JUST_BELOW = 1.0 - 2.0**-48
-# A node ranks a level by its mean only if it has enough of its rows: this many for each level of
-# the feature, since more levels fit more noise, but no more than the second number.
-ROWS_PER_LEVEL = 0.25
-MOST_LEVEL_ROWS = 8
+# A node ranks a category by its mean only if it has enough of its rows: this many for each category
+# of the feature, since more categories fit more noise, but no more than the second number.
+ROWS_PER_CATEGORY = 0.25
+MAX_CATEGORY_ROWS = 8
 
 
-class Growth(NamedTuple):
+class ForestParameters(NamedTuple):
     """The estimators' parameters of the same names."""
 
     splitter: str = "best"
@@ -55,7 +55,7 @@ def count_features(max_features: float | str | None, n_features: int) -> int:
     return min(int(max_features), n_features)
 
 
-class Grower:
+class ForestGrower:
     """Grows up to `n_trees` trees at once. `statistics` may be replaced by others of its shape."""
 
     def __init__(
@@ -63,36 +63,37 @@ class Grower:
         backend: Backend,
         X: Matrix,
         bins: Bins,
-        statistics: Statistics,
-        growth: Growth,
+        statistics: TargetStatistics,
+        params: ForestParameters,
         columns: ColumnSample,
         n_trees: int,
         is_categorical: np.ndarray | None = None,
     ) -> None:
         self.backend, self.statistics = backend, statistics
-        self.growth, self.columns = growth, columns
+        self.params, self.columns = params, columns
         n_rows = X.shape[0]
-        min_rows_leaf = _count_rows(growth.min_samples_leaf, n_rows)
-        deepest = min(growth.max_depth or n_rows, (growth.max_leaf_nodes or math.inf) - 1, n_rows)
+        min_rows_leaf = _count_rows(params.min_samples_leaf, n_rows)
+        deepest = min(params.max_depth or n_rows, (params.max_leaf_nodes or math.inf) - 1, n_rows)
         self.plan = ForestPlan(
             criterion=statistics.criterion,
-            is_random=growth.splitter == "random",
+            is_random=params.splitter == "random",
             n_trees=n_trees,
             n_outputs=statistics.outputs.n_outputs,
             n_channels=statistics.n_channels,
             max_depth=int(deepest),
-            min_rows_split=max(_count_rows(growth.min_samples_split, n_rows), 2 * min_rows_leaf),
+            min_rows_split=max(_count_rows(params.min_samples_split, n_rows), 2 * min_rows_leaf),
             min_rows_leaf=min_rows_leaf,
             n_tree_columns=columns.n_chosen,
-            n_node_columns=count_features(growth.max_features, columns.n_chosen),
+            n_node_columns=count_features(params.max_features, columns.n_chosen),
         )
         if is_categorical is not None and is_categorical.any():
             self.plan = self.plan._replace(is_categorical=is_categorical)
-        self.level_rows = np.minimum((np.diff(bins.start) + 1) * ROWS_PER_LEVEL, MOST_LEVEL_ROWS)
+        n_categories = np.diff(bins.start) + 1
+        self.category_rows = np.minimum(n_categories * ROWS_PER_CATEGORY, MAX_CATEGORY_ROWS)
         self.workspace = backend.forest_workspace(for_backend(X), bins, self.plan)
 
     def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
-        """The trees of those numbers, given how often each of a batch of them has each row."""
+        """Yield the trees in batches. `counts_of` gives a batch's sample counts by tree and row."""
         size = self.workspace.batch_size
         for first in range(0, len(trees), size):
             batch = trees[first : first + size]
@@ -102,17 +103,19 @@ class Grower:
         statistics = self.statistics
         self.workspace.init_root(statistics.rows, self._tree_batch(trees, counts))
         grow(self.workspace, self.plan.max_depth)
-        grown, places = self._pruned(self.workspace.nodes())
+        grown, indices = self._pruned(self.workspace.nodes())
         at_leaves = np.flatnonzero(grown.feature == LEAF)
-        ends = Ends(
-            at_leaves if places is None else places[at_leaves],
+        grown_leaves = GrownLeaves(
+            at_leaves if indices is None else indices[at_leaves],
             grown.weight[at_leaves],
             grown.constant[at_leaves],
         )
-        grown.left[at_leaves], leaves = statistics.leaves(self.workspace, ends)
+        grown.left[at_leaves], leaves = statistics.leaves(self.workspace, grown_leaves)
         nodes = averaged_nodes(*grown[:5], leaves.value)
-        marks = self.plan.is_categorical
-        nodes = with_sets(nodes, marks, grown.sets[set_splits(grown.feature, marks)])
+        is_categorical = self.plan.is_categorical
+        nodes = with_sets(
+            nodes, is_categorical, grown.sets[set_splits(grown.feature, is_categorical)]
+        )
         units = np.array([(statistics.weight_unit, statistics.impurity_unit)]).repeat(len(trees), 0)
         gain = grown.gain.astype(np.float32)
         return ForestTable(
@@ -120,27 +123,24 @@ class Grower:
         )
 
     def _tree_batch(self, trees: range, counts: Array) -> TreeBatch:
-        """All that depends on the rows is worked out on their device, so nothing is waited for."""
-        growth, backend, xp = self.growth, self.backend, self.backend.xp
+        """The trees' seeds and limits, computed on the device without synchronising."""
+        params, backend, xp = self.params, self.backend, self.backend.xp
         weight = xp.zeros(len(trees), dtype=xp.float64, device=backend.device)
-        if (
-            growth.min_weight_fraction_leaf
-            or growth.min_impurity_decrease
-            or self.plan.bitset_words
-        ):
+        has_categories = bool(self.plan.bitset_words)
+        if params.min_weight_fraction_leaf or params.min_impurity_decrease or has_categories:
             weight = to_float(xp.sum(to_int(counts) * self.statistics.rows.weights, axis=1))
-        min_weight = xp.ceil(weight * (float(growth.min_weight_fraction_leaf) * JUST_BELOW))
+        min_weight = xp.ceil(weight * (float(params.min_weight_fraction_leaf) * JUST_BELOW))
         min_category_weight = xp.zeros((0, 0), dtype=xp.int64, device=backend.device)
-        if self.plan.bitset_words:
+        if has_categories:
             row_weight = weight / to_float(xp.maximum(self._count_rows_drawn(counts), 1))
-            level_rows = backend.from_host(self.level_rows)
-            min_category_weight = to_int(xp.ceil(row_weight[:, None] * level_rows))
+            category_rows = backend.from_host(self.category_rows)
+            min_category_weight = to_int(xp.ceil(row_weight[:, None] * category_rows))
         return TreeBatch(
             counts=counts,
             keys=tree_keys(self.columns.seed, trees, ROOT),
             columns=self.columns.of(trees),
             min_weight=xp.maximum(to_int(min_weight), 1),
-            min_gain=self._as_gain(growth.min_impurity_decrease, weight) * JUST_BELOW,
+            min_gain=self._as_gain(params.min_impurity_decrease, weight) * JUST_BELOW,
             min_category_weight=min_category_weight,
             extra=self.statistics.extra,
         )
@@ -160,13 +160,13 @@ class Grower:
             return tree_weight * float(decrease) / self.statistics.impurity_unit
 
     def _pruned(self, nodes: GrownNodes) -> tuple[GrownNodes, np.ndarray | None]:
-        max_leaves, alpha = self.growth.max_leaf_nodes, self.growth.ccp_alpha
+        max_leaves, alpha = self.params.max_leaf_nodes, self.params.ccp_alpha
         if max_leaves is None and not alpha:
             return nodes, None
         chosen = pruning.best_first(nodes, max_leaves) if max_leaves else nodes.feature != LEAF
         if alpha:
             cost = self._as_gain(alpha, nodes.weight[nodes.start[:-1]])
-            chosen = pruning.worth_their_cost(nodes, chosen, cost)
+            chosen = pruning.cost_complexity(nodes, chosen, cost)
         return pruning.keep_splits(nodes, chosen)
 
 

@@ -1,4 +1,4 @@
-"""Cutting grown trees back, on the host."""
+"""Pruning grown trees, on the host."""
 
 import heapq
 
@@ -28,7 +28,7 @@ def best_first(nodes: GrownNodes, max_leaves: int) -> np.ndarray:
     return chosen
 
 
-def worth_their_cost(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) -> np.ndarray:
+def cost_complexity(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) -> np.ndarray:
     """Of the chosen splits, those that maximise the gain less each tree's `cost` of a leaf."""
     levels = levels_of(nodes)
     profit = np.where(chosen, nodes.gain - by_node(nodes.start, cost), 0.0)
@@ -42,15 +42,15 @@ def worth_their_cost(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) ->
 
 
 def keep_splits(nodes: GrownNodes, chosen: np.ndarray) -> tuple[GrownNodes, np.ndarray]:
-    """The trees with only the chosen splits, and the places that their nodes had."""
+    """The trees with only the chosen splits, and the indices that their nodes had."""
     left = (by_node(nodes.start, nodes.start[:-1]) + nodes.left)[chosen]
-    places = np.sort(np.concatenate([nodes.start[:-1], left, left + 1]))
-    start, is_split = np.searchsorted(places, nodes.start), chosen[places]
-    kept = GrownNodes(start, *(part[places] for part in nodes[1:]))
+    indices = np.sort(np.concatenate([nodes.start[:-1], left, left + 1]))
+    start, is_split = np.searchsorted(indices, nodes.start), chosen[indices]
+    kept = GrownNodes(start, *(part[indices] for part in nodes[1:]))
     kept.feature[~is_split] = LEAF
     for part in (kept.threshold, kept.missing_left, kept.gain):
         part[~is_split] = 0
-    return kept._replace(left=left_children(start, is_split)), places
+    return kept._replace(left=left_children(start, is_split)), indices
 
 
 def weakest_links(levels: Levels, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -56,15 +56,15 @@ class RowWeights(NamedTuple):
         return cls(integers, unit, is_whole=False)
 
 
-class Ends(NamedTuple):
+class GrownLeaves(NamedTuple):
     """The leaves of a finished batch."""
 
-    places: np.ndarray  # among the workspace's nodes
+    nodes: np.ndarray  # their indices in the workspace
     weight: np.ndarray
     constant: np.ndarray
 
 
-class Statistics(Protocol):
+class TargetStatistics(Protocol):
     """What the rows of a fit add up, and what the sums mean."""
 
     rows: RowStatistics
@@ -75,7 +75,7 @@ class Statistics(Protocol):
     impurity_unit: float
     extra: Array | None  # the amounts that `leaves` asks `summarise` for
 
-    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+    def leaves(self, workspace: ForestWorkspace, grown: GrownLeaves) -> tuple[np.ndarray, Leaves]:
         """Each leaf's row of the values, and those."""
 
 
@@ -102,17 +102,17 @@ class ClassStatistics:
         self.impurity_unit = unit / outputs.n_outputs
         self.rows = RowStatistics(weights.integers, xp.astype(channels, xp.int32), amounts, target)
 
-    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
+    def leaves(self, workspace: ForestWorkspace, grown: GrownLeaves) -> tuple[np.ndarray, Leaves]:
         shared = self.outputs.pure_values()
-        own = np.flatnonzero(np.isnan(ends.constant) | (len(shared) == 0))
+        own = np.flatnonzero(np.isnan(grown.constant) | (len(shared) == 0))
         value = np.empty((len(shared) + len(own), self.outputs.width))
         value[: len(shared)] = shared
         if len(own):
-            sums = workspace.summarise(ends.places[own], None, 0).sums
+            sums = workspace.summarise(grown.nodes[own], None, 0).sums
             sums = sums if self.n_channels == self.outputs.width else sums[:, 1::2]
-            np.divide(sums, ends.weight[own, None], out=value[len(shared) :])
-        ends.constant[own] = np.arange(len(shared), len(value))
-        return ends.constant.astype(np.int32), Leaves.of(value)
+            np.divide(sums, grown.weight[own, None], out=value[len(shared) :])
+        grown.constant[own] = np.arange(len(shared), len(value))
+        return grown.constant.astype(np.int32), Leaves.of(value)
 
 
 class ValueStatistics:
@@ -194,16 +194,16 @@ class ValueStatistics:
         losses = [self._convex(column, self.backend) for column in columns]
         return sum(losses[1:], losses[0]) / len(losses)
 
-    def _sum_apart(self, workspace: ForestWorkspace, places: np.ndarray, x: Array) -> np.ndarray:
+    def _sum_apart(self, workspace: ForestWorkspace, nodes: np.ndarray, x: Array) -> np.ndarray:
         """The weighted sums of a vector in those nodes. Each band of its sizes has its own unit."""
-        xp, sums = self.backend.xp, np.zeros(len(places))
+        xp, sums = self.backend.xp, np.zeros(len(nodes))
         while (largest := float(xp.max(xp.abs(x)))) > 0.0:
             exponent = max(math.frexp(largest)[1], LEAST_EXPONENT)
             is_last = not self.is_spread or exponent == LEAST_EXPONENT
             least = 0.0 if is_last else 2.0 ** (exponent - BAND_BITS)
             band = xp.where(xp.abs(x) >= least, x, 0.0)
             amounts = self._fixed(band[:, None] * 2.0**-exponent)[:, 0]
-            sums += np.ldexp(workspace.summarise(places, amounts, 0).extra, exponent - self.bits)
+            sums += np.ldexp(workspace.summarise(nodes, amounts, 0).extra, exponent - self.bits)
             x = x - band
         return sums
 
@@ -221,29 +221,29 @@ class ValueStatistics:
             return x * log(np.maximum(x, SMALLEST_LOGGED))
         return x * backend.map(log, backend.xp.maximum(x, SMALLEST_LOGGED))
 
-    def leaves(self, workspace: ForestWorkspace, ends: Ends) -> tuple[np.ndarray, Leaves]:
-        n_outputs, is_mixed = self.outputs.n_outputs, np.isnan(ends.constant)
+    def leaves(self, workspace: ForestWorkspace, grown: GrownLeaves) -> tuple[np.ndarray, Leaves]:
+        n_outputs, is_mixed = self.outputs.n_outputs, np.isnan(grown.constant)
         rows = np.arange(len(is_mixed), dtype=np.int32)
         # `constant` has the first output only. The others are read from a row of the leaf.
         summed = np.flatnonzero(is_mixed | (n_outputs > 1))
-        value = np.repeat(ends.constant[:, None], n_outputs, axis=1)
+        value = np.repeat(grown.constant[:, None], n_outputs, axis=1)
         if len(summed) == 0:
             return rows, Leaves.of(value, self.n_samples)
         n_samples = max(self.n_samples, int(n_outputs > 1))
-        places, weight, mixed = ends.places[summed], ends.weight[summed], is_mixed[summed]
-        summary = workspace.summarise(places, self.extra, n_samples)
+        nodes, weight, mixed = grown.nodes[summed], grown.weight[summed], is_mixed[summed]
+        summary = workspace.summarise(nodes, self.extra, n_samples)
         mean = np.ldexp(summary.sums / weight[:, None], -self.bits)
         samples = self._targets_at(summary.samples)
         value[summed] = np.ldexp(mean, self.exponent) + self.offset
         for k in self.summed_apart:
             centred = self.target[:, k] - float(self.offset[k])
-            centre = self._sum_apart(workspace, places, centred) / weight
+            centre = self._sum_apart(workspace, nodes, centred) / weight
             value[summed, k], mean[:, k] = centre + self.offset[k], np.ldexp(centre, -self.exponent)
         if n_outputs > 1:
             value[~mixed] = samples[~mixed, 0]
         loss = np.ldexp(summary.extra, -self.bits)
         if self.is_spread:
-            loss = self._sum_apart(workspace, places, self._losses())
+            loss = self._sum_apart(workspace, nodes, self._losses())
         loss -= weight * self._convex(mean).mean(axis=1)
         loss = np.ldexp(np.maximum(loss[mixed], 0.0) * n_outputs, self.power * self.bits)
         kept = samples[mixed, : self.n_samples, 0]

@@ -11,13 +11,18 @@ from gpuensemble.data.binning import find_bins
 from gpuensemble.data.weights import Weights
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.tree_arrays import TreeArrays
-from gpuensemble.tree.forest_grower import Grower, Growth
-from gpuensemble.tree.sampling import ColumnSample, Draws, RowSample
+from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters
+from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler
 from gpuensemble.tree.statistics import RowWeights, ValueStatistics
 from tests.forest_cases import as_sparse
 
 IS_CATEGORICAL = np.array([True, False, True, True])
-GROWTHS = [Growth(), Growth("random"), Growth(max_leaf_nodes=9), Growth(ccp_alpha=0.01)]
+GROWTHS = [
+    ForestParameters(),
+    ForestParameters("random"),
+    ForestParameters(max_leaf_nodes=9),
+    ForestParameters(ccp_alpha=0.01),
+]
 
 
 def rows_with_levels(n_rows=300):
@@ -38,8 +43,8 @@ def grow_table(X, y, growth, is_categorical=None, n_chosen=4, repeats=None):
         statistics = ValueStatistics(backend, y[:, None], "squared_error", weights)
         bins = find_bins(backend, X, Weights(), 65_535, is_categorical)
         columns = ColumnSample(0, X.shape[1], n_chosen)
-        grower = Grower(backend, X, bins, statistics, growth, columns, 1, is_categorical)
-        counts = Draws(backend, RowSample.whole(n_rows)).counts(range(1))
+        grower = ForestGrower(backend, X, bins, statistics, growth, columns, 1, is_categorical)
+        counts = RowSampler(backend, RowSample.whole(n_rows)).counts(range(1))
         tables = [grower.grow(range(tree, tree + 1), counts) for tree in range(3)]
     return ForestTable.join(tables), columns.of(range(3))
 
@@ -70,12 +75,12 @@ def test_rows_reach_the_leaves_that_they_were_counted_in(growth):
 @pytest.mark.parametrize("n_chosen", [1, 3])
 def test_a_member_answers_on_its_own_columns(n_chosen):
     X, y = rows_with_levels()
-    table, columns = grow_table(X, y, Growth(), IS_CATEGORICAL, n_chosen)
+    table, columns = grow_table(X, y, ForestParameters(), IS_CATEGORICAL, n_chosen)
     members = [leaves_of(table.tree(i, own), X[:, own]) for i, own in enumerate(columns)]
     assert_array_equal(np.hstack(members), leaves_of(table, X))
 
 
-@pytest.mark.parametrize("growth", [*GROWTHS, Growth(min_samples_split=1000)])
+@pytest.mark.parametrize("growth", [*GROWTHS, ForestParameters(min_samples_split=1000)])
 def test_sets_survive_a_pickle(growth):
     table, _ = grow_table(*rows_with_levels(), growth, IS_CATEGORICAL)
     assert_same_nodes(pickle.loads(pickle.dumps(table)), table)
@@ -83,7 +88,7 @@ def test_sets_survive_a_pickle(growth):
 
 def test_the_view_tells_where_levels_go():
     X, y = rows_with_levels()
-    table = grow_table(X, y, Growth(max_depth=4), IS_CATEGORICAL)[0].tree(1, np.arange(4))
+    table = grow_table(X, y, ForestParameters(max_depth=4), IS_CATEGORICAL)[0].tree(1, np.arange(4))
     view, leaves = TreeArrays(table, 4, "squared_error"), leaves_of(table, X)[:, 0]
     assert np.flatnonzero(np.isnan(view.threshold)).tolist() == list(view.left_levels)
     levels = X[:, view.feature[0]]
@@ -97,15 +102,17 @@ def test_rare_levels_do_not_fit_noise():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.integers(255, size=(600, 3)), rng.normal(size=600)])
     y = X[:, 3] + rng.normal(size=600)
-    table, _ = grow_table(X, y, Growth(max_depth=2), np.arange(4) < 3)
+    table, _ = grow_table(X, y, ForestParameters(max_depth=2), np.arange(4) < 3)
     assert set(table.nodes.feature) == {-1, 3}
 
 
 def test_whole_weights_rank_levels_as_repeated_rows_do():
     X, y = rows_with_levels()
     repeats = np.arange(len(y)) % 7 + 1
-    weighted, _ = grow_table(X, y, Growth(), IS_CATEGORICAL, repeats=repeats)
-    repeated, _ = grow_table(X.repeat(repeats, 0), y.repeat(repeats), Growth(), IS_CATEGORICAL)
+    weighted, _ = grow_table(X, y, ForestParameters(), IS_CATEGORICAL, repeats=repeats)
+    repeated, _ = grow_table(
+        X.repeat(repeats, 0), y.repeat(repeats), ForestParameters(), IS_CATEGORICAL
+    )
     assert_same_nodes(weighted, repeated)
 
 
@@ -113,4 +120,4 @@ def test_sparse_rows_give_the_trees_of_dense_ones():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 30)) * (rng.random((200, 30)) < 0.1), rng.normal(size=200)
     forms = X, as_sparse(X, np.asarray)
-    assert_same_nodes(*(grow_table(form, y, Growth(), n_chosen=20)[0] for form in forms))
+    assert_same_nodes(*(grow_table(form, y, ForestParameters(), n_chosen=20)[0] for form in forms))
