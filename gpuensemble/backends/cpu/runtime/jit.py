@@ -1,59 +1,44 @@
-"""Compiling kernels with Numba, and making the rules callable from them."""
+"""Kernels: Python functions that Numba compiles, and that threads call by their address.
+
+A kernel may call any plain function of the package, such as a rule, and `inlined` and `routine`
+ones. Annotations mean nothing to the compiler.
+"""
 
 import ctypes
-import gc
-import hashlib
-import importlib
-import inspect
-import pkgutil
 import struct
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.ccallback import CFunc
-from numba.core.typing import Signature
-from numba.extending import register_jitable
 
-from gpuensemble.backends import compile_time, kernel_cache, rules
-from gpuensemble.backends.cpu.runtime import lowering  # noqa: F401  (teaches Numba the shim)
-from gpuensemble.backends.cpu.runtime.records import Record, RecordType
+from gpuensemble.backends import compile_time
+from gpuensemble.backends.cpu.runtime import compiler, dependencies, lowering  # noqa: F401
+from gpuensemble.backends.cpu.runtime.records import Fields, Record, RecordType
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
-# Kernels allocate nothing, so they need no reference counts.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _DIRECT = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def inlined(function: Function) -> Function:
-    """A function that kernels may call, and that becomes part of its caller."""
-    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    """Marks a function that only kernels call. Like a rule, it becomes part of its caller."""
+    return function
 
 
 def routine(function: Function) -> Function:
-    """A function that kernels may call."""
-    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
-
-
-for _name in sorted({module.name for module in pkgutil.iter_modules(rules.__path__)} - {"ops"}):
-    _module = importlib.import_module(f"{rules.__name__}.{_name}")
-    for _, _rule in inspect.getmembers(_module, inspect.isfunction):
-        if _rule.__module__ == _module.__name__:
-            inlined(_rule)
+    """Marks a function that only kernels call, and that LLVM need not inline."""
+    vars(function)["is_routine"] = True
+    return function
 
 
 class Job(NamedTuple):
     """A compiled kernel with its arguments."""
 
-    function: Any
+    function: Callable[[int, int, int], int]
     address: int
     record: Record
 
@@ -63,7 +48,7 @@ class Job(NamedTuple):
 
 
 class Direct(NamedTuple):
-    """For jobs that take less time than making a `Record`: `run(pack(*words), None, None)`.
+    """For calls that take less time than making a `Record`: `run(pack(*words), None, None)`.
 
     The words are those of a record of the same type: its ints, the addresses of its records and the
     ids of its `Borrowed` arrays. Nothing checks them. None is 0, for the task and the thread:
@@ -74,76 +59,39 @@ class Direct(NamedTuple):
     pack: Callable[..., bytes]
 
 
-class Kernel:
-    """Decorates `body(record, task, thread) -> int`; calling the result with a record binds it."""
+class Kernel(Generic[Fields]):
+    """Decorates `body(record, task, thread) -> int`. Calling the result binds it to a record."""
 
-    def __init__(self, body: Callable[[Any, int, int], int]) -> None:
+    def __init__(self, body: Callable[[Fields, int, int], int]) -> None:
         self._body = body
 
-    def __call__(self, record: Record) -> Job:
+    def __call__(self, arguments: Record | Fields) -> Job:
+        record = arguments if isinstance(arguments, Record) else Record(arguments)
         compiled, function = _compile(self._body, record.type)
         return Job(function, compiled.address, record)
 
-    def direct(self, like: Record) -> Direct:
-        run = _DIRECT(_compile(self._body, like.type)[0].address)
-        return Direct(run, struct.Struct(f"{like.n_words}q").pack)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Numba makes so many objects that collecting them as it goes takes a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    def direct(self, like: Record | Fields) -> Direct:
+        _, address, record = self(like)
+        return Direct(_DIRECT(address), struct.Struct(f"{record.n_words}q").pack)
 
 
 @cache
 @compile_time.counted()
-@_without_collector()
-def _compile(body: FunctionType, record_type: RecordType) -> tuple[Any, Any]:
-    # Numba's cache misses a change to a callee in another file. Its files are named after the
-    # function, so a copy whose name holds a digest of all the sources is never stale.
+def _compile(body: FunctionType, record_type: RecordType) -> tuple[compiler.CFunc, Callable]:
+    functions = dependencies.reachable([body, *record_type.functions])
+    for helper in functions[1:]:
+        compiler.register_helper(helper, inline="is_routine" not in vars(helper))
+    # Numba's cache files are named after the function, so this copy is never stale.
     named = FunctionType(body.__code__, body.__globals__)
-    identity = f"{_sources()}{record_type}{numba.config.BOUNDSCHECK}"
-    named.__qualname__ = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    signature = numba.int64(record_type, numba.int64, numba.int64)
-    try:
-        compiled = _compile_cached(named, signature)
-    except (RuntimeError, OSError):  # there is nowhere to write a cache
-        compiled = numba.cfunc(signature, **_OPTIONS)(named)
+    digest = dependencies.digest(functions, record_type.name, numba.config.BOUNDSCHECK)
+    named.__qualname__ = f"{body.__name__}_{digest}"
+    compiled = compiler.compile_kernel(named, numba.int64(record_type, numba.int64, numba.int64))
     return compiled, _PROTOTYPE(cast(int, compiled.address))
 
 
-def _compile_cached(function: FunctionType, signature: Signature) -> CFunc:
-    """Numba runs whatever its index and data files hold, so damaged ones are deleted first."""
-    folder = Path(FunctionCache(function).cache_path)
-    stem = f"{Path(function.__code__.co_filename).stem}.{function.__qualname__}"
-    pattern, checksum_file = f"{stem}-*.nb[ic]", folder / f"{stem}.checksum"
-    if not kernel_cache.is_intact(files := list(folder.glob(pattern)), checksum_file):
-        for file in files:
-            file.unlink(missing_ok=True)
-    compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-    if not compiled.cache_hits:
-        kernel_cache.write_checksum(folder.glob(pattern), checksum_file)
-    return compiled
-
-
 def cache_file(name: str) -> Path | None:
-    """A path beside the cached kernels that goes stale when they do; None if there is no cache."""
+    """A path beside the cached kernels; None if there is no cache."""
     try:
-        folder = FunctionCache(inlined).cache_path
+        return compiler.cache_folder(cast(FunctionType, inlined)) / name
     except (RuntimeError, OSError):
         return None
-    identity = f"{_sources()}{numba.__version__}{sys.version_info[:2]}"
-    return Path(folder, f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-{name}")
-
-
-@cache
-def _sources() -> str:
-    here = Path(__file__).parents[1]
-    files = sorted([*here.rglob("*.py"), *(here.parent / "rules").glob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
