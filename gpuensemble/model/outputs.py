@@ -11,10 +11,10 @@ from gpuensemble.backends.rules.ops import to_int
 
 
 class Outputs(NamedTuple):
-    """A leaf holds each numeric target's mean, or each output's shares of its classes in turn.
+    """A leaf holds each numeric target's mean, or each output's class probabilities in turn.
 
-    If every output has two classes, only the second's share is held. *Scores* are such values, or
-    means of them, with shape (width, n).
+    If every output has two classes, only the second's probability is held. *Scores* are such
+    values, or means of them, with shape (width, n).
     """
 
     n_outputs: int
@@ -40,7 +40,7 @@ class Outputs(NamedTuple):
         return self.one_hot(np.arange(self.n_shared)[:, None])
 
     def by_output(self, scores: Array) -> list[Array]:
-        """Each output's class shares (n_classes, n), or its values (1, n)."""
+        """Each output's probabilities (n_classes, n), or its values (1, n)."""
         if self.is_binary:
             xp = array_namespace(scores)
             return [xp.stack([1.0 - scores[i, :], scores[i, :]]) for i in range(self.n_outputs)]
@@ -52,7 +52,7 @@ class Outputs(NamedTuple):
         if self.is_binary:
             return to_int(scores > 0.5).T
         xp = array_namespace(scores)
-        return xp.stack([xp.argmax(shares, axis=0) for shares in self.by_output(scores)], axis=1)
+        return xp.stack([xp.argmax(part, axis=0) for part in self.by_output(scores)], axis=1)
 
     def one_hot(self, classes: np.ndarray) -> np.ndarray:
         """Values (n, width) that are certain of the given classes (n, n_outputs)."""

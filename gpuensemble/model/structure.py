@@ -1,4 +1,4 @@
-"""Walking a table of trees on the host, a level of all of them at a time."""
+"""Walking a table of trees on the host, one depth of all of them at a time."""
 
 import numpy as np
 
@@ -6,33 +6,33 @@ from gpuensemble.backends.protocol.forest import GrownNodes
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 
-# For each depth, the places of the splits and of their left children.
-Levels = list[tuple[np.ndarray, np.ndarray]]
+# For each depth, the indices of the splits and of their left children.
+Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
-def levels_of(nodes: Nodes | GrownNodes) -> Levels:
-    levels: Levels = []
+def layers_of(nodes: Nodes | GrownNodes) -> Layers:
+    layers: Layers = []
     frontier = roots = nodes.start[:-1]
     while (is_split := nodes.feature[frontier] != LEAF).any():
         parents, roots = frontier[is_split], roots[is_split]
         children = roots + nodes.left[parents]
-        levels.append((parents, children))
+        layers.append((parents, children))
         frontier, roots = (children[:, None] + (0, 1)).ravel(), roots.repeat(2)
-    return levels
+    return layers
 
 
-def add_up(levels: Levels, amounts: np.ndarray) -> np.ndarray:
+def add_up(layers: Layers, amounts: np.ndarray) -> np.ndarray:
     """Add to each node's amount those of all the nodes below it, in place."""
-    for parents, children in reversed(levels):
+    for parents, children in reversed(layers):
         amounts[parents] += amounts[children] + amounts[children + 1]
     return amounts
 
 
-def depths(levels: Levels, n_nodes: int) -> np.ndarray:
+def depths(layers: Layers, n_nodes: int) -> np.ndarray:
     """Each node's distance from its root."""
     depth = np.zeros(n_nodes, dtype=np.int64)
-    for level, (_, children) in enumerate(levels, 1):
-        depth[children] = depth[children + 1] = level
+    for parents, children in layers:
+        depth[children] = depth[children + 1] = depth[parents] + 1
     return depth
 
 
@@ -42,6 +42,46 @@ def by_node(start: np.ndarray, by_tree: np.ndarray) -> np.ndarray:
 
 
 def left_children(start: np.ndarray, is_split: np.ndarray) -> np.ndarray:
-    """`Nodes.left` at splits, which the order of the levels implies; 0 at leaves."""
+    """`Nodes.left` at splits, which the breadth-first order implies; 0 at leaves."""
     before = np.cumsum(is_split) - is_split
     return ((2 * (before - by_node(start, before[start[:-1]])) + 1) * is_split).astype(np.int32)
+
+
+def parents_of(nodes: Nodes) -> np.ndarray:
+    """The index of each node's parent, or -1 at a root."""
+    splits, parent = np.flatnonzero(~nodes.is_leaf), np.full(len(nodes.feature), -1)
+    left = nodes.left_child[splits]
+    parent[left] = parent[left + 1] = splits
+    return parent
+
+
+def node_means(nodes: Nodes, layers: Layers, cover: np.ndarray) -> np.ndarray:
+    """Each leaf's value, and at a split the mean of its leaves by cover: (n_nodes, width)."""
+    means = nodes.value[nodes.value_row]
+    for parents, left in reversed(layers):
+        right_fraction = cover[left + 1] / (cover[left] + cover[left + 1])
+        means[parents] = means[left] + (means[left + 1] - means[left]) * right_fraction[:, None]
+    return means
+
+
+def bitset_splits(feature: np.ndarray, is_categorical: np.ndarray) -> np.ndarray:
+    """The indices of the nodes that split on a categorical feature."""
+    if not is_categorical.any():
+        return np.zeros(0, dtype=np.intp)
+    return np.flatnonzero(np.append(is_categorical, False)[feature])  # LEAF indexes the last
+
+
+def with_bitsets(nodes: Nodes, is_categorical: np.ndarray, bitsets: np.ndarray) -> Nodes:
+    """The nodes with a bitset for each categorical split. `threshold` is changed in place."""
+    if not is_categorical.any():
+        return nodes
+    nodes.threshold[bitset_splits(nodes.feature, is_categorical)] = np.arange(len(bitsets))
+    return nodes._replace(is_categorical=is_categorical, sets=bitsets)
+
+
+def unpack_bitsets(bitsets: np.ndarray) -> np.ndarray:
+    """Whether each bin goes left: bool (n_bitsets, N_BINS)."""
+    return np.unpackbits(bitsets.astype("<i8").view(np.uint8), axis=1, bitorder="little") == 1
+
+
+Levels, levels_of = Layers, layers_of  # TEMPORARY aliases

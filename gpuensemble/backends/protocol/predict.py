@@ -6,27 +6,61 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.backends.rules.splits import BITSET_WORDS
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
 
 BackendT = TypeVar("BackendT", contravariant=True)
 
 
 class Nodes(NamedTuple):
-    """Fitted trees as one flat table. A tree's nodes stand level by level, left to right."""
+    """Fitted trees as one flat table. A tree's nodes are in breadth-first order.
+
+    To keep a node small, `left` and `threshold` each hold one of two things. Kernels read those
+    fields, and code on the host the properties that name their meanings.
+    """
 
     start: np.ndarray  # (n_trees + 1,), int64: tree t has the nodes from start[t] to start[t + 1]
     output: np.ndarray  # (n_trees,), int32: the first raw score that the tree adds to
     feature: np.ndarray  # int32, LEAF at a leaf
-    threshold: np.ndarray  # float64, for `value_goes_left`
+    threshold: np.ndarray  # float64: for `value_goes_left`, or a categorical split's `bitset_row`
     missing_left: np.ndarray  # bool
-    # int32. At a split, the left child, counted from the tree's root; the right child is the next
-    # node. At a leaf, its row of `value`, which leaves may share.
-    left: np.ndarray
+    left: np.ndarray  # int32: a split's left child, counted from its root, or a leaf's `value_row`
     value: np.ndarray  # (n_values, width), float64: what a leaf adds to `width` raw scores
-    # A split on a categorical feature has no threshold: that field holds its row of `sets`, and a
-    # row goes left if its `category_bin` is in the set. `missing_left` repeats the set's first bit.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)  # by feature; empty if none is
+    # A row goes left if its `category_bin` is in the bitset, whose first bit is `missing_left`.
     sets: np.ndarray = np.zeros((0, BITSET_WORDS), dtype=np.int64)
+
+    @property
+    def is_leaf(self) -> np.ndarray:
+        return self.feature == LEAF
+
+    @property
+    def left_child(self) -> np.ndarray:
+        """Its index in the table, or -1 at a leaf. The right child is the next node."""
+        roots = np.repeat(self.start[:-1], np.diff(self.start))
+        return np.where(self.is_leaf, -1, roots + self.left)
+
+    @property
+    def value_row(self) -> np.ndarray:
+        """A leaf's row of `value`, which leaves may share; 0 at a split."""
+        return self.left * self.is_leaf
+
+    @property
+    def has_bitset(self) -> np.ndarray:
+        """Whether a node splits on a categorical feature."""
+        if not self.is_categorical.any():
+            return np.zeros(len(self.feature), dtype=np.bool_)
+        return np.append(self.is_categorical, False)[self.feature]  # LEAF indexes the last
+
+    @property
+    def bitset_row(self) -> np.ndarray:
+        """A categorical split's row of `sets`, or -1 at any other node: int32."""
+        return np.where(self.has_bitset, self.threshold, -1).astype(np.int32)
+
+    def slice(self, trees: range) -> "Nodes":
+        """A view of consecutive trees, which shares all the values and bitsets."""
+        start = self.start[trees.start : trees.stop + 1]
+        by_node = (part[start[0] : start[-1]] for part in self[2:6])
+        return Nodes(start - start[0], self.output[trees.start : trees.stop], *by_node, *self[6:])
 
 
 class Predictor(Protocol[BackendT]):
