@@ -16,7 +16,6 @@ from gpuensemble.forest import IsolationForest
 from gpuensemble.forest.isolation import average_path_length
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import tree_sum, trees_of
-from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import by_node
 from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives import losses
@@ -150,7 +149,7 @@ def classes_of(model: Any) -> list[np.ndarray]:
 def node_statistics(model: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each node's cover and gain, in units that all the trees share."""
     table = trees_of(model)
-    if not isinstance(table, ForestTable):
+    if table.is_boosted:
         return table.cover, table.gain
     weight, impurity = (by_node(table.nodes.start, unit) for unit in table.units.T)
     gain = table.gain * weight

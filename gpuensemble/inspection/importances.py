@@ -8,7 +8,6 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.models import feature_names, trees_of
 from gpuensemble.inspection.results import Importances
-from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import by_node
 from gpuensemble.model.table import TreeTable
 
@@ -39,7 +38,7 @@ def feature_importances(model: Any, kind: str = "gain") -> Importances:
         values = values / (values.sum() or 1.0)
     elif isinstance(model, IsolationForest):
         raise ValueError("IsolationForest splits at random and has no gain; use another kind.")
-    elif isinstance(table, ForestTable):
+    elif not table.is_boosted:
         values = table.importances(n_features, getattr(model, "estimator_weights_", None))
     else:
         values = table.gain_importances(n_features)
@@ -48,6 +47,6 @@ def feature_importances(model: Any, kind: str = "gain") -> Importances:
 
 def cover_of(table: TreeTable) -> np.ndarray:
     """Each node's cover, on a scale that all the trees share."""
-    if isinstance(table, ForestTable):
+    if not table.is_boosted:
         return table.cover * by_node(table.nodes.start, table.units[:, 0])
     return table.cover

@@ -14,7 +14,6 @@ from gpuensemble.data.encoding import DatetimeEncoding
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import feature_names, output_names, trees_of
 from gpuensemble.inspection.results import NodeTable
-from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import depths, levels_of
 from gpuensemble.model.table import TreeTable
 
@@ -33,9 +32,7 @@ def tree_table(model: Any, index: int = 0) -> NodeTable:
     own = slice(*table.nodes.start[index : index + 2])
     is_leaf, levels = nodes.feature == LEAF, levels_of(nodes)
 
-    weight_unit, impurity_unit = (
-        table.units[index] if isinstance(table, ForestTable) else (1.0, 1.0)
-    )
+    weight_unit, impurity_unit = table.units[index] if not table.is_boosted else (1.0, 1.0)
     cover = table.cover[own] * weight_unit
     value = nodes.value[nodes.left * is_leaf]
     for splits, left in reversed(levels):

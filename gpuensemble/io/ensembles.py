@@ -43,7 +43,7 @@ def _read_target(model: Any, fields: Fields) -> list[np.ndarray]:
 def write_tree(model: Any, writer: "Writer") -> Record:
     return _write_target(model) | {
         "trees": write_table(model._members, None),
-        "criterion": model.tree_._criterion,
+        "criterion": model.tree_.criterion,
         "max_features": model.max_features_,
     }
 

@@ -42,7 +42,7 @@ def write_table(table: TreeTable, n_jobs: int | None) -> Record:
     groups = [range(*pair) for pair in pairwise([*firsts, table.n_trees])]
     blocks = _each(lambda trees: _write_block(table, trees), groups, n_jobs)
     record = {"is_categorical": nodes.is_categorical, "blocks": blocks}
-    if isinstance(table, ForestTable):
+    if not table.is_boosted:
         record |= {"units": table.units, "pure_value": nodes.value[: table.outputs.n_shared]}
     return record
 
@@ -69,7 +69,7 @@ def _write_block(table: TreeTable, trees: range) -> Record:
         "gain": gain,
         "sets": sets.astype("<i8").view(np.uint8),
     }
-    if isinstance(table, ForestTable):
+    if not table.is_boosted:
         arrays["cover"] = narrowed(table.cover[own].take(leaves))
         arrays["n_rows"] = narrowed(table.n_rows[own].take(leaves))
         arrays |= _leaf_arrays(table, rows)
