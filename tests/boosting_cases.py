@@ -9,10 +9,11 @@ from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.rules import losses, record
+from gpuensemble.backends.rules import record
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import read_weights
 from gpuensemble.model.table import TreeTable
+from gpuensemble.objectives import classification, nonpointwise, regression, robust, tweedie
 from gpuensemble.tree.grower import draw_sample, grow
 from tests.support import table
 
@@ -28,6 +29,18 @@ LOSSES = {
     "TWEEDIE": ([1.3], lambda y: [np.maximum(y, 0)]),
     "EXPONENTIAL": ([0, 0], lambda y: [np.float32(y > 0), np.float32(y > 1)]),
     "GIVEN": ([0], lambda y: [y * y]),
+}
+RULES = {
+    "SQUARED_ERROR": regression.SquaredError.rules,
+    "BINARY_LOG_LOSS": classification.BinaryLogLoss.rules,
+    "MULTICLASS_LOG_LOSS": classification.MulticlassLogLoss.rules,
+    "PINBALL": robust.Quantile.rules,
+    "HUBER": robust.Huber.rules,
+    "POISSON": tweedie.Poisson.create(1).rules,
+    "GAMMA": tweedie.Gamma.create(1).rules,
+    "TWEEDIE": tweedie.Tweedie.rules,
+    "EXPONENTIAL": classification.Exponential.rules,
+    "GIVEN": nonpointwise.ArrayLoss.rules,
 }
 OPTIONS = {
     "missing": st.sampled_from([0.1, 0.7]),
@@ -159,7 +172,7 @@ def boost_case(
         raw, predicted = own(put(np.zeros((n_outputs, n_rows)))), put(np.zeros((n_outputs, n_rows)))
         validation_raw = put(np.zeros((n_outputs, validation_rows.shape[0])))
         objective = Objective(
-            getattr(losses, loss),
+            RULES[loss],
             own(put(y[None, :])) if loss == "GIVEN" else raw,
             own(put(np.stack(make_target(y)))),
             put(np.array(parameters, dtype=float)),

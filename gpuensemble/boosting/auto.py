@@ -7,7 +7,7 @@ the search can take long steps and the final fit short ones.
 import math
 from typing import Any
 
-from gpuensemble.objectives.losses import BoostingLoss
+from gpuensemble.objectives.base import BaseLoss
 
 # Beside a whole number of rounds.
 PLAIN: dict[str, Any] = {
@@ -42,7 +42,7 @@ def added_levels(distance: float) -> int:
 
 
 def candidates(
-    n_rows: int, n_features: int, loss: BoostingLoss, n_copies: float, weight: float
+    n_rows: int, n_features: int, loss: BaseLoss, n_copies: float, weight: float
 ) -> list[dict[str, Any]]:
     """The settings beside n_estimators="auto", likeliest first. The rate is that of the search.
 

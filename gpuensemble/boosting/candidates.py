@@ -14,7 +14,7 @@ from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.categories.encoder import Coding
 from gpuensemble.data.examples import Examples
-from gpuensemble.objectives.losses import BoostingLoss
+from gpuensemble.objectives.base import BaseLoss
 
 
 class Candidate(NamedTuple):
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
 
 def settings_for(
-    given: dict[str, Any], plain: dict[str, Any] | None, loss: BoostingLoss, data: Examples
+    given: dict[str, Any], plain: dict[str, Any] | None, loss: BaseLoss, data: Examples
 ) -> list[Settings]:
     """The distinct ways to fill in what the user has not `given`: by `plain`, or for a search."""
     if plain is None:
@@ -52,7 +52,7 @@ def with_bins(
     data: Part,
     coding: Coding,
     backend: Backend,
-    loss: BoostingLoss,
+    loss: BaseLoss,
     feature_metadata: np.ndarray,
     seed: int,
     earlier: Model | None,

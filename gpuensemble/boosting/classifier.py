@@ -9,20 +9,19 @@ from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.rules.elementary import sigmoid
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Classifier
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.rows import by_row
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.examples import Examples, read_examples
 from gpuensemble.data.labels import labels_at
-from gpuensemble.objectives import losses
-from gpuensemble.objectives.custom import CustomLoss, GivenLoss
-from gpuensemble.objectives.metrics import CLASSIFICATION_METRICS, best_classes
+from gpuensemble.objectives.base import LOSSES, by_row
+from gpuensemble.objectives.classification import class_totals
+from gpuensemble.objectives.custom import CustomLoss
+from gpuensemble.objectives.metrics import best_classes
 
 
 def _are_dicts(x: Any) -> bool:
@@ -45,12 +44,11 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     """
 
     _valid: ClassVar = {
-        "loss": valid.one_of("log_loss", "exponential") | parameters.CUSTOM_LOSS,
         "class_weight": valid.Valid("a dict or a list of dicts", _are_dicts)
         | valid.one_of("balanced")
         | valid.NONE,
     }
-    _metrics = CLASSIFICATION_METRICS
+    _tasks = "binary", "multiclass"
 
     class_weight: Any
 
@@ -95,7 +93,9 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
-        tags.classifier_tags.multi_class = self.loss != "exponential"
+        tags.classifier_tags.multi_class = (
+            not isinstance(self.loss, str) or self.loss in LOSSES["multiclass"]
+        )
         return tags
 
     def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
@@ -116,30 +116,10 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         if isinstance(class_weight, str):  # spelled out, so that validation rows get the same
             class_weight, weights = [], training.weights.as_integers()
             for output, classes in enumerate(training.classes):
-                totals = losses.class_totals(
-                    backend, training.target[:, output], weights, len(classes)
-                )
+                totals = class_totals(backend, training.target[:, output], weights, len(classes))
                 factors = totals.sum() / (np.count_nonzero(totals) * np.maximum(totals, 1))
                 class_weight.append(dict(zip(classes.tolist(), factors, strict=True)))
         return weigh_classes(backend, data, class_weight)
-
-    def _choose_loss(self, data: Examples) -> losses.BoostingLoss:
-        n_labels, n_classes = len(data.classes), len(data.classes[0])
-        if self.loss == "exponential":
-            if n_classes > 2:
-                raise ValueError(
-                    "Only binary classification is supported by loss='exponential'; "
-                    f"y has {n_classes} classes."
-                )
-            return losses.Exponential(np.zeros(n_labels))
-        log_loss = (
-            losses.MulticlassLogLoss(np.zeros(n_classes))
-            if n_classes > 2
-            else losses.BinaryLogLoss(np.zeros(n_labels))
-        )
-        if self.loss == "log_loss":
-            return log_loss
-        return GivenLoss(self.loss, log_loss.n_outputs, log_loss)
 
     def _indices(self, backend: Backend, raw: Array) -> Array:
         return by_row(best_classes(backend, self._model.loss, raw))
@@ -152,10 +132,10 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         return backend.xp.reshape(flat, indices.shape)
 
     def _probabilities(self, backend: Backend, raw: Array) -> Array:
-        loss: Any = self._model.loss
-        if loss.n_outputs > 1:
-            return loss.predict(backend, raw).T
-        return backend.complements(sigmoid, loss.log_odds(raw))
+        link = self._model.loss.link
+        if raw.shape[0] > 1 or link.inverse is None:
+            return link(backend, raw).T
+        return backend.complements(link.inverse, link.scaled(raw))
 
     @by_rows
     def predict(self, X: Any, *, offset: Any = None) -> Array:
@@ -169,7 +149,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
         """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
         rows = self._as_few_rows(X) if offset is None else None
-        if rows is not None and self._model.loss.gives_shares:
+        if rows is not None and self._model.loss.is_log_odds:
             return self._model.trees.few_rows.shares(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
 

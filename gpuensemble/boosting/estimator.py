@@ -21,7 +21,6 @@ from gpuensemble.boosting.loop import Part
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
-from gpuensemble.boosting.responses import responses_of
 from gpuensemble.boosting.rows import Rows, read_validation
 from gpuensemble.boosting.search import search_and_fit
 from gpuensemble.boosting.settings import Settings
@@ -37,13 +36,14 @@ from gpuensemble.data.streams.memory import has_limit
 from gpuensemble.data.streams.sources import LocalSource
 from gpuensemble.data.streams.stream import stand_in
 from gpuensemble.distributed.source import ClusterSource, backend_for, device_name
-from gpuensemble.objectives.losses import BoostingLoss
-from gpuensemble.objectives.metrics import Metric, choose_metrics, own_loss
+from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
+from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
+from gpuensemble.objectives.metrics import choose_metrics, default_metric
 
 
 class GradientBoosting(BoostedTrees, Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
-    _metrics: ClassVar[dict[str, Metric]]
+    _tasks: ClassVar[tuple[str, ...]]  # whose losses it takes
     # As for scikit-learn's splitters of groups: a fit is never worse for knowing them.
     __metadata_request__fit: ClassVar = {"groups": True}
 
@@ -74,8 +74,35 @@ class GradientBoosting(BoostedTrees, Streaming):
         """Training or validation rows with their final weights, given the training rows."""
         return data
 
-    def _choose_loss(self, data: Examples) -> BoostingLoss:
-        raise NotImplementedError
+    def _losses(self) -> list[type[BaseLoss]]:
+        return [loss for task in self._tasks for loss in LOSSES[task].values()]
+
+    def _valid_parameters(self) -> dict[str, valid.Valid]:
+        losses = self._losses()
+        names = valid.one_of(*dict.fromkeys(loss.name for loss in losses))
+        options = {k: v | valid.NONE for loss in losses for k, v in loss.options.items()}
+        return {"loss": names | parameters.CUSTOM_LOSS} | options | self._valid | parameters.VALID
+
+    def _choose_loss(self, data: Examples) -> BaseLoss:
+        task, options = task_of(data.classes), {}
+        n_outputs = len(data.classes[0]) if task == "multiclass" else data.target.shape[1]
+        for loss in self._losses():
+            for name in loss.options:
+                if getattr(self, name) is not None:
+                    if self.loss != loss.name:
+                        raise ValueError(
+                            f"{name} is for loss={loss.name!r}; got loss={self.loss!r}."
+                        )
+                    options[name] = getattr(self, name)
+        if isinstance(self.loss, CustomLoss):
+            return CustomLossAdapter(self.loss, task, n_outputs)
+        if self.loss not in LOSSES[task]:
+            (other,) = set(self._tasks) - {task}
+            raise ValueError(
+                f"Only {other} classification is supported by loss={self.loss!r}; "
+                f"y has {len(data.classes[0])} classes."
+            )
+        return LOSSES[task][self.loss].create(n_outputs, **options)
 
     @all_or_nothing
     @takes_dask
@@ -111,7 +138,7 @@ class GradientBoosting(BoostedTrees, Streaming):
         X_val, y_val, sample_weight_val, offset_val : optional
             Rows on which `eval_metric` is measured after each round.
         """
-        valid.check_parameters(self, self._valid | parameters.VALID)
+        valid.check_parameters(self, self._valid_parameters())
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
         with Progress(self) as progress:
@@ -148,7 +175,7 @@ class GradientBoosting(BoostedTrees, Streaming):
                 if self._encoding.categories:
                     constrained = np.flatnonzero(self._directions()).tolist()
                     self._encoding = settle_orders(backend, rows, self._encoding, constrained)
-                    responses = responses_of(backend, loss, data.rows)
+                    responses = loss.category_responses(backend, data.rows)
                     encoder = CategoryEncoder(backend, rows, self._encoding, responses, "boosting")
                     coding, stopping = encoder.encode(data.X), stopping._replace(encoder=encoder)
                     self._encoding = coding.encoding
@@ -230,18 +257,18 @@ class GradientBoosting(BoostedTrees, Streaming):
             warnings.warn("warm_start adds no round unless n_estimators is raised.", stacklevel=4)
         return self._model
 
-    def _stopping(self, loss: BoostingLoss, home: Backend) -> Stopping:
+    def _stopping(self, loss: BaseLoss, home: Backend) -> Stopping:
         return Stopping(
             n_rounds=None if self._is_auto else int(self.n_estimators),
             sets_rate=self.learning_rate == "auto",
             patience=self.early_stopping_rounds,
-            metrics=choose_metrics(self, self._metrics, loss, home),
-            loss_metric=self._metrics.get(loss.metric, Metric(own_loss)) if self._is_auto else None,
+            metrics=choose_metrics(self, loss, home),
+            loss_metric=default_metric(loss) if self._is_auto else None,
             insists=self.validation_fraction != "auto" or self.early_stopping_rounds is not None,
         )
 
     def _hold_out(
-        self, backend: Backend, loss: BoostingLoss, data: Examples, X: Any, y: Any, groups: Any
+        self, backend: Backend, loss: BaseLoss, data: Examples, X: Any, y: Any, groups: Any
     ) -> HoldOut:
         """`split_by` describes the last three arguments."""
         how, share = self.validation_split, self.validation_fraction
@@ -254,7 +281,7 @@ class GradientBoosting(BoostedTrees, Streaming):
         return hold_out if self._is_auto else hold_out._replace(n_folds=1)
 
     def _part(
-        self, backend: Backend, loss: BoostingLoss, data: Examples, offset: Any, suffix: str
+        self, backend: Backend, loss: BaseLoss, data: Examples, offset: Any, suffix: str
     ) -> Part:
         offset = _read_offset(backend, loss, offset, data.n_given, f"offset{suffix}")
         rows = Rows.of(backend, data, offset)
@@ -268,7 +295,7 @@ class GradientBoosting(BoostedTrees, Streaming):
     def _candidates(
         self,
         backend: Backend,
-        loss: BoostingLoss,
+        loss: BaseLoss,
         data: Part,
         coding: Coding,
         earlier: Model | None,

@@ -19,7 +19,7 @@ from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings, tree_parameters
 from gpuensemble.data.streams.stream import for_backend
 from gpuensemble.model.table import TreeTable
-from gpuensemble.objectives.losses import BoostingLoss, Start
+from gpuensemble.objectives.base import BaseLoss, InitialScores
 from gpuensemble.tree.grower import draw_sample, grow
 
 
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     """What all the models of one fit share."""
 
     backend: Backend
-    loss: BoostingLoss
+    loss: BaseLoss
     edges: Edges
     is_staggered: bool  # whether a feature's columns are grids, of which a tree takes one
     feature_metadata: np.ndarray  # as in `TreeParameters`, but with a row for each feature
@@ -53,7 +53,7 @@ class Setup(NamedTuple):
     """What a booster needs to know of all its training rows together."""
 
     settings: Settings
-    start: Start
+    start: InitialScores
     params: TreeParameters
     extra_bits: int  # as in `Objective`
     loss_unit: float  # what 1 in the workspace's log of losses stands for
@@ -61,13 +61,13 @@ class Setup(NamedTuple):
     @classmethod
     def of(cls, task: Task, settings: Settings, rows: Rows) -> "Setup":
         loss, weights = task.loss, rows.weights
-        start = loss.start(task.backend, rows)
+        start = loss.initial_scores(task.backend, rows)
         if task.earlier is not None:
             start = start._replace(baseline=task.earlier.baseline)
         feature_metadata = task.feature_metadata[task.edges.features]
         feature_metadata[:, record.IS_CATEGORICAL] = task.categories.by_set
         params = tree_parameters(settings, feature_metadata, loss, start, rows)
-        extra_bits = MAX_SUM_BITS if loss.rule.scale_free else weights.spread_bits()
+        extra_bits = MAX_SUM_BITS if loss.is_scale_free else weights.spread_bits()
         total_weight = weights.total(rows.n_rows) / weights.scale
         loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * start.loss_unit
         return cls(settings, start, params, extra_bits, loss_unit)
@@ -130,7 +130,7 @@ class Booster:
             workspace.init_root(output, self.grids.narrow(sample, tree) if self.grids else sample)
             grow(workspace, depth)
             workspace.finish_tree()
-            steps = self.steps.search(workspace, output, params)
+            steps = self.steps.line_search(workspace, output, params)
             workspace.keep_tree(None if steps is None else steps * self.settings.learning_rate)
         self.n_rounds += 1
         self._take_gradients()
@@ -161,11 +161,11 @@ class Booster:
 
 
 def _objective(
-    loss: BoostingLoss, setup: Setup, rows: Rows, raw: Array, parameters: Array
+    loss: BaseLoss, setup: Setup, rows: Rows, raw: Array, parameters: Array
 ) -> Objective:
     start = setup.start
     return Objective(
-        loss=loss.rule,
+        loss=loss.rules,
         scores=raw,
         target=rows.target,
         parameters=parameters,

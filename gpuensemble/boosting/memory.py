@@ -21,13 +21,10 @@ from gpuensemble.data.streams.memory import (
     with_limit,
 )
 from gpuensemble.data.streams.stream import Stream
-from gpuensemble.objectives.custom import GivenLoss
-from gpuensemble.objectives.losses import BoostingLoss, Huber, Quantile
+from gpuensemble.objectives.base import BaseLoss
 
 WORD = 8
-LINE_SEARCH_BYTES = 56
 # For each raw score.
-CUSTOM_LOSS_BYTES = 72
 METRIC_BYTES = 72
 # The rows' numbers and masks, and the sorts that choose them.
 HOLD_OUT_BYTES = 12
@@ -39,7 +36,7 @@ COPIES_BYTES = 96
 def within_limit(
     backend: Backend,
     data: Examples,
-    loss: BoostingLoss,
+    loss: BaseLoss,
     hold_out: HoldOut | None,
     n_validation: int,
     max_bins: int | str,
@@ -53,11 +50,7 @@ def within_limit(
     n_rows, n_outputs = data.X.shape[0], loss.n_outputs
     n_columns = _most_columns(data.X, n_outputs, max_bins)
     given = WORD * (data.target.shape[1] + 2 * data.is_weighted + (data.groups is not None))
-    held = given + WORD * n_outputs + encoder_bytes(data.X)
-    if isinstance(loss, Huber | Quantile):
-        held += LINE_SEARCH_BYTES
-    if isinstance(loss, GivenLoss):
-        held += CUSTOM_LOSS_BYTES * n_outputs
+    held = given + WORD * n_outputs + encoder_bytes(data.X) + loss.bytes_per_row
     n_bytes = n_rows * held + n_validation * (n_columns + given + METRIC_BYTES * n_outputs)
     peak = preparation_bytes(data.X, data.target.shape[1], data.is_weighted)
     if hold_out is not None:

@@ -10,12 +10,12 @@ from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.table import TreeTable
-from gpuensemble.objectives.losses import BoostingLoss
+from gpuensemble.objectives.base import BaseLoss
 from gpuensemble.tree.streamed_scores import add_scores
 
 
 class Model(NamedTuple):
-    loss: BoostingLoss
+    loss: BaseLoss
     baseline: np.ndarray  # (n_outputs,)
     trees: TreeTable  # one for each round and output, the outputs taking turns
     train_score: np.ndarray  # (n_rounds,)

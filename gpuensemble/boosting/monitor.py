@@ -5,9 +5,9 @@ import math
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.boosting.rows import Rows
-from gpuensemble.objectives.losses import BoostingLoss, Huber, Quantile
-from gpuensemble.objectives.metrics import Metric, mae, own_loss
-from gpuensemble.objectives.outliers import Fenced
+from gpuensemble.objectives.base import BaseLoss
+from gpuensemble.objectives.metrics import Metric
+from gpuensemble.objectives.outliers import ClippedTargets
 
 
 class Monitor:
@@ -19,7 +19,7 @@ class Monitor:
     def __init__(
         self,
         backend: Backend,
-        loss: BoostingLoss,
+        loss: BaseLoss,
         rows: Rows,
         metrics: dict[str, Metric],
         loss_metric: Metric | None = None,
@@ -31,8 +31,7 @@ class Monitor:
         self.best_rounds = 0  # how many rounds the best model so far has
         self.lowest = math.inf  # its metric, negated if greater is better
         self.best_raw: Array | None = None
-        is_robust = isinstance(loss, Huber | Quantile)
-        self._fenced = Fenced.of(backend, rows) if is_robust else None
+        self._fenced = ClippedTargets.of(backend, rows) if loss.is_robust else None
 
     def record(self, raw: Array, n_rounds: int) -> None:
         arguments = self.backend, self.loss, raw, self.rows
@@ -54,7 +53,7 @@ class Monitor:
         badness = values[self.deciding] * (-1.0 if self.deciding.greater_is_better else 1.0)
         if badness < self.lowest or self.best_rounds == 0:
             self.lowest, self.best_rounds = badness, n_rounds
-            if self.loss_metric is not None and type(self.loss) is Quantile:
+            if self.loss_metric is not None and self.loss.predicts_quantiles:
                 self.best_raw = self.backend.xp.asarray(raw, copy=True)
 
     def loss_at(self, raw: Array) -> float:
@@ -67,7 +66,7 @@ class Monitor:
     ) -> Deferred[float]:
         """The metric, less what wild targets add to it whatever the model."""
         backend, loss = self.backend, self.loss
-        if self._fenced is not None and metric.measure in (mae, own_loss):
+        if self._fenced is not None and metric.is_linear:
             return self._fenced.measure(
                 backend, raw, lambda *at: metric.measure(backend, loss, *at)
             )

@@ -18,7 +18,7 @@ from gpuensemble.data.frames import is_dask, warn_if_misaligned
 from gpuensemble.data.sparse import small_as_dense
 from gpuensemble.distributed.predict import collect
 from gpuensemble.model.table import TreeTable
-from gpuensemble.objectives.losses import BoostingLoss
+from gpuensemble.objectives.base import BaseLoss
 
 # Turns raw scores into what a method returns.
 Finish = Callable[[Backend, Array], Array]
@@ -105,7 +105,7 @@ class BoostedTrees(Estimator):
 
 
 def _read_offset(
-    backend: Backend, loss: BoostingLoss, offset: Any, n_rows: int, name: str = "offset"
+    backend: Backend, loss: BaseLoss, offset: Any, n_rows: int, name: str = "offset"
 ) -> Array | None:
     # The softmax would cancel an offset that all classes share.
     return read_offset(backend, offset, name, n_rows, loss.n_outputs, not loss.is_softmax)

@@ -1,7 +1,6 @@
 """Gradient boosting for quantities."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,27 +9,16 @@ from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import start_scores
-from gpuensemble.boosting.rows import Rows, by_row
+from gpuensemble.boosting.rows import Rows
 from gpuensemble.data.examples import Examples, read_examples
-from gpuensemble.objectives import losses
-from gpuensemble.objectives.custom import CustomLoss, GivenLoss
-from gpuensemble.objectives.metrics import REGRESSION_METRICS
-
-_LOSSES = "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"
-_OWN_PARAMETER = {"quantile": "quantile", "huber": "huber_quantile", "tweedie": "tweedie_power"}
-
-
-def _are_levels(x: Any) -> bool:
-    if not isinstance(x, list | tuple) and not (isinstance(x, np.ndarray) and x.ndim == 1):
-        return False
-    are_shares = len(x) > 0 and all(map(parameters.INNER_SHARE.holds, x))
-    return are_shares and all(a < b for a, b in pairwise(x))
+from gpuensemble.objectives.base import LOSSES, BaseLoss, by_row
+from gpuensemble.objectives.custom import CustomLoss
+from gpuensemble.objectives.robust import is_quantile_list
 
 
 class GradientBoostingRegressor(Regressor, GradientBoosting):
@@ -53,16 +41,8 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
     tweedie_power : float or None, default=None
         The power of loss="tweedie", from 1 to 2; by default 1.5.{parameters.DOC}"""
 
-    _valid: ClassVar = {
-        "loss": valid.one_of(*_LOSSES) | parameters.CUSTOM_LOSS,
-        "quantile": parameters.INNER_SHARE
-        | valid.Valid("an ascending list of those", _are_levels)
-        | valid.NONE,
-        "quantile_shift": parameters.SHIFTS | parameters.AUTO,
-        "huber_quantile": parameters.INNER_SHARE | valid.NONE,
-        "tweedie_power": valid.number("[]", 1, 2) | valid.NONE,
-    }
-    _metrics = REGRESSION_METRICS
+    _valid: ClassVar = {"quantile_shift": parameters.SHIFTS | parameters.AUTO}
+    _tasks = ("regression",)
 
     quantile: Any
     quantile_shift: Any
@@ -112,54 +92,36 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = not _are_levels(self.quantile)
-        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        tags.target_tags.multi_output = not is_quantile_list(self.quantile)
+        loss = LOSSES["regression"].get(str(self.loss), BaseLoss)
+        tags.target_tags.positive_only = loss.needs_positive_target
         return tags
 
     def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
-        self._has_level_axis = _are_levels(self.quantile)
+        self._has_level_axis = is_quantile_list(self.quantile)
         return read_examples(backend, X, y, weights, labelled=False, multi_output=True)
 
-    def _choose_loss(self, data: Examples) -> losses.BoostingLoss:
-        for loss, name in _OWN_PARAMETER.items():
-            if getattr(self, name) is not None and self.loss != loss:
-                raise ValueError(f"{name} is for loss={loss!r}; got loss={self.loss!r}.")
-        n_targets = data.target.shape[1]
-        if self._has_level_axis and n_targets > 1:
-            raise ValueError(f"A list for quantile needs a single target; y has {n_targets}.")
+    def _choose_loss(self, data: Examples) -> BaseLoss:
+        loss = super()._choose_loss(data)
         if "quantile_shift" in self._given:
-            self._check_shift(n_targets)
-        match self.loss:
-            case "squared_error":
-                return losses.SquaredError(np.zeros(n_targets))
-            case "absolute_error":
-                return losses.AbsoluteError(np.full(n_targets, 0.5))
-            case "huber":
-                return losses.Huber(n_targets, float(self.huber_quantile or 0.9))
-            case "quantile":
-                levels = 0.5 if self.quantile is None else self.quantile
-                return losses.Quantile(np.tile(np.asarray(levels, dtype=np.float64), n_targets))
-            case "poisson" | "gamma" | "tweedie":
-                power = {"poisson": 1, "gamma": 2}.get(self.loss, self.tweedie_power or 1.5)
-                return losses.Deviance(np.full(n_targets, float(power)))
-        return GivenLoss(self.loss, n_targets, None)
+            self._check_shift(loss)
+        return loss
 
-    def _check_shift(self, n_targets: int) -> None:
-        if self.loss != "quantile":
+    def _check_shift(self, loss: BaseLoss) -> None:
+        if not loss.predicts_quantiles:
             raise ValueError(f"quantile_shift is for loss='quantile'; got loss={self.loss!r}.")
         if self.warm_start:
             raise ValueError(
                 "quantile_shift belongs to a finished model, so it excludes warm_start."
             )
-        n_columns = n_targets * np.size(self.quantile)
-        if np.ndim(self.quantile_shift) and len(self.quantile_shift) != n_columns:
+        if np.ndim(self.quantile_shift) and len(self.quantile_shift) != loss.n_outputs:
             raise ValueError(
                 f"quantile_shift has {len(self.quantile_shift)} entries, but the model predicts "
-                f"{n_columns} column(s)."
+                f"{loss.n_outputs} column(s)."
             )
 
     def _values(self, backend: Backend, raw: Array) -> Array:
-        values = self._model.loss.predict(backend, raw)
+        values = self._model.loss.link(backend, raw)
         return values.T if self._has_level_axis else by_row(values)
 
     @by_rows
@@ -185,8 +147,12 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
                 backend, raw.T, y, sample_weight, labelled=False, multi_output=False
             )
             loss, rows = self._model.loss, Rows.of(backend, data, None)
-            constant = start_scores(backend, loss.start(backend, rows).baseline, rows.n_rows, None)
-            left, whole = (loss.mean(backend, scores, rows) for scores in (data.X.T, constant))
+            constant = start_scores(
+                backend, loss.initial_scores(backend, rows).baseline, rows.n_rows, None
+            )
+            left, whole = (
+                loss.deferred_mean(backend, scores, rows)() for scores in (data.X.T, constant)
+            )
             return 1.0 - left / whole if whole else float(left == 0.0)
 
         self._check_fitted()

@@ -23,7 +23,6 @@ from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, boost, divide, folds_of
 from gpuensemble.distributed.boosting import make_booster
-from gpuensemble.objectives.losses import Deviance, Quantile
 
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5
@@ -132,7 +131,7 @@ def _starts_slowly(found: Outcome) -> bool:
 def _spans_scales(found: Outcome) -> bool:
     """Sampled trees may then apply the steps of small targets to large ones, at a great loss."""
     loss, monitor = found.model.loss, _monitor(found)
-    return isinstance(loss, Deviance) and loss.spans_scales(monitor.backend, monitor.rows)
+    return loss.spans_scales(monitor.backend, monitor.rows)
 
 
 def _has_gone_deep(found: Outcome) -> bool:
@@ -202,11 +201,11 @@ def _search(
 def _calibrated(found: Outcome) -> Outcome:
     """With the `quantile_shift` under which each quantile has its share of the held-out rows."""
     loss, monitor = found.model.loss, _monitor(found)
-    if found.settings.quantile_shift is not None or type(loss) is not Quantile:
+    if found.settings.quantile_shift is not None or not loss.predicts_quantiles:
         return found
     if monitor.best_raw is None:
         return found
-    shifts = loss.shifts(monitor.backend, monitor.best_raw, monitor.rows)
+    shifts = loss.quantile_shifts(monitor.backend, monitor.best_raw, monitor.rows)
     return found._replace(settings=found.settings._replace(quantile_shift=shifts.tolist()))
 
 

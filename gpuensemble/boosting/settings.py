@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.protocol.boosting import TreeParameters
-from gpuensemble.backends.rules import losses as rules
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting.rows import Rows, n_counted
-from gpuensemble.objectives.losses import BoostingLoss, Start
+from gpuensemble.objectives.base import BaseLoss, InitialScores
 
 # In rows' worth of Hessian: what draws a level towards its node's mean.
 CATEGORY_SMOOTHING = 50.0
@@ -40,12 +39,16 @@ class Settings(NamedTuple):
 
 
 def tree_parameters(
-    settings: Settings, feature_metadata: np.ndarray, loss: BoostingLoss, start: Start, rows: Rows
+    settings: Settings,
+    feature_metadata: np.ndarray,
+    loss: BaseLoss,
+    start: InitialScores,
+    rows: Rows,
 ) -> TreeParameters:
     """`feature_metadata` has a row for each byte column."""
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
-    hessians_count_rows = rows.weights.values is None and loss.rule.hessian is rules.unit_curvature
+    hessians_count_rows = rows.weights.values is None and loss.has_constant_hessian
     if settings.min_samples_leaf > 1:
         n_rows = n_counted(rows.weights, rows.n_rows)
         least = min(int(settings.min_samples_leaf), n_rows)

@@ -1,7 +1,7 @@
 """What a fitted model computes, in terms that no format has a say in."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.models import tree_sum, trees_of
 from gpuensemble.model.structure import by_node
 from gpuensemble.model.table import TreeTable
-from gpuensemble.objectives import losses
-from gpuensemble.objectives.custom import GivenLoss, has_inverse_link
+from gpuensemble.objectives import BaseLoss
 
 Link = Literal["identity", "sigmoid", "softmax", "exp", "sort", "median"]
 PREDICTION_METHODS = "predict", "predict_proba", "decision_function", "score_samples"
@@ -113,24 +112,13 @@ def _refuse_overrides(model: Any) -> None:
             )
 
 
-def _through_loss(scores: Formula, loss: losses.BoostingLoss) -> Formula:
-    if isinstance(loss, GivenLoss):
-        if loss.link is not None:
-            return _through_loss(scores, loss.link)
-        if has_inverse_link(loss.custom):
-            raise ValueError(
-                f"{type(loss.custom).__name__}.inverse_link is Python code, which no format can "
-                "hold. Export with raw=True, and apply it to the answers."
-            )
-    if loss.is_softmax:
-        return scores.through("softmax")
-    if isinstance(loss, losses.BinaryLogLoss):
-        return scores.through("sigmoid", loss.log_odds(1.0))
-    if isinstance(loss, losses.Deviance):
-        return scores.through("exp")
-    if isinstance(loss, losses.Quantile) and loss.has_several_levels:
-        return scores.through("sort")
-    return scores
+def _through_loss(scores: Formula, loss: BaseLoss) -> Formula:
+    if loss.link.name not in get_args(Link):
+        raise ValueError(
+            f"{loss.link.name} is Python code, which no format can hold. Export with raw=True, "
+            "and apply it to the answers."
+        )
+    return scores.through(cast(Link, loss.link.name), loss.link.scale)
 
 
 def refuse_median(formula: Formula, target: str) -> None:

@@ -30,7 +30,6 @@ from gpuensemble.export.formula import (
 from gpuensemble.export.missing_splits import with_infinity_splits
 from gpuensemble.export.trees import tree_slices
 from gpuensemble.extras import needs_extra
-from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.model.table import TreeTable
 
@@ -188,20 +187,20 @@ def _escaped(json_text: str) -> str:
 def _objective(model: Any, formula: Formula) -> dict[str, Any]:
     """One that has the model's link."""
     plain = {"reg_loss_param": {"scale_pos_weight": "1"}}
+    if (
+        formula.link != "identity"
+        and hasattr(model, "_model")
+        and model._model.loss.xgboost_objective
+    ):
+        return model._model.loss.xgboost_objective
     match formula.link:
         case "sigmoid":
             return {"name": "binary:logistic", **plain}
         case "softmax":
             classes = {"num_class": str(formula.width)}
             return {"name": "multi:softprob", "softmax_multiclass_param": classes}
-        case "sort":
-            levels = {"quantile_alpha": str(model._model.loss.parameters.tolist())}
-            return {"name": "reg:quantileerror", "quantile_loss_param": levels}
         case "exp":
-            if isinstance(model, IsolationForest) or model._model.loss.power == 2.0:
-                return {"name": "reg:gamma", **plain}
-            power = {"tweedie_variance_power": str(model._model.loss.power)}
-            return {"name": "reg:tweedie", "tweedie_regression_param": power}
+            return {"name": "reg:gamma", **plain}
     return {"name": "reg:squarederror", **plain}
 
 

@@ -14,7 +14,6 @@ from gpuensemble.forest import IsolationForest
 from gpuensemble.forest.members import TreeMembers
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.table import TreeTable
-from gpuensemble.objectives.losses import Quantile
 
 
 class TreeSum(NamedTuple):
@@ -59,7 +58,7 @@ def tree_sum(model: Any) -> TreeSum:
     table = trees_of(model)
     if isinstance(model, GradientBoosting):
         loss = model._model.loss
-        is_sorted = isinstance(loss, Quantile) and loss.has_several_levels
+        is_sorted = loss.link.name == "sort"
         return TreeSum(table, model._model.baseline, is_sorted=bool(is_sorted))
     if isinstance(model, AdaBoostRegressor):
         raise TypeError(

@@ -97,7 +97,7 @@ def _r_squared(backend: Backend, model: Any, data: Examples) -> Measure:
 
     def measure(scores: Array) -> float:
         if isinstance(model, GradientBoosting):
-            scores = model._model.loss.predict(backend, scores)
+            scores = model._model.loss.link(backend, scores)
         total = 0.0
         for output, (target, spread) in enumerate(zip(targets, spreads, strict=True)):
             errors = (scores[output, :] - target) / (spread or 1.0)

@@ -11,8 +11,8 @@ from gpuensemble.boosting.parameters import SHIFTS, VALID
 from gpuensemble.io.code import AbsentLoss, name_of
 from gpuensemble.io.fields import Fields, Record
 from gpuensemble.io.tables import read_boosted, write_table
-from gpuensemble.objectives import losses
-from gpuensemble.objectives.custom import GivenLoss, has_inverse_link
+from gpuensemble.objectives import BaseLoss, load_loss, task_of
+from gpuensemble.objectives.custom import has_inverse_link
 
 if TYPE_CHECKING:
     from gpuensemble.io.document import Writer
@@ -22,22 +22,6 @@ ATTRIBUTES = {
     *("evals_result_", "n_estimators_", "search_learning_rate_", "train_score_"),
 }
 _CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {"quantile_shift": SHIFTS}
-
-_OF_REGRESSORS: dict[str, Any] = {
-    "squared_error": losses.SquaredError,
-    "absolute_error": losses.AbsoluteError,
-    "huber": losses.Huber,
-    "quantile": losses.Quantile,
-    "tweedie": losses.Deviance,
-    "custom": GivenLoss,
-}
-_OF_TWO_CLASSES: dict[str, Any] = {
-    "log_loss": losses.BinaryLogLoss,
-    "exponential": losses.Exponential,
-    "custom": GivenLoss,
-}
-_OF_MORE_CLASSES: dict[str, Any] = {"softmax": losses.MulticlassLogLoss, "custom": GivenLoss}
-_TAGS = {kind: tag for tag, kind in (_OF_REGRESSORS | _OF_TWO_CLASSES | _OF_MORE_CLASSES).items()}
 
 
 def write(model: Any, writer: "Writer") -> Record:
@@ -70,13 +54,11 @@ def _is_finite(fitted: Model) -> bool:
     return all(np.isfinite(part).all() for part in parts)
 
 
-def _write_loss(loss: losses.BoostingLoss) -> Record:
-    record: Record = {"kind": _TAGS[type(loss)], "parameters": loss.parameters}
-    if isinstance(loss, losses.Huber):
-        record["quantile"] = loss.level
-    if isinstance(loss, GivenLoss):
+def _write_loss(loss: BaseLoss) -> Record:
+    record: Record = loss.state()
+    if loss.custom is not None:
         record["name"] = name = name_of(loss.custom)
-        if loss.link is None and has_inverse_link(loss.custom):
+        if has_inverse_link(loss.custom):
             raise TypeError(
                 f"The model cannot be saved: it predicts through {name}.inverse_link, and a file "
                 "holds no code. Fit without that method and apply it to the predictions, or use "
@@ -101,10 +83,10 @@ def read(model: Any, fields: Fields) -> None:
     )
     fields.require(_is_finite(model._model), "a value is not finite")
     is_same = np.array_equal(loss.parameters, model._model.loss_parameters)
-    fields.require(is_same or isinstance(loss, losses.Huber), "last_loss_parameters is bad")
+    fields.require(is_same or loss.adapts_parameters, "last_loss_parameters is bad")
     if not hasattr(model, "classes_"):
         model._has_level_axis = fields.flag("has_quantile_axis")
-        fields.require(type(loss) is losses.Quantile or not model._has_level_axis, "loss is bad")
+        fields.require(loss.predicts_quantiles or not model._has_level_axis, "loss is bad")
     model.auto_parameters_ = fields.value("auto_parameters", dict)
     for name, value in model.auto_parameters_.items():
         is_sound = name in _CHOSEN and _CHOSEN[name].holds(value) and value != "auto"
@@ -118,24 +100,13 @@ def read(model: Any, fields: Fields) -> None:
     model.n_estimators_, model.best_iteration_ = len(score), len(score) - 1
 
 
-def _read_loss(model: Any, fields: Fields) -> losses.BoostingLoss:
+def _read_loss(model: Any, fields: Fields) -> BaseLoss:
     parameters = fields.array("parameters", "f8", (None,))
-    kinds, link, n_outputs = _OF_REGRESSORS, None, max(len(parameters), 1)
-    if hasattr(model, "classes_"):
-        sizes = list(map(len, model._classes_by_output()))
-        if set(sizes) == {2}:
-            kinds, link, n_outputs = _OF_TWO_CLASSES, losses.BinaryLogLoss, len(sizes)
-        else:
-            fields.require(len(sizes) == 1 and sizes[0] > 2, "no loss fits the classes")
-            kinds, link, n_outputs = _OF_MORE_CLASSES, losses.MulticlassLogLoss, sizes[0]
-    fields.require(len(parameters) == n_outputs, "parameters does not have one for each output")
-    kind = kinds[fields.choice("kind", kinds)]
-    if kind is losses.Huber:
-        fields.require(0.0 < fields.raw("quantile", float) <= 1.0, "quantile is bad")
-        return losses.Huber(n_outputs, fields.raw("quantile"))
-    if issubclass(kind, losses.Quantile):
-        fields.require(((parameters > 0.0) & (parameters < 1.0)).all(), "a quantile is bad")
-    if kind is GivenLoss:
-        absent = AbsentLoss(fields.raw("name", str))
-        return GivenLoss(absent, n_outputs, link(np.zeros(n_outputs)) if link else None)
-    return kind(parameters)
+    classes = model._classes_by_output() if hasattr(model, "classes_") else []
+    state = {"kind": fields.raw("kind", str), "parameters": parameters}
+    if fields.has("quantile"):
+        state["quantile"] = fields.raw("quantile", float)
+    custom = AbsentLoss(fields.raw("name", str)) if fields.has("name") else None
+    n_outputs = len(classes[0]) if task_of(classes) == "multiclass" else len(classes)
+    fields.require(n_outputs in (0, len(parameters)), "no loss fits the classes")
+    return load_loss(task_of(classes), state, custom)

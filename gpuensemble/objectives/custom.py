@@ -2,49 +2,95 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Backend, Deferred
-from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective
-from gpuensemble.backends.rules import losses as rules
+from gpuensemble.aliases import Array, Namespace
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.boosting.rows import Rows, by_row
+from gpuensemble.base.docstrings import document
+from gpuensemble.data.categories.responses import Responses
 from gpuensemble.data.examples import LARGEST_TARGET
-from gpuensemble.objectives.losses import BoostingLoss, Start
-from gpuensemble.objectives.steps import NewtonSteps
+from gpuensemble.model.links import IDENTITY, Link
+from gpuensemble.objectives.base import LOSSES, BaseLoss, InitialScores, Targets, by_row
+from gpuensemble.objectives.nonpointwise import ArrayLoss, Derivatives
 
-# The best constant is looked for this far from 0, and beyond by the range of the target.
-LARGEST_LOGIT = 32.0
+_ARGUMENTS = """
+Parameters
+----------
+xp : module
+    The Array API namespace of the fit's device.
+y : array of shape (n_samples,) or (n_samples, n_outputs)
+    The targets, in float64. A classifier's are 0.0 and 1.0, one-hot for more than two classes.
+raw : array of shape (n_samples,) or (n_samples, n_outputs)
+    The raw scores, in float64. A classifier's are log odds or logits.
+"""
 
 
 class CustomLoss(ABC):
     """A loss as a few array expressions. Subclass it, and pass an instance as `loss`.
 
-    `xp` is the Array API namespace of the fit's device. `y` and `raw` are float64 arrays of one
-    shape: (n_rows,), or (n_rows, n_outputs) for several targets, labels or more than two classes.
-    A classifier's `y` holds 0.0 and 1.0, and its raw scores are log odds or logits. Each method
-    answers row by row and changes neither array; weights are applied afterwards.
+    Each method answers row by row and changes neither array; weights are applied afterwards.
+
+    Examples
+    --------
+    >>> from gpuensemble import CustomLoss, GradientBoostingRegressor
+    >>> class PseudoHuber(CustomLoss):
+    ...     def value(self, xp, y, raw):
+    ...         return xp.sqrt(1 + (raw - y) ** 2) - 1
+    ...
+    ...     def gradient(self, xp, y, raw):
+    ...         return (raw - y) / xp.sqrt(1 + (raw - y) ** 2)
+    >>> model = GradientBoostingRegressor(loss=PseudoHuber(), n_estimators=5)
+    >>> model.fit([[0], [1], [2], [3]], [0, 0, 1, 1]).predict([[3]]).round(1)
+    array([0.6])
     """
 
+    @document(_ARGUMENTS)
     @abstractmethod
-    def value(self, xp: Any, y: Array, raw: Array) -> Array:
-        """The loss, of the shape of `raw` or (n_rows,)."""
+    def value(self, xp: Namespace, y: Array, raw: Array) -> Array:
+        """Compute the loss.
 
+        Returns
+        -------
+        array of the shape of `raw`, or of shape (n_samples,)
+            The loss of each raw score, or of each row.
+        """
+
+    @document(_ARGUMENTS)
     @abstractmethod
-    def gradient(self, xp: Any, y: Array, raw: Array) -> Array:
-        """The loss's derivative with respect to the raw score."""
+    def gradient(self, xp: Namespace, y: Array, raw: Array) -> Array:
+        """Compute the loss's derivative with respect to the raw score.
 
-    def hessian(self, xp: Any, y: Array, raw: Array) -> Array:
-        """The second derivative, or a bound on it; negative counts as 0. By default 1."""
+        Returns
+        -------
+        array of the shape of `raw`
+            The gradients.
+        """
+
+    @document(_ARGUMENTS)
+    def hessian(self, xp: Namespace, y: Array, raw: Array) -> Array:
+        """Compute the second derivative, or a bound on it. By default it is 1.
+
+        Returns
+        -------
+        array of the shape of `raw`
+            The Hessians. A negative one counts as 0.
+        """
         return xp.ones_like(raw)
 
-    def inverse_link(self, xp: Any, raw: Array) -> Array:
-        """What a regressor predicts at these raw scores. By default, the scores."""
+    @document(_ARGUMENTS)
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """Turn a regressor's raw scores into predictions. By default they are the same.
+
+        Returns
+        -------
+        array of the shape of `raw`
+            What `predict` gives.
+        """
         return raw
 
 
@@ -52,15 +98,41 @@ class CustomLoss(ABC):
 class CustomMetric:
     """A function for `eval_metric`, such as one of `sklearn.metrics`.
 
-    It is called as ``function(y, prediction)``, and with ``sample_weight=`` if rows have weights.
-    The arrays live where the fit's `X` does. For a classifier they are indices into `classes_`
-    and probabilities, of the second class alone if there are two.
+    Parameters
+    ----------
+    function : callable
+        Called as ``function(y, prediction)``, and with ``sample_weight=`` if rows have weights.
+        The arrays live where the fit's `X` does. For a classifier they are indices into `classes_`
+        and probabilities, of the second class alone if there are two.
+    greater_is_better : bool
+        Whether early stopping looks for its highest value rather than its lowest.
+    name : str, default=None
+        Its key in `evals_result_`; by default the function's name.
+
+    Examples
+    --------
+    >>> from sklearn.metrics import r2_score
+    >>> from gpuensemble import CustomMetric, GradientBoostingRegressor
+    >>> X, y = [[0], [1], [2], [3]], [0, 0, 1, 1]
+    >>> metric = CustomMetric(r2_score, greater_is_better=True)
+    >>> model = GradientBoostingRegressor(n_estimators=5, eval_metric=metric)
+    >>> list(model.fit(X, y, X_val=X, y_val=y).evals_result_["validation"])
+    ['r2_score']
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., float]
     _: KW_ONLY
     greater_is_better: bool
-    name: str | None = None  # in `evals_result_`; by default the function's
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CustomLink(Link):
+    custom: CustomLoss
+
+    def __call__(self, backend: Backend, raw: Array) -> Array:
+        prediction = self.custom.inverse_link(backend.xp, by_row(raw))
+        return backend.xp.reshape(prediction, (raw.shape[1], -1)).T
 
 
 def has_inverse_link(loss: CustomLoss) -> bool:
@@ -68,107 +140,81 @@ def has_inverse_link(loss: CustomLoss) -> bool:
     return getattr(loss.inverse_link, "__func__", None) is not CustomLoss.inverse_link
 
 
-class GivenLoss(BoostingLoss):
-    """A `CustomLoss` in the engine. A classifier's has the `link` of its log loss."""
+class CustomLossAdapter(ArrayLoss):
+    """A `CustomLoss` as a `BaseLoss`. A classifier's has the link of the log loss."""
 
-    rule = rules.GIVEN
+    custom: CustomLoss
 
-    def __init__(self, custom: CustomLoss, n_outputs: int, link: BoostingLoss | None) -> None:
-        if link is not None and has_inverse_link(custom):
-            raise ValueError("A classifier's loss takes no inverse_link: its scores are log odds.")
+    def __init__(self, custom: CustomLoss, task: str, n_outputs: int) -> None:
         super().__init__(np.zeros(n_outputs))
-        self.custom, self.link = custom, link
-        self.is_softmax = link is not None and link.is_softmax
+        self.custom, self.task, self.bytes_per_row = custom, task, 72 * n_outputs
+        self.link = IDENTITY if task == "regression" else LOSSES[task]["log_loss"].link
+        if has_inverse_link(custom):
+            if task != "regression":
+                raise ValueError(
+                    "A classifier's loss takes no inverse_link: its scores are log odds."
+                )
+            self.link = _CustomLink(f"{type(custom).__name__}.inverse_link", custom=custom)
 
-    def target(self, backend: Backend, rows: Rows) -> Array:
-        """`y` for the user's methods."""
-        if not self.is_softmax:
-            return by_row(to_float(rows.target))
-        classes = backend.from_host(np.arange(self.n_outputs, dtype=np.float32)[:, None])
-        return to_float(rows.target == classes).T
+    @classmethod
+    def saved_name(cls) -> str:
+        return "custom"
 
-    def call(self, backend: Backend, method: str, y: Array, raw: Array) -> Array:
-        """The answer of a method, with a row for each output."""
-        xp, shape = backend.xp, tuple(y.shape)
+    def _call(self, backend: Backend, method: str, raw: Array, y: Array) -> Array:
+        """The checked answer of a method, with a row for each output."""
+        xp, y = backend.xp, by_row(y)
         answer = getattr(self.custom, method)(xp, y, by_row(raw))
-        given = tuple(getattr(answer, "shape", ()))
+        shape, given = tuple(y.shape), tuple(getattr(answer, "shape", ()))
         name = f"{type(self.custom).__name__}.{method}"
         if given != shape and not (method == "value" and given == shape[:1]):
             raise ValueError(f"{name} must return an array of shape {shape}; got shape {given}.")
-        answer = xp.reshape(
-            xp.astype(answer, xp.float64, copy=False), (shape[0], math.prod(given[1:]))
-        ).T
+        answer = xp.astype(answer, xp.float64, copy=False)
         if not xp.all(xp.isfinite(answer)):
             raise ValueError(f"{name} returned NaN or infinity.")
-        return answer
+        return xp.reshape(answer, (shape[0], math.prod(given[1:]))).T
 
-    def start(self, backend: Backend, rows: Rows) -> Start:
-        xp, y, baseline = backend.xp, self.target(backend, rows), np.zeros(self.n_outputs)
-        offset = xp.zeros_like(to_float(rows.target)) if rows.offset is None else rows.offset
-        reach = LARGEST_LOGIT + 2 * float(xp.max(xp.abs(to_float(rows.target)) + xp.abs(offset)))
+    def value(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self._call(backend, "value", raw, self.encode(backend, targets))
 
-        def gradients() -> Array:
-            return self.call(backend, "gradient", y, backend.from_host(baseline[:, None]) + offset)
+    def gradient(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self._call(backend, "gradient", raw, self.encode(backend, targets))
 
-        for output in range(self.n_outputs):
+    def hessian(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self._call(backend, "hessian", raw, self.encode(backend, targets))
 
-            def slope(constant: float, output: int = output) -> float:
-                baseline[output] = constant
-                return rows.weights.mean(gradients()[output, :])
+    def derivatives(self, backend: Backend, targets: Targets) -> Derivatives:
+        y = self.encode(backend, targets)
 
-            baseline[output] = _zero_of(slope, reach)
-        return Start(baseline, max(float(xp.max(xp.abs(gradients()))), 1 / LARGEST_TARGET))
+        def at(raw: Array, this_round: int) -> tuple[Array, Array]:
+            gradients, hessians = (self._call(backend, x, raw, y) for x in ("gradient", "hessian"))
+            if this_round == 0 and not targets.means(to_float(hessians > 0.0)).any():
+                raise ValueError(
+                    f"{type(self.custom).__name__}.hessian is nowhere positive, so no Newton step "
+                    "can be taken. Leave the method out to take gradient steps."
+                )
+            return gradients, backend.xp.maximum(hessians, 0.0)
 
-    def steps(self, backend: Backend, rows: Rows, objective: Objective) -> NewtonSteps:
-        return _GivenSteps(backend, rows, objective, self)
+        return at
 
-    def log_odds(self, raw: Array) -> Array:
-        return raw
+    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+        baseline, raw = self._solve_baseline(backend, targets)
+        largest = float(backend.xp.max(abs(self.gradient(backend, raw, targets))))
+        return InitialScores(baseline, max(largest, 1 / LARGEST_TARGET))
 
-    def predict(self, backend: Backend, raw: Array) -> Array:
-        if self.link is not None:
-            return self.link.predict(backend, raw)
-        prediction = self.custom.inverse_link(backend.xp, by_row(raw))
-        return backend.xp.reshape(prediction, (raw.shape[1], -1)).T
-
-    def deferred_mean(self, backend: Backend, raw: Array, rows: Rows) -> Deferred[float]:
-        values = self.call(backend, "value", self.target(backend, rows), raw)
-        means = rows.weights.deferred_means(backend, values)
-        return lambda: math.fsum(means()) / (1 if self.is_softmax else values.shape[0])
-
-
-def _zero_of(slope: Callable[[float], float], reach: float) -> float:
-    """Where a rising function crosses zero; 0 if it does not within reach."""
-    from scipy.optimize import brentq
-
-    direction = -np.sign(slope(0.0))
-    near, far = 0.0, 1.0
-    while direction and near < reach:
-        if slope(direction * far) * direction >= 0.0:
-            return brentq(slope, direction * near, direction * far, xtol=1e-300, disp=False)
-        near, far = far, 2 * far
-    return 0.0
+    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+        if self.task == "regression":
+            return super().category_responses(backend, targets)
+        log_loss = LOSSES[self.task]["log_loss"].create(self.n_outputs)
+        return log_loss.category_responses(backend, targets)
 
 
-class _GivenSteps(NewtonSteps):
-    def __init__(self, backend: Backend, rows: Rows, objective: Objective, loss: GivenLoss) -> None:
-        super().__init__(backend, rows, objective)
-        gradients, hessians = (backend.xp.zeros_like(self.raw) for _ in range(2))
-        self.objective = objective._replace(scores=gradients, target=hessians)
-        self.loss, self.y = loss, loss.target(backend, rows)
-        self.logged: list[float] = []
-
-    def prepare(self, this_round: int) -> None:
-        backend, loss = self.backend, self.loss
-        self.objective.scores[...] = loss.call(backend, "gradient", self.y, self.raw)
-        hessians = loss.call(backend, "hessian", self.y, self.raw)
-        if this_round == 0 and not self.rows.means(to_float(hessians > 0.0)).any():
-            raise ValueError(
-                f"{type(loss.custom).__name__}.hessian is nowhere positive, so no Newton step "
-                "can be taken. Leave the method out to take gradient steps."
-            )
-        self.objective.target[...] = backend.xp.maximum(hessians, 0.0)
-        self.logged.append(loss.mean(backend, self.raw, self.rows))
-
-    def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
-        return self.logged
+def load_loss(task: str, state: Mapping[str, Any], custom: CustomLoss | None = None) -> BaseLoss:
+    """The loss of that `state`. A custom one needs a stand-in for its code."""
+    if not len(state["parameters"]):
+        raise ValueError("parameters does not have one for each output")
+    if state["kind"] == CustomLossAdapter.saved_name() and custom is not None:
+        return CustomLossAdapter(custom, task, len(state["parameters"]))
+    for loss in LOSSES[task].values():
+        if loss.saved_name() == state["kind"]:
+            return loss.from_state(state)
+    raise ValueError(f"there is no {task} loss of the kind {state['kind']!r}")

@@ -1,42 +1,62 @@
-"""Measures of raw scores on validation rows. Each of ours gives the same bits on every backend."""
+"""The registry of validation metrics. Each of ours gives the same bits on every backend."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, EstimatorLike
 from gpuensemble.backends import move
 from gpuensemble.backends.portable.reductions import bounds_of_runs
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.reductions import largest_or_one
-from gpuensemble.backends.rules import elementary
+from gpuensemble.backends.rules.elementary import log, softplus
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
-from gpuensemble.boosting.rows import Rows, by_row
+from gpuensemble.model.links import pointwise
+from gpuensemble.objectives.base import BaseLoss, Targets, by_row, deferred_average
 from gpuensemble.objectives.custom import CustomMetric
-from gpuensemble.objectives.losses import BoostingLoss, pointwise
+
+# It takes the raw scores. The result is deferred, so that a round's metrics share one wait.
+Measure = Callable[[Backend, BaseLoss, Array, Targets], Deferred[float]]
 
 
 class Metric(NamedTuple):
-    # Given the loss and the raw scores. The result is deferred, so a round's metrics share a wait.
-    measure: Callable[[Backend, Any, Array, Rows], Deferred[float]]
+    measure: Measure
     greater_is_better: bool = False
+    # Whether, under a robust loss, an outlier adds the same to it whatever the model.
+    is_linear: bool = False
 
 
-def _mean_of_outputs(backend: Backend, rows: Rows, x: Array) -> Deferred[float]:
-    means, n_outputs = rows.weights.deferred_means(backend, x), x.shape[0]
-    return lambda: math.fsum(means()) / n_outputs
+# By task, and then by the name that `eval_metric` takes.
+METRICS: dict[str, dict[str, Metric]] = defaultdict(dict)
 
 
-def rmse(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
-    errors = loss.predict(backend, raw) - rows.target
+def metric(*tasks: str, **properties: bool) -> Callable[[Measure], Measure]:
+    """Register a function, under its own name, as a `Metric` of those tasks."""
+
+    def register(measure: Measure) -> Measure:
+        for task in tasks:
+            METRICS[task][measure.__name__] = Metric(measure, **properties)
+        return measure
+
+    return register
+
+
+MEAN_LOSS = Metric(lambda backend, loss, *at: loss.deferred_mean(backend, *at), is_linear=True)
+
+
+@metric("regression")
+def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+    errors = loss.link(backend, raw) - targets.target
     # Scaled first, so that the squares neither overflow nor vanish.
     largest = largest_or_one(abs(errors), axis=1)
     errors /= largest[:, None]
     errors *= errors
-    scales, means = backend.deferred_to_host(largest), rows.weights.deferred_means(backend, errors)
+    scales = backend.deferred_to_host(largest)
+    means = targets.weights.deferred_means(backend, errors)
 
     def result() -> float:
         sizes = [a * math.sqrt(b) for a, b in zip(scales().tolist(), means(), strict=True)]
@@ -45,41 +65,49 @@ def rmse(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferr
     return result
 
 
-def mae(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
-    return _mean_of_outputs(backend, rows, abs(loss.predict(backend, raw) - rows.target))
+@metric("regression", is_linear=True)
+def mae(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+    return deferred_average(backend, targets, abs(loss.link(backend, raw) - targets.target))
 
 
-def own_loss(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
-    return loss.deferred_mean(backend, raw, rows)
-
-
-def best_classes(backend: Backend, loss: BoostingLoss, raw: Array) -> Array:
-    """The index of the likeliest class, with a row for each label."""
-    return backend.xp.argmax(raw, axis=0)[None, :] if loss.is_softmax else to_int(raw > 0.0)
-
-
-def log_loss(backend: Backend, loss: Any, raw: Array, rows: Rows) -> Deferred[float]:
-    xp = backend.xp
-    if not loss.is_softmax:
-        wrong_way = loss.log_odds(raw) * (1.0 - 2.0 * rows.target)
-        return _mean_of_outputs(backend, rows, pointwise(backend, elementary.softplus, wrong_way))
-    own = xp.take_along_axis(backend.softmax(raw), to_int(rows.target), axis=0)
-    logs = pointwise(backend, elementary.log, xp.maximum(own, SMALLEST_PROBABILITY))
-    mean = _mean_of_outputs(backend, rows, logs)
+@metric("binary", "multiclass")
+def log_loss(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+    xp, link, target = backend.xp, loss.link, targets.target
+    if link.name == "sigmoid":
+        wrong_way = link.scaled(raw) * (1.0 - 2.0 * target)
+        return deferred_average(backend, targets, pointwise(backend, softplus, wrong_way))
+    p = link(backend, raw)
+    if loss.is_softmax:
+        own = xp.take_along_axis(p, to_int(target), axis=0)
+    else:
+        own = xp.where(target == 1.0, p, 1.0 - p)
+    logs = pointwise(backend, log, xp.maximum(own, SMALLEST_PROBABILITY))
+    mean = deferred_average(backend, targets, logs)
     return lambda: -mean()
 
 
-def error(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
-    is_wrong = best_classes(backend, loss, raw) != to_int(rows.target)
-    return _mean_of_outputs(backend, rows, to_float(is_wrong))
+def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
+    """The index of the likeliest class, with a row for each label."""
+    if loss.link.name == "sigmoid":
+        return to_int(raw > 0.0)
+    if loss.is_softmax:
+        return backend.xp.argmax(raw, axis=0)[None, :]
+    return to_int(loss.link(backend, raw) > 0.5)
 
 
-def auc(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferred[float]:
+@metric("binary", "multiclass")
+def error(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+    is_wrong = best_classes(backend, loss, raw) != to_int(targets.target)
+    return deferred_average(backend, targets, to_float(is_wrong))
+
+
+@metric("binary", "multiclass", greater_is_better=True)
+def auc(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
     """The mean over the labels, or over each class against the rest, where it is defined."""
-    scores, areas = backend.softmax(raw) if loss.is_softmax else raw, []
+    scores, target, areas = backend.softmax(raw) if loss.is_softmax else raw, targets.target, []
     for k in range(raw.shape[0]):
-        positive = rows.target[0, :] == k if loss.is_softmax else rows.target[k, :] == 1.0
-        areas.append(_area_under_roc(backend, scores[k, :], positive, rows.weights.integers))
+        positive = target[0, :] == k if loss.is_softmax else target[k, :] == 1.0
+        areas.append(_area_under_roc(backend, scores[k, :], positive, targets.weights.integers))
 
     def result() -> float:
         defined = [value for area in areas if (value := area()) is not None]
@@ -93,7 +121,7 @@ def auc(backend: Backend, loss: BoostingLoss, raw: Array, rows: Rows) -> Deferre
 def _area_under_roc(
     backend: Backend, score: Array, positive: Array, weights: Array | None
 ) -> Deferred[float | None]:
-    """The chance that a positive row outranks a negative one, ties counting half."""
+    """The probability that a positive row outranks a negative one, ties counting half."""
     xp = backend.xp
     order = xp.argsort(score, stable=False)
     weight = 1 if weights is None else xp.take(weights, order)
@@ -111,27 +139,19 @@ def _area_under_roc(
     return result
 
 
-REGRESSION_METRICS = {"rmse": Metric(rmse), "mae": Metric(mae)}
-CLASSIFICATION_METRICS = {
-    "log_loss": Metric(log_loss),
-    "error": Metric(error),
-    "auc": Metric(auc, greater_is_better=True),
-}
-
-
 def _custom(
-    function: Callable[..., Any],
+    function: Callable[..., float],
     home: Backend,
     backend: Backend,
-    loss: BoostingLoss,
+    loss: BaseLoss,
     raw: Array,
-    rows: Rows,
+    targets: Targets,
 ) -> Deferred[float]:
-    xp, weights = backend.xp, rows.weights
-    y = to_int(rows.target) if rows.target.dtype == xp.float32 else rows.target
+    xp, weights = backend.xp, targets.weights
+    y = to_int(targets.target) if targets.target.dtype == xp.float32 else targets.target
     # Copies, since the function may keep or change them.
     y, prediction = (
-        move(xp.asarray(by_row(x), copy=True), home) for x in (y, loss.predict(backend, raw))
+        move(xp.asarray(by_row(x), copy=True), home) for x in (y, loss.link(backend, raw))
     )
     keywords = {}
     if weights.values is not None or weights.repeats is not None:
@@ -139,11 +159,13 @@ def _custom(
     return lambda: float(function(y, prediction, **keywords))
 
 
-def choose_metrics(
-    estimator: Any, named: dict[str, Metric], loss: BoostingLoss, home: Backend
-) -> dict[str, Metric]:
+def default_metric(loss: BaseLoss) -> Metric:
+    return METRICS[loss.task].get(loss.metric, MEAN_LOSS)
+
+
+def choose_metrics(estimator: EstimatorLike, loss: BaseLoss, home: Backend) -> dict[str, Metric]:
     """Those of `eval_metric`, by name. `home` is where the user's arrays live."""
-    named = named | ({"loss": Metric(own_loss)} if loss.metric == "loss" else {})
+    named = METRICS[loss.task] | {loss.metric: default_metric(loss)}
     one = valid.one_of(*named) | valid.Valid(
         "CustomMetric(function, greater_is_better=...)", lambda x: isinstance(x, CustomMetric)
     )
@@ -155,11 +177,11 @@ def choose_metrics(
     chosen, metrics = estimator.eval_metric or loss.metric, {}
     for given in chosen if isinstance(chosen, list | tuple) else [chosen]:
         if isinstance(given, str):
-            name, metric = given, named[given]
+            name, found = given, named[given]
         else:
             name = given.name or getattr(given.function, "__name__", "custom")
-            metric = Metric(partial(_custom, given.function, home), given.greater_is_better)
+            found = Metric(partial(_custom, given.function, home), given.greater_is_better)
         if name in metrics:
             raise ValueError(f"eval_metric has two metrics named {name!r}.")
-        metrics[name] = metric
+        metrics[name] = found
     return metrics

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.reductions import exact_sum
-from gpuensemble.backends.rules import elementary, fixed_point, losses, sampling
+from gpuensemble.backends.rules import elementary, fixed_point, sampling
 
 LINE = np.r_[np.linspace(-700, 700, 2001), np.linspace(-3, 3, 2001)]
 FUNCTIONS = [
@@ -32,21 +32,6 @@ def test_elementary_functions_are_accurate_and_the_same_everywhere(
         result = place.get(backend.map(rule, place.put(x)))
     assert_array_equal(result, rule(x))
     assert_allclose(result, reference(x), rtol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("loss", "value"),
-    [
-        (losses.SQUARED_ERROR, lambda raw, y: (raw - y) ** 2 / 2),
-        (losses.BINARY_LOG_LOSS, lambda raw, y: np.logaddexp(0, raw) - y * raw),
-    ],
-)
-def test_derivatives_match_finite_differences(loss, value):
-    raw, y, step = np.linspace(-4, 4, 50), np.arange(50) % 2 * 1.0, 1e-4
-    below, at, above = (value(raw + shift, y) for shift in (-step, 0, step))
-    prediction = loss.inverse_link(raw)
-    assert_allclose(loss.gradient(prediction, y, 0.0), (above - below) / (2 * step), atol=1e-7)
-    assert_allclose(loss.hessian(prediction, y, 0.0), (above - 2 * at + below) / step**2, atol=1e-6)
 
 
 def test_draws_are_distinct_uniform_and_unrelated_between_keys():

@@ -7,7 +7,7 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.workspace import Workspace
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.losses import Loss
+from gpuensemble.backends.rules.losses import LossRules
 
 
 class Objective(NamedTuple):
@@ -21,8 +21,8 @@ class Objective(NamedTuple):
     The contents of `scores`, `target` and `parameters` may change between rounds.
     """
 
-    loss: Loss
-    scores: Array  # what the loss is applied to: the raw scores themselves, except under GIVEN
+    loss: LossRules
+    scores: Array  # what the loss is applied to: the raw scores themselves, except in ArrayLoss
     target: Array  # (1 or n_outputs, n_rows): float64, or float32 for class indices
     parameters: Array  # (n_outputs,), float64
     weights: Array | None  # (n_rows,), float64

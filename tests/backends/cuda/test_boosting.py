@@ -12,14 +12,14 @@ from gpuensemble.backends import cuda
 from gpuensemble.backends.portable.backend import PortableBackend
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
-from gpuensemble.backends.rules import losses, record
+from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.grower import draw_sample, grow
 from tests import simulator
-from tests.boosting_cases import to_sparse
+from tests.boosting_cases import RULES, to_sparse
 
 pytest.importorskip("cupy")
 pytestmark = pytest.mark.parametrize("place", ["cupy"], indirect=True)
@@ -31,7 +31,7 @@ ORACLE = PortableBackend(array_api_compat.numpy, "cpu")
 class Case:
     X: np.ndarray
     target: np.ndarray
-    loss: losses.Loss = losses.SQUARED_ERROR
+    loss: str = "SQUARED_ERROR"
     n_outputs: int = 1
     n_rounds: int = 2
     max_depth: int = 4
@@ -91,8 +91,8 @@ def start(backend, case):
     edges = byte_columns(find_bins(ORACLE, case.X, Weights(), 256, is_categorical))
     raw, validation_raw = (put(np.zeros((case.n_outputs, n))) for n in (n_rows, n_rows // 2))
     inputs = map(put, (case.target[None, :], np.zeros(case.n_outputs), case.weights, case.repeats))
-    extra_bits = MAX_SUM_BITS * case.loss.scale_free
-    objective = Objective(case.loss, raw, *inputs, 0.75, 1.0, 1.0, extra_bits)
+    extra_bits = MAX_SUM_BITS * (case.loss == "SQUARED_ERROR")
+    objective = Objective(RULES[case.loss], raw, *inputs, 0.75, 1.0, 1.0, extra_bits)
     validation = encode(-case.X[: n_rows // 2]), validation_raw
     workspace = backend.boosting_workspace(
         encode(case.X), raw, objective, limits_of(case), validation
@@ -155,7 +155,7 @@ def depth_of(tree):
 @pytest.mark.parametrize("weighting", ["none", "weights", "repeats"])
 @pytest.mark.parametrize(
     ("loss", "n_classes"),
-    [(losses.SQUARED_ERROR, 0), (losses.BINARY_LOG_LOSS, 2), (losses.MULTICLASS_LOG_LOSS, 3)],
+    [("SQUARED_ERROR", 0), ("BINARY_LOG_LOSS", 2), ("MULTICLASS_LOG_LOSS", 3)],
     ids=["squared", "binary", "multiclass"],
 )
 def test_losses_and_weights(place, loss, n_classes, weighting):

@@ -13,8 +13,8 @@ from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.runtime.language import kernel
 from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.losses import SQUARED_ERROR
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
+from gpuensemble.objectives.regression import SquaredError
 from gpuensemble.tree.grower import grow
 
 X = np.random.default_rng(0).normal(size=(300, 5))
@@ -46,7 +46,7 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
     bins[-1, :] = cupy.asarray((level + 1).astype(np.uint8))
     raw = cupy.asarray(np.zeros((1, n_rows)))
     inputs = cupy.asarray(level[None, :] * 1.0), cupy.asarray(np.zeros(1)), None, None
-    objective = Objective(SQUARED_ERROR, raw, *inputs, 1.0, 1.0, 1.0, 0)
+    objective = Objective(SquaredError.rules, raw, *inputs, 1.0, 1.0, 1.0, 0)
     penalties = np.zeros(record.GRADIENT_UNIT)
     penalties[[record.STEP, record.MAX_STEP]] = 1.0, np.inf
     feature_metadata = np.zeros((n_features, record.GROUPS), dtype=np.int64)

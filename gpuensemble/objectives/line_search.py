@@ -1,4 +1,4 @@
-"""The values of leaves: Newton steps, or Friedman's line search where those are not valid."""
+"""Friedman's line search for the values of leaves, where Newton steps are not valid."""
 
 import math
 
@@ -17,50 +17,33 @@ from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import PARTS_OF_LIMIT
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.boosting.rows import Rows, of_output
-from gpuensemble.objectives.outliers import Tail
+from gpuensemble.objectives.base import NewtonSteps, Targets, of_output
+from gpuensemble.objectives.outliers import Outliers
 
 
-class NewtonSteps:
-    """What a loss does in a fit besides its rules. For most that is nothing."""
-
-    def __init__(self, backend: Backend, rows: Rows, objective: Objective) -> None:
-        self.backend, self.rows, self.objective = backend, rows, objective
-        self.raw = objective.scores
-
-    def prepare(self, this_round: int) -> None:
-        """Bring the objective up to date, before that round's gradients are taken."""
-
-    def search(
-        self, workspace: BoostingWorkspace, output: int, params: TreeParameters
-    ) -> Array | None:
-        """The best step at each leaf of the finished tree; None where the engine's are right."""
-        return None
-
-    def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
-        """The loss before each round so far, given what 1 in the workspace's log stands for."""
-        return [total * unit for total in workspace.losses()]
-
-
-class QuantileSteps(NewtonSteps):
+class QuantileLineSearch(NewtonSteps):
     """Each leaf takes the quantile of its rows' residuals."""
 
-    def __init__(self, backend: Backend, rows: Rows, objective: Objective) -> None:
-        super().__init__(backend, rows, objective)
-        self.weights = rows.weights.as_integers()
+    def __init__(self, backend: Backend, targets: Targets, objective: Objective) -> None:
+        super().__init__(backend, targets, objective)
+        self.weights = targets.weights.as_integers()
         self.parameters = backend.to_host(objective.parameters).tolist()
         outputs = range(len(self.parameters))
-        self.tails = [Tail.of(backend, rows, output, self._level(output)) for output in outputs]
+        self.outliers = [
+            Outliers.of(backend, targets, output, self._leaf_quantile(output)) for output in outputs
+        ]
 
-    def _level(self, output: int) -> float:
+    def _leaf_quantile(self, output: int) -> float:
         return self.parameters[output]
 
     def _residual(self, output: int) -> Array:
-        return of_output(self.rows.target, output) - self.raw[output, :]
+        return of_output(self.targets.target, output) - self.raw[output, :]
 
-    def search(self, workspace: BoostingWorkspace, output: int, params: TreeParameters) -> Array:
+    def line_search(
+        self, workspace: BoostingWorkspace, output: int, params: TreeParameters
+    ) -> Array:
         backend, is_monotone = self.backend, params.penalties[record.IS_MONOTONE]
-        if not is_monotone and self.rows.shard is None:  # the tree need not come to the host
+        if not is_monotone and self.targets.shard is None:  # the tree need not come to the host
             return self._best_steps(backend.node_weights(workspace), workspace.leaves(), output)
         tree = workspace.current_tree()
         steps = self._best_steps(backend.from_host(tree.weights), workspace.leaves(), output)
@@ -77,28 +60,28 @@ class QuantileSteps(NewtonSteps):
     def _robust_quantiles(
         self, leaves: Array, residual: Array, n_nodes: int, output: int
     ) -> tuple[Array, Array]:
-        """Of each leaf, and `leaves` without the wild rows that were left out for them."""
-        steps = self._quantiles(leaves, residual, n_nodes, self._level(output))
-        fewer = self.tails[output].without_strays(
-            self.backend, self.rows, output, leaves, steps, residual
+        """Of each leaf, and `leaves` without the outliers that were left out for them."""
+        steps = self._quantiles(leaves, residual, n_nodes, self._leaf_quantile(output))
+        fewer = self.outliers[output].without_isolated(
+            self.backend, self.targets, output, leaves, steps, residual
         )
         if fewer is None:
             return steps, leaves
-        return self._quantiles(fewer, residual, n_nodes, self._level(output)), fewer
+        return self._quantiles(fewer, residual, n_nodes, self._leaf_quantile(output)), fewer
 
-    def _quantiles(self, groups: Array, values: Array, n_groups: int, level: float) -> Array:
-        shard = self.rows.shard
-        return group_quantiles(self.backend, shard, groups, values, self.weights, n_groups, level)
+    def _quantiles(self, groups: Array, values: Array, n_groups: int, q: float) -> Array:
+        shard = self.targets.shard
+        return group_quantiles(self.backend, shard, groups, values, self.weights, n_groups, q)
 
 
-class HuberSteps(QuantileSteps):
+class HuberLineSearch(QuantileLineSearch):
     """Each leaf takes one step of Huber's iteration from the median of its residuals."""
 
-    def __init__(self, backend: Backend, rows: Rows, objective: Objective, level: float) -> None:
-        super().__init__(backend, rows, objective)
-        self.level = level
+    def __init__(self, backend: Backend, targets: Targets, objective: Objective, q: float) -> None:
+        super().__init__(backend, targets, objective)
+        self.delta_quantile = q
 
-    def _level(self, output: int) -> float:
+    def _leaf_quantile(self, output: int) -> float:
         return 0.5
 
     def prepare(self, this_round: int) -> None:
@@ -110,12 +93,12 @@ class HuberSteps(QuantileSteps):
             size = xp.abs(self._residual(output))
             # Exact rows are left out: were they most, delta would be 0 and nothing be learned.
             groups = -xp.astype(size == 0.0, xp.int32)
-            deltas = self._quantiles(groups, size, 1, self.level)
+            deltas = self._quantiles(groups, size, 1, self.delta_quantile)
             self.parameters[output] = float(deltas[0])
         self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
 
     def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
-        backend, weights, shard = self.backend, self.rows.weights, self.rows.shard
+        backend, weights, shard = self.backend, self.targets.weights, self.targets.shard
         residual, delta = self._residual(output), self.parameters[output]
         medians, leaves = self._robust_quantiles(leaves, residual, node_weights.shape[0], output)
         if delta == 0.0:
@@ -125,11 +108,6 @@ class HuberSteps(QuantileSteps):
         if shard is not None:
             sums = backend.from_host(shard.sum(backend.to_host(sums)))
         return medians + delta * (to_float(sums) / PARTS_OF_LIMIT / node_weights)
-
-
-def quantile(backend: Backend, values: Array, weights: Array | None, level: float) -> float:
-    everyone = backend.xp.zeros_like(values, dtype=backend.xp.int32)
-    return float(backend.group_quantiles(everyone, values, weights, 1, level)[0])
 
 
 def made_monotone(tree: GrownTree, steps: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -144,8 +122,8 @@ def made_monotone(tree: GrownTree, steps: np.ndarray, directions: np.ndarray) ->
     splits = [(node, lefts[node]) for node, column in enumerate(columns) if column != LEAF]
     values = steps.tolist()
     for node, left in reversed(splits):
-        share = weights[left] / weights[node]
-        values[node] = share * values[left] + (1.0 - share) * values[left + 1]
+        fraction = weights[left] / weights[node]
+        values[node] = fraction * values[left] + (1.0 - fraction) * values[left + 1]
     lower, upper = [-math.inf] * len(values), [math.inf] * len(values)
     for node, left in splits:
         lower[left] = lower[left + 1] = lower[node]

@@ -1,0 +1,301 @@
+"""What a loss is to boosting, and the registry of losses.
+
+A pointwise loss is a subclass of `BaseLoss` with a `name`, a `task` and its `rules`. All else has
+a default: the link is that of the rules, and the baseline is where their mean gradient is zero.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from gpuensemble.aliases import Array
+from gpuensemble.backends import move
+from gpuensemble.backends.protocol.backend import Backend, Deferred
+from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective, TreeParameters
+from gpuensemble.backends.protocol.shards import Shard
+from gpuensemble.backends.rules.losses import MIN_HESSIAN, LossRules, identity, unit_hessian
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.base.parameters import Valid
+from gpuensemble.data.categories.responses import Response, Responses, ranked
+from gpuensemble.data.examples import LARGEST_TARGET, Examples
+from gpuensemble.data.weights import Weights
+from gpuensemble.model.links import SIGMOID, SOFTMAX, Link
+from gpuensemble.objectives.baseline import solve_baseline
+
+if TYPE_CHECKING:
+    from gpuensemble.objectives.custom import CustomLoss
+
+# By task, and then by the name that `loss=` takes.
+LOSSES: dict[str, dict[str, type["BaseLoss"]]] = defaultdict(dict)
+
+
+def task_of(classes: Sequence[np.ndarray]) -> str:
+    """The task of a `y` whose columns have these classes. Several labels are "binary"."""
+    if not classes:
+        return "regression"
+    return "multiclass" if len(classes[0]) > 2 else "binary"
+
+
+class Targets(NamedTuple):
+    """What a loss needs to know of the rows of positive weight."""
+
+    target: Array  # (n_targets, n_rows): float64 values, or float32 class indices
+    weights: Weights
+    offset: Array | None  # (1 or n_outputs, n_rows), added to the raw scores
+    groups: Array | None = None  # as in `Examples`, though some ids may be absent
+    n_copies: float = 1.0
+
+    @classmethod
+    def of(cls, backend: Backend, data: Examples, offset: Array | None) -> "Targets":
+        """`offset` has a column for each of the given rows, including those of weight 0."""
+        xp = backend.xp
+        target = xp.stack([data.target[:, k] for k in range(data.target.shape[1])])
+        if offset is not None and data.kept is not None:
+            offset = xp.take(offset, move(data.kept, backend), axis=1)
+        target = xp.astype(target, xp.float32) if data.classes else target
+        return cls(target, data.weights, offset, data.groups, data.n_copies)
+
+    @property
+    def n_rows(self) -> int:
+        return self.target.shape[1]
+
+    @property
+    def shard(self) -> Shard | None:
+        return self.weights.shard
+
+    def take(self, backend: Backend, rows: Array) -> "Targets":
+        by_row = self.target, self.weights.values, self.weights.repeats, self.offset, self.groups
+        target, values, repeats, offset, groups = (
+            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1) for x in by_row
+        )
+        weights = Weights(values, repeats, self.weights.scale)
+        return Targets(target, weights, offset, groups, self.n_copies)
+
+    def on_device(self, backend: Backend, shard: Shard | None) -> "Targets":
+        """These host rows on a backend, perhaps as a shard of a fit."""
+        offset = None if self.offset is None else backend.from_host(self.offset)
+        return Targets(backend.from_host(self.target), self.weights.on(backend, shard), offset)
+
+    def means(self, x: Array) -> np.ndarray:
+        """The weighted mean of each output's float64 values."""
+        return np.array([self.weights.mean(x[k, :]) for k in range(x.shape[0])])
+
+
+def residual_of(targets: Targets, output: int) -> Array:
+    """An output's target less its offset."""
+    target = of_output(targets.target, output)
+    return target if targets.offset is None else target - of_output(targets.offset, output)
+
+
+def deferred_average(backend: Backend, targets: Targets, x: Array) -> Deferred[float]:
+    """The average over the outputs of their weighted means."""
+    means, n_outputs = targets.weights.deferred_means(backend, x), x.shape[0]
+    return lambda: math.fsum(means()) / n_outputs
+
+
+def of_output(x: Array, output: int) -> Array:
+    """An output's row of an array that has one for each, or one for all."""
+    return x[output if x.shape[0] > 1 else 0, :]
+
+
+def by_row(x: Array) -> Array:
+    """Scores as users see them: (n_rows,), or (n_rows, n_outputs) if there are several."""
+    return x[0, :] if x.shape[0] == 1 else x.T
+
+
+class InitialScores(NamedTuple):
+    """Where a fit begins, and the scale at which it works, so that units do not matter."""
+
+    baseline: np.ndarray  # (n_outputs,): the best constant raw scores
+    gradient_scale: float = 1.0  # the kernels see gradients, steps and penalties divided by this
+    divisor: float = 1.0  # the loss is divided by this before the penalties are added
+    loss_factor: float = 1.0  # as in `Objective`
+    loss_unit: float = 1.0  # turns the rule's value, at that factor, into the reported loss
+
+
+class NewtonSteps:
+    """A loss's part in each round of one fit. By default the kernels do it all from its rules."""
+
+    def __init__(self, backend: Backend, targets: Targets, objective: Objective) -> None:
+        self.backend, self.targets, self.objective = backend, targets, objective
+        self.raw = objective.scores
+
+    def prepare(self, this_round: int) -> None:
+        """Bring the objective up to date, before that round's gradients are taken."""
+
+    def line_search(
+        self, workspace: BoostingWorkspace, output: int, params: TreeParameters
+    ) -> Array | None:
+        """The best step at each leaf of the finished tree; None to keep the Newton steps."""
+        return None
+
+    def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
+        """The loss before each round so far, given what 1 in the workspace's log stands for."""
+        return [total * unit for total in workspace.losses()]
+
+
+class BaseLoss:
+    """A loss of raw scores of shape (n_outputs, n_rows). A subclass with a `name` is registered."""
+
+    name: ClassVar[str]  # for `loss=`
+    task: str = "regression"  # or "binary" or "multiclass"; it decides which estimator takes it
+    rules: LossRules
+    link: Link  # to be given only if it is not the `inverse_link` of the rules
+    # The estimator's parameters that belong to this loss. `create` gets those that are not None.
+    options: ClassVar[dict[str, Valid]] = {}
+    metric: ClassVar[str] = "loss"  # the default `eval_metric`
+    loss_as_metric: ClassVar[Callable[[np.ndarray], np.ndarray] | None] = None  # if it is another
+    max_step: float = math.inf  # of a leaf, before the learning rate
+    # Whether small gradients matter as much as large ones. They do where the target has no scale
+    # of its own; under the log loss they belong to rows that are already right.
+    is_scale_free: bool = True
+    is_robust: ClassVar[bool] = False  # whether outliers must not decide when to stop
+    needs_positive_target: ClassVar[bool] = False  # for scikit-learn's tags
+    predicts_quantiles: ClassVar[bool] = False  # which are its `parameters`
+    adapts_parameters: ClassVar[bool] = False  # whether they change from round to round
+    bytes_per_row: int = 0  # what its `steps` hold, for a fit under a memory limit
+    output_names: list[str] | None = None  # None for those of the targets or classes
+    xgboost_objective: dict[str, object] | None = None  # None for the usual one of its link
+    custom: "CustomLoss | None" = None  # the user's code that it runs
+
+    def __init_subclass__(cls) -> None:
+        if "rules" in vars(cls) and "link" not in vars(cls):
+            cls.link = Link.of(cls.rules.inverse_link)
+        if "name" in vars(cls) and LOSSES[cls.task].setdefault(cls.name, cls) is not cls:
+            raise TypeError(f"There is a {cls.task} loss named {cls.name!r} already.")
+
+    def __init__(self, parameters: np.ndarray) -> None:
+        self.parameters = parameters  # of each output, for the rules
+        self.n_outputs = len(parameters)
+
+    @classmethod
+    def create(cls, n_outputs: int, **options: Any) -> Self:
+        """The loss of a fit to that many targets, labels or classes."""
+        return cls(np.zeros(n_outputs))
+
+    @classmethod
+    def saved_name(cls) -> str:
+        return cls.name
+
+    def state(self) -> dict[str, object]:
+        """What a saved file holds of it."""
+        return {"kind": self.saved_name(), "parameters": self.parameters}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """The inverse of `state`. It raises a `ValueError` for one that no fit gives."""
+        return cls(state["parameters"])
+
+    @property
+    def is_softmax(self) -> bool:
+        return self.task == "multiclass"
+
+    @cached_property
+    def is_log_odds(self) -> bool:
+        """Whether the raw scores are the plain log odds of one target's classes."""
+        return self.link == SOFTMAX or (self.link == SIGMOID and self.n_outputs == 1)
+
+    @property
+    def has_constant_hessian(self) -> bool:
+        return self.rules.hessian is unit_hessian
+
+    def is_like(self, other: "BaseLoss") -> bool:
+        """Whether the raw scores of the two mean the same."""
+        is_same_kind = self.saved_name() == other.saved_name()
+        return is_same_kind and np.array_equal(self.parameters, other.parameters)
+
+    def check(self, backend: Backend, targets: Targets, name: str) -> None:
+        """Refuse targets for which the loss is not defined. `name` is that of their argument."""
+
+    def _arguments(
+        self, backend: Backend, raw: Array, targets: Targets
+    ) -> tuple[Array, Array, Array]:
+        """Those of the rules."""
+        inverse_link = self.rules.inverse_link
+        prediction = raw if inverse_link is identity else Link.of(inverse_link)(backend, raw)
+        return (
+            prediction,
+            self.encode(backend, targets),
+            backend.from_host(self.parameters[:, None]),
+        )
+
+    def encode(self, backend: Backend, targets: Targets) -> Array:
+        """The target in float64, one-hot under the softmax."""
+        if not self.is_softmax:
+            return to_float(targets.target)
+        classes = backend.from_host(np.arange(self.n_outputs, dtype=np.float32)[:, None])
+        return to_float(targets.target == classes)
+
+    def value(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self.rules.value(*self._arguments(backend, raw, targets), 1.0)
+
+    def gradient(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self.rules.gradient(*self._arguments(backend, raw, targets))
+
+    def hessian(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+        return self.rules.hessian(*self._arguments(backend, raw, targets))
+
+    def deferred_mean(self, backend: Backend, raw: Array, targets: Targets) -> Deferred[float]:
+        """The metric "loss": the outputs' average, or under the softmax their sum."""
+        values = self.value(backend, raw, targets)
+        means = targets.weights.deferred_means(backend, values)
+        divisor = 1 if self.is_softmax else values.shape[0]
+        return lambda: math.fsum(means()) / divisor
+
+    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+        """The default is for rules whose `value` is proportional to its factor."""
+        baseline, raw = self._solve_baseline(backend, targets)
+        size = max(
+            float(backend.xp.max(abs(self.value(backend, raw, targets)))), 1 / LARGEST_TARGET
+        )
+        unit = size * (self.n_outputs if self.is_softmax else 1)
+        return InitialScores(baseline, loss_factor=1 / size, loss_unit=unit)
+
+    def _solve_baseline(self, backend: Backend, targets: Targets) -> tuple[np.ndarray, Array]:
+        gradient = partial(self.gradient, backend, targets=targets)
+        return solve_baseline(
+            backend, gradient, self.n_outputs, targets.target, targets.weights, targets.offset
+        )
+
+    def steps(self, backend: Backend, targets: Targets, objective: Objective) -> NewtonSteps:
+        return NewtonSteps(backend, targets, objective)
+
+    def spans_scales(self, backend: Backend, targets: Targets) -> bool:
+        """Whether a step that suits some rows would be ruinous for others."""
+        return False
+
+    def quantile_shifts(self, backend: Backend, raw: Array, targets: Targets) -> np.ndarray:
+        """If it `predicts_quantiles`, the constants that calibrate these held-out scores."""
+        raise NotImplementedError
+
+    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+        """What categories are encoded by: the target's ranks, or beside an offset the gradients."""
+        if targets.offset is None:
+            return rank_responses(backend, targets)
+
+        def response(output: int) -> Response:
+            at = backend, self._initial_raw(backend, targets), targets
+            hessian = backend.xp.maximum(self.hessian(*at)[output, :], MIN_HESSIAN)
+            return Response(-self.gradient(*at)[output, :], hessian)
+
+        return [partial(response, output) for output in range(self.n_outputs)]
+
+    def _initial_raw(self, backend: Backend, targets: Targets) -> Array:
+        """The raw scores before the first tree: of one row, unless there is an offset."""
+        raw = backend.from_host(self.initial_scores(backend, targets).baseline[:, None])
+        return raw if targets.offset is None else raw + targets.offset
+
+
+def rank_responses(backend: Backend, targets: Targets) -> Responses:
+    """For each target, its ranks, which show a location, and their squares, which show a spread."""
+
+    def response(output: int, is_squared: bool) -> Response:
+        ranks = ranked(backend, residual_of(targets, output), targets.weights)
+        return ranks._replace(residual=ranks.residual * ranks.residual) if is_squared else ranks
+
+    outputs = range(targets.target.shape[0])
+    return [partial(response, k, is_squared) for k in outputs for is_squared in (False, True)]
