@@ -1,16 +1,18 @@
 """Gradient boosting for classes and labels."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from os import PathLike
+from typing import ClassVar
 
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
@@ -24,23 +26,36 @@ from gpuensemble.objectives.custom import CustomLoss
 from gpuensemble.objectives.metrics import best_classes
 
 
-def _are_dicts(x: Any) -> bool:
+def _are_dicts(x: object) -> bool:
     return all(isinstance(item, Mapping) for item in (x if isinstance(x, list) else [x]))
 
 
+@document(parameters.DOC)
 class GradientBoostingClassifier(Classifier, GradientBoosting):
-    __doc__ = f"""Histogram gradient boosting for two or more classes, or for several labels.
+    """Histogram gradient boosting for two or more classes, or for several labels.
 
     The metrics are "log_loss", "error", "auc" and, where it is not the log loss, "loss".
 
     Parameters
     ----------
-    loss : "log_loss", "exponential" or CustomLoss, default="log_loss"
-        "exponential" is AdaBoost's loss, for two classes or several labels.
-    class_weight : dict, list of dicts, "balanced" or None, default=None
+    loss : {"log_loss", "exponential"} or CustomLoss
+        What to minimise. "exponential" is AdaBoost's loss, for two classes or several labels.
+    class_weight : dict, list of dicts, "balanced" or None
         A factor on the weight of each class's rows, validation rows included. Several labels take
-        a dict each. "balanced" gives all classes the same total.{parameters.DOC}classes_ : ndarray
+        a dict each. "balanced" gives all classes the same total.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,), or a list of those
         The classes, sorted. For several labels, a list of each one's two.
+
+    Examples
+    --------
+    >>> from gpuensemble import GradientBoostingClassifier
+    >>> X, y = [[x] for x in range(20)], ["low"] * 10 + ["high"] * 10
+    >>> model = GradientBoostingClassifier(n_estimators=5).fit(X, y)
+    >>> model.predict([[2], [17]]).tolist()
+    ['low', 'high']
     """
 
     _valid: ClassVar = {
@@ -50,13 +65,13 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     }
     _tasks = "binary", "multiclass"
 
-    class_weight: Any
+    class_weight: valid.ClassWeight
 
     def __init__(
         self,
         *,
         loss: str | CustomLoss = "log_loss",
-        class_weight: Any = None,
+        class_weight: valid.ClassWeight = None,
         n_estimators: int | str = "auto",
         learning_rate: float | str = "auto",
         max_depth: int | str | None = "auto",
@@ -71,22 +86,22 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
         max_bins: int | str = "auto",
-        categorical_features: Any = None,
-        monotonic_cst: Any = None,
-        interaction_cst: Any = None,
+        categorical_features: valid.CategoricalFeatures = None,
+        monotonic_cst: parameters.MonotonicConstraints = None,
+        interaction_cst: parameters.InteractionConstraints = None,
         early_stopping_rounds: int | None = None,
-        eval_metric: Any = None,
+        eval_metric: parameters.EvalMetric = None,
         validation_fraction: float | str = "auto",
         validation_split: str | BaseCrossValidator = "stratified",
         warm_start: bool = False,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: parameters.Callbacks = None,
         time_limit: float | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         n_jobs: int | None = None,
         device: str = "auto",
         memory_limit: float | str | None = None,
-        temp_folder: Any = None,
+        temp_folder: str | PathLike[str] | None = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -98,7 +113,9 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         )
         return tags
 
-    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+    def _read(
+        self, backend: Backend, X: Array, y: ArrayLike, weights: ArrayLike, goes_on: bool
+    ) -> Examples:
         has_labels = len(target_columns(y)) > 1
         data = read_examples(backend, X, y, weights, labelled=True, multi_output=has_labels)
         if has_labels:
@@ -137,44 +154,99 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
             return link(backend, raw).T
         return backend.complements(link.inverse, link.scaled(raw))
 
+    @document(parameters.DOC)
     @by_rows
-    def predict(self, X: Any, *, offset: Any = None) -> Array:
-        """The likeliest class of each row, on the device of X; text comes as a NumPy array.
+    def predict(self, X: TableLike, *, offset: ArrayLike = None) -> Array:
+        """Predict the likeliest class of each row.
 
-        `offset` is added to the raw scores, as in `fit`; by default it is 0.
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_labels)
+            The labels, on the device of `X`. Text comes as a NumPy array.
         """
         return self._answer(X, offset, self._labels)
 
+    @document(parameters.DOC)
     @by_rows
-    def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
-        """Probabilities, with a column for each of `classes_`, or for each label's being 1."""
+    def predict_proba(self, X: TableLike, *, offset: ArrayLike = None) -> Array:
+        """Predict the probabilities of the classes.
+
+        Returns
+        -------
+        array of shape (n_samples, n_classes) or (n_samples, n_labels)
+            A column for each of `classes_`, or for each label's being 1.
+        """
         rows = self._as_few_rows(X) if offset is None else None
         if rows is not None and self._model.loss.is_log_odds:
             return self._model.trees.few_rows.shares(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
 
+    @document(parameters.DOC)
     @by_rows
-    def decision_function(self, X: Any, *, offset: Any = None) -> Array:
-        """Raw scores: the second class's (n_rows,), or a column for each class or label."""
+    def decision_function(self, X: TableLike, *, offset: ArrayLike = None) -> Array:
+        """Compute the raw scores, before the link.
+
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_outputs)
+            The second class's score, or a column for each class or label.
+        """
         return self._answer(X, offset, _raw_by_row)
 
-    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """`predict` after each round."""
+    @document(parameters.DOC)
+    def staged_predict(self, X: TableLike, *, offset: ArrayLike = None) -> Iterator[Array]:
+        """Predict the classes after each round.
+
+        Yields
+        ------
+        array of shape (n_samples,) or (n_samples, n_labels)
+            What `predict` gives for the rounds so far.
+        """
         return self._answer_by_round(X, offset, self._labels)
 
-    def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """`predict_proba` after each round."""
+    @document(parameters.DOC)
+    def staged_predict_proba(self, X: TableLike, *, offset: ArrayLike = None) -> Iterator[Array]:
+        """Predict the probabilities after each round.
+
+        Yields
+        ------
+        array of shape (n_samples, n_classes) or (n_samples, n_labels)
+            What `predict_proba` gives for the rounds so far.
+        """
         return self._answer_by_round(X, offset, self._probabilities)
 
-    def staged_decision_function(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """`decision_function` after each round."""
+    @document(parameters.DOC)
+    def staged_decision_function(
+        self, X: TableLike, *, offset: ArrayLike = None
+    ) -> Iterator[Array]:
+        """Compute the raw scores after each round.
+
+        Yields
+        ------
+        array of shape (n_samples,) or (n_samples, n_outputs)
+            What `decision_function` gives for the rounds so far.
+        """
         return self._answer_by_round(X, offset, _raw_by_row)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The share of rows that are predicted right, in all their labels."""
+    @document(parameters.DOC)
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
+        *,
+        offset: ArrayLike = None,
+    ) -> float:
+        """Compute the accuracy.
 
-        def accuracy(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
-            return self._score(backend, self._indices(backend, raw), y, sample_weight)
+        Returns
+        -------
+        float
+            The weighted fraction of the rows that are predicted right, in all their labels.
+        """
+
+        def accuracy(backend: Backend, raw: Array, y: ArrayLike, weights: ArrayLike) -> float:
+            return self._score(backend, self._indices(backend, raw), y, weights)
 
         return self._judge(X, y, sample_weight, offset, accuracy)
 

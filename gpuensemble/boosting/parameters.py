@@ -1,12 +1,17 @@
 """The parameters that both boosters have: their valid values and their description."""
 
 import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuensemble.base import parameters as valid
-from gpuensemble.base import progress, streaming
-from gpuensemble.base.estimator import CATEGORICAL_DOC
+from gpuensemble.base.progress import Report
 from gpuensemble.data.binning import MAX_BINS
-from gpuensemble.objectives.custom import CustomLoss
+from gpuensemble.objectives.custom import CustomLoss, CustomMetric
+
+Callbacks = Sequence[Callable[[Report], bool | None]] | None
+EvalMetric = str | CustomMetric | Sequence[str | CustomMetric] | None
+MonotonicConstraints = Collection[int] | Mapping[int | str, int] | None
+InteractionConstraints = Collection[Collection[int | str]] | str | None
 
 AUTO = valid.one_of("auto")
 CUSTOM_LOSS = valid.Valid("an instance of CustomLoss", lambda x: isinstance(x, CustomLoss))
@@ -18,7 +23,6 @@ FINITE = valid.number("()", -math.inf, math.inf)
 SHIFTS = FINITE | valid.Valid(
     "a list of those", lambda x: isinstance(x, list | tuple) and all(map(FINITE.holds, x))
 )
-INNER_SHARE = valid.number("()", 0, 1)
 
 VALID = {
     "n_estimators": valid.integer(1) | AUTO,
@@ -36,101 +40,95 @@ VALID = {
     "colsample_bynode": valid.SHARE | AUTO,
     "max_bins": valid.integer(2, MAX_BINS) | valid.one_of("staggered", "auto"),
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
-    "validation_fraction": INNER_SHARE | AUTO,
+    "validation_fraction": valid.number("()", 0, 1) | AUTO,
     "validation_split": valid.one_of("stratified", "last") | SPLITTER,
     "warm_start": valid.BOOLEAN,
     "random_state": valid.RANDOM_STATE,
     "n_jobs": valid.N_JOBS,
 }
 
-DOC = f"""
-    n_estimators : int or "auto", default="auto"
-        Boosting rounds. "auto" finds the best number on `X_val`, or else on held-out rows and then
-        fits all rows; the other parameters at "auto" then follow the data. A whole number means
-        exactly that many unless `early_stopping_rounds` is set, and makes them the plain values
-        given below.
-    learning_rate : float or "auto", default="auto"
-        The factor on every leaf value. Plain: 0.1.
-    max_depth : int, None or "auto", default="auto"
-        The most splits from root to leaf. Plain: 6. None sets no limit, nor does "auto" beside
-        `max_leaf_nodes`.
-    start_depth : int, None or "auto", default="auto"
-        The depth of the first trees. It grows by one where rounds times `learning_rate` reach 2.5,
-        7.5, 17.5, 37.5 and so on, up to `max_depth`. Plain: None, which starts at `max_depth`, as
-        does "auto" if you set that or `max_leaf_nodes`.
-    max_leaf_nodes : int or None, default=None
-        Grow each tree best split first, up to this many leaves.
-    min_samples_leaf : int, default=1
-        The least rows in a leaf. Whole weights count as repeated rows.
-    min_child_weight : float or "auto", default="auto"
-        The least sum of Hessians in a leaf. Plain: 1.
-    reg_lambda : float or "auto", default="auto"
-        The L2 penalty on leaf values. Plain: 1.
-    reg_alpha : float, default=0.0
-        The L1 penalty on leaf values.
-    gamma : float, default=0.0
-        The least gain for which a node is split, on XGBoost's scale.
-    subsample : float or "auto", default="auto"
-        Each row's chance of being used for a tree. Plain: 1.
-    colsample_bytree : float, default=1.0
-        The share of the columns that a tree may use.
-    colsample_bynode : float or "auto", default="auto"
-        The share of its tree's columns that a node may use. Plain: 1.
-    max_bins : int, "staggered" or "auto", default="auto"
-        Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
-        further 254 bins of a column cost the time and memory of another column. "staggered" deals
-        96 thresholds out to grids of three, of which each tree draws one.
-    {CATEGORICAL_DOC}
-    monotonic_cst : list, dict or None, default=None
-        1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
-        each feature, or a dict by position or name. Of categories, only ordered ones take one.
-    interaction_cst : list of lists, "pairwise", "no_interactions" or None, default=None
-        Groups of features, by position or name. The splits on a path all come from one group.
-        The features that are not listed form a group too.
-    early_stopping_rounds : int or None, default=None
-        Stop after this many rounds without improvement, and keep the best round. Without `X_val`,
-        some of the training rows are held out.
-    eval_metric : str, CustomMetric, list of those or None, default=None
-        What to measure on the validation rows; by default it follows the loss. The last one
-        decides when to stop.
-    validation_fraction : float or "auto", default="auto"
-        The share of the rows to hold out.
-    validation_split : "stratified", "last" or a scikit-learn splitter, default="stratified"
-        Which rows to hold out: a sample stratified by `y`, the last (for data in time order), or
-        a splitter's. The search for `n_estimators` takes all its folds, and early stopping the
-        one with the most training rows.
-    warm_start : bool, default=False
-        Whether `fit` adds rounds to the fitted model, up to `n_estimators` in all.{progress.DOC}
-    random_state : int, RandomState, Generator or None, default=None
-        Seeds the sampling of rows and columns, and the hold-out.
-    n_jobs : int or None, default=None
-        CPU threads. None and -1 take all the cores that the process may use.
-    device : {{"auto", "cpu", "cuda", "cuda:N"}}, default="auto"
-        Where to fit; "auto" is where `X` lives. The model is the same everywhere. A named GPU also
-        predicts for many host rows.
-    {streaming.DOC}
+DOC = """
+Parameters
+----------
+n_estimators : int or "auto"
+    Boosting rounds. "auto" finds the best number on `X_val`, or else on held-out rows and then
+    fits all rows; the other parameters at "auto" then follow the data. A whole number means
+    exactly that many unless `early_stopping_rounds` is set, and makes them the plain values
+    given below.
+learning_rate : float or "auto"
+    The factor on every leaf value. Plain: 0.1.
+max_depth : int, None or "auto"
+    The most splits from root to leaf. Plain: 6. None sets no limit, nor does "auto" beside
+    `max_leaf_nodes`.
+start_depth : int, None or "auto"
+    The depth of the first trees. It grows by one where rounds times `learning_rate` reach 2.5,
+    7.5, 17.5, 37.5 and so on, up to `max_depth`. Plain: None, which starts at `max_depth`, as
+    does "auto" if you set that or `max_leaf_nodes`.
+max_leaf_nodes : int or None
+    Grow each tree best split first, up to this many leaves.
+min_samples_leaf : int
+    The least rows in a leaf. Whole weights count as repeated rows.
+min_child_weight : float or "auto"
+    The least sum of Hessians in a leaf. Plain: 1.
+reg_lambda : float or "auto"
+    The L2 penalty on leaf values. Plain: 1.
+reg_alpha : float
+    The L1 penalty on leaf values.
+gamma : float
+    The least gain for which a node is split, on XGBoost's scale.
+subsample : float or "auto"
+    Each row's probability of being used for a tree. Plain: 1.
+colsample_bytree : float
+    The fraction of the columns that a tree may use.
+colsample_bynode : float or "auto"
+    The fraction of its tree's columns that a node may use. Plain: 1.
+max_bins : int, "staggered" or "auto"
+    Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
+    further 254 bins of a column cost the time and memory of another column. "staggered" deals
+    96 thresholds out to grids of three, of which each tree draws one.
+monotonic_cst : list, dict or None
+    1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
+    each feature, or a dict by position or name. Of categories, only ordered ones take one.
+interaction_cst : list of lists, "pairwise", "no_interactions" or None
+    Groups of features, by position or name. The splits on a path all come from one group.
+    The features that are not listed form a group too.
+early_stopping_rounds : int or None
+    Stop after this many rounds without improvement, and keep the best round. Without `X_val`,
+    some of the training rows are held out.
+eval_metric : str, CustomMetric, list of those or None
+    What to measure on the validation rows; by default it follows the loss. The last one
+    decides when to stop.
+validation_fraction : float or "auto"
+    The fraction of the rows to hold out.
+validation_split : "stratified", "last" or a scikit-learn splitter
+    Which rows to hold out: a sample stratified by `y`, the last (for data in time order), or
+    a splitter's. The search for `n_estimators` takes all its folds, and early stopping the
+    one with the most training rows.
+warm_start : bool
+    Whether `fit` adds rounds to the fitted model, up to `n_estimators` in all.
+random_state : int, RandomState, Generator or None
+    Seeds the sampling of rows and columns, and the hold-out.
+offset : array-like of shape (n_samples,) or (n_samples, n_outputs)
+    A known part of the raw scores, such as the logarithm of an exposure. None means 0.
 
-    Attributes
-    ----------
-    n_estimators_ : int
-        The rounds that the model keeps.
-    best_iteration_ : int
-        The last of them, counted from 0.
-    auto_parameters_ : dict
-        The value that each parameter at "auto" took. With these, the same `random_state` and
-        ``n_estimators=n_estimators_``, a fit repeats the final stage exactly.
-    train_score_ : ndarray of shape (n_estimators_,)
-        The mean loss of the training rows after each round.
-    evals_result_ : dict
-        ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
-        After a search for the number of rounds, the key is "search", with every fifth round.
-    search_learning_rate_ : float or None
-        The learning rate of that search; None if there was none.
-    feature_importances_ : ndarray of shape (n_features,)
-        Each feature's share of the total gain.
-    device_ : str
-        Where the model was fitted.
-    n_features_in_ : int
-    feature_names_in_ : ndarray of str
-        Only when `X` had column names.
-    """
+Attributes
+----------
+n_estimators_ : int
+    The rounds that the model keeps.
+best_iteration_ : int
+    The last of them, counted from 0.
+auto_parameters_ : dict
+    The value that each parameter at "auto" took. With these, the same `random_state` and
+    ``n_estimators=n_estimators_``, a fit repeats the final stage exactly.
+train_score_ : ndarray of shape (n_estimators_,)
+    The mean loss of the training rows after each round.
+evals_result_ : dict
+    ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
+    After a search for the number of rounds, the key is "search", with every fifth round.
+search_learning_rate_ : float or None
+    The learning rate of that search; None if there was none.
+feature_importances_ : ndarray of shape (n_features,)
+    Each feature's fraction of the total gain.
+device_ : str
+    Where the model was fitted.
+"""

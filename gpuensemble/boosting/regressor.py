@@ -1,15 +1,17 @@
 """Gradient boosting for quantities."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from typing import ClassVar
 
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
@@ -21,39 +23,47 @@ from gpuensemble.objectives.custom import CustomLoss
 from gpuensemble.objectives.robust import is_quantile_list
 
 
+@document(parameters.DOC)
 class GradientBoostingRegressor(Regressor, GradientBoosting):
-    __doc__ = f"""Histogram gradient boosting for one or several numeric targets.
+    """Histogram gradient boosting for one or several numeric targets.
 
     The metrics are "rmse", "mae" and, where it is neither of those nor Huber's, "loss".
 
     Parameters
     ----------
-    loss : str or CustomLoss, default="squared_error"
-        Or "absolute_error", "huber", "quantile", "poisson", "gamma" or "tweedie". The last three
-        model the logarithm of the mean.
-    quantile : float, ascending list of floats or None, default=None
-        The levels of loss="quantile"; by default 0.5. A list predicts a column for each.
-    quantile_shift : float, list of floats or "auto", default="auto"
+    loss : str or CustomLoss
+        What to minimise: "squared_error", "absolute_error", "huber", "quantile", "poisson",
+        "gamma" or "tweedie". The last three model the logarithm of the mean.
+    quantile : float, ascending list of floats or None
+        The quantiles of loss="quantile"; None means 0.5. A list predicts a column for each.
+    quantile_shift : float, list of floats or "auto"
         What is added to each column of loss="quantile" after the fit. Beside n_estimators="auto",
         "auto" takes the shifts that calibrate the quantiles on held-out rows. Plain: 0.
-    huber_quantile : float or None, default=None
-        The share of the residuals that loss="huber" squares; by default 0.9.
-    tweedie_power : float or None, default=None
-        The power of loss="tweedie", from 1 to 2; by default 1.5.{parameters.DOC}"""
+    huber_quantile : float or None
+        The fraction of the residuals that loss="huber" squares; None means 0.9.
+    tweedie_power : float or None
+        The power of loss="tweedie", from 1 to 2; None means 1.5.
+
+    Examples
+    --------
+    >>> from gpuensemble import GradientBoostingRegressor
+    >>> X, y = [[x] for x in range(20)], [0.0] * 10 + [10.0] * 10
+    >>> model = GradientBoostingRegressor(n_estimators=5, learning_rate=1.0).fit(X, y)
+    >>> model.predict([[2], [17]]).round(2).tolist()
+    [0.0, 10.0]
+    """
 
     _valid: ClassVar = {"quantile_shift": parameters.SHIFTS | parameters.AUTO}
     _tasks = ("regression",)
 
-    quantile: Any
-    quantile_shift: Any
-    huber_quantile: float | None
-    tweedie_power: float | None
+    quantile: float | Sequence[float] | None
+    quantile_shift: ArrayLike
 
     def __init__(
         self,
         *,
         loss: str | CustomLoss = "squared_error",
-        quantile: Any = None,
+        quantile: float | Sequence[float] | None = None,
         quantile_shift: float | list[float] | str = "auto",
         huber_quantile: float | None = None,
         tweedie_power: float | None = None,
@@ -71,22 +81,22 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         colsample_bytree: float = 1.0,
         colsample_bynode: float | str = "auto",
         max_bins: int | str = "auto",
-        categorical_features: Any = None,
-        monotonic_cst: Any = None,
-        interaction_cst: Any = None,
+        categorical_features: valid.CategoricalFeatures = None,
+        monotonic_cst: parameters.MonotonicConstraints = None,
+        interaction_cst: parameters.InteractionConstraints = None,
         early_stopping_rounds: int | None = None,
-        eval_metric: Any = None,
+        eval_metric: parameters.EvalMetric = None,
         validation_fraction: float | str = "auto",
         validation_split: str | BaseCrossValidator = "stratified",
         warm_start: bool = False,
         verbose: int = 0,
-        callbacks: Any = None,
+        callbacks: parameters.Callbacks = None,
         time_limit: float | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
         n_jobs: int | None = None,
         device: str = "auto",
         memory_limit: float | str | None = None,
-        temp_folder: Any = None,
+        temp_folder: str | PathLike[str] | None = None,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -97,7 +107,9 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         tags.target_tags.positive_only = loss.needs_positive_target
         return tags
 
-    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+    def _read(
+        self, backend: Backend, X: Array, y: ArrayLike, weights: ArrayLike, goes_on: bool
+    ) -> Examples:
         self._has_level_axis = is_quantile_list(self.quantile)
         return read_examples(backend, X, y, weights, labelled=False, multi_output=True)
 
@@ -124,25 +136,54 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         values = self._model.loss.link(backend, raw)
         return values.T if self._has_level_axis else by_row(values)
 
+    @document(parameters.DOC)
     @by_rows
-    def predict(self, X: Any, *, offset: Any = None) -> Array:
-        """Float64 on the device of X: (n_rows,), or a column for each target or quantile.
+    def predict(self, X: TableLike, *, offset: ArrayLike = None) -> Array:
+        """Predict the targets.
 
-        `offset` is added to the raw scores, as in `fit`; by default it is 0.
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_outputs)
+            Float64 on the device of `X`, with a column for each of several targets or quantiles.
         """
         return self._answer(X, offset, self._values)
 
-    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """`predict` after each round."""
+    @document(parameters.DOC)
+    def staged_predict(self, X: TableLike, *, offset: ArrayLike = None) -> Iterator[Array]:
+        """Predict the targets after each round.
+
+        Yields
+        ------
+        array of shape (n_samples,) or (n_samples, n_outputs)
+            What `predict` gives for the rounds so far.
+        """
         return self._answer_by_round(X, offset, self._values)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """R², or for a list of quantiles D²: the share of the pinball loss that is explained."""
+    @document(parameters.DOC)
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
+        *,
+        offset: ArrayLike = None,
+    ) -> float:
+        """Compute R², or for a list of quantiles D².
 
-        def r_squared(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
+        Returns
+        -------
+        float
+            The fraction of the squared error, or of the pinball loss, that the model explains.
+        """
+
+        def r_squared(
+            backend: Backend, raw: Array, y: ArrayLike, sample_weight: ArrayLike
+        ) -> float:
             return self._score(backend, self._values(backend, raw), y, sample_weight)
 
-        def d_squared(backend: Backend, raw: Array, y: Any, sample_weight: Any) -> float:
+        def d_squared(
+            backend: Backend, raw: Array, y: ArrayLike, sample_weight: ArrayLike
+        ) -> float:
             data = read_examples(
                 backend, raw.T, y, sample_weight, labelled=False, multi_output=False
             )
