@@ -111,6 +111,7 @@ random_state : int, RandomState, Generator or None
 offset : array-like of shape (n_samples,) or (n_samples, n_outputs)
     A known part of the raw scores, such as the logarithm of an exposure. None means 0.
 
+
 Attributes
 ----------
 n_estimators_ : int
@@ -123,7 +124,7 @@ auto_parameters_ : dict
 train_score_ : ndarray of shape (n_estimators_,)
     The mean loss of the training rows after each round.
 evals_result_ : dict
-    ``{{"validation": {{metric: [value after each round]}}}}``, if there were validation rows.
+    ``{"validation": {metric: [value after each round]}}``, if there were validation rows.
     After a search for the number of rounds, the key is "search", with every fifth round.
 search_learning_rate_ : float or None
     The learning rate of that search; None if there was none.

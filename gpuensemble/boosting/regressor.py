@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Regressor
