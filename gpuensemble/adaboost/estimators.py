@@ -324,7 +324,7 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = AdaBoostRegressor(n_estimators=10, random_state=0).fit(X, y)
     >>> round(model.score(X, y), 2)
-    0.0
+    0.55
     """
 
     _valid = _VALID | {"loss": valid.one_of(*variants.R2_LOSSES)}

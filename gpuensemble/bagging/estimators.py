@@ -163,7 +163,7 @@ class BaggingRegressor(AveragingRegressor, _Bagging):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = BaggingRegressor(random_state=0).fit(X, y)
     >>> round(model.score(X, y), 2)
-    0.0
+    0.89
     """
 
     _valid = parameters.BAGGING | _VALID

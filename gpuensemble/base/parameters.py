@@ -79,11 +79,14 @@ RANDOM_STATE = (
 )
 
 
+def check_argument(name: str, value: object, valid: Valid) -> None:
+    if not valid.holds(value):
+        raise ValueError(f"{name} must be {valid.text}; got {value!r}.")
+
+
 def check_parameters(estimator: object, valid: Mapping[str, Valid]) -> None:
     for name, values in valid.items():
-        value = getattr(estimator, name)
-        if not values.holds(value):
-            raise ValueError(f"{name} must be {values.text}; got {value!r}.")
+        check_argument(name, getattr(estimator, name), values)
 
 
 def draw_seed(random_state: Seed) -> int:

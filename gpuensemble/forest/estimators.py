@@ -246,7 +246,7 @@ class RandomForestRegressor(QuantileForest):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = RandomForestRegressor(n_estimators=10, random_state=0).fit(X, y)
     >>> round(model.score(X, y), 2)
-    0.0
+    0.89
     """
 
     def __init__(
@@ -292,7 +292,7 @@ class ExtraTreesRegressor(QuantileForest):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = ExtraTreesRegressor(n_estimators=10, random_state=0).fit(X, y)
     >>> round(model.score(X, y), 2)
-    0.0
+    1.0
     """
 
     _splitter = "random"

@@ -283,7 +283,7 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
     >>> X, y = load_diabetes(return_X_y=True)
     >>> model = DecisionTreeRegressor(max_depth=3, random_state=0).fit(X, y)
     >>> round(model.score(X, y), 2)
-    0.0
+    0.5
     """
 
     _valid = _TREE | {"criterion": parameters.VALUE_CRITERION}

@@ -1,10 +1,14 @@
 """Stacked generalisation: a model that learns from other models' predictions."""
 
-from gpuensemble.stacking.combiners import (
+from gpuensemble.stacking.combiners.dynamic_selection import (
     DynamicSelectionClassifier,
     DynamicSelectionRegressor,
+)
+from gpuensemble.stacking.combiners.feature_weighted import (
     FeatureWeightedClassifier,
     FeatureWeightedRegressor,
+)
+from gpuensemble.stacking.combiners.super_learner import (
     SuperLearnerClassifier,
     SuperLearnerRegressor,
 )

@@ -1,33 +1,34 @@
-"""The scikit-learn face of stacking."""
+"""StackingClassifier and StackingRegressor."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.utils.metaestimators import available_if
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import move
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
-from gpuensemble.base import progress
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Regressor
+from gpuensemble.base.progress import Callbacks
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.data.labels import labels_at, positions_among, read_labels
-from gpuensemble.stacking.members import Reader
-from gpuensemble.stacking.named import is_estimator
-from gpuensemble.stacking.stack import Stack, combiners_in
-from gpuensemble.stacking.tables import home_of
+from gpuensemble.stacking.folds import CrossValidation
+from gpuensemble.stacking.members import PredictionReader
+from gpuensemble.stacking.named import NamedEstimators
+from gpuensemble.stacking.stack import X_DOC, Stack, combiners_in
+from gpuensemble.stacking.tables import Passthrough, table_backend
 
 METHODS: tuple[str, ...] = "predict_proba", "decision_function", "predict"
 
 _VALID = {
-    "final_estimator": valid.NONE | valid.Valid("an instance of an estimator", is_estimator),
+    "final_estimator": valid.NONE | valid.Valid("an instance of an estimator", valid.is_estimator),
     "cv": valid.NONE
     | valid.integer(2)
     | valid.one_of("prefit")
@@ -48,90 +49,108 @@ _VALID = {
     "refit": valid.BOOLEAN,
     "n_jobs": valid.N_JOBS,
 }
-_DOC = f"""
-    cv : int, splitter, list of (train, test) rows, "prefit" or None, default=None
-        The folds; None means 5. The final estimator learns from the rows that some fold holds out.
-        With `groups`, a number makes folds that keep each group together. "prefit" takes the
-        members as they are, so `X` must be new to them.
-    passthrough : bool or list of column names or positions, default=False
-        The columns of `X` that the final estimator also gets.
-    refit : bool, default=True
-        Whether members are fitted again to all rows. If not, their folds' models are averaged.
-    n_jobs : int or None, default=None
-        How many fits run at once. None means one, which may use the threads of its own `n_jobs`.\
-{progress.DOC}
-        A step is one fit. A member that has begun is finished, and later ones are dropped.
+_DOC = """
+Parameters
+----------
+cv : int, splitter, list of (train, test) rows or "prefit"
+    The folds; None means 5. The final estimator learns from the rows that some fold holds out.
+    With `groups`, a number makes folds that keep each group together. "prefit" takes the
+    members as they are, so `X` must be new to them.
+passthrough : bool or list of column names or positions
+    The columns of `X` that the final estimator also gets.
+refit : bool
+    Whether members are fitted again to all rows. If not, their folds' models are averaged.
+n_jobs : int
+    How many fits run at once. None means one, which may use the threads of its own `n_jobs`.
+time_limit : float
+    Seconds after which no further member is begun. Those that are left are dropped.
 
-    Attributes
-    ----------
-    estimators_ : list
-        The fitted members. With `refit=False`, each is the list of its folds' models.
-    named_estimators_ : Bunch
-        The same by name, with "drop" for the others.
-    final_estimator_ : estimator
-    stack_method_ : list of str
-        The method that each member answers with.
-    n_features_in_ : int
-    feature_names_in_ : ndarray of str
-        Only when `X` had column names.
-    """
+Attributes
+----------
+estimators_ : list
+    The fitted members. With `refit=False`, each is the list of its folds' models.
+named_estimators_ : Bunch
+    The same by name, with "drop" for the others.
+final_estimator_ : estimator
+    The fitted final estimator.
+stack_method_ : list of str
+    The method by which each member predicts.
+"""
 
 
-def _final_has(method: str) -> Callable[[Any], bool]:
+def _final_has(method: str) -> Callable[[Stack], bool]:
     return lambda stack: hasattr(
         getattr(stack, "final_estimator_", stack._final_template()), method
     )
 
 
-def _moved(backend: Backend, answer: Any, X: Any) -> Any:
+def _like_input(backend: Backend, output: Array, X: TableLike) -> Array:
     """An array, or a tuple of them such as a mean and its deviation, where X lives."""
-    if isinstance(answer, tuple):
-        return tuple(_moved(backend, part, X) for part in answer)
+    if isinstance(output, tuple):
+        return tuple(_like_input(backend, part, X) for part in output)
     with backend.active():
-        return like(move(answer, backend), X)
+        return like(move(output, backend), X)
 
 
+@document(_DOC)
 class StackingClassifier(Classifier, Stack):
-    __doc__ = f"""A classifier that learns from its members' out-of-fold predictions.
+    """A classifier that learns from its members' out-of-fold predictions.
 
     Parameters
     ----------
     estimators : list of (str, estimator or "drop")
         Any mix of gpuensemble's estimators and others. They learn the indices of the classes.
-    final_estimator : classifier or None, default=None
+    final_estimator : classifier
         None means scikit-learn's `LogisticRegression`.
-    stack_method : {{"auto", "predict_proba", "decision_function", "predict"}}, default="auto"
-        What to ask the members for; "auto" takes the first that each has. gpuensemble's combiners
-        take probabilities, and count a label as certainty.{_DOC}"""
+    stack_method : {"auto", "predict_proba", "decision_function", "predict"}
+        The members' method; "auto" takes the first that each has. gpuensemble's combiners
+        take probabilities, and count a label as certainty.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,), or a list of them by output
+        The sorted labels.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> import gpuensemble as ge
+    >>> X, y = load_iris(return_X_y=True)
+    >>> stump, tree = (ge.DecisionTreeClassifier(max_depth=d, random_state=0) for d in (1, 3))
+    >>> members = [("stump", stump), ("tree", tree)]
+    >>> stack = ge.StackingClassifier(members).fit(X, y)
+    >>> stack.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
 
     _valid = _VALID | {"stack_method": valid.one_of("auto", *METHODS)}
+    _default_final = LogisticRegression
 
     stack_method: str
 
     def __init__(
         self,
-        estimators: Any,
-        final_estimator: Any = None,
+        estimators: NamedEstimators,
+        final_estimator: EstimatorLike | None = None,
         *,
-        cv: Any = None,
+        cv: CrossValidation = None,
         stack_method: str = "auto",
         n_jobs: int | None = None,
-        passthrough: Any = False,
+        passthrough: Passthrough = False,
         verbose: int = 0,
         refit: bool = True,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
     ) -> None:
         self._keep_parameters(locals())
-
-    def _default_final(self) -> Any:
-        return LogisticRegression()
 
     def _check_kinds(self) -> None:
         if not is_classifier(self._final_template()):
             raise ValueError(f"final_estimator must be a classifier; got {self.final_estimator!r}.")
 
-    def _read_target(self, backend: Backend, y: Any, n_rows: int, kept: Array | None) -> Array:
+    def _read_target(
+        self, backend: Backend, y: ArrayLike, n_rows: int, kept: Array | None
+    ) -> Array:
         xp, columns = backend.xp, target_columns(y)
         classes, indices = [], []
         for column in columns if len(columns) > 1 else [y]:
@@ -153,8 +172,7 @@ class StackingClassifier(Classifier, Stack):
     def _check_held_out(self, y: Array) -> None:
         if y.ndim > 1:
             return
-        backend = home_of(y)
-        with backend.active():
+        with (backend := table_backend(y)).active():
             present = backend.to_host(backend.xp.unique_values(y))
         if absent := np.delete(self.classes_, present).tolist():
             raise ValueError(
@@ -162,7 +180,7 @@ class StackingClassifier(Classifier, Stack):
                 "them. Hold out more rows, or use a stratified splitter."
             )
 
-    def _reader(self, name: str, template: Any) -> Reader:
+    def _reader(self, name: str, template: EstimatorLike) -> PredictionReader:
         methods = METHODS if self.stack_method == "auto" else (self.stack_method,)
         as_probabilities = bool(combiners_in(self._final_template()))
         if as_probabilities:
@@ -177,75 +195,118 @@ class StackingClassifier(Classifier, Stack):
             raise ValueError(f"The stack's {name} has no method {' or '.join(methods)}.")
         classes = self._classes_by_output()
         votes = method == "predict" and is_classifier(template) and len(classes) == 1
-        return Reader(name, method, classes, votes, as_probabilities, self._is_prefit)
+        return PredictionReader(name, method, classes, votes, as_probabilities, self._is_prefit)
 
-    def _indices(self, X: Any, **arguments: Any) -> tuple[Backend, Array]:
-        backend, answer = self._ask_final("predict", X, **arguments)
+    def _indices(self, X: TableLike, **arguments: object) -> tuple[Backend, Array]:
+        backend, output = self._call_final("predict", X, **arguments)
         with backend.active():
-            return backend, to_int(move(answer, backend))
+            return backend, to_int(move(output, backend))
 
     @available_if(_final_has("predict"))
-    def predict(self, X: Any, **arguments: Any) -> Array:
-        """Each row's label, on the device of X. The arguments go to the final estimator."""
+    @document(X_DOC)
+    def predict(self, X: TableLike, **arguments: object) -> Array:
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        **arguments : dict
+            For the final estimator's `predict`.
+
+        Returns
+        -------
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            The labels, on the device of X. Strings come as a NumPy array.
+        """
         backend, indices = self._indices(X, **arguments)
         with backend.active():
             if not isinstance(self.classes_, list):
                 return like(labels_at(self.classes_, indices, backend), X)
             labels = [labels_at(c, indices[:, i], backend) for i, c in enumerate(self.classes_)]
-            return like(home_of(labels[0]).xp.stack(labels, axis=1), X)
+            return like(table_backend(labels[0]).xp.stack(labels, axis=1), X)
 
     @available_if(_final_has("predict_proba"))
-    def predict_proba(self, X: Any) -> Array:
-        """Probabilities (n_rows, n_classes); for several labels, that of each one's last class."""
-        backend, shares = self._ask_final("predict_proba", X)
-        if not isinstance(shares, list):
-            return _moved(backend, shares, X)
+    @document(X_DOC)
+    def predict_proba(self, X: TableLike) -> Array:
+        """Predict class probabilities.
+
+        Returns
+        -------
+        proba : array of shape (n_samples, n_classes) or (n_samples, n_outputs)
+            On the device of X. For several outputs, the probability of each one's last class.
+        """
+        backend, proba = self._call_final("predict_proba", X)
+        if not isinstance(proba, list):
+            return _like_input(backend, proba, X)
         with backend.active():
-            last = [move(part, backend)[:, -1] for part in shares]
+            last = [move(part, backend)[:, -1] for part in proba]
             return like(backend.xp.stack(last, axis=1), X)
 
     @available_if(_final_has("decision_function"))
-    def decision_function(self, X: Any) -> Array:
-        """The final estimator's decision function, on the device of X."""
-        return _moved(*self._ask_final("decision_function", X), X)
+    @document(X_DOC)
+    def decision_function(self, X: TableLike) -> Array:
+        """Compute the final estimator's decision function.
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that are predicted right, computed on the device of X."""
+        Returns
+        -------
+        scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
+            On the device of X.
+        """
+        return _like_input(*self._call_final("decision_function", X), X)
+
+    @document(X_DOC)
+    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy on the given rows, computed on the device of X.
+
+        Returns
+        -------
+        score : float
+            The weighted fraction of rows whose labels are all predicted correctly.
+        """
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
         backend, indices = self._indices(X)
         with backend.active():
             return self._score(backend, indices, y, sample_weight)
 
 
+@document(_DOC)
 class StackingRegressor(Regressor, Stack):
-    __doc__ = f"""A regressor that learns from its members' out-of-fold predictions.
+    """A regressor that learns from its members' out-of-fold predictions.
 
     Parameters
     ----------
     estimators : list of (str, estimator or "drop")
         Any mix of gpuensemble's regressors and others.
-    final_estimator : regressor or None, default=None
-        None means scikit-learn's `RidgeCV`.{_DOC}"""
+    final_estimator : regressor
+        None means scikit-learn's `RidgeCV`.
 
-    _valid = _VALID
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> import gpuensemble as ge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> stump, tree = (ge.DecisionTreeRegressor(max_depth=d, random_state=0) for d in (1, 3))
+    >>> members = [("stump", stump), ("tree", tree)]
+    >>> stack = ge.StackingRegressor(members).fit(X, y)
+    >>> round(stack.score(X, y), 2)
+    0.48
+    """
+
+    _valid, _default_final = _VALID, RidgeCV
 
     def __init__(
         self,
-        estimators: Any,
-        final_estimator: Any = None,
+        estimators: NamedEstimators,
+        final_estimator: EstimatorLike | None = None,
         *,
-        cv: Any = None,
+        cv: CrossValidation = None,
         n_jobs: int | None = None,
-        passthrough: Any = False,
+        passthrough: Passthrough = False,
         verbose: int = 0,
         refit: bool = True,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         time_limit: float | None = None,
     ) -> None:
         self._keep_parameters(locals())
-
-    def _default_final(self) -> Any:
-        return RidgeCV()
 
     def _check_kinds(self) -> None:
         parts = {f"Member {name!r}": member for name, member in self._templates().items()}
@@ -253,12 +314,26 @@ class StackingRegressor(Regressor, Stack):
             if not is_regressor(part):
                 raise ValueError(f"{name} must be a regressor; got {part!r}.")
 
-    def _read_target(self, backend: Backend, y: Any, n_rows: int, kept: Array | None) -> Array:
+    def _read_target(
+        self, backend: Backend, y: ArrayLike, n_rows: int, kept: Array | None
+    ) -> Array:
         return as_finite(y, "y", n_rows, backend)
 
-    def _reader(self, name: str, template: Any) -> Reader:
-        return Reader(name, "predict", [], False, False, self._is_prefit)
+    def _reader(self, name: str, template: EstimatorLike) -> PredictionReader:
+        return PredictionReader(name, "predict", [], False, False, self._is_prefit)
 
-    def predict(self, X: Any, **arguments: Any) -> Array:
-        """The predicted target, on the device of X. The arguments go to the final estimator."""
-        return _moved(*self._ask_final("predict", X, **arguments), X)
+    @document(X_DOC)
+    def predict(self, X: TableLike, **arguments: object) -> Array:
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        **arguments : dict
+            For the final estimator's `predict`.
+
+        Returns
+        -------
+        y : array of shape (n_samples,)
+            The final estimator's predictions, on the device of X.
+        """
+        return _like_input(*self._call_final("predict", X, **arguments), X)

@@ -1,8 +1,8 @@
-"""Fitting one estimator to some rows, and reading its answers as columns of numbers."""
+"""Fitting one estimator to some rows, and reading its predictions as columns of numbers."""
 
 import inspect
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from sklearn import get_config
@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import move
 from gpuensemble.backends.dlpack import is_tensor
 from gpuensemble.backends.protocol.backend import Backend
@@ -21,35 +21,36 @@ from gpuensemble.base.foreign import take_columns
 from gpuensemble.data.arrays import as_array
 from gpuensemble.data.frames import is_series
 from gpuensemble.data.labels import positions_among
-from gpuensemble.stacking.tables import as_table, cut, home_of, on_host
+from gpuensemble.stacking.tables import as_table, on_host, table_backend, take
+
+FitArguments = dict[str, ArrayLike]
 
 
-def is_ours(estimator: Any) -> bool:
-    """Whether it reads data on any device."""
-    return isinstance(estimator, Estimator)
-
-
-class Source:
+class HostCache:
     """A table or vector. The first estimator that needs it on the host has it copied there."""
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: TableLike) -> None:
         self.values = values
 
     @cached_property
-    def _host_values(self) -> Any:
+    def _host_values(self) -> TableLike:
         return on_host(self.values)
 
-    def read_by(self, estimator: Any) -> Any:
-        return self.values if is_ours(estimator) else self._host_values
+    def read_by(self, estimator: EstimatorLike) -> TableLike:
+        return self.values if isinstance(estimator, Estimator) else self._host_values
 
 
-class Data(NamedTuple):
-    X: Source
-    y: Source  # values, or indices into the classes
+class FitData(NamedTuple):
+    """The rows of positive weight."""
+
+    X: HostCache
+    y: HostCache  # values, or indices into the classes
     columns: np.ndarray  # each row's number among those given: its column if X is a kernel
 
 
-def row_arguments(name: str, estimator: Any, weights: Any, groups: Any) -> dict[str, Any]:
+def row_arguments(
+    name: str, estimator: EstimatorLike, weights: ArrayLike, groups: ArrayLike
+) -> FitArguments:
     """The arguments through which an estimator's `fit` takes the weights and the groups."""
     if isinstance(estimator, Pipeline) and not get_config()["enable_metadata_routing"]:
         step, last = estimator.steps[-1]
@@ -72,73 +73,73 @@ def row_arguments(name: str, estimator: Any, weights: Any, groups: Any) -> dict[
     return arguments
 
 
-def _has_given_folds(estimator: Any) -> bool:
+def _has_given_folds(estimator: EstimatorLike) -> bool:
     return isinstance(getattr(estimator, "cv", None), str | list | tuple)
 
 
-def cut_arguments(arguments: dict[str, Any], n_rows: int, rows: np.ndarray | None) -> Any:
+def take_arguments(arguments: FitArguments, n_rows: int, rows: np.ndarray | None) -> FitArguments:
     """Arguments of `fit` for some rows. Those without an entry for each row stay as they are."""
 
-    def for_rows(value: Any) -> Any:
+    def for_rows(value: ArrayLike) -> ArrayLike:
         is_list = isinstance(value, list) and len(value) == n_rows
         value = as_table(value) if is_list or is_series(value) or is_tensor(value) else value
-        return cut(value, rows) if getattr(value, "shape", ())[:1] == (n_rows,) else value
+        return take(value, rows) if getattr(value, "shape", ())[:1] == (n_rows,) else value
 
     return {key: for_rows(value) for key, value in arguments.items()}
 
 
-class Model(NamedTuple):
-    """A fitted estimator, with what it takes to ask it."""
+class FittedModel(NamedTuple):
+    """A fitted estimator, and the columns of X that it takes."""
 
-    estimator: Any
+    estimator: EstimatorLike
     columns: np.ndarray | None  # of X, if X is a kernel: those of the rows that it was fitted to
 
-    def features(self, X: Source, rows: np.ndarray | None) -> Any:
-        table = cut(X.read_by(self.estimator), rows)
+    def features(self, X: HostCache, rows: np.ndarray | None) -> TableLike:
+        table = take(X.read_by(self.estimator), rows)
         return table if self.columns is None else take_columns(table, self.columns)
 
 
-def fit_model(template: Any, data: Data, arguments: Any, rows: np.ndarray | None) -> Model:
+def fit_model(
+    template: EstimatorLike, data: FitData, arguments: FitArguments, rows: np.ndarray | None
+) -> FittedModel:
     """A clone, fitted to some rows or all."""
     is_kernel = get_tags(template).input_tags.pairwise
-    model = Model(clone(template), cut(data.columns, rows) if is_kernel else None)
-    arguments = cut_arguments(arguments, len(data.columns), rows)
-    arguments = {key: Source(value).read_by(template) for key, value in arguments.items()}
-    model.estimator.fit(
-        model.features(data.X, rows), cut(data.y.read_by(template), rows), **arguments
-    )
+    model = FittedModel(clone(template), take(data.columns, rows) if is_kernel else None)
+    arguments = take_arguments(arguments, len(data.columns), rows)
+    arguments = {key: HostCache(value).read_by(template) for key, value in arguments.items()}
+    X, y = model.features(data.X, rows), take(data.y.read_by(template), rows)
+    model.estimator.fit(X, y, **arguments)
     return model
 
 
-class Reader(NamedTuple):
-    """Turns what a member's models answer into columns for the final estimator."""
+class PredictionReader(NamedTuple):
+    """Turns the predictions of a member's models into columns for the final estimator."""
 
     name: str
     method: str
     classes: list[np.ndarray]  # the stack's, by output; empty for a regressor
-    votes: bool  # whether the answers are labels of one output
-    as_probabilities: bool  # whether votes stay shares, rather than becoming the winner's index
+    votes: bool  # whether the predictions are labels of one output
+    as_probabilities: bool  # whether votes stay fractions, rather than becoming the winner's index
     is_prefit: bool
 
-    def scores(self, model: Model, X: Source, rows: np.ndarray | None) -> Array:
+    def scores(self, model: FittedModel, X: HostCache, rows: np.ndarray | None) -> Array:
         """Columns that may be averaged over models: float64 (n_rows, width), where X lives."""
-        answer = getattr(model.estimator, self.method)(model.features(X, rows))
-        backend = home_of(X.values)
-        with backend.active():
-            if isinstance(answer, list):
-                known = zip(answer, model.estimator.classes_, self.classes, strict=True)
-                parts = [self._widen(backend, *each)[:, 1:] for each in known]
+        output = getattr(model.estimator, self.method)(model.features(X, rows))
+        with (backend := table_backend(X.values)).active():
+            if isinstance(output, list):
+                known = zip(output, model.estimator.classes_, self.classes, strict=True)
+                parts = [self._align_classes(backend, *each)[:, 1:] for each in known]
                 return backend.xp.concat(parts, axis=1)
-            answer = as_array(answer, f"The answer of {self.name}")
+            output = as_array(output, f"The prediction of {self.name}")
             if len(self.classes) != 1 or not is_classifier(model.estimator):
-                return _as_columns(backend, answer)
+                return _as_columns(backend, output)
             labels, (classes,) = model.estimator.classes_, self.classes
             if self.votes:
-                own = labels if isinstance(answer, np.ndarray) else backend.from_host(labels)
-                answer = answer[:, None] == own
+                own = labels if isinstance(output, np.ndarray) else backend.from_host(labels)
+                output = output[:, None] == own
             elif self.method == "decision_function":
-                return self._margins(backend, _as_columns(backend, answer), labels)
-            return self._widen(backend, answer, labels, classes)
+                return self._margins(backend, _as_columns(backend, output), labels)
+            return self._align_classes(backend, output, labels, classes)
 
     def finish(self, backend: Backend, scores: Array) -> Array:
         """The columns that the final estimator gets, from mean `scores`."""
@@ -159,23 +160,30 @@ class Reader(NamedTuple):
                 f"A fold of {self.name} lacks a class, and its decision_function has no column "
                 "for each class. Use a stratified cv, or another stack_method."
             )
-        return self._widen(backend, margins, labels, classes, xp.min(margins, axis=1)[:, None])
+        return self._align_classes(
+            backend, margins, labels, classes, xp.min(margins, axis=1)[:, None]
+        )
 
-    def _widen(
-        self, backend: Backend, answer: Any, labels: Any, classes: np.ndarray, fill: Any = None
+    def _align_classes(
+        self,
+        backend: Backend,
+        output: Array,
+        labels: ArrayLike,
+        classes: np.ndarray,
+        fill: Array = None,
     ) -> Array:
         """A column for each of the stack's classes, from one for each that a model has seen."""
-        xp, answer = backend.xp, _as_columns(backend, answer)
+        xp, output = backend.xp, _as_columns(backend, output)
         position = np.asarray(labels)
         if position.tolist() == list(range(len(classes))):
-            return answer
+            return output
         if self.is_prefit or position.dtype.kind not in "iu" or len(labels) == len(classes):
             position = self._positions(position, classes)
         if np.array_equal(position, np.arange(len(classes))):
-            return answer
+            return output
         source = np.full(len(classes), len(labels))
         source[position] = np.arange(len(labels))
-        padded = xp.concat([answer, xp.zeros_like(answer[:, :1]) if fill is None else fill], axis=1)
+        padded = xp.concat([output, xp.zeros_like(output[:, :1]) if fill is None else fill], axis=1)
         return xp.take(padded, backend.from_host(source), axis=1)
 
     def _positions(self, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -187,18 +195,22 @@ class Reader(NamedTuple):
         return position
 
 
-def _as_columns(backend: Backend, answer: Array) -> Array:
-    columns = backend.xp.astype(move(answer, backend), backend.xp.float64, copy=False)
+def _as_columns(backend: Backend, output: Array) -> Array:
+    columns = backend.xp.astype(move(output, backend), backend.xp.float64, copy=False)
     return columns[:, None] if columns.ndim == 1 else columns
 
 
-class Member(NamedTuple):
-    reader: Reader
-    models: list[Model]  # one that has seen all rows, or those of the folds
+class StackMember(NamedTuple):
+    """A fitted member of a stack."""
 
-    def columns(self, X: Source) -> Array:
-        backend = home_of(X.values)
+    reader: PredictionReader
+    models: list[FittedModel]  # one that has seen all rows, or those of the folds
+
+    def columns(self, X: HostCache) -> Array:
         scores = [self.reader.scores(model, X, None) for model in self.models]
-        with backend.active():
+        with (backend := table_backend(X.values)).active():
             mean = sum(scores[1:], scores[0]) / float(len(scores)) if scores[1:] else scores[0]
             return self.reader.finish(backend, mean)
+
+
+Member, Model, Reader = StackMember, FittedModel, PredictionReader

@@ -1,24 +1,22 @@
 """An estimator whose `estimators` are a list of names and estimators."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from sklearn.utils import Bunch
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator
 
 DROP = "drop"
+NamedEstimators = Sequence[tuple[str, EstimatorLike]]
 
 
-def is_estimator(x: Any) -> bool:
-    needed = "fit", "get_params", "__sklearn_tags__"
-    return not isinstance(x, type) and all(hasattr(x, name) for name in needed)
-
-
-def _is_pair(x: Any) -> bool:
+def _is_pair(x: object) -> bool:
     if not (isinstance(x, tuple | list) and len(x) == 2 and isinstance(x[0], str)):
         return False
-    return valid.one_of(DROP).holds(x[1]) or is_estimator(x[1])
+    return valid.one_of(DROP).holds(x[1]) or valid.is_estimator(x[1])
 
 
 PAIRS = valid.Valid(
@@ -30,13 +28,15 @@ PAIRS = valid.Valid(
 class NamedMembers(Estimator):
     """Its members are parameters by their names, and theirs are `name__parameter`."""
 
-    estimators: Any
+    estimators: NamedEstimators
 
-    def _pairs(self) -> list[tuple[str, Any]]:
-        # Parameters are judged by `fit`; until then, anything must be possible to get and set.
-        return list(map(tuple, self.estimators)) if PAIRS.holds(self.estimators) else []
+    def _pairs(self) -> list[tuple[str, EstimatorLike]]:
+        # Parameters are validated by `fit`; until then, anything must be possible to get and set.
+        return (
+            [(name, one) for name, one in self.estimators] if PAIRS.holds(self.estimators) else []
+        )
 
-    def _templates(self) -> dict[str, Any]:
+    def _templates(self) -> dict[str, EstimatorLike]:
         """The members that are not dropped."""
         return {name: member for name, member in self._pairs() if not isinstance(member, str)}
 
@@ -52,12 +52,23 @@ class NamedMembers(Estimator):
             raise ValueError("estimators must have at least one estimator that is not 'drop'.")
 
     @property
-    def named_estimators(self) -> Any:
+    def named_estimators(self) -> Bunch:
         """The members as given, by name."""
         return Bunch(**dict(self._pairs()))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters; if `deep`, also the members by name, and their parameters."""
+        """Get the parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Whether to add the members by name, and their parameters as ``name__parameter``.
+
+        Returns
+        -------
+        params : dict
+            The values by name.
+        """
         parameters = super().get_params(deep)
         if deep:
             parameters = dict(self._pairs()) | parameters
@@ -66,7 +77,18 @@ class NamedMembers(Estimator):
         return parameters
 
     def set_params(self, **parameters: Any) -> Self:
-        """Set what `get_params` lists. A member may be replaced, or set to "drop"."""
+        """Set the parameters.
+
+        Parameters
+        ----------
+        **parameters : dict
+            Any that `get_params` lists. A member may be replaced, or set to "drop".
+
+        Returns
+        -------
+        self : object
+            The estimator.
+        """
         self.estimators = parameters.pop("estimators", self.estimators)
         if any(name in parameters for name, _ in self._pairs()):
             self.estimators = [(name, parameters.pop(name, old)) for name, old in self._pairs()]

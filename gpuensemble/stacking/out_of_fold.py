@@ -1,26 +1,33 @@
-"""Wolpert's level 0: each member predicts the rows that it was not fitted to."""
+"""The stack's first layer: each member predicts the rows that it was not fitted to."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, EstimatorLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.folds import Fold
-from gpuensemble.stacking.members import Data, Member, Model, Reader, fit_model
-from gpuensemble.stacking.tables import home_of
+from gpuensemble.stacking.members import (
+    FitArguments,
+    FitData,
+    FittedModel,
+    PredictionReader,
+    StackMember,
+    fit_model,
+)
+from gpuensemble.stacking.tables import table_backend
 
 
-class Recipe(NamedTuple):
+class MemberSpec(NamedTuple):
     """How to fit a member."""
 
-    reader: Reader
-    template: Any
-    arguments: dict[str, Any]
+    reader: PredictionReader
+    template: EstimatorLike
+    arguments: FitArguments
 
 
 class Coverage:
@@ -35,9 +42,8 @@ class Coverage:
     def mean(self, backend: Backend, by_fold: list[Array]) -> Array:
         """For each of those rows, the mean of its folds' scores."""
         xp = backend.xp
-        total = xp.zeros(
-            (len(self.rows), by_fold[0].shape[1]), dtype=xp.float64, device=backend.device
-        )
+        shape = len(self.rows), by_fold[0].shape[1]
+        total = xp.zeros(shape, dtype=xp.float64, device=backend.device)
         for fold, scores in zip(self._folds, by_fold, strict=True):
             # The standard cannot scatter: each row takes its own score, or a row of zeros.
             source = np.zeros(len(self.rows), dtype=np.int64)
@@ -48,25 +54,25 @@ class Coverage:
 
 
 def fit_members(
-    recipes: list[Recipe],
-    data: Data,
+    specs: list[MemberSpec],
+    data: FitData,
     folds: list[Fold],
     coverage: Coverage,
     refit: bool,
     n_jobs: int | None,
     progress: Progress,
-) -> Iterator[tuple[Member, Array]]:
+) -> Iterator[tuple[StackMember, Array]]:
     """Each member with its columns for the covered rows. None is begun after `progress` ends."""
-    backend = home_of(data.X.values)
+    backend = table_backend(data.X.values)
     steps: list[Fold | None] = [*folds, None] if refit else [*folds]
 
-    def jobs() -> Iterator[Any]:
-        for recipe in recipes:
+    def jobs() -> Iterator[object]:
+        for spec in specs:
             if progress.is_over:
                 return
-            yield from (delayed(_fit)(recipe, data, fold, refit) for fold in steps)
+            yield from (delayed(_fit)(spec, data, fold, refit) for fold in steps)
 
-    progress.start(len(recipes) * len(steps), "fit")
+    progress.start(len(specs) * len(steps), "fit")
     # Device memory belongs to this process.
     sharing = None if backend.name == "cpu" else "sharedmem"
     models, by_fold = [], []
@@ -78,22 +84,22 @@ def fit_members(
         progress.advance()
         member, step = divmod(number, len(steps))
         if step == len(steps) - 1:
-            reader = recipes[member].reader
+            reader = specs[member].reader
             with backend.active():
                 columns = reader.finish(backend, coverage.mean(backend, by_fold))
-            yield Member(reader, models), columns
+            yield StackMember(reader, models), columns
             models, by_fold = [], []
 
 
 def _fit(
-    recipe: Recipe, data: Data, fold: Fold | None, refit: bool
-) -> tuple[Model | None, Array | None]:
+    spec: MemberSpec, data: FitData, fold: Fold | None, refit: bool
+) -> tuple[FittedModel | None, Array | None]:
     """The model if the stack keeps it, and its scores for the held-out rows if there are any."""
     try:
-        model = fit_model(recipe.template, data, recipe.arguments, fold and fold.train)
+        model = fit_model(spec.template, data, spec.arguments, fold and fold.train)
         if fold is None:
             return model, None
-        return None if refit else model, recipe.reader.scores(model, data.X, fold.test)
+        return None if refit else model, spec.reader.scores(model, data.X, fold.test)
     except Exception as error:
-        error.add_note(f"This happened in the stack's {recipe.reader.name}.")
+        error.add_note(f"This happened in the stack's {spec.reader.name}.")
         raise

@@ -1,6 +1,6 @@
 """What the two stacking estimators share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,63 +10,73 @@ from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.validation import check_is_fitted
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
+from gpuensemble.base.sklearn_private import LayeredDiagram
 from gpuensemble.data.arrays import as_vector
 from gpuensemble.data.frames import is_frame
 from gpuensemble.data.weights import read_weights
 from gpuensemble.stacking import tables
 from gpuensemble.stacking.combiners.base import Combiner, row_weights
-from gpuensemble.stacking.folds import make_folds
+from gpuensemble.stacking.folds import CrossValidation, make_folds
 from gpuensemble.stacking.members import (
-    Data,
-    Member,
-    Model,
-    Reader,
-    Source,
-    cut_arguments,
+    FitArguments,
+    FitData,
+    FittedModel,
+    HostCache,
+    PredictionReader,
+    StackMember,
     fit_model,
     row_arguments,
+    take_arguments,
 )
-from gpuensemble.stacking.named import DROP, NamedMembers, is_estimator
-from gpuensemble.stacking.out_of_fold import Coverage, Recipe, fit_members
-from gpuensemble.stacking.tables import as_table, cut, home_of, on_host
+from gpuensemble.stacking.named import DROP, NamedMembers
+from gpuensemble.stacking.out_of_fold import Coverage, MemberSpec, fit_members
+from gpuensemble.stacking.tables import as_table, on_host, table_backend, take
+
+X_DOC = """
+Parameters
+----------
+X : array-like, data frame or sparse matrix with n_samples rows
+    Whatever the members take.
+"""
 
 
-class Stack(TransformerMixin, NamedMembers):
+class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
     _valid: ClassVar[dict[str, valid.Valid]]
+    _default_final: ClassVar[Callable[[], EstimatorLike]]
     # The stack itself drops the rows of weight 0, and splits by the groups.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_weight": True, "groups": True}
 
     final_estimator: Any
-    cv: Any
-    passthrough: Any
+    cv: CrossValidation
+    passthrough: tables.Passthrough
     refit: bool
     feature_names_in_: np.ndarray
-
-    def _default_final(self) -> Any:
-        raise NotImplementedError
 
     def _check_kinds(self) -> None:
         """Refuse members and a final estimator that are for another task."""
         raise NotImplementedError
 
-    def _read_target(self, backend: Backend, y: Any, n_rows: int, kept: Array | None) -> Array:
+    def _read_target(
+        self, backend: Backend, y: ArrayLike, n_rows: int, kept: Array | None
+    ) -> Array:
         """What the members learn, for each given row."""
         raise NotImplementedError
 
-    def _reader(self, name: str, template: Any) -> Reader:
+    def _reader(self, name: str, template: EstimatorLike) -> PredictionReader:
         raise NotImplementedError
 
     def _check_held_out(self, y: Array) -> None:
         """Refuse a target from which the final estimator could not learn the task."""
 
-    def _final_template(self) -> Any:
-        return self._default_final() if self.final_estimator is None else self.final_estimator
+    def _final_template(self) -> EstimatorLike:
+        return type(self)._default_final() if self.final_estimator is None else self.final_estimator
 
     @property
     def _is_prefit(self) -> bool:
@@ -76,13 +86,20 @@ class Stack(TransformerMixin, NamedMembers):
         tags = super().__sklearn_tags__()
         readers = list(self._templates().values())
         final = self._final_template()
-        if self.passthrough is not False and is_estimator(final) and not combiners_in(final):
+        if self.passthrough is not False and valid.is_estimator(final) and not combiners_in(final):
             readers.append(final)
         inputs = [get_tags(reader).input_tags for reader in readers]
         tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
         tags.input_tags.sparse = all(each.sparse for each in inputs)
         tags.input_tags.pairwise = bool(inputs) and all(each.pairwise for each in inputs)
         return tags
+
+    def _diagram_rows(self) -> list[list[tuple[str, EstimatorLike]]]:
+        fitted = getattr(self, "named_estimators_", {})
+        # Without a refit a member is several models, so its template stands for them.
+        shown = {name: one for name, one in fitted.items() if not isinstance(one, list)}
+        final = self.final_estimator_ if fitted else self._final_template()
+        return [list((dict(self._pairs()) | shown).items()), [("final_estimator", final)]]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "final_estimator_")
@@ -92,7 +109,13 @@ class Stack(TransformerMixin, NamedMembers):
             check_is_fitted(self)
 
     def get_metadata_routing(self) -> MetadataRouter:
-        """For scikit-learn's metadata routing: `fit` feeds the members, `predict` the final one."""
+        """Describe how scikit-learn's metadata reaches the stack's estimators.
+
+        Returns
+        -------
+        routing : MetadataRouter
+            `fit` routes to the members, and `predict` to the final estimator.
+        """
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         fits = MethodMapping().add(caller="fit", callee="fit")
         predicts = MethodMapping().add(caller="predict", callee="predict")
@@ -101,9 +124,16 @@ class Stack(TransformerMixin, NamedMembers):
             router.add(method_mapping=fits, **self._templates())
             return router.add(method_mapping=predicts, final_estimator=self._final_template())
 
+    @document(X_DOC)
     @all_or_nothing
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, **metadata: Any
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        **metadata: ArrayLike,
     ) -> Self:
         """Fit the members, and the final estimator to their out-of-fold predictions.
 
@@ -111,58 +141,59 @@ class Stack(TransformerMixin, NamedMembers):
 
         Parameters
         ----------
-        X : whatever the members take, with a row for each sample
-        y : array of shape (n_rows,)
-            A classifier also takes columns of 0 and 1, if all its estimators do.
-        sample_weight : array of shape (n_rows,), optional
+        y : array-like of shape (n_samples,)
+            The targets. A classifier also takes columns of 0 and 1, if all its estimators do.
+        sample_weight : array-like of shape (n_samples,)
             For every fit. A row of weight 0 is dropped.
-        groups : array of shape (n_rows,), optional
+        groups : array-like of shape (n_samples,)
             For the splitter, and for estimators that make folds of their own.
-        **metadata
+        **metadata : dict
             For the members that request it, if scikit-learn's metadata routing is enabled.
+
+        Returns
+        -------
+        self : object
+            The fitted stack.
         """
         self._check_members()
         valid.check_parameters(self, self._valid)
         self._check_kinds()
         with Progress(self) as progress:
             X = self._read_table(X, y)
-            backend, n_rows = home_of(X), X.shape[0]
+            backend, n_rows = table_backend(X), X.shape[0]
             with backend.active():
                 positive, rows = read_weights(sample_weight, "sample_weight", n_rows, backend)
                 target = self._read_target(backend, y, n_rows, rows)
                 kept, weights = None if rows is None else backend.to_host(rows), None
-                numbers = cut(np.arange(n_rows), kept)
+                numbers = take(np.arange(n_rows), kept)
                 if sample_weight is not None:
                     weights = row_weights(backend, positive, len(numbers))
             if groups is not None:
                 groups = on_host(as_vector(groups, "groups", n_rows))
-            data = Data(Source(cut(X, kept)), Source(cut(target, kept)), numbers)
-            recipes = self._recipes(
-                weights, cut(groups, kept), cut_arguments(metadata, n_rows, kept)
-            )
-            final = row_arguments(
-                "final_estimator", self._final_template(), weights, cut(groups, kept)
-            )
+            data = FitData(HostCache(take(X, kept)), HostCache(take(target, kept)), numbers)
+            by_row = weights, take(groups, kept)
+            specs = self._member_specs(*by_row, take_arguments(metadata, n_rows, kept))
+            final = row_arguments("final_estimator", self._final_template(), *by_row)
             if self._is_prefit:
                 if not self.refit or (groups is not None and "groups" not in final):
                     raise ValueError(
                         "With cv='prefit' there are no folds for refit=False or groups."
                     )
-                covered, fitted = None, [_take_as_fitted(recipe, data.X) for recipe in recipes]
+                covered, fitted = None, [_take_as_fitted(spec, data.X) for spec in specs]
             else:
                 stratify = is_classifier(self) and target.ndim == 1
                 folds = make_folds(self.cv, X, target, groups, kept, stratify)
                 coverage = Coverage(folds, len(numbers))
                 covered = None if len(coverage.rows) == len(numbers) else coverage.rows
-                self._check_held_out(cut(data.y.values, covered))
+                self._check_held_out(take(data.y.values, covered))
                 settings = bool(self.refit), self.n_jobs, progress
-                fitted = list(fit_members(recipes, data, folds, coverage, *settings))
+                fitted = list(fit_members(specs, data, folds, coverage, *settings))
             members, columns = zip(*fitted, strict=True)
             self._keep_members(members, [part.shape[1] for part in columns])
             self._fit_final(columns, data, final, covered)
         return self
 
-    def _read_table(self, X: Any, y: Any) -> Any:
+    def _read_table(self, X: TableLike, y: ArrayLike) -> TableLike:
         self._refuse_dask(X, "X", "fit")
         X = as_table(X, fitting=True)
         self._note_labels(X, y)
@@ -178,7 +209,9 @@ class Stack(TransformerMixin, NamedMembers):
             self._encoding = tables.number_formats(X, self._passed)
         return X
 
-    def _recipes(self, weights: Any, groups: Any, metadata: dict[str, Any]) -> list[Recipe]:
+    def _member_specs(
+        self, weights: Array, groups: ArrayLike, metadata: FitArguments
+    ) -> list[MemberSpec]:
         templates = self._templates()
         is_routed = get_config()["enable_metadata_routing"]
         if metadata and (self._is_prefit or not is_routed):
@@ -187,7 +220,7 @@ class Stack(TransformerMixin, NamedMembers):
                 "sklearn.set_config(enable_metadata_routing=True)."
             )
         if self._is_prefit:
-            arguments: dict[str, Any] = {name: {} for name in templates}
+            arguments: dict[str, FitArguments] = {name: {} for name in templates}
         elif is_routed:
             given = {"sample_weight": weights, "groups": groups}
             given = {key: value for key, value in given.items() if value is not None}
@@ -199,11 +232,11 @@ class Stack(TransformerMixin, NamedMembers):
                 for name, template in templates.items()
             }
         return [
-            Recipe(self._reader(f"member {name!r}", template), template, arguments[name])
+            MemberSpec(self._reader(f"member {name!r}", template), template, arguments[name])
             for name, template in templates.items()
         ]
 
-    def _keep_members(self, members: Iterable[Member], widths: list[int]) -> None:
+    def _keep_members(self, members: Iterable[StackMember], widths: list[int]) -> None:
         self._members = dict(zip(self._templates(), members, strict=False))
         self._widths = widths
         fitted = {
@@ -211,13 +244,15 @@ class Stack(TransformerMixin, NamedMembers):
             for name, member in self._members.items()
         }
         self.estimators_ = list(fitted.values())
-        self.named_estimators_ = Bunch(
-            **{name: fitted.get(name, DROP) for name, _ in self._pairs()}
-        )
+        self.named_estimators_ = Bunch(**dict.fromkeys(dict(self._pairs()), DROP) | fitted)
         self.stack_method_ = [member.reader.method for member in self._members.values()]
 
     def _fit_final(
-        self, columns: Iterable[Array], data: Data, arguments: Any, rows: np.ndarray | None
+        self,
+        columns: Sequence[Array],
+        data: FitData,
+        arguments: FitArguments,
+        rows: np.ndarray | None,
     ) -> None:
         template = clone(self._final_template())
         combiners = combiners_in(template)
@@ -229,15 +264,13 @@ class Stack(TransformerMixin, NamedMembers):
                 )
             combiner.n_members = len(self._members)
         self._needs_dense = bool(combiners)
-        X = self._join(columns, cut(data.X.values, rows) if self._passed else None)
-        meta = Data(Source(X), Source(cut(data.y.values, rows)), np.arange(X.shape[0]))
-        arguments = cut_arguments(arguments, len(data.columns), rows)
+        X = self._join(columns, take(data.X.values, rows) if self._passed else None)
+        meta = FitData(HostCache(X), HostCache(take(data.y.values, rows)), np.arange(X.shape[0]))
+        arguments = take_arguments(arguments, len(data.columns), rows)
         self.final_estimator_ = fit_model(template, meta, arguments, None).estimator
 
-    def _join(self, columns: Iterable[Array], X: Any) -> Any:
-        columns = list(columns)
-        backend = home_of(columns[0])
-        with backend.active():
+    def _join(self, columns: Sequence[Array], X: TableLike) -> TableLike:
+        with (backend := table_backend(columns[0])).active():
             predictions = backend.xp.concat(columns, axis=1)
         if not self._passed:
             return predictions
@@ -246,7 +279,7 @@ class Stack(TransformerMixin, NamedMembers):
         as_numbers = self._encoding if self.final_estimator is None else None
         return tables.join(predictions, X, self._passed, names, self._needs_dense, as_numbers)
 
-    def _meta_features(self, X: Any) -> Any:
+    def _read_for_prediction(self, X: TableLike) -> TableLike:
         self._check_fitted()
         self._refuse_dask(X, "X", "prediction")
         X = as_table(X)
@@ -255,20 +288,28 @@ class Stack(TransformerMixin, NamedMembers):
                 raise ValueError(f"X should be a 2D array; got shape {X.shape}. Reshape your data.")
             X = self._match_columns(X, "X")
             self._check_width(X.shape[1], "X")
-        source = Source(X)
+        return X
+
+    def _meta_features(self, X: TableLike) -> TableLike:
+        source = HostCache(X)
         return self._join([member.columns(source) for member in self._members.values()], X)
 
-    def transform(self, X: Any) -> Any:
-        """What the final estimator sees: the members' columns, then those passed through."""
-        return like(self._meta_features(X), X)
+    @document(X_DOC)
+    def transform(self, X: TableLike) -> TableLike:
+        """Compute the final estimator's input.
 
-    def _ask_final(self, method: str, X: Any, **arguments: Any) -> tuple[Backend, Any]:
-        """Where X lives, and the answer of the final estimator, wherever that is."""
-        self._check_fitted()
-        self._refuse_dask(X, "X", "prediction")
-        X, final = as_table(X), self.final_estimator_
-        meta = Source(self._meta_features(X)).read_by(final)
-        return home_of(X), getattr(final, method)(meta, **arguments)
+        Returns
+        -------
+        X_meta : array, data frame or sparse matrix with n_samples rows
+            The members' predictions, then the columns that are passed through.
+        """
+        return like(self._meta_features(self._read_for_prediction(X)), X)
+
+    def _call_final(self, method: str, X: TableLike, **arguments: object) -> tuple[Backend, Array]:
+        """Where X lives, and the output of the final estimator, wherever that is."""
+        X, final = self._read_for_prediction(X), self.final_estimator_
+        meta = HostCache(self._meta_features(X)).read_by(final)
+        return table_backend(X), getattr(final, method)(meta, **arguments)
 
     def _names_in(self) -> list[str]:
         generated = (f"x{i}" for i in range(getattr(self, "n_features_in_", 0)))
@@ -286,8 +327,19 @@ class Stack(TransformerMixin, NamedMembers):
             names = [f"{name}_" for name in names]
         return names + passed
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the columns of `transform`."""
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
+        """Name the columns of `transform`.
+
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            The names of the columns of X. None takes those of the fit, or else x0, x1, ...
+
+        Returns
+        -------
+        feature_names_out : ndarray of str
+            ``stackingclassifier_<member>`` and the like, then the names passed through.
+        """
         self._check_fitted()
         names = self._names_in()
         if input_features is not None:
@@ -302,16 +354,16 @@ class Stack(TransformerMixin, NamedMembers):
         return np.array(self._names_out(names), dtype=object)
 
 
-def combiners_in(final: Any) -> list[Combiner]:
+def combiners_in(final: EstimatorLike) -> list[Combiner]:
     """The final estimator if it is a combiner, or those that it wraps, as a search does."""
     if isinstance(final, Stack):
         return []
     return [part for part in (final, *final.get_params().values()) if isinstance(part, Combiner)]
 
 
-def _take_as_fitted(recipe: Recipe, X: Source) -> tuple[Member, Array]:
+def _take_as_fitted(spec: MemberSpec, X: HostCache) -> tuple[StackMember, Array]:
     check_is_fitted(
-        recipe.template, msg=f"cv='prefit' needs fitted members, and {recipe.reader.name} is not."
+        spec.template, msg=f"cv='prefit' needs fitted members, and {spec.reader.name} is not."
     )
-    member = Member(recipe.reader, [Model(recipe.template, None)])
+    member = StackMember(spec.reader, [FittedModel(spec.template, None)])
     return member, member.columns(X)

@@ -10,7 +10,7 @@ from gpuensemble.backends.protocol.backend import Backend
 NOISE = 1e-12
 
 
-def add_up(x: Array) -> Array:
+def pairwise_sum(x: Array) -> Array:
     """The sum over the last axis, whose halves are added until one entry is left."""
     while (length := x.shape[-1]) > 1:
         half = length // 2
@@ -21,9 +21,9 @@ def add_up(x: Array) -> Array:
     return x[..., 0]
 
 
-def add_members(x: Array) -> Array:
+def sum_first_axis(x: Array) -> Array:
     """The sum over the first axis."""
-    return add_up(array_namespace(x).moveaxis(x, 0, -1))
+    return pairwise_sum(array_namespace(x).moveaxis(x, 0, -1))
 
 
 def gram(backend: Backend, vectors: Array, weights: Array) -> np.ndarray:
@@ -31,7 +31,9 @@ def gram(backend: Backend, vectors: Array, weights: Array) -> np.ndarray:
     xp, size = backend.xp, vectors.shape[0]
     flat = xp.reshape(vectors, (size, -1))
     weighted = xp.reshape(vectors * weights, (size, -1))
-    upper = backend.to_host(xp.concat([add_up(flat[i:, :] * weighted[i, :]) for i in range(size)]))
+    upper = backend.to_host(
+        xp.concat([pairwise_sum(flat[i:, :] * weighted[i, :]) for i in range(size)])
+    )
     products = np.zeros((size, size))
     products[np.triu_indices(size)] = products.T[np.triu_indices(size)] = upper
     return products
@@ -53,7 +55,7 @@ def solve_non_negative(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     x, is_free = np.zeros(len(right)), np.zeros(len(right), dtype=bool)
     # It takes about a step an unknown. The bound ends cycles that rounding may cause.
     for _ in range(10 * len(right)):
-        descent = np.where(is_free, 0.0, right - add_up(matrix * x))
+        descent = np.where(is_free, 0.0, right - pairwise_sum(matrix * x))
         if descent.max() <= NOISE:
             break
         is_free[descent.argmax()] = True

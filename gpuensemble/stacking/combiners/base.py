@@ -1,4 +1,4 @@
-"""What the combiners share: the layout of their input, and the frame of fit and predict."""
+"""What the combiners fraction: the layout of their input, `fit` and `predict`."""
 
 import math
 from collections.abc import Callable
@@ -7,38 +7,53 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
 from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.examples import read_examples
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.weights import Weights
-from gpuensemble.stacking.combiners.algebra import add_members
+from gpuensemble.stacking.combiners.algebra import sum_first_axis
 
 # How far from [0, 1] a float32 member's probabilities may stray.
 ROUNDING = 1e-5
 
 DOC = """
-    n_members : int or None, default=None
-        How many members' predictions stand at the start of `X`; the other columns are features.
-        None means that there are no features. A stack sets it."""
+Parameters
+----------
+n_members : int
+    How many members' predictions stand at the start of `X`; the other columns are features.
+    None means that there are no features. A stack sets it.
+X : array-like of shape (n_samples, n_columns)
+    The members' predictions, then any features: a stack's `transform`. A classifier takes a
+    probability for each member and class, or for two classes only the second's.
+y : array-like of shape (n_samples,)
+    The class labels or numeric targets.
+"""
+CLASSES_DOC = """
+Attributes
+----------
+classes_ : ndarray of shape (n_classes,)
+    The sorted labels.
+"""
 
 
-class Inputs(NamedTuple):
-    """A combiner's X, taken apart."""
+class CombinerInput(NamedTuple):
+    """A combiner's X, split into predictions and features."""
 
     members: Array  # (n_members, n_outputs, n_rows): values, or the probability of each class
     features: Array  # (n_features, n_rows)
 
-    def rows(self, begin: int, size: int) -> "Inputs":
+    def rows(self, begin: int, size: int) -> "CombinerInput":
         rows = slice(begin, min(begin + size, self.members.shape[-1]))
-        return Inputs(self.members[..., rows], self.features[:, rows])
+        return CombinerInput(self.members[..., rows], self.features[:, rows])
 
 
 class Scaler(NamedTuple):
@@ -56,12 +71,12 @@ class Scaler(NamedTuple):
             values = features[i, :]
             is_finite = xp.isfinite(values)
             low = high = mean = spread = 0.0
-            if share := weights.mean(to_float(is_finite)):
+            if fraction := weights.mean(to_float(is_finite)):
                 low = float(xp.min(xp.where(is_finite, values, math.inf))) + 0.0
                 high = float(xp.max(xp.where(is_finite, values, -math.inf))) + 0.0
-                mean = low + weights.mean(xp.where(is_finite, values - low, 0.0)) / share
+                mean = low + weights.mean(xp.where(is_finite, values - low, 0.0)) / fraction
                 deviations = xp.where(is_finite, values - mean, 0.0)
-                spread = root_mean_square(deviations, weights) / math.sqrt(share)
+                spread = root_mean_square(deviations, weights) / math.sqrt(fraction)
             table[:, i, 0] = low, high, mean, spread or 1.0
         return cls(*table)
 
@@ -84,21 +99,30 @@ class Combiner(Estimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = False
         return tags
 
-    def _learn(self, backend: Backend, inputs: Inputs, target: Array, weights: Weights) -> None:
+    def _fit(
+        self, backend: Backend, inputs: CombinerInput, target: Array, weights: Weights
+    ) -> None:
         """`target` is (n_outputs, n_rows): values, or 1 for each row's class."""
         raise NotImplementedError
 
-    def _weigh(self, backend: Backend, inputs: Inputs) -> Array:
+    def _member_weights(self, backend: Backend, inputs: CombinerInput) -> Array:
         """Each member's weight in each row: (n_members, n_rows)."""
         raise NotImplementedError
 
-    def _combine(self, backend: Backend, inputs: Inputs) -> Array:
+    def _combine(self, backend: Backend, inputs: CombinerInput) -> Array:
         """The predictions: (n_outputs, n_rows)."""
-        return add_members(inputs.members * self._weigh(backend, inputs)[:, None, :])
+        return sum_first_axis(inputs.members * self._member_weights(backend, inputs)[:, None, :])
 
+    @document(DOC)
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn from members' predictions for rows that they were not fitted to."""
+    def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the members' weights from their out-of-fold predictions.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         valid.check_parameters(self, self._valid | {"n_members": valid.NONE | valid.integer(1)})
         X = self._read_training_features(X, y)
         if self._encoding.categories:
@@ -116,10 +140,10 @@ class Combiner(Estimator):
                 (self.classes_,) = data.classes
                 numbers = np.arange(float(len(self.classes_)))[:, None]
                 target = to_float(target == backend.from_host(numbers))
-            self._learn(backend, self._take_apart(backend, data.X), target, data.weights)
+            self._fit(backend, self._split_columns(backend, data.X), target, data.weights)
         return self
 
-    def _take_apart(self, backend: Backend, X: Array) -> Inputs:
+    def _split_columns(self, backend: Backend, X: Array) -> CombinerInput:
         if isinstance(X, Sparse):
             raise TypeError(f"{type(self).__name__} takes no sparse X. Pass X.toarray().")
         xp, n_columns = backend.xp, X.shape[1]
@@ -140,41 +164,75 @@ class Combiner(Estimator):
             raise ValueError(f"{type(self).__name__} takes probabilities, which lie in [0, 1].")
         if n_classes == 2:
             members = xp.concat([1.0 - members, members], axis=1)
-        return Inputs(members, xp.take(columns, xp.arange(end, n_columns, device=X.device), axis=0))
+        return CombinerInput(
+            members, xp.take(columns, xp.arange(end, n_columns, device=X.device), axis=0)
+        )
 
-    def _answer(self, X: Any, answer: Callable[[Backend, Array], Array]) -> Array:
+    def _predict_with(self, X: TableLike, predict: Callable[[Backend, Array], Array]) -> Array:
         backend, matrix = self._prepare(X)
         with backend.active():
-            return like(answer(backend, matrix), X)
+            return like(predict(backend, matrix), X)
 
-    def member_weights(self, X: Any) -> Array:
-        """The weight of each member in each row: (n_rows, n_members), on the device of X."""
-        return self._answer(X, lambda on, X: self._weigh(on, self._take_apart(on, X)).T)
+    @document(DOC)
+    def member_weights(self, X: TableLike) -> Array:
+        """Compute the weight of each member in each row.
+
+        Returns
+        -------
+        weights : array of shape (n_samples, n_members)
+            On the device of X.
+        """
+        return self._predict_with(
+            X, lambda on, X: self._member_weights(on, self._split_columns(on, X)).T
+        )
 
 
 class CombiningClassifier(Classifier, Combiner):
     def _probabilities(self, backend: Backend, X: Array) -> Array:
-        shares = self._combine(backend, self._take_apart(backend, X))
-        return (shares / add_members(shares)).T
+        proba = self._combine(backend, self._split_columns(backend, X))
+        return (proba / sum_first_axis(proba)).T
 
     def _predict_indices(self, backend: Backend, X: Array) -> Array:
         return backend.xp.argmax(self._probabilities(backend, X), axis=1)
 
-    def predict_proba(self, X: Any) -> Array:
-        """Probabilities (n_rows, n_classes) in the order of `classes_`, on the device of X."""
-        return self._answer(X, self._probabilities)
+    @document(DOC)
+    def predict_proba(self, X: TableLike) -> Array:
+        """Combine the members' probabilities.
 
-    def predict(self, X: Any) -> Array:
-        """The likeliest label of each row, on the device of X; text comes as a NumPy array."""
-        return self._answer(
+        Returns
+        -------
+        proba : array of shape (n_samples, n_classes)
+            In the order of `classes_`, on the device of X.
+        """
+        return self._predict_with(X, self._probabilities)
+
+    @document(DOC)
+    def predict(self, X: TableLike) -> Array:
+        """Predict the most probable class of each row.
+
+        Returns
+        -------
+        y : array of shape (n_samples,)
+            The labels, on the device of X. Strings come as a NumPy array.
+        """
+        return self._predict_with(
             X, lambda on, X: labels_at(self.classes_, self._predict_indices(on, X), on)
         )
 
 
 class CombiningRegressor(Regressor, Combiner):
-    def predict(self, X: Any) -> Array:
-        """The combined prediction of each row, on the device of X."""
-        return self._answer(X, lambda on, X: self._combine(on, self._take_apart(on, X))[0, :])
+    @document(DOC)
+    def predict(self, X: TableLike) -> Array:
+        """Combine the members' predictions.
+
+        Returns
+        -------
+        y : array of shape (n_samples,)
+            On the device of X.
+        """
+        return self._predict_with(
+            X, lambda on, X: self._combine(on, self._split_columns(on, X))[0, :]
+        )
 
 
 def row_weights(backend: Backend, weights: Weights, n_rows: int) -> Array:

@@ -9,27 +9,25 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, References
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.docstrings import document
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
 
 # Errors count up to this many times the largest error of the steadiest member.
 ERROR_RANGE = 16.0
 
-_DOC = f"""
-
-    Nearness is Euclidean distance in the standardised features that the stack passes through, or,
-    without any, in the members' predictions. Rows and members that tie are all taken.
-
-    Parameters
-    ----------
-    n_neighbors : int, default=30
-        The training rows on which members are judged. Whole weights count as repeated rows.
-    n_selected : int, default=1
-        How many of the best members are averaged.
-    max_references : int or None, default=10000
-        The most training rows to keep, evenly spaced. Predicting takes time in proportion.\
-{base.DOC}
-    """
+_DOC = """
+Parameters
+----------
+n_neighbors : int
+    The training rows on which members are judged. They are the nearest by Euclidean distance in
+    the standardised features that the stack passes through, or without any, in the members'
+    predictions. Rows that tie are all taken, and whole weights count as repeated rows.
+n_selected : int
+    How many of the best members are averaged. Those that tie are all taken.
+max_references : int or None
+    The most training rows to keep, evenly spaced. Predicting takes time in proportion.
+"""
 
 
 class _DynamicSelection(base.Combiner):
@@ -57,17 +55,17 @@ class _DynamicSelection(base.Combiner):
         """Each member's loss in each row, from 0 to 1: (n_members, n_rows)."""
         raise NotImplementedError
 
-    def _learn(
-        self, backend: Backend, inputs: base.Inputs, target: Array, weights: Weights
+    def _fit(
+        self, backend: Backend, inputs: base.CombinerInput, target: Array, weights: Weights
     ) -> None:
         xp, (n_members, _, n_rows) = backend.xp, inputs.members.shape
         if self.n_selected > n_members:
             raise ValueError(f"n_selected is {self.n_selected}, but there are {n_members} members.")
         n_kept = min(n_rows, int(self.max_references or n_rows))
         kept = backend.from_host(np.arange(n_kept) * n_rows // n_kept)
-        places = _places(backend, inputs)
-        self._scaler = base.Scaler.of(backend, places, weights)
-        references = self._scaler.apply(backend, xp.take(places, kept, axis=1))
+        coordinates = _coordinates(backend, inputs)
+        self._scaler = base.Scaler.of(backend, coordinates, weights)
+        references = self._scaler.apply(backend, xp.take(coordinates, kept, axis=1))
         self._references = np.ascontiguousarray(backend.to_host(references))
         losses = self._losses(backend, inputs.members, target)
         # In integers, so that the sum over a neighbourhood has no order.
@@ -80,31 +78,51 @@ class _DynamicSelection(base.Combiner):
         self._costs = backend.to_host(xp.take(costs, kept, axis=1))
         self._counts = backend.to_host(xp.take(counts, kept))
 
-    def _weigh(self, backend: Backend, inputs: base.Inputs) -> Array:
+    def _member_weights(self, backend: Backend, inputs: base.CombinerInput) -> Array:
         xp = backend.xp
-        places = self._scaler.apply(backend, _places(backend, inputs))
+        coordinates = self._scaler.apply(backend, _coordinates(backend, inputs))
         references = References(self._references, self._counts, self._costs)
-        cost = backend.neighbour_sums(places, references, int(self.n_neighbors))
+        cost = backend.neighbour_sums(coordinates, references, int(self.n_neighbors))
         is_chosen = cost <= xp.sort(cost, axis=0)[int(self.n_selected) - 1, :]
         return to_float(is_chosen) / to_float(xp.count_nonzero(is_chosen, axis=0))
 
 
-def _places(backend: Backend, inputs: base.Inputs) -> Array:
+def _coordinates(backend: Backend, inputs: base.CombinerInput) -> Array:
     """The coordinates of the rows: (n_coordinates, n_rows)."""
     if inputs.features.shape[0]:
         return inputs.features
     return backend.xp.reshape(inputs.members, (-1, inputs.members.shape[-1]))
 
 
+@document(base.DOC, base.CLASSES_DOC, _DOC)
 class DynamicSelectionClassifier(base.CombiningClassifier, _DynamicSelection):
-    __doc__ = f"For each row, the probabilities of the member most often right nearby.{_DOC}"
+    """For each row, the probabilities of the member most often right nearby.
+
+    Examples
+    --------
+    >>> from gpuensemble import DynamicSelectionClassifier
+    >>> X = [[0.9, 0.6], [0.2, 0.7], [0.8, 0.4], [0.1, 0.3]]  # two members' probabilities of 1
+    >>> combiner = DynamicSelectionClassifier(n_neighbors=3).fit(X, [1, 0, 1, 0])
+    >>> combiner.member_weights([[0.3, 0.6]])
+    array([[1., 0.]])
+    """
 
     def _losses(self, backend: Backend, members: Array, target: Array) -> Array:
         return to_float(backend.xp.argmax(members, axis=1) != backend.xp.argmax(target, axis=0))
 
 
+@document(base.DOC, _DOC)
 class DynamicSelectionRegressor(base.CombiningRegressor, _DynamicSelection):
-    __doc__ = f"For each row, the prediction of the member of least squared error nearby.{_DOC}"
+    """For each row, the prediction of the member of least squared error nearby.
+
+    Examples
+    --------
+    >>> from gpuensemble import DynamicSelectionRegressor
+    >>> X = [[1.5, 0.0], [2.5, 1.0], [3.5, 2.0], [4.5, 3.0]]  # two members' predictions
+    >>> combiner = DynamicSelectionRegressor(n_neighbors=3).fit(X, [1.0, 2.0, 3.0, 4.0])
+    >>> combiner.predict([[3.0, 1.5]])
+    array([3.])
+    """
 
     def _losses(self, backend: Backend, members: Array, target: Array) -> Array:
         errors = members[:, 0, :] - target

@@ -6,28 +6,25 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.base.docstrings import document
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
 from gpuensemble.stacking.combiners.algebra import gram, solve_non_negative
 
-_DOC = f"""
-
-    Parameters
-    ----------{base.DOC}
-
-    Attributes
-    ----------
-    weights_ : ndarray of shape (n_members,)
-        Non-negative, with a sum of 1.
-    """
+_DOC = """
+Attributes
+----------
+weights_ : ndarray of shape (n_members,)
+    Non-negative, with a sum of 1.
+"""
 
 
 class _SuperLearner(base.Combiner):
     def __init__(self, *, n_members: int | None = None) -> None:
         self._keep_parameters(locals())
 
-    def _learn(
-        self, backend: Backend, inputs: base.Inputs, target: Array, weights: Weights
+    def _fit(
+        self, backend: Backend, inputs: base.CombinerInput, target: Array, weights: Weights
     ) -> None:
         if inputs.features.shape[0]:
             raise ValueError(
@@ -41,10 +38,9 @@ class _SuperLearner(base.Combiner):
         products = gram(backend, errors, base.row_weights(backend, weights, target.shape[1]))
         self.weights_ = _best_mean(products, backend.to_host(largest)[:, 0, 0])
 
-    def _weigh(self, backend: Backend, inputs: base.Inputs) -> Array:
-        return backend.xp.zeros_like(inputs.members[:, 0, :]) + backend.from_host(
-            self.weights_[:, None]
-        )
+    def _member_weights(self, backend: Backend, inputs: base.CombinerInput) -> Array:
+        weights = backend.from_host(self.weights_[:, None])
+        return backend.xp.zeros_like(inputs.members[:, 0, :]) + weights
 
 
 def _best_mean(products: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -56,15 +52,35 @@ def _best_mean(products: np.ndarray, units: np.ndarray) -> np.ndarray:
         lengths = norms * units
         merit = lengths.min() / lengths
         cosines = products / norms / norms[:, None]
-        shares = merit * solve_non_negative(cosines + merit * merit[:, None], merit)
+        weights = merit * solve_non_negative(cosines + merit * merit[:, None], merit)
     else:
-        shares = (norms == 0.0).astype(np.float64)
-    return shares / math.fsum(shares)
+        weights = (norms == 0.0).astype(np.float64)
+    return weights / math.fsum(weights)
 
 
+@document(base.DOC, base.CLASSES_DOC, _DOC)
 class SuperLearnerClassifier(base.CombiningClassifier, _SuperLearner):
-    __doc__ = f"The weighted mean of the members' probabilities with the least Brier score.{_DOC}"
+    """The weighted mean of the members' probabilities with the least Brier score.
+
+    Examples
+    --------
+    >>> from gpuensemble import SuperLearnerClassifier
+    >>> X = [[0.9, 0.6], [0.2, 0.7], [0.8, 0.4], [0.1, 0.3]]  # two members' probabilities of 1
+    >>> combiner = SuperLearnerClassifier().fit(X, [1, 0, 1, 0])
+    >>> combiner.weights_
+    array([1., 0.])
+    """
 
 
+@document(base.DOC, _DOC)
 class SuperLearnerRegressor(base.CombiningRegressor, _SuperLearner):
-    __doc__ = f"The weighted mean of the members' predictions with the least squared error.{_DOC}"
+    """The weighted mean of the members' predictions with the least squared error.
+
+    Examples
+    --------
+    >>> from gpuensemble import SuperLearnerRegressor
+    >>> X = [[1.5, 0.0], [2.5, 1.0], [3.5, 2.0], [4.5, 3.0]]  # two members' predictions
+    >>> combiner = SuperLearnerRegressor().fit(X, [1.0, 2.0, 3.0, 4.0])
+    >>> combiner.weights_.round(2)
+    array([0.67, 0.33])
+    """
