@@ -1,6 +1,6 @@
 """Every estimator and function beside its fastest peer: python -m bench.sweep [patterns]
 
-A case is a fitted model and a call, such as `boost-tiny/predict:1`. Exits with 1 if a case of over a
+A case is a fitted model and a call, such as `boost-tiny/predict:1`. Exits with 1 if a case over a
 millisecond is slower than a peer, if one is clearly less accurate, or if the geometric mean of the
 ratios is under 4.
 """

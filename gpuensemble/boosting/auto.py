@@ -22,8 +22,11 @@ PLAIN: dict[str, Any] = {
 }
 PLAIN_DISTANCE = 10.0  # that of 100 such rounds
 
-LARGE_TABLE = 30_000  # rows
-SMALL_TABLE = 2_000
+SMALL_TABLE = 2_000  # rows
+LARGE_TABLE = 30_000
+HUGE_TABLE = 100_000
+# On a huge table, the search and the final fit have about this many rounds between them.
+ROUND_BUDGET = 600
 
 
 def n_distinct(n_rows: int, n_copies: float) -> int:
@@ -51,12 +54,12 @@ def candidates(
     n_rows = n_distinct(n_rows, n_copies)
     # Sampling then varies a row's total weight as much as it would without the copies.
     subsample = 0.7 / (0.7 + 0.3 * n_copies)
-    penalty = min(max(n_rows / 2_500, 3.0), 20.0) * weight * n_copies * (subsample / 0.7)
+    penalty = min(max(n_rows / 2_500, 3.0), 200.0) * weight * n_copies * (subsample / 0.7)
     depth = start_depth(n_rows)
     usual = {
-        "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2,
+        "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2 if n_rows < HUGE_TABLE else 0.25,
         "start_depth": depth,
-        "max_depth": min(depth + 4, 10),
+        "max_depth": min(depth + 4, 10 if n_rows < HUGE_TABLE else 9),
         "min_child_weight": 0.0,
         # Each of many classes has only a share of the Hessian.
         "reg_lambda": penalty / (10 if loss.is_softmax else 1),
@@ -72,7 +75,7 @@ def candidates(
 
 
 def held_out_share(n_rows: int) -> float:
-    return 0.2 if n_rows < LARGE_TABLE else 0.1
+    return 0.2 if n_rows < LARGE_TABLE else 0.1 if n_rows < HUGE_TABLE else 0.05
 
 
 def n_folds(n_rows: int, n_outputs: int) -> int:
@@ -95,4 +98,11 @@ def rounds_for_all_rows(best_rounds: int) -> int:
 
 def finer_rounds(n_rounds: int, n_rows: int) -> int:
     """Into how many steps the final fit divides the distance of that many."""
+    if n_rows >= HUGE_TABLE:
+        return max(n_rounds, min(5 * n_rounds, ROUND_BUDGET - n_rounds))
     return max(n_rounds, min(3 * n_rounds, 300 if n_rows < SMALL_TABLE else 600))
+
+
+def is_worth_a_final_fit(n_rounds: int, n_rows: int) -> bool:
+    """After a long search of a huge table it would double the time, for about 0.5% of the loss."""
+    return n_rows < HUGE_TABLE or 2 * n_rounds <= ROUND_BUDGET

@@ -209,12 +209,21 @@ def _calibrated(found: Outcome) -> Outcome:
     return found._replace(settings=found.settings._replace(quantile_shift=shifts.tolist()))
 
 
+def _holds_out_at_random(stopping: Stopping) -> bool:
+    """Whether the held-out rows are few and like the others, so that a model can do without."""
+    hold_out = stopping.hold_out
+    assert hold_out is not None
+    return hold_out.share <= 0.05 and not hold_out.is_last and hold_out.chosen is None
+
+
 def _refit(
     task: Task, found: Outcome, stopping: Stopping, data: Part, progress: Progress
 ) -> Outcome:
     settings, n_rows = found.settings, auto.n_distinct(data.rows.n_rows, data.rows.n_copies)
     n_rounds = coarse = auto.rounds_for_all_rows(found.model.n_rounds)
     if stopping.sets_rate:
+        if _holds_out_at_random(stopping) and not auto.is_worth_a_final_fit(coarse, n_rows):
+            return found
         n_rounds = auto.finer_rounds(coarse, n_rows)
         settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
     if stopping.encoder is not None:

@@ -13,6 +13,7 @@ from sklearn.metrics import mean_poisson_deviance
 import gpuensemble as ge
 from gpuensemble.backends import compile_time
 from gpuensemble.base import progress
+from gpuensemble.boosting import auto
 from tests.support import assert_same_trees, booster, table
 
 N_TRAIN = 800
@@ -154,3 +155,23 @@ def test_compiling_does_not_count_towards_the_time_limit(monkeypatch):
 def test_a_time_limit_that_leaves_no_time_to_search_says_so():
     with pytest.warns(ConvergenceWarning, match="time_limit"):
         regressor(time_limit=1e-9).fit(*table())
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_refitted"),
+    [
+        ({}, False),
+        ({"learning_rate": 0.25}, True),
+        ({"validation_fraction": 0.2}, True),
+        ({"validation_split": "last"}, True),
+    ],
+)
+def test_a_long_search_of_a_huge_table_is_the_model(monkeypatch, settings, is_refitted):
+    for name, value in {"LARGE_TABLE": 0, "HUGE_TABLE": 0, "ROUND_BUDGET": 10}.items():
+        monkeypatch.setattr(auto, name, value)
+    X, y, _ = hard_case("product")
+    model = regressor(**settings).fit(X, y)
+    again = clone(model).set_params(n_estimators=model.n_estimators_, **model.auto_parameters_)
+    again.set_params(validation_fraction="auto", validation_split="stratified")
+    assert np.array_equal(again.fit(X, y).predict(X), model.predict(X)) == is_refitted
+    assert model.score(X, y) > 0.9
