@@ -1,7 +1,7 @@
 """Past a limit of docs/limits.md comes a quick refusal, and absurd parameters do no harm.
 
-Every case runs in a process whose memory and time are capped. The huge inputs are views that take
-no memory, so a refusal that came after a pass over them would hit a cap.
+The cases run in a process whose memory is capped. The huge inputs are views of a page that cannot
+be read, so a refusal that came after a look at their values would crash that process.
 """
 
 import json
@@ -51,7 +51,7 @@ HARMLESS = [
     f"small({BOOSTER}, categorical_features=[0]).fit(np.arange(len(X))[:, None], y)",
 ]
 SCRIPT = """
-import json, resource, signal
+import json, mmap, resource
 import joblib, numpy as np
 from scipy.sparse import coo_array
 from sklearn.linear_model import Ridge
@@ -60,13 +60,13 @@ from tests.support import FAMILIES, small, table
 
 X, y = table(5000)
 y = np.arange(len(X)) & 1
-tall, wide = np.broadcast_to(0.0, (2**30 + 1, 2)), np.broadcast_to(0.0, (12, 2**31))
+page = mmap.mmap(-1, mmap.PAGESIZE, prot=0)
+tall, wide = (np.ndarray(shape, float, page, 0, (0, 0)) for shape in [(2**30 + 1, 2), (12, 2**31)])
 pages = int(open("/proc/self/statm").read().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (3 << 30),) * 2)
 joblib.cpu_count = lambda: 1  # each thread takes some of the address space
 outcomes = {}
-for case, seconds in %r.items():
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; it ends the process
+for case in %r:
     try:
         with joblib.parallel_config("threading"):
             eval(case)
@@ -79,13 +79,11 @@ print(json.dumps(outcomes))
 
 @pytest.fixture(scope="module")
 def outcomes():
-    # The harmless cases may have kernels to compile.
-    seconds = dict.fromkeys(REFUSED, 5) | dict.fromkeys(HARMLESS, 60)
-    return json.loads(" ".join(run(SCRIPT % seconds, MALLOC_ARENA_MAX="2")))
+    return json.loads(" ".join(run(SCRIPT % [*REFUSED, *HARMLESS], MALLOC_ARENA_MAX="2")))
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_refusal_is_quick_and_names_the_limit(case, outcomes):
+def test_a_refusal_reads_no_value_and_names_the_limit(case, outcomes):
     assert re.match(f"ValueError: .*{REFUSED[case]}", outcomes[case]), outcomes[case]
 
 

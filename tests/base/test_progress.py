@@ -2,8 +2,6 @@
 
 import _thread
 import signal
-import threading
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -34,13 +32,23 @@ def test_only_a_verbose_fit_shows_a_bar_with_its_metric(capsys):
     assert "rmse=" in shown
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The time that a fit sees. It moves only when the test moves it."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    return clock
+
+
 @pytest.mark.parametrize("n_estimators", [ENDLESS, "auto"])
-def test_a_time_limit_leaves_a_usable_model(n_estimators):
+def test_a_time_limit_leaves_a_usable_model(n_estimators, clock):
+    def take_an_hour(report):
+        clock.now += 3600
+
     X, y = table()
-    slow = [lambda report: time.sleep(0.01)]
-    booster().fit(X, y)
-    model = booster(n_estimators=n_estimators, time_limit=0.2, callbacks=slow).fit(X, y)
-    assert model.n_estimators_ <= 21
+    model = booster(n_estimators=n_estimators, time_limit=19.5 * 3600, callbacks=[take_an_hour])
+    model.fit(X, y)
+    assert clock.now / 3600 in (20, 21)  # the final fit after a search gets a round at least
     assert model.score(X, y) > 0
 
 
@@ -53,20 +61,25 @@ def ctrl_c():
 
 
 @pytest.mark.usefixtures("ctrl_c")
-def test_ctrl_c_answers_within_a_second_and_loses_nothing():
-    X, y = table(20_000)
-    model = booster().fit(X, y)
-    timer, began = threading.Timer(0.1, _thread.interrupt_main), time.perf_counter()
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        model.set_params(n_estimators=ENDLESS, time_limit=10).fit(X, y)
-    assert time.perf_counter() - began < 1.1
+def test_ctrl_c_ends_an_unwatched_fit_within_a_round_and_loses_nothing(monkeypatch):
+    X, y = table()
+    model, rounds, advance = booster().fit(X, y), [], progress.Progress.advance
+
+    def interrupt_the_third(self, count=1, *arguments):
+        rounds.append(count)
+        if len(rounds) == 3:
+            _thread.interrupt_main()
+        return advance(self, count, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(progress.Progress, "advance", interrupt_the_third)
+        with pytest.raises(KeyboardInterrupt):
+            model.set_params(n_estimators=1000).fit(X, y)
+    assert rounds == [1, 1, 1]
     assert_same_trees(model, booster().fit(X, y))
 
 
-def test_batches_cover_the_members_in_short_steps_until_told_to_stop(monkeypatch):
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(progress, "time", clock)
+def test_batches_cover_the_members_in_short_steps_until_told_to_stop(clock):
     followed, batches = progress.Progress(booster(time_limit=0.5)), []
     followed.start(1000, "tree")
     for batch in followed.batches(range(5, 1000), least=4):

@@ -6,6 +6,7 @@ import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -135,10 +136,8 @@ def test_temporary_files_go_away(tmp_path, fails):
 
     model = booster(n_estimators=1, temp_folder=tmp_path, callbacks=[callback])
     model.set_params(memory_limit=least_limit(model, lambda: [(X, y)]))
-    try:
+    with pytest.raises(OSError, match="on purpose") if fails else nullcontext():
         model.fit(X, y)
-    except OSError as error:
-        assert error.errno == errno.EIO  # noqa: PT017
     assert hasattr(model, "n_features_in_") != fails
     assert seen[0][1] > 0
     assert temporary_files(tmp_path) == ([], 0)
