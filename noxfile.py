@@ -100,6 +100,48 @@ def avx2(session):
 
 
 @nox.session
+@nox.parametrize("target", [nox.param(target, id=target) for target in ("arm64", "windows")])
+def platforms(session, target):
+    """Check the bits on an emulated platform. Needs micromamba, and qemu-user-static or wine."""
+    session.install("-e", ".", "uv")
+    folder = Path(session.create_tmp()).resolve()
+    prefix, packages = folder / "python", folder / "packages"
+    conda, wheels, *more = {
+        "arm64": (
+            "linux-aarch64",
+            "aarch64-manylinux_2_28",
+            "libstdcxx",
+            "sysroot_linux-aarch64=2.28",
+        ),
+        "windows": ("win-64", "x86_64-pc-windows-msvc"),
+    }[target]
+    shutil.rmtree(prefix, ignore_errors=True)
+    create = f"micromamba create -qy --no-pyc -c conda-forge --platform {conda} python=3.12"
+    session.run(*create.split(), *more, "-p", prefix, external=True)
+    install = f"uv pip install -r pyproject.toml --python-version 3.12 --python-platform {wheels}"
+    session.run(*install.split(), "--only-binary", ":all:", "--target", packages)
+    probe = "-m", "tests.platforms.probe"
+    session.run("python", *probe, "record", folder)
+    env = {"GPUENSEMBLE_COMPILE_FIRST": "1", "NUMBA_CACHE_DIR": str(folder / "numba")}
+    if target == "arm64":
+        env |= {"PYTHONPATH": str(packages), "NUMBA_CPU_NAME": "apple-m1", "NUMBA_CPU_FEATURES": ""}
+        python = ["qemu-aarch64-static", "-cpu", "max,sve=off,pauth-impdef=on"]
+        python += ["-L", prefix / "aarch64-conda-linux-gnu/sysroot", prefix / "bin/python3.12"]
+    else:
+        shutil.rmtree(prefix / "lib", ignore_errors=True)  # Wine would take it for Lib
+        (prefix / "DLLs/_wmi.pyd").unlink()  # Wine 8 cannot run it
+        env |= {"PYTHONPATH": f"Z:{packages}", "WINEPATH": f"Z:{prefix};Z:{prefix}/Library/bin"}
+        env |= {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all"}
+        env |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml="}
+        version = r"wine reg add HKCU\Software\Wine /v Version /d win10 /f"
+        session.run(*version.split(), env=env, external=True)
+        # Wine's console needs pipes.
+        python = ["bash", "-c", 'set -o pipefail; "$@" </dev/null 2>&1 | cat', "-", "wine"]
+        python += [prefix / "python.exe"]
+    session.run(*python, *probe, "check", folder, env=env, external=True)
+
+
+@nox.session
 def examples(session):
     """Run every example."""
     session.install("-e", ".[plot]")
