@@ -37,7 +37,7 @@ def xgboost(rounds):
 
 def count_traffic(dask_worker):
     """On a worker: from now on, count what it sends to the others."""
-    from gpuensemble.distributed.links import WorkerLinks
+    from gpuensemble.distributed.internals import WorkerLinks
 
     send, dask_worker.traffic = WorkerLinks.send, Counter()
 

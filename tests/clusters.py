@@ -66,12 +66,12 @@ def spread(client, x, n_workers=3, cuts=CUTS):
 def _leftovers(dask_worker):
     import threading
 
-    from gpuensemble.distributed import workers as crew
+    from gpuensemble.distributed import workers
 
     threads = [thread.name for thread in threading.enumerate()]
     names = [*dask_worker.state.tasks, *dask_worker.handlers, *threads]
     prefixes = "gpuensemble", "_as_batch", "_read_piece"
-    return [name for name in names if str(name).startswith(prefixes)] + list(crew._members)
+    return [name for name in names if str(name).startswith(prefixes)] + list(workers._states)
 
 
 def assert_nothing_is_left(client):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
-from gpuensemble.distributed.allreduce import Circle
+from gpuensemble.distributed.allreduce import RingCommunicator
 
 
 class QueueLinks:
@@ -26,9 +26,9 @@ class QueueLinks:
 def side_by_side(function, size):
     """The results of `function(peers)` on that many threads."""
     queues = [[SimpleQueue() for _ in range(size)] for _ in range(size)]
-    circles = [Circle(rank, size, QueueLinks(rank, queues)) for rank in range(size)]
+    rings = [RingCommunicator(rank, size, QueueLinks(rank, queues)) for rank in range(size)]
     with ThreadPoolExecutor(size) as pool:
-        futures = [pool.submit(function, circle) for circle in circles]
+        futures = [pool.submit(function, circle) for circle in rings]
         done, _ = wait(futures, return_when=FIRST_EXCEPTION)
         for line in queues:
             for queue in line:

@@ -27,12 +27,12 @@ from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.base.progress import Callbacks, Progress
-from gpuensemble.data.examples import Examples, row_chunks
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.matrix import row_chunks
 from gpuensemble.forest import parameters
 from gpuensemble.forest.members import TreeMembers
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
-from gpuensemble.tree.streamed_scores import add_scores
 
 _VALID = {
     "estimator": ESTIMATOR,
@@ -86,7 +86,7 @@ class _AdaBoost(MetaEnsemble):
         """Whether labels are counted, rather than probabilities averaged."""
         return getattr(self, "algorithm", None) == "SAMME"
 
-    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
+    def _variant(self, backend: Backend, data: Dataset) -> variants.Variant:
         raise NotImplementedError
 
     def _stages(self, backend: Backend, X: Array) -> Iterator[Array]:
@@ -132,7 +132,7 @@ class _AdaBoost(MetaEnsemble):
             self.sample_weights_ = np.stack(rounds.sample_weights)
         return self
 
-    def _learner(self, backend: Backend, data: Examples) -> Learner:
+    def _learner(self, backend: Backend, data: Dataset) -> Learner:
         seed = valid.draw_seed(self.random_state)
         if not self._is_foreign:
             return TreeLearner(backend, data, self.estimator_, seed, self._votes, self._encoding)
@@ -218,8 +218,8 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
             raise ValueError(f"algorithm='M2' needs predict_proba, which {name} lacks.")
         return template
 
-    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
-        return variants.ALGORITHMS[self.algorithm](backend, data.target, self._outputs)
+    def _variant(self, backend: Backend, data: Dataset) -> variants.Variant:
+        return variants.ALGORITHMS[self.algorithm](backend, data.y, self._outputs)
 
     def _total_weight(self, n_members: int) -> float:
         return math.fsum(self.estimator_weights_[:n_members].tolist())
@@ -351,14 +351,14 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
     ) -> None:
         self._keep_parameters(locals())
 
-    def _variant(self, backend: Backend, data: Examples) -> variants.Variant:
-        return variants.r2(backend, data.target, self.loss)
+    def _variant(self, backend: Backend, data: Dataset) -> variants.Variant:
+        return variants.r2(backend, data.y, self.loss)
 
     def _predictions(self, backend: Backend, X: Array) -> Array:
         """Each member's: (n_rows, n_members)."""
         raw = zero_scores(backend, len(self._members), X.shape[0])
         if isinstance(self._members, TreeMembers):
-            add_scores(backend, self._members.apart, X, raw, 0, len(self._members))
+            self._members.apart.predictor(backend).add(backend, X, raw, 0, len(self._members))
             return raw.T
         for member in range(len(self._members)):
             self._members.add(backend, X, raw[member : member + 1, :], member, member + 1)

@@ -13,8 +13,8 @@ from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import ForeignMembers, fit_to_repeats, seeded_clone
 from gpuensemble.data.class_weights import member_factors
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import Encoding
-from gpuensemble.data.examples import Examples
 from gpuensemble.data.weights import Weights
 from gpuensemble.forest.members import MemberBatch, TreeMembers
 from gpuensemble.forest.trees import BaseDecisionTree
@@ -37,7 +37,7 @@ class TreeLearner:
     def __init__(
         self,
         backend: Backend,
-        data: Examples,
+        data: Dataset,
         tree: BaseDecisionTree,
         seed: int,
         votes: bool,
@@ -45,7 +45,7 @@ class TreeLearner:
     ) -> None:
         self.backend, self.data, self.tree, self.votes = backend, data, tree, votes
         self.encoding = encoding
-        n_rows, n_features = data.X.shape
+        n_rows, n_features = data.features.shape
         self.rows, self.columns = RowSample.whole(n_rows), ColumnSample.whole(seed, n_features)
         self.once_each = RowSampler(backend, self.rows).counts(range(1))
         equal = RowWeights.of(backend, Weights(), n_rows)
@@ -87,13 +87,13 @@ class ForeignLearner:
     def __init__(
         self,
         backend: Backend,
-        data: Examples,
+        data: Dataset,
         template: EstimatorLike,
         seed: int,
         fitted: ForeignMembers,
     ) -> None:
         self.backend, self.X, self.template, self.seed = backend, data.X, template, seed
-        self.fitted, self.y = fitted, data.target[:, 0]
+        self.fitted, self.y = fitted, data.y[:, 0]
         if fitted.labels is not None:
             self.y = fitted.labels[self.y.astype(np.int64)]
 

@@ -14,7 +14,7 @@ from gpuensemble.backends.rules.cuts import WEIGHT_BITS
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base.progress import Progress
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 
 # A member's weight stays between this and its inverse, so sums and ratios of them are finite.
 MIN_ALPHA = 1e-280
@@ -35,7 +35,7 @@ class Rounds:
 
 def boost(
     backend: Backend,
-    data: Examples,
+    data: Dataset,
     learner: Learner,
     variant: Variant,
     progress: Progress,
@@ -44,7 +44,7 @@ def boost(
     keep_weights: bool,
 ) -> Rounds:
     """Run until a member is perfect or useless or `progress` says to stop, at most `n_rounds`."""
-    xp, n_rows, repeats = backend.xp, data.target.shape[0], data.weights.repeats
+    xp, n_rows, repeats = backend.xp, data.n_rows, data.weights.repeats
     relative = xp.ones((variant.n_cases, n_rows), dtype=xp.float64, device=backend.device)
     if data.weights.values is not None:
         relative = _relative(backend, relative * data.weights.values)

@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
+from gpuensemble.aliases import Array, EstimatorLike, Seed, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.bagging.fitting import fit_members
@@ -14,9 +14,8 @@ from gpuensemble.base.docstrings import document
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.parameters import CategoricalFeatures, OobScore
 from gpuensemble.base.progress import Callbacks, Progress
-from gpuensemble.data.examples import Examples
-from gpuensemble.data.streams.sources import LocalSource, Source
-from gpuensemble.distributed.source import ClusterSource
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.matrix import Source
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.forest.members import MemberBatch
@@ -52,15 +51,15 @@ class _Bagging(MetaEnsemble, BaseBagging):
             raise ValueError("warm_start cannot mix gpuensemble's trees with other estimators.")
         return super()._make_template()
 
-    def _source_of(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike) -> Source | None:
+    def _is_streamed(self, X: TableLike) -> bool:
         if not self._is_foreign:
-            return super()._source_of(X, y, sample_weight)
-        if isinstance(X, LocalSource | ClusterSource):
+            return super()._is_streamed(X)
+        if isinstance(X, Source):
             raise ValueError(
                 f"{type(self.estimator).__name__} needs all its rows in memory. "
                 "Only gpuensemble's decision trees are bagged from batches or from Dask."
             )
-        return None
+        return False
 
     @property
     def _merges_copies(self) -> bool:
@@ -70,7 +69,7 @@ class _Bagging(MetaEnsemble, BaseBagging):
         return self._choose_columns(seed, self.max_features, bool(self.bootstrap_features))
 
     def _fit_batch(
-        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
+        self, backend: Backend, data: Dataset, batch: MemberBatch, progress: Progress
     ) -> None:
         if not self._is_foreign:
             super()._fit_batch(backend, data, batch, progress)

@@ -15,7 +15,7 @@ from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
 from gpuensemble.base.progress import Progress
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.tree.sampling import RowSampler
 
@@ -24,7 +24,7 @@ START_SECONDS = 2.0
 
 
 def fit_members(
-    backend: Backend, data: Examples, batch: MemberBatch, n_jobs: int | None, progress: Progress
+    backend: Backend, data: Dataset, batch: MemberBatch, n_jobs: int | None, progress: Progress
 ) -> list[EstimatorLike]:
     """The members in order, as many as `progress` allows. Classifiers learn class indices."""
     # Cancelling joblib's work kills its processes, so it is given no more and left to finish.
@@ -44,9 +44,9 @@ def fit_members(
 
 
 def _members(
-    backend: Backend, data: Examples, batch: MemberBatch, numbers: Iterator[int], n_jobs: int | None
+    backend: Backend, data: Dataset, batch: MemberBatch, numbers: Iterator[int], n_jobs: int | None
 ) -> Generator[EstimatorLike, None, None]:
-    y = data.target.astype(np.int64) if data.classes else data.target
+    y = data.y.astype(np.int64) if data.classes else data.y
     y = y[:, 0] if y.shape[1] == 1 else y
     is_weighted = batch.rows.is_whole and data.weights.as_integers() is not None
     if is_weighted and not has_fit_parameter(batch.template, "sample_weight"):

@@ -1,7 +1,7 @@
 """Estimators that predict from the mean of their members' scores."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,13 +11,15 @@ from sklearn.utils import Tags
 from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
-from gpuensemble.data.examples import Examples, read_examples
+from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import labels_at
+from gpuensemble.data.matrix import Features
 from gpuensemble.model.outputs import Outputs
 
 # Turns mean scores into what a method returns.
@@ -49,13 +51,21 @@ class Averager(Estimator):
         tags.target_tags.multi_output = self._is_multi_output
         return tags
 
-    def _read(self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike) -> Examples:
-        kind = {"labelled": is_classifier(self), "multi_output": self._is_multi_output}
-        data = read_examples(backend, X, y, sample_weight, **kind)
-        self._describe(data.target.shape[1], data.classes)
+    def _read(
+        self, backend: Backend, X: Matrix | Features, y: ArrayLike, sample_weight: ArrayLike
+    ) -> Dataset:
+        data = read_dataset(
+            backend,
+            X,
+            y,
+            sample_weight,
+            labelled=is_classifier(self),
+            multi_output=self._is_multi_output,
+        )
+        self._describe(data.y.shape[1], data.classes)
         return data
 
-    def _describe(self, n_outputs: int, classes: list[np.ndarray]) -> None:
+    def _describe(self, n_outputs: int, classes: Sequence[np.ndarray]) -> None:
         """Set `n_outputs_`, `classes_` and `n_classes_`."""
         self._outputs = Outputs(n_outputs, tuple(map(len, classes)))
         self.n_outputs_ = n_outputs

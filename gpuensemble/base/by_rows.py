@@ -2,50 +2,52 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
-from gpuensemble.backends.protocol.pages import Budget
-from gpuensemble.data.arrays import as_vector, target_columns
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
+from gpuensemble.backends.protocol import memory
+from gpuensemble.base.dask import dask_module
+from gpuensemble.data.arrays import as_vector, on_host, target_columns
 from gpuensemble.data.frames import is_dask
-from gpuensemble.data.streams import sources
-from gpuensemble.data.streams.reading import on_host
-from gpuensemble.distributed.predict import lazy_answer
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., Array])
 
 
 def by_rows(method: Method) -> Method:
-    """The method answers a Dask collection lazily, and a large array block by block."""
+    """Let a method answer a Dask collection lazily, and a large array block by block."""
 
     @wraps(method)
-    def for_any_size(self: Any, X: Any, *arguments: Any, **keywords: Any) -> Any:
+    def dispatch(self: EstimatorLike, X: TableLike, *args: object, **kwargs: object) -> Array:
         if not isinstance(X, np.ndarray):
             if is_dask(X):
-                return lazy_answer(self, method.__name__, X, arguments, keywords)
-        elif X.nbytes > sources.BLOCK_BYTES and _would_be_copied(self, X):
-            return _in_blocks(lambda *a, **k: method(self, *a, *arguments, **k), X, **keywords)
-        return method(self, X, *arguments, **keywords)
+                return dask_module("predict").lazy_answer(self, method.__name__, X, args, kwargs)
+        elif X.nbytes > memory.BLOCK_BYTES and _would_be_copied(self, X):
+            return _in_blocks(lambda *a, **k: method(self, *a, *args, **k), X, **kwargs)
+        return method(self, X, *args, **kwargs)
 
-    return cast(Method, for_any_size)
+    return cast(Method, dispatch)
 
 
-def _would_be_copied(model: Any, X: np.ndarray) -> bool:
+def _would_be_copied(model: EstimatorLike, X: np.ndarray) -> bool:
     is_read_in_place = X.dtype in (np.float32, np.float64) and model._encoding.is_plain
     return X.ndim == 2 and X.dtype.kind in "biuf" and not is_read_in_place
 
 
-def _in_blocks(ask: Callable[..., Any], X: np.ndarray, offset: Any = None, **keywords: Any) -> Any:
+def _in_blocks(
+    call: Callable[..., Array], X: np.ndarray, offset: ArrayLike = None, **kwargs: object
+) -> Array:
+    from gpuensemble.data.streams.sources import of_table
+
     if offset is not None:
         columns = [on_host(as_vector(part, "offset", len(X))) for part in target_columns(offset)]
         offset = np.column_stack(columns)
-    answers, begin = [], 0
-    for batch in sources.of_table(X, Budget()).batches():
+    results, begin = [], 0
+    for batch in of_table(X, memory.Budget()).batches():
         rows = slice(begin, begin := begin + len(batch.X))
-        answers.append(
-            ask(batch.X, **keywords, **{} if offset is None else {"offset": offset[rows]})
-        )
-    if isinstance(answers[0], list):
-        return [np.concatenate(parts) for parts in zip(*answers, strict=True)]
-    return np.concatenate(answers)
+        own = {} if offset is None else {"offset": offset[rows]}
+        results.append(call(batch.X, **kwargs, **own))
+    if isinstance(results[0], list):
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+    return np.concatenate(results)

@@ -17,21 +17,24 @@ from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, pr
 from gpuensemble.backends.dlpack import adopt, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data import column_labels
-from gpuensemble.data.arrays import as_finite, target_columns
+from gpuensemble.data.arrays import as_finite, as_matrix, target_columns
 from gpuensemble.data.categories.encoder import Purpose, encode_categories
 from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.column_labels import Label
+from gpuensemble.data.columns import FLOATS
+from gpuensemble.data.copies import Copies
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import PLAIN, Encoding
-from gpuensemble.data.examples import Examples, take_rows
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
 from gpuensemble.data.labels import positions_among, read_labels
+from gpuensemble.data.matrix import take_rows
 from gpuensemble.data.weights import Weights, read_weights
-from gpuensemble.distributed.predict import collect
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -48,8 +51,9 @@ def all_or_nothing(fit: Fit) -> Fit:
     def fit_a_copy(self: object, *args: object, **kwargs: object) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
         for_validation = {name: given.pop(name) for name in list(given) if name.endswith("_val")}
-        warn_if_misaligned(given.get("X"), given)
-        warn_if_misaligned(for_validation.get("X_val"), for_validation, "X_val")
+        for name, own in {"X": given, "X_val": for_validation}.items():
+            if not isinstance(own.get(name), np.ndarray | None):
+                warn_if_misaligned(own[name], own, name)
         draft = copy.copy(self)
         fit(draft, *args, **kwargs)
         self.__dict__ = draft.__dict__
@@ -103,6 +107,11 @@ class Estimator(BaseEstimator):
 
     def _read_training_features(self, X: TableLike, y: ArrayLike, goes_on: bool = False) -> Matrix:
         """X for `_encode_categories`. A warm start (`goes_on`) keeps its columns and categories."""
+        is_plain = type(X) is np.ndarray and X.dtype in FLOATS
+        if is_plain and self._categorical_features is None and not goes_on:
+            matrix = as_matrix(X, fitting=True)
+            self._note_columns(X, matrix.shape[1], PLAIN, y)
+            return matrix
         self._refuse_dask(X, "X", "fit")
         if self._device not in ("auto", "cpu") and self._are_plain_integers(X):
             X = choose_backend(self._device, X, None).from_host(X)  # the GPU converts them
@@ -139,7 +148,7 @@ class Estimator(BaseEstimator):
     def _note_labels(self, X: TableLike, y: ArrayLike) -> None:
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.pop("_frame_labels", None)
-        names = column_names(X) if is_frame(X) else []
+        names = column_names(X) if type(X) is not np.ndarray and is_frame(X) else []
         # Only then has scikit-learn something to refuse, and asking it slows a tiny fit.
         if y is None or len(set(names)) < len(names):
             validate_data(self, _if_named(X), y, skip_check_array=True)
@@ -149,11 +158,15 @@ class Estimator(BaseEstimator):
             self._frame_labels = column_labels.labels_of(X)
 
     def _encode_categories(
-        self, backend: Backend, data: Examples, purpose: Purpose = "forest"
-    ) -> Examples:
+        self,
+        backend: Backend,
+        data: Dataset,
+        purpose: Purpose = "forest",
+        copies: Callable[[], Copies | None] | None = None,
+    ) -> Dataset:
         """The training rows as trees take them."""
         encoding = settle_orders(backend, data, self._encoding)
-        data, self._encoding = encode_categories(backend, data, encoding, purpose)
+        data, self._encoding = encode_categories(backend, data, encoding, purpose, copies)
         return data
 
     @property
@@ -222,10 +235,7 @@ class Classifier(ClassifierMixin, Estimator):
             The weighted fraction of rows whose labels are all predicted correctly.
         """
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
-        if is_dask(X):
-            predicted, y, sample_weight = collect(self, "_class_indices", X, y, sample_weight)
-        else:
-            predicted = self._class_indices(X)
+        predicted, y, sample_weight = predict_for_score(self, "_class_indices", X, y, sample_weight)
         with (backend := backend_of(predicted, self.n_jobs)).active():
             return self._score(backend, predicted, y, sample_weight)
 
@@ -266,10 +276,8 @@ class Regressor(RegressorMixin, Estimator):
             The weighted R², averaged over the outputs.
         """
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
-        if is_dask(X):
-            predicted, y, sample_weight = collect(self, "predict", X, y, sample_weight)
-        else:
-            predicted = self.predict(adopt(X, "X") if is_tensor(X) else X)
+        X = adopt(X, "X") if is_tensor(X) else X
+        predicted, y, sample_weight = predict_for_score(self, "predict", X, y, sample_weight)
         with (backend := backend_of(predicted)).active():
             return self._score(backend, predicted, y, sample_weight)
 

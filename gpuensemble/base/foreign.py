@@ -11,9 +11,9 @@ from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.arrays import as_host_table
-from gpuensemble.data.examples import host_rows
 from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.labels import positions_among
+from gpuensemble.data.matrix import host_rows
 from gpuensemble.model.outputs import Outputs
 from gpuensemble.tree.sampling import member_seed
 

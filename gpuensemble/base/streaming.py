@@ -1,4 +1,7 @@
-"""Fits to rows that are not in memory at once."""
+"""Estimators that also fit to rows that are not in memory at once.
+
+The code that reads such rows is imported only when they come.
+"""
 
 import inspect
 import math
@@ -6,21 +9,22 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
+from gpuensemble.aliases import ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import outgrows_gpu
-from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.backends.protocol.pages import Budget
+from gpuensemble.backends.protocol import memory
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.dask import dask_module
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Estimator, Fit
 from gpuensemble.data.frames import is_dask, is_frame, is_sparse_frame
-from gpuensemble.data.streams import sources
-from gpuensemble.data.streams.reading import Layout
-from gpuensemble.data.streams.sources import LocalSource, Source
-from gpuensemble.data.streams.survey import Opened, open_stream
-from gpuensemble.distributed.source import ClusterSource, on_cluster
+from gpuensemble.data.matrix import Features, Source, as_features
+
+if TYPE_CHECKING:
+    from gpuensemble.data.streams.scan import OpenStream
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?)\s*([kmgt])(i?)b\s*", re.IGNORECASE)
 
@@ -35,40 +39,39 @@ VALID = {
         "a folder that exists", lambda x: isinstance(x, str | os.PathLike) and os.path.isdir(x)
     ),
 }
-DOC = """memory_limit : int, str or None, default=None
-        The memory that a fit may take on its device, in bytes or like "8GB". `X` is then read in
-        blocks, and the bins that do not fit wait on disk, or for a GPU on the host.
-    temp_folder : path or None, default=None
-        Where such a fit puts its temporary files; by default the system's place."""
 
 
 def takes_dask(fit: Fit) -> Fit:
-    """For a `Streaming` estimator: if X is a Dask collection, `fit` gets a source in its place."""
+    """For a `Streaming` estimator: if X is a Dask collection, `fit` gets a `Source` instead."""
     signature = inspect.signature(fit)
 
     @wraps(fit)
-    def here_or_on_cluster(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dask(X):
+    def dispatch(self: EstimatorLike, X: TableLike, *args: object, **kwargs: object) -> object:
+        if type(X) is np.ndarray or not is_dask(X):
             return fit(self, X, *args, **kwargs)
         if self.memory_limit is not None or self.temp_folder is not None:
             raise ValueError(
                 "memory_limit and temp_folder do not apply to a Dask collection, whose workers "
                 "have limits and folders of their own. Leave them unset."
             )
-        with on_cluster(signature.bind(self, X, *args, **kwargs).arguments) as arguments:
+        given = signature.bind(self, X, *args, **kwargs).arguments
+        with dask_module("fit").on_cluster(given) as arguments:
             return fit(**arguments)
 
-    return cast(Fit, here_or_on_cluster)
+    return cast(Fit, dispatch)
 
 
 class Streaming(Estimator):
-    """An estimator whose `fit` also takes a `Stream` for X."""
+    """An estimator whose `fit` also takes a `Source` for X."""
 
     # An estimator without these parameters has their defaults.
-    memory_limit: Any = None
-    temp_folder: Any = None
+    memory_limit: float | str | None = None
+    temp_folder: str | os.PathLike[str] | None = None
 
-    def fit_batches(self, make_batches: Callable[[], Iterable[Any]], **arguments: Any) -> Self:
+    @document()
+    def fit_batches(
+        self, make_batches: Callable[[], Iterable[TableLike]], **arguments: ArrayLike
+    ) -> Self:
         """Fit to rows that come in batches. The model is the one that `fit` gives for all at once.
 
         Parameters
@@ -76,64 +79,71 @@ class Streaming(Estimator):
         make_batches : callable
             Returns a fresh iterable of ``(X, y)`` or ``(X, y, sample_weight)``, as arrays or
             frames. It is called several times, and must give the same batches each time.
-        **arguments
+        **arguments : dict
             The further arguments of `fit`.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
         """
+        from gpuensemble.data.streams.sources import of_batches
+
         needs_y = self.__sklearn_tags__().target_tags.required
-        return self.fit(sources.of_batches(make_batches, needs_y), None, **arguments)
+        return self.fit(of_batches(make_batches, needs_y), None, **arguments)
 
     def _read_training_rows(
-        self, X: Any, y: Any, sample_weight: Any, goes_on: bool
-    ) -> tuple[Matrix, Any, Any]:
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike, goes_on: bool
+    ) -> tuple[Features, ArrayLike, ArrayLike]:
         """As `_read_training_features`, with the targets and weights, which batches bring."""
         valid.check_parameters(self, VALID)
-        source = self._source_of(X, y, sample_weight)
-        if source is None:
-            return self._read_training_features(X, y, goes_on), y, sample_weight
+        if not self._is_streamed(X):
+            return as_features(self._read_training_features(X, y, goes_on)), y, sample_weight
         if goes_on:
             self._check_same_categorical()
-            opened = self._open_like_before(source, "X", fitting=True)
-        else:
-            opened = self._open(source, self._categorical_features)
-        if opened.sample_weight is not None and sample_weight is not None:
+        features, own_y, own_weights, header = self._open_stream(X, "X", is_known=goes_on)
+        if own_weights is not None and sample_weight is not None:
             raise ValueError("The batches have weights, so sample_weight cannot be passed as well.")
-        y = y if opened.y is None else opened.y
+        y = y if own_y is None else own_y
         if not goes_on:
-            self._note_columns(opened.header, opened.X.shape[1], opened.X.layout.encoding, y)
-        return opened.X, y, opened.sample_weight if sample_weight is None else sample_weight
+            self._note_columns(header, features.shape[1], features.parts[0].schema.encoding, y)
+        return features, y, own_weights if sample_weight is None else sample_weight
 
-    def _source_of(self, X: Any, y: Any, sample_weight: Any) -> Source | None:
-        """Where the rows are to be streamed from, if they are."""
-        if isinstance(X, LocalSource | ClusterSource):
-            return X
+    def _read_validation_features(self, X_val: TableLike) -> Features:
+        if isinstance(X_val, Source):
+            return self._open_stream(X_val, "X_val", is_known=True).features
+        return as_features(self._read_features(X_val, "X_val"))
+
+    def _is_streamed(self, X: TableLike) -> bool:
         # A mapped file of one block is read at once anyway.
-        is_mapped = isinstance(X, np.memmap) and X.nbytes > sources.BLOCK_BYTES
-        if is_mapped or self.memory_limit is not None or self._outgrows_gpu(X):
-            return sources.of_table(X, self._budget)
-        return None
-
-    def _outgrows_gpu(self, X: Any) -> bool:
-        is_table = (isinstance(X, np.ndarray) and X.ndim == 2) or is_frame(X)
+        is_mapped = isinstance(X, np.memmap) and X.nbytes > memory.BLOCK_BYTES
+        if isinstance(X, Source) or is_mapped or self.memory_limit is not None:
+            return True
+        is_table = X.ndim == 2 if isinstance(X, np.ndarray) else is_frame(X)
         return is_table and outgrows_gpu(self._device, X.shape) and not is_sparse_frame(X)
 
-    def _open(self, source: Source, marks: Any, known: Layout | None = None) -> Opened:
-        n_jobs = 1 if isinstance(source, ClusterSource) else self.n_jobs  # a run for each thread
-        return open_stream(source, self._budget, n_jobs, marks, known)
+    def _open_stream(self, X: TableLike, name: str, is_known: bool) -> "OpenStream":
+        """Scan a source or a table. If its schema `is_known`, it must be that of the fit."""
+        from gpuensemble.data.streams import reading, scan, sources
 
-    def _open_like_before(self, source: Source, name: str, fitting: bool) -> Opened:
-        """A source whose columns are those of the fit."""
-        known = Layout(self._column_labels, self.n_features_in_, self._encoding, fitting)
-        opened = self._open(source, None, known)
+        budget = self._budget
+        source = X if isinstance(X, sources.BatchSource) else sources.of_table(X, budget)
+        if not is_known:
+            return scan.open_stream(source, budget, self.n_jobs, self._categorical_features)
+        known = reading.Schema(
+            self._column_labels, self.n_features_in_, self._encoding, name == "X"
+        )
+        opened = scan.open_stream(source, budget, self.n_jobs, None, known)
         self._match_columns(np.empty((1, 1)) if opened.header is None else opened.header, name)
         return opened
 
     @property
-    def _budget(self) -> Budget:
-        limit, folder = self.memory_limit, self.temp_folder
-        return Budget(limit and int(_as_bytes(limit)), folder and os.fspath(folder))
+    def _budget(self) -> memory.Budget:
+        limit = int(_as_bytes(self.memory_limit)) if self.memory_limit else None
+        return memory.Budget(limit, os.fspath(self.temp_folder) if self.temp_folder else None)
 
 
-def _as_bytes(size: Any) -> Any:
+def _as_bytes(size: float | str) -> float | str:
     if not isinstance(size, str) or not (match := _SIZE.fullmatch(size)):
         return size
     number, prefix, is_binary = match.groups()

@@ -8,12 +8,12 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.record import IS_CATEGORICAL
 from gpuensemble.boosting import auto, grids
 from gpuensemble.boosting.categories import CategoryColumns
-from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.loop import Task
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.categories.encoder import Coding
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.objectives.base import BaseLoss
 
 
@@ -23,11 +23,11 @@ class Candidate(NamedTuple):
 
 
 def settings_for(
-    given: dict[str, Any], plain: dict[str, Any] | None, loss: BaseLoss, data: Examples
+    given: dict[str, Any], plain: dict[str, Any] | None, loss: BaseLoss, data: Dataset
 ) -> list[Settings]:
     """The distinct ways to fill in what the user has not `given`: by `plain`, or for a search."""
     if plain is None:
-        n_rows, n_features = data.X.shape
+        n_rows, n_features = data.features.shape
         weight = data.weights.total(n_rows) / n_rows
         defaults = auto.candidates(n_rows, n_features, loss, data.n_copies, weight)
     else:
@@ -49,7 +49,7 @@ def settings_for(
 
 def with_bins(
     all_settings: list[Settings],
-    data: Part,
+    data: Dataset,
     coding: Coding,
     backend: Backend,
     loss: BaseLoss,
@@ -62,7 +62,7 @@ def with_bins(
     for max_bins in dict.fromkeys(settings.max_bins for settings in all_settings):
         is_staggered = max_bins == "staggered"
         n_bins = grids.MAX_BINS if is_staggered else int(max_bins)
-        bins = find_bins(backend, data.X, data.rows.weights, n_bins, is_categorical)
+        bins = find_bins(backend, data.features, data.weights, n_bins, is_categorical)
         edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
         edges, categories = CategoryColumns.added(edges, coding)
         tasks[max_bins] = Task(

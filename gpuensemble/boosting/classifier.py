@@ -18,8 +18,9 @@ from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
-from gpuensemble.data.examples import Examples, read_examples
+from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import labels_at
+from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, by_row
 from gpuensemble.objectives.classification import class_totals
 from gpuensemble.objectives.custom import CustomLoss
@@ -114,10 +115,10 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         return tags
 
     def _read(
-        self, backend: Backend, X: Array, y: ArrayLike, weights: ArrayLike, goes_on: bool
-    ) -> Examples:
+        self, backend: Backend, X: Features, y: ArrayLike, weights: ArrayLike, goes_on: bool
+    ) -> Dataset:
         has_labels = len(target_columns(y)) > 1
-        data = read_examples(backend, X, y, weights, labelled=True, multi_output=has_labels)
+        data = read_dataset(backend, X, y, weights, labelled=True, multi_output=has_labels)
         if has_labels:
             data = _as_indicators(backend, data)
         elif len(data.classes[0]) < 2:
@@ -128,12 +129,13 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         self.classes_ = data.classes if has_labels else data.classes[0]
         return data
 
-    def _weigh(self, backend: Backend, data: Examples, training: Examples) -> Examples:
-        class_weight = self.class_weight
+    def _weigh(self, backend: Backend, data: Dataset, training: Dataset) -> Dataset:
+        if (class_weight := self.class_weight) is None:
+            return data
         if isinstance(class_weight, str):  # spelled out, so that validation rows get the same
             class_weight, weights = [], training.weights.as_integers()
             for output, classes in enumerate(training.classes):
-                totals = class_totals(backend, training.target[:, output], weights, len(classes))
+                totals = class_totals(backend, training.y[:, output], weights, len(classes))
                 factors = totals.sum() / (np.count_nonzero(totals) * np.maximum(totals, 1))
                 class_weight.append(dict(zip(classes.tolist(), factors, strict=True)))
         return weigh_classes(backend, data, class_weight)
@@ -255,7 +257,7 @@ def _raw_by_row(backend: Backend, raw: Array) -> Array:
     return by_row(raw)
 
 
-def _as_indicators(backend: Backend, data: Examples) -> Examples:
+def _as_indicators(backend: Backend, data: Dataset) -> Dataset:
     """Several labels, each with the classes 0 and 1 even if it has rows of only one."""
     for output, classes in enumerate(data.classes):
         if not set(classes.tolist()) <= {0, 1}:
@@ -266,4 +268,4 @@ def _as_indicators(backend: Backend, data: Examples) -> Examples:
     dtype = data.classes[0].dtype
     both = np.array([0, 1], dtype=dtype if dtype.kind in "biuf" else np.int64)
     firsts = backend.from_host(np.array([float(classes[0]) for classes in data.classes]))
-    return data._replace(target=data.target + firsts, classes=[both] * len(data.classes))
+    return data._replace(target=data.target + firsts[:, None], classes=[both] * len(data.classes))

@@ -5,10 +5,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.matrices import arrived
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
@@ -17,25 +16,20 @@ from gpuensemble.boosting import auto, parameters
 from gpuensemble.boosting.candidates import Candidate, settings_for, with_bins
 from gpuensemble.boosting.constraints import read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
-from gpuensemble.boosting.loop import Part
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
-from gpuensemble.boosting.rows import Rows, read_validation
 from gpuensemble.boosting.search import search_and_fit
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, train
 from gpuensemble.data.categories.encoder import CategoryEncoder, Coding
 from gpuensemble.data.categories.order import settle_orders
-from gpuensemble.data.dummies import DummyFrame
+from gpuensemble.data.copies import copies_in
+from gpuensemble.data.dataset import Dataset, read_dataset
+from gpuensemble.data.dummies import DummyFeatures
 from gpuensemble.data.encoding import PLAIN, Encoding
-from gpuensemble.data.examples import Examples
 from gpuensemble.data.groups import read_group_ids, with_groups
-from gpuensemble.data.sparse import in_form_of
-from gpuensemble.data.streams.memory import has_limit
-from gpuensemble.data.streams.sources import LocalSource
-from gpuensemble.data.streams.stream import stand_in
-from gpuensemble.distributed.source import ClusterSource, backend_for, device_name
+from gpuensemble.data.matrix import Features, Source
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
 from gpuensemble.objectives.metrics import choose_metrics, default_metric
@@ -67,10 +61,10 @@ class GradientBoosting(BoostedTrees, Streaming):
     search_learning_rate_: float | None = None
     _model: Model
 
-    def _read(self, backend: Backend, X: Array, y: Any, weights: Any, goes_on: bool) -> Examples:
+    def _read(self, backend: Backend, X: Features, y: Any, weights: Any, goes_on: bool) -> Dataset:
         raise NotImplementedError
 
-    def _weigh(self, backend: Backend, data: Examples, training: Examples) -> Examples:
+    def _weigh(self, backend: Backend, data: Dataset, training: Dataset) -> Dataset:
         """Training or validation rows with their final weights, given the training rows."""
         return data
 
@@ -83,9 +77,9 @@ class GradientBoosting(BoostedTrees, Streaming):
         options = {k: v | valid.NONE for loss in losses for k, v in loss.options.items()}
         return {"loss": names | parameters.CUSTOM_LOSS} | options | self._valid | parameters.VALID
 
-    def _choose_loss(self, data: Examples) -> BaseLoss:
+    def _choose_loss(self, data: Dataset) -> BaseLoss:
         task, options = task_of(data.classes), {}
-        n_outputs = len(data.classes[0]) if task == "multiclass" else data.target.shape[1]
+        n_outputs = len(data.classes[0]) if task == "multiclass" else data.y.shape[1]
         for loss in self._losses():
             for name in loss.options:
                 if getattr(self, name) is not None:
@@ -142,68 +136,113 @@ class GradientBoosting(BoostedTrees, Streaming):
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
         with Progress(self) as progress:
-            table = X
-            X, y, sample_weight = self._read_training_rows(X, y, sample_weight, earlier is not None)
-            backend = backend_for(self.device, X, self.n_jobs)
-            home = backend_of(table if type(table) is np.ndarray else stand_in(X))
-            holds_out = self._stops and X_val is None
-            finds_copies = holds_out or self._is_auto or self._encoding.categories
-            if isinstance(X, DummyFrame) and (finds_copies or backend.name != "cpu"):
-                X = X.whole()
+            is_warm = earlier is not None
+            features, y, sample_weight = self._read_training_rows(X, y, sample_weight, is_warm)
+            backend = features.choose_backend(self.device, self.n_jobs)
+            X = features.placeholder if isinstance(X, Source) else X  # for a splitter
+            home = backend_of(X if type(X) is np.ndarray else features.placeholder)
             with backend.active():
-                is_binned_first = isinstance(X, np.ndarray) and not finds_copies
-                features = backend.from_host_for_cuts(X) if is_binned_first else X
-                given = self._read(backend, features, y, sample_weight, earlier is not None)
+                holds_out = self._stops and X_val is None
+                features = self._place(backend, features, holds_out)
+                given = self._read(backend, features, y, sample_weight, is_warm)
                 loss = self._choose_loss(given)
                 stopping = self._stopping(loss, home)
-                rows = self._weigh(backend, given, given)
-                if groups is not None:
-                    groups = read_group_ids(groups, rows.n_given, rows.kept_on_host())
-                if finds_copies:
-                    rows = with_groups(backend, rows, groups)
-                if holds_out:
-                    table = stand_in(X) if isinstance(table, LocalSource | ClusterSource) else table
-                    hold_out = self._hold_out(backend, loss, rows, table, y, groups)
-                    stopping = stopping._replace(hold_out=hold_out)
-                n_validation = 0 if y_val is None or not has_limit(X) else len(y_val)
-                plain = auto.PLAIN | ({} if earlier is None else self.auto_parameters_)
-                settings = settings_for(self._given, None if self._is_auto else plain, loss, rows)
-                max_bins = settings[0].max_bins  # no other has more columns
-                rows = within_limit(backend, rows, loss, stopping.hold_out, n_validation, max_bins)
-                data = self._part(backend, loss, rows, offset, "")
-                coding = Coding(self._encoding, {})
-                if self._encoding.categories:
-                    constrained = np.flatnonzero(self._directions()).tolist()
-                    self._encoding = settle_orders(backend, rows, self._encoding, constrained)
-                    responses = loss.category_responses(backend, data.rows)
-                    encoder = CategoryEncoder(backend, rows, self._encoding, responses, "boosting")
-                    coding, stopping = encoder.encode(data.X), stopping._replace(encoder=encoder)
-                    self._encoding = coding.encoding
-                validation = None
-                if X_val is not None:
-                    X_val = self._read_validation_features(backend, X_val, X)
-                    rows = read_validation(backend, X_val, y_val, sample_weight_val, given)
-                    rows = self._weigh(backend, rows, given)
-                    validation = self._part(backend, loss, rows, offset_val, "_val")
-                del y, sample_weight, groups, features, given, rows
+                data = self._weigh(backend, given, given)
+                data, hold_out = self._divide(backend, loss, data, X, y, groups, holds_out)
+                settings = self._settings(loss, data, earlier)
+                data = self._within_limit(backend, loss, data, hold_out, y_val, settings)
+                data = self._for_loss(backend, loss, data, offset, "")
+                coding, encoder = self._encode(backend, loss, data)
+                stopping = stopping._replace(hold_out=hold_out, encoder=encoder)
+                validation = self._read_validation(
+                    backend, loss, given, X_val, y_val, sample_weight_val, offset_val
+                )
+                del y, sample_weight, groups, features, given
                 candidates = self._candidates(backend, loss, data, coding, earlier, settings)
-                data = data._replace(X=arrived(data.X))
                 if self._is_auto:
                     outcome = search_and_fit(candidates, stopping, data, validation, progress)
                 else:
                     outcome = train(*candidates[0], stopping, data, validation, progress)
                 self._keep(outcome, earlier)
-        self.device_ = device_name(backend, X)
+        self.device_ = data.features.device_name(backend)
         return self
 
-    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
-        dummies = DummyFrame.of(X) if self._categorical_features is None else None
-        return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
+    def _needs_copies(self, holds_out: bool) -> bool:
+        """Whether the fit divides or counts its rows, and so must know which are copies."""
+        return holds_out or self._is_auto or bool(self._encoding.categories)
 
-    def _read_validation_features(self, backend: Backend, X_val: Any, X: Any) -> Any:
-        if isinstance(X_val, ClusterSource):
-            return self._open_like_before(X_val, "X_val", fitting=False).X
-        return in_form_of(backend, self._read_features(X_val, "X_val"), X)
+    def _place(self, backend: Backend, features: Features, holds_out: bool) -> Features:
+        return features if self._needs_copies(holds_out) else features.for_binning(backend)
+
+    def _divide(
+        self,
+        backend: Backend,
+        loss: BaseLoss,
+        data: Dataset,
+        X: TableLike,
+        y: ArrayLike,
+        groups: ArrayLike,
+        holds_out: bool,
+    ) -> tuple[Dataset, HoldOut | None]:
+        """Find the rows that must stay together, and choose those to hold out."""
+        if groups is not None:
+            groups = read_group_ids(groups, data.n_given, data.kept_on_host())
+        if self._needs_copies(holds_out):
+            data = with_groups(backend, data, groups, copies_in(data))
+        return data, self._hold_out(backend, loss, data, X, y, groups) if holds_out else None
+
+    def _settings(self, loss: BaseLoss, data: Dataset, earlier: Model | None) -> list[Settings]:
+        plain = auto.PLAIN | ({} if earlier is None else self.auto_parameters_)
+        return settings_for(self._given, None if self._is_auto else plain, loss, data)
+
+    def _within_limit(
+        self,
+        backend: Backend,
+        loss: BaseLoss,
+        data: Dataset,
+        hold_out: HoldOut | None,
+        y_val: ArrayLike,
+        settings: list[Settings],
+    ) -> Dataset:
+        if self.memory_limit is None:
+            return data
+        n_validation = 0 if y_val is None else len(y_val)
+        max_bins = settings[0].max_bins  # no other has more columns
+        return within_limit(backend, data, self._encoding, loss, hold_out, n_validation, max_bins)
+
+    def _encode(
+        self, backend: Backend, loss: BaseLoss, data: Dataset
+    ) -> tuple[Coding, CategoryEncoder | None]:
+        """Write the codes of the categories into the features."""
+        if not self._encoding.categories:
+            return Coding(self._encoding, {}), None
+        constrained = np.flatnonzero(self._directions()).tolist()
+        encoding = settle_orders(backend, data, self._encoding, constrained)
+        responses = loss.category_responses(backend, data)
+        encoder = CategoryEncoder(backend, data, encoding, responses, "boosting")
+        coding = encoder.encode(data.features)
+        self._encoding = coding.encoding
+        return coding, encoder
+
+    def _read_validation(
+        self,
+        backend: Backend,
+        loss: BaseLoss,
+        training: Dataset,
+        X: TableLike,
+        y: ArrayLike,
+        weights: ArrayLike,
+        offset: ArrayLike,
+    ) -> Dataset | None:
+        if X is None:
+            return None
+        features = training.features.conform(backend, self._read_validation_features(X))
+        data = read_dataset(backend, features, y, weights, like=training)
+        return self._for_loss(backend, loss, self._weigh(backend, data, training), offset, "_val")
+
+    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
+        dummies = DummyFeatures.of(X) if self._categorical_features is None else None
+        return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
 
     @property
     def _is_auto(self) -> bool:
@@ -268,7 +307,7 @@ class GradientBoosting(BoostedTrees, Streaming):
         )
 
     def _hold_out(
-        self, backend: Backend, loss: BaseLoss, data: Examples, X: Any, y: Any, groups: Any
+        self, backend: Backend, loss: BaseLoss, data: Dataset, X: Any, y: Any, groups: Any
     ) -> HoldOut:
         """`split_by` describes the last three arguments."""
         how, share = self.validation_split, self.validation_fraction
@@ -277,16 +316,22 @@ class GradientBoosting(BoostedTrees, Streaming):
             hold_out = HoldOut.drawn(backend, data, loss.n_outputs, share, how == "last")
         else:
             folds = split_by(backend, how, data, X, y, groups)
-            hold_out = HoldOut.of_splitter(folds, data.X.shape[0])
+            hold_out = HoldOut.of_splitter(folds, data.n_rows)
         return hold_out if self._is_auto else hold_out._replace(n_folds=1)
 
-    def _part(
-        self, backend: Backend, loss: BaseLoss, data: Examples, offset: Any, suffix: str
-    ) -> Part:
+    def _for_loss(
+        self, backend: Backend, loss: BaseLoss, data: Dataset, offset: ArrayLike, suffix: str
+    ) -> Dataset:
+        """Add the offset, lay the targets out as the kernels read them, and let the loss check."""
+        xp = backend.xp
         offset = _read_offset(backend, loss, offset, data.n_given, f"offset{suffix}")
-        rows = Rows.of(backend, data, offset)
-        loss.check(backend, rows, f"y{suffix}")
-        return Part(data.X, rows)
+        if offset is not None and data.kept is not None:
+            offset = xp.take(offset, data.kept, axis=1)
+        target = xp.stack([data.target[k, :] for k in range(data.target.shape[0])])
+        target = xp.astype(target, xp.float32) if data.classes else target
+        data = data._replace(target=target, offset=offset, kept=None, n_dropped=0)
+        loss.check(backend, data, f"y{suffix}")
+        return data
 
     def _directions(self) -> np.ndarray:
         names = list(getattr(self, "feature_names_in_", []))
@@ -296,7 +341,7 @@ class GradientBoosting(BoostedTrees, Streaming):
         self,
         backend: Backend,
         loss: BaseLoss,
-        data: Part,
+        data: Dataset,
         coding: Coding,
         earlier: Model | None,
         candidates: list[Settings],

@@ -8,8 +8,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.sampling import DRAW_MASK, DRAW_RANGE, draw
 from gpuensemble.boosting import auto
-from gpuensemble.boosting.rows import Rows
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.folds import Fold, is_stock, read_folds, stock_folds, with_whole_groups
 
 # The index of the hold-out's key under the seed. Trees take those from 0 up.
@@ -31,10 +30,10 @@ class HoldOut(NamedTuple):
 
     @classmethod
     def drawn(
-        cls, backend: Backend, data: Examples, n_outputs: int, share: float | None, is_last: bool
+        cls, backend: Backend, data: Dataset, n_outputs: int, share: float | None, is_last: bool
     ) -> "HoldOut":
         """`share` is None for "auto"."""
-        n_rows = n_units = auto.n_distinct(data.X.shape[0], data.n_copies)
+        n_rows = n_units = auto.n_distinct(data.n_rows, data.n_copies)
         if data.groups is not None:
             n_units = max(
                 min(int(backend.xp.max(data.groups)) + 1, n_rows), n_rows // MOST_ROWS_PER_UNIT
@@ -49,7 +48,7 @@ class HoldOut(NamedTuple):
         folds = sorted(folds, key=lambda fold: len(fold.train))[::-1]
         return cls(max(len(fold.test) for fold in folds) / n_rows, len(folds), chosen=folds)
 
-    def folds(self, backend: Backend, rows: Rows, seed: int) -> Folds:
+    def folds(self, backend: Backend, rows: Dataset, seed: int) -> Folds:
         """There are none if no row can be spared."""
         xp = backend.xp
         if self.chosen is not None:
@@ -66,19 +65,19 @@ class HoldOut(NamedTuple):
 
 
 def split_by(
-    backend: Backend, splitter: Any, data: Examples, X: Any, y: Any, groups: np.ndarray | None
+    backend: Backend, splitter: Any, data: Dataset, X: Any, y: Any, groups: np.ndarray | None
 ) -> list[Fold]:
     """The folds of a splitter. X and y are as given; `groups` are the user's, of the kept rows."""
     name, ids = "validation_split", None if data.groups is None else backend.to_host(data.groups)
     if is_stock(splitter):
-        target = backend.to_host(data.target[:, 0])
+        target = backend.to_host(data.y[:, 0])
         return stock_folds(splitter, name, target, len(target), groups, ids)
     labels = () if groups is None else (data.among_given(groups, -1),)
     folds = read_folds(splitter.split(X, y, *labels), name, data.n_given, data.kept_on_host())
     return folds if ids is None else with_whole_groups(folds, ids, name)
 
 
-def _last(backend: Backend, rows: Rows, share: float) -> Array:
+def _last(backend: Backend, rows: Dataset, share: float) -> Array:
     """By row, whether it is among the last, or its group among those that begin last."""
     xp, n_rows = backend.xp, rows.n_rows
     cut = n_rows - max(round(share * n_rows), 1)
@@ -87,7 +86,9 @@ def _last(backend: Backend, rows: Rows, share: float) -> Array:
     return rows.groups >= max(int(xp.sort(rows.groups, stable=False)[cut]), 1)
 
 
-def _stratified(backend: Backend, rows: Rows, share: float, n_folds: int, key: int) -> list[Array]:
+def _stratified(
+    backend: Backend, rows: Dataset, share: float, n_folds: int, key: int
+) -> list[Array]:
     """For each fold, whether each row is held out."""
     xp, target, groups = backend.xp, rows.target[0, :], rows.groups
     if groups is not None:  # each stands for its rows, with the target of the first

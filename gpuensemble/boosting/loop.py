@@ -7,7 +7,7 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
-from gpuensemble.backends.protocol.matrices import Edges, Matrix
+from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import draw
@@ -15,9 +15,8 @@ from gpuensemble.boosting import auto
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridDraws
 from gpuensemble.boosting.model import Model, start_scores
-from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings, tree_parameters
-from gpuensemble.data.streams.stream import for_backend
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives.base import BaseLoss, InitialScores
 from gpuensemble.tree.grower import draw_sample, grow
@@ -40,13 +39,8 @@ class Task(NamedTuple):
         """By feature, whether the model's splits on it are sets."""
         return self.feature_metadata[:, record.IS_CATEGORICAL] != 0
 
-    def encode(self, X: Matrix) -> BinnedMatrix:
-        return self.categories.encode(self.backend, for_backend(X), self.edges)
-
-
-class Part(NamedTuple):
-    X: Matrix
-    rows: Rows
+    def encode(self, data: Dataset) -> BinnedMatrix:
+        return self.categories.encode(self.backend, data.X, self.edges)
 
 
 class Setup(NamedTuple):
@@ -59,7 +53,7 @@ class Setup(NamedTuple):
     loss_unit: float  # what 1 in the workspace's log of losses stands for
 
     @classmethod
-    def of(cls, task: Task, settings: Settings, rows: Rows) -> "Setup":
+    def of(cls, task: Task, settings: Settings, rows: Dataset) -> "Setup":
         loss, weights = task.loss, rows.weights
         start = loss.initial_scores(task.backend, rows)
         if task.earlier is not None:
@@ -79,8 +73,8 @@ class Booster:
     If its training rows are a shard, the boosters of all shards take each step side by side.
     """
 
-    def __init__(self, task: Task, setup: Setup, train: Part, validation: Part | None):
-        backend, loss, rows = task.backend, task.loss, train.rows
+    def __init__(self, task: Task, setup: Setup, train: Dataset, validation: Dataset | None):
+        backend, loss, rows = task.backend, task.loss, train.without_features()
         self.task, self.shard = task, rows.shard
         self.settings, self.start, self.params, _, self.loss_unit = setup
         self.n_rounds, parameters = 0, loss.parameters
@@ -93,12 +87,12 @@ class Booster:
         scored = None
         if validation is not None:
             self.validation_raw = self._raw_scores(validation)
-            scored = task.encode(validation.X), self.validation_raw
+            scored = task.encode(validation), self.validation_raw
         raw = self._raw_scores(train)
         objective = _objective(loss, setup, rows, raw, backend.from_host(parameters.copy()))
         self.steps = loss.steps(backend, rows, objective)
         self.workspace = backend.boosting_workspace(
-            task.encode(train.X),
+            task.encode(train),
             raw,
             self.steps.objective,
             self.params,
@@ -107,11 +101,12 @@ class Booster:
         )
         self._take_gradients()
 
-    def _raw_scores(self, part: Part) -> Array:
+    def _raw_scores(self, data: Dataset) -> Array:
         backend, earlier = self.task.backend, self.task.earlier
-        if earlier is not None and part.rows.n_rows > 0:
-            return earlier.raw_scores(backend, part.X, part.rows.offset)
-        return start_scores(backend, self.start.baseline, part.rows.n_rows, part.rows.offset)
+        raw = start_scores(backend, self.start.baseline, data.n_rows, data.offset)
+        if earlier is not None and data.n_rows > 0:
+            data.features.add_scores(backend, earlier.add, raw, range(earlier.trees.n_trees))
+        return raw
 
     def _take_gradients(self) -> None:
         self.steps.prepare(self.n_rounds)
@@ -160,8 +155,16 @@ class Booster:
         return model if earlier is None else model.after(earlier)
 
 
+def make_booster(
+    task: Task, settings: Settings, train: Dataset, validation: Dataset | None
+) -> Booster:
+    """Start a booster where the training rows are."""
+    setup = Setup.of(task, settings, train)
+    return train.features.make_trainer(Booster, task, setup, train, validation)
+
+
 def _objective(
-    loss: BaseLoss, setup: Setup, rows: Rows, raw: Array, parameters: Array
+    loss: BaseLoss, setup: Setup, rows: Dataset, raw: Array, parameters: Array
 ) -> Objective:
     start = setup.start
     return Objective(

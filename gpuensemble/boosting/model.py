@@ -11,7 +11,6 @@ from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives.base import BaseLoss
-from gpuensemble.tree.streamed_scores import add_scores
 
 
 class Model(NamedTuple):
@@ -29,8 +28,12 @@ class Model(NamedTuple):
 
     def raw_scores(self, backend: Backend, X: Matrix, offset: Array | None) -> Array:
         raw = start_scores(backend, self.baseline, X.shape[0], offset)
-        add_scores(backend, self.trees, X, raw, 0, self.trees.n_trees)
+        self.add(backend, X, raw, 0, self.trees.n_trees)
         return raw
+
+    def add(self, backend: Backend, X: Matrix, raw: Array, first: int, stop: int) -> None:
+        """Add the scores of the trees from `first` to `stop - 1` to `raw`."""
+        self.trees.predictor(backend).add(backend, X, raw, first, stop)
 
     def after(self, earlier: "Model") -> "Model":
         """The earlier model's rounds, and then these."""

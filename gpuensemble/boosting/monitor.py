@@ -4,7 +4,7 @@ import math
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, Deferred
-from gpuensemble.boosting.rows import Rows
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.objectives.base import BaseLoss
 from gpuensemble.objectives.metrics import Metric
 from gpuensemble.objectives.outliers import ClippedTargets
@@ -20,11 +20,12 @@ class Monitor:
         self,
         backend: Backend,
         loss: BaseLoss,
-        rows: Rows,
+        rows: Dataset,
         metrics: dict[str, Metric],
         loss_metric: Metric | None = None,
     ) -> None:
-        self.backend, self.loss, self.rows, self.metrics = backend, loss, rows, metrics
+        self.backend, self.loss, self.metrics = backend, loss, metrics
+        self.rows = rows = rows.without_features()
         self.loss_metric, self.deciding = loss_metric, [loss_metric, *metrics.values()][-1]
         self.history: dict[str, list[float]] = {name: [] for name in metrics}
         self.losses: dict[int, float] = {}  # by the number of rounds

@@ -10,13 +10,13 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.boosting.model import Model, start_scores
-from gpuensemble.boosting.rows import read_offset
 from gpuensemble.data.columns import FLOATS
-from gpuensemble.data.frames import is_dask, warn_if_misaligned
+from gpuensemble.data.dataset import read_offset
+from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.data.sparse import small_as_dense
-from gpuensemble.distributed.predict import collect
 from gpuensemble.model.table import TreeTable
 from gpuensemble.objectives.base import BaseLoss
 
@@ -81,14 +81,15 @@ class BoostedTrees(Estimator):
     ) -> float:
         """`measure(backend, raw scores, y, sample_weight)`."""
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
-        if not is_dask(X):
-            return self._answer(X, offset, lambda *both: measure(*both, y, sample_weight))
-        raw, y, sample_weight = collect(self, "_raw_columns", X, y, sample_weight, offset)
+        raw, y, sample_weight = predict_for_score(self, "_raw_columns", X, y, sample_weight, offset)
         with (backend := backend_of(raw, self.n_jobs)).active():
-            return measure(backend, np.ascontiguousarray(raw.T), y, sample_weight)
+            return measure(backend, raw.T, y, sample_weight)
 
     def _raw_columns(self, X: Any, offset: Any = None) -> Array:
-        return self._answer(X, offset, lambda backend, raw: raw.T)
+        backend, matrix = self._prepare(X)
+        with backend.active():
+            offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
+            return self._model.raw_scores(backend, matrix, offset).T
 
     def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
         backend, matrix = self._prepare(X)

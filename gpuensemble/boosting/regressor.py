@@ -17,8 +17,8 @@ from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import start_scores
-from gpuensemble.boosting.rows import Rows
-from gpuensemble.data.examples import Examples, read_examples
+from gpuensemble.data.dataset import Dataset, read_dataset
+from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, BaseLoss, by_row
 from gpuensemble.objectives.custom import CustomLoss
 from gpuensemble.objectives.robust import is_quantile_list
@@ -109,12 +109,12 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         return tags
 
     def _read(
-        self, backend: Backend, X: Array, y: ArrayLike, weights: ArrayLike, goes_on: bool
-    ) -> Examples:
+        self, backend: Backend, X: Features, y: ArrayLike, weights: ArrayLike, goes_on: bool
+    ) -> Dataset:
         self._has_level_axis = is_quantile_list(self.quantile)
-        return read_examples(backend, X, y, weights, labelled=False, multi_output=True)
+        return read_dataset(backend, X, y, weights, labelled=False, multi_output=True)
 
-    def _choose_loss(self, data: Examples) -> BaseLoss:
+    def _choose_loss(self, data: Dataset) -> BaseLoss:
         loss = super()._choose_loss(data)
         if "quantile_shift" in self._given:
             self._check_shift(loss)
@@ -185,10 +185,10 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         def d_squared(
             backend: Backend, raw: Array, y: ArrayLike, sample_weight: ArrayLike
         ) -> float:
-            data = read_examples(
+            data = read_dataset(
                 backend, raw.T, y, sample_weight, labelled=False, multi_output=False
             )
-            loss, rows = self._model.loss, Rows.of(backend, data, None)
+            loss, rows = self._model.loss, data
             constant = start_scores(
                 backend, loss.initial_scores(backend, rows).baseline, rows.n_rows, None
             )

@@ -16,13 +16,12 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.candidates import Candidate
 from gpuensemble.boosting.hold_out import Folds
-from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.loop import Task, make_booster
 from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.boosting.monitor import Monitor
-from gpuensemble.boosting.rows import Rows
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.training import Outcome, Stopping, boost, divide, folds_of
-from gpuensemble.distributed.boosting import make_booster
+from gpuensemble.data.dataset import Dataset
 
 # Rounds between two looks at the held-out rows in a search. A look costs as much as a small round.
 SEARCH_STRIDE = 5
@@ -37,8 +36,8 @@ LEAST_GAIN = 0.01
 def search_and_fit(
     candidates: list[Candidate],
     stopping: Stopping,
-    data: Part,
-    validation: Part | None,
+    data: Dataset,
+    validation: Dataset | None,
     progress: Progress,
 ) -> Outcome:
     """The second candidate, if there is one, is that of the probe."""
@@ -55,9 +54,7 @@ def search_and_fit(
         ]
     task, settings = candidates[0]
     if not (folds := folds_of(task, stopping, data)):  # not one row can be spared
-        fixed = stopping._replace(
-            n_rounds=auto.most_rounds(data.rows.n_rows, settings.learning_rate)
-        )
+        fixed = stopping._replace(n_rounds=auto.most_rounds(data.n_rows, settings.learning_rate))
         return boost(task, settings, fixed, data, None, progress)
     run = partial(_search, data=data, folds=folds, progress=progress)
     task, found = _choose(
@@ -76,7 +73,7 @@ def _choose(
     stopping: Stopping,
     progress: Progress,
     run: Callable[[Task, Settings, Stopping], Outcome],
-    first_fold: Callable[[Task], tuple[Task, Part, Part]],
+    first_fold: Callable[[Task], tuple[Task, Dataset, Dataset]],
 ) -> tuple[Task, Outcome]:
     """The best outcome of `run`, whose model is trained and validated on the `first_fold`."""
     (task, settings), *others = candidates
@@ -107,7 +104,7 @@ def _monitor(outcome: Outcome) -> Monitor:
     return outcome.monitor
 
 
-def _noise(rows: Rows) -> float:
+def _noise(rows: Dataset) -> float:
     """The share by which the loss of those rows may well fall by luck."""
     return max(0.35 / math.sqrt(auto.n_distinct(rows.n_rows, rows.n_copies)), 1.5 * LEAST_GAIN)
 
@@ -149,18 +146,18 @@ def _probe(
     stopping: Stopping,
     progress: Progress,
     task: Task,
-    data: Part,
-    held: Part,
+    data: Dataset,
+    held: Dataset,
 ) -> bool:
     """Whether deep trees soon improve on the model."""
     depth = min(filter(None, (deep.start_depth, deep.max_depth)), default=None)
     settings = deep._replace(learning_rate=PROBE_RATE, start_depth=None, max_depth=depth)
     booster = make_booster(task._replace(earlier=model), settings, data, held)
-    monitor = Monitor(task.backend, task.loss, held.rows, {}, stopping.loss_metric)
+    monitor = Monitor(task.backend, task.loss, held, {}, stopping.loss_metric)
     monitor.record(booster.validation_raw, model.n_rounds)
     # Where next to nothing is left, a share of that is no gain to speak of.
     left, whole = monitor.lowest, _loss_of_baseline(model, monitor)
-    wanted = left - max(_noise(held.rows) * abs(left), LEAST_GAIN * abs(whole))
+    wanted = left - max(_noise(held) * abs(left), LEAST_GAIN * abs(whole))
     for _ in range(PROBE_ROUNDS):
         has_stalled = booster.n_rounds >= monitor.best_rounds + PROBE_PATIENCE
         if monitor.lowest < wanted or has_stalled or progress.is_late:
@@ -172,7 +169,12 @@ def _probe(
 
 
 def _search(
-    task: Task, settings: Settings, stopping: Stopping, data: Part, folds: Folds, progress: Progress
+    task: Task,
+    settings: Settings,
+    stopping: Stopping,
+    data: Dataset,
+    folds: Folds,
+    progress: Progress,
 ) -> Outcome:
     """Boost the folds side by side. The model is the first fold's, at the best round of all."""
     backend, xp, rate = task.backend, task.backend.xp, settings.learning_rate
@@ -182,10 +184,10 @@ def _search(
         boosters.append(make_booster(own_task, settings, *parts))
         encodings.append(encoding)
         del parts
-    held_out = data.rows.take(backend, xp.concat([held for _, held in folds]))
+    held_out = data.without_features().take(backend, xp.concat([held for _, held in folds]))
     monitor = Monitor(backend, task.loss, held_out, stopping.metrics, stopping.loss_metric)
     progress.start(None, "round", "search")
-    for n_rounds in range(1, auto.most_rounds(data.rows.n_rows, rate) + 1):
+    for n_rounds in range(1, auto.most_rounds(data.n_rows, rate) + 1):
         for booster in boosters:
             booster.add_round()
         if n_rounds % SEARCH_STRIDE == 0:
@@ -217,9 +219,9 @@ def _holds_out_at_random(stopping: Stopping) -> bool:
 
 
 def _refit(
-    task: Task, found: Outcome, stopping: Stopping, data: Part, progress: Progress
+    task: Task, found: Outcome, stopping: Stopping, data: Dataset, progress: Progress
 ) -> Outcome:
-    settings, n_rows = found.settings, auto.n_distinct(data.rows.n_rows, data.rows.n_copies)
+    settings, n_rows = found.settings, auto.n_distinct(data.n_rows, data.n_copies)
     n_rounds = coarse = auto.rounds_for_all_rows(found.model.n_rounds)
     if stopping.sets_rate:
         if _holds_out_at_random(stopping) and not auto.is_worth_a_final_fit(coarse, n_rows):
@@ -227,7 +229,7 @@ def _refit(
         n_rounds = auto.finer_rounds(coarse, n_rows)
         settings = settings._replace(learning_rate=settings.learning_rate * coarse / n_rounds)
     if stopping.encoder is not None:
-        stopping.encoder.encode(data.X)
+        stopping.encoder.encode(data.features)
     fixed = stopping._replace(n_rounds=n_rounds, patience=None)
     refit = boost(task, settings, fixed, data, None, progress)
     ran_out_of_time = refit.model.n_rounds < n_rounds and not progress.is_cancelled

@@ -8,7 +8,7 @@ import numpy as np
 from gpuensemble.backends.protocol.boosting import TreeParameters
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting.rows import Rows, n_counted
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.objectives.base import BaseLoss, InitialScores
 
 # In rows' worth of Hessian: what draws a level towards its node's mean.
@@ -43,14 +43,14 @@ def tree_parameters(
     feature_metadata: np.ndarray,
     loss: BaseLoss,
     start: InitialScores,
-    rows: Rows,
+    rows: Dataset,
 ) -> TreeParameters:
     """`feature_metadata` has a row for each byte column."""
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
     hessians_count_rows = rows.weights.values is None and loss.has_constant_hessian
     if settings.min_samples_leaf > 1:
-        n_rows = n_counted(rows.weights, rows.n_rows)
+        n_rows = rows.weights.count(rows.n_rows)
         least = min(int(settings.min_samples_leaf), n_rows)
         if hessians_count_rows:
             min_hessian = max(min_hessian, least)

@@ -6,17 +6,14 @@ from gpuensemble.aliases import Array
 from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut
-from gpuensemble.boosting.loop import Part, Task
+from gpuensemble.boosting.loop import Task, make_booster
 from gpuensemble.boosting.memory import held_out_bytes
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.monitor import Monitor
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.data.categories.encoder import CategoryEncoder
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import Encoding
-from gpuensemble.data.examples import take_rows
-from gpuensemble.data.streams.memory import has_limit, with_limit
-from gpuensemble.distributed.boosting import make_booster
-from gpuensemble.distributed.source import cluster_of
 from gpuensemble.objectives.metrics import Metric
 
 
@@ -53,8 +50,8 @@ def train(
     task: Task,
     settings: Settings,
     stopping: Stopping,
-    data: Part,
-    validation: Part | None,
+    data: Dataset,
+    validation: Dataset | None,
     progress: Progress,
 ) -> Outcome:
     """For a whole number of rounds."""
@@ -65,51 +62,51 @@ def train(
     return boost(task, settings, stopping, data, validation, progress)._replace(encoding=encoding)
 
 
-def folds_of(task: Task, stopping: Stopping, data: Part) -> Folds:
+def folds_of(task: Task, stopping: Stopping, data: Dataset) -> Folds:
     assert stopping.hold_out is not None
-    folds = stopping.hold_out.folds(task.backend, data.rows, task.seed)
-    if not folds and data.rows.groups is not None:
+    folds = stopping.hold_out.folds(task.backend, data, task.seed)
+    if not folds and data.groups is not None:
         raise ValueError(
             "groups has a single group, so no rows can be held out. Pass X_val and y_val to fit, "
             "or set n_estimators to a number, without early_stopping_rounds."
         )
     if not folds and stopping.insists:
         raise ValueError(
-            f"Early stopping needs rows to hold out, and {data.rows.n_rows} sample(s) are too few "
+            f"Early stopping needs rows to hold out, and {data.n_rows} sample(s) are too few "
             f"for validation_fraction={stopping.hold_out.share}. Pass X_val and y_val to fit."
         )
     return folds
 
 
 def divide(
-    task: Task, stopping: Stopping, part: Part, kept: Array, held: Array
-) -> tuple[Task, Part, Part, Encoding | None]:
+    task: Task, stopping: Stopping, data: Dataset, kept: Array, held: Array
+) -> tuple[Task, Dataset, Dataset, Encoding | None]:
     """The rows to train on and those held out, with categories coded by the former alone."""
-    backend, n_columns, X, encoding = task.backend, len(task.edges.features), part.X, None
+    backend, encoding = task.backend, None
     if stopping.encoder is not None:
-        if cluster_of(X) is not None:  # workers read the codes later, and again if one is lost
-            X = X.with_own_columns()
-        encoding, orders = stopping.encoder.encode(X, kept)
+        data = data._replace(features=data.features.for_recoding())
+        encoding, orders = stopping.encoder.encode(data.features, kept)
         task = task._replace(categories=task.categories.with_orders(orders))
-    X, X_held = (take_rows(backend, X, rows) for rows in (kept, held))
-    if has_limit(X_held):
-        X_held = with_limit(X_held, held_out_bytes(backend, (X_held.shape[0], n_columns)))
-    rows, rows_held = (part.rows.take(backend, own) for own in (kept, held))
-    return task, Part(X, rows), Part(X_held, rows_held), encoding
+    training, held_out = data.take(backend, kept), data.take(backend, held)
+    if (budget := data.features.budget).limit is not None:
+        limit = held_out_bytes(backend, (held_out.n_rows, len(task.edges.features)))
+        features = held_out.features.with_budget(budget.with_limit(limit))
+        held_out = held_out._replace(features=features)
+    return task, training, held_out, encoding
 
 
 def boost(
     task: Task,
     settings: Settings,
     stopping: Stopping,
-    data: Part,
-    validation: Part | None,
+    data: Dataset,
+    validation: Dataset | None,
     progress: Progress,
 ) -> Outcome:
     booster, monitor = make_booster(task, settings, data, validation), None
     if validation is not None:
         monitor = Monitor(
-            task.backend, task.loss, validation.rows, stopping.metrics, stopping.loss_metric
+            task.backend, task.loss, validation, stopping.metrics, stopping.loss_metric
         )
         if task.earlier is not None:  # it stays the best unless a new round beats it
             monitor.record(booster.validation_raw, booster.n_rounds)
@@ -119,7 +116,7 @@ def boost(
         return {"train_loss": booster.train_scores()[-1], **(monitor.latest() if monitor else {})}
 
     rate = settings.learning_rate
-    most = stopping.n_rounds or auto.most_rounds(data.rows.n_rows, rate)
+    most = stopping.n_rounds or auto.most_rounds(data.n_rows, rate)
     progress.start(stopping.n_rounds and most - booster.n_rounds, "round")
     while booster.n_rounds < most:
         booster.add_round()

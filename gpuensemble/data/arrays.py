@@ -1,20 +1,19 @@
-"""Features and numeric vectors, in whatever form users hold them."""
+"""Input validation for arrays, in whatever form users hold them."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, DType, Namespace, TableLike
 from gpuensemble.backends import backend_of, is_device_dtype, move
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
-from gpuensemble.data.columns import FLOATS
+from gpuensemble.data.columns import FLOATS, Cell
 
 # Rows are numbered in 32 bits, and so are the up to 2 * n_rows nodes of a tree.
 MAX_ROWS = 2**30
@@ -28,8 +27,8 @@ class Columns(list[np.ndarray]):
     """A target of several outputs, each with a dtype of its own."""
 
 
-def as_array(x: Any, name: str) -> Array:
-    """x as a plain NumPy array, unless it is an array of another Array API library."""
+def as_array(x: ArrayLike, name: str) -> Array:
+    """Return x as a plain NumPy array, unless it is an array of another Array API library."""
     if isinstance(x, np.ma.MaskedArray):
         if not np.ma.is_masked(x):
             return np.asarray(x)
@@ -55,8 +54,8 @@ def as_array(x: Any, name: str) -> Array:
     return array
 
 
-def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:
-    """An array of numbers as a float32 or float64 matrix, copied only if it has another dtype."""
+def as_matrix(X: Array, name: str = "X", *, fitting: bool = False) -> Array:
+    """Return numbers as a float32 or float64 matrix, copied only if they have another dtype."""
     check_shape(tuple(X.shape), name, fitting)
     if isinstance(X, np.ndarray) and X.dtype in FLOATS and X.flags.aligned:
         return X
@@ -71,31 +70,47 @@ def as_matrix(X: Any, name: str = "X", *, fitting: bool = False) -> Array:
         return xp.astype(X, xp.float32 if fits_float32(xp, X.dtype) else xp.float64)
 
 
-def as_host_table(X: Any) -> Any:
-    """X for another library's estimator, which judges its contents: a frame stays a frame."""
+def as_host_table(X: TableLike) -> TableLike:
+    """Return X for another library's estimator, which validates it: a frame stays a frame."""
     if issparse(X):
         X = X.tocsr()
     elif is_cupy_sparse(X):
         X = X.get().tocsr()
     elif not frames.is_frame(X):
-        X = as_array(X, "X")
-        X = backend_of(X).to_host(X)
+        X = on_host(as_array(X, "X"))
     check_shape(X.shape, "X", fitting=False)
     return X
 
 
-def target_columns(y: Any) -> list[Array]:
-    """The outputs of a target that may have several."""
+def target_columns(y: ArrayLike) -> list[Array]:
+    """Split a target that may have several outputs into vectors."""
     if isinstance(y, Columns):
         return list(y)
-    if frames.is_frame(y) and y.shape[1] > 0:
+    if not isinstance(y, np.ndarray) and frames.is_frame(y) and y.shape[1] > 0:
         return list(map(frames.series_as_array, frames.series_of(y)))
     y = as_array(y, "y")
     return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
 
 
-def as_vector(x: Any, name: str, n_rows: int) -> Array:
-    """x as a one-dimensional array of any dtype, with an entry for each row."""
+def on_host(x: Array) -> np.ndarray:
+    if isinstance(x, np.ndarray):
+        return x
+    with (backend := backend_of(x)).active():
+        return backend.to_host(x)
+
+
+def host_columns(y: ArrayLike) -> list[np.ndarray]:
+    return [on_host(column) for column in target_columns(y)]
+
+
+def join_columns(parts: list[list[np.ndarray]]) -> ArrayLike:
+    """Concatenate the `host_columns` of consecutive rows. None if they have no column."""
+    columns = Columns(map(np.concatenate, zip(*parts, strict=True)))
+    return columns if len(columns) > 1 else columns[0] if columns else None
+
+
+def as_vector(x: ArrayLike, name: str, n_rows: int) -> Array:
+    """Return x as a one-dimensional array of any dtype, with an entry for each row."""
     x = as_array(x, name)
     if x.ndim == 2 and x.shape[1] == 1:
         warnings.warn(
@@ -112,8 +127,8 @@ def as_vector(x: Any, name: str, n_rows: int) -> Array:
     return x
 
 
-def as_finite(x: Any, name: str, n_rows: int, backend: Backend) -> Array:
-    """x as a finite float64 vector on the backend's device."""
+def as_finite(x: ArrayLike, name: str, n_rows: int, backend: Backend) -> Array:
+    """Return x as a finite float64 vector on the backend's device."""
     xp = backend.xp
     x = as_vector(x, name, n_rows)
     if isinstance(x, np.ndarray) and not is_device_dtype(x.dtype):
@@ -147,7 +162,7 @@ def check_size(shape: tuple[int, ...], name: str, fitting: bool) -> None:
         raise ValueError(f"{name} has {shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
-def check_real(xp: Any, dtype: Any, name: str) -> None:
+def check_real(xp: Namespace, dtype: DType, name: str) -> None:
     on_host = isinstance(dtype, np.dtype)
     if dtype.kind == "c" if on_host else xp.isdtype(dtype, "complex floating"):
         raise ValueError(f"Complex data not supported: {name} has dtype {dtype}.")
@@ -155,7 +170,7 @@ def check_real(xp: Any, dtype: Any, name: str) -> None:
         raise ValueError(f"{name} must hold numbers; it has dtype {dtype}.")
 
 
-def fits_float32(xp: Any, dtype: Any) -> bool:
+def fits_float32(xp: Namespace, dtype: DType) -> bool:
     if xp.isdtype(dtype, "integral"):
         return xp.iinfo(dtype).bits <= 16
     return xp.isdtype(dtype, "bool") or xp.finfo(dtype).bits <= 32
@@ -170,16 +185,16 @@ def to_numbers(x: np.ndarray, name: str) -> np.ndarray:
         raise type(error)(f"{name} must hold numbers: {error}") from None
 
 
-def largest_size(xp: Any, integers: Array) -> int:
+def largest_size(xp: Namespace, integers: Array) -> int:
     return max(int(xp.max(integers)), -int(xp.min(integers))) if integers.shape[0] else 0
 
 
-def _is_beyond_float(xp: Any, x: Array) -> bool:
+def _is_beyond_float(xp: Namespace, x: Array) -> bool:
     is_wide = xp.isdtype(x.dtype, "integral") and xp.iinfo(x.dtype).bits == 64
     return is_wide and largest_size(xp, x) > EXACT_INTEGERS
 
 
-def check_told_apart(xp: Any, x: Array, name: str) -> None:
+def check_told_apart(xp: Namespace, x: Array, name: str) -> None:
     """Refuse a column in which float64 would merge integers that deserve a bin each."""
     if _is_beyond_float(xp, x):
         distinct = xp.unique_values(x)
@@ -187,7 +202,7 @@ def check_told_apart(xp: Any, x: Array, name: str) -> None:
         _check_not_merged(distinct.shape[0], as_float.shape[0], name)
 
 
-def check_objects_told_apart(values: list[Any], name: str) -> None:
+def check_objects_told_apart(values: list[Cell], name: str) -> None:
     integers = {value for value in values if type(value) is int}
     _check_not_merged(len(integers), len(set(map(float, integers))), name)
 

@@ -2,15 +2,12 @@
 
 import numpy as np
 
-from gpuensemble.backends import move
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
-from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix, Sparse
+from gpuensemble.backends.protocol.matrices import Edges, Matrix
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, category_bin
-from gpuensemble.data.dummies import DummyFrame
-from gpuensemble.data.streams.cuts import streamed_cuts
-from gpuensemble.data.streams.stream import Stream, column_of
+from gpuensemble.data.matrix import Features, as_features
 from gpuensemble.data.weights import Weights
 
 MAX_BINS = 65_535
@@ -20,22 +17,23 @@ EDGES_PER_RUN = 1 << 16
 
 def find_bins(
     backend: Backend,
-    X: Matrix | Stream,
+    X: Matrix | Features,
     weights: Weights,
     max_bins: int,
     is_categorical: np.ndarray | None = None,
 ) -> Bins:
-    """At most `max_bins` bins of values a column; at 256, 255, so that a code still is a byte.
+    """Find at most `max_bins` bins a column; at 256, 255, so that a bin index still is a byte.
 
     A categorical feature gets the bins of `category_bin`, whatever `max_bins` is.
     """
+    X = as_features(X)
     n_bins = LAST_BIN if max_bins == N_BINS else min(max_bins, max(X.shape[0], N_BINS))
-    below, above, start = _find_cuts(backend, X, weights, n_bins)
+    below, above, start = X.find_cuts(backend, weights.as_integers(), n_bins, None)
     if is_categorical is not None and is_categorical.any():
         lows, highs = np.split(below, start[1:-1]), np.split(above, start[1:-1])
         for feature in np.flatnonzero(is_categorical).tolist():
-            levels = category_bin(to_float(column_of(backend, X, feature)))
-            lows[feature] = np.arange(float(backend.xp.max(levels)) - 1)
+            indices = category_bin(to_float(X.categorical(backend, feature)))
+            lows[feature] = np.arange(float(backend.xp.max(indices)) - 1)
             highs[feature] = lows[feature] + 1
         below, above = np.concatenate(lows), np.concatenate(highs)
         start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
@@ -43,43 +41,17 @@ def find_bins(
 
 
 def refine_bins(
-    backend: Backend, X: Matrix | Stream, weights: Weights, bins: Bins, features: np.ndarray
+    backend: Backend, X: Features, weights: Weights, bins: Bins, features: np.ndarray
 ) -> Bins:
-    """The bins, but with as many as there can be for those features."""
+    """Give those features as many bins as there can be."""
     if len(features) == 0:
         return bins
-    fine = _find_cuts(backend, X, weights, min(MAX_BINS, X.shape[0]), features)
+    fine = X.find_cuts(backend, weights.as_integers(), min(MAX_BINS, X.shape[0]), features)
     lows, highs = (np.split(values, bins.start[1:-1]) for values in bins[:2])
     for feature, begin, end in zip(features, fine.start[:-1], fine.start[1:], strict=True):
         lows[feature], highs[feature] = fine.below[begin:end], fine.above[begin:end]
     start = np.cumulative_sum([len(cuts) for cuts in lows], include_initial=True)
     return _with_edges(np.concatenate(lows), np.concatenate(highs), start, exact_thresholds=True)
-
-
-def _find_cuts(
-    backend: Backend,
-    X: Matrix | Stream,
-    weights: Weights,
-    n_bins: int,
-    features: np.ndarray | None = None,
-) -> Cuts:
-    """Of all the features, or of those ascending ones."""
-    integers = weights.as_integers()
-    if isinstance(X, Stream):
-        on_host = None if integers is None else backend.to_host(integers)
-        return streamed_cuts(X, on_host, n_bins, features)
-    if isinstance(X, DummyFrame) and features is None:
-        return X.find_cuts(backend, integers, n_bins)
-    if features is None or len(features) == X.shape[1]:
-        return backend.find_cuts(X, integers, n_bins)
-    if not isinstance(X, Sparse):
-        columns = backend.xp.take(move(X, backend), backend.from_host(features), axis=1)
-        return backend.find_cuts(columns, integers, n_bins)
-    below, above, start = backend.find_cuts(X, integers, n_bins)
-    sizes = np.diff(start)
-    is_kept = np.repeat(np.isin(np.arange(len(sizes)), features), sizes)
-    start = np.cumulative_sum(sizes[features], include_initial=True)
-    return Cuts(below[is_kept], above[is_kept], start)
 
 
 def _with_edges(
@@ -103,7 +75,7 @@ def _midway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
 
 
 def byte_columns(bins: Bins) -> Edges:
-    """The bins in columns of a byte: a feature with too many for one has several, side by side.
+    """Lay the bins out in columns of a byte: a feature with too many for one gets several.
 
     Values outside a column's share of the edges fall in its first or last bin, so the columns
     together offer exactly the splits that the feature does.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ Label = int | str
 MOST_SHOWN = 20
 
 
-def labels_of(frame: Any) -> list[Label]:
+def labels_of(frame: frames.Frame) -> list[Label]:
     """Whole numbers stay. Any other label, such as a tuple or a date, stands as its text."""
     return list(map(_as_label, frames.column_names(frame)))
 
@@ -25,8 +24,8 @@ def are_comparable(given: list[Label], wanted: list[Label]) -> bool:
     return not all(type(label) is str for label in (wanted if are_positions[0] else given))
 
 
-def match(frame: Any, wanted: list[Label], name: str) -> Any:
-    """The frame's columns of those labels, in that order. 2021 matches "2021", as after a CSV."""
+def match(frame: frames.Frame, wanted: list[Label], name: str) -> frames.Frame:
+    """Select the columns of those labels, in that order. 2021 matches "2021", as after a CSV."""
     labels = labels_of(frame)
     given, keys = list(map(str, labels)), list(map(str, wanted))
     if given == keys or not are_comparable(labels, wanted):

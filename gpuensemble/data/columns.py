@@ -1,11 +1,11 @@
-"""One column of a table, as numbers, times or levels."""
+"""One column of a table, as numbers, times or categories."""
 
 import datetime
 import math
 from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,56 +13,59 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.rules.ops import to_float
 
-NUMBERS, MOMENTS, DURATIONS, LEVELS = "numbers", "dates", "durations", "categories"
+NUMBERS, MOMENTS, DURATIONS, CATEGORIES = "numbers", "dates", "durations", "categories"
 MISSING = -1
 FLOATS = frozenset(map(np.dtype, ("float32", "float64")))  # what kernels read
+Cell: TypeAlias = Any  # a value of a table as a Python object: a number, a text or a time
 _NUMBER = Real, Decimal, np.bool_
 _MOMENT = datetime.date, np.datetime64
 _DURATION = datetime.timedelta, datetime.time, np.timedelta64
 
 
-class Coded(NamedTuple):
-    """A column as indices into a list of values, of which some may be unused or missing."""
+class DictionaryColumn(NamedTuple):
+    """A dictionary-encoded column: indices into a list of values, some unused or missing."""
 
     codes: Array  # integers; MISSING where there is no value
-    values: list[Any]
+    values: list[Cell]
     is_declared: bool = False  # whether the column's type makes it categorical
 
     def spread(self, by_value: np.ndarray) -> Array:
-        """Each row's entry of a host array, whose last is for MISSING."""
+        """Look each row up in a host array by value, whose last entry is for MISSING."""
         if isinstance(self.codes, np.ndarray):
             return by_value.take(self.codes)
         backend = backend_of(self.codes)
         return backend.xp.take(backend.from_host(by_value), self.codes % len(by_value))
 
 
-# A Coded, or a one-dimensional array of numbers, datetime64 or timedelta64.
-Column = Any
+# Else a one-dimensional array of numbers, datetime64 or timedelta64.
+Column: TypeAlias = DictionaryColumn | Array
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: Cell) -> bool:
     # NaN is unequal to itself, and pandas.NA compares to neither true nor false.
     same = value == value
     return value is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def code_objects(values: np.ndarray, label: str) -> Coded:
+def code_objects(values: np.ndarray, label: str) -> DictionaryColumn:
     items = values.tolist()
     try:
         number = {value: i for i, value in enumerate(dict.fromkeys(items))}
     except TypeError as error:
         raise TypeError(f"{label} cannot be used: {error}.") from None
-    return Coded(np.fromiter(map(number.__getitem__, items), np.intp, len(items)), list(number))
+    return DictionaryColumn(
+        np.fromiter(map(number.__getitem__, items), np.intp, len(items)), list(number)
+    )
 
 
 def kind_of(column: Column, label: str) -> str | None:
-    """What a column holds; None if it has no type and no value."""
-    if not isinstance(column, Coded):
+    """Return what a column holds; None if it has no type and no value."""
+    if not isinstance(column, DictionaryColumn):
         return {"M": MOMENTS, "m": DURATIONS}.get(getattr(column.dtype, "kind", ""), NUMBERS)
-    return LEVELS if column.is_declared else kind_of_values(column.values, label)
+    return CATEGORIES if column.is_declared else kind_of_values(column.values, label)
 
 
-def kind_of_values(values: list[Any], label: str) -> str | None:
+def kind_of_values(values: list[Cell], label: str) -> str | None:
     types = {type(value) for value in values if type(value) is str or not is_missing(value)}
     if not types:
         return None
@@ -70,7 +73,7 @@ def kind_of_values(values: list[Any], label: str) -> str | None:
         if all(issubclass(one, members) for one in types):
             return kind
     if all(issubclass(one, (str, bytes, *_NUMBER)) for one in types):
-        return LEVELS
+        return CATEGORIES
     raise TypeError(
         f"{label} holds values of type {', '.join(sorted(one.__name__ for one in types))}. "
         "Convert it to numbers, text or times, or name it in categorical_features."
@@ -79,14 +82,14 @@ def kind_of_values(values: list[Any], label: str) -> str | None:
 
 def is_empty(column: Column) -> bool:
     """Whether every entry is missing, in which case frames guess any type."""
-    if isinstance(column, Coded):
+    if isinstance(column, DictionaryColumn):
         return bool(column.spread(np.array([*map(is_missing, column.values), True])).all())
     return bool(backend_of(column).xp.all(column != column))
 
 
-def as_categories(column: Column, label: str) -> Coded:
-    """Any column by its distinct values. A time stands as its seconds."""
-    if isinstance(column, Coded):
+def as_categories(column: Column, label: str) -> DictionaryColumn:
+    """Dictionary-encode any column. A time stands as its seconds."""
+    if isinstance(column, DictionaryColumn):
         if any(issubclass(one, _MOMENT + _DURATION) for one in set(map(type, column.values))):
             return column._replace(values=list(map(as_category, column.values)))
         return column
@@ -95,26 +98,26 @@ def as_categories(column: Column, label: str) -> Coded:
     return _code_numbers(column if kind_of(column, label) == NUMBERS else as_seconds(column, 0))
 
 
-def as_objects(column: Column, label: str) -> Coded:
-    """Any column on the host by its distinct values, of which times stay times."""
-    if isinstance(column, Coded):
+def as_objects(column: Column, label: str) -> DictionaryColumn:
+    """Dictionary-encode any column on the host. Times stay times."""
+    if isinstance(column, DictionaryColumn):
         return column
     if kind_of(column, label) == NUMBERS:
         backend = backend_of(column)
         with backend.active():
             return _code_numbers(backend.to_host(column))
     values, codes = np.unique(column, return_inverse=True)
-    return Coded(codes, list(values))
+    return DictionaryColumn(codes, list(values))
 
 
-def as_category(value: Any) -> Any:
+def as_category(value: Cell) -> Cell:
     if isinstance(value, _MOMENT + _DURATION):
-        return as_seconds(Coded(np.zeros(1, np.intp), [value]), 0).item()
+        return as_seconds(DictionaryColumn(np.zeros(1, np.intp), [value]), 0).item()
     return value
 
 
-def common_order(orders: Sequence[list[Any] | None]) -> list[Any] | None:
-    """Of the categories of a column's parts, the list that has all the others in their order."""
+def common_order(orders: Sequence[list[Cell] | None]) -> list[Cell] | None:
+    """Return the list of categories that contains all the others in their order, if any."""
     known = [order for order in orders if order is not None]
     if not known or len(known) < len(orders):
         return None
@@ -126,7 +129,7 @@ def common_order(orders: Sequence[list[Any] | None]) -> list[Any] | None:
     return longest
 
 
-def _code_numbers(x: Array) -> Coded:
+def _code_numbers(x: Array) -> DictionaryColumn:
     backend = backend_of(x)
     xp = backend.xp
     x = xp.astype(x, xp.uint8) if x.dtype == xp.bool else x
@@ -138,13 +141,15 @@ def _code_numbers(x: Array) -> Coded:
     if float(xp.min(filled)) >= 0 and (largest := float(xp.max(filled))) < x.shape[0]:
         codes = xp.astype(filled, xp.int64)
         if xp.all(to_float(codes) == to_float(filled)):
-            return Coded(xp.where(is_absent, MISSING, codes), list(range(int(largest) + 1)))
+            return DictionaryColumn(
+                xp.where(is_absent, MISSING, codes), list(range(int(largest) + 1))
+            )
     distinct = xp.sort(xp.unique_values(filled))
     codes = xp.where(is_absent, MISSING, xp.searchsorted(distinct, filled))
-    return Coded(codes, backend.to_host(distinct).tolist())
+    return DictionaryColumn(codes, backend.to_host(distinct).tolist())
 
 
-def as_numbers(column: Coded) -> np.ndarray:
+def as_numbers(column: DictionaryColumn) -> np.ndarray:
     numbers = [math.nan if is_missing(value) else float(value) for value in column.values]
     return column.spread(np.array([*numbers, math.nan]))
 
@@ -169,7 +174,7 @@ def has_nanoseconds(fraction: np.ndarray) -> np.ndarray:
 
 def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Whole seconds, and what is left over; that is NaN for a missing time."""
-    if isinstance(column, Coded):
+    if isinstance(column, DictionaryColumn):
         seconds, rest = zip(*map(_split_object, [*column.values, None]), strict=True)
         return column.spread(np.array(seconds)), column.spread(np.array(rest))
     unit = np.datetime_data(column.dtype)[0]
@@ -181,7 +186,7 @@ def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     return whole, np.where(is_absent, np.nan, (ticks - whole * per_second) / per_second)
 
 
-def _split_object(value: Any) -> tuple[int, float]:
+def _split_object(value: Cell) -> tuple[int, float]:
     if is_missing(value):
         return 0, math.nan
     if isinstance(value, np.generic):

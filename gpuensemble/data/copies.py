@@ -6,25 +6,19 @@ not be kept together. What tells the two apart is that copies are far more frequ
 columns' values would make them, and that they agree in their targets.
 """
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.aliases import Array
-from gpuensemble.backends import backend_of, cuda
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
-from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.elementary import exp, log
 from gpuensemble.backends.rules.sampling import draw
-from gpuensemble.data.examples import take_rows
-from gpuensemble.data.streams.stream import Stream
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.hashing import entry_hashes, row_hashes
+from gpuensemble.data.matrix import Features, as_features
 
-BLOCK_VALUES, GPU_BLOCK_VALUES = 1 << 15, 1 << 24
-# So many columns tell most tables' rows apart, and the others are then not read.
-SCREENED_COLUMNS = 8
 # The most rows, and about the most values, from which the columns' frequencies are estimated.
 SAMPLE_ROWS = 1024
 SAMPLE_VALUES = 1 << 17
@@ -71,9 +65,10 @@ class Partition(NamedTuple):
         return len(self.sizes)
 
 
-def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies | None:
-    """The copies among the rows, if there are any. `target` has a column for each output."""
-    features = feature_hashes(X)
+def find_copies(X: Matrix | Features, target: Matrix, has_classes: bool) -> Copies | None:
+    """Find the copies among the rows, if any. `target` has a column for each output."""
+    X = as_features(X)
+    features = X.row_hashes()
     if features is None:
         return None
     by_x = Partition.by(features)
@@ -98,7 +93,7 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
     strata = by_y.ids if has_classes else np.zeros_like(by_y.ids)
     is_copied, agreement = _is_oversampled(by_both, strata), _agreement(by_x, by_y, by_both)
     if not is_copied.any() and agreement >= LEAST_AGREEMENT:
-        is_copied = _exceeds_chance(_Sample.of(X, by_x, by_both), by_x, by_both, strata)
+        is_copied = _exceeds_chance(_ChanceEstimate.of(X, by_x, by_both), by_x, by_both, strata)
     # By features alone. Otherwise a held-out row would meet only those equals that contradict it.
     if is_copied.any():
         sizes = np.where(is_copied[strata[by_both.first]], 1, by_both.sizes)
@@ -106,6 +101,11 @@ def find_copies(X: Matrix | Stream, target: Matrix, has_classes: bool) -> Copies
     if agreement >= LEAST_AGREEMENT / 4 and _is_bootstrap(X, by_x, by_both):
         return Copies(by_x.ids, round(BOOTSTRAP_SHARE * len(strata)))
     return None
+
+
+def copies_in(data: Dataset) -> Copies | None:
+    """`find_copies` for a dataset, whose categories must not be encoded yet."""
+    return find_copies(data.features, data.y, bool(data.classes))
 
 
 def _is_oversampled(by_both: Partition, strata: np.ndarray) -> np.ndarray:
@@ -117,11 +117,11 @@ def _is_oversampled(by_both: Partition, strata: np.ndarray) -> np.ndarray:
     return is_fewer & (medians > 2 * medians[n_distinct.argmax()])
 
 
-def _is_bootstrap(X: Matrix | Stream, by_x: Partition, by_both: Partition) -> bool:
+def _is_bootstrap(X: Features, by_x: Partition, by_both: Partition) -> bool:
     """Whether a row has about one more equal than chance gives it, as resampling makes it."""
     if len(by_x) < 10 * LEAST_DISTINCT or len(by_x.ids) > MOST_BOOTSTRAP_EQUALS * len(by_x):
         return False
-    sample = _Sample.of(X, by_x, by_both)
+    sample = _ChanceEstimate.of(X, by_x, by_both)
     n_equals = by_x.sizes[by_x.ids[sample.rows]] - 1
     excess = (n_equals - exp(np.maximum(sample.log_equals, -50.0)))[sample.is_typical].mean()
     return bool(0.6 < excess < 1.5)
@@ -147,7 +147,7 @@ def _agreement(by_x: Partition, by_y: Partition, by_both: Partition) -> float:
     return (observed - chance) / (1.0 - chance) if chance < 1.0 else 0.0
 
 
-class _Sample(NamedTuple):
+class _ChanceEstimate(NamedTuple):
     """Some typical rows and some repeated ones."""
 
     rows: np.ndarray
@@ -155,20 +155,22 @@ class _Sample(NamedTuple):
     log_equals: np.ndarray  # of the equals that each would have if the columns were independent
 
     @classmethod
-    def of(cls, X: Matrix | Stream, by_x: Partition, by_both: Partition) -> "_Sample":
+    def of(cls, X: Features, by_x: Partition, by_both: Partition) -> "_ChanceEstimate":
         n_rows = len(by_x.ids)
-        width = X.data.shape[0] // n_rows + 1 if isinstance(X, Sparse) else X.shape[1]
+        width = X.values_per_row
         size = min(max(SAMPLE_VALUES // width, 64), SAMPLE_ROWS)
         order = np.argsort(draw(0, np.arange(n_rows)))
         typical, repeated = order[:size], order[(by_both.sizes > 1)[by_both.ids][order]][:size]
         rows = np.union1d(typical, repeated)
         is_typical = np.isin(rows, typical)
-        chances = _log_chances(_on_host(X, rows), by_x.ids[rows], is_typical)
+        table = csr_array(X.host_rows(rows).astype(np.float64))
+        table.eliminate_zeros()
+        chances = _log_chances(table, by_x.ids[rows], is_typical)
         return cls(rows, is_typical, log(np.float64(n_rows)) + chances)
 
 
 def _exceeds_chance(
-    sample: _Sample, by_x: Partition, by_both: Partition, strata: np.ndarray
+    sample: _ChanceEstimate, by_x: Partition, by_both: Partition, strata: np.ndarray
 ) -> np.ndarray:
     """By stratum, whether most repeated rows have far more equals than chance would give."""
     n_equals = by_both.sizes[by_both.ids[sample.rows]] - 1
@@ -187,102 +189,10 @@ def _log_chances(sample: csr_array, cells: np.ndarray, is_typical: np.ndarray) -
     """
     n_typical, columns = int(is_typical.sum()), np.unique(sample.indices, return_inverse=True)[1]
     rows = np.repeat(np.arange(len(cells)), np.diff(sample.indptr))
-    values = Partition.by(_entry_hashes(sample.data, sample.indices)).ids
+    values = Partition.by(entry_hashes(sample.data, sample.indices)).ids
     counts = np.bincount(values, is_typical[rows])[values]
     own_cells = Partition.by(cells).ids
     is_alone = counts == np.bincount(own_cells, is_typical)[own_cells][rows]
     counts = np.where(is_alone & (np.floor(sample.data) < sample.data), 2.0**-30, counts.clip(1))
     zeros = log((n_typical - np.bincount(columns, is_typical[rows])).clip(1) / n_typical)
     return zeros.sum() + np.bincount(rows, log(counts / n_typical) - zeros[columns], len(cells))
-
-
-def _on_host(X: Matrix | Stream, rows: np.ndarray) -> csr_array:
-    """Those ascending rows, with the same entries whatever the form of X."""
-    if isinstance(X, Stream):
-        return csr_array(X.take(rows).gather().astype(np.float64))
-    home = backend_of(X)
-    part = take_rows(home, X, home.from_host(rows))
-    if not isinstance(part, Sparse):
-        return csr_array(home.to_host(part).astype(np.float64))
-    sample = csr_array(tuple(map(home.to_host, part[:3])), part.shape, np.float64)
-    sample.eliminate_zeros()
-    return sample
-
-
-def _has_repeats(hashes: Array) -> bool:
-    ordered = hashes.copy()
-    ordered.sort()
-    return bool((ordered[1:] == ordered[:-1]).any())
-
-
-def feature_hashes(X: Matrix | Stream) -> np.ndarray | None:
-    """By row, a uint64 that only rows with the same features share. None if no two do."""
-    if isinstance(X, Stream):
-        hashes = np.concatenate(list(X.map(_hashes_of_blocks)))
-        return hashes if _has_repeats(hashes) else None
-    with (home := backend_of(X)).active():
-        is_foreign = not isinstance(X, np.ndarray | Sparse) and not cuda.owns(X)
-        if is_foreign and _has_distinct_column(home, X):
-            return None
-        is_screened = not isinstance(X, Sparse) and X.shape[1] > SCREENED_COLUMNS
-        for step in [-(-X.shape[1] // SCREENED_COLUMNS)] * is_screened + [1]:
-            if not _has_repeats(hashes := _hashes(home, X[:, ::step] if step > 1 else X)):
-                return None
-        return home.to_host(hashes) if cuda.owns(hashes) else hashes
-
-
-def _has_distinct_column(home: Backend, X: Array) -> bool:
-    """For arrays that only the host could hash: most tables need not go there."""
-    xp = home.xp
-    columns = (xp.sort(X[:, feature]) for feature in range(min(X.shape[1], SCREENED_COLUMNS)))
-    return any(xp.all(column[:-1] < column[1:]) for column in columns)
-
-
-def _hashes_of_blocks(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([row_hashes(block) for block in blocks])
-
-
-def row_hashes(X: Matrix) -> np.ndarray:
-    """By row of a matrix on any device, a uint64 on the host that only equal rows share."""
-    with (home := backend_of(X)).active():
-        hashes = _hashes(home, X)
-        return home.to_host(hashes) if cuda.owns(hashes) else hashes
-
-
-def _hashes(home: Backend, X: Matrix) -> Array:
-    """On X's GPU, or else on the host, as the standard cannot read the bits of a float."""
-    (n_rows, n_columns), is_sparse = X.shape, isinstance(X, Sparse)
-    xp, read, n_values = np, home.to_host, BLOCK_VALUES
-    if cuda.owns(X.data if is_sparse else X):
-        xp, read = home.xp, home.xp.asarray
-        n_values = min(GPU_BLOCK_VALUES, home.free_bytes() // FREE_BYTES_PER_VALUE)
-    width = X.data.shape[0] // n_rows + 1 if is_sparse else n_columns
-    hashes, size = xp.empty(n_rows, dtype=np.uint64), max(n_values // width, 1)
-    for begin in range(0, n_rows, size):
-        rows = slice(begin, min(begin + size, n_rows))
-        block = slice_rows(X, rows)
-        if is_sparse:
-            values, columns, starts = map(read, block[:3])
-            sums = xp.cumulative_sum(_entry_hashes(values, columns, xp), include_initial=True)
-            hashes[rows] = xp.diff(sums[starts])
-        else:
-            hashes[rows] = _entry_hashes(read(block), xp.arange(n_columns), xp).sum(axis=1)
-    return hashes
-
-
-def _entry_hashes(values: Array, columns: Array, xp: Any = np) -> Array:
-    """Of values in those columns: 0 for either zero, and the same for every NaN."""
-    with np.errstate(invalid="ignore"):  # a signalling NaN
-        doubles = xp.astype(values, np.float64)
-        doubles += 0.0
-    xp.copyto(doubles, np.nan, where=xp.isnan(doubles))
-    odd_factors = _mixed(columns.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
-    return _mixed(_mixed(doubles.view(np.uint64)) * odd_factors)
-
-
-def _mixed(x: Array) -> Array:
-    """A one-to-one mixing of uint64 values that keeps 0."""
-    x = x ^ (x >> np.uint64(32))
-    x *= np.uint64(0x9E3779B97F4A7C15)
-    x ^= x >> np.uint64(29)
-    return x

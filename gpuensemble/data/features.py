@@ -1,4 +1,4 @@
-"""X as a matrix, whatever its columns hold.
+"""Input validation for X, which becomes a matrix whatever its columns hold.
 
 For a fit, a categorical column first holds each row's index among its categories, or MISSING.
 `CategoryEncoder` turns those into what the trees see, once the targets and weights are known.
@@ -6,16 +6,15 @@ For a fit, a categorical column first holds each row's index among its categorie
 
 from collections.abc import Container, Hashable, Iterator
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, DType, Namespace, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data import arrays, columns, frames
-from gpuensemble.data.columns import LEVELS, NUMBERS, Coded, Column
+from gpuensemble.data.columns import CATEGORIES, NUMBERS, Cell, Column, DictionaryColumn
 from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
 from gpuensemble.data.sparse import as_sparse, is_sparse
 from gpuensemble.data.text import inference
@@ -25,62 +24,58 @@ from gpuensemble.data.text.numbers import is_scale
 
 # float32 holds every integer up to here.
 EXACT_IN_SINGLE = 2**24
-NEEDS_MARK = "must hold numbers, or be among categorical_features."
+NOT_NUMBERS = "must hold numbers, or be among categorical_features."
 
 
 def learn_features(
-    X: Any, categorical_features: Any, undecided: dict[int, Counts] | None = None
+    X: TableLike, categorical_features: ArrayLike, undecided: dict[int, Counts] | None = None
 ) -> tuple[Matrix, Encoding]:
-    """The matrix for a first fit, and its encoding with levels that have no numbers yet.
+    """Return the matrix for a first fit, and an encoding whose categories have no codes yet.
 
     One batch cannot say what a column of text holds. Its values are counted into `undecided`, if
     that is given, and are missing in the matrix.
     """
     X, names = _open(X, "X", fitting=True)
-    marked = _read_marks(categorical_features, names, X.shape[1])
-    if is_sparse(X) and marked:
+    declared = _read_categorical_features(categorical_features, names, X.shape[1])
+    if is_sparse(X) and declared:
         raise ValueError("categorical_features cannot be used with a sparse X.")
-    if not marked and not _has_typed_columns(X):
+    if not declared and not _has_typed_columns(X):
         return _as_plain(X, "X", fitting=True), PLAIN
-    levels, clocks, formats, parts = {}, {}, {}, []
+    categories, datetimes, formats, parts = {}, {}, {}, []
     series = frames.series_of(X) if frames.is_frame(X) else None
     with _home(X).active():
-        for feature, (column, label) in enumerate(
-            _columns(X, names, "X", range(X.shape[1]), series)
-        ):
-            counts = None
-            if feature in marked:
-                kind = LEVELS
+        read = _columns(X, names, "X", range(X.shape[1]), series)
+        for feature, (column, label) in enumerate(read):
+            counts, given = None, feature in declared
+            if given:
+                kind = CATEGORIES
             elif not inference.has_text(column) or column.is_declared:
                 kind = columns.kind_of(column, label) or NUMBERS
             elif undecided is not None:
                 undecided[feature] = inference.count_values(column)
                 kind, column = NUMBERS, np.full(X.shape[0], np.nan, np.float32)
             else:
-                kind, its_format = inference.infer_kind(
-                    counts := inference.count_values(column), label
-                )
-                if kind != LEVELS:
+                counts = inference.count_values(column)
+                kind, its_format = inference.infer_kind(counts, label)
+                if kind != CATEGORIES:
                     formats[feature] = its_format
                     column = _parsed(column, kind, its_format, label)
             if kind == NUMBERS:
                 parts.append(_as_numbers(column, label, fitting=True))
-            elif kind != LEVELS:
-                clocks[feature] = DatetimeEncoding(kind, columns.choose_origin(column))
-                parts.append(columns.as_seconds(column, clocks[feature].origin))
-            elif feature in marked or frames.is_frame(X):
+            elif kind != CATEGORIES:
+                datetimes[feature] = DatetimeEncoding(kind, columns.choose_origin(column))
+                parts.append(columns.as_seconds(column, datetimes[feature].origin))
+            elif given or frames.is_frame(X):
                 coded = columns.as_categories(column, label)
-                order = (
-                    None if feature in marked else series and frames.category_order(series[feature])
-                )
-                levels[feature] = _learn_levels(coded, order, counts, label)
-                parts.append(coded.spread(_places(coded, levels[feature], label)))
+                order = None if given else series and frames.category_order(series[feature])
+                categories[feature] = _learn_categories(coded, order, counts, label)
+                parts.append(coded.spread(_places(coded, categories[feature], label)))
             else:
-                raise ValueError(f"{label} {NEEDS_MARK}")
-        return _assemble(parts), Encoding(levels, clocks, formats)
+                raise ValueError(f"{label} {NOT_NUMBERS}")
+        return _assemble(parts), Encoding(categories, datetimes, formats)
 
 
-def plain_columns(frame: Any) -> list[np.ndarray]:
+def plain_columns(frame: frames.Frame) -> list[np.ndarray]:
     """A frame's columns for a first fit, if all are arrays of numbers as they are; else none."""
     series = frames.series_of(frame)
     if not all(map(frames.is_plain, series)):
@@ -91,8 +86,8 @@ def plain_columns(frame: Any) -> list[np.ndarray]:
     return [_as_numbers(column, label, fitting=True) for column, label in read]
 
 
-def count_columns(X: Any, features: Container[int]) -> dict[int, Counts]:
-    """The values of some columns of any type, as if they were Python objects."""
+def count_columns(X: TableLike, features: Container[int]) -> dict[int, Counts]:
+    """Count the values of some columns of any type, as if they were Python objects."""
     X, names = _open(X, "X", fitting=True)
     return {
         feature: inference.count_values(columns.as_objects(column, label))
@@ -101,8 +96,8 @@ def count_columns(X: Any, features: Container[int]) -> dict[int, Counts]:
     }
 
 
-def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = False) -> Matrix:
-    """The matrix that fitted trees take, or with `fitting` the one for growing more of them."""
+def read_features(X: TableLike, name: str, encoding: Encoding, *, fitting: bool = False) -> Matrix:
+    """Return the matrix that fitted trees take, or with `fitting` the one to grow more on."""
     if encoding.is_plain and type(X) is np.ndarray and X.dtype.kind == "f":
         return arrays.as_matrix(X, name, fitting=fitting)
     formats = encoding.formats
@@ -116,20 +111,20 @@ def read_features(X: Any, name: str, encoding: Encoding, *, fitting: bool = Fals
     with _home(X).active():
         for feature, (column, label) in enumerate(_columns(X, names, name, encoding.categories)):
             if feature in encoding.categories:
-                parts.append(_read_levels(column, label, encoding.categories[feature], fitting))
+                parts.append(_read_categories(column, label, encoding.categories[feature], fitting))
                 continue
-            clock = encoding.datetimes.get(feature)
-            if isinstance(column, Coded) or (by_column and frames.is_frame(X)):
+            datetime = encoding.datetimes.get(feature)
+            if isinstance(column, DictionaryColumn) or (by_column and frames.is_frame(X)):
                 known = formats.get(feature, TextFormat())
-                column = _parsed(column, clock.kind if clock else NUMBERS, known, label)
-            parts.append(_read_quantity(column, label, clock, fitting))
+                column = _parsed(column, datetime.kind if datetime else NUMBERS, known, label)
+            parts.append(_read_quantity(column, label, datetime, fitting))
         return _assemble(parts)
 
 
 def _open(
-    X: Any, name: str, fitting: bool, is_plain: bool = False, by_column: bool = False
-) -> tuple[Any, list[Any] | None]:
-    """X as a frame, a sparse matrix or an array, and its columns' names.
+    X: TableLike, name: str, fitting: bool, is_plain: bool = False, by_column: bool = False
+) -> tuple[TableLike, list[Cell] | None]:
+    """Return X as a frame, a sparse matrix or an array, and its columns' names.
 
     Where the encoding `is_plain`, there is no use for the names of what becomes an array. A frame
     that must be read `by_column` never does.
@@ -145,28 +140,28 @@ def _open(
     return X, names
 
 
-def _has_typed_columns(X: Any) -> bool:
+def _has_typed_columns(X: TableLike) -> bool:
     return frames.is_frame(X) or (isinstance(X, np.ndarray) and X.dtype.kind in "OUSTMm")
 
 
-def _as_plain(X: Any, name: str, fitting: bool) -> Matrix:
-    return (
-        as_sparse(X, name, fitting) if is_sparse(X) else arrays.as_matrix(X, name, fitting=fitting)
-    )
+def _as_plain(X: TableLike, name: str, fitting: bool) -> Matrix:
+    if is_sparse(X):
+        return as_sparse(X, name, fitting)
+    return arrays.as_matrix(X, name, fitting=fitting)
 
 
-def _home(X: Any) -> Backend:
+def _home(X: TableLike) -> Backend:
     return backend_of(np.empty(0) if frames.is_frame(X) else X, 1)
 
 
 def _columns(
-    X: Any,
-    names: list[Any] | None,
+    X: TableLike,
+    names: list[Cell] | None,
     name: str,
     exact: Container[int],
-    series: list[Any] | None = None,
+    series: list[frames.Series] | None = None,
 ) -> Iterator[tuple[Column, str]]:
-    """Each column and what messages call it. The integers of those in `exact` are not rounded."""
+    """Yield each column with its label for messages. Integers in `exact` are not rounded."""
     series = series or (frames.series_of(X) if frames.is_frame(X) else None)
     for feature, own_name in enumerate(range(X.shape[1]) if names is None else names):
         label = f"Column {own_name!r} of {name}"
@@ -180,18 +175,20 @@ def _columns(
 
 def _read_objects(values: np.ndarray, label: str, exact: bool) -> Column:
     types = set(map(type, values.tolist()))
-    # What cannot be a level gets the message of a failed conversion, which scikit-learn expects.
+    # What cannot be a category gets the message of a failed conversion, which scikit-learn expects.
     is_hopeless = not all(issubclass(one, Hashable) for one in types)
     if is_hopeless or types <= ({float} if exact else {float, int}):
         return arrays.to_numbers(values, label)
     return columns.code_objects(values, label)
 
 
-def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int]:
-    if marks is None or (isinstance(marks, str) and marks == "from_dtype"):
+def _read_categorical_features(
+    given: ArrayLike, names: list[Cell] | None, n_features: int
+) -> set[int]:
+    if given is None or (isinstance(given, str) and given == "from_dtype"):
         return set()
-    is_list = np.iterable(marks) and not isinstance(marks, str | bytes | dict)
-    items: list[Any] = list(marks) if is_list else [None]
+    is_list = np.iterable(given) and not isinstance(given, str | bytes | dict)
+    items: list[Cell] = list(given) if is_list else [None]
     if items and all(isinstance(item, bool | np.bool_) for item in items):
         if len(items) != n_features:
             raise ValueError(
@@ -207,15 +204,15 @@ def _read_marks(marks: Any, names: list[Any] | None, n_features: int) -> set[int
     if not all(isinstance(item, str | tuple) for item in items):
         raise ValueError(
             "categorical_features must be None or a list of indices, of names or of booleans; "
-            f"got {marks!r}."
+            f"got {given!r}."
         )
     if unknown := [str(item) for item in items if item not in (names or [])]:
         raise ValueError(f"categorical_features names {unknown}, but X has no such columns.")
     return {feature for feature, own_name in enumerate(names or []) if own_name in items}
 
 
-def _learn_levels(
-    column: Coded, order: list[Any] | None, counts: Counts | None, label: str
+def _learn_categories(
+    column: DictionaryColumn, order: list[Cell] | None, counts: Counts | None, label: str
 ) -> CategoryEncoding:
     if counts is not None:
         return CategoryEncoding(inference.categories_of(counts, label))
@@ -224,37 +221,37 @@ def _learn_levels(
     return CategoryEncoding(names, is_ordered=order is not None)
 
 
-def _read_levels(column: Column, label: str, levels: CategoryEncoding, fitting: bool) -> Array:
+def _read_categories(column: Column, label: str, known: CategoryEncoding, fitting: bool) -> Array:
     coded = columns.as_categories(column, label)
-    places = _places(coded, levels, label)
-    return coded.spread(places if fitting else np.asarray(levels.numbers)[places])
+    places = _places(coded, known, label)
+    return coded.spread(places if fitting else np.asarray(known.numbers)[places])
 
 
-def _places(column: Coded, levels: CategoryEncoding, label: str) -> np.ndarray:
-    """`CategoryEncoding.places`, where a number and the text that spells it are one level."""
-    places = levels.places(column.values)
+def _places(column: DictionaryColumn, known: CategoryEncoding, label: str) -> np.ndarray:
+    """`CategoryEncoding.places`, where a number and the text that spells it are one category."""
+    places = known.places(column.values)
     unseen = np.flatnonzero(places[:-1] < 0).tolist()
-    if not unseen or not levels.names:
+    if not unseen or not known.names:
         return places
-    name_kinds = {issubclass(one, str) for one in levels.types}
+    name_kinds = {issubclass(one, str) for one in known.types}
     for is_text in name_kinds:
         others = [i for i in unseen if isinstance(column.values[i], str) != is_text]
         if others := [i for i in others if not columns.is_missing(column.values[i])]:
             given = [column.values[i] for i in others]
-            found = inference.match_spellings(given, levels.names, label)
+            found = inference.match_spellings(given, known.names, label)
             if found is not None:
                 places[others] = found
             elif len(name_kinds) == 1 and places.max() < 0 and not columns.is_empty(column):
                 raise ValueError(
-                    f"{label} has values like {given[-1]!r}, but was fitted on {levels.names[0]!r}."
+                    f"{label} has values like {given[-1]!r}, but was fitted on {known.names[0]!r}."
                 )
     return places
 
 
 def _parsed(column: Column, kind: str, known: TextFormat, label: str) -> Column:
-    """A column of numbers or times without any text."""
+    """Parse the text in a column of numbers or times."""
     if is_scale(known.unit) and not columns.is_empty(column):
-        is_coded = isinstance(column, Coded)
+        is_coded = isinstance(column, DictionaryColumn)
         if not is_coded or not all(isinstance(v, str) for v in inference.count_values(column)):
             raise ValueError(
                 f"{label} has bare numbers where fit had text in {known.unit!r}, so their scale "
@@ -264,17 +261,15 @@ def _parsed(column: Column, kind: str, known: TextFormat, label: str) -> Column:
 
 
 def _read_quantity(
-    column: Column, label: str, clock: DatetimeEncoding | None, fitting: bool
+    column: Column, label: str, datetime: DatetimeEncoding | None, fitting: bool
 ) -> Array:
-    is_coded = isinstance(column, Coded)
-    kind = (
-        columns.kind_of_values(column.values, label) if is_coded else columns.kind_of(column, label)
-    )
-    expected = NUMBERS if clock is None else clock.kind
+    is_coded = isinstance(column, DictionaryColumn)
+    kind = columns.kind_of(column._replace(is_declared=False) if is_coded else column, label)
+    expected = NUMBERS if datetime is None else datetime.kind
     if kind == expected:
-        if clock is None:
+        if datetime is None:
             return _as_numbers(column, label, fitting)
-        return columns.as_seconds(column, clock.origin)
+        return columns.as_seconds(column, datetime.origin)
     if not columns.is_empty(column):
         raise ValueError(f"{label} must hold {expected}, as it did in fit; it holds {kind}.")
     rows = column.codes if is_coded else column
@@ -285,7 +280,7 @@ def _read_quantity(
 def _as_numbers(column: Column, label: str, fitting: bool) -> Array:
     if isinstance(column, np.ndarray) and column.dtype.kind == "f":
         return column
-    if isinstance(column, Coded):
+    if isinstance(column, DictionaryColumn):
         if fitting:
             arrays.check_objects_told_apart(column.values, label)
         return columns.as_numbers(column)
@@ -297,7 +292,7 @@ def _as_numbers(column: Column, label: str, fitting: bool) -> Array:
 
 
 def _assemble(parts: list[Array]) -> Array:
-    """A new matrix of those columns, each contiguous: in float32 if that changes no value."""
+    """Stack the columns, each contiguous: in float32 if that changes no value."""
     home = backend_of(parts[0], 1)
     xp = home.xp
     dtype = common_dtype(xp, parts)
@@ -307,11 +302,11 @@ def _assemble(parts: list[Array]) -> Array:
     return matrix.T
 
 
-def common_dtype(xp: Any, parts: list[Array]) -> Any:
+def common_dtype(xp: Namespace, parts: list[Array]) -> DType:
     return xp.float32 if all(_is_exact_in_single(xp, part) for part in parts) else xp.float64
 
 
-def _is_exact_in_single(xp: Any, x: Array) -> bool:
+def _is_exact_in_single(xp: Namespace, x: Array) -> bool:
     if isinstance(x, np.ndarray) and x.dtype.kind == "f":  # `isdtype` would slow a single row
         return x.itemsize <= 4
     if x.dtype == xp.float32 or arrays.fits_float32(xp, x.dtype):

@@ -1,13 +1,14 @@
 """Folds that a scikit-learn splitter, or the user, has chosen."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from sklearn import model_selection
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from gpuensemble.data.streams.reading import on_host
+from gpuensemble.aliases import ArrayLike, EstimatorLike
+from gpuensemble.data.arrays import on_host
 
 
 class Fold(NamedTuple):
@@ -15,19 +16,24 @@ class Fold(NamedTuple):
     test: np.ndarray  # ascending and distinct
 
 
-def is_stock(splitter: Any) -> bool:
+def is_stock(splitter: EstimatorLike) -> bool:
     """Whether it can split any rows. Others may hold something for each row that was given."""
     kind = type(splitter)
     is_known = getattr(model_selection, kind.__name__, None) is kind
     return is_known and kind is not model_selection.PredefinedSplit
 
 
-def takes_groups(splitter: Any) -> bool:
+def takes_groups(splitter: EstimatorLike) -> bool:
     return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
 
 
 def stock_folds(
-    splitter: Any, name: str, y: Any, n_rows: int, groups: Any, ids: np.ndarray | None
+    splitter: EstimatorLike,
+    name: str,
+    y: ArrayLike,
+    n_rows: int,
+    groups: ArrayLike,
+    ids: np.ndarray | None,
 ) -> list[Fold]:
     """The folds of a splitter that `is_stock`. `groups` are the user's.
 
@@ -46,7 +52,7 @@ def stock_folds(
 
 
 def read_folds(
-    pairs: Iterable[tuple[Any, Any]], name: str, n_rows: int, kept: np.ndarray | None
+    pairs: Iterable[tuple[ArrayLike, ArrayLike]], name: str, n_rows: int, kept: np.ndarray | None
 ) -> list[Fold]:
     """Folds of the `kept` rows, numbered among those, from pairs that number all `n_rows`."""
     number = np.arange(n_rows)
@@ -59,7 +65,7 @@ def read_folds(
     return [fold for fold in folds if len(fold.test)]
 
 
-def _read_fold(number: np.ndarray, name: str, train: Any, test: Any) -> Fold:
+def _read_fold(number: np.ndarray, name: str, train: ArrayLike, test: ArrayLike) -> Fold:
     try:
         train, test = (
             number[on_host(rows) if hasattr(rows, "device") else rows] for rows in (train, test)

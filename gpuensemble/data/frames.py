@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -20,7 +20,19 @@ from narwhals.dependencies import (
 )
 from scipy.sparse import issparse
 
-from gpuensemble.data.columns import FLOATS, MISSING, Coded, Column, code_objects, common_order
+from gpuensemble.aliases import ArrayLike, DType, Namespace, TableLike
+from gpuensemble.data.columns import (
+    FLOATS,
+    MISSING,
+    Cell,
+    Column,
+    DictionaryColumn,
+    code_objects,
+    common_order,
+)
+
+Frame: TypeAlias = Any  # pandas', Polars', PyArrow's or narwhals'
+Series: TypeAlias = Any
 
 _TEXT = nw.String, nw.Categorical, nw.Enum, nw.Binary
 _INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
@@ -28,7 +40,7 @@ _INTEGERS = {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64
 ADDRESS_SAMPLE = 4096
 
 
-def is_frame(x: Any) -> bool:
+def is_frame(x: object) -> bool:
     if isinstance(x, np.ndarray):
         return False
     if _is_polars(x) or is_pandas_dataframe(x):  # the quicker test first
@@ -37,38 +49,38 @@ def is_frame(x: Any) -> bool:
     return not issparse(x) and (is_into_dataframe(x) or _is_batch(x))
 
 
-def _is_polars(x: Any) -> bool:
+def _is_polars(x: object) -> bool:
     """Predicting a row asks this often enough for narwhals' own test to show."""
     return isinstance(x, getattr(sys.modules.get("polars"), "DataFrame", ()))
 
 
-def _is_batch(x: Any) -> bool:
+def _is_batch(x: object) -> bool:
     return (pyarrow := get_pyarrow()) is not None and isinstance(x, pyarrow.RecordBatch)
 
 
-def is_series(x: Any) -> bool:
+def is_series(x: object) -> bool:
     return not isinstance(x, np.ndarray) and is_into_series(x)
 
 
-def is_dask(x: Any) -> bool:
+def is_dask(x: object) -> bool:
     kind = type(x)
     return hasattr(kind, "__dask_graph__") and kind.__module__.startswith("dask")
 
 
-def check_is_eager(x: Any, name: str) -> None:
+def check_is_eager(x: TableLike, name: str) -> None:
     if is_dask(x):
         raise TypeError(f"{name} is a Dask collection, which is not taken here. Compute it first.")
     if isinstance(nw.from_native(x, pass_through=True), nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame. Collect it first.")
 
 
-def column_names(frame: Any) -> list[Any]:
+def column_names(frame: Frame) -> list[Cell]:
     if _is_polars(frame):
         return frame.columns
     return frame.columns.tolist() if is_pandas_dataframe(frame) else _wrap(frame).columns
 
 
-def as_one_block(frame: Any) -> Any:
+def as_one_block(frame: Frame) -> TableLike:
     """A frame of plain floats as an array, a view if it can be; a sparse one as SciPy's."""
     if _is_polars(frame):
         polars, kinds = sys.modules["polars"], set(map(type, frame.dtypes))
@@ -84,15 +96,15 @@ def as_one_block(frame: Any) -> Any:
     return frame.sparse.to_coo() if _are_sparse(dtypes) else None
 
 
-def is_sparse_frame(x: Any) -> bool:
+def is_sparse_frame(x: TableLike) -> bool:
     return is_pandas_dataframe(x) and _are_sparse(set(x.dtypes.tolist()))
 
 
-def _are_sparse(dtypes: set[Any]) -> bool:
+def _are_sparse(dtypes: set[DType]) -> bool:
     return all(d.kind in "biuf" and getattr(d, "fill_value", None) == 0 for d in dtypes)
 
 
-def series_of(frame: Any) -> list[Any]:
+def series_of(frame: Frame) -> list[Series]:
     """The frame's columns, as its library's series."""
     if is_pandas_dataframe(frame):
         return [series for _, series in frame.items()]
@@ -103,7 +115,7 @@ def series_of(frame: Any) -> list[Any]:
     return [series.to_native() for series in _wrap(frame).iter_columns()]
 
 
-def is_plain(native: Any) -> bool:
+def is_plain(native: Series) -> bool:
     """Whether `to_numpy` reads a series rightly. Wrapping it would take longer than that."""
     if is_pandas_series(native):
         return isinstance(native.dtype, np.dtype) and native.dtype.kind != "O"
@@ -116,12 +128,12 @@ def is_plain(native: Any) -> bool:
     return False
 
 
-def read_series(native: Any, label: str, exact: bool = False) -> Column:
+def read_series(native: Series, label: str, exact: bool = False) -> Column:
     """With `exact`, integers that stand among nulls are not rounded to floats."""
     if is_plain(native):
         return native.to_numpy()
     if is_pandas_series(native) and hasattr(array := native.array, "categories"):
-        return Coded(array.codes, array.categories.tolist(), is_declared=True)
+        return DictionaryColumn(array.codes, array.categories.tolist(), is_declared=True)
     series = nw.from_native(_decoded(native), series_only=True)
     dtype = series.dtype
     if isinstance(dtype, _TEXT):
@@ -143,10 +155,10 @@ def read_series(native: Any, label: str, exact: bool = False) -> Column:
     return _code(series, label)
 
 
-def category_order(native: Any) -> list[Any] | None:
+def category_order(native: Series) -> list[Cell] | None:
     """The categories of a series whose type orders them, from the lowest; else None."""
     if is_polars_series(native):
-        dtype: Any = native.dtype
+        dtype: DType = native.dtype
         return dtype.categories.to_list() if type(dtype).__name__ == "Enum" else None
     if (arrow := _as_arrow(native)) is None:
         is_ordered = getattr(native.dtype, "ordered", False)
@@ -156,14 +168,14 @@ def category_order(native: Any) -> list[Any] | None:
     return None
 
 
-def _as_arrow(native: Any) -> Any:
+def _as_arrow(native: Series) -> Series:
     """A series as PyArrow's chunked array, if it is or wraps one; else None."""
     if is_pyarrow_chunked_array(native):
         return native
     return native.array.__arrow_array__() if hasattr(native.dtype, "pyarrow_dtype") else None
 
 
-def _decoded(native: Any) -> Any:
+def _decoded(native: Series) -> Series:
     """A series of an Arrow type that PyArrow's functions lack, in one that they have."""
     if (arrow := _as_arrow(native)) is None:
         return native
@@ -179,7 +191,7 @@ def _decoded(native: Any) -> Any:
     return arrow.cast(pa.large_binary()) if pa.types.is_binary_view(dtype) else native
 
 
-def series_as_array(native: Any) -> np.ndarray:
+def series_as_array(native: Series) -> np.ndarray:
     """A target or weights. A null is NaN, NaT or None."""
     series = nw.from_native(native := _decoded(native), series_only=True)
     if isinstance(series.dtype, nw.Decimal):
@@ -189,12 +201,12 @@ def series_as_array(native: Any) -> np.ndarray:
     return np.asarray(native) if series.implementation.is_pandas() else series.to_numpy()
 
 
-def frame_rows(frame: Any, rows: Any) -> Any:
+def frame_rows(frame: Frame, rows: np.ndarray | slice) -> Frame:
     frame = frame if isinstance(rows, slice) else decoded_frame(unbatched(frame))
     return frame.iloc[rows] if is_pandas_dataframe(frame) else _wrap(frame)[rows].to_native()
 
 
-def decoded_frame(frame: Any) -> Any:
+def decoded_frame(frame: Frame) -> Frame:
     """A frame whose Arrow columns all have types that PyArrow and pandas can compute on."""
     if is_pyarrow_table(frame):
         return get_pyarrow().table(list(map(_decoded, frame.columns)), frame.column_names)
@@ -207,14 +219,14 @@ def decoded_frame(frame: Any) -> Any:
     return frame
 
 
-def is_reordered(index: Any, other: Any) -> bool:
+def is_reordered(index: Series, other: Series) -> bool:
     """Whether two pandas indexes have the same labels in different orders."""
     if len(index) != len(other) or index.nlevels != other.nlevels or index.equals(other):
         return False
     return bool(index.isin(other).all() and other.isin(index).all())
 
 
-def warn_if_misaligned(X: Any, vectors: Mapping[str, Any], name: str = "X") -> None:
+def warn_if_misaligned(X: TableLike, vectors: Mapping[str, ArrayLike], name: str = "X") -> None:
     """`vectors` are the arguments, by name, that may have an entry for each row of X."""
     for own_name, vector in vectors.items() if is_pandas_dataframe(X) else ():
         is_indexed = is_pandas_series(vector) or is_pandas_dataframe(vector)
@@ -228,22 +240,22 @@ def warn_if_misaligned(X: Any, vectors: Mapping[str, Any], name: str = "X") -> N
             )
 
 
-def frame_columns(frame: Any, columns: np.ndarray) -> Any:
+def frame_columns(frame: Frame, columns: np.ndarray) -> Frame:
     if is_pandas_dataframe(frame):
         return frame.iloc[:, columns]
     return _wrap(frame)[:, columns.tolist()].to_native()
 
 
-def unbatched(x: Any) -> Any:
+def unbatched(x: TableLike) -> TableLike:
     """A PyArrow record batch as a table, which narwhals and scikit-learn know; else x itself."""
     return get_pyarrow().table(x) if _is_batch(x) else x
 
 
-def _wrap(frame: Any) -> Any:
+def _wrap(frame: Frame) -> Frame:
     return nw.from_native(unbatched(frame), eager_only=True)
 
 
-def _code(series: Any, label: str) -> Coded:
+def _code(series: Series, label: str) -> DictionaryColumn:
     """Each library's own hash table does this without making an object for every row."""
     native, library = series.to_native(), series.implementation
     if library.is_pandas():
@@ -253,13 +265,13 @@ def _code(series: Any, label: str) -> Coded:
             codes, values = native.array.factorize()
         except TypeError as error:
             raise TypeError(f"{label} cannot be used: {error}.") from None
-        return Coded(codes, values.tolist())
+        return DictionaryColumn(codes, values.tolist())
     if series.null_count() == len(series):
-        return Coded(np.full(len(series), MISSING), [])
+        return DictionaryColumn(np.full(len(series), MISSING), [])
     if library.is_pyarrow():
         coded = native.dictionary_encode().combine_chunks()
         codes = coded.indices.cast("int32").fill_null(MISSING)
-        return Coded(codes.to_numpy(), coded.dictionary.to_pylist())
+        return DictionaryColumn(codes.to_numpy(), coded.dictionary.to_pylist())
     if isinstance(series.dtype, nw.Object):
         return code_objects(series.to_numpy(), label)
     if isinstance(series.dtype, nw.Categorical | nw.Enum):
@@ -267,18 +279,18 @@ def _code(series: Any, label: str) -> Coded:
     values = series.drop_nulls().unique().to_list()
     numbers = list(range(len(values)))
     codes = series.replace_strict(values, numbers, default=MISSING, return_dtype=nw.Int32)
-    return Coded(codes.to_numpy(), values)
+    return DictionaryColumn(codes.to_numpy(), values)
 
 
-def _code_by_address(objects: np.ndarray, pandas: Any) -> Coded:
+def _code_by_address(objects: np.ndarray, pandas: Namespace) -> DictionaryColumn:
     """Readers of files give equal texts one object, and addresses hash faster than texts do."""
     addresses = np.frombuffer(objects.tobytes(), dtype=np.intp)
     sample = addresses[:ADDRESS_SAMPLE]
     if len(sample) < ADDRESS_SAMPLE or len(pandas.unique(sample)) > 0.9 * ADDRESS_SAMPLE:
         codes, values = pandas.factorize(objects)
-        return Coded(codes, values.tolist())
+        return DictionaryColumn(codes, values.tolist())
     by_address, distinct = pandas.factorize(addresses)
     one_row = np.empty(len(distinct), dtype=np.intp)
     one_row[by_address] = np.arange(len(objects))
     codes, values = pandas.factorize(objects[one_row])
-    return Coded(codes.take(by_address), values.tolist())
+    return DictionaryColumn(codes.take(by_address), values.tolist())

@@ -1,10 +1,8 @@
 """Class labels, to indices and back."""
 
-from typing import Any
-
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.backends import is_device_dtype, move
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.arrays import as_vector
@@ -14,9 +12,9 @@ MAX_CLASSES = 4096
 
 
 def read_labels(
-    y: Any, name: str, n_rows: int, rows: Array | None, backend: Backend
+    y: ArrayLike, name: str, n_rows: int, rows: Array | None, backend: Backend
 ) -> tuple[np.ndarray, Array]:
-    """The sorted distinct labels of the given rows, and each row's index among them."""
+    """Return the sorted distinct labels of the given rows, and each row's index among them."""
     y = as_vector(y, name, n_rows)
     xp = backend.xp
     if not isinstance(y, np.ndarray) or is_device_dtype(y.dtype):
@@ -48,7 +46,7 @@ def check_class_count(classes: np.ndarray, name: str) -> None:
 
 
 def positions_among(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Where each label stands in `classes`, or -1."""
+    """Return the index of each label in `classes`, or -1."""
     position = {label: i for i, label in enumerate(classes.tolist())}
     return np.array([position.get(label, -1) for label in labels.tolist()], dtype=np.int64)
 

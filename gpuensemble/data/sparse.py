@@ -1,27 +1,25 @@
 """SciPy's and CuPy's sparse matrices, in time and memory that follow their entries."""
 
-from typing import Any
-
 import numpy as np
 from scipy.sparse import csr_array, csr_matrix, issparse
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, Namespace, TableLike
 from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.dlpack import is_cupy_sparse
 from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
-from gpuensemble.backends.protocol.matrices import Matrix, Sparse, slice_rows
+from gpuensemble.backends.protocol.matrices import Sparse, slice_rows
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.arrays import check_real, check_told_apart, fits_float32
 
 SMALL_CELLS = 1 << 16
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     return issparse(x) or is_cupy_sparse(x)
 
 
-def as_sparse(X: Any, name: str, fitting: bool) -> Sparse:
-    """X in canonical CSR form, sharing its memory where it has that form already."""
+def as_sparse(X: TableLike, name: str, fitting: bool) -> Sparse:
+    """Return X in canonical CSR form, sharing its memory where it has that form already."""
     home = backend_of(np.empty(0) if issparse(X) else X.data)
     xp = home.xp
     with home.active():
@@ -43,8 +41,8 @@ def as_sparse(X: Any, name: str, fitting: bool) -> Sparse:
     return Sparse(data, indices, indptr, (int(X.shape[0]), int(X.shape[1])))
 
 
-def small_as_dense(X: Any) -> np.ndarray | None:
-    """A few short CSR rows of SciPy's as an array, which takes less time than `as_sparse` does."""
+def small_as_dense(X: TableLike) -> np.ndarray | None:
+    """Return a few short CSR rows as an array, which is quicker than `as_sparse`; else None."""
     if type(X) is not csr_matrix and type(X) is not csr_array:
         return None
     shape = X.shape
@@ -60,7 +58,7 @@ def _packed(x: Array) -> Array:
     return x.copy() if is_strided else x
 
 
-def _is_canonical(xp: Any, rows: Any) -> bool:
+def _is_canonical(xp: Namespace, rows: TableLike) -> bool:
     """Whether columns ascend within each row. The matrix's own flag may be stale."""
     indices, starts = rows.indices[: int(rows.indptr[-1])], to_int(rows.indptr)
     if indices.shape[0] < 2:
@@ -69,8 +67,8 @@ def _is_canonical(xp: Any, rows: Any) -> bool:
     return bool(xp.all(xp.take(starts, xp.searchsorted(starts, falls)) == falls))
 
 
-def sparse_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
-    """Some rows of a matrix that is on the backend's device."""
+def take_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
+    """Select rows of a matrix that is on the backend's device."""
     xp = backend.xp
     if isinstance(rows, slice):
         return slice_rows(X, rows)
@@ -85,14 +83,9 @@ def sparse_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
     return Sparse(xp.take(X.data, entries), xp.take(X.indices, entries), indptr, shape)
 
 
-def in_form_of(backend: Backend, X_val: Matrix, X: Matrix) -> Matrix:
-    """Validation rows as sparse as the training rows, beside which the kernels walk them."""
-    if isinstance(X_val, Sparse) == isinstance(X, Sparse):
-        return X_val
-    if isinstance(X_val, Sparse):
-        raise ValueError("X_val is sparse, but X is not. Pass both in one form.")
-    xp, (n_rows, n_columns) = backend.xp, X_val.shape
-    cells = xp.reshape(move(X_val, backend), (-1,))
+def from_dense(backend: Backend, X: Array) -> Sparse:
+    xp, (n_rows, n_columns) = backend.xp, X.shape
+    cells = xp.reshape(move(X, backend), (-1,))
     # Widened, as a GPU may take a tiny float32 for 0.
     stored = xp.nonzero(xp.astype(cells, xp.float64, copy=False))[0]
     starts = xp.arange(n_rows + 1, device=backend.device) * n_columns

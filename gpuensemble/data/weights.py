@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from array_api_compat import array_namespace
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.backends import move
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.protocol.shards import Shard
@@ -61,6 +60,10 @@ class Weights:
             return n_rows
         return int(array_namespace(self.repeats).sum(self.repeats))
 
+    def count(self, n_rows: int) -> int:
+        """Return the number of rows, with whole weights as repeats."""
+        return n_rows if self.repeats is None else int(self.total(n_rows))
+
     def spread_bits(self) -> int:
         """About how many binary orders of magnitude the values span."""
         if self.values is None:
@@ -89,9 +92,9 @@ class Weights:
 
 
 def read_weights(
-    sample_weight: Any, name: str, n_rows: int, backend: Backend
+    sample_weight: ArrayLike, name: str, n_rows: int, backend: Backend
 ) -> tuple[Weights, Array | None]:
-    """The positive weights, and the indices of their rows unless that is all of them."""
+    """Return the positive weights, and the indices of their rows unless that is all of them."""
     if sample_weight is None:
         return Weights(), None
     xp = backend.xp

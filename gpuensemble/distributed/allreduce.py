@@ -1,6 +1,6 @@
-"""Adding integer vectors among peers, none of which sends more than twice its vector.
+"""Allreduce of integer vectors among peers, none of which sends more than twice its vector.
 
-The peers stand in a circle, and the vector is cut into a block for each. Seen from any peer, the
+The peers form a ring, and the vector is cut into a block for each. Seen from any peer, the
 blocks that it still holds are its own and the next ones. At each step it passes the further half
 on to the peer where that half begins, and adds what it gets from as far behind. After log2(size)
 steps each has the sum of its own block, and the same steps backwards spread the sums.
@@ -23,8 +23,8 @@ class Links(Protocol):
     def receive(self, rank: int) -> np.ndarray: ...
 
 
-class Circle:
-    """`Communicator` that talk over `links`."""
+class RingCommunicator:
+    """A `Communicator` that talks over `links`."""
 
     def __init__(self, rank: int, size: int, links: Links) -> None:
         self.rank, self.size, self._links = rank, size, links
@@ -42,11 +42,11 @@ class Circle:
         """The ranks that this peer sends to."""
         return {(self.rank + way * kept) % self.size for kept, _ in self._steps for way in (1, -1)}
 
-    def add(self, vector: np.ndarray) -> None:
+    def allreduce(self, vector: np.ndarray) -> None:
         self._buffers.reverse()
         if len(self._buffers[0]) < (n_words := 2 * (len(vector) + self.size)):
             self._buffers[0] = np.empty(n_words, dtype=np.int32)
-        self._room = self._buffers[0]
+        self._free = self._buffers[0]
         if self.size == 2:  # one swap carries as much as two of half the length
             self._pass_on(vector, 1, vector)
         elif self.size > 2:
@@ -64,13 +64,13 @@ class Circle:
 
     def _pass_on(self, part: np.ndarray, ahead: int, total: np.ndarray) -> None:
         """Send a part to the peer that far ahead, and add the part of the one as far behind."""
-        low, self._room = self._room[: len(part)], self._room[len(part) :]
+        low, self._free = self._free[: len(part)], self._free[len(part) :]
         self._links.send((self.rank + ahead) % self.size, pack(part, low))
         add_packed(total, self._links.receive((self.rank - ahead) % self.size))
 
 
 def pack(vector: np.ndarray, low: np.ndarray) -> np.ndarray:
-    """The int32 `low` halves, and then what the few large entries lack; else a plain copy."""
+    """Return the int32 `low` halves and what the few large entries lack, or else a plain copy."""
     low[:] = vector
     if vector.min(initial=0) >= -(2**31) and vector.max(initial=0) < 2**31:
         return low

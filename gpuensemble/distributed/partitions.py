@@ -1,33 +1,38 @@
 """Dask arrays and frames as partitions of whole rows."""
 
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
+from dask import delayed
+from dask.delayed import Delayed
 
-from gpuensemble.data.arrays import Columns, target_columns
-from gpuensemble.data.frames import is_reordered
-from gpuensemble.data.streams.reading import on_host
+from gpuensemble.aliases import ArrayLike, TableLike
+from gpuensemble.data.arrays import host_columns, join_columns
+from gpuensemble.data.frames import Series, is_reordered
+
+Content = TypeVar("Content")
 
 
-class Parcel:
+class Opaque(Generic[Content]):
     """Hides a task's argument from Dask, which would search containers for keys and copy them."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Content) -> None:
         self.content = content
 
 
-def is_array(collection: Any) -> bool:
+def is_array(collection: TableLike) -> bool:
     return hasattr(collection, "numblocks")
 
 
-def check_is_table(X: Any, name: str) -> None:
+def of_table(X: TableLike, name: str, is_alone: bool) -> list[Delayed]:
     if getattr(X, "ndim", None) != 2:
         what = f"has {X.ndim} dimension(s)" if is_array(X) else f"is a {type(X).__name__}"
         raise ValueError(f"{name} should be a 2D Dask array or a Dask DataFrame; it {what}.")
+    return partitions_of(X, name, is_alone)
 
 
-def partitions_of(collection: Any, name: str, is_alone: bool = False) -> list[Any]:
-    """A `Delayed` for each partition.
+def partitions_of(collection: TableLike, name: str, is_alone: bool = False) -> list[Delayed]:
+    """Return a `Delayed` for each partition.
 
     Unless a frame `is_alone`, its graph is left as it is. Optimised apart, X and y would
     each repeat a shuffle or a random draw that they share, and their rows might no longer match.
@@ -41,33 +46,29 @@ def partitions_of(collection: Any, name: str, is_alone: bool = False) -> list[An
     return collection.to_delayed(optimize_graph=is_alone)
 
 
-def vector_pieces(vector: Any, name: str, X: Any, tables: list[Any]) -> list[Any]:
-    """For each partition of a target or the like, its columns on the host, delayed.
+def of_vector(vector: ArrayLike, name: str, X: TableLike, tables: list[Delayed]) -> list[Delayed]:
+    """Return the delayed `host_columns` of each partition of a target or the like.
 
     `tables` are the partitions of the X that it belongs to.
     """
-    from dask import delayed
-
     parts = partitions_of(vector, name)
     read = delayed(_read_piece, pure=False)
     if is_array(X) or is_array(vector) or len(parts) != len(tables):
-        return [read(part, None, Parcel(name)) for part in parts]
+        return [read(part, None, Opaque(name)) for part in parts]
     return [
-        read(part, table.index, Parcel(name)) for part, table in zip(parts, tables, strict=True)
+        read(part, table.index, Opaque(name)) for part, table in zip(parts, tables, strict=True)
     ]
 
 
-def _read_piece(part: Any, index: Any, name: Parcel) -> list[np.ndarray]:
+def _read_piece(part: ArrayLike, index: Series | None, name: Opaque[str]) -> list[np.ndarray]:
     if index is not None and is_reordered(part.index, index):
         raise ValueError(
             f"By their indexes, a partition of {name.content} has its rows in another order than "
             "that of X. Take both from one frame, and persist that frame rather than its parts."
         )
-    return [on_host(column) for column in target_columns(part)]
+    return host_columns(part)
 
 
-def joined(pieces: list[list[np.ndarray]]) -> Any:
-    """The vector in memory. An empty partition may have any dtype, so it has no say."""
-    pieces = [piece for piece in pieces if len(piece[0])] or pieces
-    columns = Columns(map(np.concatenate, zip(*pieces, strict=True)))
-    return columns if len(columns) > 1 else columns[0]
+def join(pieces: list[list[np.ndarray]]) -> ArrayLike:
+    """Concatenate a vector's partitions. An empty one may have any dtype, so it is left out."""
+    return join_columns([piece for piece in pieces if len(piece[0])] or pieces)

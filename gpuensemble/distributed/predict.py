@@ -3,24 +3,32 @@
 import copy
 import math
 from functools import partial
-from typing import Any
 from uuid import uuid4
 
+import dask
+import dask.array
 import numpy as np
 from array_api_compat import is_cupy_array
+from dask.array.utils import meta_from_array
+from dask.delayed import Delayed, delayed
+from dask.highlevelgraph import HighLevelGraph
 
-from gpuensemble.data.arrays import as_array, target_columns
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
+from gpuensemble.data.arrays import as_array, host_columns, on_host
 from gpuensemble.data.frames import is_dask
-from gpuensemble.data.streams.reading import on_host
 from gpuensemble.distributed import partitions
-from gpuensemble.distributed.partitions import Parcel, is_array
+from gpuensemble.distributed.partitions import Opaque, is_array
 
 
-class _Question:
-    """A model as it is now, and what it is asked. One task holds it, so a worker gets it once."""
+class _Request:
+    """A model as it is now, and a call of its method. One task holds it, so it is sent once."""
 
     def __init__(
-        self, model: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
+        self,
+        model: EstimatorLike,
+        method: str,
+        arguments: tuple[object, ...],
+        keywords: dict[str, ArrayLike],
     ) -> None:
         model._check_fitted()
         self.model, self.method, self.arguments = copy.copy(model), method, arguments
@@ -28,28 +36,31 @@ class _Question:
         if model.n_jobs is None:  # Dask runs a partition on each thread
             self.model.n_jobs = 1
 
-    def ask(self, X: Any, **more: Any) -> Any:
+    def call(self, X: TableLike, **more: ArrayLike) -> Array:
         return getattr(self.model, self.method)(X, *self.arguments, **self.keywords, **more)
 
-    def tasks(self, X: Any, tables: list[Any], offset: Any) -> tuple[Any, list[Any]]:
-        """An answer without rows, and the delayed answer for each of the partitions of X."""
-        from dask import delayed
-
-        nothing = _without_rows(self.ask(self._made_up_row(X)), X._meta)
-        held = delayed(Parcel((self, nothing)), name=f"model-{uuid4().hex}", traverse=False)
+    def tasks(
+        self, X: TableLike, tables: list[Delayed], offset: ArrayLike
+    ) -> tuple[Array, list[Delayed]]:
+        """Return a result without rows, and the delayed result for each partition of X."""
+        empty = _without_rows(self.call(self._made_up_row(X)), is_array(X) and meta_from_array(X))
+        held = delayed(Opaque((self, empty)), name=f"model-{uuid4().hex}", traverse=False)
         offsets = [None] * len(tables) if offset is None else _aligned(offset, X)
         answer = delayed(_answer, name=self.method.strip("_"), pure=False)
-        return nothing, [answer(held, *both) for both in zip(tables, offsets, strict=True)]
+        return empty, [answer(held, *both) for both in zip(tables, offsets, strict=True)]
 
-    def _made_up_row(self, X: Any) -> Any:
+    def _made_up_row(self, X: TableLike) -> TableLike:
         """Its answer has the dtype and the shape of all, and wrong columns are refused at once."""
         if is_array(X):
             return np.zeros((1, X.shape[1]), X.dtype)
+        from dask.dataframe.dispatch import make_meta, meta_nonempty  # which needs pandas
+
+        meta = make_meta(X)
         takes_nan = self.model.__sklearn_tags__().input_tags.allow_nan
-        return X._meta.reset_index(drop=True).reindex([0]) if takes_nan else X._meta_nonempty
+        return meta.reset_index(drop=True).reindex([0]) if takes_nan else meta_nonempty(meta)
 
 
-def _without_rows(answer: Any, meta: Any) -> Any:
+def _without_rows(answer: Array, meta: Array) -> Array:
     if isinstance(answer, list):
         return [_without_rows(part, meta) for part in answer]
     if is_cupy_array(meta) and answer.dtype.kind in "biuf":
@@ -57,20 +68,18 @@ def _without_rows(answer: Any, meta: Any) -> Any:
     return answer[:0]
 
 
-def _answer(held: Parcel, table: Any, offset: Any) -> Any:
-    question, nothing = held.content
+def _answer(held: Opaque[tuple[_Request, Array]], table: TableLike, offset: ArrayLike) -> Array:
+    request, empty = held.content
     if table.shape[0] == 0 and (offset is None or len(offset) == 0):
-        return nothing
-    return question.ask(table) if offset is None else question.ask(table, offset=offset)
+        return empty
+    return request.call(table) if offset is None else request.call(table, offset=offset)
 
 
-def _aligned(offset: Any, X: Any) -> list[Any]:
-    """The part of an offset for each partition of X."""
-    import dask.array
-
+def _aligned(offset: ArrayLike, X: TableLike) -> list[Delayed]:
+    """Partition an offset as X is."""
     sizes = _sizes(X)
     if not is_dask(offset):
-        columns = [on_host(column) for column in target_columns(as_array(offset, "offset"))]
+        columns = host_columns(as_array(offset, "offset"))
         offset = dask.array.from_array(np.column_stack(columns), name=False)
     elif math.isnan(sum(sizes) + sum(_sizes(offset))) and len(_sizes(offset)) == len(sizes):
         return partitions.partitions_of(offset, "offset")
@@ -84,55 +93,58 @@ def _aligned(offset: Any, X: Any) -> list[Any]:
     return partitions.partitions_of(offset.rechunk({0: sizes}), "offset")
 
 
-def _sizes(collection: Any) -> tuple[float, ...]:
+def _sizes(collection: TableLike) -> tuple[float, ...]:
     return collection.chunks[0] if is_array(collection) else (math.nan,) * collection.npartitions
 
 
 def lazy_answer(
-    model: Any, method: str, X: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
-    """What a method that answers row by row returns for a Dask collection."""
-    question = _Question(model, method, arguments, keywords)
-    partitions.check_is_table(X, "X")
-    offset = question.keywords.pop("offset", None)
-    tables = partitions.partitions_of(X, "X", is_alone=not is_dask(offset))
-    nothing, answers = question.tasks(X, tables, offset)
-    as_array = partial(_as_dask_array, question.method, _sizes(X))
-    if not isinstance(nothing, list):
-        return as_array(nothing, answers)
-    return [as_array(meta, [answer[i] for answer in answers]) for i, meta in enumerate(nothing)]
+    model: EstimatorLike,
+    method: str,
+    X: TableLike,
+    arguments: tuple[object, ...],
+    keywords: dict[str, ArrayLike],
+) -> Array:
+    """Call a method that answers row by row on each partition, and return a Dask array."""
+    request = _Request(model, method, arguments, keywords)
+    offset = request.keywords.pop("offset", None)
+    tables = partitions.of_table(X, "X", is_alone=not is_dask(offset))
+    empty, answers = request.tasks(X, tables, offset)
+    as_array = partial(_as_dask_array, request.method, _sizes(X))
+    if not isinstance(empty, list):
+        return as_array(empty, answers)
+    return [as_array(meta, [answer[i] for answer in answers]) for i, meta in enumerate(empty)]
 
 
-def _as_dask_array(method: str, sizes: tuple[float, ...], meta: Any, blocks: list[Any]) -> Any:
-    from dask.array import Array
-    from dask.highlevelgraph import HighLevelGraph
-
+def _as_dask_array(
+    method: str, sizes: tuple[float, ...], meta: Array, blocks: list[Delayed]
+) -> Array:
     name, rest = f"{method}-{uuid4().hex}", meta.shape[1:]
     layer = {(name, i, *[0] * len(rest)): block.key for i, block in enumerate(blocks)}
     graph = HighLevelGraph.from_collections(name, layer, dependencies=blocks)
-    return Array(graph, name, (sizes, *((size,) for size in rest)), meta=meta)
+    return dask.array.Array(graph, name, (sizes, *((size,) for size in rest)), meta=meta)
 
 
 def collect(
-    model: Any, method: str, X: Any, y: Any, sample_weight: Any, offset: Any = None
-) -> tuple[np.ndarray, Any, Any]:
-    """For a score: a method's answer, y and the weights, computed in one go and brought here."""
-    import dask
-
-    partitions.check_is_table(X, "X")
+    model: EstimatorLike,
+    method: str,
+    X: TableLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike,
+    offset: ArrayLike,
+) -> tuple[np.ndarray, ArrayLike, ArrayLike]:
+    """Compute a method's result, y and the weights in one go, and bring them here."""
     vectors = {"y": y, "sample_weight": sample_weight}
-    tables = partitions.partitions_of(
-        X, "X", is_alone=not any(map(is_dask, [*vectors.values(), offset]))
-    )
-    _, answers = _Question(model, method, (), {}).tasks(X, tables, offset)
+    is_alone = not any(map(is_dask, [y, sample_weight, offset]))
+    tables = partitions.of_table(X, "X", is_alone)
+    _, answers = _Request(model, method, (), {}).tasks(X, tables, offset)
     pieces = {
-        name: partitions.vector_pieces(vector, name, X, tables)
+        name: partitions.of_vector(vector, name, X, tables)
         for name, vector in vectors.items()
         if is_dask(vector)
     }
-    answers = list(map(dask.delayed(on_host, pure=False), answers))
+    answers = list(map(delayed(on_host, pure=False), answers))
     answers, pieces = dask.compute(answers, pieces, optimize_graph=False)
     if (answer := np.concatenate(answers)).shape[0] == 0:
         raise ValueError("X has 0 sample(s) in all its partitions, while 1 is required.")
-    vectors |= {name: partitions.joined(own) for name, own in pieces.items()}
-    return answer, vectors["y"], vectors["sample_weight"]
+    vectors |= {name: partitions.join(own) for name, own in pieces.items()}
+    return np.asfortranarray(answer), vectors["y"], vectors["sample_weight"]

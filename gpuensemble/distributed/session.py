@@ -8,11 +8,15 @@ from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakSet
 
-from gpuensemble.distributed.partitions import Parcel
-from gpuensemble.extras import needs_extra
+import dask
+from dask.delayed import Delayed
+from dask.utils import funcname
+from distributed import Future, KilledWorker, get_client
+
+from gpuensemble.distributed.partitions import Opaque
 
 # While it waits, the client looks this often at which workers there are.
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 # How long a fit waits for a new worker once the last has gone.
 PATIENCE_SECONDS = 30.0
 
@@ -23,10 +27,8 @@ class Session:
     """A context manager. At its end the cluster forgets all that the fit had there."""
 
     def __init__(self) -> None:
-        with needs_extra("dask", "A fit to a Dask collection"):
-            import distributed
         try:
-            self.client = distributed.get_client()
+            self.client = get_client()
         except ValueError:
             raise RuntimeError(
                 "A fit to a Dask collection runs on the active distributed.Client, and there is "
@@ -36,7 +38,7 @@ class Session:
             raise RuntimeError("fit waits for the cluster, so its Client cannot be asynchronous.")
         self.first_workers = set(self.workers())
         self._has_had_workers = bool(self.first_workers)
-        self._futures: WeakSet[Any] = WeakSet()
+        self._futures: WeakSet[Future] = WeakSet()
 
     def __enter__(self) -> Self:
         return self
@@ -46,54 +48,50 @@ class Session:
             future.release()
 
     def workers(self) -> dict[str, int]:
-        """The number of threads at each address."""
+        """Return the number of threads at each address."""
         return self.client.nthreads()
 
-    def compute(self, delayed: list[Any]) -> list[Any]:
+    def compute(self, delayed: list[Delayed]) -> list[Future]:
         futures = self.client.compute(delayed, optimize_graph=False)
         self._futures.update(futures)
         return futures
 
     def submit(
         self,
-        function: Callable[..., Any],
-        futures: list[Any],
-        *arguments: Any,
+        function: Callable[..., object],
+        futures: list[Future],
+        *arguments: object,
         near: str | None = None,
         is_actor: bool = False,
-    ) -> Any:
+    ) -> Future:
         """Start `function(*results of the futures, *arguments)`, if possible on a given worker."""
-        import dask
-
-        key = f"gpuensemble-{function.__name__.strip('_')}-{uuid4().hex}"
+        key = f"gpuensemble-{funcname(function).strip('_')}-{uuid4().hex}"
         place = {"workers": [near], "allow_other_workers": True} if near else {}
         # Scattered, as the warning advises, the arguments would be lost with their worker.
         quiet = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
         with _configuring, dask.config.set(quiet):
             future = self.client.submit(
-                _call, Parcel((function, arguments)), *futures, key=key, actor=is_actor, **place
+                _call, Opaque((function, arguments)), *futures, key=key, actor=is_actor, **place
             )
         self._futures.add(future)
         return future
 
-    def wait(self, futures: Iterable[Any]) -> None:
+    def wait(self, futures: Iterable[Future]) -> None:
         """Return when all are done, and raise the error of one that fails."""
         for future in futures:
             self._watch(future, future.exception)
             if future.status != "finished":
                 self.result(future)
 
-    def result(self, future: Any) -> Any:
+    def result(self, future: Future) -> Any:
         return self._watch(future, future.result)
 
-    def _watch(self, future: Any, ask: Callable[[float | None], Any]) -> Any:
-        from distributed import KilledWorker
-
+    def _watch(self, future: Future, ask: Callable[[float | None], Any]) -> Any:
         last_seen = time.monotonic()
         while True:
             try:
                 # The time limit would also cut short the fetching of a large result.
-                return ask(None if future.done() else LOOK_SECONDS)
+                return ask(None if future.done() else POLL_SECONDS)
             except (CancelledError, KilledWorker) as error:
                 raise RuntimeError(
                     "The fit lost a part of its data or work that the cluster cannot compute "
@@ -108,18 +106,8 @@ class Session:
                 raise RuntimeError("The cluster has lost all its workers, and no new one has come.")
 
 
-def _call(parcel: Parcel, *results: Any) -> Any:
-    function, arguments = parcel.content
+def _call(
+    call: Opaque[tuple[Callable[..., object], tuple[object, ...]]], *results: object
+) -> object:
+    function, arguments = call.content
     return function(*results, *arguments)
-
-
-def threads_for(n_jobs: int | None, n_threads: int) -> int:
-    """What `n_jobs` means on a worker, whose threads stand for a machine's cores."""
-    return n_jobs if n_jobs and n_jobs > 0 else max(n_threads + 1 + (n_jobs or -1), 1)
-
-
-def threads_here(n_jobs: int | None) -> int:
-    """The same in a task, for its worker."""
-    from distributed import get_worker
-
-    return threads_for(n_jobs, get_worker().state.nthreads)

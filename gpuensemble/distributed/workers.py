@@ -12,62 +12,63 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from gpuensemble.backends import compile_time
-from gpuensemble.distributed.allreduce import Circle
-from gpuensemble.distributed.links import PeerLost, WorkerLinks
-from gpuensemble.distributed.session import LOOK_SECONDS, Session
+from distributed import Future, Worker, get_worker
+from distributed.comm import CommClosedError
 
-# On a worker: its members, by its address and their crew's name.
-_members: dict[tuple[str, str], "_Member"] = {}
+from gpuensemble.backends import compile_time
+from gpuensemble.distributed.allreduce import RingCommunicator
+from gpuensemble.distributed.internals import PeerLost, WorkerLinks, event_loop
+from gpuensemble.distributed.session import POLL_SECONDS, Session
+
+# On a worker: the state of each group, by the worker's address and the group's name.
+_states: dict[tuple[str, str], "_WorkerState"] = {}
 
 
 class WorkerLost(RuntimeError):
     pass
 
 
-class Post(NamedTuple):
+class WorkerSpec(NamedTuple):
     """A worker's object is `make(results of the futures, *arguments)`, made in a task."""
 
-    futures: list[Any]
-    make: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    futures: list[Future]
+    make: Callable[..., object]
+    arguments: tuple[object, ...]
 
 
-class Crew:
-    """The client's side. The objects last until it is dropped or dismissed, or the session ends."""
+class WorkerGroup:
+    """The client's side. The objects last until it is dropped or closed, or the session ends."""
 
-    def __init__(self, session: Session, posts: dict[str, Post]) -> None:
-        """`posts` is by the workers' addresses. Each object has a method `join(peers)`."""
-        self._session, self._addresses = session, list(posts)
+    def __init__(self, session: Session, specs: dict[str, WorkerSpec]) -> None:
+        """`specs` is by the workers' addresses. Each object has a method `join(communicator)`."""
+        self._session, self._addresses = session, list(specs)
         self._name = f"gpuensemble-{uuid4().hex}"
         self._leases = [
-            session.submit(_lease, post.futures, self._name, post[1:], near=address, is_actor=True)
-            for address, post in posts.items()
+            session.submit(_lease, spec.futures, self._name, spec[1:], near=address, is_actor=True)
+            for address, spec in specs.items()
         ]
 
-    def start(self) -> list[Any]:
+    def start(self) -> list[str]:
         """Connect the workers, and return what their objects answer to `join`."""
         self._session.wait(self._leases)
         self._run("connect", self._addresses)
         return self._run("join")
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """The answers, by rank."""
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method on every worker, and return the results by rank."""
         return self._run("call", method, *arguments)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for lease in self._leases:
             lease.release()
 
-    def _run(self, *request: Any) -> list[Any]:
-        from distributed.comm import CommClosedError
-
+    def _run(self, *request: object) -> list[Any]:
         client, addresses = self._session.client, self._addresses
         asking = client.run(
             _serve, self._name, *request, workers=addresses, on_error="return", asynchronous=True
         )
-        pending = asyncio.run_coroutine_threadsafe(asking, client.loop.asyncio_loop)
-        while not wait([pending], LOOK_SECONDS).done:
+        pending = asyncio.run_coroutine_threadsafe(asking, event_loop(client))
+        while not wait([pending], POLL_SECONDS).done:
             self._check_all_are_there()
         answers = [pending.result()[address] for address in addresses]
         errors = [answer for answer in answers if isinstance(answer, BaseException)]
@@ -87,44 +88,44 @@ class Crew:
 
 
 class _Lease:
-    """What Dask holds for a member. As an actor it is neither moved nor spilled, and it is dropped
-    even if the client dies."""
+    """What Dask holds for a worker's state. As an actor it is neither moved nor spilled, and it is
+    dropped even if the client dies."""
 
 
 def _lease(*arguments: Any) -> _Lease:
-    from distributed import get_worker
-
     *results, name, (make, own_arguments) = arguments
     worker, lease = get_worker(), _Lease()
-    # A post whose worker has gone may come to one that has its own. The call will then fail.
-    if (worker.address, name) not in _members:
-        member = _Member(worker, name, make(results, *own_arguments))
-        weakref.finalize(lease, member.close_soon).atexit = False
+    # A spec whose worker has gone may come to one that has its own. The call will then fail.
+    if (worker.address, name) not in _states:
+        state = _WorkerState(worker, name, make(results, *own_arguments))
+        weakref.finalize(lease, state.close_soon).atexit = False
     return lease
 
 
-class _Member:
-    def __init__(self, worker: Any, name: str, held: Any) -> None:
+class _WorkerState:
+    def __init__(self, worker: Worker, name: str, held: object) -> None:
         self._key, self._held = (worker.address, name), held
-        self._loop, self._links = worker.loop.asyncio_loop, WorkerLinks(worker, name)
+        self._loop, self._links = event_loop(worker), WorkerLinks(worker, name)
         self._thread = ThreadPoolExecutor(1, "gpuensemble")
-        _members[self._key] = self
+        _states[self._key] = self
 
     async def connect(self, addresses: list[str]) -> None:
         rank = addresses.index(self._key[0])
-        self._peers = Circle(rank, len(addresses), self._links)
-        await self._links.connect(rank, {other: addresses[other] for other in self._peers.partners})
+        self._communicator = RingCommunicator(rank, len(addresses), self._links)
+        await self._links.connect(
+            rank, {other: addresses[other] for other in self._communicator.partners}
+        )
 
-    async def join(self) -> Any:
-        return await self.call("join", self._peers)
+    async def join(self) -> object:
+        return await self.call("join", self._communicator)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: object) -> object:
         return await self._loop.run_in_executor(
             self._thread, getattr(self._held, method), *arguments
         )
 
     def close(self) -> None:
-        _members.pop(self._key, None)
+        _states.pop(self._key, None)
         self._links.close()
         self._thread.shutdown(wait=False)
         self._held = None
@@ -134,16 +135,16 @@ class _Member:
             self._loop.call_soon_threadsafe(self.close)
 
 
-async def _serve(name: str, step: str, *arguments: Any, dask_worker: Any = None) -> Any:
-    """The answer and the seconds of it that went into compiling, or else an error."""
-    member = _members.get((dask_worker.address, name))
-    if member is None:
+async def _serve(name: str, step: str, *arguments: object, dask_worker: Worker = None) -> object:
+    """Return the result and the seconds that went into compiling, or else an error."""
+    state = _states.get((dask_worker.address, name))
+    if state is None:
         return PeerLost(f"{dask_worker.address} no longer has its part")
     try:
         compiling = compile_time.Stopwatch()
-        return await getattr(member, step)(*arguments), compiling.seconds
+        return await getattr(state, step)(*arguments), compiling.seconds
     except BaseException as error:
-        member.close()  # which frees the peers that wait for it
+        state.close()  # which frees the peers that wait for it
         if isinstance(error, PeerLost):
             return error  # raised, it would be logged beside the error that matters
         raise

@@ -9,8 +9,8 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
-from gpuensemble.data.examples import row_chunks
 from gpuensemble.data.features import EXACT_IN_SINGLE
+from gpuensemble.data.matrix import row_chunks
 from gpuensemble.export.trees import parents_of
 from gpuensemble.inspection.models import feature_names
 from gpuensemble.model.table import TreeTable

@@ -1,15 +1,13 @@
 """Bootstrap aggregation: the fit that random forests, extra trees and bagging share."""
 
-from collections.abc import Hashable, Iterator
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
-from joblib import effective_n_jobs
 
 from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
-from gpuensemble.backends import move
-from gpuensemble.backends.jobs import within_reason
+from gpuensemble.backends.jobs import count_threads
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
@@ -23,10 +21,10 @@ from gpuensemble.base.parameters import OobScore
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import takes_dask
 from gpuensemble.data.class_weights import member_factors
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.copies import copies_in
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.matrix import Features, as_features
 from gpuensemble.data.weights import Weights, read_weights
-from gpuensemble.distributed.forest import Grow, grow_trees
-from gpuensemble.distributed.source import backend_for, device_name
 from gpuensemble.forest.bootstrap import Duplicates, find_duplicates, row_sample
 from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
@@ -71,31 +69,37 @@ class BaseBagging(BaseEnsemble):
         numbers, seed = self._resume()
         with Progress(self) as progress:
             template = self._make_template()
-            X, y, sample_weight = self._read_training_rows(
-                X, y, sample_weight, bool(self._member_batches)
-            )
+            is_warm = bool(self._member_batches)
+            X, y, sample_weight = self._read_training_rows(X, y, sample_weight, is_warm)
             backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
                 del y, sample_weight
                 by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
                 steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"
-                data = within_limit(backend, data, self._outputs, by_class, *steps)
-                duplicates = find_duplicates(backend, data) if self._merges_copies else None
-                data = self._encode_categories(backend, data)
+                data = within_limit(backend, data, self._encoding, self._outputs, by_class, *steps)
+                data, duplicates = self._encode_and_deduplicate(backend, data)
                 rows = row_sample(backend, data, duplicates, seed, self.bootstrap, self.max_samples)
                 columns = self._column_sample(seed)
                 if numbers:
                     origin = data.kept_on_host(), backend.name, self._encoding
                     batch = MemberBatch(numbers, template, rows, columns, *origin)
                     self._fit_batch(backend, data, batch, progress)
-                    self._note_device(device_name(backend, X))
+                    self._note_device(X.device_name(backend))
                 self._score_out_of_bag(backend, data, duplicates)
         return self
 
+    def _encode_and_deduplicate(
+        self, backend: Backend, data: Dataset
+    ) -> tuple[Dataset, Duplicates | None]:
+        """Both may need the copies among the rows, which are searched for once."""
+        copies = cache(partial(copies_in, data))
+        duplicates = find_duplicates(backend, data, copies()) if self._merges_copies else None
+        return self._encode_categories(backend, data, copies=copies), duplicates
+
     def _read_as_before(
-        self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike
-    ) -> Examples:
+        self, backend: Backend, X: Features, y: ArrayLike, sample_weight: ArrayLike
+    ) -> Dataset:
         targets = self._target_description() if self._member_batches else None
         data = self._read(backend, X, y, sample_weight)
         if targets not in (None, self._target_description()):
@@ -106,8 +110,8 @@ class BaseBagging(BaseEnsemble):
         """The unfitted estimator that describes a member."""
         raise NotImplementedError
 
-    def _choose_backend(self, X: Array, template: EstimatorLike) -> Backend:
-        return backend_for(self.device, X, self.n_jobs)
+    def _choose_backend(self, X: Features, template: EstimatorLike) -> Backend:
+        return X.choose_backend(self.device, self.n_jobs)
 
     def _target_description(self) -> tuple[int, list[list[Hashable]]]:
         classes = self._classes_by_output() if self._outputs.n_classes else []
@@ -117,7 +121,7 @@ class BaseBagging(BaseEnsemble):
         return ColumnSample.whole(seed, self.n_features_in_)
 
     def _fit_batch(
-        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
+        self, backend: Backend, data: Dataset, batch: MemberBatch, progress: Progress
     ) -> None:
         # As in scikit-learn, the members know the classes by their indices.
         indices = [np.arange(len(classes)) for classes in data.classes]
@@ -133,23 +137,23 @@ class BaseBagging(BaseEnsemble):
         return False
 
     def _grow(
-        self, backend: Backend, data: Examples, batch: MemberBatch, progress: Progress
+        self, backend: Backend, data: Dataset, batch: MemberBatch, progress: Progress
     ) -> Iterator[ForestTable]:
         bins = batch.template._bins(backend, data)
         n_samples = self._n_leaf_samples if self.n_outputs_ == 1 else 0
-        targets = data._replace(X=None, kept=None)
+        targets = data.without_features()._replace(kept=None)
         prepare = partial(_prepare, targets, bins, batch, n_samples, self._balances_each_tree)
-        least = effective_n_jobs(within_reason(self.n_jobs or -1))
-        return grow_trees(backend, data.X, bins, prepare, batch.numbers, progress, least)
+        batches = progress.batches(batch.numbers, count_threads(self.n_jobs))
+        return data.features.grow_trees(backend, bins, prepare, batch.numbers, batches)
 
     def _score_out_of_bag(
-        self, backend: Backend, data: Examples, duplicates: Duplicates | None
+        self, backend: Backend, data: Dataset, duplicates: Duplicates | None
     ) -> None:
         for name in OUT_OF_BAG:
             self.__dict__.pop(name, None)
         if not self.oob_score:
             return
-        if any(batch.rows.n_rows != data.target.shape[0] for batch in self._member_batches):
+        if any(batch.rows.n_rows != data.n_rows for batch in self._member_batches):
             raise ValueError("oob_score needs every fit under warm_start to have the same rows.")
         metric = self.oob_score if callable(self.oob_score) else None
         counts = self._counts_by_member(backend)
@@ -169,17 +173,17 @@ class BaseBagging(BaseEnsemble):
 
 
 def _prepare(
-    data: Examples,
+    data: Dataset,
     bins: Bins,
     batch: MemberBatch,
     n_samples: int,
     balances: bool,
     backend: Backend,
     X: Matrix,
-) -> Grow:
-    """Set up a grower. `data` is without its X, and need not be on the backend's device yet."""
+) -> Callable[[range], Iterable[ForestTable]]:
+    """Set up a grower. `data` has no features, and need not be on the backend's device yet."""
     tree, sample = batch.template, batch.rows
-    data = data._replace(X=X, target=move(data.target, backend), weights=data.weights.on(backend))
+    data = data.on(backend)._replace(features=as_features(X))
     weights = data.weights if sample.is_whole else Weights()
     if tree.class_weight is not None:
         product = weights.times(member_factors(backend, data, tree.class_weight))
@@ -203,9 +207,9 @@ def _prepare(
     return grow
 
 
-def _balance(backend: Backend, data: Examples, counts: Array) -> Array:
+def _balance(backend: Backend, data: Dataset, counts: Array) -> Array:
     """The counts times whole factors that make each tree's classes weigh the same."""
-    xp, labels = backend.xp, to_int(data.target[:, 0])
+    xp, labels = backend.xp, to_int(data.y[:, 0])
     totals = backend.to_host(sum_by_key(labels, to_int(counts).T, len(data.classes[0])))
     factors = backend.from_host((CLASS_TOTAL // np.maximum(totals.T, 1)).astype(np.int32))
     return counts * xp.take(factors, labels, axis=1)

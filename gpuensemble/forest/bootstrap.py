@@ -8,8 +8,9 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.arrays import MAX_ROWS
-from gpuensemble.data.copies import Partition, find_copies, row_hashes
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.copies import Copies, Partition
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.hashing import row_hashes
 from gpuensemble.tree.sampling import RowSample
 
 # Weights with a larger mean, or none of 1 or less, are in some other unit than rows.
@@ -23,24 +24,24 @@ class Duplicates(NamedTuple):
     n_distinct: int
 
 
-def find_duplicates(backend: Backend, data: Examples) -> Duplicates | None:
-    """None if no row is a copy. The categories must not be encoded yet."""
-    if (copies := find_copies(data.X, data.target, bool(data.classes))) is None:
+def find_duplicates(backend: Backend, data: Dataset, copies: Copies | None) -> Duplicates | None:
+    """The `copies_in(data)` that also have the same targets."""
+    if copies is None:
         return None
-    alike = Partition.by(row_hashes(np.column_stack([copies.ids, backend.to_host(data.target)])))
+    alike = Partition.by(row_hashes(np.column_stack([copies.ids, backend.to_host(data.y)])))
     return Duplicates(alike.first[alike.ids], copies.n_distinct)
 
 
 def row_sample(
     backend: Backend,
-    data: Examples,
+    data: Dataset,
     duplicates: Duplicates | None,
     seed: int,
     bootstrap: bool | str,
     max_samples: float | None,
 ) -> RowSample:
     """The last two arguments are the estimators' parameters."""
-    n_rows = data.target.shape[0]
+    n_rows = data.n_rows
     n_distinct = n_rows if duplicates is None else duplicates.n_distinct
     n_draws = n_distinct if max_samples is None else max_samples
     if not valid.is_integer(n_draws):
@@ -56,15 +57,15 @@ def row_sample(
         sample = sample._replace(weights=weights, holds_out=sample.replace)
     if not isinstance(bootstrap, str):
         return sample
-    if data.target.shape[1] > 1:
+    if data.y.shape[1] > 1:
         raise ValueError(f"bootstrap={bootstrap!r} needs y to have a single output.")
-    labels = backend.to_host(to_int(data.target[:, 0]))
+    labels = backend.to_host(to_int(data.y[:, 0]))
     asked = None if max_samples is None else sample.n_draws
     return sample.by_class(labels, bootstrap == "balanced", asked)._replace(holds_out=True)
 
 
 def _draw_weights(
-    backend: Backend, data: Examples, duplicates: Duplicates | None
+    backend: Backend, data: Dataset, duplicates: Duplicates | None
 ) -> np.ndarray | None:
     weights = data.weights.as_integers()
     weights = None if weights is None else backend.to_host(weights)
@@ -74,9 +75,9 @@ def _draw_weights(
     return np.bincount(duplicates.first, weights, len(duplicates.first)).astype(np.int64)
 
 
-def _count_rows(backend: Backend, data: Examples) -> float:
+def _count_rows(backend: Backend, data: Dataset) -> float:
     """The sum of the weights if they can be counts of rows, or else the number of rows."""
-    n_rows, weights = data.target.shape[0], data.weights
-    least = float(backend.xp.min(weights.times(backend.xp.ones_like(data.target[:, 0]))))
+    n_rows, weights = data.n_rows, data.weights
+    least = float(backend.xp.min(weights.times(backend.xp.ones_like(data.y[:, 0]))))
     total = weights.total(n_rows)
     return total if least <= 1.0 and total <= MAX_MEAN_COUNT * n_rows else n_rows

@@ -17,7 +17,7 @@ from gpuensemble.base.docstrings import document
 from gpuensemble.base.parameters import CategoricalFeatures, ClassWeight, OobScore
 from gpuensemble.base.progress import Callbacks
 from gpuensemble.data.class_weights import weigh_classes
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.forest import parameters
 from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.forest.quantiles import LEAF_SAMPLES, predict_quantiles
@@ -58,7 +58,7 @@ class BaseForest(BaseBagging):
     def _balances_each_tree(self) -> bool:
         return self.class_weight == "balanced_subsample" and bool(self.bootstrap)
 
-    def _read(self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike) -> Examples:
+    def _read(self, backend: Backend, X: Array, y: ArrayLike, sample_weight: ArrayLike) -> Dataset:
         data = super()._read(backend, X, y, sample_weight)
         if not self._balances_each_tree:
             return weigh_classes(backend, data, self.class_weight)

@@ -1,7 +1,7 @@
 """Liu, Ting and Zhou's isolation forest: random splits cut an anomaly off sooner."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -18,6 +18,7 @@ from gpuensemble.backends.rules.impurity import VARIANCE
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
@@ -27,10 +28,9 @@ from gpuensemble.base.streaming import takes_dask
 from gpuensemble.data.binning import MAX_BINS, find_bins
 from gpuensemble.data.categories.encoder import encode_frequencies
 from gpuensemble.data.categories.order import settle_orders
-from gpuensemble.data.examples import Examples, take_rows
-from gpuensemble.data.weights import Weights, read_weights
-from gpuensemble.distributed.forest import Grow, grow_on_few_rows, grow_trees
-from gpuensemble.distributed.source import backend_for, device_name
+from gpuensemble.data.dataset import Dataset, read_dataset
+from gpuensemble.data.matrix import Features
+from gpuensemble.data.weights import Weights
 from gpuensemble.forest import parameters
 from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
@@ -143,27 +143,28 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
         X, _, sample_weight = self._read_training_rows(
             X, None, sample_weight, bool(self._member_batches)
         )
-        backend = backend_for(self.device, X, self.n_jobs)
+        backend = X.choose_backend(self.device, self.n_jobs)
         with progress, backend.active():
-            weights, kept = read_weights(sample_weight, "sample_weight", X.shape[0], backend)
-            data = Examples(take_rows(backend, X, kept), None, weights, [], None, X.shape[0])
-            data = within_limit(backend, data, self._outputs, by_class=False, out_of_bag=False)
+            data = read_dataset(backend, X, None, sample_weight)
+            data = within_limit(backend, data, self._encoding, self._outputs)
             encoding = settle_orders(backend, data, self._encoding)
-            X, self._encoding = data.X, encode_frequencies(backend, data, encoding)
+            X, self._encoding = data.features, encode_frequencies(backend, data, encoding)
             if numbers:
-                batch = self._plan(backend, data._replace(kept=kept), numbers, seed)
-                grown = map(_with_path_lengths, _grow(backend, X, weights, batch, progress))
+                batch = self._plan(backend, data, numbers, seed)
+                grown = map(_with_path_lengths, _grow(backend, X, data.weights, batch, progress))
                 self._keep_trees(grown, batch, progress, [])
-                self._note_device(device_name(backend, X))
+                self._note_device(X.device_name(backend))
                 self.max_samples_ = batch.rows.n_draws
             self.offset_ = -0.5
             if self.contamination != "auto":
-                scores = self._normality(backend, self._mean_scores(backend, X))
+                total, trees = zero_scores(backend, 1, data.n_rows), range(len(self._members))
+                X.add_scores(backend, self._members.add, total, trees)
+                scores = self._normality(backend, total / float(len(trees)))
                 self.offset_ = float(np.quantile(backend.to_host(scores), self.contamination))
         return self
 
-    def _plan(self, backend: Backend, data: Examples, numbers: range, seed: int) -> MemberBatch:
-        n_rows = data.X.shape[0]
+    def _plan(self, backend: Backend, data: Dataset, numbers: range, seed: int) -> MemberBatch:
+        n_rows = data.n_rows
         n_draws = self._count_draws(n_rows)
         tree = DecisionTreeRegressor(
             splitter="random",
@@ -253,7 +254,7 @@ class _NoTarget:
 
 
 def _grow(
-    backend: Backend, X: Array, weights: Weights, batch: MemberBatch, progress: Progress
+    backend: Backend, X: Features, weights: Weights, batch: MemberBatch, progress: Progress
 ) -> Iterator[ForestTable]:
     sampler, sample, max_bins = (
         RowSampler(backend, batch.rows),
@@ -264,19 +265,21 @@ def _grow(
     if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
         bins = find_bins(backend, X, weights, max_bins)
         prepare = partial(_prepare, batch, bins)
-        yield from grow_trees(backend, X, bins, prepare, batch.numbers, progress, least=size)
+        batches = progress.batches(batch.numbers, size)
+        yield from X.grow_trees(backend, bins, prepare, batch.numbers, batches)
         return
     # Only the drawn rows are binned. Each value has a bin, so the grouping changes no threshold.
     for first in range(0, len(batch.numbers), size):
         group = batch.numbers[first : first + size]
         union, inverse = np.unique(sampler.rows(group), return_inverse=True)
         counts = count_rows(inverse.reshape(len(group), -1), len(union))
-        rows = take_rows(backend, X, backend.from_host(union))
         grow = partial(_grow_group, batch.template, batch.columns, group, counts)
-        yield from grow_on_few_rows(backend, rows, grow)
+        yield from X.take(backend, backend.from_host(union)).run(backend, grow)
 
 
-def _prepare(batch: MemberBatch, bins: Bins, backend: Backend, X: Matrix) -> Grow:
+def _prepare(
+    batch: MemberBatch, bins: Bins, backend: Backend, X: Matrix
+) -> Callable[[range], Iterable[ForestTable]]:
     statistics, params = _NoTarget(backend, X.shape[0]), batch.template._parameters()
     grower = ForestGrower(backend, X, bins, statistics, params, batch.columns, len(batch.numbers))
     return partial(grower.batches, counts_of=RowSampler(backend, batch.rows).counts)

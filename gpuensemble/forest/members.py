@@ -14,7 +14,6 @@ from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.table import TreeTable
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
-from gpuensemble.tree.streamed_scores import add_scores
 
 
 class MemberBatch(NamedTuple):
@@ -87,4 +86,4 @@ class TreeMembers(Sequence[BaseDecisionTree]):
         return TreeTable(nodes, self.table.cover, self.table.gain)
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        add_scores(backend, self.scoring, X, raw, first, stop)
+        self.scoring.predictor(backend).add(backend, X, raw, first, stop)

@@ -19,7 +19,7 @@ from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
-from gpuensemble.distributed.source import backend_for
+from gpuensemble.data.matrix import Features, as_features
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
 
 ESTIMATOR = valid.NONE | valid.Valid(
@@ -106,9 +106,9 @@ class MetaEnsemble(Averager):
         is_left_open = self.device == "auto" and is_grown(self.estimator)
         return self.estimator.device if is_left_open else self.device
 
-    def _choose_backend(self, X: Array, template: EstimatorLike) -> Backend:
+    def _choose_backend(self, X: Array | Features, template: EstimatorLike) -> Backend:
         device = "cpu" if self._is_foreign else template.device
-        return backend_for(device, X, self.n_jobs)
+        return as_features(X).choose_backend(device, self.n_jobs)
 
     def _learn_table(self, X: TableLike) -> tuple[TableLike, Encoding]:
         return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)

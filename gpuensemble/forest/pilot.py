@@ -25,10 +25,11 @@ from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.backends.rules.splits import LAST_BIN, LEAF, N_BINS
 from gpuensemble.data.binning import find_bins
-from gpuensemble.data.copies import Partition, feature_hashes, row_hashes
-from gpuensemble.data.examples import Examples, take_rows
+from gpuensemble.data.copies import Partition
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.data.hashing import feature_hashes, row_hashes
+from gpuensemble.data.matrix import take_rows
 from gpuensemble.data.weights import Weights
-from gpuensemble.distributed.forest import grow_on_few_rows
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import by_node
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
@@ -76,13 +77,13 @@ class PilotSample(NamedTuple):
     is_categorical: np.ndarray
 
 
-def pilot_bytes(data: Examples) -> int:
+def pilot_bytes(data: Dataset) -> int:
     """The most memory that `needs_fine_bins` takes."""
-    n_rows, n_features = data.X.shape
-    width = sum(_widths(data.classes)) or data.target.shape[1]
+    n_rows, n_features = data.features.shape
+    width = sum(_widths(data.classes)) or data.y.shape[1]
     row_bytes = ROW_BYTES + TARGET_BYTES * width + CELL_BYTES * n_features
     n_bins = n_features * min(_count_bins(n_features), n_rows)
-    return min(_sample_size(data.X.shape), n_rows) * row_bytes + BIN_BYTES * n_bins
+    return min(_sample_size(data.features.shape), n_rows) * row_bytes + BIN_BYTES * n_bins
 
 
 def _count_bins(n_features: int) -> int:
@@ -102,28 +103,28 @@ def _sample_size(shape: tuple[int, int]) -> int:
 
 
 def needs_fine_bins(
-    backend: Backend, data: Examples, coarse: Bins, params: ForestParameters
+    backend: Backend, data: Dataset, coarse: Bins, params: ForestParameters
 ) -> np.ndarray:
     """By feature, whether trees with those parameters would lose by the coarse bins."""
-    n_rows, n_features = data.X.shape
+    n_rows, n_features = data.features.shape
     may_need = ~_is_exact(coarse) & (np.diff(coarse.start) >= GRID_STEP)
     may_need[np.flatnonzero(data.is_categorical)] = False
     if not may_need.any() or n_features == 1:
         return may_need
     root_cells = n_rows * count_features(params.max_features, n_features)
-    size = _sample_size(data.X.shape)
+    size = _sample_size(data.features.shape)
     if (affordable := CELLS_PER_ROOT_CELL * root_cells // n_features) < n_rows:
         if affordable <= FEW_ROWS:  # the trees seldom try any one column
             return np.zeros(n_features, dtype=np.bool_)
         size = min(size, affordable)
     rows, repeats = _draw_rows(backend, data, size)
     on_device = backend.from_host(rows)
-    target = backend.to_host(take_rows(backend, data.target, on_device))
+    target = backend.to_host(take_rows(backend, data.y, on_device))
     sample = PilotSample(_as_numbers(target, data.classes), repeats, data.is_categorical)
     depth = params.max_depth and params.max_depth + EXTRA_DEPTH
     pilot_params = ForestParameters(max_depth=depth, max_features=params.max_features)
     test = partial(_test_columns, sample, coarse, may_need, pilot_params)
-    is_needed = grow_on_few_rows(backend, take_rows(backend, data.X, on_device), test)
+    is_needed = data.features.take(backend, on_device).run(backend, test)
     takes_all = params.splitter == "random" and n_features <= FEW_RANDOM_COLUMNS
     return may_need if takes_all and is_needed.any() else is_needed
 
@@ -135,11 +136,11 @@ def _is_exact(bins: Bins) -> np.ndarray:
     return (n_wide[last] <= n_wide[first]) & (np.diff(bins.start) < LAST_BIN - 1)
 
 
-def _draw_rows(backend: Backend, data: Examples, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _draw_rows(backend: Backend, data: Dataset, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Ascending rows and their draws: one draw in each of `size` even parts of the total weight."""
     weights = data.weights.as_integers()
     ends = None if weights is None else np.cumsum(backend.to_host(weights))
-    total = data.X.shape[0] if ends is None else int(ends[-1])
+    total = data.n_rows if ends is None else int(ends[-1])
     positions = np.arange(min(size, total))
     if total > size:
         begins, sizes = positions * (total / size), total / size

@@ -8,7 +8,7 @@ from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.data.examples import row_chunks
+from gpuensemble.data.matrix import row_chunks
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.forest_grower import JUST_BELOW
 

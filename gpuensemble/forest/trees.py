@@ -22,7 +22,7 @@ from gpuensemble.base.parameters import CategoricalFeatures, ClassWeight
 from gpuensemble.base.sklearn_private import RecursivePartialDependence
 from gpuensemble.data.binning import MAX_BINS, find_bins, refine_bins
 from gpuensemble.data.class_weights import weigh_classes
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
 from gpuensemble.forest.pilot import needs_fine_bins
@@ -94,7 +94,7 @@ class BaseDecisionTree(Averager):
             data = self._read(backend, X, y, sample_weight)
             data = weigh_classes(backend, data, self.class_weight)
             data = self._encode_categories(backend, data, "tree")
-            n_rows, n_features = data.X.shape
+            n_rows, n_features = data.features.shape
             weights = RowWeights.of(backend, data.weights, n_rows)
             statistics = self._statistics(backend, data, weights)
             columns = ColumnSample.whole(valid.draw_seed(self.random_state), n_features)
@@ -107,23 +107,21 @@ class BaseDecisionTree(Averager):
     def _statistics(
         self,
         backend: Backend,
-        data: Examples,
+        data: Dataset,
         weights: RowWeights,
         n_draws: int | None = None,
         n_samples: int = 0,
     ) -> TargetStatistics:
         """The last two arguments are those of `ValueStatistics`."""
         if not data.classes:
-            return ValueStatistics(
-                backend, data.target, self.criterion, weights, n_draws, n_samples
-            )
+            return ValueStatistics(backend, data.y, self.criterion, weights, n_draws, n_samples)
         outputs = Outputs(len(data.classes), tuple(map(len, data.classes)))
-        return ClassStatistics(backend, data.target, outputs, self.criterion, weights)
+        return ClassStatistics(backend, data.y, outputs, self.criterion, weights)
 
     def _grower(
         self,
         backend: Backend,
-        data: Examples,
+        data: Dataset,
         statistics: TargetStatistics,
         columns: ColumnSample,
         n_trees: int,
@@ -135,13 +133,13 @@ class BaseDecisionTree(Averager):
             backend, data.X, bins, statistics, params, columns, n_trees, data.is_categorical
         )
 
-    def _bins(self, backend: Backend, data: Examples) -> Bins:
+    def _bins(self, backend: Backend, data: Dataset) -> Bins:
         max_bins = N_BINS if self.max_bins == "auto" else int(self.max_bins)
-        bins = find_bins(backend, data.X, data.weights, max_bins, data.is_categorical)
+        bins = find_bins(backend, data.features, data.weights, max_bins, data.is_categorical)
         if self.max_bins != "auto":
             return bins
         features = np.flatnonzero(needs_fine_bins(backend, data, bins, self._parameters()))
-        return refine_bins(backend, data.X, data.weights, bins, features)
+        return refine_bins(backend, data.features, data.weights, bins, features)
 
     def _parameters(self) -> ForestParameters:
         return ForestParameters(*(getattr(self, name) for name in ForestParameters._fields))

@@ -11,9 +11,9 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import seeded_clone
 from gpuensemble.data.arrays import as_array, as_finite, as_vector, target_columns
-from gpuensemble.data.examples import take_rows
 from gpuensemble.data.frames import is_frame
 from gpuensemble.data.labels import positions_among, read_labels
+from gpuensemble.data.matrix import take_rows
 from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.results import BiasVariance, on_host

@@ -16,8 +16,9 @@ from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base.metrics import accuracy, root_mean_square
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import as_array
-from gpuensemble.data.examples import Examples, read_examples, take_rows
+from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import positions_among
+from gpuensemble.data.matrix import take_rows
 from gpuensemble.inspection.results import on_host
 
 # Takes a booster's raw scores or the members' mean scores: (n_outputs, n_rows).
@@ -40,7 +41,7 @@ def choose_measure(
     if getattr(model, "_has_level_axis", False):
         return own_score
     # The same, but reading y only once.
-    data = read_examples(
+    data = read_dataset(
         backend, scores.T, y, weights, labelled=is_classifier(model), multi_output=True
     )
     measure = (_accuracy if data.classes else _r_squared)(backend, model, data)
@@ -76,11 +77,11 @@ def _by_scorer(backend: Backend, model: Any, y: Any, weights: Any, scoring: Any)
     return measure
 
 
-def _accuracy(backend: Backend, model: Any, data: Examples) -> Measure:
+def _accuracy(backend: Backend, model: Any, data: Dataset) -> Measure:
     xp, columns = backend.xp, []
     for output, classes in enumerate(model._classes_by_output()):
         places = backend.from_host(positions_among(data.classes[output], classes))
-        columns.append(xp.take(places, to_int(data.target[:, output])))
+        columns.append(xp.take(places, to_int(data.y[:, output])))
     truth = xp.stack(columns, axis=1)
 
     def measure(scores: Array) -> float:
@@ -91,8 +92,8 @@ def _accuracy(backend: Backend, model: Any, data: Examples) -> Measure:
     return measure
 
 
-def _r_squared(backend: Backend, model: Any, data: Examples) -> Measure:
-    targets, weights = backend.xp.unstack(data.target, axis=1), data.weights
+def _r_squared(backend: Backend, model: Any, data: Dataset) -> Measure:
+    targets, weights = backend.xp.unstack(data.y, axis=1), data.weights
     spreads = [root_mean_square(target - weights.mean(target), weights) for target in targets]
 
     def measure(scores: Array) -> float:

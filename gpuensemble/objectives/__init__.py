@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from gpuensemble.objectives.base import LOSSES, BaseLoss, Targets, task_of
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter, CustomMetric, load_loss
 
 __all__ = [
@@ -12,7 +13,7 @@ __all__ = [
     "CustomLoss",
     "CustomLossAdapter",
     "CustomMetric",
-    "Targets",
+    "Dataset",
     "load_loss",
     "task_of",
 ]

@@ -13,16 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends import move
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective, TreeParameters
-from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.losses import MIN_HESSIAN, LossRules, identity, unit_hessian
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base.parameters import Valid
 from gpuensemble.data.categories.responses import Response, Responses, ranked
-from gpuensemble.data.examples import LARGEST_TARGET, Examples
-from gpuensemble.data.weights import Weights
+from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import SIGMOID, SOFTMAX, Link
 from gpuensemble.objectives.baseline import solve_baseline
 
@@ -40,58 +37,13 @@ def task_of(classes: Sequence[np.ndarray]) -> str:
     return "multiclass" if len(classes[0]) > 2 else "binary"
 
 
-class Targets(NamedTuple):
-    """What a loss needs to know of the rows of positive weight."""
-
-    target: Array  # (n_targets, n_rows): float64 values, or float32 class indices
-    weights: Weights
-    offset: Array | None  # (1 or n_outputs, n_rows), added to the raw scores
-    groups: Array | None = None  # as in `Examples`, though some ids may be absent
-    n_copies: float = 1.0
-
-    @classmethod
-    def of(cls, backend: Backend, data: Examples, offset: Array | None) -> "Targets":
-        """`offset` has a column for each of the given rows, including those of weight 0."""
-        xp = backend.xp
-        target = xp.stack([data.target[:, k] for k in range(data.target.shape[1])])
-        if offset is not None and data.kept is not None:
-            offset = xp.take(offset, move(data.kept, backend), axis=1)
-        target = xp.astype(target, xp.float32) if data.classes else target
-        return cls(target, data.weights, offset, data.groups, data.n_copies)
-
-    @property
-    def n_rows(self) -> int:
-        return self.target.shape[1]
-
-    @property
-    def shard(self) -> Shard | None:
-        return self.weights.shard
-
-    def take(self, backend: Backend, rows: Array) -> "Targets":
-        by_row = self.target, self.weights.values, self.weights.repeats, self.offset, self.groups
-        target, values, repeats, offset, groups = (
-            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1) for x in by_row
-        )
-        weights = Weights(values, repeats, self.weights.scale)
-        return Targets(target, weights, offset, groups, self.n_copies)
-
-    def on_device(self, backend: Backend, shard: Shard | None) -> "Targets":
-        """These host rows on a backend, perhaps as a shard of a fit."""
-        offset = None if self.offset is None else backend.from_host(self.offset)
-        return Targets(backend.from_host(self.target), self.weights.on(backend, shard), offset)
-
-    def means(self, x: Array) -> np.ndarray:
-        """The weighted mean of each output's float64 values."""
-        return np.array([self.weights.mean(x[k, :]) for k in range(x.shape[0])])
-
-
-def residual_of(targets: Targets, output: int) -> Array:
+def residual_of(targets: Dataset, output: int) -> Array:
     """An output's target less its offset."""
     target = of_output(targets.target, output)
     return target if targets.offset is None else target - of_output(targets.offset, output)
 
 
-def deferred_average(backend: Backend, targets: Targets, x: Array) -> Deferred[float]:
+def deferred_average(backend: Backend, targets: Dataset, x: Array) -> Deferred[float]:
     """The average over the outputs of their weighted means."""
     means, n_outputs = targets.weights.deferred_means(backend, x), x.shape[0]
     return lambda: math.fsum(means()) / n_outputs
@@ -120,7 +72,7 @@ class InitialScores(NamedTuple):
 class NewtonSteps:
     """A loss's part in each round of one fit. By default the kernels do it all from its rules."""
 
-    def __init__(self, backend: Backend, targets: Targets, objective: Objective) -> None:
+    def __init__(self, backend: Backend, targets: Dataset, objective: Objective) -> None:
         self.backend, self.targets, self.objective = backend, targets, objective
         self.raw = objective.scores
 
@@ -208,11 +160,11 @@ class BaseLoss:
         is_same_kind = self.saved_name() == other.saved_name()
         return is_same_kind and np.array_equal(self.parameters, other.parameters)
 
-    def check(self, backend: Backend, targets: Targets, name: str) -> None:
+    def check(self, backend: Backend, targets: Dataset, name: str) -> None:
         """Refuse targets for which the loss is not defined. `name` is that of their argument."""
 
     def _arguments(
-        self, backend: Backend, raw: Array, targets: Targets
+        self, backend: Backend, raw: Array, targets: Dataset
     ) -> tuple[Array, Array, Array]:
         """Those of the rules."""
         inverse_link = self.rules.inverse_link
@@ -223,30 +175,30 @@ class BaseLoss:
             backend.from_host(self.parameters[:, None]),
         )
 
-    def encode(self, backend: Backend, targets: Targets) -> Array:
+    def encode(self, backend: Backend, targets: Dataset) -> Array:
         """The target in float64, one-hot under the softmax."""
         if not self.is_softmax:
             return to_float(targets.target)
         classes = backend.from_host(np.arange(self.n_outputs, dtype=np.float32)[:, None])
         return to_float(targets.target == classes)
 
-    def value(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self.rules.value(*self._arguments(backend, raw, targets), 1.0)
 
-    def gradient(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def gradient(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self.rules.gradient(*self._arguments(backend, raw, targets))
 
-    def hessian(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def hessian(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self.rules.hessian(*self._arguments(backend, raw, targets))
 
-    def deferred_mean(self, backend: Backend, raw: Array, targets: Targets) -> Deferred[float]:
+    def deferred_mean(self, backend: Backend, raw: Array, targets: Dataset) -> Deferred[float]:
         """The metric "loss": the outputs' average, or under the softmax their sum."""
         values = self.value(backend, raw, targets)
         means = targets.weights.deferred_means(backend, values)
         divisor = 1 if self.is_softmax else values.shape[0]
         return lambda: math.fsum(means()) / divisor
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         """The default is for rules whose `value` is proportional to its factor."""
         baseline, raw = self._solve_baseline(backend, targets)
         size = max(
@@ -255,24 +207,24 @@ class BaseLoss:
         unit = size * (self.n_outputs if self.is_softmax else 1)
         return InitialScores(baseline, loss_factor=1 / size, loss_unit=unit)
 
-    def _solve_baseline(self, backend: Backend, targets: Targets) -> tuple[np.ndarray, Array]:
+    def _solve_baseline(self, backend: Backend, targets: Dataset) -> tuple[np.ndarray, Array]:
         gradient = partial(self.gradient, backend, targets=targets)
         return solve_baseline(
             backend, gradient, self.n_outputs, targets.target, targets.weights, targets.offset
         )
 
-    def steps(self, backend: Backend, targets: Targets, objective: Objective) -> NewtonSteps:
+    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
         return NewtonSteps(backend, targets, objective)
 
-    def spans_scales(self, backend: Backend, targets: Targets) -> bool:
+    def spans_scales(self, backend: Backend, targets: Dataset) -> bool:
         """Whether a step that suits some rows would be ruinous for others."""
         return False
 
-    def quantile_shifts(self, backend: Backend, raw: Array, targets: Targets) -> np.ndarray:
+    def quantile_shifts(self, backend: Backend, raw: Array, targets: Dataset) -> np.ndarray:
         """If it `predicts_quantiles`, the constants that calibrate these held-out scores."""
         raise NotImplementedError
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         """What categories are encoded by: the target's ranks, or beside an offset the gradients."""
         if targets.offset is None:
             return rank_responses(backend, targets)
@@ -284,13 +236,13 @@ class BaseLoss:
 
         return [partial(response, output) for output in range(self.n_outputs)]
 
-    def _initial_raw(self, backend: Backend, targets: Targets) -> Array:
+    def _initial_raw(self, backend: Backend, targets: Dataset) -> Array:
         """The raw scores before the first tree: of one row, unless there is an offset."""
         raw = backend.from_host(self.initial_scores(backend, targets).baseline[:, None])
         return raw if targets.offset is None else raw + targets.offset
 
 
-def rank_responses(backend: Backend, targets: Targets) -> Responses:
+def rank_responses(backend: Backend, targets: Dataset) -> Responses:
     """For each target, its ranks, which show a location, and their squares, which show a spread."""
 
     def response(output: int, is_squared: bool) -> Response:

@@ -10,8 +10,9 @@ from gpuensemble.backends.rules.elementary import exp, log, sigmoid
 from gpuensemble.backends.rules.losses import MIN_HESSIAN, LossRules, identity, residual, safe_log
 from gpuensemble.backends.rules.ops import maximum, to_float, to_int, where
 from gpuensemble.data.categories.responses import Response, Responses
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import Link
-from gpuensemble.objectives.base import BaseLoss, InitialScores, Targets, of_output
+from gpuensemble.objectives.base import BaseLoss, InitialScores, of_output
 
 # The probability at which a class without rows starts.
 ABSENT_PRIOR = 1e-12
@@ -40,7 +41,7 @@ class BinaryLogLoss(BaseLoss):
     name, task, metric, loss_as_metric = "log_loss", "binary", "log_loss", np.asarray
     rules, is_scale_free = LossRules(sigmoid, residual, binary_hessian, binary_log_loss), False
 
-    def _priors(self, backend: Backend, targets: Targets) -> np.ndarray:
+    def _priors(self, backend: Backend, targets: Dataset) -> np.ndarray:
         weights = targets.weights.as_integers()
         labels = (targets.target[k, :] for k in range(self.n_outputs))
         totals = np.array([class_totals(backend, label, weights, 2) for label in labels])
@@ -50,7 +51,7 @@ class BinaryLogLoss(BaseLoss):
         odds = np.maximum(p, ABSENT_PRIOR) / np.maximum(1.0 - p, ABSENT_PRIOR)
         return log(odds) / self.link.scale
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         baseline = wanted = self._raw_of(self._priors(backend, targets))
         for _ in range(0 if targets.offset is None else SCALING_PASSES):
             raw = backend.from_host(baseline[:, None]) + targets.offset
@@ -58,7 +59,7 @@ class BinaryLogLoss(BaseLoss):
         # The classes' values add up to one loss, where those of labels are averaged.
         return InitialScores(baseline, loss_unit=self.n_outputs if self.is_softmax else 1.0)
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         xp, probabilities = backend.xp, self.link(backend, self._initial_raw(backend, targets))
 
         def response(output: int) -> Response:
@@ -87,7 +88,7 @@ class MulticlassLogLoss(BinaryLogLoss):
     def saved_name(cls) -> str:
         return "softmax"
 
-    def _priors(self, backend: Backend, targets: Targets) -> np.ndarray:
+    def _priors(self, backend: Backend, targets: Dataset) -> np.ndarray:
         weights = targets.weights.as_integers()
         totals = class_totals(backend, to_int(targets.target[0, :]), weights, self.n_outputs)
         return totals / totals.sum()

@@ -13,9 +13,9 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base.docstrings import document
 from gpuensemble.data.categories.responses import Responses
-from gpuensemble.data.examples import LARGEST_TARGET
+from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import IDENTITY, Link
-from gpuensemble.objectives.base import LOSSES, BaseLoss, InitialScores, Targets, by_row
+from gpuensemble.objectives.base import LOSSES, BaseLoss, InitialScores, by_row
 from gpuensemble.objectives.nonpointwise import ArrayLoss, Derivatives
 
 _ARGUMENTS = """
@@ -173,16 +173,16 @@ class CustomLossAdapter(ArrayLoss):
             raise ValueError(f"{name} returned NaN or infinity.")
         return xp.reshape(answer, (shape[0], math.prod(given[1:]))).T
 
-    def value(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self._call(backend, "value", raw, self.encode(backend, targets))
 
-    def gradient(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def gradient(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self._call(backend, "gradient", raw, self.encode(backend, targets))
 
-    def hessian(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def hessian(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return self._call(backend, "hessian", raw, self.encode(backend, targets))
 
-    def derivatives(self, backend: Backend, targets: Targets) -> Derivatives:
+    def derivatives(self, backend: Backend, targets: Dataset) -> Derivatives:
         y = self.encode(backend, targets)
 
         def at(raw: Array, this_round: int) -> tuple[Array, Array]:
@@ -196,12 +196,12 @@ class CustomLossAdapter(ArrayLoss):
 
         return at
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         baseline, raw = self._solve_baseline(backend, targets)
         largest = float(backend.xp.max(abs(self.gradient(backend, raw, targets))))
         return InitialScores(baseline, max(largest, 1 / LARGEST_TARGET))
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         if self.task == "regression":
             return super().category_responses(backend, targets)
         log_loss = LOSSES[self.task]["log_loss"].create(self.n_outputs)

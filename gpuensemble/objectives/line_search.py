@@ -17,14 +17,15 @@ from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import PARTS_OF_LIMIT
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.objectives.base import NewtonSteps, Targets, of_output
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.objectives.base import NewtonSteps, of_output
 from gpuensemble.objectives.outliers import Outliers
 
 
 class QuantileLineSearch(NewtonSteps):
     """Each leaf takes the quantile of its rows' residuals."""
 
-    def __init__(self, backend: Backend, targets: Targets, objective: Objective) -> None:
+    def __init__(self, backend: Backend, targets: Dataset, objective: Objective) -> None:
         super().__init__(backend, targets, objective)
         self.weights = targets.weights.as_integers()
         self.parameters = backend.to_host(objective.parameters).tolist()
@@ -77,7 +78,7 @@ class QuantileLineSearch(NewtonSteps):
 class HuberLineSearch(QuantileLineSearch):
     """Each leaf takes one step of Huber's iteration from the median of its residuals."""
 
-    def __init__(self, backend: Backend, targets: Targets, objective: Objective, q: float) -> None:
+    def __init__(self, backend: Backend, targets: Dataset, objective: Objective, q: float) -> None:
         super().__init__(backend, targets, objective)
         self.delta_quantile = q
 

@@ -15,12 +15,13 @@ from gpuensemble.backends.rules.elementary import log, softplus
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import pointwise
-from gpuensemble.objectives.base import BaseLoss, Targets, by_row, deferred_average
+from gpuensemble.objectives.base import BaseLoss, by_row, deferred_average
 from gpuensemble.objectives.custom import CustomMetric
 
 # It takes the raw scores. The result is deferred, so that a round's metrics share one wait.
-Measure = Callable[[Backend, BaseLoss, Array, Targets], Deferred[float]]
+Measure = Callable[[Backend, BaseLoss, Array, Dataset], Deferred[float]]
 
 
 class Metric(NamedTuple):
@@ -49,7 +50,7 @@ MEAN_LOSS = Metric(lambda backend, loss, *at: loss.deferred_mean(backend, *at), 
 
 
 @metric("regression")
-def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
     errors = loss.link(backend, raw) - targets.target
     # Scaled first, so that the squares neither overflow nor vanish.
     largest = largest_or_one(abs(errors), axis=1)
@@ -66,12 +67,12 @@ def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Defe
 
 
 @metric("regression", is_linear=True)
-def mae(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+def mae(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
     return deferred_average(backend, targets, abs(loss.link(backend, raw) - targets.target))
 
 
 @metric("binary", "multiclass")
-def log_loss(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+def log_loss(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
     xp, link, target = backend.xp, loss.link, targets.target
     if link.name == "sigmoid":
         wrong_way = link.scaled(raw) * (1.0 - 2.0 * target)
@@ -96,13 +97,13 @@ def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
 
 
 @metric("binary", "multiclass")
-def error(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+def error(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
     is_wrong = best_classes(backend, loss, raw) != to_int(targets.target)
     return deferred_average(backend, targets, to_float(is_wrong))
 
 
 @metric("binary", "multiclass", greater_is_better=True)
-def auc(backend: Backend, loss: BaseLoss, raw: Array, targets: Targets) -> Deferred[float]:
+def auc(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
     """The mean over the labels, or over each class against the rest, where it is defined."""
     scores, target, areas = backend.softmax(raw) if loss.is_softmax else raw, targets.target, []
     for k in range(raw.shape[0]):
@@ -145,7 +146,7 @@ def _custom(
     backend: Backend,
     loss: BaseLoss,
     raw: Array,
-    targets: Targets,
+    targets: Dataset,
 ) -> Deferred[float]:
     xp, weights = backend.xp, targets.weights
     y = to_int(targets.target) if targets.target.dtype == xp.float32 else targets.target

@@ -10,7 +10,8 @@ from gpuensemble.aliases import Array, Float
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective
 from gpuensemble.backends.rules.losses import LossRules, identity
-from gpuensemble.objectives.base import BaseLoss, NewtonSteps, Targets
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.objectives.base import BaseLoss, NewtonSteps
 
 # Of the raw scores and the round's number: the gradients, and the non-negative Hessians.
 Derivatives = Callable[[Array, int], tuple[Array, Array]]
@@ -34,17 +35,17 @@ class ArrayLoss(BaseLoss):
     # The objective's `scores` and `target` hold the derivatives, and these rules pass them on.
     rules = LossRules(identity, given_gradient, given_hessian, no_loss)
 
-    def derivatives(self, backend: Backend, targets: Targets) -> Derivatives:
+    def derivatives(self, backend: Backend, targets: Dataset) -> Derivatives:
         """Prepare what all rounds share, such as an order of the rows. Weights come later."""
         raise NotImplementedError
 
-    def steps(self, backend: Backend, targets: Targets, objective: Objective) -> NewtonSteps:
+    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
         return _ArraySteps(backend, targets, objective, self)
 
 
 class _ArraySteps(NewtonSteps):
     def __init__(
-        self, backend: Backend, targets: Targets, objective: Objective, loss: ArrayLoss
+        self, backend: Backend, targets: Dataset, objective: Objective, loss: ArrayLoss
     ) -> None:
         super().__init__(backend, targets, objective)
         gradients, hessians = (backend.xp.zeros_like(self.raw) for _ in range(2))

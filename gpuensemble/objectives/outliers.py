@@ -10,7 +10,8 @@ from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.reductions import group_quantiles, group_sums
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import exponent_of
-from gpuensemble.objectives.base import Targets, residual_of
+from gpuensemble.data.dataset import Dataset
+from gpuensemble.objectives.base import residual_of
 
 # A target is far out beyond this many median distances from the centre (5.4 standard deviations of
 # a normal distribution), unless more than the given fraction of the rows lie there.
@@ -30,7 +31,7 @@ class Outliers(NamedTuple):
     n_beyond: np.ndarray | None
 
     @classmethod
-    def of(cls, backend: Backend, targets: Targets, output: int, q: float = 0.5) -> "Outliers":
+    def of(cls, backend: Backend, targets: Dataset, output: int, q: float = 0.5) -> "Outliers":
         """About the quantile q. Rows count once each, whatever their weight."""
         xp, shard, residual = backend.xp, targets.shard, residual_of(targets, output)
         ones = xp.ones_like(residual, dtype=xp.int64)
@@ -56,7 +57,7 @@ class Outliers(NamedTuple):
     def without_isolated(
         self,
         backend: Backend,
-        targets: Targets,
+        targets: Dataset,
         output: int,
         leaves: Array,
         steps: Array,
@@ -97,12 +98,12 @@ class ClippedTargets(NamedTuple):
     Beyond both the fence and the prediction, a target's excess costs every model the same.
     """
 
-    targets: Targets
+    targets: Dataset
     centres: Array  # by target, and by row if there is an offset
     fences: Array
 
     @classmethod
-    def of(cls, backend: Backend, targets: Targets) -> "ClippedTargets | None":
+    def of(cls, backend: Backend, targets: Dataset) -> "ClippedTargets | None":
         """None if no target lies far out."""
         outliers = [Outliers.of(backend, targets, k) for k in range(targets.target.shape[0])]
         if all(own.n_beyond is None for own in outliers):
@@ -114,7 +115,7 @@ class ClippedTargets(NamedTuple):
         return cls(targets, centres, backend.from_host(fences))
 
     def measure(
-        self, backend: Backend, raw: Array, metric: Callable[[Array, Targets], Deferred[float]]
+        self, backend: Backend, raw: Array, metric: Callable[[Array, Dataset], Deferred[float]]
     ) -> Deferred[float]:
         """The metric, less a constant: what the excess over the fences costs at the centres."""
         xp, targets, centres = backend.xp, self.targets, self.centres
@@ -122,7 +123,7 @@ class ClippedTargets(NamedTuple):
         if raw.shape[0] > targets.target.shape[0]:  # quantiles of one target
             least, most = xp.min(raw, axis=0, keepdims=True), xp.max(raw, axis=0, keepdims=True)
 
-        def clipped(low: Array, high: Array) -> Targets:
+        def clipped(low: Array, high: Array) -> Dataset:
             return targets._replace(target=xp.minimum(xp.maximum(targets.target, low), high))
 
         reached, start = (

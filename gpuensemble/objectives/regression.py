@@ -6,17 +6,17 @@ from gpuensemble.aliases import Array, Float
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.losses import LossRules, identity, residual, unit_hessian
 from gpuensemble.data.categories.responses import Responses, clipped
-from gpuensemble.data.examples import LARGEST_TARGET
-from gpuensemble.objectives.base import BaseLoss, InitialScores, Targets, residual_of
+from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
+from gpuensemble.objectives.base import BaseLoss, InitialScores, residual_of
 
 
 class ResidualLoss(BaseLoss):
     """A function of the target less the raw score."""
 
-    def _centre(self, backend: Backend, targets: Targets, residual: Array, output: int) -> float:
+    def _centre(self, backend: Backend, targets: Dataset, residual: Array, output: int) -> float:
         return targets.weights.mean(residual)
 
-    def _centres_and_scale(self, backend: Backend, targets: Targets) -> tuple[np.ndarray, float]:
+    def _centres_and_scale(self, backend: Backend, targets: Dataset) -> tuple[np.ndarray, float]:
         """Each output's best constant, and the largest distance from those."""
         centres, scale = [], 1 / LARGEST_TARGET
         for output in range(self.n_outputs):
@@ -38,11 +38,11 @@ class SquaredError(ResidualLoss):
     name, metric, loss_as_metric = "squared_error", "rmse", np.sqrt
     rules = LossRules(identity, residual, unit_hessian, half_square)
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         centres, scale = self._centres_and_scale(backend, targets)
         return InitialScores(centres, scale, loss_factor=1 / scale, loss_unit=2 * scale * scale)
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         return [
             lambda k=k: clipped(backend, residual_of(targets, k), targets.weights)
             for k in range(self.n_outputs)

@@ -13,8 +13,9 @@ from gpuensemble.backends.rules.losses import LossRules, identity, unit_hessian
 from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.categories.responses import Responses
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import SORT
-from gpuensemble.objectives.base import InitialScores, NewtonSteps, Targets, rank_responses
+from gpuensemble.objectives.base import InitialScores, NewtonSteps, rank_responses
 from gpuensemble.objectives.line_search import HuberLineSearch, QuantileLineSearch
 from gpuensemble.objectives.outliers import Outliers
 from gpuensemble.objectives.regression import ResidualLoss
@@ -30,7 +31,7 @@ def is_quantile_list(x: ArrayLike) -> bool:
     return len(x) > 0 and all(map(QUANTILE.holds, x)) and all(a < b for a, b in pairwise(x))
 
 
-def _quantile(backend: Backend, targets: Targets, x: Array, q: float) -> float:
+def _quantile(backend: Backend, targets: Dataset, x: Array, q: float) -> float:
     one_group, weights = (
         backend.xp.zeros_like(x, dtype=backend.xp.int32),
         targets.weights.as_integers(),
@@ -41,7 +42,7 @@ def _quantile(backend: Backend, targets: Targets, x: Array, q: float) -> float:
 class RobustLoss(ResidualLoss):
     is_robust, bytes_per_row = True, 56
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         # The gradient is the same for all categories that lie far on one side.
         return rank_responses(backend, targets)
 
@@ -66,14 +67,14 @@ class PinballLoss(RobustLoss):
             raise ValueError("a quantile is bad")
         return cls(state["parameters"])
 
-    def _centre(self, backend: Backend, targets: Targets, residual: Array, output: int) -> float:
+    def _centre(self, backend: Backend, targets: Dataset, residual: Array, output: int) -> float:
         return _quantile(backend, targets, residual, float(self.parameters[output]))
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         centres, scale = self._centres_and_scale(backend, targets)
         return InitialScores(centres, loss_factor=1 / scale, loss_unit=scale)
 
-    def steps(self, backend: Backend, targets: Targets, objective: Objective) -> NewtonSteps:
+    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
         return QuantileLineSearch(backend, targets, objective)
 
 
@@ -84,7 +85,7 @@ class AbsoluteError(PinballLoss):
     def create(cls, n_outputs: int, **options: Any) -> Self:
         return cls(np.full(n_outputs, 0.5))
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         initial = super().initial_scores(backend, targets)
         return initial._replace(loss_unit=2 * initial.loss_unit)
 
@@ -110,10 +111,10 @@ class Quantile(PinballLoss):
             raise ValueError(f"A list for quantile needs a single target; y has {n_outputs}.")
         return cls(np.tile(quantiles, n_outputs))
 
-    def value(self, backend: Backend, raw: Array, targets: Targets) -> Array:
+    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
         return super().value(backend, self.link(backend, raw), targets)
 
-    def quantile_shifts(self, backend: Backend, raw: Array, targets: Targets) -> np.ndarray:
+    def quantile_shifts(self, backend: Backend, raw: Array, targets: Dataset) -> np.ndarray:
         # A new row is as likely to fall into any of the n + 1 gaps around n errors.
         errors, margin = targets.target - raw, 0.5 / targets.n_rows
         wanted = np.clip(self.parameters + (2 * self.parameters - 1) * margin, margin, 1 - margin)
@@ -155,15 +156,15 @@ class Huber(RobustLoss):
             raise ValueError("quantile is bad")
         return cls(len(state["parameters"]), state["quantile"])
 
-    def _centre(self, backend: Backend, targets: Targets, residual: Array, output: int) -> float:
+    def _centre(self, backend: Backend, targets: Dataset, residual: Array, output: int) -> float:
         return _quantile(backend, targets, residual, 0.5)
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         centres, scale = self._centres_and_scale(backend, targets)
         # In the unit of an outlier, the other rows' gradients would vanish in float32.
         fence = max(Outliers.of(backend, targets, k).fence for k in range(self.n_outputs))
         unit = min(scale, MOST_UPSCALING * fence) or scale
         return InitialScores(centres, unit, loss_factor=1 / scale, loss_unit=scale * scale)
 
-    def steps(self, backend: Backend, targets: Targets, objective: Objective) -> NewtonSteps:
+    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
         return HuberLineSearch(backend, targets, objective, self.quantile)

@@ -12,8 +12,9 @@ from gpuensemble.backends.rules.losses import LossRules, identity, residual, saf
 from gpuensemble.backends.rules.ops import where
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.categories.responses import Response, Responses
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import EXP
-from gpuensemble.objectives.base import BaseLoss, InitialScores, Targets
+from gpuensemble.objectives.base import BaseLoss, InitialScores
 from gpuensemble.objectives.robust import MOST_UPSCALING
 
 # A row at this quantile of the positive targets has at least that Hessian.
@@ -89,7 +90,7 @@ class Tweedie(BaseLoss):
     def saved_name(cls) -> str:
         return "tweedie"
 
-    def check(self, backend: Backend, targets: Targets, name: str) -> None:
+    def check(self, backend: Backend, targets: Dataset, name: str) -> None:
         smallest = float(backend.xp.min(targets.target))
         if self.power == 2.0 and smallest <= 0.0:
             raise ValueError(f"The gamma loss needs {name} > 0; it has {smallest:g}.")
@@ -98,7 +99,7 @@ class Tweedie(BaseLoss):
         if name == "y" and targets.means(targets.target).min() == 0.0:
             raise ValueError("y is all zero, so its mean has no logarithm.")
 
-    def initial_scores(self, backend: Backend, targets: Targets) -> InitialScores:
+    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
         ratio = means = targets.means(targets.target)
         if targets.offset is not None:
             observed = targets.target * EXP(backend, (1.0 - self.power) * targets.offset)
@@ -110,15 +111,15 @@ class Tweedie(BaseLoss):
         divisor = min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
         return InitialScores(safe_log(ratio), 1.0, divisor, 1 / max(sizes), 2 * max(sizes))
 
-    def deferred_mean(self, backend: Backend, raw: Array, targets: Targets) -> Deferred[float]:
+    def deferred_mean(self, backend: Backend, raw: Array, targets: Dataset) -> Deferred[float]:
         half = super().deferred_mean(backend, raw, targets)
         return lambda: 2 * half()
 
-    def spans_scales(self, backend: Backend, targets: Targets) -> bool:
+    def spans_scales(self, backend: Backend, targets: Dataset) -> bool:
         means = enumerate(targets.means(targets.target).tolist())
         return any(_low_target(backend, targets, k) < LEAST_HESSIAN * mean for k, mean in means)
 
-    def category_responses(self, backend: Backend, targets: Targets) -> Responses:
+    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
         """With the expected Hessian, so that a step is the category's rate less 1."""
         raw = self._initial_raw(backend, targets)
 
@@ -141,7 +142,7 @@ class Gamma(Tweedie):
     options: ClassVar = {}
 
 
-def _low_target(backend: Backend, targets: Targets, output: int) -> float:
+def _low_target(backend: Backend, targets: Dataset, output: int) -> float:
     """A low quantile of the positive targets; 0 if there is none."""
     target, weights = targets.target[output, :], targets.weights.as_integers()
     groups = -backend.xp.astype(target == 0.0, backend.xp.int32)

@@ -13,9 +13,9 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.data.arrays import as_array, check_size
 from gpuensemble.data.encoding import Encoding
-from gpuensemble.data.examples import host_rows
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import decoded_frame, frame_columns, is_frame
+from gpuensemble.data.matrix import host_rows
 from gpuensemble.data.sparse import is_sparse
 
 Passthrough = bool | Sequence[int | str]

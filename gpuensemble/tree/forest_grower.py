@@ -13,7 +13,6 @@ from gpuensemble.backends.protocol.forest import Bins, ForestPlan, GrownNodes, T
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.data.streams.stream import for_backend
 from gpuensemble.model.bitsets import set_splits, with_sets
 from gpuensemble.model.forest_table import ForestTable, averaged_nodes
 from gpuensemble.tree import pruning
@@ -90,7 +89,7 @@ class ForestGrower:
             self.plan = self.plan._replace(is_categorical=is_categorical)
         n_categories = np.diff(bins.start) + 1
         self.category_rows = np.minimum(n_categories * ROWS_PER_CATEGORY, MAX_CATEGORY_ROWS)
-        self.workspace = backend.forest_workspace(for_backend(X), bins, self.plan)
+        self.workspace = backend.forest_workspace(X, bins, self.plan)
 
     def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
         """Yield the trees in batches. `counts_of` gives a batch's sample counts by tree and row."""

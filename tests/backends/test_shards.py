@@ -27,7 +27,7 @@ def test_peers_add_vectors_of_any_size(size, length, large_share):
     def add(peers):
         totals = vectors[peers.rank] // np.arange(1, 5)[:, None]
         for vector in totals:
-            peers.add(vector)
+            peers.allreduce(vector)
         return totals, peers._links.sent
 
     for totals, sent in side_by_side(add, size):

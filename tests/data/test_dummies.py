@@ -40,12 +40,12 @@ def test_the_model_is_that_of_the_matrix(
     dtype, library, parameters, least_weight, is_copied, monkeypatch
 ):
     calls = []
-    for name in ("whole", "find_cuts"):
-        method = getattr(dummies.DummyFrame, name)
+    for name in ("as_dense", "find_cuts"):
+        method = getattr(dummies.DummyFeatures, name)
         monkeypatch.setattr(
-            dummies.DummyFrame, name, lambda *a, n=name, m=method: calls.append(n) or m(*a)
+            dummies.DummyFeatures, name, lambda *a, n=name, m=method: calls.append(n) or m(*a)
         )
-    monkeypatch.setattr(dummies, "PIECE_CELLS", 1 << 17)
+    monkeypatch.setattr(dummies, "BLOCK_CELLS", 1 << 17)
     X, y = frame(dtype)
     weights = None if least_weight is None else least_weight + np.arange(N_ROWS) % 3
     models = []
@@ -53,7 +53,7 @@ def test_the_model_is_that_of_the_matrix(
         extra = {} if is_copied else {"X_val": table[:500], "y_val": y[:500]}
         model = booster(n_estimators=3, random_state=0, **parameters)
         models.append(model.fit(table, y, weights, **extra))
-    assert calls == ["whole" if is_copied else "find_cuts"]
+    assert calls == ["as_dense" if is_copied else "find_cuts"]
     assert_same_trees(*models)
     assert models[0].feature_names_in_.tolist() == X.columns.tolist()
     assert_array_equal(models[0].predict(library(X)), models[1].predict(X.to_numpy(np.float64)))

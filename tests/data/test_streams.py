@@ -20,10 +20,11 @@ from sklearn.linear_model import Ridge
 import gpuensemble as ge
 from gpuensemble import backends
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.protocol.pages import Budget
+from gpuensemble.backends.protocol import memory
+from gpuensemble.backends.protocol.memory import Budget
 from gpuensemble.data.streams import cuts, sample, sources
-from gpuensemble.data.streams.sources import Batch
-from gpuensemble.data.streams.survey import open_stream
+from gpuensemble.data.streams.reading import RowBatch
+from gpuensemble.data.streams.scan import open_stream
 from tests.support import answers, assert_same_model, assert_same_trees, booster, pl, small, table
 
 ENDS = [0, 1, 1, 64, 65, 333, 600]
@@ -64,16 +65,20 @@ def frame(n_rows=600):
     return X, signal.to_numpy()
 
 
-class Runs:
-    """A source of several runs, as a cluster is."""
+class Parts(sources.BatchSource):
+    """A source of several parts, as a cluster is."""
 
     def __init__(self, X, ends):
-        self.runs = [[Batch("a part", X[a:b])] for a, b in pairwise(ends)]
+        self.parts = [[RowBatch("a part", X[a:b])] for a, b in pairwise(ends)]
 
     def map(self, function, arguments):
-        return map(function, self.runs, arguments or [None] * len(self.runs))
+        return map(function, self.parts, arguments)
 
-    def fold(self, function, arguments, join):
+    @property
+    def n_parts(self):
+        return len(self.parts)
+
+    def reduce(self, function, arguments, join):
         return reduce(join, self.map(function, arguments))
 
 
@@ -105,7 +110,7 @@ def test_streamed_cuts_are_those_of_a_sort(n_rows, n_bins, sample_rows, spread, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sample, "LEAST_ROWS", sample_rows)
         patch.setattr(sample, "ROOT_FACTOR", 0)
-        stream = open_stream(Runs(X, ends), Budget(10**6 if seed % 2 else None), 2, None).X
+        stream = open_stream(Parts(X, ends), Budget(10**6 if seed % 2 else None), 2, None).features
     found = cuts.streamed_cuts(stream, weights, n_bins)
     for part, expected in zip(found, backend_of(X).find_cuts(X, weights, n_bins), strict=True):
         assert_array_equal(part, expected)
@@ -140,7 +145,7 @@ def test_host_data_that_outgrows_the_gpu_is_streamed(place, kind, monkeypatch):
     from gpuensemble.backends.cuda.runtime.transfers import Uploads
 
     X, y = table(600)
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(backends, "GPU_BYTES_PER_CELL", 10**10)
     sent, send = [], Uploads.send
     monkeypatch.setattr(Uploads, "send", lambda self, xs: sent.extend(xs) or send(self, xs))
@@ -221,7 +226,7 @@ def test_warm_start(kind):
 
 
 def test_out_of_bag_scores(monkeypatch):
-    monkeypatch.setattr(sources, "WORKING_BYTES", 3 * 8 * 600 * 2)
+    monkeypatch.setattr(memory, "WORKING_BYTES", 3 * 8 * 600 * 2)
     X, y = table(600, n_classes=3)
     model = small(ge.RandomForestClassifier, n_estimators=5, oob_score=True)
     streamed = clone(model).fit_batches(cut(X, y))
@@ -259,7 +264,7 @@ def test_a_plain_fit_takes_four_passes():
 @pytest.mark.parametrize(("dtype", "order"), [("f4", "C"), ("f8", "F"), ("i1", "C")])
 @pytest.mark.parametrize("mode", ["r", "c"])
 def test_a_mapped_file_is_streamed(dtype, order, mode, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 2000)
     X, y = table(600)
     np.save(tmp_path / "X.npy", (10 * X).astype(dtype, order=order))
     mapped = np.load(tmp_path / "X.npy", mmap_mode=mode)
@@ -281,7 +286,7 @@ def test_a_large_array_is_converted_block_by_block(monkeypatch):
     several = small(ge.RandomForestClassifier).fit(X[:200], X[:200, :2] > 0)
     boosted = booster().fit(X[:200], y[:200])
     expected = several.predict_proba(X)[1], boosted.predict(X, offset=y)
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 20)
     assert_array_equal(several.predict_proba(X)[1], expected[0])
     tracemalloc.start()
     try:

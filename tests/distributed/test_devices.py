@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import gpuensemble as ge
 from gpuensemble.backends import cuda
-from gpuensemble.data.streams.reading import on_host
+from gpuensemble.data.arrays import on_host
 from tests.clusters import da, local_client, spread
 from tests.support import assert_same_model, assert_same_trees, booster, small, table
 

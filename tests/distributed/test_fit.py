@@ -14,9 +14,9 @@ from sklearn.linear_model import Ridge
 
 import gpuensemble as ge
 from gpuensemble.distributed import boosting, workers
-from gpuensemble.distributed.allreduce import Circle
+from gpuensemble.distributed.allreduce import RingCommunicator
 from gpuensemble.distributed.session import Session
-from gpuensemble.distributed.workers import Crew
+from gpuensemble.distributed.workers import WorkerGroup
 from tests.boosting_cases import boost_case
 from tests.clusters import assert_nothing_is_left, da, dd, distributed, local_client, spread
 from tests.support import assert_same_model, assert_same_trees, booster, small, table
@@ -32,7 +32,9 @@ WHOLE, SPREAD, OFFSET = RNG.integers(0, 4, N_ROWS), RNG.lognormal(0, 3, N_ROWS),
 def cluster():
     # Compiled here once, the kernels are in Numba's cache for the workers.
     for n_levels in 0, 3:
-        boost_case(np.asarray, 20, 2, n_levels=n_levels, part=(Circle(0, 1, None), np.arange(20)))
+        boost_case(
+            np.asarray, 20, 2, n_levels=n_levels, part=(RingCommunicator(0, 1, None), np.arange(20))
+        )
     booster().fit_batches(lambda: [(X, Y)])
     with local_client(3) as client:
         assert_nothing_is_left(client)  # which has all workers import the package at once
@@ -182,9 +184,9 @@ def test_callbacks_see_each_round_and_end_the_fit(client):
     assert seen == wanted
 
 
-def test_a_time_limit_ends_the_fit_and_rounds_are_ordered_in_lots(client, monkeypatch):
-    calls, call = [], Crew.call
-    monkeypatch.setattr(Crew, "call", lambda *all_: calls.append(all_) or call(*all_))
+def test_a_time_limit_ends_the_fit_and_rounds_are_batched(client, monkeypatch):
+    calls, call = [], WorkerGroup.call
+    monkeypatch.setattr(WorkerGroup, "call", lambda *all_: calls.append(all_) or call(*all_))
     monkeypatch.setattr(boosting, "STEP_SECONDS", 60.0)
     booster(n_estimators=20, max_depth=1).fit(spread(client, X), Y)
     assert len(calls) <= 3
@@ -266,7 +268,7 @@ def test_predictions_are_computed_on_the_cluster(client):
 
 def test_a_booster_that_keeps_losing_workers_gives_up(client, monkeypatch):
     def drop_out():
-        for member in list(workers._members.values()):
+        for member in list(workers._states.values()):
             member.close()
 
     monkeypatch.setattr(boosting, "MOST_RESTARTS", 1)

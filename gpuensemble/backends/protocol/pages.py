@@ -2,31 +2,16 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.memory import Budget
+
 # What rows are binned for. "any forest" has the finest bins, and each class counts as an output.
 Use = Literal["boosting", "validation", "forest", "any forest"]
-
-
-class Budget(NamedTuple):
-    """The memory that a fit may take on its device, and where the rest of its bins goes."""
-
-    limit: int | None = None  # in bytes
-    folder: str | None = None  # for temporary files; None for the system's
-    spent: int = 0  # the bytes of the user's memory_limit that are not part of `limit`
-    enough: int = 0  # a memory_limit that the fit will accept, whatever its bins turn out to be
-
-    def require(self, n_bytes: int) -> None:
-        """Refuse a limit below that."""
-        if self.limit is not None and self.limit < n_bytes:
-            enough = max(self.spent + n_bytes, self.enough)
-            raise ValueError(
-                f"memory_limit allows {self.spent + self.limit:,} bytes, but this fit needs "
-                "more, for its buffers and the state of each row. Raise the limit to at least "
-                f"{enough:,} ({-(-enough // 10**6):,} MB), or use fewer rows."
-            )
 
 
 class Pages(NamedTuple):
@@ -40,8 +25,8 @@ class Pages(NamedTuple):
 
 
 def blocks_of(
-    X: Any, from_host: Callable[[np.ndarray], Any], most_bytes: int = sys.maxsize
-) -> Iterator[tuple[int, Any]]:
+    X: Matrix | Pages, from_host: Callable[[np.ndarray], Array], most_bytes: int = sys.maxsize
+) -> Iterator[tuple[int, Array]]:
     """Each block on the device, with its first row. A matrix that is there already is one block.
 
     A block of more than `most_bytes` is cut into several.

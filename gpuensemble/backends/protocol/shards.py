@@ -29,29 +29,29 @@ class Communicator(Protocol):
     rank: int
     size: int
 
-    def add(self, vector: np.ndarray) -> None:
+    def allreduce(self, vector: np.ndarray) -> None:
         """Replace a contiguous int64 vector by the sum of all the shards' vectors."""
 
 
 class Shard(NamedTuple):
     """Some of a fit's rows, possibly none. They are dense; `TreeParameters` covers all rows."""
 
-    peers: Communicator
+    communicator: Communicator
     rows: np.ndarray  # int64: the number of each among all rows
     n_rows: int  # of all shards
     n_bins: np.ndarray  # int64, by column: no code is this high
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        """The sum of all the shards' integer arrays."""
+        """Return the sum of all the shards' integer arrays."""
         total = np.array(values, dtype=np.int64, order="C")
-        self.peers.add(total.reshape(-1))
+        self.communicator.allreduce(total.reshape(-1))
         return total
 
     def gather(self, value: np.int64 | np.float64) -> np.ndarray:
-        """Every shard's value, by rank."""
-        values = np.zeros(self.peers.size, dtype=value.dtype)
-        values[self.peers.rank] = value
-        self.peers.add(values.view(np.int64))
+        """Return every shard's value, by rank."""
+        values = np.zeros(self.communicator.size, dtype=value.dtype)
+        values[self.communicator.rank] = value
+        self.communicator.allreduce(values.view(np.int64))
         return values
 
     def agree_on_kept(self, offer: int) -> int:

@@ -7,12 +7,11 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data.categories import slopes
 from gpuensemble.data.categories.random_effects import RandomEffect
 from gpuensemble.data.categories.responses import Response, Responses, standardised
 from gpuensemble.data.categories.sums import Categories, RowWeights
-from gpuensemble.data.streams.stream import Stream
+from gpuensemble.data.matrix import Features
 from gpuensemble.data.weights import Weights
 
 # The z-scores from which an effect counts: on a mean, and on a slope, of which many are tried.
@@ -34,7 +33,7 @@ Effects = dict[Statistic, RandomEffect]
 
 
 def significant(effects: Effects, least_share: float) -> Effects:
-    """The strongest, and then those that have at least that share of its variance."""
+    """Keep the strongest, and then those that have at least that share of its variance."""
     order = sorted(effects, key=lambda one: -effects[one].variance)
     proven = [one for one in order if effects[one].z_score > MEAN_EVIDENCE] or order[:1]
     least = least_share * effects[proven[0]].variance
@@ -94,8 +93,8 @@ class EffectEstimator:
         line = sum(slope * self._scaled(covariate) for covariate, slope in trend)
         return response._replace(residual=response.residual - response.hessian * line)
 
-    def with_features(self, X: Matrix | Stream, means: dict[int, Effects]) -> dict[int, Effects]:
-        """Those means net of other features' common slopes, and the slopes that differ by category.
+    def with_features(self, X: Features, means: dict[int, Effects]) -> dict[int, Effects]:
+        """Remove other features' common slopes from the means, and add the slopes by category.
 
         A stream is read once, and again if any feature matters.
         """
@@ -106,7 +105,7 @@ class EffectEstimator:
         rows = xp.sort(xp.unique_values(xp.concat(list(samples.values()))))
         if rows.shape[0] == 0:
             return means
-        table, wanted = slopes.gather_rows(backend, X, rows), {}
+        table, wanted = X.host_rows(backend.to_host(rows)), {}
         for feature, own in samples.items():
             own_table = table[backend.to_host(xp.searchsorted(rows, own))]
             found = self._screen(feature, own, own_table, means[feature])
@@ -114,7 +113,7 @@ class EffectEstimator:
                 wanted[feature] = [*means[feature], *found]
         used = {one.covariate.feature for own in wanted.values() for one in own if one.covariate}
         used |= {covariate.feature for own in self._trends.values() for covariate, _ in own}
-        columns = slopes.read_columns(backend, X, sorted(used))
+        columns = X.columns(backend, sorted(used))
         self._covariates = dict(zip(sorted(used), columns, strict=True))
         return means | self.estimate(wanted)
 

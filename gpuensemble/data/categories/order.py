@@ -13,9 +13,9 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.data.categories.sums import Categories
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import CategoryEncoding, Encoding
-from gpuensemble.data.examples import Examples
-from gpuensemble.data.streams.stream import column_of
 
 # Thresholds single out any of this many categories.
 FEW_CATEGORIES = 32
@@ -28,32 +28,28 @@ SCALE = 2.0**30
 
 
 def settle_orders(
-    backend: Backend, data: Examples, encoding: Encoding, constrained: Container[int] = ()
+    backend: Backend, data: Dataset, encoding: Encoding, constrained: Container[int] = ()
 ) -> Encoding:
     """Give ordered categories their ranks, or take their order away, unless a fit has done so."""
     settled = {}
-    for feature, levels in encoding.categories.items():
-        if levels.is_ordered and levels.numbers is None:
-            n = len(levels.names)
-            is_open = n > FEW_CATEGORIES and feature not in constrained and data.target is not None
+    for feature, column in encoding.categories.items():
+        if column.is_ordered and column.numbers is None:
+            n = len(column.names)
+            is_open = n > FEW_CATEGORIES and feature not in constrained and data.target.shape[0] > 0
             is_rough = is_open and _is_rough(backend, data, feature, n)
-            settled[feature] = (
-                CategoryEncoding(levels.names)
-                if is_rough
-                else CategoryEncoding.ordered(levels.names)
-            )
+            make = CategoryEncoding if is_rough else CategoryEncoding.ordered
+            settled[feature] = make(column.names)
     return replace(encoding, categories={**encoding.categories, **settled}) if settled else encoding
 
 
-def _is_rough(backend: Backend, data: Examples, feature: int, n_categories: int) -> bool:
+def _is_rough(backend: Backend, data: Dataset, feature: int, n: int) -> bool:
     """Von Neumann's test by successive differences, on the categories' mean targets."""
-    xp = backend.xp
-    groups = xp.astype(to_int(column_of(backend, data.X, feature)) + 1, xp.int32)
+    column = Categories(backend, to_int(data.features.categorical(backend, feature)), n, None)
 
     def sums(x: Array) -> np.ndarray:
-        return backend.group_sums(groups, to_int(x * SCALE), n_categories + 1)[1:] / SCALE
+        return column.totals(to_int(x * SCALE)) / SCALE
 
-    sizes = sums(xp.ones_like(data.target[:, 0]))
+    sizes = column.counts().astype(np.float64)
     is_present = sizes > 0
     sizes = sizes[is_present]
     k, n_rows = len(sizes), math.fsum(sizes)
@@ -73,10 +69,10 @@ def _is_rough(backend: Backend, data: Examples, feature: int, n_categories: int)
     return is_significant and rough_variance > ROUGH_SHARE * variance
 
 
-def _outputs(backend: Backend, data: Examples) -> Iterator[Array]:
-    """Each class's indicator, or each target centred and scaled into [-1, 1]."""
-    for output in range(data.target.shape[1]):
-        target = data.target[:, output]
+def _outputs(backend: Backend, data: Dataset) -> Iterator[Array]:
+    """Yield each class's indicator, or each target centred and scaled into [-1, 1]."""
+    for output in range(data.target.shape[0]):
+        target = data.target[output, :]
         if data.classes:
             n_classes = len(data.classes[output])
             yield from (to_float(target == float(c)) for c in range(n_classes == 2, n_classes))

@@ -9,7 +9,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import draw
-from gpuensemble.data.examples import Examples
+from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.weights import Weights
 
 # More outputs than this are projected onto as many random directions.
@@ -30,9 +30,9 @@ class Response(NamedTuple):
 Responses = Sequence[Callable[[], Response]]
 
 
-def of_targets(backend: Backend, data: Examples) -> Responses:
-    """For trees that fit means, or the shares of classes."""
-    columns = [data.target[:, k] for k in range(data.target.shape[1])]
+def of_targets(backend: Backend, data: Dataset) -> Responses:
+    """For trees that fit means, or class probabilities."""
+    columns = [data.target[k, :] for k in range(data.target.shape[0])]
     if not data.classes:
         return [partial(clipped, backend, column, data.weights) for column in columns]
     return [
@@ -47,12 +47,12 @@ def _of_class(backend: Backend, labels: Array, label: int) -> Response:
 
 
 def clipped(backend: Backend, values: Array, weights: Weights) -> Response:
-    """Values without their wild ones, which would hide all other differences."""
+    """Clip outliers, which would hide all other differences."""
     xp = backend.xp
     everyone, integers = xp.zeros_like(values, dtype=xp.int32), weights.as_integers()
     low, high = (
-        float(backend.group_quantiles(everyone, values, integers, 1, level)[0])
-        for level in (TAIL, 1 - TAIL)
+        float(backend.group_quantiles(everyone, values, integers, 1, quantile)[0])
+        for quantile in (TAIL, 1 - TAIL)
     )
     if reach := REACH * (high - low):
         values = xp.minimum(xp.maximum(values, low - reach), high + reach)
@@ -92,7 +92,5 @@ def _standardised(backend: Backend, response: Callable[[], Response], weights: W
     residual, hessian = response()
     hessian = hessian / (weights.mean(hessian) or 1.0)
     residual = residual - hessian * weights.mean(residual)
-    residual = residual / (
-        float(backend.xp.max(abs(residual))) or 1.0
-    )  # so that squares are finite
+    residual /= float(backend.xp.max(abs(residual))) or 1.0  # so that squares are finite
     return Response(residual / (math.sqrt(weights.mean(residual * residual)) or 1.0), hessian)

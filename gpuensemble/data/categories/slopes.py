@@ -2,22 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends import move
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
 from gpuensemble.data.categories.random_effects import N_FOLDS, RandomEffect, total
 from gpuensemble.data.categories.responses import Response
 from gpuensemble.data.categories.sums import Categories
-from gpuensemble.data.examples import take_rows
-from gpuensemble.data.streams.stream import Stream
 
 SAMPLE_KEY = 0x6C8E9CF5
 SAMPLE_CELLS, SAMPLE_ROWS = 1 << 18, (2_000, 16_000)
@@ -63,7 +58,7 @@ Trend = list[tuple[Covariate, float]]  # slopes that all categories share
 
 
 def sample_rows(column: Categories, n_features: int) -> Array:
-    """Some rows of each of some categories."""
+    """Sample some rows of each of some categories."""
     backend, counts, (least, most) = column.backend, column.counts(), SAMPLE_ROWS
     taken = np.minimum(counts, ROWS_PER_CATEGORY) * (counts > 1)
     share = min(max(SAMPLE_CELLS // n_features, least), most) / max(int(taken.sum()), 1)
@@ -73,29 +68,10 @@ def sample_rows(column: Categories, n_features: int) -> Array:
     return backend.xp.nonzero(draws < limits)[0]
 
 
-def gather_rows(backend: Backend, X: Matrix | Stream, rows: Array) -> np.ndarray:
-    part = take_rows(backend, X, rows)
-    return part.gather() if isinstance(part, Stream) else backend.to_host(part)
-
-
-def read_columns(backend: Backend, X: Matrix | Stream, features: list[int]) -> list[Array]:
-    """Copies of whole columns on the backend's device, in one pass over a stream."""
-    if not features:
-        return []
-    if not isinstance(X, Stream):
-        return [backend.xp.asarray(X[:, feature], copy=True) for feature in features]
-    table = np.concatenate(list(X.map(partial(_columns_of, features))))
-    return [move(table[:, i], backend) for i in range(len(features))]
-
-
-def _columns_of(features: list[int], blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([block[:, features] for block in blocks])
-
-
 def fit_trend(
     response: Response, weights: np.ndarray, covariates: dict[Covariate, np.ndarray]
 ) -> tuple[Trend, Response]:
-    """The few common slopes that explain most of a sample's response, and what they leave."""
+    """Fit the few common slopes that explain most of a sample's response; return the rest too."""
     residual, hessian = response
     trend: Trend = []
     sizes = {one: total(weights * hessian * x * x) for one, x in covariates.items()}
@@ -119,7 +95,7 @@ def slope_effects(
     weights: np.ndarray,
     covariates: dict[Covariate, np.ndarray],
 ) -> Iterable[tuple[Covariate, RandomEffect]]:
-    """The slopes of a sample's response by category. `cells` are as in `Categories`."""
+    """Yield the slopes of a sample's response by category. `cells` are as in `Categories`."""
     present, categories = np.unique(cells // N_FOLDS, return_inverse=True)
     cells, size = cells % N_FOLDS * len(present) + categories, N_FOLDS * len(present)
     residual, hessian = (weights * part for part in response)

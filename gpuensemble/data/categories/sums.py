@@ -27,25 +27,28 @@ class Categories:
         self.cells = xp.astype((categories + 1) * N_FOLDS + folds, xp.int32)
 
     def sums(self, amounts: Array) -> np.ndarray:
-        """Of int64 amounts, as (N_FOLDS, n). Those of missing values are left out."""
+        """Sum int64 amounts, as (N_FOLDS, n). Those of missing values are left out."""
         sums = self.backend.group_sums(self.cells, amounts, (self.n + 1) * N_FOLDS)
         return np.ascontiguousarray(sums.reshape(-1, N_FOLDS)[1:].T)
 
+    def totals(self, amounts: Array) -> np.ndarray:
+        """Sum int64 amounts by category alone."""
+        return self.sums(amounts).sum(axis=0)
+
     def spread(self, table: np.ndarray, missing: float) -> Array:
-        """Each row's entry in a table by category, or by fold and category."""
+        """Look each row up in a table by category, or by fold and category."""
         full = np.full((self.n + 1, N_FOLDS), missing, dtype=table.dtype)
         full[1:] = np.atleast_2d(table).T
         return self.backend.xp.take(self.backend.from_host(full.ravel()), self.cells)
 
     def counts(self) -> np.ndarray:
-        xp = self.backend.xp
-        return self.sums(xp.ones_like(self.cells, dtype=xp.int64)).sum(axis=0)
+        return self.totals(self.backend.xp.ones_like(self.cells, dtype=self.backend.xp.int64))
 
     def effective_sizes(self, weights: "RowWeights", groups: Array | None) -> np.ndarray:
         """Kish's effective number of rows, or the number of groups if that is less."""
         xp, each = self.backend.xp, weights.each
         total, squares = (
-            unit * self.sums(amounts).sum(axis=0)
+            unit * self.totals(amounts)
             for amounts, unit in map(weights.as_integers, (xp.ones_like(each), each))
         )
         # Rounded, so that equal weights give whole numbers.
@@ -68,7 +71,7 @@ class RowWeights:
         self.each = weights * (self.n_rows / exact_sum(weights))
 
     def as_integers(self, x: Array) -> tuple[Array, float]:
-        """The weights times x, and what 1 then stands for."""
+        """Return the weights times x in fixed point, and its unit."""
         unit = (float(self.backend.xp.max(abs(x))) or 1.0) * self.n_rows / WHOLE
         return to_int(x * self.each / unit), unit
 

@@ -1,5 +1,5 @@
-"""Rows that are never in memory at once. Only their targets, weights and levels are.
+"""Rows that are never in memory at once. Only their targets, weights and categories are.
 
-A `Source` holds them as they were given, `open_stream` surveys it, and the resulting `Stream`
-stands in for X throughout a fit.
+A `BatchSource` holds them as they were given, and `open_stream` scans it into `StreamedFeatures`.
+This package is imported only by a fit or a prediction that reads in batches.
 """

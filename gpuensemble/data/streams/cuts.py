@@ -8,22 +8,22 @@ of the cells that fail the test, which then take their cell's place.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.backends import backend_of
+from gpuensemble.backends.cpu.binning.streamed import Sieve
+from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Cuts
-from gpuensemble.data.streams.sources import block_bytes, working_bytes
 from gpuensemble.data.streams.stream import Stream
 
 # A cell's edge and tally take about as much memory as this many values that are picked out.
 VALUES_PER_CELL = 8
 LEAST_CELLS_PER_BIN = 8
-# The bins do not exist yet, so the columns that are worked on together may take most of their room.
+# The bins do not exist yet, so the columns that are worked on together may take most of the budget.
 BUDGET_SHARE = 0.8
 TALLY_BLOCKS = 5
 
@@ -40,7 +40,7 @@ def streamed_cuts(
     per_value = X.dtype.itemsize + (0 if weights is None else 8)
     per_column = 8 * VALUES_PER_CELL * n_cells + per_value * n_picked
     n_groups = min(
-        math.ceil(n_features * per_column / working_bytes(X.budget, BUDGET_SHARE)), n_features
+        math.ceil(n_features * per_column / X.budget.working_bytes(BUDGET_SHARE)), n_features
     )
     cuts: list[Cuts] = []
     for features in np.array_split(chosen, n_groups):
@@ -63,7 +63,7 @@ def _just_below(values: np.ndarray) -> np.ndarray:
         return np.nextafter(values, -np.inf)
 
 
-class _Column:
+class _ColumnCuts:
     """What is known of a column: the cells that were not looked into, and the others' values."""
 
     def __init__(self, tallies: np.ndarray, n_bins: int) -> None:
@@ -96,25 +96,25 @@ def _cut_columns(
     edges: list[np.ndarray],
     n_bins: int,
 ) -> list[Cuts]:
-    longest = max(run.n_rows for run in X.runs)
+    longest = max(part.n_rows for part in X.parts)
 
-    def sieve(features: np.ndarray, edges: list[np.ndarray], n_bytes: int) -> tuple[Any, ...]:
+    def sieve(features: np.ndarray, edges: list[np.ndarray], n_bytes: int) -> "_Pass":
         n_rows = n_bytes // (len(features) * X.dtype.itemsize)
-        return features, edges, X.dtype, min(n_rows, longest)
+        return _Pass(X.n_jobs, features, edges, X.dtype, min(n_rows, longest))
 
     # Minus infinity gets a cell to itself, since no edge could set it apart later.
     edges = [np.append(-np.inf, own) for own in edges]
     # A column's cells are fetched from memory once for all the rows that are taken in together.
-    fine = sieve(features, edges, TALLY_BLOCKS * block_bytes(X.budget))
-    tallies = X.fold(partial(_tally, fine, X.n_jobs), _join_tallies, weights)
-    columns = [_Column(own, n_bins) for own in tallies]
+    fine = sieve(features, edges, TALLY_BLOCKS * X.budget.block_bytes)
+    tallies = X.reduce(fine.tally, _join_tallies, weights)
+    columns = [_ColumnCuts(own, n_bins) for own in tallies]
     del tallies, fine, edges
     total = X.shape[0] if weights is None else int(weights.sum())
     doubts = dict.fromkeys(range(len(columns)), np.empty(0))
     while doubts := {i: own for i in doubts if len(own := columns[i].cut())}:
         expected = np.ceil([columns[i].weight_in_doubt * longest / total for i in doubts])
-        coarse = sieve(features[list(doubts)], list(doubts.values()), block_bytes(X.budget))
-        for picked in X.map(partial(_pick, coarse, expected.astype(int), X.n_jobs), weights):
+        coarse = sieve(features[list(doubts)], list(doubts.values()), X.budget.block_bytes)
+        for picked in X.map(partial(coarse.pick, expected.astype(int)), weights):
             for i, part in zip(doubts, picked, strict=True):
                 columns[i].picked.append(part)
     return [column.cuts for column in columns]
@@ -125,22 +125,21 @@ def _join_tallies(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.stack([join(one[..., field], other[..., field]) for field, join in joins], axis=-1)
 
 
-def _tally(sieve: tuple[Any, ...], n_jobs: int | None, blocks: Any, weights: Any) -> np.ndarray:
-    with _open(sieve, n_jobs) as opened:
-        return opened.tally(blocks, weights)
+class _Pass(NamedTuple):
+    """The arguments of a `Sieve`, which is made where the rows are."""
 
+    n_jobs: int | None
+    features: np.ndarray
+    edges: list[np.ndarray]
+    dtype: np.dtype
+    n_rows: int
 
-def _pick(
-    sieve: tuple[Any, ...], expected: np.ndarray, n_jobs: int | None, blocks: Any, weights: Any
-) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    with _open(sieve, n_jobs) as opened:
-        return opened.pick(blocks, weights, expected)
+    def tally(self, blocks: Iterable[np.ndarray], weights: np.ndarray | None) -> np.ndarray:
+        with ThreadPool(self.n_jobs) as thread_pool:
+            return Sieve(thread_pool, *self[1:]).tally(blocks, weights)
 
-
-@contextmanager
-def _open(sieve: tuple[Any, ...], n_jobs: int | None) -> Iterator[Any]:
-    from gpuensemble.backends.cpu.binning.streamed import Sieve
-    from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-
-    with ThreadPool(n_jobs) as thread_pool:
-        yield Sieve(thread_pool, *sieve)
+    def pick(
+        self, expected: np.ndarray, blocks: Iterable[np.ndarray], weights: np.ndarray | None
+    ) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        with ThreadPool(self.n_jobs) as thread_pool:
+            return Sieve(thread_pool, *self[1:]).pick(blocks, weights, expected)

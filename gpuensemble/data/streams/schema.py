@@ -2,19 +2,18 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data import frames
-from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart
+from gpuensemble.data.arrays import EXACT_INTEGERS, as_array, check_objects_told_apart, on_host
 from gpuensemble.data.column_labels import labels_of
-from gpuensemble.data.columns import LEVELS, NUMBERS, common_order, has_nanoseconds
+from gpuensemble.data.columns import CATEGORIES, NUMBERS, Cell, common_order, has_nanoseconds
 from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
-from gpuensemble.data.features import NEEDS_MARK, learn_features
-from gpuensemble.data.streams.reading import Layout, about, on_host
-from gpuensemble.data.streams.sources import Batch, check_is_dense
+from gpuensemble.data.features import NOT_NUMBERS, learn_features
+from gpuensemble.data.streams.reading import RowBatch, Schema, check_is_dense
 from gpuensemble.data.text import inference
 
 # Of a column of numbers or times as text, no more distinct values than this are held.
@@ -26,7 +25,7 @@ class TextColumn:
 
     def __init__(self, label: str) -> None:
         self.label = label  # of the first such batch
-        self.counts = Counter[Any]()
+        self.counts = Counter[Cell]()
         self.is_whole = True  # False once numbers or times have been cut down to a few
         self._limit = MOST_TEXTS
 
@@ -34,64 +33,64 @@ class TextColumn:
         self.counts.update(counts)
         self.is_whole &= is_whole
         if len(self.counts) > self._limit:
-            if self.kind() != LEVELS:
+            if self.kind() != CATEGORIES:
                 self.counts, self.is_whole = Counter(inference.representatives(self.counts)), False
             self._limit = max(2 * len(self.counts), MOST_TEXTS)
 
     def kind(self) -> str:
-        """What the values so far are; LEVELS also while that is ambiguous."""
+        """What the values so far are; CATEGORIES also while that is ambiguous."""
         try:
             return inference.infer_kind(self.counts, "")[0]
         except (TypeError, ValueError):
-            return LEVELS
+            return CATEGORIES
 
 
-class Schema:
+class SchemaLearner:
     """What the batches so far say. A column in which all is missing says next to nothing."""
 
-    def __init__(self, marks: Any) -> None:
-        self.marks = marks  # categorical_features
-        self.first: Layout | None = None
+    def __init__(self, categorical_features: ArrayLike) -> None:
+        self.categorical_features = categorical_features
+        self.first: Schema | None = None
         self.kinds: dict[int, tuple[str, str]] = {}  # each with the batch that showed it
         self.guesses: dict[int, str] = {}  # of the kinds, for columns that stay empty
-        self.levels: dict[int, dict[Any, None]] = {}
-        self.orders: dict[int, list[list[Any] | None]] = {}  # the distinct ones; None for no order
+        self.categories: dict[int, dict[Cell, None]] = {}
+        self.orders: dict[int, list[list[Cell] | None]] = {}  # the distinct ones; None for no order
         self.texts: dict[int, TextColumn] = {}
         self.origins: dict[int, int] = {}
         self.integers: dict[int, set[int]] = {}  # of columns that float64 may round
 
-    def see(self, batch: Batch) -> np.ndarray:
+    def add(self, batch: RowBatch) -> np.ndarray:
         """Learn from a batch, and return its matrix under an encoding of its own."""
         check_is_dense(batch.X)
         names = labels_of(batch.X) if frames.is_frame(batch.X) else None
         X, texts = self._in_order(batch, names), dict[int, inference.Counts]()
-        with about(batch):
-            matrix, encoding = learn_features(X, self.marks, texts)
+        with batch.named_in_errors():
+            matrix, encoding = learn_features(X, self.categorical_features, texts)
         matrix = on_host(matrix)
-        self.first = self.first or Layout(names, matrix.shape[1], PLAIN, fitting=True)
-        kinds = dict.fromkeys(encoding.categories, LEVELS)
-        kinds |= {feature: clock.kind for feature, clock in encoding.datetimes.items()}
+        self.first = self.first or Schema(names, matrix.shape[1], PLAIN, fitting=True)
+        kinds = dict.fromkeys(encoding.categories, CATEGORIES)
+        kinds |= {feature: datetime.kind for feature, datetime in encoding.datetimes.items()}
         self.guesses = kinds | self.guesses
         for feature in range(matrix.shape[1]):
             kind, column = kinds.get(feature, NUMBERS), matrix[:, feature]
             if self.kinds.get(feature, "?")[0] != kind and _has_values(column, kind):
                 self._note_kind(feature, kind, batch.label)
-        for feature, levels in encoding.categories.items():
-            self.levels.setdefault(feature, {}).update(dict.fromkeys(levels.names))
-            if levels.names:
-                self._note_order(feature, levels.names if levels.is_ordered else None)
+        for feature, known in encoding.categories.items():
+            self.categories.setdefault(feature, {}).update(dict.fromkeys(known.names))
+            if known.names:
+                self._note_order(feature, known.names if known.is_ordered else None)
         for feature, counts in texts.items():
             self.texts.setdefault(feature, TextColumn(batch.label)).add(counts)
-        for feature, clock in encoding.datetimes.items():
+        for feature, datetime in encoding.datetimes.items():
             seconds = matrix[:, feature]
-            if clock.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
-                self.origins.setdefault(feature, clock.origin)
+            if datetime.origin or has_nanoseconds(seconds[(seconds >= 0) & (seconds < 1)]).any():
+                self.origins.setdefault(feature, datetime.origin)
         if matrix.dtype == np.float64:
             self._note_integers(X, matrix, kinds)
         return matrix
 
-    def add(self, later: "Schema") -> None:
-        """Take in what the next run showed."""
+    def merge(self, later: "SchemaLearner") -> None:
+        """Take in what the next part showed."""
         if later.first is None:
             return
         if self.first is not None and self.first[:2] != later.first[:2]:
@@ -102,8 +101,8 @@ class Schema:
         self.first = self.first or later.first
         for feature, (kind, label) in later.kinds.items():
             self._note_kind(feature, kind, label)
-        for feature, levels in later.levels.items():
-            self.levels.setdefault(feature, {}).update(levels)
+        for feature, names in later.categories.items():
+            self.categories.setdefault(feature, {}).update(names)
         for feature, orders in later.orders.items():
             for order in orders:
                 self._note_order(feature, order)
@@ -115,20 +114,20 @@ class Schema:
         self.guesses, self.origins = later.guesses | self.guesses, later.origins | self.origins
 
     def unsettled(self) -> list[int]:
-        """The columns with text about which only all their values can decide."""
+        """List the columns with text about which only all their values can decide."""
         unsettled = []
         for feature, column in self.texts.items():
             typed = self.kinds.get(feature, (None,))[0]
-            if typed in (None, LEVELS) and column.is_whole:
+            if typed in (None, CATEGORIES) and column.is_whole:
                 continue
             kind = column.kind()
-            if kind == LEVELS or typed not in (None, kind):
+            if kind == CATEGORIES or typed not in (None, kind):
                 unsettled.append(feature)
         return unsettled
 
-    def settle(self, parts: Iterable[dict[int, Counter[Any]]]) -> None:
-        """Take the values of the `unsettled` columns, counted in each run."""
-        totals: dict[int, Counter[Any]] = {}
+    def settle(self, parts: Iterable[dict[int, Counter[Cell]]]) -> None:
+        """Take the values of the `unsettled` columns, counted in each part."""
+        totals: dict[int, Counter[Cell]] = {}
         for part in parts:
             for feature, counts in part.items():
                 totals.setdefault(feature, Counter()).update(counts)
@@ -136,43 +135,43 @@ class Schema:
             column = self.texts[feature]
             has_numerals = any(map(inference.has_digits, map(str, column.counts)))
             column.counts = counts
-            if feature in self.kinds and not has_numerals and column.kind() == LEVELS:
+            if feature in self.kinds and not has_numerals and column.kind() == CATEGORIES:
                 typed = self.kinds[feature]
-                self.kinds[feature] = LEVELS, column.label
+                self.kinds[feature] = CATEGORIES, column.label
                 self._note_kind(feature, *typed)
 
-    def layout(self) -> Layout:
+    def schema(self) -> Schema:
         assert self.first is not None
         kinds = self.guesses | {feature: kind for feature, (kind, _) in self.kinds.items()}
         for feature, integers in self.integers.items():
             check_objects_told_apart(list(integers), self._label(feature))
-        levels, clocks, formats = {}, {}, {}
+        categories, datetimes, formats = {}, {}, {}
         for feature, column in sorted(self.texts.items()):
-            if self.kinds.get(feature, "?")[0] == LEVELS:  # a category dtype in some batch
-                self.levels[feature].update(dict.fromkeys(column.counts))
+            if self.kinds.get(feature, "?")[0] == CATEGORIES:  # a category dtype in some batch
+                self.categories[feature].update(dict.fromkeys(column.counts))
                 self._note_order(feature, None)
                 continue
             kinds[feature], its_format = inference.infer_kind(column.counts, self._label(feature))
-            if kinds[feature] != LEVELS:
+            if kinds[feature] != CATEGORIES:
                 is_discrete = its_format.is_discrete and feature not in self.kinds
                 formats[feature] = its_format._replace(is_discrete=is_discrete)
             elif self.first.names is None:
-                raise ValueError(f"{self._label(feature)} {NEEDS_MARK}")
+                raise ValueError(f"{self._label(feature)} {NOT_NUMBERS}")
             else:
                 names = inference.categories_of(column.counts, self._label(feature))
-                self.levels[feature] = dict.fromkeys(names)
+                self.categories[feature] = dict.fromkeys(names)
                 self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
-            if kind == LEVELS and (order := common_order(self.orders.get(feature, []))):
-                levels[feature] = CategoryEncoding(order, is_ordered=True)
-            elif kind == LEVELS:
-                levels[feature] = CategoryEncoding(list(self.levels[feature]))
+            if kind == CATEGORIES and (order := common_order(self.orders.get(feature, []))):
+                categories[feature] = CategoryEncoding(order, is_ordered=True)
+            elif kind == CATEGORIES:
+                categories[feature] = CategoryEncoding(list(self.categories[feature]))
             elif kind != NUMBERS:
-                clocks[feature] = DatetimeEncoding(kind, self.origins.get(feature, 0))
-        return self.first._replace(encoding=Encoding(levels, clocks, formats))
+                datetimes[feature] = DatetimeEncoding(kind, self.origins.get(feature, 0))
+        return self.first._replace(encoding=Encoding(categories, datetimes, formats))
 
-    def _in_order(self, batch: Batch, names: list[Any] | None) -> Any:
-        """The batch's X, with its columns in the order of the first batch's."""
+    def _in_order(self, batch: RowBatch, names: list[Cell] | None) -> TableLike:
+        """Return the batch's X, with its columns in the order of the first batch's."""
         if self.first is None:
             return batch.X
         if (names is None) != (self.first.names is None):
@@ -183,7 +182,7 @@ class Schema:
             raise ValueError(
                 f"X has other columns in {batch.label} than before. Missing or new: {differences}."
             )
-        return self.first.columns_of(batch)
+        return self.first.select(batch)
 
     def _note_kind(self, feature: int, kind: str, label: str) -> None:
         known, shown_by = self.kinds.setdefault(feature, (kind, label))
@@ -193,11 +192,11 @@ class Schema:
                 "Give it one type."
             )
 
-    def _note_order(self, feature: int, order: list[Any] | None) -> None:
+    def _note_order(self, feature: int, order: list[Cell] | None) -> None:
         if order not in (known := self.orders.setdefault(feature, [])):
             known.append(order)
 
-    def _note_integers(self, X: Any, matrix: np.ndarray, others: Container[int]) -> None:
+    def _note_integers(self, X: TableLike, matrix: np.ndarray, others: Container[int]) -> None:
         """Integers that float64 merges may each be alone in their batch."""
         if isinstance(X, np.ndarray) and X.dtype.kind == "f":
             return
@@ -218,6 +217,6 @@ class Schema:
 
 
 def _has_values(column: np.ndarray, kind: str) -> bool:
-    if kind == LEVELS:
+    if kind == CATEGORIES:
         return bool(column.max() >= 0)
     return not (np.isnan(column[0]) and np.isnan(column).all())

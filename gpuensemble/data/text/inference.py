@@ -6,17 +6,17 @@ All is decided from the distinct values and their counts, so batches give what t
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from gpuensemble.data.columns import (
+    CATEGORIES,
     DURATIONS,
-    LEVELS,
     MISSING,
     MOMENTS,
     NUMBERS,
-    Coded,
+    Cell,
+    DictionaryColumn,
     is_missing,
     kind_of_values,
 )
@@ -25,7 +25,7 @@ from gpuensemble.data.text.numbers import parse_numbers, plain_number
 from gpuensemble.data.text.times import parse_dates, parse_durations
 
 # Distinct values with the number of rows of each. None is missing.
-Counts = Mapping[Any, int]
+Counts = Mapping[Cell, int]
 
 # The values that are tried first, which spares most categorical columns the rest.
 SAMPLE_SIZE = 200
@@ -69,8 +69,10 @@ _AS_CATEGORIES = (
 has_digits = re.compile(r"\d").search
 
 
-def has_text(column: Any) -> bool:
-    return isinstance(column, Coded) and any(isinstance(value, str) for value in column.values)
+def has_text(column: object) -> bool:
+    return isinstance(column, DictionaryColumn) and any(
+        isinstance(value, str) for value in column.values
+    )
 
 
 def is_na(text: str) -> bool:
@@ -78,7 +80,7 @@ def is_na(text: str) -> bool:
     return bool(_NA.fullmatch(text.strip().lower()))
 
 
-def count_values(column: Coded) -> dict[Any, int]:
+def count_values(column: DictionaryColumn) -> dict[Cell, int]:
     codes = np.add(column.codes, 1, dtype=np.intp)
     sizes = np.bincount(codes, minlength=len(column.values) + 1)[1:].tolist()
     pairs = zip(column.values, sizes, strict=True)
@@ -90,7 +92,7 @@ def infer_kind(counts: Counts, label: str) -> tuple[str, TextFormat]:
     texts = [value for value in counts if isinstance(value, str)]
     others = [v for v in counts if not isinstance(v, str)] if len(texts) < len(counts) else []
     kind = kind_of_values(others, label) or _likeliest_kind(texts)
-    if kind != LEVELS:
+    if kind != CATEGORIES:
         parsed = _parse_texts(texts, kind, None)
         na_values = _find_na_values(
             parsed, _unread(texts, parsed), counts, len(others), kind, label
@@ -103,10 +105,10 @@ def infer_kind(counts: Counts, label: str) -> tuple[str, TextFormat]:
             return kind, parsed.format._replace(na_values=na_values, is_discrete=is_discrete)
         if others:
             kind_of_values([*others, ""], label)  # refuses times among categories
-    return LEVELS, TextFormat()
+    return CATEGORIES, TextFormat()
 
 
-def parse(column: Coded, kind: str, known: TextFormat, label: str) -> Coded:
+def parse(column: DictionaryColumn, kind: str, known: TextFormat, label: str) -> DictionaryColumn:
     """The column with numbers or times in place of its texts."""
     counts = count_values(column)
     texts = [value for value in counts if isinstance(value, str)]
@@ -123,10 +125,12 @@ def parse(column: Coded, kind: str, known: TextFormat, label: str) -> Coded:
         )
     _check_is_clear(parsed, label)
     find = parsed.values.get
-    return Coded(column.codes, [find(v) if isinstance(v, str) else v for v in column.values])
+    return DictionaryColumn(
+        column.codes, [find(v) if isinstance(v, str) else v for v in column.values]
+    )
 
 
-def match_spellings(values: list[Any], names: list[Any], label: str) -> list[int] | None:
+def match_spellings(values: list[Cell], names: list[Cell], label: str) -> list[int] | None:
     """For numbers, the places of the names that spell them; for texts, of the numbers they spell.
 
     A CSV reader turns "01234" into 1234 in one file and not in another. None if the texts have
@@ -152,7 +156,7 @@ def match_spellings(values: list[Any], names: list[Any], label: str) -> list[int
     return [own[0] for own in found] if spellings else None
 
 
-def categories_of(counts: Counts, label: str) -> list[Any]:
+def categories_of(counts: Counts, label: str) -> list[Cell]:
     """The values worth keeping: of free text and identifiers, only those that are frequent."""
     names = list(counts)
     if len(set(map(type, names))) > 1:
@@ -171,7 +175,7 @@ def categories_of(counts: Counts, label: str) -> list[Any]:
     return names
 
 
-def representatives(counts: Counts) -> dict[Any, int]:
+def representatives(counts: Counts) -> dict[Cell, int]:
     """A few values of a column of numbers or times, with every way in which it writes them."""
     texts = [value for value in counts if isinstance(value, str)]
     kept = [*_sample(list(counts)), *(group[0] for group in by_shape(texts).values())]
@@ -200,13 +204,13 @@ def _check_can_be_dropped(texts: list[str], label: str) -> None:
         )
 
 
-def _are_long(values: list[Any]) -> bool:
+def _are_long(values: list[Cell]) -> bool:
     texts = [value for value in values if isinstance(value, str)]
     n_characters, n_words = sum(map(len, texts)), sum(len(text.split()) for text in texts)
     return n_characters >= PROSE_LENGTH * len(values) or n_words >= PROSE_WORDS * len(values)
 
 
-def _sample(values: list[Any]) -> list[Any]:
+def _sample(values: list[Cell]) -> list[Cell]:
     return values[:: len(values) // SAMPLE_SIZE + 1]
 
 
@@ -218,7 +222,7 @@ def _likeliest_kind(texts: list[str]) -> str:
             parsed = _parse_texts(with_digits, kind, None)
             if 3 * (len(parsed.values) + parsed.n_other_units) > len(with_digits):
                 return kind
-    return LEVELS
+    return CATEGORIES
 
 
 def _unread(texts: list[str], parsed: Parsed) -> list[str]:

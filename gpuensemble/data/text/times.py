@@ -45,13 +45,13 @@ def parse_dates(texts: list[str], known: TextFormat | None) -> Parsed:
             if _ISO.match(stripped) and not stripped.endswith(("C", "T", "M", "m")):
                 values[text] = datetime.fromisoformat(stripped)
             elif len(stripped) <= _LONGEST:
-                day, clock = _split_time(_CTIME.sub(r"\2 \1", stripped.lower()))
-                by_day.setdefault(day, []).append((text, clock))
+                day, of_day = _split_time(_CTIME.sub(r"\2 \1", stripped.lower()))
+                by_day.setdefault(day, []).append((text, of_day))
         except ValueError:
             continue
     days, day_first, unclear = _parse_days(list(by_day), known.day_first if known else None)
     for day, midnight in days.items():
-        values |= {text: datetime.combine(midnight, clock) for text, clock in by_day[day]}
+        values |= {text: datetime.combine(midnight, of_day) for text, of_day in by_day[day]}
     ambiguity = unclear and (
         f"{by_day[unclear][0][0]!r}, in which the order of day, month and year is not clear. "
         "Convert the column to dates, as pandas.to_datetime does with format="
@@ -69,8 +69,8 @@ def parse_durations(texts: list[str], known: TextFormat | None) -> Parsed:
             values[text] = timedelta(days, seconds, minutes=minutes, hours=hours)
         elif _TIME.match(stripped):
             with suppress(ValueError):
-                clock = _split_time(stripped)[1].replace(tzinfo=None)
-                values[text] = datetime.combine(datetime.min, clock) - datetime.min
+                of_day = _split_time(stripped)[1].replace(tzinfo=None)
+                values[text] = datetime.combine(datetime.min, of_day) - datetime.min
     return Parsed(values, TextFormat())
 
 

@@ -17,7 +17,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
 from gpuensemble.base.metrics import root_mean_square
-from gpuensemble.data.examples import read_examples
+from gpuensemble.data.dataset import read_dataset
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners.algebra import sum_first_axis
@@ -132,10 +132,8 @@ class Combiner(Estimator):
             )
         backend, labelled = backend_of(X), isinstance(self, Classifier)
         with backend.active():
-            data = read_examples(
-                backend, X, y, sample_weight, labelled=labelled, multi_output=False
-            )
-            target = data.target.T
+            data = read_dataset(backend, X, y, sample_weight, labelled=labelled, multi_output=False)
+            target = data.y.T
             if labelled:
                 (self.classes_,) = data.classes
                 numbers = np.arange(float(len(self.classes_)))[:, None]

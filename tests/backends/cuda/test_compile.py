@@ -16,7 +16,7 @@ from gpuensemble.backends.cuda.runtime.language import Kernel
 from gpuensemble.backends.protocol.forest import BootstrapSampler
 from gpuensemble.backends.rules import elementary
 from gpuensemble.backends.rules.splits import BITSET_WORDS
-from gpuensemble.distributed.allreduce import Circle
+from gpuensemble.distributed.allreduce import RingCommunicator
 from tests import simulator
 from tests.backends.cpu.test_processes import DAMAGES
 from tests.backends.cuda.test_primitives import random_trees
@@ -49,7 +49,7 @@ def use_every_boosting_kernel(cupy):
         "gpuensemble.backends.cuda.boosting.dense.DenseSearch._most_fused_rows", return_value=1
     ):
         boost_case(cupy.asarray, 20, 2, max_depth=1)
-    alone = Circle(0, 1, links=None), np.arange(20)
+    alone = RingCommunicator(0, 1, links=None), np.arange(20)
     for options in [{}, {"n_levels": 3, "is_monotone": True, "min_rows": 2, "weighting": "whole"}]:
         boost_case(cupy.asarray, 20, 2, sets_values=True, part=alone, **options)
 

@@ -11,7 +11,8 @@ from scipy.sparse import csr_array
 import gpuensemble as ge
 from gpuensemble import backends
 from gpuensemble.backends.cuda.runtime import device
-from gpuensemble.data.copies import find_copies, row_hashes
+from gpuensemble.data.copies import find_copies
+from gpuensemble.data.hashing import row_hashes
 from gpuensemble.inspection import shap_interaction_values, shap_values
 from tests.backends.cuda.test_primitives import awkward_columns
 from tests.boosting_cases import to_sparse

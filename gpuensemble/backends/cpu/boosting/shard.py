@@ -209,7 +209,7 @@ class ShardBoosting(DenseBoosting):
             x.n_builds[0] = n_builds = min(len(x.builds), len(lines) - begin)
             x.builds[:n_builds] = lines[begin : begin + n_builds]
             self._tiler.search(self._sum_piece, self._plan_batch())
-            self._shard.peers.add(x.message[: n_builds * x.message_words[0]])
+            self._shard.communicator.allreduce(x.message[: n_builds * x.message_words[0]])
             if first == 0:
                 sums = x.message[: self._first_column_words].reshape(-1, 2).sum(axis=0)
                 state[[g.ROOT_GRADIENT, g.ROOT_HESSIAN]] = sums

@@ -1,11 +1,25 @@
-"""Messages from worker to worker, over connections that Dask makes and secures."""
+"""All that uses undocumented parts of Dask, which is why pyproject.toml bounds its version.
+
+Chiefly messages from worker to worker, over connections that Dask makes and secures.
+"""
 
 import asyncio
 from collections import defaultdict
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
+from distributed import Client, Worker, get_worker
+from distributed.comm import Comm, connect
+from distributed.protocol import to_serialize
+
+
+def worker_threads() -> int:
+    """In a task: the number of its worker's threads."""
+    return get_worker().state.nthreads
+
+
+def event_loop(node: Client | Worker) -> asyncio.AbstractEventLoop:
+    return node.loop.asyncio_loop
 
 
 class PeerLost(ConnectionError):
@@ -15,18 +29,16 @@ class PeerLost(ConnectionError):
 class WorkerLinks:
     """One worker's `Links`. A thread sends and receives; the rest runs on the worker's loop."""
 
-    def __init__(self, worker: Any, name: str) -> None:
-        self._worker, self._name, self._loop = worker, name, worker.loop.asyncio_loop
-        self._outgoing: dict[int, Any] = {}
-        self._incoming: list[Any] = []
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker, self._name, self._loop = worker, name, event_loop(worker)
+        self._outgoing: dict[int, Comm] = {}
+        self._incoming: list[Comm] = []
         self._inboxes: dict[int, SimpleQueue[np.ndarray | None]] = defaultdict(SimpleQueue)
         self._is_closed = False
         worker.handlers[name] = self._listen
 
     async def connect(self, own_rank: int, addresses: dict[int, str]) -> None:
         """Open a connection to each of those peers."""
-        from distributed.comm import connect
-
         for rank, address in addresses.items():
             try:
                 self._outgoing[rank] = comm = await connect(address, **self._worker.connection_args)
@@ -38,7 +50,7 @@ class WorkerLinks:
                 if self._is_closed:
                     self.close()
 
-    async def _listen(self, comm: Any, rank: int) -> None:
+    async def _listen(self, comm: Comm, rank: int) -> None:
         self._incoming.append(comm)
         inbox = self._inboxes[rank]
         try:
@@ -55,8 +67,6 @@ class WorkerLinks:
         asyncio.run_coroutine_threadsafe(self._write(rank, message), self._loop).result()
 
     async def _write(self, rank: int, message: np.ndarray) -> None:
-        from distributed.protocol import to_serialize
-
         try:
             await self._outgoing[rank].write({"sums": to_serialize(message)})
         except OSError as error:
