@@ -1,1 +1,1 @@
-"""The one door for user input: features, targets, labels and weights."""
+"""Input validation, and the `Dataset` that trainers read."""

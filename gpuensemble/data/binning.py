@@ -12,7 +12,7 @@ from gpuensemble.data.weights import Weights
 
 MAX_BINS = 65_535
 # Edges are placed this many at a time, so that Ctrl-C is answered and temporaries stay small.
-EDGES_PER_RUN = 1 << 16
+EDGES_PER_CHUNK = 1 << 16
 
 
 def find_bins(
@@ -58,12 +58,12 @@ def _with_edges(
     below: np.ndarray, above: np.ndarray, start: np.ndarray, exact_thresholds: bool
 ) -> Bins:
     edges = np.empty_like(below)
-    for first in range(0, len(edges), EDGES_PER_RUN):
-        run = slice(first, first + EDGES_PER_RUN)
+    for first in range(0, len(edges), EDGES_PER_CHUNK):
+        chunk = slice(first, first + EDGES_PER_CHUNK)
         # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
-        below[run] += 0.0
-        above[run] += 0.0
-        edges[run] = _midway(below[run], above[run]) + 0.0
+        below[chunk] += 0.0
+        above[chunk] += 0.0
+        edges[chunk] = _midway(below[chunk], above[chunk]) + 0.0
     return Bins(below, above, edges, start, exact_thresholds)
 
 

@@ -41,7 +41,7 @@ class Copies(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """Sets of rows with equal keys."""
+    """The rows partitioned into sets of equal keys."""
 
     first: np.ndarray  # by set, its first row
     ids: np.ndarray  # by row, its set

@@ -1,6 +1,5 @@
 """The rows of a fit: their features, targets, weights, offsets and groups."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ class Dataset(NamedTuple):
     # row is alone. `data.groups.with_groups` sets this and `n_copies`.
     groups: Array | None = None
     n_copies: float = 1.0  # how often a row occurs, on average
-    classes: Sequence[np.ndarray] = ()  # each target's labels; empty for numeric targets
+    classes: list[np.ndarray] = []  # noqa: RUF012  # each target's labels; empty for numbers
     kept: Array | None = None  # the indices of these rows among those given; None if they are all
     n_dropped: int = 0
     # By feature, whether trees split it on sets of categories; empty if they do so for none.
@@ -80,9 +79,11 @@ class Dataset(NamedTuple):
 
     def on(self, backend: Backend, shard: Shard | None = None) -> "Dataset":
         """Move all but the features to a backend's device, perhaps as one shard of a fit."""
-        offset = None if self.offset is None else move(self.offset, backend)
-        target, weights = move(self.target, backend), self.weights.on(backend, shard)
-        return self._replace(target=target, weights=weights, offset=offset, groups=None)
+        target, offset, groups = (
+            None if x is None else move(x, backend) for x in (self.target, self.offset, self.groups)
+        )
+        weights = self.weights.on(backend, shard)
+        return self._replace(target=target, weights=weights, offset=offset, groups=groups)
 
     def means(self, x: Array) -> np.ndarray:
         """Return the weighted means of float64 values (n_outputs, n_rows)."""

@@ -33,6 +33,10 @@ class DaskFeatures(StreamedFeatures):
 
     source: DaskSource
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.n_jobs = 1  # Dask reads a partition on each thread
+
     def choose_backend(self, device: str, n_jobs: int | None) -> Backend:
         check_device(device)
         self.source.placement = Placement(device, n_jobs)
@@ -71,13 +75,6 @@ class DaskFeatures(StreamedFeatures):
         return forest.grow_trees(self.source, self.parts, bins.as_edges(), make_grower, trees)
 
 
-class _DaskTable(DaskSource):
-    features_type = DaskFeatures
-
-    def reading_jobs(self, n_jobs: int | None) -> int:
-        return 1  # Dask reads a partition on each thread
-
-
 def _run(
     placement: Placement, rows: np.ndarray, function: Callable[[Backend, Matrix], Result]
 ) -> tuple[Result, str]:
@@ -108,7 +105,7 @@ def on_cluster(arguments: dict[str, TableLike]) -> Iterator[dict[str, TableLike]
         for name, own_pieces in pieces.items():
             parts = list(islice(futures, len(own_pieces)))
             if name.startswith("X"):
-                given[name] = _DaskTable(session, parts, name in with_vectors)
+                given[name] = DaskSource(session, parts, DaskFeatures, name in with_vectors)
             else:
                 given[name] = partitions.join(list(map(session.result, parts)))
         del futures, parts

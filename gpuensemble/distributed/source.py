@@ -43,15 +43,14 @@ class Placement(NamedTuple):
 class DaskSource(BatchSource):
     placement: Placement  # set when the backend is chosen
 
-    def __init__(self, session: Session, partitions: list[Future], is_unconfirmed: bool) -> None:
+    def __init__(
+        self, session: Session, partitions: list[Future], features_type: type, is_unconfirmed: bool
+    ) -> None:
         self.session, self.partitions = session, partitions
+        self.n_parts, self.features_type = len(partitions), features_type
         # Whether vectors were computed with these rows, and no pass has yet fingerprinted the rows.
         self.is_unconfirmed = is_unconfirmed
         self.devices: set[str] = set()  # those on which trees have been grown
-
-    @property
-    def n_parts(self) -> int:
-        return len(self.partitions)
 
     def map(
         self, read: Reader[Argument, Result], arguments: Sequence[Argument]

@@ -67,6 +67,6 @@ def test_bins_are_the_same_in_short_runs(monkeypatch):
     with backend.active():
         whole = find_bins(backend, X, Weights(), 16)
         monkeypatch.setattr(cuts, "CUTS_PER_RUN", 30)
-        monkeypatch.setattr(binning, "EDGES_PER_RUN", 5)
+        monkeypatch.setattr(binning, "EDGES_PER_CHUNK", 5)
         for found, expected in zip(find_bins(backend, X, Weights(), 16), whole, strict=True):
             assert_array_equal(found, expected)

@@ -70,13 +70,10 @@ class Parts(sources.BatchSource):
 
     def __init__(self, X, ends):
         self.parts = [[RowBatch("a part", X[a:b])] for a, b in pairwise(ends)]
+        self.n_parts = len(self.parts)
 
     def map(self, function, arguments):
         return map(function, self.parts, arguments)
-
-    @property
-    def n_parts(self):
-        return len(self.parts)
 
     def reduce(self, function, arguments, join):
         return reduce(join, self.map(function, arguments))

@@ -22,7 +22,7 @@ class Categories:
         xp, self.backend, self.n = backend.xp, backend, n
         if groups is None:
             groups = xp.arange(categories.shape[0], device=backend.device)
-        # Each run of N_FOLDS groups has one in every fold, from a random fold on.
+        # Groups are dealt to the folds N_FOLDS at a time, from a random fold on.
         folds = (groups + draw(FOLD_KEY, groups // N_FOLDS)) % N_FOLDS
         self.cells = xp.astype((categories + 1) * N_FOLDS + folds, xp.int32)
 

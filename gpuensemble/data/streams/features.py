@@ -44,8 +44,10 @@ class StreamedFeatures(Stream):
         return function(backend, backend.from_host(self._stack(np.ndarray.copy)))
 
     def columns(self, backend: Backend, features: list[int]) -> list[Array]:
-        table = self._stack(partial(np.take, indices=features, axis=1)) if features else []
-        return [move(column, backend) for column in np.transpose(table)]
+        if not features:
+            return []
+        table = self._stack(partial(np.take, indices=features, axis=1))
+        return [move(column, backend) for column in table.T]
 
     def categorical(self, backend: Backend, feature: int) -> Array:
         return move(self._categorical(feature, list(map(_kept, self.parts))), backend)

@@ -70,7 +70,7 @@ class Schema(NamedTuple):
         if self.names is not None and frames.is_frame(X):
             with batch.named_in_errors():
                 X = column_labels.match(X, self.names, "X")
-        shape = np.shape(X) if type(X) is list else getattr(X, "shape", ())
+        shape: tuple[int, ...] = np.shape(X) if type(X) is list else getattr(X, "shape", ())
         if len(shape) == 2 and shape[1] != self.n_features:
             raise ValueError(
                 f"X has {shape[1]} columns in {batch.label}, but had {self.n_features} before."

@@ -84,7 +84,7 @@ def open_stream(
         sampler.merge(scan.sampler)
     dtype = np.dtype(np.float64 if any(scan.is_double for scan in scans) else np.float32)
     kind = source.features_type or StreamedFeatures
-    features = kind(source, parts, dtype, source.reading_jobs(n_jobs), sampler.sample(), budget)
+    features = kind(source, parts, dtype, n_jobs, sampler.sample(), budget)
     return OpenStream(features, y, weights, header)
 
 

@@ -1,7 +1,6 @@
 """Where streamed rows come from."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import ClassVar
 
 import numpy as np
 
@@ -21,7 +20,8 @@ Reader = Callable[[Iterable[RowBatch], Argument], Result]
 class BatchSource(Source):
     """Batches in *parts*, each of which one process reads in order. This class has one part."""
 
-    features_type: ClassVar[type | None] = None  # a subclass of `StreamedFeatures` to open it as
+    n_parts = 1
+    features_type: type | None = None  # a subclass of `StreamedFeatures` to open it as
 
     def __init__(self, batches: Callable[[], Iterable[RowBatch]]) -> None:
         self.batches = batches
@@ -40,14 +40,6 @@ class BatchSource(Source):
     ) -> Result:
         """Join the results of `map`, in any order. `join` changes neither of its arguments."""
         return read(self.batches(), arguments[0])
-
-    def reading_jobs(self, n_jobs: int | None) -> int | None:
-        """Return the `n_jobs` for the reader of a part."""
-        return n_jobs
-
-    @property
-    def n_parts(self) -> int:
-        return 1
 
 
 def of_batches(make_batches: Callable[[], Iterable[TableLike]], needs_y: bool) -> BatchSource:

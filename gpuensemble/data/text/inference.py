@@ -70,9 +70,7 @@ has_digits = re.compile(r"\d").search
 
 
 def has_text(column: object) -> bool:
-    return isinstance(column, DictionaryColumn) and any(
-        isinstance(value, str) for value in column.values
-    )
+    return isinstance(column, DictionaryColumn) and any(isinstance(v, str) for v in column.values)
 
 
 def is_na(text: str) -> bool:
