@@ -47,7 +47,7 @@ def few_rows(predictor_for: Callable[[Backend], Any]) -> Any:
     """The `FewRows` of the trees for which that function gives a backend's `Predictor`."""
     from gpuensemble.backends.cpu.predict.few_rows import FewRows
 
-    return FewRows(predictor_for(FewRows.backend).trees)
+    return FewRows(predictor_for(FewRows.backend))
 
 
 def check_device(device: str) -> None:

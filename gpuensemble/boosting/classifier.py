@@ -180,7 +180,7 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         """
         rows = self._as_few_rows(X) if offset is None else None
         if rows is not None and self._model.loss.is_log_odds:
-            return self._model.trees.few_rows.shares(rows, self._model.baseline)
+            return self._model.trees.few_rows.probabilities(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
 
     @document(parameters.DOC)

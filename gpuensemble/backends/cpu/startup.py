@@ -250,10 +250,9 @@ class StartingPredictor:
     def _compiled(self) -> Any:
         return self.lay_out(self.nodes)
 
-    @property
-    def trees(self) -> Any:
+    def __getattr__(self, name: str) -> Any:
         """For `FewRows`, whose one small kernel is always compiled."""
-        return self._compiled.trees
+        return getattr(self._compiled, name)
 
     def _for_rows(self, X: Matrix, n_trees: int) -> Any:
         n_values = X.shape[0] * n_trees * self.nodes.value.shape[1]

@@ -37,7 +37,7 @@ HOT_KERNELS = {
         "search_piece": r"vdivpd.*ymm",
         "partition_piece": r"vpshufb",
         "add_to_scores": r"vpcmpgtb.*ymm",
-        "add_by_blocks": r"vpcmpgtb.*ymm",
+        "predict_binned": r"vpcmpgtb.*ymm",
         "complement_task": r"vdivpd.*ymm",
         "walk_block": r"vmulpd.*ymm",
     },
@@ -47,7 +47,7 @@ HOT_KERNELS = {
         "search_piece": r"fdiv\s+v",
         "partition_piece": r"tbl\s+v",
         "add_to_scores": r"cmgt\s+v",
-        "add_by_blocks": r"cmgt\s+v",
+        "predict_binned": r"cmgt\s+v",
         "walk_block": r"fmul\s+v",
     },
 }
@@ -161,7 +161,7 @@ def test_conversions_round_as_the_processor_does():
     ("n_columns", "parameters"),
     [
         pytest.param(4, {"n_estimators": 70, "max_depth": 2}, id="two batches with an index"),
-        pytest.param(4, {"max_depth": 13, "min_child_weight": 0}, id="below the sweep"),
+        pytest.param(4, {"max_depth": 13, "min_child_weight": 0}, id="below the top"),
         pytest.param(12, {"max_depth": 4}, id="too few tests for an index"),
     ],
 )

@@ -17,11 +17,11 @@ from gpuensemble.backends.cpu.predict import binned
 from gpuensemble.backends.cpu.predict.binned import (
     BinnedRows,
     add_tree,
-    find_exits,
     find_leaves,
+    find_top_leaves,
     pack_leaf,
-    pack_test,
-    plan_sweep,
+    pack_split,
+    plan_top,
 )
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, prefetch, put
@@ -46,7 +46,7 @@ from gpuensemble.backends.rules.splits import LEAF, N_BINS
 # Kept histograms may take this many bytes, or two for each cell of X if that is more.
 POOL_BYTES = 128 << 20
 # Rows would have to walk down a tree of this many nodes, so it is added by its leaves' lists.
-MIN_LISTED_NODES = 2 * binned.MAX_EXITS
+MIN_LISTED_NODES = 2 * binned.MAX_TOP_LEAVES
 NODES_PER_TASK = 32
 
 
@@ -67,15 +67,15 @@ def lay_out_tree(job: Scoring, task: int, thread: int) -> int:
         record = w.nodes[node * NODE_FIELDS :]
         low, high = record[LOW], record[HIGH]
         if high == BY_SET:
-            low, high = binned.SET_LOW, binned.SET_HIGH
+            low, high = binned.BITSET_LOW, binned.BITSET_HIGH
         if record[FEATURE] == LEAF:
-            layout.tests[node] = pack_leaf(node)
+            layout.splits[node] = pack_leaf(node)
         else:
             place = job.stretch.places[record[FEATURE]]
-            layout.tests[node] = pack_test(place, low, high, record[LEFT])
-        if len(layout.set_at) > 0:
-            layout.set_at[node] = node * NODE_FIELDS + SET
-    plan_sweep(layout, 0)
+            layout.splits[node] = pack_split(place, low, high, record[LEFT])
+        if len(layout.bitset_at) > 0:
+            layout.bitset_at[node] = node * NODE_FIELDS + SET
+    plan_top(layout, 0)
     return 0
 
 
@@ -85,7 +85,7 @@ def swept_rows(job: Scoring, task: int, thread: int) -> tuple[BinnedRows, int]:
     stretch, skipped = job.stretch, task * job.growth.rows_per_task
     n_rows = minimum(job.growth.rows_per_task, stretch.end - stretch.begin - skipped)
     rows = BinnedRows(stretch.columns, stretch.offset + skipped, n_rows, job.scratch, thread)
-    find_exits(job.layout, 0, 1, rows)
+    find_top_leaves(job.layout, 0, 1, rows)
     return rows, stretch.begin + skipped
 
 
@@ -115,7 +115,7 @@ def write_leaves(job: Scoring, task: int, thread: int) -> int:
     rows, begin = swept_rows(job, task, thread)
     find_leaves(job.layout, 0, 0, rows)
     for i in range(rows.n_rows):
-        put(job.leaves, begin + i, get(job.scratch.walks[thread], i))
+        put(job.leaves, begin + i, get(job.scratch.paths[thread], i))
     return 0
 
 
@@ -171,7 +171,7 @@ class DenseBoosting(CpuBoosting):
         n_nodes = len(growth.places)
         tests, set_at = np.empty(n_nodes, np.int64), np.empty(n_nodes * has_sets, np.int64)
         self._layout = Record(
-            binned.make_layout(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
+            binned.make_trees(np.array([0, n_nodes]), tests, growth.values, growth.nodes, set_at)
         )
         self._scratch = binned.make_scratch(self._n_threads, growth.rows_per_task)
         # A finished tree no longer needs its lists of rows.

@@ -1,20 +1,21 @@
-"""Testing a tree's first 255 splits on 512 rows at once, with one bit for each row.
+"""Evaluating a tree's first 255 splits, its *top*, on 512 rows at once, with a bit for each row.
 
-Each *exit* of that top part has a bitmap of its rows. At first all rows are at exit 0. Step k tests
-one split: of the rows at its exit, those that go right move to exit k + 1. The bitmaps are then
-folded into the eight bits of each row's exit.
+Each leaf of the top has a bitmap of its rows. At first all rows are in leaf 0. Step k applies one
+split: of the rows in its leaf, those that go right move to leaf k + 1. The bitmaps are then folded
+into the eight bits of each row's leaf.
 
-A block's codes are eight vectors of bytes, and bit j of a bitmap's byte i stands for byte i of
-vector j. So bytes and bitmaps turn into each other by shifts and masks, which every processor has.
+A block's bin indices are eight vectors of bytes, and bit j of a bitmap's byte i stands for byte i
+of vector j. So bytes and bitmaps turn into each other by shifts and masks, on every processor.
 
-A test compares all eight vectors, unless many trees share an *index*. That holds, for each column
-and each k, the rows whose high hexadecimal digit is at least k, and likewise for the low digit.
+A split compares all eight vectors, unless many trees share a bitmap *index*. For each column and
+each k, that has the rows whose high hexadecimal digit is at least k, and likewise the low digit.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gpuensemble.aliases import Int
 from gpuensemble.backends.cpu.binning.columns import BLOCK
 from gpuensemble.backends.cpu.runtime.intrinsics import (
     SHUFFLE_BYTES,
@@ -28,22 +29,25 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
 from gpuensemble.backends.cpu.runtime.jit import inlined, routine
 from gpuensemble.backends.rules.ops import minimum, where
 
-MAX_EXITS = 256
-SWEPT_ROWS = 2 * BLOCK
-BITMAP = SWEPT_ROWS // 8  # bytes
+if TYPE_CHECKING:
+    from gpuensemble.backends.cpu.predict.binned import BinnedTrees
+
+MAX_TOP_LEAVES = 256
+BITMAP_ROWS = 2 * BLOCK
+BITMAP = BITMAP_ROWS // 8  # bytes
 
 # Where a column's bitmaps start in an index. A digit has them for k from 0 to 16, but the missing
-# values take the place of the low digit's first, which no test needs.
+# values take the place of the low digit's first, which no split needs.
 HIGH_DIGIT, NO_ROWS, LOW_DIGIT, MISSING = 0, 16 * BITMAP, 17 * BITMAP, 17 * BITMAP
 INDEX_BYTES = 34 * BITMAP
 
-# Fields of a step. SOURCE is where the bitmap of the split's exit starts.
+# Fields of a step. SOURCE is where the bitmap of the split's leaf starts.
 SOURCE = 0
 # A row goes right if its bin in COLUMN plus OFFSET, as a signed byte, is above LIMIT. Bytes wrap
-# around, so that tests both ends of a range. A test by set has the place of its set, negated and
-# less 1, as its OFFSET.
+# around, so that tests both ends of a range. A categorical split's OFFSET is -1 less the place
+# of its bitset.
 COLUMN, OFFSET, LIMIT = 1, 2, 3
-# The same test as places in an index.
+# The same split as places in an index.
 HIGH_AT, LOW_AT, MISSING_AT = 4, 5, 6
 STEP_FIELDS = 7
 
@@ -63,12 +67,12 @@ def write_step(step: np.ndarray, source: int, column: int, low: int, high: int) 
 
 
 @inlined
-def filled(byte: int) -> Any:
+def filled(byte: int) -> Int:
     return splat(np.int8(byte), BITMAP)
 
 
 @inlined
-def codes_of(columns: np.ndarray, halves: tuple[int, int], column: int, j: int) -> Any:
+def bins_of(columns: np.ndarray, halves: tuple[int, int], column: int, j: int) -> Int:
     """Vector j of a block, whose two halves start at those rows."""
     first = column * columns.shape[1] + where(j < 4, halves[0], halves[1])
     return load(columns, first + (j & 3) * BITMAP, BITMAP)
@@ -112,7 +116,7 @@ def fill_index(
 ) -> None:
     for column in range(len(index) // INDEX_BYTES):
         for j in range(8):
-            put(scratch, j * BITMAP, codes_of(columns, halves, column, j))
+            put(scratch, j * BITMAP, bins_of(columns, halves, column, j))
         transpose_bits(scratch, 0)
         high, low = column * INDEX_BYTES + HIGH_DIGIT, column * INDEX_BYTES + LOW_DIGIT
         index_digit(scratch, 4, index, high)
@@ -122,49 +126,47 @@ def fill_index(
 
 
 @inlined
-def outside_set(
-    sets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
-) -> Any:
-    """The bitmap of the rows whose codes are missing from the set that starts at word `at`."""
-    members, outside = sets.view(np.int8), filled(0)
+def outside_bitset(
+    bitsets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
+) -> Int:
+    """The bitmap of the rows whose bins are not in the bitset that starts at word `at`."""
+    bitset_bytes, outside = bitsets.view(np.int8), filled(0)
     for j in range(8):
-        codes = codes_of(columns, halves, column, j)
-        byte = (codes >> 3) & (SHUFFLE_BYTES - 1)
-        lower = look_up(load(members, 8 * at, SHUFFLE_BYTES), byte)
-        upper = look_up(load(members, 8 * at + SHUFFLE_BYTES, SHUFFLE_BYTES), byte)
-        bit = look_up(load(BIT_OF_BYTE, 0, SHUFFLE_BYTES), codes & 7)
-        outside = outside | where(where(codes < 0, upper, lower) & bit == 0, filled(1 << j), 0)
+        bins = bins_of(columns, halves, column, j)
+        byte = (bins >> 3) & (SHUFFLE_BYTES - 1)
+        lower = look_up(load(bitset_bytes, 8 * at, SHUFFLE_BYTES), byte)
+        upper = look_up(load(bitset_bytes, 8 * at + SHUFFLE_BYTES, SHUFFLE_BYTES), byte)
+        bit = look_up(load(BIT_OF_BYTE, 0, SHUFFLE_BYTES), bins & 7)
+        outside = outside | where(where(bins < 0, upper, lower) & bit == 0, filled(1 << j), 0)
     return outside
 
 
 @inlined
-def never_by_set(
-    sets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
-) -> Any:
-    """Stands in for `outside_set`, which is slow to compile, in a model that has no sets."""
+def without_bitsets(
+    bitsets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
+) -> Int:
+    """Stands in for `outside_bitset`, which is slow to compile, in a model without bitsets."""
     return filled(0)
 
 
 @routine
-def sweep(
-    layout: Any,
-    tree: int,
-    n_steps: int,
+def evaluate_top(
+    trees: "BinnedTrees",
+    steps: np.ndarray,
     columns: np.ndarray,
     halves: tuple[int, int],
     index: np.ndarray,
     bitmaps: np.ndarray,
-    exits: np.ndarray,
+    leaves: np.ndarray,
 ) -> None:
-    """Write the exits of a block's rows. The index may be empty, and `bitmaps` is scratch."""
-    steps = layout.steps[tree]
+    """Write the top leaves of a block's rows. The index may be empty, and `bitmaps` is scratch."""
     put(bitmaps, 0, filled(-1))
-    for step in range(n_steps):
+    for step in range(len(steps)):
         at = step * STEP_FIELDS
         column, offset = get(steps, at + COLUMN), get(steps, at + OFFSET)
         # No boolean vector may leave its branch: without AVX-512, it would do so lane by lane.
         if offset < 0:
-            right = layout.outside_set(layout.sets, -1 - offset, columns, halves, column)
+            right = trees.outside_bitset(trees.bitsets, -1 - offset, columns, halves, column)
         elif len(index) > 0:
             high = get(steps, at + HIGH_AT)
             right = load(index, high, BITMAP) & load(index, get(steps, at + LOW_AT), BITMAP)
@@ -173,22 +175,22 @@ def sweep(
         else:
             right = filled(0)
             for j in range(8):
-                prefetch(columns, column * columns.shape[1] + halves[0] + SWEPT_ROWS + j * BITMAP)
-                is_above = codes_of(columns, halves, column, j) + offset > get(steps, at + LIMIT)
+                prefetch(columns, column * columns.shape[1] + halves[0] + BITMAP_ROWS + j * BITMAP)
+                is_above = bins_of(columns, halves, column, j) + offset > get(steps, at + LIMIT)
                 right = right | where(is_above, filled(1 << j), 0)
         source = get(steps, at + SOURCE)
         rows = load(bitmaps, source, BITMAP)
         put(bitmaps, source, rows & (right ^ -1))
         put(bitmaps, (step + 1) * BITMAP, rows & right)
 
-    # The upper half of the exits have the highest bit set. Then they join the lower half.
-    n_exits = n_steps + 1
+    # The upper half of the leaves have the highest bit set. Then they join the lower half.
+    n_leaves = len(steps) + 1
     for bit in range(7, -1, -1):
         half, is_set = BITMAP << bit, filled(0)
-        for upper in range(half, n_exits * BITMAP, BITMAP):
+        for upper in range(half, n_leaves * BITMAP, BITMAP):
             rows = load(bitmaps, upper, BITMAP)
             is_set = is_set | rows
             put(bitmaps, upper - half, load(bitmaps, upper - half, BITMAP) | rows)
-        put(exits, bit * BITMAP, is_set)
-        n_exits = minimum(n_exits, 1 << bit)
-    transpose_bits(exits, 0)
+        put(leaves, bit * BITMAP, is_set)
+        n_leaves = minimum(n_leaves, 1 << bit)
+    transpose_bits(leaves, 0)

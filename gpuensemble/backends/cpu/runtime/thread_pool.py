@@ -1,21 +1,20 @@
-"""Threads that share out a kernel's tasks.
+"""A thread pool that runs a kernel's tasks.
 
-A tree needs a hand-off or two per level, and a pool's takes tens of microseconds. So helpers poll
-in native code, where it takes a fraction of one. Tasks are claimed one by one and nobody waits for
-an idle helper, which keeps a busy machine from stalling the team. The threads last for one call, so
-`fork` and other Python threads meet no shared state.
+A tree needs a hand-off or two per level, and that of an ordinary pool takes tens of microseconds.
+So worker threads poll in native code, where it takes a fraction of one. Tasks are claimed one by
+one and nobody waits for an idle worker, so a busy machine cannot stall the pool. The threads last
+for one call, so `fork` and other Python threads meet no shared state.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
-import joblib
 import numpy as np
 
+from gpuensemble.aliases import IntPointer
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import (
     call_kernel,
@@ -25,51 +24,52 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     swap_if,
 )
 from gpuensemble.backends.cpu.runtime.jit import Job, Kernel
-from gpuensemble.backends.cpu.runtime.records import Borrowed, Record
+from gpuensemble.backends.cpu.runtime.records import Borrowed
+from gpuensemble.backends.jobs import count_threads
 
-# Words of the board. What is polled has a cache line to itself.
+# Words of the task queue. What is polled has a cache line to itself.
 KERNEL, RECORD, N_TASKS, CLOSED = 0, 1, 2, 3
 UNCLAIMED = 8  # in its low half; the high half says how many threads may claim
 UNFINISHED = 16
-BOARD_WORDS = 24
+QUEUE_WORDS = 24
 LOW_HALF = (1 << 32) - 1
 
-# A waiting thread polls this often, for about 0.1 ms, and then gives its core away for a nap.
+# A waiting thread polls this often, for about 0.1 ms, and then gives its core away and sleeps.
 POLLS = 5000
-NAP_SECONDS = 5e-5
-# While no work comes, as when a reader or the network is waited for, a helper's naps grow.
-NAP_GROWTH = 1.25
-LONGEST_NAP = 1e-3
+SLEEP_SECONDS = 5e-5
+# While no work comes, as when a reader or the network is waited for, a worker's sleeps grow.
+SLEEP_GROWTH = 1.25
+LONGEST_SLEEP = 1e-3
 
-# What `take_part` returns: the thread found no task, it ran some, or its part is over.
+# What `poll_tasks` returns: the thread found no task, it ran some, or it is done for good.
 IDLE, WORKED, OVER = range(3)
 
 
-class Shared(NamedTuple):
-    board: np.ndarray
+class TaskQueue(NamedTuple):
+    words: np.ndarray
 
 
 @Kernel
-def take_part(shared: Shared, posting: int, thread: int) -> int:
-    """Run tasks. Thread 0 posts them and its part is over when all are done; others' at closing."""
-    board = shared.board
+def poll_tasks(shared: TaskQueue, posting: int, thread: int) -> int:
+    """Run tasks. Thread 0 posts them and returns when all are done; the others, at closing."""
+    queue = shared.words
     if posting > 0:
-        board[N_TASKS] = posting & LOW_HALF
-        board[UNFINISHED] = posting & LOW_HALF
-        fetch_add(board, UNCLAIMED, posting - board[UNCLAIMED])
+        queue[N_TASKS] = posting & LOW_HALF
+        queue[UNFINISHED] = posting & LOW_HALF
+        fetch_add(queue, UNCLAIMED, posting - queue[UNCLAIMED])
     polls = 0
     outcome = IDLE
     while polls < POLLS:
-        offer = observe(board, UNCLAIMED)
+        offer = observe(queue, UNCLAIMED)
         unclaimed = offer & LOW_HALF
         if unclaimed > 0 and thread < offer >> 32:
-            if swap_if(board, UNCLAIMED, offer, offer - 1):
+            if swap_if(queue, UNCLAIMED, offer, offer - 1):
                 # The job cannot change while one of its tasks is claimed.
-                call_kernel(board[KERNEL], board[RECORD], board[N_TASKS] - unclaimed, thread)
-                fetch_add(board, UNFINISHED, -1)
+                call_kernel(queue[KERNEL], queue[RECORD], queue[N_TASKS] - unclaimed, thread)
+                fetch_add(queue, UNFINISHED, -1)
                 polls = 0
                 outcome = WORKED
-        elif observe(board, UNFINISHED) == 0 if thread == 0 else observe(board, CLOSED) == 1:
+        elif observe(queue, UNFINISHED) == 0 if thread == 0 else observe(queue, CLOSED) == 1:
             return OVER
         else:
             pause()
@@ -86,7 +86,9 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    steps: Any  # borrowed, int64: the addresses of a kernel and its record, then as in `Step`
+    steps: (
+        IntPointer  # borrowed, int64: the addresses of a kernel and its record, then as in `Step`
+    )
 
 
 @Kernel
@@ -99,33 +101,24 @@ def run_chain(chain: Chain, task: int, thread: int) -> int:
 
 
 class ThreadPool:
-    """The calling thread and, while the team is entered, helpers that start when first needed."""
+    """The calling thread and, within `with`, worker threads that start when first needed."""
 
     def __init__(self, n_jobs: int | None) -> None:
         self._n_jobs = n_jobs
-        self._helpers: list[threading.Thread] = []
+        self._workers: list[threading.Thread] = []
 
     @cached_property
     def size(self) -> int:
         """The most threads that will run at once."""
-        if self._n_jobs == 1:
-            return 1
-        cores = joblib.cpu_count()  # respects affinity and a container's quota
-        if self._n_jobs is not None and self._n_jobs > 0:
-            return min(int(self._n_jobs), cores)  # further threads would only take turns polling
-        # joblib and Dask tell each of their workers its share of the cores this way.
-        share = os.environ.get("OMP_NUM_THREADS", "")
-        if share.isdecimal() and int(share) > 0:
-            cores = min(cores, int(share))
-        return max(cores + 1 + int(self._n_jobs or -1), 1)
+        return count_threads(self._n_jobs)
 
     def at_most(self, n_threads: int) -> int:
         """That many threads, or `size`, which takes tens of microseconds to find out."""
         return 1 if n_threads <= 1 else min(n_threads, self.size)
 
     @cached_property
-    def _member(self) -> Job:
-        return take_part(Record(Shared(buffers.zeros((BOARD_WORDS,), np.int64))))
+    def _poll(self) -> Job:
+        return poll_tasks(TaskQueue(buffers.zeros((QUEUE_WORDS,), np.int64)))
 
     def run(self, job: Job, n_tasks: int, n_threads: int | None = None) -> None:
         """Run all of a job's tasks, on threads numbered below `n_threads` and below `size`."""
@@ -133,22 +126,22 @@ class ThreadPool:
             for task in range(n_tasks):
                 job(task)
             return
-        member = self._member
+        poll = self._poll
         n_threads = min(n_threads or self.size, self.size)
-        while len(self._helpers) + 1 < min(n_threads, n_tasks):
-            helper = threading.Thread(
-                target=self._help, args=(len(self._helpers) + 1,), daemon=True
+        while len(self._workers) + 1 < min(n_threads, n_tasks):
+            worker = threading.Thread(
+                target=self._work, args=(len(self._workers) + 1,), daemon=True
             )
-            helper.start()
-            self._helpers.append(helper)
-        self._job = job  # its arrays must outlive the helpers' work, even after an interrupt
-        board = member.record.fields.board
-        board[KERNEL] = job.address
-        board[RECORD] = job.record.address
-        outcome = member(n_threads << 32 | n_tasks)
+            worker.start()
+            self._workers.append(worker)
+        self._job = job  # its arrays must outlive the workers' work, even after an interrupt
+        queue = poll.record.fields.words
+        queue[KERNEL] = job.address
+        queue[RECORD] = job.record.address
+        outcome = poll(n_threads << 32 | n_tasks)
         while outcome != OVER:
-            time.sleep(NAP_SECONDS)
-            outcome = member()
+            time.sleep(SLEEP_SECONDS)
+            outcome = poll()
         del self._job
 
     def chain(self, n_threads: int, *steps: Step) -> Callable[[], int]:
@@ -161,9 +154,9 @@ class ThreadPool:
         table = np.array(
             [(job.address, job.record.address, *more) for job, *more in steps], np.int64
         )
-        run, pack = run_chain.direct(Record(Chain(Borrowed(table))))
-        call: Any = partial(run, pack(id(table)), None, None)
-        call.keeps_alive = table, steps
+        run, pack = run_chain.direct(Chain(Borrowed(table)))
+        call = partial(run, pack(id(table)), None, None)
+        vars(call)["keeps_alive"] = table, steps
         return call
 
     def _run_in_turn(self, n_threads: int, steps: tuple[Step, ...]) -> int:
@@ -175,19 +168,29 @@ class ThreadPool:
                 self.run(job, n_tasks * (result if planned else 1), n_threads)
         return result
 
-    def _help(self, thread: int) -> None:
-        member, nap = self._member, NAP_SECONDS
-        while (outcome := member.function(member.record.address, 0, thread)) != OVER:
-            nap = NAP_SECONDS if outcome == WORKED else min(nap * NAP_GROWTH, LONGEST_NAP)
-            time.sleep(nap)
+    def _work(self, thread: int) -> None:
+        poll, pause_seconds = self._poll, SLEEP_SECONDS
+        while (outcome := poll.function(poll.record.address, 0, thread)) != OVER:
+            pause_seconds = (
+                SLEEP_SECONDS
+                if outcome == WORKED
+                else min(pause_seconds * SLEEP_GROWTH, LONGEST_SLEEP)
+            )
+            time.sleep(pause_seconds)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        if self._helpers:
-            self._member.record.fields.board[CLOSED] = 1
-            for helper in self._helpers:
-                helper.join()
-            self._helpers.clear()
-            del self._member
+    def __exit__(self, *exception: object) -> None:
+        if self._workers:
+            self._poll.record.fields.words[CLOSED] = 1
+            for worker in self._workers:
+                worker.join()
+            self._workers.clear()
+            del self._poll
+
+
+class Threaded(Protocol):
+    """The CPU backend, as its primitives see it."""
+
+    thread_pool: ThreadPool
