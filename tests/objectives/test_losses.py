@@ -1,4 +1,4 @@
-"""One battery of properties over every loss, and what is particular to each."""
+"""What is particular to each loss. test_registry.py has what holds for all."""
 
 import pickle
 from functools import partial
@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 
 from gpuensemble.boosting import CustomLoss
-from tests.support import assert_same_trees, booster, exact_stump, raw_scores, table
+from tests.support import booster, exact_stump, raw_scores, table
 
 
 class Squares(CustomLoss):
@@ -81,29 +81,13 @@ def predictions(model, X):
     return model.predict_proba(X)[:, 1] if hasattr(model, "classes_") else model.predict(X)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_every_backend_gives_the_same_bits(place, loss):
-    offset, weights = np.random.default_rng(0).random((2, 200))
-    fits = []
-    for put in (np.asarray, place.put):
-        model, X, y = case(loss, subsample=0.8, early_stopping_rounds=9, min_samples_leaf=3)
-        fits.append(model.fit(put(X), put(y), put(weights), offset=put(offset)))
-    assert_same_trees(*fits)
-    assert fits[0].evals_result_ == fits[1].evals_result_
-    assert_array_equal(fits[0].train_score_, fits[1].train_score_)
-    assert_array_equal(place.get(predictions(fits[1], place.put(X))), predictions(fits[0], X))
-
-
 @pytest.mark.parametrize("loss", [name for name in LOSSES if name != "huber"])
-def test_train_score_and_default_metric_are_the_loss(loss):
+def test_train_score_is_scikit_learns_loss(loss):
     model, X, y = case(loss, n_estimators=6)
     w = np.random.default_rng(0).random(len(y)) * 9
-    model.fit(X, y, w, X_val=X, y_val=y, sample_weight_val=w)
+    model.fit(X, y, w)
     expected = LOSSES[loss][2](y, predictions(model, X), sample_weight=w)
     assert model.train_score_[-1] == pytest.approx(expected, rel=1e-7)
-    assert (np.diff(model.train_score_) < 0).all()
-    ((name, history),) = model.evals_result_["validation"].items()
-    assert_allclose(np.array(history) ** (2 if name == "rmse" else 1), model.train_score_, 1e-7)
 
 
 def test_multiclass_train_score_is_the_log_loss():
@@ -114,59 +98,12 @@ def test_multiclass_train_score_is_the_log_loss():
     )
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_ten_rounds_and_ten_more_are_twenty(place, loss):
-    more = 10 if place.name == "numpy" else 2
-    model, X, y = case(loss, n_estimators=10, max_depth=2, subsample=0.7, colsample_bynode=0.5)
-    whole = case(loss)[0].set_params(**model.get_params() | {"n_estimators": 10 + more})
-    rows = {"X": place.put(X), "y": y, "X_val": place.put(X[:50]), "y_val": y[:50]}
-    whole.fit(**rows)
-    model = pickle.loads(pickle.dumps(model.fit(**rows)))
-    model.set_params(n_estimators=10 + more, warm_start=True).fit(**rows)
-    assert_same_trees(model, whole)
-    assert_array_equal(model.train_score_, whole.train_score_)
-    assert model.evals_result_ == whole.evals_result_
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_whole_weights_are_repeated_rows(loss):
-    model, X, y = case(loss, min_samples_leaf=9)
-    counts = np.random.default_rng(0).integers(0, 4, len(y))
-    weighted = predictions(model.fit(X, y, counts), X)
-    repeated = predictions(model.fit(X.repeat(counts, axis=0), y.repeat(counts)), X)
-    assert_allclose(weighted, repeated, rtol=1e-9)
-
-
 @pytest.mark.parametrize("factor", [1e-100, 3e7])
 @pytest.mark.parametrize("loss", REGRESSION)
 def test_rescaling_the_target_rescales_the_model(loss, factor):
     model, X, y = case(loss)
     plain = model.fit(X, y).predict(X)
     assert_allclose(model.fit(X, y * factor).predict(X) / factor, plain, rtol=1e-5)
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_monotonic_constraints_hold(place, loss):
-    rounds = 30 if place.name == "numpy" else 2
-    model, X, y = case(loss, n_estimators=rounds, max_depth=5, learning_rate=0.7, subsample=0.8)
-    model.set_params(monotonic_cst={0: 1, 2: -1}).fit(place.put(X), y)
-    for feature, direction in model.monotonic_cst.items():
-        swept = X[:40].repeat(30, axis=0)
-        swept[:, feature] = np.tile(np.linspace(-3, 3, 30), 40)
-        changes = direction * np.diff(raw_scores(model, swept).reshape(40, 30, -1), axis=1)
-        assert changes.min() >= 0
-        assert changes.max() > 0 or rounds == 2
-
-
-@pytest.mark.parametrize("loss", [name for name in LOSSES if name != "quantile"])
-def test_several_targets_are_fitted_as_each_alone(place, loss):
-    model, X, y = case(loss, max_depth=2)
-    Y = np.c_[y, y[np.argsort(X[:, 0])]]
-    alone = np.transpose([predictions(model.fit(X, column), X) for column in Y.T])
-    model.fit(place.put(X), place.put(Y))
-    together = getattr(model, "predict_proba", model.predict)(place.put(X))
-    assert_allclose(place.get(together), alone, rtol=1e-5)
-    assert model.apply(X).shape == (200, 3, 2)
 
 
 def test_labels_keep_their_dtype_and_may_be_constant(place):
