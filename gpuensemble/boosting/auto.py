@@ -9,8 +9,11 @@ from typing import Any
 
 from gpuensemble.objectives.base import BaseLoss
 
+# Values of the estimators' parameters, by name.
+Choices = dict[str, Any]
+
 # Beside a whole number of rounds.
-PLAIN: dict[str, Any] = {
+PLAIN: Choices = {
     "learning_rate": 0.1,
     "max_depth": 6,
     "min_child_weight": 1.0,
@@ -39,14 +42,14 @@ def start_depth(n_rows: int) -> int:
     return min(max(n_rows.bit_length() - 9, 2), 8)
 
 
-def added_levels(distance: float) -> int:
+def added_depth(distance: float) -> int:
     """Trees start shallow and deepen, so that noisy data, which stops early, gets simple ones."""
     return int(1 + distance / 2.5).bit_length() - 1
 
 
 def candidates(
     n_rows: int, n_features: int, loss: BaseLoss, n_copies: float, weight: float
-) -> list[dict[str, Any]]:
+) -> list[Choices]:
     """The settings beside n_estimators="auto", likeliest first. The rate is that of the search.
 
     On average a row is there `n_copies` times, with that `weight` each time.
@@ -61,7 +64,7 @@ def candidates(
         "start_depth": depth,
         "max_depth": min(depth + 4, 10 if n_rows < HUGE_TABLE else 9),
         "min_child_weight": 0.0,
-        # Each of many classes has only a share of the Hessian.
+        # Each of many classes has only a fraction of the Hessian.
         "reg_lambda": penalty / (10 if loss.is_softmax else 1),
         "subsample": subsample,
         "colsample_bynode": math.ceil(2 * n_features / 5) / n_features,
@@ -74,7 +77,7 @@ def candidates(
     return [usual, deep, sharp, unsampled]
 
 
-def held_out_share(n_rows: int) -> float:
+def validation_fraction(n_rows: int) -> float:
     return 0.2 if n_rows < LARGE_TABLE else 0.1 if n_rows < HUGE_TABLE else 0.05
 
 

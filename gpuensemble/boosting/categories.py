@@ -17,7 +17,8 @@ from gpuensemble.backends.protocol.matrices import Edges, Matrix
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import category_bin
-from gpuensemble.data.categories.encoder import Coding
+
+Orders = dict[int, list[np.ndarray]]  # those of a `Coding`
 
 
 class CategoryColumns(NamedTuple):
@@ -26,14 +27,12 @@ class CategoryColumns(NamedTuple):
     ranks: dict[int, np.ndarray]
 
     @classmethod
-    def added(cls, edges: Edges, coding: Coding) -> tuple[Edges, "CategoryColumns"]:
-        """`edges` has one column for each of the coding's features."""
-        if not coding.orders:
-            return edges, cls(np.zeros(len(edges.features), dtype=np.bool_), {})
+    def added(cls, edges: Edges, by_feature: Orders) -> tuple[Edges, "CategoryColumns"]:
+        """Add the columns to `edges`, which has one for each categorical feature."""
         sources: list[int] = []
         by_set, ranks = [], {}
         for column, feature in enumerate(edges.features.tolist()):
-            orders = coding.orders.get(feature)
+            orders = by_feature.get(feature)
             # The first order is the codes' own.
             own = [False] if orders is None else [False] * min(len(orders), 1) + [True]
             for order in [] if orders is None else orders[1:]:
@@ -46,7 +45,7 @@ class CategoryColumns(NamedTuple):
         values = np.concatenate([parts[source] for source in sources])
         return Edges(values, start, edges.features[sources]), cls(np.array(by_set), ranks)
 
-    def with_orders(self, orders: dict[int, list[np.ndarray]]) -> "CategoryColumns":
+    def with_orders(self, orders: Orders) -> "CategoryColumns":
         """The same columns for another `Coding` of the same encoder."""
         ranks = (order for feature in sorted(orders) for order in orders[feature][1:])
         return self._replace(ranks=dict(zip(self.ranks, ranks, strict=True)))

@@ -1,23 +1,22 @@
-"""Monotonic and interaction constraints, as the traits of the features."""
+"""Monotonic and interaction constraints, as metadata of the features."""
 
 from collections.abc import Iterable, Mapping
 from itertools import combinations
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import ArrayLike
 from gpuensemble.base.parameters import is_integer
+from gpuensemble.data.encoding import Encoding
 
 # Each node and feature carries a bit for every group.
 MAX_GROUPS = 32_768
 
 
-def read_directions(given: Any, names: list[Any], n_features: int) -> np.ndarray:
+def read_directions(given: ArrayLike, names: list[str], n_features: int) -> np.ndarray:
     """`monotonic_cst` as int64 (n_features,). `names` is empty if the columns have none."""
     directions = np.zeros(n_features, dtype=np.int64)
-    if given is None:
-        return directions
     if not isinstance(given, Mapping):
         listed = list(given) if _is_collection(given) else []
         if len(listed) != n_features:
@@ -35,11 +34,25 @@ def read_directions(given: Any, names: list[Any], n_features: int) -> np.ndarray
     return directions
 
 
-def read_groups(given: Any, names: list[Any], n_features: int) -> np.ndarray:
+def check_directions(
+    directions: np.ndarray, names: list[str], encoding: Encoding, is_softmax: bool
+) -> None:
+    if is_softmax and directions.any():
+        raise ValueError(
+            "monotonic_cst has no meaning for more than two classes, whose probabilities "
+            "cannot all rise together."
+        )
+    for feature, column in encoding.categories.items():
+        if directions[feature] and not column.is_ordered:
+            raise ValueError(
+                f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
+                "which is categorical: its categories have no order."
+            )
+
+
+def read_groups(given: ArrayLike, names: list[str], n_features: int) -> np.ndarray:
     """`interaction_cst` as int64 (n_features, n_words), a bit for each group of a feature."""
-    if given is None:
-        return np.zeros((n_features, 0), dtype=np.int64)
-    groups: list[Any]
+    groups: list[Iterable[int]]
     if isinstance(given, str) and given in ("pairwise", "no_interactions"):
         size = min(2 if given == "pairwise" else 1, n_features)
         _check_count(n_features * (n_features - 1) // 2 if size == 2 else n_features)
@@ -59,7 +72,7 @@ def read_groups(given: Any, names: list[Any], n_features: int) -> np.ndarray:
     return words.view(np.int64)
 
 
-def _is_collection(x: Any) -> bool:
+def _is_collection(x: object) -> bool:
     return isinstance(x, Iterable) and hasattr(x, "__len__") and not isinstance(x, str | bytes)
 
 
@@ -68,7 +81,7 @@ def _check_count(n_groups: int) -> None:
         raise ValueError(f"interaction_cst makes {n_groups:,} groups; the limit is {MAX_GROUPS:,}.")
 
 
-def _position(feature: Any, names: list[Any], n_features: int, parameter: str) -> int:
+def _position(feature: int | str, names: list[str], n_features: int, parameter: str) -> int:
     if is_integer(feature) and 0 <= feature < n_features:
         return int(feature)
     if isinstance(feature, str) and feature in names:

@@ -1,7 +1,7 @@
 """What the two boosting estimators share."""
 
 import warnings
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -9,20 +9,22 @@ from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, takes_dask
 from gpuensemble.boosting import auto, parameters
-from gpuensemble.boosting.candidates import Candidate, settings_for, with_bins
-from gpuensemble.boosting.constraints import read_directions, read_groups
+from gpuensemble.boosting.categories import Orders
+from gpuensemble.boosting.constraints import check_directions, read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.model import Model
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
-from gpuensemble.boosting.search import search_and_fit
+from gpuensemble.boosting.search import search_and_refit, search_on_validation
 from gpuensemble.boosting.settings import Settings
-from gpuensemble.boosting.training import Outcome, Stopping, train
-from gpuensemble.data.categories.encoder import CategoryEncoder, Coding
+from gpuensemble.boosting.stopping import StoppingRule
+from gpuensemble.boosting.training import FitResult, boost, boost_with_hold_out, fill_in, make_plans
+from gpuensemble.data.categories.encoder import CategoryEncoder
 from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.copies import copies_in
 from gpuensemble.data.dataset import Dataset, read_dataset
@@ -32,217 +34,122 @@ from gpuensemble.data.groups import read_group_ids, with_groups
 from gpuensemble.data.matrix import Features, Source
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
-from gpuensemble.objectives.metrics import choose_metrics, default_metric
+from gpuensemble.objectives.metrics import choose_metrics
 
 
-class GradientBoosting(BoostedTrees, Streaming):
+class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
     _tasks: ClassVar[tuple[str, ...]]  # whose losses it takes
     # As for scikit-learn's splitters of groups: a fit is never worse for knowing them.
     __metadata_request__fit: ClassVar = {"groups": True}
 
-    loss: Any
-    n_estimators: Any
-    max_leaf_nodes: int | None
-    max_bins: Any
-    learning_rate: Any
-    max_depth: Any
-    monotonic_cst: Any
-    interaction_cst: Any
-    early_stopping_rounds: int | None
-    eval_metric: Any
-    validation_fraction: Any
-    validation_split: Any
-    warm_start: bool
-    random_state: Any
-    device: str
-    auto_parameters_: dict[str, Any]
-    evals_result_: dict[str, dict[str, list[Any]]]
+    auto_parameters_: auto.Choices
+    evals_result_: dict[str, dict[str, list[float]]]
     search_learning_rate_: float | None = None
-    _model: Model
 
-    def _read(self, backend: Backend, X: Features, y: Any, weights: Any, goes_on: bool) -> Dataset:
+    def _read(
+        self, backend: Backend, X: Features, y: ArrayLike, weights: ArrayLike, goes_on: bool
+    ) -> Dataset:
         raise NotImplementedError
 
     def _weigh(self, backend: Backend, data: Dataset, training: Dataset) -> Dataset:
         """Training or validation rows with their final weights, given the training rows."""
         return data
 
-    def _losses(self) -> list[type[BaseLoss]]:
-        return [loss for task in self._tasks for loss in LOSSES[task].values()]
-
-    def _valid_parameters(self) -> dict[str, valid.Valid]:
-        losses = self._losses()
-        names = valid.one_of(*dict.fromkeys(loss.name for loss in losses))
-        options = {k: v | valid.NONE for loss in losses for k, v in loss.options.items()}
-        return {"loss": names | parameters.CUSTOM_LOSS} | options | self._valid | parameters.VALID
-
-    def _choose_loss(self, data: Dataset) -> BaseLoss:
-        task, options = task_of(data.classes), {}
-        n_outputs = len(data.classes[0]) if task == "multiclass" else data.y.shape[1]
-        for loss in self._losses():
-            for name in loss.options:
-                if getattr(self, name) is not None:
-                    if self.loss != loss.name:
-                        raise ValueError(
-                            f"{name} is for loss={loss.name!r}; got loss={self.loss!r}."
-                        )
-                    options[name] = getattr(self, name)
-        if isinstance(self.loss, CustomLoss):
-            return CustomLossAdapter(self.loss, task, n_outputs)
-        if self.loss not in LOSSES[task]:
-            (other,) = set(self._tasks) - {task}
-            raise ValueError(
-                f"Only {other} classification is supported by loss={self.loss!r}; "
-                f"y has {len(data.classes[0])} classes."
-            )
-        return LOSSES[task][self.loss].create(n_outputs, **options)
-
+    @document(parameters.DOC)
     @all_or_nothing
     @takes_dask
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
         *,
-        offset: Any = None,
-        groups: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        offset_val: Any = None,
+        offset: ArrayLike = None,
+        groups: ArrayLike = None,
+        X_val: TableLike = None,
+        y_val: ArrayLike = None,
+        sample_weight_val: ArrayLike = None,
+        offset_val: ArrayLike = None,
     ) -> Self:
         """Fit the model. If that fails or is interrupted, the estimator stays as it was.
 
         Parameters
         ----------
-        X : array or data frame of shape (n_rows, n_features)
-            On the host or a GPU. NaN is missing; infinity is a value.
-        y : array of shape (n_rows,) or (n_rows, n_targets)
-            A classifier's columns, if it has several, are labels of 0 and 1.
-        sample_weight : array of shape (n_rows,), optional
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The targets. A classifier's columns, if it has several, are labels of 0 and 1.
+        sample_weight : array-like of shape (n_samples,)
             A row of weight 0 is dropped, and whole weights count as repeated rows. Weights whose
             positive mean is below 1 are scaled up to it.
-        offset : array of shape (n_rows,) or (n_rows, n_outputs), optional
-            A known part of the raw scores, such as the logarithm of an exposure.
-        groups : array of shape (n_rows,), optional
+        groups : array-like of shape (n_samples,)
             Labels such as a patient's, if the model is to predict for new ones. A group's rows stay
             on one side wherever the fit divides its rows. So do copies of a row, unasked.
-        X_val, y_val, sample_weight_val, offset_val : optional
-            Rows on which `eval_metric` is measured after each round.
+        X_val : array-like, data frame or sparse matrix of shape (n_val, n_features)
+            Validation rows, on which `eval_metric` is measured after each round.
+        y_val : array-like of shape (n_val,) or (n_val, n_outputs)
+            Their targets.
+        sample_weight_val : array-like of shape (n_val,)
+            Their weights.
+        offset_val : array-like of shape (n_val,) or (n_val, n_outputs)
+            Their offsets, which they need if the training rows have some.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
-        valid.check_parameters(self, self._valid_parameters())
+        self._check_parameters()
         self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
         earlier = self._earlier_model()
+        is_warm, holds_out = earlier is not None, self._stops and X_val is None
         with Progress(self) as progress:
-            is_warm = earlier is not None
             features, y, sample_weight = self._read_training_rows(X, y, sample_weight, is_warm)
             backend = features.choose_backend(self.device, self.n_jobs)
             X = features.placeholder if isinstance(X, Source) else X  # for a splitter
             home = backend_of(X if type(X) is np.ndarray else features.placeholder)
+            # A fit that divides or counts its rows must know which are copies.
+            finds_copies = holds_out or self._is_auto or bool(self._encoding.categories)
             with backend.active():
-                holds_out = self._stops and X_val is None
-                features = self._place(backend, features, holds_out)
+                features = features if finds_copies else features.for_binning(backend)
                 given = self._read(backend, features, y, sample_weight, is_warm)
-                loss = self._choose_loss(given)
-                stopping = self._stopping(loss, home)
+                loss = self._choose_loss(given, earlier)
+                metrics = choose_metrics(self, loss, home) if holds_out or X_val is not None else {}
                 data = self._weigh(backend, given, given)
-                data, hold_out = self._divide(backend, loss, data, X, y, groups, holds_out)
-                settings = self._settings(loss, data, earlier)
-                data = self._within_limit(backend, loss, data, hold_out, y_val, settings)
-                data = self._for_loss(backend, loss, data, offset, "")
-                coding, encoder = self._encode(backend, loss, data)
-                stopping = stopping._replace(hold_out=hold_out, encoder=encoder)
-                validation = self._read_validation(
-                    backend, loss, given, X_val, y_val, sample_weight_val, offset_val
-                )
-                del y, sample_weight, groups, features, given
-                candidates = self._candidates(backend, loss, data, coding, earlier, settings)
-                if self._is_auto:
-                    outcome = search_and_fit(candidates, stopping, data, validation, progress)
+                if groups is not None:
+                    groups = read_group_ids(groups, data.n_given, data.kept_on_host())
+                if finds_copies:
+                    data = with_groups(backend, data, groups, copies_in(data))
+                hold_out = self._hold_out(backend, loss, data, X, y, groups) if holds_out else None
+                candidates = self._candidates(loss, data, earlier)
+                if self.memory_limit is not None:  # no other candidate has more columns of bins
+                    sizes = 0 if y_val is None else len(y_val), candidates[0].max_bins
+                    data = within_limit(backend, data, self._encoding, loss, hold_out, *sizes)
+                data, validation = _for_loss(backend, loss, data, offset, ""), None
+                orders, encoder = self._encode_categories_for(backend, loss, data)
+                hold_out = hold_out and hold_out._replace(encoder=encoder)
+                if X_val is not None:
+                    X_val = given.features.conform(backend, self._read_validation_features(X_val))
+                    validation = read_dataset(backend, X_val, y_val, sample_weight_val, like=given)
+                    validation = self._weigh(backend, validation, given)
+                    validation = _for_loss(backend, loss, validation, offset_val, "_val")
+                del y, sample_weight, groups, features, given, X_val
+                metadata = self._feature_metadata(loss)
+                seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
+                plans = make_plans(backend, loss, data, candidates, orders, metadata, seed, earlier)
+                n_rounds = None if self._is_auto else int(self.n_estimators)
+                stopping = StoppingRule(n_rounds, self.early_stopping_rounds, metrics, progress)
+                sets_rate = self.learning_rate == "auto"
+                if self._is_auto and validation is not None:
+                    result = search_on_validation(plans, stopping, data, validation, sets_rate)
+                elif hold_out is None:
+                    result = boost(plans[0], stopping, data, validation)
+                elif self._is_auto:
+                    result = search_and_refit(plans, stopping, data, hold_out, sets_rate)
                 else:
-                    outcome = train(*candidates[0], stopping, data, validation, progress)
-                self._keep(outcome, earlier)
+                    result = boost_with_hold_out(plans[0], stopping, data, hold_out)
+                self._keep(result, earlier)
         self.device_ = data.features.device_name(backend)
         return self
-
-    def _needs_copies(self, holds_out: bool) -> bool:
-        """Whether the fit divides or counts its rows, and so must know which are copies."""
-        return holds_out or self._is_auto or bool(self._encoding.categories)
-
-    def _place(self, backend: Backend, features: Features, holds_out: bool) -> Features:
-        return features if self._needs_copies(holds_out) else features.for_binning(backend)
-
-    def _divide(
-        self,
-        backend: Backend,
-        loss: BaseLoss,
-        data: Dataset,
-        X: TableLike,
-        y: ArrayLike,
-        groups: ArrayLike,
-        holds_out: bool,
-    ) -> tuple[Dataset, HoldOut | None]:
-        """Find the rows that must stay together, and choose those to hold out."""
-        if groups is not None:
-            groups = read_group_ids(groups, data.n_given, data.kept_on_host())
-        if self._needs_copies(holds_out):
-            data = with_groups(backend, data, groups, copies_in(data))
-        return data, self._hold_out(backend, loss, data, X, y, groups) if holds_out else None
-
-    def _settings(self, loss: BaseLoss, data: Dataset, earlier: Model | None) -> list[Settings]:
-        plain = auto.PLAIN | ({} if earlier is None else self.auto_parameters_)
-        return settings_for(self._given, None if self._is_auto else plain, loss, data)
-
-    def _within_limit(
-        self,
-        backend: Backend,
-        loss: BaseLoss,
-        data: Dataset,
-        hold_out: HoldOut | None,
-        y_val: ArrayLike,
-        settings: list[Settings],
-    ) -> Dataset:
-        if self.memory_limit is None:
-            return data
-        n_validation = 0 if y_val is None else len(y_val)
-        max_bins = settings[0].max_bins  # no other has more columns
-        return within_limit(backend, data, self._encoding, loss, hold_out, n_validation, max_bins)
-
-    def _encode(
-        self, backend: Backend, loss: BaseLoss, data: Dataset
-    ) -> tuple[Coding, CategoryEncoder | None]:
-        """Write the codes of the categories into the features."""
-        if not self._encoding.categories:
-            return Coding(self._encoding, {}), None
-        constrained = np.flatnonzero(self._directions()).tolist()
-        encoding = settle_orders(backend, data, self._encoding, constrained)
-        responses = loss.category_responses(backend, data)
-        encoder = CategoryEncoder(backend, data, encoding, responses, "boosting")
-        coding = encoder.encode(data.features)
-        self._encoding = coding.encoding
-        return coding, encoder
-
-    def _read_validation(
-        self,
-        backend: Backend,
-        loss: BaseLoss,
-        training: Dataset,
-        X: TableLike,
-        y: ArrayLike,
-        weights: ArrayLike,
-        offset: ArrayLike,
-    ) -> Dataset | None:
-        if X is None:
-            return None
-        features = training.features.conform(backend, self._read_validation_features(X))
-        data = read_dataset(backend, features, y, weights, like=training)
-        return self._for_loss(backend, loss, self._weigh(backend, data, training), offset, "_val")
-
-    def _learn_table(self, X: Any) -> tuple[Any, Encoding]:
-        dummies = DummyFeatures.of(X) if self._categorical_features is None else None
-        return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
 
     @property
     def _is_auto(self) -> bool:
@@ -253,28 +160,42 @@ class GradientBoosting(BoostedTrees, Streaming):
         """Whether validation rows decide the number of rounds."""
         return self._is_auto or self.early_stopping_rounds is not None
 
+    @property
+    def _given(self) -> auto.Choices:
+        """The parameters among `Settings` that are not at "auto"."""
+        values = {name: getattr(self, name, "auto") for name in Settings._fields}
+        return {k: v for k, v in values.items() if not isinstance(v, str) or v != "auto"}
+
+    def _check_parameters(self) -> None:
+        losses = [loss for task in self._tasks for loss in LOSSES[task].values()]
+        names = valid.one_of(*dict.fromkeys(loss.name for loss in losses)) | parameters.CUSTOM_LOSS
+        valid.check_parameters(self, {"loss": names} | self._valid | parameters.VALID)
+        for loss in losses:
+            for name in (name for name in loss.options if getattr(self, name) is not None):
+                valid.check_parameters(self, {name: loss.options[name] | valid.NONE})
+                if self.loss != loss.name:
+                    raise ValueError(f"{name} is for loss={loss.name!r}; got loss={self.loss!r}.")
+
     def _check_validation_arguments(
-        self, X_val: Any, y_val: Any, weights: Any, offset: Any, offset_val: Any
+        self, X: TableLike, y: ArrayLike, weights: ArrayLike, offset: ArrayLike, own: ArrayLike
     ) -> None:
-        has_rows = X_val is not None
-        if has_rows != (y_val is not None):
+        """All are of the validation rows but `offset`, beside which they need their `own`."""
+        has_rows = X is not None
+        if has_rows != (y is not None):
             raise ValueError("X_val and y_val must be passed together.")
-        for name, value in {"sample_weight_val": weights, "offset_val": offset_val}.items():
+        for name, value in {"sample_weight_val": weights, "offset_val": own}.items():
             if value is not None and not has_rows:
                 raise ValueError(f"{name} needs validation rows: pass X_val and y_val to fit.")
-        if has_rows and (offset is None) != (offset_val is None):
+        if has_rows and (offset is None) != (own is None):
             raise ValueError("With X_val, offset and offset_val must be passed together.")
-        stops = self._stops
-        if self.eval_metric is not None and not (stops or has_rows):
+        if self.eval_metric is not None and not (self._stops or has_rows):
             raise ValueError(
                 "eval_metric needs validation rows: pass X_val and y_val to fit, set "
                 "early_stopping_rounds, or leave n_estimators='auto'."
             )
-        for name, default in {
-            "validation_fraction": "auto",
-            "validation_split": "stratified",
-        }.items():
-            if getattr(self, name) != default and (has_rows or not stops):
+        for name in ("validation_fraction", "validation_split"):
+            is_set = getattr(self, name) != getattr(parameters.BoostingParameters, name)
+            if is_set and (has_rows or not self._stops):
                 raise ValueError(
                     f"{name} needs rows to be held out, which takes early_stopping_rounds or "
                     "n_estimators='auto', and no X_val."
@@ -287,7 +208,7 @@ class GradientBoosting(BoostedTrees, Streaming):
             raise ValueError("warm_start needs a whole number for n_estimators; got 'auto'.")
         if not self.warm_start or not hasattr(self, "_model"):
             return None
-        if self.n_estimators < self._model.n_rounds:
+        if int(self.n_estimators) < self._model.n_rounds:
             raise ValueError(
                 f"n_estimators must be at least the {self._model.n_rounds} rounds that the model "
                 f"has, under warm_start; got {self.n_estimators}."
@@ -296,101 +217,106 @@ class GradientBoosting(BoostedTrees, Streaming):
             warnings.warn("warm_start adds no round unless n_estimators is raised.", stacklevel=4)
         return self._model
 
-    def _stopping(self, loss: BaseLoss, home: Backend) -> Stopping:
-        return Stopping(
-            n_rounds=None if self._is_auto else int(self.n_estimators),
-            sets_rate=self.learning_rate == "auto",
-            patience=self.early_stopping_rounds,
-            metrics=choose_metrics(self, loss, home),
-            loss_metric=default_metric(loss) if self._is_auto else None,
-            insists=self.validation_fraction != "auto" or self.early_stopping_rounds is not None,
-        )
+    def _learn_table(self, X: TableLike) -> tuple[TableLike, Encoding]:
+        dummies = DummyFeatures.of(X) if self._categorical_features is None else None
+        return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
+
+    def _choose_loss(self, data: Dataset, earlier: Model | None) -> BaseLoss:
+        task = task_of(data.classes)
+        n_outputs = len(data.classes[0]) if task == "multiclass" else data.target.shape[0]
+        loss: BaseLoss
+        if isinstance(self.loss, CustomLoss):
+            loss = CustomLossAdapter(self.loss, task, n_outputs)
+        elif kind := LOSSES[task].get(self.loss):
+            options = {k: v for k in kind.options if (v := getattr(self, k)) is not None}
+            loss = kind.create(n_outputs, options)
+        else:
+            (other,) = set(self._tasks) - {task}
+            raise ValueError(
+                f"Only {other} classification is supported by loss={self.loss!r}; "
+                f"y has {len(data.classes[0])} classes."
+            )
+        if earlier is not None and not loss.is_like(earlier.loss):
+            raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
+        return loss
 
     def _hold_out(
-        self, backend: Backend, loss: BaseLoss, data: Dataset, X: Any, y: Any, groups: Any
+        self, backend: Backend, loss: BaseLoss, data: Dataset, *for_splitter: ArrayLike
     ) -> HoldOut:
-        """`split_by` describes the last three arguments."""
-        how, share = self.validation_split, self.validation_fraction
+        how, fraction = self.validation_split, self.validation_fraction
         if isinstance(how, str):
-            share = None if share == "auto" else float(share)
-            hold_out = HoldOut.drawn(backend, data, loss.n_outputs, share, how == "last")
+            hold_out = HoldOut.drawn(backend, data, loss.n_outputs, fraction, how == "last")
         else:
-            folds = split_by(backend, how, data, X, y, groups)
-            hold_out = HoldOut.of_splitter(folds, data.n_rows)
-        return hold_out if self._is_auto else hold_out._replace(n_folds=1)
+            hold_out = HoldOut.of_splitter(split_by(backend, how, data, *for_splitter), data.n_rows)
+        is_required = fraction != "auto" or self.early_stopping_rounds is not None
+        n_folds = hold_out.n_folds if self._is_auto else 1
+        return hold_out._replace(n_folds=n_folds, is_required=is_required)
 
-    def _for_loss(
-        self, backend: Backend, loss: BaseLoss, data: Dataset, offset: ArrayLike, suffix: str
-    ) -> Dataset:
-        """Add the offset, lay the targets out as the kernels read them, and let the loss check."""
-        xp = backend.xp
-        offset = _read_offset(backend, loss, offset, data.n_given, f"offset{suffix}")
-        if offset is not None and data.kept is not None:
-            offset = xp.take(offset, data.kept, axis=1)
-        target = xp.stack([data.target[k, :] for k in range(data.target.shape[0])])
-        target = xp.astype(target, xp.float32) if data.classes else target
-        data = data._replace(target=target, offset=offset, kept=None, n_dropped=0)
-        loss.check(backend, data, f"y{suffix}")
-        return data
+    def _candidates(self, loss: BaseLoss, data: Dataset, earlier: Model | None) -> list[Settings]:
+        """The settings that the fit may try. A whole number of rounds has just one."""
+        defaults = [auto.PLAIN | ({} if earlier is None else self.auto_parameters_)]
+        if self._is_auto:
+            weight = data.weights.total(data.n_rows) / data.n_rows
+            defaults = auto.candidates(*data.features.shape, loss, data.n_copies, weight)
+        return fill_in(self._given, defaults)
+
+    def _encode_categories_for(
+        self, backend: Backend, loss: BaseLoss, data: Dataset
+    ) -> tuple[Orders, CategoryEncoder | None]:
+        """Write the codes of the categories into the features."""
+        if not self._encoding.categories:
+            return {}, None
+        constrained = np.flatnonzero(self._directions()).tolist()
+        encoding = settle_orders(backend, data, self._encoding, constrained)
+        responses = loss.category_responses(backend, data)
+        encoder = CategoryEncoder(backend, data, encoding, responses, "boosting")
+        self._encoding, orders = encoder.encode(data.features)
+        return orders, encoder
 
     def _directions(self) -> np.ndarray:
+        if self.monotonic_cst is None:
+            return np.zeros(self.n_features_in_, dtype=np.int64)
         names = list(getattr(self, "feature_names_in_", []))
         return read_directions(self.monotonic_cst, names, self.n_features_in_)
 
-    def _candidates(
-        self,
-        backend: Backend,
-        loss: BaseLoss,
-        data: Dataset,
-        coding: Coding,
-        earlier: Model | None,
-        candidates: list[Settings],
-    ) -> list[Candidate]:
-        """Those settings, each with its bins."""
-        if earlier is not None and not loss.is_like(earlier.loss):
-            raise ValueError("warm_start needs the loss and the outputs of the earlier fit.")
+    def _feature_metadata(self, loss: BaseLoss) -> np.ndarray:
         n_features, names = self.n_features_in_, list(getattr(self, "feature_names_in_", []))
         directions = self._directions()
-        groups = read_groups(self.interaction_cst, names, n_features)
-        if loss.is_softmax and directions.any():
-            raise ValueError(
-                "monotonic_cst has no meaning for more than two classes, whose probabilities "
-                "cannot all rise together."
-            )
-        is_categorical = self._encoding.is_native(n_features)
-        for feature, levels in self._encoding.categories.items():
-            if directions[feature] and not levels.is_ordered:
-                raise ValueError(
-                    f"monotonic_cst has a direction for {names[feature] if names else feature!r}, "
-                    "which is categorical: its levels have no order."
-                )
-        feature_metadata = np.column_stack(
-            [np.arange(n_features), directions, is_categorical, groups]
-        )
-        seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
-        return with_bins(candidates, data, coding, backend, loss, feature_metadata, seed, earlier)
+        columns = [np.arange(n_features), directions, self._encoding.is_native(n_features)]
+        if self.interaction_cst is not None:
+            columns.append(read_groups(self.interaction_cst, names, n_features))
+        if self.monotonic_cst is not None:
+            check_directions(directions, names, self._encoding, loss.is_softmax)
+        return np.column_stack(columns)
 
-    @property
-    def _given(self) -> dict[str, Any]:
-        """The parameters among `Settings` that are not at "auto"."""
-        values = {name: getattr(self, name, "auto") for name in Settings._fields}
-        return {k: v for k, v in values.items() if not isinstance(v, str) or v != "auto"}
-
-    def _keep(self, outcome: Outcome, earlier: Model | None) -> None:
-        model, settings, evals, encoding = outcome[:4]
+    def _keep(self, result: FitResult, earlier: Model | None) -> None:
+        """Set the fitted attributes."""
+        model, settings, given = result.model, result.plan.settings, self._given
         if earlier is None and settings.quantile_shift is not None:
             model = model._replace(baseline=model.baseline + np.asarray(settings.quantile_shift))
-        self._model, self.search_learning_rate_ = model, outcome.search_rate
-        self._encoding = encoding or self._encoding
         if earlier is not None:
             before = self.evals_result_.get("validation", {})
-            for name, values in evals.get("validation", {}).items():
+            for name, values in result.evals.get("validation", {}).items():
                 if len(before.get(name, [])) >= earlier.n_rounds:
                     values[:0] = before[name][: earlier.n_rounds]
-        self.evals_result_ = evals
+        self._model, self._encoding = model, result.encoding or self._encoding
+        self.evals_result_, self.search_learning_rate_ = result.evals, result.search_rate
         names = [*auto.PLAIN, *["quantile_shift"] * (settings.quantile_shift is not None)]
-        given = self._given
         self.auto_parameters_ = {k: getattr(settings, k) for k in names if k not in given}
-        self.train_score_ = self._model.train_score
-        self.n_estimators_ = self._model.n_rounds
+        self.train_score_, self.n_estimators_ = model.train_score, len(model.train_score)
         self.best_iteration_ = self.n_estimators_ - 1
+
+
+def _for_loss(
+    backend: Backend, loss: BaseLoss, data: Dataset, offset: ArrayLike, suffix: str
+) -> Dataset:
+    """Add the offset, lay the targets out as the kernels read them, and let the loss check."""
+    xp = backend.xp
+    if offset is not None:
+        offset = _read_offset(backend, loss, offset, data.n_given, f"offset{suffix}")
+        offset = offset if data.kept is None else xp.take(offset, data.kept, axis=1)
+    target = xp.stack([data.target[k, :] for k in range(data.target.shape[0])])
+    target = xp.astype(target, xp.float32) if data.classes else target
+    data = data._replace(target=target, offset=offset, kept=None, n_dropped=0)
+    loss.check(backend, data, f"y{suffix}")
+    return data

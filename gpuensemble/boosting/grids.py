@@ -31,7 +31,7 @@ def staggered(bins: Bins, is_categorical: np.ndarray) -> Edges:
     return Edges(np.concatenate(grids), start, np.repeat(np.arange(len(counts)), counts))
 
 
-class GridDraws:
+class GridSampler:
     """Draws one grid of each of a tree's features. A categorical one keeps all its columns."""
 
     # Trees whose draws are made at once, since a small tree takes less time than its own would.
@@ -46,7 +46,7 @@ class GridDraws:
         self.trees = range(0)
 
     def adapt(self, params: TreeParameters) -> TreeParameters:
-        """To the engine each grid is a feature, and a tree samples one for each of its own."""
+        """To the kernels each grid is a feature, and a tree samples one for each of its own."""
         feature_metadata = params.feature_metadata.copy()
         feature_metadata[:, SOURCE] = np.where(
             self.is_kept, self.firsts[self.features], range(len(feature_metadata))

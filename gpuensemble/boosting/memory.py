@@ -6,7 +6,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.memory import MemoryNeeds
 from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
 from gpuensemble.boosting.grids import N_GRIDS
-from gpuensemble.boosting.hold_out import HoldOut
+from gpuensemble.boosting.hold_out import HoldOut, held_out_bytes
 from gpuensemble.data.categories.effects import MOST_SLOPES
 from gpuensemble.data.categories.pooling import FEW_CATEGORIES
 from gpuensemble.data.categories.responses import MOST_RESPONSES
@@ -39,8 +39,8 @@ def within_limit(
         MemoryNeeds(n_validation * (n_columns + given + METRIC_BYTES * n_outputs)),
     ]
     if hold_out is not None:
-        held = n_rows * (HOLD_OUT_BYTES + given + int(hold_out.share * METRIC_BYTES * n_outputs))
-        held += held_out_bytes(backend, (int(hold_out.share * n_rows) + 1, n_columns))
+        held = n_rows * (HOLD_OUT_BYTES + given + int(hold_out.fraction * METRIC_BYTES * n_outputs))
+        held += held_out_bytes(backend, (int(hold_out.fraction * n_rows) + 1, n_columns))
         stages.append(MemoryNeeds(held, early=reading.early + n_rows * SORT_BYTES))
     if hold_out is not None or encoding.categories:
         stages.append(MemoryNeeds(early=n_rows * (given + COPIES_BYTES)))
@@ -63,8 +63,3 @@ def _most_columns(data: Dataset, encoding: Encoding, n_outputs: int, max_bins: i
     counts = (len(column.names) for column in encoding.categories.values())
     n_added = sum(n_effects if n > FEW_CATEGORIES else 1 for n in counts)
     return data.features.shape[1] * each + n_added
-
-
-def held_out_bytes(backend: Backend, shape: tuple[int, int]) -> int:
-    """Return the limit for the bins of held-out rows, given the rows and the columns of bins."""
-    return backend.least_memory(shape, 0, "validation") + 32 * shape[0]

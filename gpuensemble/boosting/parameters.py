@@ -1,8 +1,13 @@
-"""The parameters that both boosters have: their valid values and their description."""
+"""The parameters that all boosters have: their defaults, valid values and descriptions."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
 
+from sklearn.model_selection import BaseCrossValidator
+
+from gpuensemble.aliases import Seed
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.progress import Report
 from gpuensemble.data.binning import MAX_BINS
@@ -23,6 +28,44 @@ FINITE = valid.number("()", -math.inf, math.inf)
 SHIFTS = FINITE | valid.Valid(
     "a list of those", lambda x: isinstance(x, list | tuple) and all(map(FINITE.holds, x))
 )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingParameters:
+    """The constructor of the boosters. scikit-learn compares and prints them itself."""
+
+    loss: str | CustomLoss
+    n_estimators: int | str = "auto"
+    learning_rate: float | str = "auto"
+    max_depth: int | str | None = "auto"
+    start_depth: int | str | None = "auto"
+    max_leaf_nodes: int | None = None
+    min_samples_leaf: int = 1
+    min_child_weight: float | str = "auto"
+    reg_lambda: float | str = "auto"
+    reg_alpha: float = 0.0
+    gamma: float = 0.0
+    subsample: float | str = "auto"
+    colsample_bytree: float = 1.0
+    colsample_bynode: float | str = "auto"
+    max_bins: int | str = "auto"
+    categorical_features: valid.CategoricalFeatures = None
+    monotonic_cst: MonotonicConstraints = None
+    interaction_cst: InteractionConstraints = None
+    early_stopping_rounds: int | None = None
+    eval_metric: EvalMetric = None
+    validation_fraction: float | str = "auto"
+    validation_split: str | BaseCrossValidator = "stratified"
+    warm_start: bool = False
+    verbose: int = 0
+    callbacks: Callbacks = None
+    time_limit: float | None = None
+    random_state: Seed = None
+    n_jobs: int | None = None
+    device: str = "auto"
+    memory_limit: float | str | None = None
+    temp_folder: str | PathLike[str] | None = None
+
 
 VALID = {
     "n_estimators": valid.integer(1) | AUTO,

@@ -1,22 +1,19 @@
 """Gradient boosting for quantities."""
 
 from collections.abc import Iterator, Sequence
-from os import PathLike
+from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.model import start_scores
+from gpuensemble.boosting.model import Model, start_scores
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, BaseLoss, by_row
@@ -25,6 +22,7 @@ from gpuensemble.objectives.robust import is_quantile_list
 
 
 @document(parameters.DOC)
+@dataclass(kw_only=True, eq=False, repr=False)
 class GradientBoostingRegressor(Regressor, GradientBoosting):
     """Histogram gradient boosting for one or several numeric targets.
 
@@ -57,49 +55,11 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
     _valid: ClassVar = {"quantile_shift": parameters.SHIFTS | parameters.AUTO}
     _tasks = ("regression",)
 
-    quantile: float | Sequence[float] | None
-    quantile_shift: ArrayLike
-
-    def __init__(
-        self,
-        *,
-        loss: str | CustomLoss = "squared_error",
-        quantile: float | Sequence[float] | None = None,
-        quantile_shift: float | list[float] | str = "auto",
-        huber_quantile: float | None = None,
-        tweedie_power: float | None = None,
-        n_estimators: int | str = "auto",
-        learning_rate: float | str = "auto",
-        max_depth: int | str | None = "auto",
-        start_depth: int | str | None = "auto",
-        max_leaf_nodes: int | None = None,
-        min_samples_leaf: int = 1,
-        min_child_weight: float | str = "auto",
-        reg_lambda: float | str = "auto",
-        reg_alpha: float = 0.0,
-        gamma: float = 0.0,
-        subsample: float | str = "auto",
-        colsample_bytree: float = 1.0,
-        colsample_bynode: float | str = "auto",
-        max_bins: int | str = "auto",
-        categorical_features: valid.CategoricalFeatures = None,
-        monotonic_cst: parameters.MonotonicConstraints = None,
-        interaction_cst: parameters.InteractionConstraints = None,
-        early_stopping_rounds: int | None = None,
-        eval_metric: parameters.EvalMetric = None,
-        validation_fraction: float | str = "auto",
-        validation_split: str | BaseCrossValidator = "stratified",
-        warm_start: bool = False,
-        verbose: int = 0,
-        callbacks: parameters.Callbacks = None,
-        time_limit: float | None = None,
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        device: str = "auto",
-        memory_limit: float | str | None = None,
-        temp_folder: str | PathLike[str] | None = None,
-    ) -> None:
-        self._keep_parameters(locals())
+    loss: str | CustomLoss = "squared_error"
+    quantile: float | Sequence[float] | None = None
+    quantile_shift: float | list[float] | str = "auto"
+    huber_quantile: float | None = None
+    tweedie_power: float | None = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -114,8 +74,8 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
         self._has_level_axis = is_quantile_list(self.quantile)
         return read_dataset(backend, X, y, weights, labelled=False, multi_output=True)
 
-    def _choose_loss(self, data: Dataset) -> BaseLoss:
-        loss = super()._choose_loss(data)
+    def _choose_loss(self, data: Dataset, earlier: Model | None) -> BaseLoss:
+        loss = super()._choose_loss(data, earlier)
         if "quantile_shift" in self._given:
             self._check_shift(loss)
         return loss
@@ -127,7 +87,10 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
             raise ValueError(
                 "quantile_shift belongs to a finished model, so it excludes warm_start."
             )
-        if np.ndim(self.quantile_shift) and len(self.quantile_shift) != loss.n_outputs:
+        if (
+            isinstance(self.quantile_shift, list | tuple)
+            and len(self.quantile_shift) != loss.n_outputs
+        ):
             raise ValueError(
                 f"quantile_shift has {len(self.quantile_shift)} entries, but the model predicts "
                 f"{loss.n_outputs} column(s)."

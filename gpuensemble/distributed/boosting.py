@@ -17,7 +17,7 @@ from distributed import Future
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.shards import Communicator, Shard
 from gpuensemble.base.progress import STEP_SECONDS
-from gpuensemble.boosting.loop import Booster, Setup, Task
+from gpuensemble.boosting.loop import Booster, DerivedParameters, Plan
 from gpuensemble.boosting.model import Model
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.matrix import Features
@@ -39,14 +39,14 @@ class RemoteBooster:
         self,
         source: DaskSource,
         trainer: Callable[..., Any],
-        task: Task,
-        setup: Setup,
+        plan: Plan,
+        derived: DerivedParameters,
         train: Dataset,
         validation: Dataset | None,
     ) -> None:
-        self._source, self._trainer, self._task, self._setup = source, trainer, task, setup
+        self._source, self._trainer, self._plan, self._derived = source, trainer, plan, derived
         self._datasets = [train] if validation is None else [train, validation]
-        self.n_rounds = self._first_round = 0 if task.earlier is None else task.earlier.n_rounds
+        self.n_rounds = self._first_round = 0 if plan.earlier is None else plan.earlier.n_rounds
         self._scores: list[float] = []  # of the rounds that the workers have done
         self._workers: WorkerGroup | None = None
         self._batch_size, self._n_restarts = 0, 0
@@ -64,7 +64,7 @@ class RemoteBooster:
     @property
     def validation_raw(self) -> np.ndarray:
         by_worker = self._flush(with_validation=True)
-        raw = np.empty((self._task.loss.n_outputs, self._datasets[1].n_rows))
+        raw = np.empty((self._plan.loss.n_outputs, self._datasets[1].n_rows))
         for spans, own in zip(self._validation_spans, by_worker, strict=True):
             if spans:
                 raw[:, _indices(spans)] = own
@@ -73,7 +73,7 @@ class RemoteBooster:
     def finish(self, n_rounds: int) -> Model:
         model = self._call("finish", self.n_rounds, n_rounds)[0]
         self.discard()
-        return model._replace(loss=self._task.loss)
+        return model._replace(loss=self._plan.loss)
 
     def discard(self) -> None:
         if self._workers is not None:
@@ -111,10 +111,10 @@ class RemoteBooster:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _worker_specs(self) -> dict[str, WorkerSpec]:
-        backend = self._task.backend
+        backend = self._plan.backend
         held = [_parts_by_worker(data.features) for data in self._datasets]
         addresses = sorted({address for parts in held for address in parts})
-        common = self._task._replace(backend=cast(Backend, None)), self._setup
+        common = self._plan._replace(backend=cast(Backend, None)), self._derived
         common_arguments = self._source.placement, self._trainer, *common, self._datasets[0].n_rows
         specs, self._validation_spans = {}, []
         for rank, address in enumerate(addresses):
@@ -192,14 +192,19 @@ class _WorkerBooster:
         batches: list[RowBatch],
         placement: Placement,
         trainer: Callable[..., Booster],
-        task: Task,
-        setup: Setup,
+        plan: Plan,
+        derived: DerivedParameters,
         n_rows: int,
         train: _ShardData,
         validation: _ShardData | None = None,
     ) -> None:
-        self._task = task._replace(backend=placement.backend(like=batches[0].X))
-        self._trainer, self._setup, self._n_rows, self._spans = trainer, setup, n_rows, train.spans
+        self._plan = plan._replace(backend=placement.backend(like=batches[0].X))
+        self._trainer, self._derived, self._n_rows, self._spans = (
+            trainer,
+            derived,
+            n_rows,
+            train.spans,
+        )
         self._datasets = [train.with_batches(batches[: train.n_batches], placement.n_threads())]
         self._validates = validation is not None and len(validation.spans) > 0
         if validation is not None and self._validates:
@@ -208,8 +213,8 @@ class _WorkerBooster:
 
     def join(self, communicator: Communicator) -> str:
         """Bin the rows, and return the name of the device."""
-        task, backend, self._rank = self._task, self._task.backend, communicator.rank
-        n_bins = 2 + np.diff(task.edges.start)
+        plan, backend, self._rank = self._plan, self._plan.backend, communicator.rank
+        n_bins = 2 + np.diff(plan.edges.start)
         shard = Shard(communicator, _indices(self._spans), self._n_rows, n_bins)
         with backend.active():
             train, *validation = (
@@ -217,14 +222,14 @@ class _WorkerBooster:
                 for i, data in enumerate(self._datasets)
             )
             del self._datasets  # Dask may now spill the partitions
-            self._booster = self._trainer(task, self._setup, train, next(iter(validation), None))
+            self._booster = self._trainer(plan, self._derived, train, next(iter(validation), None))
         return backend.name
 
     def advance(
         self, n_rounds: int, n_known: int, with_validation: bool
     ) -> tuple[list[float], np.ndarray | None]:
         """Boost up to `n_rounds`. Return the new training losses, and the validation scores."""
-        booster, backend = self._booster, self._task.backend
+        booster, backend = self._booster, self._plan.backend
         with backend.active():
             while booster.n_rounds < n_rounds:
                 booster.add_round()
@@ -235,5 +240,5 @@ class _WorkerBooster:
     def finish(self, n_rounds: int, n_kept: int) -> Model | None:
         """All workers have the same model, and the first sends it."""
         self.advance(n_rounds, 0, with_validation=False)
-        with self._task.backend.active():
+        with self._plan.backend.active():
             return self._booster.finish(n_kept) if self._rank == 0 else None

@@ -7,7 +7,7 @@ a default: the link is that of the rules, and the baseline is where their mean g
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -21,11 +21,13 @@ from gpuensemble.base.parameters import Valid
 from gpuensemble.data.categories.responses import Response, Responses, ranked
 from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import SIGMOID, SOFTMAX, Link
-from gpuensemble.objectives.baseline import solve_baseline
 
 if TYPE_CHECKING:
     from gpuensemble.objectives.custom import CustomLoss
 
+ByName = Mapping[str, Any]
+# A baseline is looked for this far from 0, and beyond by the range of the target.
+LARGEST_LOGIT = 32.0
 # By task, and then by the name that `loss=` takes.
 LOSSES: dict[str, dict[str, type["BaseLoss"]]] = defaultdict(dict)
 
@@ -37,15 +39,15 @@ def task_of(classes: Sequence[np.ndarray]) -> str:
     return "multiclass" if len(classes[0]) > 2 else "binary"
 
 
-def residual_of(targets: Dataset, output: int) -> Array:
+def residual_of(data: Dataset, output: int) -> Array:
     """An output's target less its offset."""
-    target = of_output(targets.target, output)
-    return target if targets.offset is None else target - of_output(targets.offset, output)
+    target = of_output(data.target, output)
+    return target if data.offset is None else target - of_output(data.offset, output)
 
 
-def deferred_average(backend: Backend, targets: Dataset, x: Array) -> Deferred[float]:
+def deferred_average(backend: Backend, data: Dataset, x: Array) -> Deferred[float]:
     """The average over the outputs of their weighted means."""
-    means, n_outputs = targets.weights.deferred_means(backend, x), x.shape[0]
+    means, n_outputs = data.weights.deferred_means(backend, x), x.shape[0]
     return lambda: math.fsum(means()) / n_outputs
 
 
@@ -72,8 +74,8 @@ class InitialScores(NamedTuple):
 class NewtonSteps:
     """A loss's part in each round of one fit. By default the kernels do it all from its rules."""
 
-    def __init__(self, backend: Backend, targets: Dataset, objective: Objective) -> None:
-        self.backend, self.targets, self.objective = backend, targets, objective
+    def __init__(self, backend: Backend, data: Dataset, objective: Objective) -> None:
+        self.backend, self.data, self.objective = backend, data, objective
         self.raw = objective.scores
 
     def prepare(self, this_round: int) -> None:
@@ -123,9 +125,11 @@ class BaseLoss:
     def __init__(self, parameters: np.ndarray) -> None:
         self.parameters = parameters  # of each output, for the rules
         self.n_outputs = len(parameters)
+        # Whether the raw scores are the plain log odds of one target's classes.
+        self.is_log_odds = self.link == SOFTMAX or (self.link == SIGMOID and self.n_outputs == 1)
 
     @classmethod
-    def create(cls, n_outputs: int, **options: Any) -> Self:
+    def create(cls, n_outputs: int, options: ByName) -> Self:
         """The loss of a fit to that many targets, labels or classes."""
         return cls(np.zeros(n_outputs))
 
@@ -138,18 +142,13 @@ class BaseLoss:
         return {"kind": self.saved_name(), "parameters": self.parameters}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
+    def from_state(cls, state: ByName) -> Self:
         """The inverse of `state`. It raises a `ValueError` for one that no fit gives."""
         return cls(state["parameters"])
 
     @property
     def is_softmax(self) -> bool:
         return self.task == "multiclass"
-
-    @cached_property
-    def is_log_odds(self) -> bool:
-        """Whether the raw scores are the plain log odds of one target's classes."""
-        return self.link == SOFTMAX or (self.link == SIGMOID and self.n_outputs == 1)
 
     @property
     def has_constant_hessian(self) -> bool:
@@ -160,94 +159,111 @@ class BaseLoss:
         is_same_kind = self.saved_name() == other.saved_name()
         return is_same_kind and np.array_equal(self.parameters, other.parameters)
 
-    def check(self, backend: Backend, targets: Dataset, name: str) -> None:
+    def check(self, backend: Backend, data: Dataset, name: str) -> None:
         """Refuse targets for which the loss is not defined. `name` is that of their argument."""
 
-    def _arguments(
-        self, backend: Backend, raw: Array, targets: Dataset
-    ) -> tuple[Array, Array, Array]:
+    def _arguments(self, backend: Backend, raw: Array, data: Dataset) -> tuple[Array, Array, Array]:
         """Those of the rules."""
         inverse_link = self.rules.inverse_link
         prediction = raw if inverse_link is identity else Link.of(inverse_link)(backend, raw)
         return (
             prediction,
-            self.encode(backend, targets),
+            self.encode(backend, data),
             backend.from_host(self.parameters[:, None]),
         )
 
-    def encode(self, backend: Backend, targets: Dataset) -> Array:
+    def encode(self, backend: Backend, data: Dataset) -> Array:
         """The target in float64, one-hot under the softmax."""
         if not self.is_softmax:
-            return to_float(targets.target)
+            return to_float(data.target)
         classes = backend.from_host(np.arange(self.n_outputs, dtype=np.float32)[:, None])
-        return to_float(targets.target == classes)
+        return to_float(data.target == classes)
 
-    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self.rules.value(*self._arguments(backend, raw, targets), 1.0)
+    def value(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self.rules.value(*self._arguments(backend, raw, data), 1.0)
 
-    def gradient(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self.rules.gradient(*self._arguments(backend, raw, targets))
+    def gradient(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self.rules.gradient(*self._arguments(backend, raw, data))
 
-    def hessian(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self.rules.hessian(*self._arguments(backend, raw, targets))
+    def hessian(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self.rules.hessian(*self._arguments(backend, raw, data))
 
-    def deferred_mean(self, backend: Backend, raw: Array, targets: Dataset) -> Deferred[float]:
+    def deferred_mean(self, backend: Backend, raw: Array, data: Dataset) -> Deferred[float]:
         """The metric "loss": the outputs' average, or under the softmax their sum."""
-        values = self.value(backend, raw, targets)
-        means = targets.weights.deferred_means(backend, values)
+        values = self.value(backend, raw, data)
+        means = data.weights.deferred_means(backend, values)
         divisor = 1 if self.is_softmax else values.shape[0]
         return lambda: math.fsum(means()) / divisor
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
         """The default is for rules whose `value` is proportional to its factor."""
-        baseline, raw = self._solve_baseline(backend, targets)
-        size = max(
-            float(backend.xp.max(abs(self.value(backend, raw, targets)))), 1 / LARGEST_TARGET
-        )
+        baseline, raw = self._solve_baseline(backend, data)
+        size = max(float(backend.xp.max(abs(self.value(backend, raw, data)))), 1 / LARGEST_TARGET)
         unit = size * (self.n_outputs if self.is_softmax else 1)
         return InitialScores(baseline, loss_factor=1 / size, loss_unit=unit)
 
-    def _solve_baseline(self, backend: Backend, targets: Dataset) -> tuple[np.ndarray, Array]:
-        gradient = partial(self.gradient, backend, targets=targets)
-        return solve_baseline(
-            backend, gradient, self.n_outputs, targets.target, targets.weights, targets.offset
-        )
+    def _solve_baseline(self, backend: Backend, data: Dataset) -> tuple[np.ndarray, Array]:
+        """The constants at which the mean gradients are 0, and the raw scores that they give."""
+        xp, target, baseline = backend.xp, to_float(data.target), np.zeros(self.n_outputs)
+        offset = xp.zeros_like(target) if data.offset is None else data.offset
+        reach = LARGEST_LOGIT + 2 * float(xp.max(abs(target) + abs(offset)))
 
-    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
-        return NewtonSteps(backend, targets, objective)
+        def slope(output: int, constant: float) -> float:
+            baseline[output] = constant
+            raw = backend.from_host(baseline[:, None]) + offset
+            return data.weights.mean(self.gradient(backend, raw, data)[output, :])
 
-    def spans_scales(self, backend: Backend, targets: Dataset) -> bool:
+        for output in range(self.n_outputs):
+            baseline[output] = _root(partial(slope, output), reach)
+        return baseline, backend.from_host(baseline[:, None]) + offset
+
+    def steps(self, backend: Backend, data: Dataset, objective: Objective) -> NewtonSteps:
+        return NewtonSteps(backend, data, objective)
+
+    def spans_scales(self, backend: Backend, data: Dataset) -> bool:
         """Whether a step that suits some rows would be ruinous for others."""
         return False
 
-    def quantile_shifts(self, backend: Backend, raw: Array, targets: Dataset) -> np.ndarray:
+    def quantile_shifts(self, backend: Backend, raw: Array, data: Dataset) -> np.ndarray:
         """If it `predicts_quantiles`, the constants that calibrate these held-out scores."""
         raise NotImplementedError
 
-    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
+    def category_responses(self, backend: Backend, data: Dataset) -> Responses:
         """What categories are encoded by: the target's ranks, or beside an offset the gradients."""
-        if targets.offset is None:
-            return rank_responses(backend, targets)
+        if data.offset is None:
+            return rank_responses(backend, data)
 
         def response(output: int) -> Response:
-            at = backend, self._initial_raw(backend, targets), targets
+            at = backend, self._initial_raw(backend, data), data
             hessian = backend.xp.maximum(self.hessian(*at)[output, :], MIN_HESSIAN)
             return Response(-self.gradient(*at)[output, :], hessian)
 
         return [partial(response, output) for output in range(self.n_outputs)]
 
-    def _initial_raw(self, backend: Backend, targets: Dataset) -> Array:
+    def _initial_raw(self, backend: Backend, data: Dataset) -> Array:
         """The raw scores before the first tree: of one row, unless there is an offset."""
-        raw = backend.from_host(self.initial_scores(backend, targets).baseline[:, None])
-        return raw if targets.offset is None else raw + targets.offset
+        raw = backend.from_host(self.initial_scores(backend, data).baseline[:, None])
+        return raw if data.offset is None else raw + data.offset
 
 
-def rank_responses(backend: Backend, targets: Dataset) -> Responses:
+def _root(slope: Callable[[float], float], reach: float) -> float:
+    """Where a rising function crosses zero; 0 if it does not within reach."""
+    from scipy.optimize import brentq
+
+    direction, near, far = -np.sign(slope(0.0)), 0.0, 1.0
+    while direction and near < reach:
+        if slope(direction * far) * direction >= 0.0:
+            return brentq(slope, direction * near, direction * far, xtol=1e-300, disp=False)
+        near, far = far, 2 * far
+    return 0.0
+
+
+def rank_responses(backend: Backend, data: Dataset) -> Responses:
     """For each target, its ranks, which show a location, and their squares, which show a spread."""
 
     def response(output: int, is_squared: bool) -> Response:
-        ranks = ranked(backend, residual_of(targets, output), targets.weights)
+        ranks = ranked(backend, residual_of(data, output), data.weights)
         return ranks._replace(residual=ranks.residual * ranks.residual) if is_squared else ranks
 
-    outputs = range(targets.target.shape[0])
+    outputs = range(data.target.shape[0])
     return [partial(response, k, is_squared) for k in outputs for is_squared in (False, True)]

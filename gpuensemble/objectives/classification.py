@@ -41,9 +41,9 @@ class BinaryLogLoss(BaseLoss):
     name, task, metric, loss_as_metric = "log_loss", "binary", "log_loss", np.asarray
     rules, is_scale_free = LossRules(sigmoid, residual, binary_hessian, binary_log_loss), False
 
-    def _priors(self, backend: Backend, targets: Dataset) -> np.ndarray:
-        weights = targets.weights.as_integers()
-        labels = (targets.target[k, :] for k in range(self.n_outputs))
+    def _priors(self, backend: Backend, data: Dataset) -> np.ndarray:
+        weights = data.weights.as_integers()
+        labels = (data.target[k, :] for k in range(self.n_outputs))
         totals = np.array([class_totals(backend, label, weights, 2) for label in labels])
         return totals[:, 1] / totals.sum(axis=1)
 
@@ -51,19 +51,19 @@ class BinaryLogLoss(BaseLoss):
         odds = np.maximum(p, ABSENT_PRIOR) / np.maximum(1.0 - p, ABSENT_PRIOR)
         return log(odds) / self.link.scale
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        baseline = wanted = self._raw_of(self._priors(backend, targets))
-        for _ in range(0 if targets.offset is None else SCALING_PASSES):
-            raw = backend.from_host(baseline[:, None]) + targets.offset
-            baseline = baseline + wanted - self._raw_of(targets.means(self.link(backend, raw)))
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        baseline = wanted = self._raw_of(self._priors(backend, data))
+        for _ in range(0 if data.offset is None else SCALING_PASSES):
+            raw = backend.from_host(baseline[:, None]) + data.offset
+            baseline = baseline + wanted - self._raw_of(data.means(self.link(backend, raw)))
         # The classes' values add up to one loss, where those of labels are averaged.
         return InitialScores(baseline, loss_unit=self.n_outputs if self.is_softmax else 1.0)
 
-    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
-        xp, probabilities = backend.xp, self.link(backend, self._initial_raw(backend, targets))
+    def category_responses(self, backend: Backend, data: Dataset) -> Responses:
+        xp, probabilities = backend.xp, self.link(backend, self._initial_raw(backend, data))
 
         def response(output: int) -> Response:
-            target = of_output(targets.target, output)
+            target = of_output(data.target, output)
             target = to_float(target == output if self.is_softmax else target)
             p = xp.broadcast_to(probabilities[output, :], target.shape)
             return Response(target - p, xp.maximum(p * (1.0 - p), MIN_HESSIAN))
@@ -88,9 +88,9 @@ class MulticlassLogLoss(BinaryLogLoss):
     def saved_name(cls) -> str:
         return "softmax"
 
-    def _priors(self, backend: Backend, targets: Dataset) -> np.ndarray:
-        weights = targets.weights.as_integers()
-        totals = class_totals(backend, to_int(targets.target[0, :]), weights, self.n_outputs)
+    def _priors(self, backend: Backend, data: Dataset) -> np.ndarray:
+        weights = data.weights.as_integers()
+        totals = class_totals(backend, to_int(data.target[0, :]), weights, self.n_outputs)
         return totals / totals.sum()
 
     def _raw_of(self, p: np.ndarray) -> np.ndarray:

@@ -2,9 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from gpuensemble.base.docstrings import document
 from gpuensemble.data.categories.responses import Responses
 from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import IDENTITY, Link
-from gpuensemble.objectives.base import LOSSES, BaseLoss, InitialScores, by_row
+from gpuensemble.objectives.base import LOSSES, BaseLoss, ByName, InitialScores, by_row
 from gpuensemble.objectives.nonpointwise import ArrayLoss, Derivatives
 
 _ARGUMENTS = """
@@ -173,21 +172,21 @@ class CustomLossAdapter(ArrayLoss):
             raise ValueError(f"{name} returned NaN or infinity.")
         return xp.reshape(answer, (shape[0], math.prod(given[1:]))).T
 
-    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self._call(backend, "value", raw, self.encode(backend, targets))
+    def value(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self._call(backend, "value", raw, self.encode(backend, data))
 
-    def gradient(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self._call(backend, "gradient", raw, self.encode(backend, targets))
+    def gradient(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self._call(backend, "gradient", raw, self.encode(backend, data))
 
-    def hessian(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return self._call(backend, "hessian", raw, self.encode(backend, targets))
+    def hessian(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return self._call(backend, "hessian", raw, self.encode(backend, data))
 
-    def derivatives(self, backend: Backend, targets: Dataset) -> Derivatives:
-        y = self.encode(backend, targets)
+    def derivatives(self, backend: Backend, data: Dataset) -> Derivatives:
+        y = self.encode(backend, data)
 
         def at(raw: Array, this_round: int) -> tuple[Array, Array]:
             gradients, hessians = (self._call(backend, x, raw, y) for x in ("gradient", "hessian"))
-            if this_round == 0 and not targets.means(to_float(hessians > 0.0)).any():
+            if this_round == 0 and not data.means(to_float(hessians > 0.0)).any():
                 raise ValueError(
                     f"{type(self.custom).__name__}.hessian is nowhere positive, so no Newton step "
                     "can be taken. Leave the method out to take gradient steps."
@@ -196,19 +195,19 @@ class CustomLossAdapter(ArrayLoss):
 
         return at
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        baseline, raw = self._solve_baseline(backend, targets)
-        largest = float(backend.xp.max(abs(self.gradient(backend, raw, targets))))
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        baseline, raw = self._solve_baseline(backend, data)
+        largest = float(backend.xp.max(abs(self.gradient(backend, raw, data))))
         return InitialScores(baseline, max(largest, 1 / LARGEST_TARGET))
 
-    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
+    def category_responses(self, backend: Backend, data: Dataset) -> Responses:
         if self.task == "regression":
-            return super().category_responses(backend, targets)
-        log_loss = LOSSES[self.task]["log_loss"].create(self.n_outputs)
-        return log_loss.category_responses(backend, targets)
+            return super().category_responses(backend, data)
+        log_loss = LOSSES[self.task]["log_loss"].create(self.n_outputs, {})
+        return log_loss.category_responses(backend, data)
 
 
-def load_loss(task: str, state: Mapping[str, Any], custom: CustomLoss | None = None) -> BaseLoss:
+def load_loss(task: str, state: ByName, custom: CustomLoss | None = None) -> BaseLoss:
     """The loss of that `state`. A custom one needs a stand-in for its code."""
     if not len(state["parameters"]):
         raise ValueError("parameters does not have one for each output")

@@ -25,26 +25,26 @@ from gpuensemble.objectives.outliers import Outliers
 class QuantileLineSearch(NewtonSteps):
     """Each leaf takes the quantile of its rows' residuals."""
 
-    def __init__(self, backend: Backend, targets: Dataset, objective: Objective) -> None:
-        super().__init__(backend, targets, objective)
-        self.weights = targets.weights.as_integers()
+    def __init__(self, backend: Backend, data: Dataset, objective: Objective) -> None:
+        super().__init__(backend, data, objective)
+        self.weights = data.weights.as_integers()
         self.parameters = backend.to_host(objective.parameters).tolist()
         outputs = range(len(self.parameters))
         self.outliers = [
-            Outliers.of(backend, targets, output, self._leaf_quantile(output)) for output in outputs
+            Outliers.of(backend, data, output, self._leaf_quantile(output)) for output in outputs
         ]
 
     def _leaf_quantile(self, output: int) -> float:
         return self.parameters[output]
 
     def _residual(self, output: int) -> Array:
-        return of_output(self.targets.target, output) - self.raw[output, :]
+        return of_output(self.data.target, output) - self.raw[output, :]
 
     def line_search(
         self, workspace: BoostingWorkspace, output: int, params: TreeParameters
     ) -> Array:
         backend, is_monotone = self.backend, params.penalties[record.IS_MONOTONE]
-        if not is_monotone and self.targets.shard is None:  # the tree need not come to the host
+        if not is_monotone and self.data.shard is None:  # the tree need not come to the host
             return self._best_steps(backend.node_weights(workspace), workspace.leaves(), output)
         tree = workspace.current_tree()
         steps = self._best_steps(backend.from_host(tree.weights), workspace.leaves(), output)
@@ -64,22 +64,22 @@ class QuantileLineSearch(NewtonSteps):
         """Of each leaf, and `leaves` without the outliers that were left out for them."""
         steps = self._quantiles(leaves, residual, n_nodes, self._leaf_quantile(output))
         fewer = self.outliers[output].without_isolated(
-            self.backend, self.targets, output, leaves, steps, residual
+            self.backend, self.data, output, leaves, steps, residual
         )
         if fewer is None:
             return steps, leaves
         return self._quantiles(fewer, residual, n_nodes, self._leaf_quantile(output)), fewer
 
     def _quantiles(self, groups: Array, values: Array, n_groups: int, q: float) -> Array:
-        shard = self.targets.shard
+        shard = self.data.shard
         return group_quantiles(self.backend, shard, groups, values, self.weights, n_groups, q)
 
 
 class HuberLineSearch(QuantileLineSearch):
     """Each leaf takes one step of Huber's iteration from the median of its residuals."""
 
-    def __init__(self, backend: Backend, targets: Dataset, objective: Objective, q: float) -> None:
-        super().__init__(backend, targets, objective)
+    def __init__(self, backend: Backend, data: Dataset, objective: Objective, q: float) -> None:
+        super().__init__(backend, data, objective)
         self.delta_quantile = q
 
     def _leaf_quantile(self, output: int) -> float:
@@ -99,7 +99,7 @@ class HuberLineSearch(QuantileLineSearch):
         self.objective.parameters[...] = self.backend.from_host(np.array(self.parameters))
 
     def _best_steps(self, node_weights: Array, leaves: Array, output: int) -> Array:
-        backend, weights, shard = self.backend, self.targets.weights, self.targets.shard
+        backend, weights, shard = self.backend, self.data.weights, self.data.shard
         residual, delta = self._residual(output), self.parameters[output]
         medians, leaves = self._robust_quantiles(leaves, residual, node_weights.shape[0], output)
         if delta == 0.0:

@@ -50,14 +50,14 @@ MEAN_LOSS = Metric(lambda backend, loss, *at: loss.deferred_mean(backend, *at), 
 
 
 @metric("regression")
-def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
-    errors = loss.link(backend, raw) - targets.target
+def rmse(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
+    errors = loss.link(backend, raw) - data.target
     # Scaled first, so that the squares neither overflow nor vanish.
     largest = largest_or_one(abs(errors), axis=1)
     errors /= largest[:, None]
     errors *= errors
     scales = backend.deferred_to_host(largest)
-    means = targets.weights.deferred_means(backend, errors)
+    means = data.weights.deferred_means(backend, errors)
 
     def result() -> float:
         sizes = [a * math.sqrt(b) for a, b in zip(scales().tolist(), means(), strict=True)]
@@ -67,23 +67,23 @@ def rmse(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Defe
 
 
 @metric("regression", is_linear=True)
-def mae(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
-    return deferred_average(backend, targets, abs(loss.link(backend, raw) - targets.target))
+def mae(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
+    return deferred_average(backend, data, abs(loss.link(backend, raw) - data.target))
 
 
 @metric("binary", "multiclass")
-def log_loss(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
-    xp, link, target = backend.xp, loss.link, targets.target
+def log_loss(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
+    xp, link, target = backend.xp, loss.link, data.target
     if link.name == "sigmoid":
         wrong_way = link.scaled(raw) * (1.0 - 2.0 * target)
-        return deferred_average(backend, targets, pointwise(backend, softplus, wrong_way))
+        return deferred_average(backend, data, pointwise(backend, softplus, wrong_way))
     p = link(backend, raw)
     if loss.is_softmax:
         own = xp.take_along_axis(p, to_int(target), axis=0)
     else:
         own = xp.where(target == 1.0, p, 1.0 - p)
     logs = pointwise(backend, log, xp.maximum(own, SMALLEST_PROBABILITY))
-    mean = deferred_average(backend, targets, logs)
+    mean = deferred_average(backend, data, logs)
     return lambda: -mean()
 
 
@@ -97,18 +97,18 @@ def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
 
 
 @metric("binary", "multiclass")
-def error(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
-    is_wrong = best_classes(backend, loss, raw) != to_int(targets.target)
-    return deferred_average(backend, targets, to_float(is_wrong))
+def error(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
+    is_wrong = best_classes(backend, loss, raw) != to_int(data.target)
+    return deferred_average(backend, data, to_float(is_wrong))
 
 
 @metric("binary", "multiclass", greater_is_better=True)
-def auc(backend: Backend, loss: BaseLoss, raw: Array, targets: Dataset) -> Deferred[float]:
+def auc(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
     """The mean over the labels, or over each class against the rest, where it is defined."""
-    scores, target, areas = backend.softmax(raw) if loss.is_softmax else raw, targets.target, []
+    scores, target, areas = backend.softmax(raw) if loss.is_softmax else raw, data.target, []
     for k in range(raw.shape[0]):
         positive = target[0, :] == k if loss.is_softmax else target[k, :] == 1.0
-        areas.append(_area_under_roc(backend, scores[k, :], positive, targets.weights.integers))
+        areas.append(_area_under_roc(backend, scores[k, :], positive, data.weights.integers))
 
     def result() -> float:
         defined = [value for area in areas if (value := area()) is not None]
@@ -146,10 +146,10 @@ def _custom(
     backend: Backend,
     loss: BaseLoss,
     raw: Array,
-    targets: Dataset,
+    data: Dataset,
 ) -> Deferred[float]:
-    xp, weights = backend.xp, targets.weights
-    y = to_int(targets.target) if targets.target.dtype == xp.float32 else targets.target
+    xp, weights = backend.xp, data.weights
+    y = to_int(data.target) if data.target.dtype == xp.float32 else data.target
     # Copies, since the function may keep or change them.
     y, prediction = (
         move(xp.asarray(by_row(x), copy=True), home) for x in (y, loss.link(backend, raw))

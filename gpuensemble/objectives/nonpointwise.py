@@ -35,28 +35,28 @@ class ArrayLoss(BaseLoss):
     # The objective's `scores` and `target` hold the derivatives, and these rules pass them on.
     rules = LossRules(identity, given_gradient, given_hessian, no_loss)
 
-    def derivatives(self, backend: Backend, targets: Dataset) -> Derivatives:
+    def derivatives(self, backend: Backend, data: Dataset) -> Derivatives:
         """Prepare what all rounds share, such as an order of the rows. Weights come later."""
         raise NotImplementedError
 
-    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
-        return _ArraySteps(backend, targets, objective, self)
+    def steps(self, backend: Backend, data: Dataset, objective: Objective) -> NewtonSteps:
+        return _ArraySteps(backend, data, objective, self)
 
 
 class _ArraySteps(NewtonSteps):
     def __init__(
-        self, backend: Backend, targets: Dataset, objective: Objective, loss: ArrayLoss
+        self, backend: Backend, data: Dataset, objective: Objective, loss: ArrayLoss
     ) -> None:
-        super().__init__(backend, targets, objective)
+        super().__init__(backend, data, objective)
         gradients, hessians = (backend.xp.zeros_like(self.raw) for _ in range(2))
         self.objective = objective._replace(scores=gradients, target=hessians)
-        self.loss, self.derivatives = loss, loss.derivatives(backend, targets)
+        self.loss, self.derivatives = loss, loss.derivatives(backend, data)
         self.history: list[float] = []
 
     def prepare(self, this_round: int) -> None:
         objective = self.objective
         objective.scores[...], objective.target[...] = self.derivatives(self.raw, this_round)
-        self.history.append(self.loss.deferred_mean(self.backend, self.raw, self.targets)())
+        self.history.append(self.loss.deferred_mean(self.backend, self.raw, self.data)())
 
     def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
         return self.history

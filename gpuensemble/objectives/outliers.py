@@ -31,9 +31,9 @@ class Outliers(NamedTuple):
     n_beyond: np.ndarray | None
 
     @classmethod
-    def of(cls, backend: Backend, targets: Dataset, output: int, q: float = 0.5) -> "Outliers":
+    def of(cls, backend: Backend, data: Dataset, output: int, q: float = 0.5) -> "Outliers":
         """About the quantile q. Rows count once each, whatever their weight."""
-        xp, shard, residual = backend.xp, targets.shard, residual_of(targets, output)
+        xp, shard, residual = backend.xp, data.shard, residual_of(data, output)
         ones = xp.ones_like(residual, dtype=xp.int64)
 
         def quantile(values: Array, is_left_out: Array, q: float) -> float:
@@ -57,7 +57,7 @@ class Outliers(NamedTuple):
     def without_isolated(
         self,
         backend: Backend,
-        targets: Dataset,
+        data: Dataset,
         output: int,
         leaves: Array,
         steps: Array,
@@ -74,12 +74,12 @@ class Outliers(NamedTuple):
         if not (is_long := np.abs(steps) > self.fence).any():
             return None
         xp, put = backend.xp, backend.from_host
-        distance = abs(residual_of(targets, output) - self.centre)
+        distance = abs(residual_of(data, output) - self.centre)
         reach = np.frexp(np.where(is_long, steps, self.fence))[1] - 2  # a quarter to half the step
         own_leaf = xp.maximum(leaves, 0)
         is_far = distance >= xp.take(put(np.ldexp(1.0, reach)), own_leaf)
         n_rows, n_far = (
-            group_sums(backend, targets.shard, leaves, xp.astype(counted, xp.int64), len(steps))
+            group_sums(backend, data.shard, leaves, xp.astype(counted, xp.int64), len(steps))
             for counted in (leaves >= 0, is_far)
         )
         rate = self.n_beyond[np.maximum(reach - LOWEST_EXPONENT, 0)] / self.n_rows
@@ -98,33 +98,33 @@ class ClippedTargets(NamedTuple):
     Beyond both the fence and the prediction, a target's excess costs every model the same.
     """
 
-    targets: Dataset
+    data: Dataset
     centres: Array  # by target, and by row if there is an offset
     fences: Array
 
     @classmethod
-    def of(cls, backend: Backend, targets: Dataset) -> "ClippedTargets | None":
+    def of(cls, backend: Backend, data: Dataset) -> "ClippedTargets | None":
         """None if no target lies far out."""
-        outliers = [Outliers.of(backend, targets, k) for k in range(targets.target.shape[0])]
+        outliers = [Outliers.of(backend, data, k) for k in range(data.target.shape[0])]
         if all(own.n_beyond is None for own in outliers):
             return None
         centres = backend.from_host(np.array([[own.centre] for own in outliers]))
-        if targets.offset is not None:
-            centres = centres + targets.offset[: len(outliers), :]
+        if data.offset is not None:
+            centres = centres + data.offset[: len(outliers), :]
         fences = np.array([[own.fence] for own in outliers])
-        return cls(targets, centres, backend.from_host(fences))
+        return cls(data, centres, backend.from_host(fences))
 
     def measure(
         self, backend: Backend, raw: Array, metric: Callable[[Array, Dataset], Deferred[float]]
     ) -> Deferred[float]:
         """The metric, less a constant: what the excess over the fences costs at the centres."""
-        xp, targets, centres = backend.xp, self.targets, self.centres
+        xp, data, centres = backend.xp, self.data, self.centres
         low, high, least, most = centres - self.fences, centres + self.fences, raw, raw
-        if raw.shape[0] > targets.target.shape[0]:  # quantiles of one target
+        if raw.shape[0] > data.target.shape[0]:  # quantiles of one target
             least, most = xp.min(raw, axis=0, keepdims=True), xp.max(raw, axis=0, keepdims=True)
 
         def clipped(low: Array, high: Array) -> Dataset:
-            return targets._replace(target=xp.minimum(xp.maximum(targets.target, low), high))
+            return data._replace(target=xp.minimum(xp.maximum(data.target, low), high))
 
         reached, start = (
             clipped(xp.minimum(low, least), xp.maximum(high, most)),

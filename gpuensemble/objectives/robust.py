@@ -1,8 +1,7 @@
 """Quantile loss, absolute error and Huber's loss, whose leaves are set by a line search."""
 
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.data.categories.responses import Responses
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import SORT
-from gpuensemble.objectives.base import InitialScores, NewtonSteps, rank_responses
+from gpuensemble.objectives.base import ByName, InitialScores, NewtonSteps, rank_responses
 from gpuensemble.objectives.line_search import HuberLineSearch, QuantileLineSearch
 from gpuensemble.objectives.outliers import Outliers
 from gpuensemble.objectives.regression import ResidualLoss
@@ -31,10 +30,10 @@ def is_quantile_list(x: ArrayLike) -> bool:
     return len(x) > 0 and all(map(QUANTILE.holds, x)) and all(a < b for a, b in pairwise(x))
 
 
-def _quantile(backend: Backend, targets: Dataset, x: Array, q: float) -> float:
+def _quantile(backend: Backend, data: Dataset, x: Array, q: float) -> float:
     one_group, weights = (
         backend.xp.zeros_like(x, dtype=backend.xp.int32),
-        targets.weights.as_integers(),
+        data.weights.as_integers(),
     )
     return float(backend.group_quantiles(one_group, x, weights, 1, q)[0])
 
@@ -42,9 +41,9 @@ def _quantile(backend: Backend, targets: Dataset, x: Array, q: float) -> float:
 class RobustLoss(ResidualLoss):
     is_robust, bytes_per_row = True, 56
 
-    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
+    def category_responses(self, backend: Backend, data: Dataset) -> Responses:
         # The gradient is the same for all categories that lie far on one side.
-        return rank_responses(backend, targets)
+        return rank_responses(backend, data)
 
 
 def pinball_gradient(prediction: Float, target: Float, q: Float) -> Float:
@@ -62,31 +61,31 @@ class PinballLoss(RobustLoss):
     rules, is_scale_free = LossRules(identity, pinball_gradient, unit_hessian, pinball_loss), False
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
+    def from_state(cls, state: ByName) -> Self:
         if not all(map(QUANTILE.holds, state["parameters"])):
             raise ValueError("a quantile is bad")
         return cls(state["parameters"])
 
-    def _centre(self, backend: Backend, targets: Dataset, residual: Array, output: int) -> float:
-        return _quantile(backend, targets, residual, float(self.parameters[output]))
+    def _centre(self, backend: Backend, data: Dataset, residual: Array, output: int) -> float:
+        return _quantile(backend, data, residual, float(self.parameters[output]))
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        centres, scale = self._centres_and_scale(backend, targets)
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        centres, scale = self._centres_and_scale(backend, data)
         return InitialScores(centres, loss_factor=1 / scale, loss_unit=scale)
 
-    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
-        return QuantileLineSearch(backend, targets, objective)
+    def steps(self, backend: Backend, data: Dataset, objective: Objective) -> NewtonSteps:
+        return QuantileLineSearch(backend, data, objective)
 
 
 class AbsoluteError(PinballLoss):
     name, metric, loss_as_metric = "absolute_error", "mae", np.asarray
 
     @classmethod
-    def create(cls, n_outputs: int, **options: Any) -> Self:
+    def create(cls, n_outputs: int, options: ByName) -> Self:
         return cls(np.full(n_outputs, 0.5))
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        initial = super().initial_scores(backend, targets)
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        initial = super().initial_scores(backend, data)
         return initial._replace(loss_unit=2 * initial.loss_unit)
 
 
@@ -105,21 +104,21 @@ class Quantile(PinballLoss):
             self.xgboost_objective = {"name": "reg:quantileerror", "quantile_loss_param": alphas}
 
     @classmethod
-    def create(cls, n_outputs: int, **options: Any) -> Self:
+    def create(cls, n_outputs: int, options: ByName) -> Self:
         quantiles = np.asarray(options.get("quantile", 0.5), dtype=np.float64)
         if quantiles.ndim and n_outputs > 1:
             raise ValueError(f"A list for quantile needs a single target; y has {n_outputs}.")
         return cls(np.tile(quantiles, n_outputs))
 
-    def value(self, backend: Backend, raw: Array, targets: Dataset) -> Array:
-        return super().value(backend, self.link(backend, raw), targets)
+    def value(self, backend: Backend, raw: Array, data: Dataset) -> Array:
+        return super().value(backend, self.link(backend, raw), data)
 
-    def quantile_shifts(self, backend: Backend, raw: Array, targets: Dataset) -> np.ndarray:
+    def quantile_shifts(self, backend: Backend, raw: Array, data: Dataset) -> np.ndarray:
         # A new row is as likely to fall into any of the n + 1 gaps around n errors.
-        errors, margin = targets.target - raw, 0.5 / targets.n_rows
+        errors, margin = data.target - raw, 0.5 / data.n_rows
         wanted = np.clip(self.parameters + (2 * self.parameters - 1) * margin, margin, 1 - margin)
         return np.array(
-            [_quantile(backend, targets, errors[k, :], q) for k, q in enumerate(wanted.tolist())]
+            [_quantile(backend, data, errors[k, :], q) for k, q in enumerate(wanted.tolist())]
         )
 
 
@@ -144,27 +143,27 @@ class Huber(RobustLoss):
         self.quantile = quantile
 
     @classmethod
-    def create(cls, n_outputs: int, **options: Any) -> Self:
+    def create(cls, n_outputs: int, options: ByName) -> Self:
         return cls(n_outputs, float(options.get("huber_quantile", 0.9)))
 
     def state(self) -> dict[str, object]:
         return super().state() | {"quantile": self.quantile}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
+    def from_state(cls, state: ByName) -> Self:
         if not QUANTILE.holds(state.get("quantile")):
             raise ValueError("quantile is bad")
         return cls(len(state["parameters"]), state["quantile"])
 
-    def _centre(self, backend: Backend, targets: Dataset, residual: Array, output: int) -> float:
-        return _quantile(backend, targets, residual, 0.5)
+    def _centre(self, backend: Backend, data: Dataset, residual: Array, output: int) -> float:
+        return _quantile(backend, data, residual, 0.5)
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        centres, scale = self._centres_and_scale(backend, targets)
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        centres, scale = self._centres_and_scale(backend, data)
         # In the unit of an outlier, the other rows' gradients would vanish in float32.
-        fence = max(Outliers.of(backend, targets, k).fence for k in range(self.n_outputs))
+        fence = max(Outliers.of(backend, data, k).fence for k in range(self.n_outputs))
         unit = min(scale, MOST_UPSCALING * fence) or scale
         return InitialScores(centres, unit, loss_factor=1 / scale, loss_unit=scale * scale)
 
-    def steps(self, backend: Backend, targets: Dataset, objective: Objective) -> NewtonSteps:
-        return HuberLineSearch(backend, targets, objective, self.quantile)
+    def steps(self, backend: Backend, data: Dataset, objective: Objective) -> NewtonSteps:
+        return HuberLineSearch(backend, data, objective, self.quantile)

@@ -1,7 +1,7 @@
 """The Poisson, gamma and Tweedie deviances under the log link. Each rule gives half of one."""
 
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.data.categories.responses import Response, Responses
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import EXP
-from gpuensemble.objectives.base import BaseLoss, InitialScores
+from gpuensemble.objectives.base import BaseLoss, ByName, InitialScores
 from gpuensemble.objectives.robust import MOST_UPSCALING
 
 # A row at this quantile of the positive targets has at least that Hessian.
@@ -83,48 +83,48 @@ class Tweedie(BaseLoss):
         self.xgboost_objective = {"name": "reg:tweedie", "tweedie_regression_param": power}
 
     @classmethod
-    def create(cls, n_outputs: int, **options: Any) -> Self:
+    def create(cls, n_outputs: int, options: ByName) -> Self:
         return cls(np.full(n_outputs, float(options.get("tweedie_power", cls.power))))
 
     @classmethod
     def saved_name(cls) -> str:
         return "tweedie"
 
-    def check(self, backend: Backend, targets: Dataset, name: str) -> None:
-        smallest = float(backend.xp.min(targets.target))
+    def check(self, backend: Backend, data: Dataset, name: str) -> None:
+        smallest = float(backend.xp.min(data.target))
         if self.power == 2.0 and smallest <= 0.0:
             raise ValueError(f"The gamma loss needs {name} > 0; it has {smallest:g}.")
         if smallest < 0.0:
             raise ValueError(f"Poisson and Tweedie losses need {name} >= 0; it has {smallest:g}.")
-        if name == "y" and targets.means(targets.target).min() == 0.0:
+        if name == "y" and data.means(data.target).min() == 0.0:
             raise ValueError("y is all zero, so its mean has no logarithm.")
 
-    def initial_scores(self, backend: Backend, targets: Dataset) -> InitialScores:
-        ratio = means = targets.means(targets.target)
-        if targets.offset is not None:
-            observed = targets.target * EXP(backend, (1.0 - self.power) * targets.offset)
-            expected = EXP(backend, (2.0 - self.power) * targets.offset)
-            ratio = targets.means(observed) / targets.means(expected)
+    def initial_scores(self, backend: Backend, data: Dataset) -> InitialScores:
+        ratio = means = data.means(data.target)
+        if data.offset is not None:
+            observed = data.target * EXP(backend, (1.0 - self.power) * data.offset)
+            expected = EXP(backend, (2.0 - self.power) * data.offset)
+            ratio = data.means(observed) / data.means(expected)
         # A row at the mean gets a Hessian of 1, unless the penalties would drown small targets.
-        lows = [_low_target(backend, targets, output) for output in range(self.n_outputs)]
+        lows = [_low_target(backend, data, output) for output in range(self.n_outputs)]
         sizes, low_sizes = exp((2.0 - self.power) * safe_log(np.array([means, lows]))).tolist()
         divisor = min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
         return InitialScores(safe_log(ratio), 1.0, divisor, 1 / max(sizes), 2 * max(sizes))
 
-    def deferred_mean(self, backend: Backend, raw: Array, targets: Dataset) -> Deferred[float]:
-        half = super().deferred_mean(backend, raw, targets)
+    def deferred_mean(self, backend: Backend, raw: Array, data: Dataset) -> Deferred[float]:
+        half = super().deferred_mean(backend, raw, data)
         return lambda: 2 * half()
 
-    def spans_scales(self, backend: Backend, targets: Dataset) -> bool:
-        means = enumerate(targets.means(targets.target).tolist())
-        return any(_low_target(backend, targets, k) < LEAST_HESSIAN * mean for k, mean in means)
+    def spans_scales(self, backend: Backend, data: Dataset) -> bool:
+        means = enumerate(data.means(data.target).tolist())
+        return any(_low_target(backend, data, k) < LEAST_HESSIAN * mean for k, mean in means)
 
-    def category_responses(self, backend: Backend, targets: Dataset) -> Responses:
+    def category_responses(self, backend: Backend, data: Dataset) -> Responses:
         """With the expected Hessian, so that a step is the category's rate less 1."""
-        raw = self._initial_raw(backend, targets)
+        raw = self._initial_raw(backend, data)
 
         def response(output: int) -> Response:
-            target, own = targets.target[output, :], raw[output, :]
+            target, own = data.target[output, :], raw[output, :]
             factor, expected = (backend.map(exp, (k - self.power) * own) for k in (1.0, 2.0))
             hessian = backend.xp.broadcast_to(expected, target.shape)
             return Response(target * factor - expected, hessian)
@@ -142,8 +142,8 @@ class Gamma(Tweedie):
     options: ClassVar = {}
 
 
-def _low_target(backend: Backend, targets: Dataset, output: int) -> float:
+def _low_target(backend: Backend, data: Dataset, output: int) -> float:
     """A low quantile of the positive targets; 0 if there is none."""
-    target, weights = targets.target[output, :], targets.weights.as_integers()
+    target, weights = data.target[output, :], data.weights.as_integers()
     groups = -backend.xp.astype(target == 0.0, backend.xp.int32)
     return float(backend.group_quantiles(groups, target, weights, 1, LOW_QUANTILE)[0])

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuensemble as ge
 from gpuensemble.backends import backend_of
+from gpuensemble.data.dataset import NO_FEATURES, Dataset
 from gpuensemble.data.weights import Weights
 from gpuensemble.export import to_onnx
-from gpuensemble.objectives import BaseLoss, Targets
+from gpuensemble.objectives import BaseLoss
 from gpuensemble.objectives.metrics import METRICS
 from tests.objectives.conftest import ALL_LOSSES
 from tests.support import answers, assert_same_trees, booster, raw_scores, table
@@ -40,7 +41,7 @@ def fitted_state(loss):
 
     model, X, y = case(loss)
     target = y[None, :].astype(np.float32 if N_CLASSES[loss.task] else np.float64)
-    return model.fit(X, y)._model.loss, Targets(target, Weights(), None), backend_of(X, 1)
+    return model.fit(X, y)._model.loss, Dataset(NO_FEATURES, target, Weights()), backend_of(X, 1)
 
 
 @every_loss
