@@ -16,8 +16,16 @@ from gpuensemble.data.weights import Weights, read_weights
 
 # Low enough for differences of targets, and for their sums over all rows.
 LARGEST_TARGET = 1e290
-# For rows whose features are not needed, and should be neither copied nor kept alive.
-NO_FEATURES = Features(None)
+
+
+class _NoFeatures(Features):
+    """For rows whose features are not needed, and should be neither copied nor kept alive."""
+
+    def take(self, backend: Backend, rows: Array) -> Features:
+        return self
+
+
+NO_FEATURES = _NoFeatures(None)
 
 
 class Dataset(NamedTuple):
@@ -73,8 +81,8 @@ class Dataset(NamedTuple):
         target, values, repeats, offset, groups = (
             None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1) for x in by_row
         )
-        features, weights = self.features, Weights(values, repeats, self.weights.scale)
-        features = features if features is NO_FEATURES else features.take(backend, rows)
+        features = self.features.take(backend, rows)
+        weights = Weights(values, repeats, self.weights.scale)
         return Dataset(features, target, weights, offset, groups, self.n_copies, self.classes)
 
     def on(self, backend: Backend, shard: Shard | None = None) -> "Dataset":

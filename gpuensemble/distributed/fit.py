@@ -34,7 +34,6 @@ class DaskFeatures(StreamedFeatures):
     source: DaskSource
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.n_jobs = 1  # Dask reads a partition on each thread
 
     def choose_backend(self, device: str, n_jobs: int | None) -> Backend:

@@ -1,8 +1,10 @@
 """Every kind of `Features` answers as the dense matrix does, and a plain fit meets no other."""
 
+import pickle
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -52,6 +54,13 @@ def test_a_dataset_is_that_of_the_dense_matrix(kind, monkeypatch):
         for chosen in (None, np.array([0, 5])):
             cuts = (one.find_cuts(backend, weights[rows], 16, chosen) for one in (found, dense))
             assert all(np.array_equal(*pair) for pair in zip(*cuts, strict=True))
+
+
+def test_a_stream_travels_to_a_worker_without_its_rows():
+    features = streamed(X := np.zeros((50_000, 8)))
+    without_source = replace(features, source=None, sampled=None)
+    assert without_source.shape == X.shape
+    assert len(pickle.dumps(without_source)) < 2000
 
 
 def test_a_plain_fit_imports_neither_dask_nor_paging():

@@ -29,9 +29,11 @@ class Stream(Features):
     sampled: StreamSample  # among all the source's rows
     budget: Budget
 
-    def __post_init__(self) -> None:
+    @property
+    def _matrix(self) -> np.ndarray:  # type: ignore[override]
+        """The `placeholder`. As an attribute, it would be pickled at full size."""
         shape = self.starts[-1], self.parts[0].schema.n_features
-        super().__init__(np.broadcast_to(self.common_dtype.type(0), shape))
+        return np.broadcast_to(self.common_dtype.type(0), shape)
 
     @cached_property
     def starts(self) -> list[int]:
