@@ -9,7 +9,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import BootstrapSampler
 from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw, ticket
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw, random_index
 
 # What a member's keys are for.
 ROWS, ROOT, COLUMNS, ESTIMATOR, FOLDS = range(5)
@@ -47,7 +47,7 @@ class ColumnSample(NamedTuple):
             return features[None].repeat(len(trees), axis=0)
         keys = tree_keys(self.seed, trees, COLUMNS)[:, None]
         if self.replace:
-            return np.sort(ticket(keys, features[: self.n_chosen], self.n_features))
+            return np.sort(random_index(keys, features[: self.n_chosen], self.n_features))
         return np.sort(np.argpartition(draw(keys, features), self.n_chosen)[:, : self.n_chosen])
 
 
@@ -184,11 +184,11 @@ class RowSampler:
     def _by_rejection(self, keys: np.ndarray) -> np.ndarray:
         """Draw with replacement, and draw again for every repeat: (n_trees, n_draws)."""
         n_rows, wanted = self.sample.n_rows, self.sample.n_draws
-        rows = np.sort(ticket(keys[:, None], np.arange(wanted), n_rows))
+        rows = np.sort(random_index(keys[:, None], np.arange(wanted), n_rows))
         while (repeats := rows[:, 1:] == rows[:, :-1]).any():
             keys = draw(keys, DRAW_RANGE - 1)
             tree, position = np.nonzero(repeats)
-            rows[tree, position] = ticket(keys[tree], position, n_rows)
+            rows[tree, position] = random_index(keys[tree], position, n_rows)
             rows.sort()
         return rows
 

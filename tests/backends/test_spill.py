@@ -20,7 +20,7 @@ from gpuensemble.backends import backend_of, spill
 from gpuensemble.backends.cpu.backend import CpuBackend
 from gpuensemble.backends.cpu.binning import columns
 from gpuensemble.backends.cpu.boosting import memory as boosting_room
-from gpuensemble.backends.cpu.forest import memory as forest_room
+from gpuensemble.backends.cpu.forest import memory as forest_memory
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.protocol.pages import Budget, Pages, blocks_of
 from gpuensemble.inspection import shap_values
@@ -264,7 +264,7 @@ def test_a_forest_refuses_before_it_reads():
         return Pages(pytest.fail, X.shape, Budget(1000, spent=500))
 
     least = least_of_refusal(lambda: grow_case(np.asarray, 90, 5, n_jobs=2, as_pages=as_pages))
-    assert least == 500 + forest_room.least_memory((90, 5), 1, 2, code_bytes=1)
+    assert least == 500 + forest_memory.least_memory((90, 5), 1, 2, itemsize=1)
 
 
 @pytest.mark.parametrize("shape", [(5, 2), (7, 2), (6, 3)])

@@ -13,7 +13,7 @@ from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.forest import bootstrap
-from gpuensemble.backends.cpu.forest import memory as forest_room
+from gpuensemble.backends.cpu.forest import memory as forest_memory
 from gpuensemble.backends.cpu.forest.paged import PagedForest
 from gpuensemble.backends.cpu.forest.workspace import CpuForest
 from gpuensemble.backends.cpu.neighbours import neighbour_sums
@@ -72,9 +72,9 @@ class CpuBackend(Synchronous):
         if use == "boosting":
             return boosting_room.least_memory(shape, n_outputs, self.thread_pool.size)
         if use == "forest":
-            return forest_room.least_memory(shape, n_outputs, self.thread_pool.size, code_bytes=1)
+            return forest_memory.least_memory(shape, n_outputs, self.thread_pool.size, itemsize=1)
         if use == "any forest":
-            return forest_room.least_for_any_bins(shape, n_outputs, self.thread_pool.size)
+            return forest_memory.least_for_any_bins(shape, n_outputs, self.thread_pool.size)
         return columns.fixed_bytes(shape[1])
 
     def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
@@ -118,8 +118,9 @@ class CpuBackend(Synchronous):
         return bootstrap.count_draws(self.thread_pool, sampler.with_known_end(), keys)
 
     def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> CpuForest:
-        room = forest_room.make_room(X, bins, plan, self.thread_pool)
-        return (PagedForest if room.n_loaded else CpuForest)(self.thread_pool, X, bins, plan, room)
+        memory = forest_memory.plan_memory(X, bins, plan, self.thread_pool)
+        kind = PagedForest if memory.n_loaded else CpuForest
+        return kind(self.thread_pool, X, bins, plan, memory)
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:
         return CpuPredictor(nodes)

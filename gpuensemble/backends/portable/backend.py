@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable import reductions
-from gpuensemble.backends.portable.binning import cuts
+from gpuensemble.backends.portable.binning import cuts, encode
 from gpuensemble.backends.portable.boosting.shard import PortableShard
 from gpuensemble.backends.portable.boosting.workspace import PortableBoosting
 from gpuensemble.backends.portable.forest.bootstrap import count_draws
@@ -63,7 +63,7 @@ class PortableBackend(Synchronous):
         return cuts.find_cuts(self, X, weights, n_bins)
 
     def encode(self, X: Array, edges: Edges) -> BinnedMatrix:
-        return cuts.encode(self, X, edges)
+        return encode.encode(self, X, edges)
 
     def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
         return 2 * shape[0] * shape[1]  # the standard has no memory outside the device
@@ -102,7 +102,7 @@ class PortableBackend(Synchronous):
         return count_draws(self, sampler, keys)
 
     def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> PortableForest:
-        return PortableForest(self, cuts.encode(self, X, bins.as_edges()), bins, plan)
+        return PortableForest(self, X, bins, plan)
 
     def predictor(self, nodes: Nodes) -> PortablePredictor:
         return PortablePredictor(self, nodes)

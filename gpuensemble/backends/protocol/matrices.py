@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, DType
+from gpuensemble.backends.rules.splits import N_BINS
 
 
 class Sparse(NamedTuple):
@@ -21,12 +22,12 @@ class Sparse(NamedTuple):
     shape: tuple[int, int]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.data.dtype
 
 
 # Of shape (n_rows, n_features). A dense one has dtype float32 or float64, and any strides.
-Matrix = Any  # an Array or a Sparse
+Matrix: TypeAlias = Array  # or a Sparse
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class PendingMatrix:
         return self.array.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.array.dtype
 
 
@@ -83,6 +84,14 @@ class Edges(NamedTuple):
     values: np.ndarray  # float64, ascending within a column
     start: np.ndarray  # int64 (n_columns + 1,)
     features: np.ndarray  # int64 (n_columns,), ascending; a feature may have several or none
+
+    def n_bins(self) -> np.ndarray:
+        """By column, with the bin of missing values."""
+        return 2 + np.diff(self.start)
+
+    def bin_dtype(self) -> np.dtype:
+        """The narrowest type that holds every bin index."""
+        return np.dtype(np.uint8 if self.n_bins().max() <= N_BINS else np.uint16)
 
     def padded(self, width: int) -> np.ndarray:
         """The edges as (n_columns, width), filled up with infinity."""

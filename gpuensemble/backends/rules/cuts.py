@@ -8,19 +8,19 @@ cut after the first value whose cumulative capped weight reaches `quantile_weigh
 the last value or is cut already.
 """
 
-from gpuensemble.backends.rules.ops import Number
+from gpuensemble.aliases import Int
 
 CAP_ROUNDS = 3
 # A column's integer weights sum to less than 2**WEIGHT_BITS, so quantile_weight cannot overflow.
 WEIGHT_BITS = 46
 
 
-def weight_cap(light_weight: Number, n_heavy: Number, n_bins: Number) -> Number:
+def weight_cap(light_weight: Int, n_heavy: Int, n_bins: Int) -> Int:
     """An even share of the light values' weight, once each heavy value has a bin."""
     n_left = n_bins - n_heavy
     return (light_weight + n_left - 1) // n_left
 
 
-def quantile_weight(k: Number, total: Number, n_bins: Number) -> Number:
+def quantile_weight(k: Int, total: Int, n_bins: Int) -> Int:
     """The cumulative weight at which the k-th bin is full."""
     return (k * total + n_bins - 1) // n_bins

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import DType
 from gpuensemble.backends import spill
 from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Budget, Pages, blocks_of
 
-# Rows that are handled together. Columns of codes are padded to a multiple of it.
+# Rows that are handled together. Columns of bin indices are padded to a multiple of it.
 BLOCK = 256
 # Bins pass to and from a file through a *stage* of this size. Binning takes a larger one if it may.
 STAGE_BYTES = 8 << 20
@@ -28,8 +30,8 @@ class Stretch(NamedTuple):
     """Where the rows from `begin` to `end` of some columns can be read, in whole blocks."""
 
     columns: np.ndarray
-    places: np.ndarray  # int64 by column: its line of `columns`
-    offset: int  # of row `begin` in a line
+    places: np.ndarray  # int64 by column: its row of `columns`
+    offset: int  # of row `begin` in one of those
     begin: int
     end: int
 
@@ -49,7 +51,7 @@ def mapping_bytes(size: int) -> int:
     return size + 2 * spill.PIECE_BYTES
 
 
-def make_stage(n_columns: int, n_rows: int, dtype: Any, size: int) -> np.ndarray:
+def make_stage(n_columns: int, n_rows: int, dtype: DType, size: int) -> np.ndarray:
     # Narrow rows count as if they had a word, since their numbers may be listed beside them.
     n_blocks = max(size // (BLOCK * max(n_columns * np.dtype(dtype).itemsize, 8)), 1)
     return buffers.empty((n_columns, padded_length(min(max(n_rows, 1), n_blocks * BLOCK))), dtype)
@@ -71,11 +73,9 @@ def staged(X: np.ndarray | Pages, binner: Binner, stage: np.ndarray) -> Iterator
 class BinnedMatrix:
     """The bins of a dense matrix, column by column."""
 
-    def __init__(
-        self, X: np.ndarray | Pages, binner: Binner, n_bins: np.ndarray, dtype: Any, in_file: bool
-    ) -> None:
-        self.n_rows = n_rows = X.shape[0]
-        self.n_bins = n_bins  # by column: no code is this high
+    def __init__(self, X: np.ndarray | Pages, binner: Binner, edges: Edges, in_file: bool) -> None:
+        n_rows, n_bins, dtype = X.shape[0], edges.n_bins(), edges.bin_dtype()
+        self.n_rows, self.n_bins = n_rows, n_bins
         self.budget = X.budget if isinstance(X, Pages) else None
         # The bytes of a file that may be in the process at once. None if all columns may.
         self.window: int | None = None
@@ -116,8 +116,12 @@ class BinnedMatrix:
             n = max(self._count_fitting(used), 1)
             yield used[:n]
             used = used[n:]
-            if self.window is not None:
-                spill.release(self.columns)
+            self.release()
+
+    def release(self) -> None:
+        """Drop what has been read of the file, unless all of it may stay."""
+        if self.window is not None:
+            spill.release(self.columns)
 
     def whole(self) -> Stretch:
         return Stretch(self.columns, np.arange(len(self.columns)), 0, 0, self.n_rows)

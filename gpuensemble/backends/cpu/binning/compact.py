@@ -8,25 +8,18 @@ from gpuensemble.backends.cpu.binning import encode
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Budget, Pages
-from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN
 
 BLOCK_CELLS = 1 << 18
 
 
 def compact(X: np.ndarray, edges: Edges) -> np.ndarray:
-    """The codes of `Backend.encode`, one column for each feature, as (n_features, n_rows)."""
-    if np.diff(edges.start).max() < LAST_BIN:
-        with ThreadPool(1) as thread_pool:
-            return encode.encode(thread_pool, X, edges).columns[:, : len(X)].copy()
-    codes = np.empty(X.shape[::-1], dtype=np.uint16)
-    for feature, own in enumerate(np.split(edges.values, edges.start[1:-1])):
-        column = X[:, feature]
-        codes[feature] = np.where(np.isnan(column), MISSING_BIN, np.searchsorted(own, column) + 1)
-    return codes
+    """The bin indices, with one column for each feature, as (n_features, n_rows)."""
+    with ThreadPool(1) as thread_pool:
+        return encode.encode_columns(thread_pool, X, edges).columns[:, : len(X)].copy()
 
 
 def as_pages(parts: list[np.ndarray], edges: Edges) -> Pages:
-    """Rows that have those codes: each value is the upper end of its bin."""
+    """Rows that have those bin indices: each value is the upper end of its bin."""
     values = [np.r_[np.nan, own, np.inf] for own in np.split(edges.values, edges.start[1:-1])]
     size = max(BLOCK_CELLS // len(values), 4 * encode.BLOCK)
 
@@ -34,6 +27,6 @@ def as_pages(parts: list[np.ndarray], edges: Edges) -> Pages:
         for part in parts:
             for begin in range(0, part.shape[1], size):
                 columns = zip(values, part[:, begin : begin + size], strict=True)
-                yield np.stack([own.take(codes) for own, codes in columns]).T
+                yield np.stack([own.take(indices) for own, indices in columns]).T
 
     return Pages(blocks, (sum(part.shape[1] for part in parts), len(values)), Budget())

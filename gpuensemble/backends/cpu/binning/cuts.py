@@ -4,10 +4,11 @@ Columns of two values need no sort.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.runtime.records import Record, Strided
@@ -32,30 +33,32 @@ MAGNITUDE_BITS = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
 
 
-class Batch(NamedTuple):
-    X: Any
-    columns: np.ndarray  # of X
-    values: np.ndarray  # (n_columns, n_rows)
+class CopyJob(NamedTuple):
+    X: Array
+    features: np.ndarray
+    columns: np.ndarray  # (n_features, at least n_rows)
+    first_row: int  # of `columns`, for the first of X
+    rows_per_task: int
 
 
-class Sorted(NamedTuple):
+class CutJob(NamedTuple):
     values: np.ndarray  # (n_columns, n_rows): ascending, then NaN
     weights: np.ndarray  # of the same shape, in the same order; without columns if all are 1
     totals: np.ndarray  # (n_rows,), scratch: the weight of each distinct value
     n_bins: int
-    columns: np.ndarray  # their lines of the next three
+    columns: np.ndarray  # their rows of the next three
     below: np.ndarray
     above: np.ndarray
     n_cuts: np.ndarray
 
 
-class Pairs(NamedTuple):
-    X: Any
+class PairJob(NamedTuple):
+    X: Array
     values: np.ndarray  # (n_columns, 2), of X's dtype: the first two distinct ones, or NaN
     has_more: np.ndarray  # by column
 
 
-class Keys(NamedTuple):
+class KeyJob(NamedTuple):
     """A float32 and its row fit one int64, and sorting those is much faster than argsort."""
 
     bits: np.ndarray  # the column's, as int32
@@ -70,7 +73,7 @@ def in_order(bits: int) -> int:
 
 
 @Kernel
-def pack_keys(job: Keys, task: int, thread: int) -> int:
+def pack_keys(job: KeyJob, task: int, thread: int) -> int:
     for row in range(len(job.bits)):
         bits = get(job.bits, row)
         is_nan = bits & MAGNITUDE_BITS > INFINITY_BITS
@@ -79,7 +82,7 @@ def pack_keys(job: Keys, task: int, thread: int) -> int:
 
 
 @Kernel
-def unpack_keys(job: Keys, task: int, thread: int) -> int:
+def unpack_keys(job: KeyJob, task: int, thread: int) -> int:
     for i in range(len(job.bits)):
         key = get(job.keys, i)
         put(job.bits, i, in_order(key >> 32))
@@ -88,13 +91,13 @@ def unpack_keys(job: Keys, task: int, thread: int) -> int:
 
 
 @Kernel
-def copy_columns(batch: Batch, task: int, thread: int) -> int:
-    n_columns, n_rows = batch.values.shape
-    for begin in range(0, n_rows, ROW_BLOCK):
-        for column in range(n_columns):
-            feature = np.uint64(get(batch.columns, column))
-            for row in range(begin, minimum(begin + ROW_BLOCK, n_rows)):
-                put(batch.values, column * n_rows + row, batch.X[np.uint64(row), feature])
+def copy_columns(job: CopyJob, task: int, thread: int) -> int:
+    stop = minimum((task + 1) * job.rows_per_task, len(job.X))
+    for begin in range(task * job.rows_per_task, stop, ROW_BLOCK):
+        for column in range(len(job.features)):
+            feature, out = np.uint64(job.features[column]), job.columns[column]
+            for row in range(begin, minimum(begin + ROW_BLOCK, stop)):
+                put(out, job.first_row + row, job.X[np.uint64(row), feature])
     return 0
 
 
@@ -118,7 +121,7 @@ def has_third_value(column: np.ndarray, begin: int, end: int, pair: np.ndarray) 
 
 
 @Kernel
-def find_pairs(job: Pairs, task: int, thread: int) -> int:
+def find_pairs(job: PairJob, task: int, thread: int) -> int:
     X, first = job.X, task * TESTED_COLUMNS
     n_rows, stop = len(X), minimum(first + TESTED_COLUMNS, X.shape[1])
     step, n_left = n_rows if X.strides[0] == X.itemsize else TESTED_ROWS, stop - first
@@ -146,9 +149,7 @@ def cut_values(
     weighted = len(weights) > 0
 
     # Gather the distinct values at the front, each with its weight.
-    n_values = 0
-    previous = np.nan
-    total = 0
+    n_values, total, previous = 0, 0, np.nan
     for row in range(len(values)):
         value = get(values, row)
         if value != value:
@@ -161,15 +162,13 @@ def cut_values(
         put(totals, n_values - 1, total)
         previous = value
 
-    cap = 1
-    capped_total = n_values
+    cap, capped_total = 1, n_values
     if n_values <= n_bins:
         n_bins = n_values  # with weights capped at 1, every value then fills a bin
     else:
         cap = 1 << 62
         for _ in range(CAP_ROUNDS):
-            light_weight = 0
-            n_heavy = 0
+            light_weight = n_heavy = 0
             for i in range(n_values):
                 light_weight += where(get(totals, i) < cap, get(totals, i), 0)
                 n_heavy += get(totals, i) >= cap
@@ -180,9 +179,7 @@ def cut_values(
         for i in range(n_values):
             capped_total += minimum(get(totals, i), cap)
 
-    n_cuts = 0
-    n_passed = 0
-    running = 0
+    n_cuts = n_passed = running = 0
     for k in range(1, n_bins):
         wanted = quantile_weight(k, capped_total, n_bins)
         if running < wanted:
@@ -197,11 +194,11 @@ def cut_values(
 
 
 @Kernel
-def cut_column(batch: Sorted, column: int, thread: int) -> int:
-    values, weights = batch.values[column], batch.weights[column]
-    line = batch.columns[column]
-    batch.n_cuts[line] = cut_values(
-        values, weights, batch.totals, batch.n_bins, batch.below[line], batch.above[line]
+def cut_column(job: CutJob, column: int, thread: int) -> int:
+    values, weights = job.values[column], job.weights[column]
+    feature = job.columns[column]
+    job.n_cuts[feature] = cut_values(
+        values, weights, job.totals, job.n_bins, job.below[feature], job.above[feature]
     )
     return 0
 
@@ -214,10 +211,9 @@ def find_cuts(
     n_cuts = np.empty(n_features, dtype=np.int64)
     to_sort = np.arange(n_features)
     if n_rows >= MIN_TESTED_ROWS and n_bins > 1:
-        pairs = Pairs(
-            Strided(X), np.full((n_features, 2), np.nan, X.dtype), np.zeros(n_features, np.bool_)
-        )
-        thread_pool.run(find_pairs(Record(pairs)), -(-n_features // TESTED_COLUMNS))
+        unknown = np.full((n_features, 2), np.nan, X.dtype)
+        pairs = PairJob(Strided(X), unknown, np.zeros(n_features, np.bool_))
+        thread_pool.run(find_pairs(pairs), -(-n_features // TESTED_COLUMNS))
         below[:, 0], above[:, 0] = np.sort(pairs.values).T
         n_cuts[:], to_sort = ~np.isnan(above[:, 0]), np.flatnonzero(pairs.has_more)
     if (n_sorted := len(to_sort)) == 0:
@@ -234,15 +230,13 @@ def find_cuts(
     batches = iter(range(0, n_sorted, width))
 
     def cut_batches(memory: np.ndarray) -> None:
-        totals, room = memory[0], memory[1:].reshape(-1).view(X.dtype)
+        totals, buffer = memory[0], memory[1:].reshape(-1).view(X.dtype)
         for first in batches:
             columns = to_sort[first : first + width]
-            values = room[: len(columns) * n_rows].reshape(-1, n_rows)
-            copy_columns(Record(Batch(Strided(X), columns, values)))()
-            batch = Sorted(
-                values, _sort(values, weights), totals, n_bins, columns, below, above, n_cuts
-            )
-            job = cut_column(Record(batch))
+            values = buffer[: len(columns) * n_rows].reshape(-1, n_rows)
+            copy_columns(CopyJob(Strided(X), columns, values, 0, n_rows))()
+            in_order = values, _sort(values, weights)
+            job = cut_column(CutJob(*in_order, totals, n_bins, columns, below, above, n_cuts))
             for column in range(len(values)):
                 job(column)
 
@@ -258,7 +252,7 @@ def find_cuts(
 
 
 def _joined(below: np.ndarray, above: np.ndarray, n_cuts: np.ndarray) -> Cuts:
-    """The first cuts of each line, end to end."""
+    """The first cuts of each row, end to end."""
     start = np.zeros(len(n_cuts) + 1, dtype=np.int64)
     n_cuts.cumsum(out=start[1:])
     cuts = Cuts(np.empty(start[-1]), np.empty(start[-1]), start)
@@ -279,18 +273,16 @@ def _sort(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     sorted_weights = np.empty(values.shape, dtype=np.int64)
     for column, out in zip(values, sorted_weights, strict=True):
         if column.dtype == np.float32:
-            job = Record(Keys(column.view(np.int32), weights, out))
+            job = Record(KeyJob(column.view(np.int32), weights, out))
             pack_keys(job)()
             out.sort()
             unpack_keys(job)()
             continue
         # One NaN would take argsort off its SIMD route.
         present = ~np.isnan(column)
-        kept, kept_weights = (
-            (column, weights) if present.all() else (column[present], weights[present])
-        )
-        order = np.argsort(kept)
-        out[: len(order)] = kept_weights[order]
-        column[: len(order)] = kept[order]
+        kept = slice(None) if present.all() else present
+        values_kept = column[kept]
+        order = np.argsort(values_kept)
+        out[: len(order)], column[: len(order)] = weights[kept][order], values_kept[order]
         column[len(order) :] = np.nan
     return sorted_weights

@@ -1,30 +1,23 @@
-"""Values to bins, one byte each, column by column."""
+"""Values to bin indices, column by column: one byte each, or two beyond 256 bins."""
 
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array, DType, Float, Int
 from gpuensemble.backends.cpu.binning import columns as storage
 from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, Binner
 from gpuensemble.backends.cpu.runtime import buffers
-from gpuensemble.backends.cpu.runtime.intrinsics import (
-    count,
-    get,
-    keep_scalar,
-    load,
-    on_stack,
-    prefetch,
-    put,
-    splat,
-)
+from gpuensemble.backends.cpu.runtime import intrinsics as simd
+from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, prefetch, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
 from gpuensemble.backends.cpu.runtime.records import Record, Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.rules.ops import minimum, where
-from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS
+from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN, N_BINS
 
 # A search compares a value with every FAN-th edge, and then with the FAN edges it fell in.
 FAN = 16
@@ -37,23 +30,37 @@ CELLS_PER_TASK = 1 << 16
 # A task reads this many blocks of a contiguous column, if there are that many for each thread.
 CONTIGUOUS_BLOCKS = 16
 DOUBLES_PER_LINE = buffers.CACHE_LINE // 8
+# For two bytes: a task bins this many rows of a column.
+WIDE_TASK_ROWS = 64 * BLOCK
+WIDE_CELLS_PER_THREAD = 10_000
+# What a thread bins or copies between returns to Python, which answers Ctrl-C.
+CELLS_PER_RUN = 1 << 23
 
 
 class Encoder(NamedTuple):
-    features: np.ndarray  # int64, ascending: the column of X behind each column of codes
+    features: np.ndarray  # int64, ascending: the column of X behind each binned column
     first_column: np.ndarray  # by feature, up to one past the last of those
     tables: np.ndarray  # (n_columns, TABLE_SIZE), of X's dtype
 
 
-class Encoding(NamedTuple):
-    X: Any
-    encoder: Any
+class EncodeJob(NamedTuple):
+    X: Array
+    encoder: Encoder
     columns: np.ndarray
     first_row: int  # of `columns`, for the first of X
     rows_per_task: int
 
 
-def make_encoder(edges: Edges, dtype: Any) -> Record:
+class WideEncodeJob(NamedTuple):
+    X: Array
+    edges: Edges
+    columns: np.ndarray
+    scratch: np.ndarray  # (n_threads, 3, BLOCK)
+    first_row: int
+    first_task: int = 0
+
+
+def make_encoder(edges: Edges, dtype: DType) -> Record:
     features, exact = edges.features, edges.padded(LAST_BIN)
     tables = buffers.empty((len(features), TABLE_SIZE), dtype)
     fine = tables[:, FAN:]
@@ -68,7 +75,7 @@ def make_encoder(edges: Edges, dtype: Any) -> Record:
 
 
 @inlined
-def code_after(tables: np.ndarray, table: int, skipped: int, value: float) -> int:
+def bin_after(tables: np.ndarray, table: int, skipped: int, value: float) -> int:
     """The second step of a search."""
     below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
     # NaN is above no edge and unequal to itself, which makes it bin 0.
@@ -76,50 +83,46 @@ def code_after(tables: np.ndarray, table: int, skipped: int, value: float) -> in
 
 
 @inlined
-def code_of(tables: np.ndarray, column: int, value: float) -> int:
+def find_bin(tables: np.ndarray, column: int, value: float) -> int:
     table = column * TABLE_SIZE
-    return code_after(tables, table, FAN * count(load(tables, table, FAN) < value), value)
+    return bin_after(tables, table, FAN * count(load(tables, table, FAN) < value), value)
 
 
 @inlined
-def codes_among_few(tables: np.ndarray, table: int, values: Any) -> Any:
-    """The codes of ROW_BATCH values in a column with fewer than FAN edges."""
-    codes, edge = splat(np.uint8(0), ROW_BATCH), table + FAN
-    codes = where(values == values, codes + 1, codes)
+def bins_among_few(tables: np.ndarray, table: int, values: Float) -> Int:
+    """The bin indices of ROW_BATCH values in a column with fewer than FAN edges."""
+    indices, edge = splat(np.uint8(0), ROW_BATCH), table + FAN
+    indices = where(values == values, indices + 1, indices)
     while get(tables, edge) < np.inf:
-        codes = where(values > get(tables, edge), codes + 1, codes)
+        indices = where(values > get(tables, edge), indices + 1, indices)
         edge += 1
-    return codes
+    return indices
 
 
 @routine
 def encode_sparse_rows(
-    encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
+    encoder: Encoder, X: Array, begin: int, end: int, columns: np.ndarray, offset: int
 ) -> None:
     """As `encode_rows`, for a packed Sparse."""
     for column in range(len(encoder.features)):
-        zero = code_of(encoder.tables, column, 0.0)
+        zero = find_bin(encoder.tables, column, 0.0)
         for i in range(end - begin):
             put(columns, column * columns.shape[1] + offset + i, zero)
     for row in range(begin, end):
         for entry in range(X.indptr[row], X.indptr[row + 1]):
             feature = X.indices[entry]
             if feature + 1 < len(encoder.first_column):
-                for column in range(
-                    encoder.first_column[feature], encoder.first_column[feature + 1]
-                ):
-                    columns[column, offset + row - begin] = code_of(
-                        encoder.tables, column, X.data[entry]
-                    )
+                for c in range(encoder.first_column[feature], encoder.first_column[feature + 1]):
+                    columns[c, offset + row - begin] = find_bin(encoder.tables, c, X.data[entry])
 
 
 @routine
 def encode_rows(
-    encoder: Encoder, X: Any, begin: int, end: int, columns: np.ndarray, offset: int
+    encoder: Encoder, X: Array, begin: int, end: int, columns: np.ndarray, offset: int
 ) -> None:
-    """Write the codes of rows `begin` to `end` to columns[:, offset:]."""
+    """Write the bin indices of rows `begin` to `end` to columns[:, offset:]."""
     tables, n_columns = encoder.tables, len(encoder.features)
-    values, skipped = on_stack(tables.dtype, ROW_BATCH), on_stack(np.int32, ROW_BATCH)
+    values, skipped = simd.on_stack(tables.dtype, ROW_BATCH), simd.on_stack(np.int32, ROW_BATCH)
     row_step, column_step = X.strides[0] // X.itemsize, X.strides[1] // X.itemsize
     put(values, 0, splat(get(tables, 0), ROW_BATCH))
     for first in range(0, n_columns, COLUMN_BATCH):
@@ -135,62 +138,104 @@ def encode_rows(
                     put(values, 0, load(X[:, feature], row, ROW_BATCH))
                 else:
                     for i in range(n_rows):
-                        keep_scalar()
+                        simd.keep_scalar()
                         prefetch(X, ahead + i * row_step)
                         put(values, i, X[np.uint64(row + i), feature])
                 together, n_above = load(values, 0, ROW_BATCH), splat(np.int32(0), ROW_BATCH)
                 if n_rows == ROW_BATCH and get(tables, table) == np.inf:
-                    put(columns, place, codes_among_few(tables, table, together))
+                    put(columns, place, bins_among_few(tables, table, together))
                     continue
                 for edge in range(FAN - 1):
                     n_above = where(together > get(tables, table + edge), n_above + 1, n_above)
                 put(skipped, 0, n_above * FAN)
                 for i in range(n_rows):
-                    put(
-                        columns,
-                        place + i,
-                        code_after(tables, table, get(skipped, i), get(values, i)),
-                    )
+                    index = bin_after(tables, table, get(skipped, i), get(values, i))
+                    put(columns, place + i, index)
 
 
 @Kernel
-def encode_task(job: Encoding, task: int, thread: int) -> int:
+def encode_task(job: EncodeJob, task: int, thread: int) -> int:
     begin = task * job.rows_per_task
     end = minimum(begin + job.rows_per_task, job.X.shape[0])
     encode_rows(job.encoder, job.X, begin, end, job.columns, job.first_row + begin)
     return 0
 
 
-def byte_binner(thread_pool: ThreadPool, edges: Edges) -> Binner:
+@Kernel
+def encode_wide(job: WideEncodeJob, task: int, thread: int) -> int:
+    n_rows, start, scratch = len(job.X), job.edges.start, job.scratch[thread]
+    column, piece = divmod(job.first_task + task, (n_rows + WIDE_TASK_ROWS - 1) // WIDE_TASK_ROWS)
+    edges, first = job.edges.values[start[column] : start[column + 1]], piece * WIDE_TASK_ROWS
+    values, probes, n_below = scratch[0], scratch[1], scratch[2].view(np.int64)
+    for begin in range(first, minimum(first + WIDE_TASK_ROWS, n_rows), BLOCK):
+        n = minimum(BLOCK, n_rows - begin)
+        for i in range(n):
+            put(values, i, job.X[np.uint64(begin + i), column])
+            put(n_below, i, 0)
+        # A block's binary searches advance together, so that their cache misses overlap. They
+        # compare as vectors, since LLVM would branch on scalars.
+        length = len(edges) + 1
+        while length > 1:
+            half = length >> 1
+            for i in range(n):
+                put(probes, i, get(edges, get(n_below, i) + half - 1))
+            for i in range(0, n, DOUBLES_PER_LINE):
+                is_past = load(probes, i, DOUBLES_PER_LINE) < load(values, i, DOUBLES_PER_LINE)
+                found = load(n_below, i, DOUBLES_PER_LINE)
+                put(n_below, i, where(is_past, found + half, found))
+            length -= half
+        for i in range(n):
+            index = where(get(values, i) == get(values, i), get(n_below, i) + 1, MISSING_BIN)
+            put(job.columns[column], job.first_row + begin + i, index)
+    return 0
+
+
+def run_in_parts(
+    thread_pool: ThreadPool, kernel: Kernel, job: Array, n_tasks: int, n_cells: int, per_thread: int
+) -> None:
+    """Run a job that has a `first_task`, returning to Python now and then."""
+    n_threads = thread_pool.at_most(n_cells // per_thread)
+    step = max(n_tasks * CELLS_PER_RUN // max(n_cells, 1), 1) * n_threads
+    for first in range(0, n_tasks, step):
+        some = kernel(job._replace(first_task=first))
+        thread_pool.run(some, min(step, n_tasks - first), n_threads)
+
+
+def make_binner(thread_pool: ThreadPool, edges: Edges) -> Binner:
+    """For two bytes, each feature must have one column."""
     encoder_for = cache(partial(make_encoder, edges))
     n_blocks = max(CELLS_PER_TASK // (BLOCK * len(edges.features)), 1)
 
-    def bin_rows(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
+    def in_one_byte(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
         n_contiguous = len(X) // (BLOCK * 4 * thread_pool.size) if X.strides[0] == X.itemsize else 0
-        rows_per_task = BLOCK * max(n_blocks, min(n_contiguous, CONTIGUOUS_BLOCKS))
-        job = Encoding(Strided(X), encoder_for(X.dtype), columns, first_row, rows_per_task)
-        thread_pool.run(encode_task(Record(job)), -(-len(X) // rows_per_task))
+        n_rows = BLOCK * max(n_blocks, min(n_contiguous, CONTIGUOUS_BLOCKS))
+        job = EncodeJob(Strided(X), encoder_for(X.dtype).nested, columns, first_row, n_rows)
+        thread_pool.run(encode_task(job), -(-len(X) // n_rows))
 
-    return bin_rows
+    def in_two_bytes(X: np.ndarray, columns: np.ndarray, first_row: int) -> None:
+        scratch = buffers.zeros((thread_pool.size, 3, BLOCK), np.float64)
+        job = WideEncodeJob(Strided(X), edges, columns, scratch, first_row)
+        n_tasks = X.shape[1] * -(-len(X) // WIDE_TASK_ROWS)
+        run_in_parts(thread_pool, encode_wide, job, n_tasks, X.size, WIDE_CELLS_PER_THREAD)
+
+    return in_one_byte if edges.bin_dtype() == np.uint8 else in_two_bytes
+
+
+def encode_columns(
+    thread_pool: ThreadPool, X: np.ndarray | Pages, edges: Edges, in_file: bool = False
+) -> BinnedMatrix:
+    return BinnedMatrix(X, make_binner(thread_pool, edges), edges, in_file)
 
 
 def encode(thread_pool: ThreadPool, X: np.ndarray | Pages, edges: Edges) -> BinnedMatrix:
-    n_columns, binner, n_bins = (
-        len(edges.features),
-        byte_binner(thread_pool, edges),
-        count_bins(edges),
-    )
+    """For boosting. Streamed rows go to a file if their budget asks for it."""
     if not isinstance(X, Pages):
-        return BinnedMatrix(X, binner, n_bins, np.uint8, in_file=False)
-    limit, fixed = X.budget.limit, storage.fixed_bytes(n_columns)
+        return encode_columns(thread_pool, X, edges)
+    limit, fixed = X.budget.limit, storage.fixed_bytes(len(edges.features))
     X.budget.require(fixed)
     free = storage.UNLIMITED_BYTES if limit is None else limit - fixed
-    # Training rows will need as much again for their tiles.
-    codes = BinnedMatrix(X, binner, n_bins, np.uint8, in_file=2 * X.shape[0] * n_columns > free)
+    # Training rows will need as much again for their feature blocks.
+    binned = encode_columns(thread_pool, X, edges, 2 * X.shape[0] * len(edges.features) > free)
     if limit is not None:
-        codes.keep_within(free)
-    return codes
-
-
-def count_bins(edges: Edges) -> np.ndarray:
-    return 2 + np.diff(edges.start)
+        binned.keep_within(free)
+    return binned

@@ -1,6 +1,6 @@
 """Sparse matrices: looking up a value, cutting columns, and binning them entry by entry."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from gpuensemble.backends.rules.ops import where
 from gpuensemble.backends.rules.splits import MISSING_BIN
 
 
-class Rows(NamedTuple):
+class CsrArrays(NamedTuple):
     data: np.ndarray
     indices: np.ndarray
     indptr: np.ndarray
 
 
-class Columns(NamedTuple):
+class SortedColumns(NamedTuple):
     """The entries feature by feature, each feature's by value and NaN last."""
 
     start: np.ndarray
@@ -28,7 +28,7 @@ class Columns(NamedTuple):
 
 
 class SparseCodes(NamedTuple):
-    """The entries of each column that are not in the bin of 0.0, by code but the missing last."""
+    """The entries of each column that are not in the bin of 0.0, by bin but the missing last."""
 
     start: np.ndarray
     rows: np.ndarray  # uint32
@@ -37,36 +37,36 @@ class SparseCodes(NamedTuple):
     n_rows: int
 
 
-class Transposing(NamedTuple):
+class TransposeJob(NamedTuple):
+    matrix: CsrArrays
+    columns: SortedColumns
     order: np.ndarray
     row_of_entry: np.ndarray
-    matrix: Any
-    columns: Any
     next_place: np.ndarray
 
 
-class Cutting(NamedTuple):
-    columns: Any
+class CutJob(NamedTuple):
+    columns: SortedColumns
+    cuts: Cuts
     weights: np.ndarray  # by row
     total_weight: int
     n_bins: int
     values: np.ndarray  # scratch for the longest column and one more
     scratch: np.ndarray  # int64: two such
-    cuts: Any
 
 
-class Encoding(NamedTuple):
-    columns: Any
-    edges: Any
-    out: Any
+class EncodeJob(NamedTuple):
+    columns: SortedColumns
+    edges: Edges
+    out: SparseCodes
 
 
 def pack(X: Sparse) -> Record:
-    return Record(Rows(X.data, X.indices, X.indptr))
+    return Record(CsrArrays(X.data, X.indices, X.indptr))
 
 
 @inlined
-def value_at(X: Rows, row: int, feature: int) -> float:
+def value_at(X: CsrArrays, row: int, feature: int) -> float:
     entry, length = get(X.indptr, row), get(X.indptr, row + 1) - get(X.indptr, row)
     if length == 0:
         return 0.0
@@ -78,7 +78,7 @@ def value_at(X: Rows, row: int, feature: int) -> float:
 
 
 @Kernel
-def deal_to_columns(job: Transposing, task: int, thread: int) -> int:
+def scatter_to_columns(job: TransposeJob, task: int, thread: int) -> int:
     for i in range(len(job.order)):
         entry = job.order[i]
         place = job.next_place[job.matrix.indices[entry]]
@@ -95,18 +95,18 @@ def _order_of(values: np.ndarray) -> np.ndarray:
     return np.argsort(counts, stable=True) if np.array_equal(counts, values) else np.argsort(values)
 
 
-def by_column(X: Sparse) -> Columns:
-    """One sort of all the values, dealt out in that order, sorts every column."""
+def by_column(X: Sparse) -> SortedColumns:
+    """One sort of all the values, scattered in that order, sorts every column."""
     start = np.cumulative_sum(np.bincount(X.indices, minlength=X.shape[1]), include_initial=True)
-    columns = Columns(start, np.empty(len(X.data), dtype=np.uint32), np.empty_like(X.data))
+    columns = SortedColumns(start, np.empty(len(X.data), dtype=np.uint32), np.empty_like(X.data))
     row_of_entry = np.repeat(np.arange(X.shape[0], dtype=np.uint32), np.diff(X.indptr))
-    job = Transposing(_order_of(X.data), row_of_entry, pack(X), Record(columns), start.copy())
-    deal_to_columns(Record(job))()
+    job = TransposeJob(pack(X).nested, columns, _order_of(X.data), row_of_entry, start.copy())
+    scatter_to_columns(job)()
     return columns
 
 
 @Kernel
-def cut_columns(job: Cutting, task: int, thread: int) -> int:
+def cut_columns(job: CutJob, task: int, thread: int) -> int:
     columns, cuts, values, weights = job.columns, job.cuts, job.values, job.scratch[0]
     for feature in range(len(columns.start) - 1):
         begin, end = columns.start[feature], columns.start[feature + 1]
@@ -135,19 +135,15 @@ def find_cuts(X: Sparse, weights: np.ndarray | None, n_bins: int) -> Cuts:
     columns = by_column(X)
     lengths = np.diff(columns.start)
     weights = np.ones(X.shape[0], dtype=np.int64) if weights is None else weights
-    room, longest = np.minimum(lengths, n_bins - 1).sum(), lengths.max() + 1
-    cuts = Cuts(np.empty(room), np.empty(room), np.zeros(len(columns.start), dtype=np.int64))
+    size, longest = np.minimum(lengths, n_bins - 1).sum(), lengths.max() + 1
+    cuts = Cuts(np.empty(size), np.empty(size), np.zeros(len(columns.start), dtype=np.int64))
     scratch = np.empty(longest, dtype=X.dtype), np.empty((2, longest), dtype=np.int64)
-    cut_columns(
-        Record(
-            Cutting(Record(columns), weights, int(weights.sum()), n_bins, *scratch, Record(cuts))
-        )
-    )()
+    cut_columns(CutJob(columns, cuts, weights, int(weights.sum()), n_bins, *scratch))()
     return Cuts(cuts.below[: cuts.start[-1]], cuts.above[: cuts.start[-1]], cuts.start)
 
 
 @Kernel
-def encode_columns(job: Encoding, task: int, thread: int) -> int:
+def encode_columns(job: EncodeJob, task: int, thread: int) -> int:
     columns, out = job.columns, job.out
     n = 0
     for column in range(len(job.edges.features)):
@@ -162,19 +158,18 @@ def encode_columns(job: Encoding, task: int, thread: int) -> int:
             value = columns.values[entry]
             while n_below < len(edges) and edges[n_below] < value:
                 n_below += 1
-            code = n_below + 1 if value == value else MISSING_BIN
-            out.rows[n], out.codes[n] = columns.rows[entry], code
-            n += code != out.zero_code[column]
+            index = n_below + 1 if value == value else MISSING_BIN
+            out.rows[n], out.codes[n] = columns.rows[entry], index
+            n += index != out.zero_code[column]
         out.start[column + 1] = n
     return 0
 
 
 def encode(X: Sparse, edges: Edges) -> SparseCodes:
     columns, n_columns = by_column(X), len(edges.features)
-    room = np.diff(columns.start)[edges.features].sum()
+    size = np.diff(columns.start)[edges.features].sum()
     start, zero_code = np.zeros(n_columns + 1, dtype=np.int64), np.empty(n_columns, dtype=np.int64)
-    codes = SparseCodes(
-        start, np.empty(room, np.uint32), np.empty(room, np.uint8), zero_code, X.shape[0]
-    )
-    encode_columns(Record(Encoding(Record(columns), Record(edges), Record(codes))))()
-    return codes
+    rows, indices = np.empty(size, np.uint32), np.empty(size, np.uint8)
+    binned = SparseCodes(start, rows, indices, zero_code, X.shape[0])
+    encode_columns(EncodeJob(columns, edges, binned))()
+    return binned

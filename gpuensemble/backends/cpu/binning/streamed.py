@@ -1,15 +1,17 @@
-"""Sorting streamed values into fine *cells*, of which those at a cut are then looked into."""
+"""Counting streamed values in fine *cells*, and collecting those of the cells that hold a cut."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import DType
+from gpuensemble.backends.cpu.binning.cuts import CopyJob, copy_columns
 from gpuensemble.backends.cpu.binning.encode import FAN
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
-from gpuensemble.backends.cpu.runtime.records import Record, Strided
+from gpuensemble.backends.cpu.runtime.records import Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float
 
@@ -20,44 +22,26 @@ BLOCK = 256
 ROWS_PER_TASK = 16 * BLOCK
 
 
-class Copying(NamedTuple):
-    X: Any
-    features: np.ndarray
-    columns: np.ndarray  # (n_features, room for rows)
-    at: int
-
-
 class Cells(NamedTuple):
     """A value's cell is the number of its column's edges below it."""
 
-    trees: np.ndarray  # (n_columns, all levels of a search tree with FAN edges a node)
-    levels: np.ndarray  # where each level starts
-    columns: np.ndarray  # (n_columns, room for rows)
+    trees: np.ndarray  # (n_columns, all layers of a search tree with FAN edges a node)
+    layers: np.ndarray  # where each layer starts
+    columns: np.ndarray  # (n_columns, at least n_rows)
     n_rows: np.ndarray  # one number: how many are there
     scratch: np.ndarray  # int64 (n_threads, BLOCK)
 
 
-class Tallying(NamedTuple):
-    cells: Any
+class TallyJob(NamedTuple):
+    cells: Cells
     weights: np.ndarray  # empty if all are 1
     tallies: np.ndarray  # (n_columns, n_cells, TALLY_FIELDS)
 
 
-class Picking(NamedTuple):
-    cells: Any
+class PickJob(NamedTuple):
+    cells: Cells
     rows: np.ndarray  # int32, of the shape of `Cells.columns`
     n_picked: np.ndarray  # by column
-
-
-@Kernel
-def copy_rows(job: Copying, task: int, thread: int) -> int:
-    last = minimum((task + 1) * ROWS_PER_TASK, len(job.X))
-    for begin in range(task * ROWS_PER_TASK, last, BLOCK):
-        for column in range(len(job.features)):
-            feature, out = np.uint64(job.features[column]), job.columns[column]
-            for row in range(begin, minimum(begin + BLOCK, last)):
-                put(out, job.at + row, job.X[np.uint64(row), feature])
-    return 0
 
 
 @inlined
@@ -67,16 +51,16 @@ def find_cells(cells: Cells, column: int, begin: int, thread: int) -> int:
     n = minimum(BLOCK, cells.n_rows[0] - begin)
     for i in range(n):
         put(found, i, 0)
-    for level in cells.levels:
+    for layer in cells.layers:
         for i in range(n):
             node = FAN * get(found, i)
-            edges = load(tree, level + node, FAN)
+            edges = load(tree, layer + node, FAN)
             put(found, i, node + count(edges < to_float(get(values, begin + i))))
     return n
 
 
 @Kernel
-def tally_column(job: Tallying, column: int, thread: int) -> int:
+def tally_column(job: TallyJob, column: int, thread: int) -> int:
     values, found = job.cells.columns[column], job.cells.scratch[thread]
     tallies, is_weighted = job.tallies[column], len(job.weights) > 0
     for begin in range(0, job.cells.n_rows[0], BLOCK):
@@ -91,7 +75,7 @@ def tally_column(job: Tallying, column: int, thread: int) -> int:
 
 
 @Kernel
-def pick_rows(job: Picking, column: int, thread: int) -> int:
+def pick_rows(job: PickJob, column: int, thread: int) -> int:
     """List the rows in odd cells."""
     found, rows = job.cells.scratch[thread], job.rows[column]
     n_picked = 0
@@ -111,26 +95,26 @@ class Sieve:
         thread_pool: ThreadPool,
         features: np.ndarray,
         edges: list[np.ndarray],
-        dtype: Any,
+        dtype: DType,
         n_rows: int,
     ) -> None:
         """It takes in `n_rows` rows at a time, so that a column's tables stay in the cache."""
         self._thread_pool, self._features = thread_pool, features
         self._n_cells = 1 + max(map(len, edges))
-        spans = [1]  # the cells below an edge of each level, from the root down
+        spans = [1]  # the cells below an edge of each layer, from the root down
         while spans[0] * FAN < self._n_cells:
             spans.insert(0, spans[0] * FAN)
         sizes = [FAN * -(-self._n_cells // (span * FAN)) for span in spans]
-        levels = np.cumulative_sum(sizes, include_initial=True)
-        trees = buffers.empty((len(edges), levels[-1]), np.float64)
+        layers = np.cumulative_sum(sizes, include_initial=True)
+        trees = buffers.empty((len(edges), layers[-1]), np.float64)
         trees[...] = np.inf
         for tree, own in zip(trees, edges, strict=True):
-            for start, span in zip(levels, spans, strict=False):
+            for start, span in zip(layers, spans, strict=False):
                 tree[start : start + len(own) // span] = own[span - 1 :: span]
         # An odd number of cache lines, so that columns use different cache sets.
         columns = buffers.empty((len(edges), (n_rows // 32 * 2 + 3) * 16), dtype)
         scratch = buffers.empty((thread_pool.size, BLOCK), np.int64)
-        self._cells = Cells(trees, levels[:-1], columns, np.zeros(1, np.int64), scratch)
+        self._cells = Cells(trees, layers[:-1], columns, np.zeros(1, np.int64), scratch)
 
     def tally(self, blocks: Iterable[np.ndarray], weights: np.ndarray | None) -> np.ndarray:
         """The tallies of each column's cells. NaN is left out."""
@@ -138,8 +122,8 @@ class Sieve:
         tallies[...] = 0.0, np.inf, -np.inf
         for rows in self._take_in(blocks):
             own = np.empty(0, np.int64) if weights is None else np.ascontiguousarray(weights[rows])
-            job = Tallying(Record(self._cells), own, tallies)
-            self._thread_pool.run(tally_column(Record(job)), len(self._features))
+            job = tally_column(TallyJob(self._cells, own, tallies))
+            self._thread_pool.run(job, len(self._features))
         return tallies
 
     def pick(
@@ -148,7 +132,7 @@ class Sieve:
         """Each column's values in its odd cells, about as many as `expected`, and their weights."""
         columns = self._cells.columns
         listed, n_picked = np.empty(columns.shape, np.int32), np.empty(len(columns), np.int64)
-        job = pick_rows(Record(Picking(Record(self._cells), listed, n_picked)))
+        job = pick_rows(PickJob(self._cells, listed, n_picked))
         values = _Lists(expected, columns.dtype)
         their_weights = _Lists(expected * (weights is not None), np.int64)
         for rows in self._take_in(blocks):
@@ -168,12 +152,12 @@ class Sieve:
         n_done = n_held[0] = 0
         for block in blocks:
             while len(block):
-                room = columns.shape[1] - n_held[0]
-                part, block = block[:room], block[room:]
-                job = copy_rows(Record(Copying(Strided(part), self._features, columns, n_held[0])))
-                self._thread_pool.run(job, -(-len(part) // ROWS_PER_TASK))
+                n_free = columns.shape[1] - n_held[0]
+                part, block = block[:n_free], block[n_free:]
+                job = CopyJob(Strided(part), self._features, columns, n_held[0], ROWS_PER_TASK)
+                self._thread_pool.run(copy_columns(job), -(-len(part) // ROWS_PER_TASK))
                 n_held[0] += len(part)
-                if len(part) == room:
+                if len(part) == n_free:
                     yield slice(n_done, n_done := n_done + n_held[0])
                     n_held[0] = 0
         yield slice(n_done, n_done + n_held[0])
@@ -182,18 +166,16 @@ class Sieve:
 class _Lists:
     """Growing vectors that start in one allocation, which unlike many goes back to the system."""
 
-    def __init__(self, sizes: np.ndarray, dtype: Any) -> None:
-        self._rooms = np.split(np.empty(sizes.sum(), dtype), np.cumsum(sizes)[:-1])
+    def __init__(self, sizes: np.ndarray, dtype: DType) -> None:
+        self._buffers = np.split(np.empty(sizes.sum(), dtype), np.cumsum(sizes)[:-1])
         self._lengths = [0] * len(sizes)
 
     def extend(self, index: int, values: np.ndarray) -> None:
-        room, begin = self._rooms[index], self._lengths[index]
+        buffer, begin = self._buffers[index], self._lengths[index]
         self._lengths[index] = end = begin + len(values)
-        if end > len(room):
-            room = self._rooms[index] = np.concatenate(
-                [room, np.empty(end // 2 + len(values), room.dtype)]
-            )
-        room[begin:end] = values
+        if end > len(buffer):
+            buffer = self._buffers[index] = np.pad(buffer, (0, end // 2 + len(values)))
+        buffer[begin:end] = values
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return self._rooms[index][: self._lengths[index]]
+        return self._buffers[index][: self._lengths[index]]

@@ -1,251 +1,162 @@
 """Searching and splitting a node of a dense matrix."""
 
-from typing import Any
-
 import numpy as np
 
-from gpuensemble.backends.cpu.forest.bins import SHORT_ROW_BYTES
-from gpuensemble.backends.cpu.forest.feature_groups import (
-    LEFT_SLOT,
-    NO_CODE,
-    RIGHT_SLOT,
-    budget_left,
-    count_bins,
-    draw_cuts,
-    positions_left,
-    record_split,
-    restore_high,
-    scan,
-    spend,
-    swap_items,
-    take_best,
-)
-from gpuensemble.backends.cpu.forest.histogram import fill_histogram, further_amount
-from gpuensemble.backends.cpu.forest.state import (
-    AMOUNT,
-    CHANNEL,
-    FEATURE,
-    HIGH,
-    ITEM_WORDS,
-    LANE_NUMBERS,
-    LANES,
-    LOW,
-    POSITION,
-    ROW,
-    WEIGHT,
-    WEIGHT_PLANE,
-    WON_AT,
-    Search,
-    Visit,
-)
-from gpuensemble.backends.cpu.forest.wide import search_wide_strip
-from gpuensemble.backends.cpu.runtime.intrinsics import (
-    as_pairs,
-    gather,
-    get,
-    keep_scalar,
-    lane,
-    load,
-    look_up,
-    prefetch,
-    put,
-    repeat,
-    splat,
-    to_uint16,
-)
+from gpuensemble.aliases import Int
+from gpuensemble.backends.cpu.forest import histogram, split, state
+from gpuensemble.backends.cpu.forest.matrix import SHORT_ROW_BYTES, DenseMatrix, bin_at
+from gpuensemble.backends.cpu.forest.partition import partition_by_lane
+from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
+from gpuensemble.backends.cpu.forest.wide import search_wide_group
+from gpuensemble.backends.cpu.runtime import intrinsics as simd
+from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, prefetch, put, splat
 from gpuensemble.backends.cpu.runtime.jit import inlined, routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
-from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, goes_left
+from gpuensemble.backends.rules.splits import N_BINS, goes_left
 
-# Items are asked for this far ahead. Their list has as much room after its end.
-PREFETCH_ITEMS = 16
-# Items whose ranks are counted at once.
-GROUP = 4
-GROUP_LANES = GROUP * LANES
-# Up to this many items, ranking their codes is cheaper than scanning or marking all bins.
+# Up to this many items, ranking their bin indices is cheaper than scanning or marking all bins.
 MAX_COMPARED = 128
 COMPARED_PER_WIDE_LANE = 12
-# A table of more cuts than this does not stay in the cache.
+# A table of more cuts than this does not stay in the cache, so the first steps of a binary search
+# in it are prefetched.
 MOST_CACHED_CUTS = 1 << 16
-FETCHED_STEPS = 3
-FETCHED_PARTS = 1 << FETCHED_STEPS
+PREFETCHED_STEPS = 3
 LANE_BYTES = 2 * LANES
 
 
 @inlined
-def fetch_row(w: Search, row: int) -> None:
-    prefetch(w.matrix.codes, row * w.matrix.row_step)
+def prefetch_row(matrix: DenseMatrix, row: int) -> None:
+    prefetch(matrix.data, row * matrix.row_step * matrix.itemsize)
 
 
-@inlined
-def gather_strip(w: Search, v: Visit) -> int:
-    """Take the node's next columns, the last also in spare lanes, and their codes. Counts them."""
-    scratch, columns = w.forest.scratch, w.forest.batch.columns[v.tree]
-    position, n_lanes = get(v.progress, POSITION), minimum(LANES, positions_left(w, v))
-    put(v.progress, POSITION, position + n_lanes)
-    positions = position + minimum(load(LANE_NUMBERS, 0, LANES), n_lanes - 1)
-    features = gather(columns, column_at(v.key, positions, len(columns), w.n_node_columns))
-    put(scratch.positions[v.thread], 0, positions)
-    put(scratch.features[v.thread], 0, features)
+@routine
+def gather_group(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> int:
+    """Gather the bin indices of the node's next feature group, and return its size.
 
-    codes, row_step, out = w.matrix.codes, w.matrix.row_step, scratch.codes[v.thread]
-    offsets = features * w.matrix.column_step
+    Spare lanes repeat its last column.
+    """
+    plan, scratch, progress, items = forest.plan, forest.scratch, node.progress, node.items
+    n_lanes = minimum(LANES, split.positions_left(forest, node.n_rows, progress))
+    positions = progress.position + minimum(load(state.LANE_NUMBERS, 0, LANES), n_lanes - 1)
+    progress.position += n_lanes
+    columns = column_at(node.key, positions, plan.n_tree_columns, plan.n_node_columns)
+    features = simd.gather(forest.trees.columns[node.tree], columns)
+    put(scratch.positions[node.thread], 0, positions)
+    put(scratch.features[node.thread], 0, features)
+
+    out, row_step, size = scratch.bins[node.thread], matrix.row_step, matrix.itemsize
+    offsets, picks = features * matrix.column_step, scratch.slots[node.thread]
     # A short row is one register, from which a single shuffle picks both bytes of every lane.
-    size, picks = codes.itemsize, scratch.slots[v.thread]
-    is_short = w.matrix.column_step == 1 and row_step * size <= SHORT_ROW_BYTES
-    put(picks, 0, to_uint16(offsets * size * 0x101 + (size - 1) * 0x100))
+    is_short = matrix.column_step == 1 and row_step * size <= SHORT_ROW_BYTES
+    put(picks, 0, simd.to_uint16(offsets * size * 0x101 + (size - 1) * 0x100))
     put(picks, LANES, splat(np.uint16((1 << 8 * size) - 1), LANES))
-    for i in range(v.n):
-        ahead = get(v.items, (i + PREFETCH_ITEMS) * ITEM_WORDS + ROW) * row_step
-        prefetch(codes, ahead + lane(offsets, 0))
-        at = get(v.items, i * ITEM_WORDS + ROW) * row_step
+    for i in range(node.n_rows):
+        ahead = items[i + state.PREFETCH_ITEMS].row * row_step + lane(offsets, 0)
+        prefetch(matrix.data, ahead * size)
+        at = items[i].row * row_step
         if is_short:
-            row = load(codes.view(np.uint8), at * size, SHORT_ROW_BYTES)
             # LLVM sees the shuffle only if its indices and the mask are loaded within the loop.
-            picked = look_up(row, load(picks.view(np.uint8), 0, LANE_BYTES))
-            put(out, i * LANES, as_pairs(picked) & load(picks, LANES, LANES))
+            order = load(picks.view(np.uint8), 0, LANE_BYTES)
+            picked = simd.look_up(load(matrix.data, at * size, SHORT_ROW_BYTES), order)
+            put(out, i * LANES, simd.as_pairs(picked) & load(picks, LANES, LANES))
+        elif size == 1:
+            for j in range(LANES):
+                put(out, i * LANES + j, get(matrix.data, at + lane(offsets, j)))
         else:
             for j in range(LANES):
-                put(out, i * LANES + j, get(codes, at + lane(offsets, j)))
-    spend(w, v, v.n * w.forest.batch.amounts.shape[1])
+                put(out, i * LANES + j, get(matrix.wide_data, at + lane(offsets, j)))
+    split.spend(forest, node.thread, node.n_rows * plan.n_outputs)
     return n_lanes
 
 
 @inlined
-def rank_by_comparing(codes: np.ndarray, n: int, slots: np.ndarray) -> None:
-    """1 + the number of smaller codes. That takes n * n steps, but none of them branches."""
-    for i in range(0, n * LANES, GROUP_LANES):
-        own = load(codes, i, GROUP_LANES)
-        rank = splat(np.uint16(1), GROUP_LANES)
-        for j in range(n):
-            rank = where(repeat(load(codes, j * LANES, LANES), GROUP) < own, rank + 1, rank)
-        put(slots, i, where(own == MISSING_BIN, own, rank))
-
-
-@inlined
-def add_to_left(histogram: np.ndarray, v: Visit, plane: int, amounts: Any) -> None:
-    cell = (LEFT_SLOT * v.n_planes + plane) * LANES
-    put(histogram, cell, load(histogram, cell, LANES) + amounts)
-
-
-@inlined
-def fetch_cuts(w: Search, begins: Any, lengths: Any) -> None:
-    """Ask at once for what the first steps of the lanes' binary searches would wait for in turn."""
-    for part in range(1, FETCHED_PARTS):
-        places = begins + ((lengths * part) >> FETCHED_STEPS)
-        for j in range(LANES):
-            prefetch(w.below, lane(places, j))
+def add_to_left(cells: np.ndarray, n_planes: int, plane: int, amounts: Int) -> None:
+    cell = (split.LEFT_SLOT * n_planes + plane) * LANES
+    put(cells, cell, load(cells, cell, LANES) + amounts)
 
 
 @routine
-def cut_at_random(w: Search, v: Visit) -> None:
+def cut_at_random(forest: ForestState, node: OpenNode) -> None:
     """Draw each lane's cut, and sum the items on its left. The scan needs no more than that."""
-    batch, scratch, n, thread = w.forest.batch, w.forest.scratch, v.n, v.thread
-    codes = scratch.codes[thread]
-    # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
-    firsts = splat(np.uint16(NO_CODE), LANES)
-    lasts = splat(np.uint16(0), LANES)
-    for i in range(n):
-        firsts = minimum(firsts, load(codes, i * LANES, LANES) - 1)
-        lasts = maximum(lasts, load(codes, i * LANES, LANES))
+    plan, scratch, thread, n_planes = forest.plan, forest.scratch, node.thread, node.n_planes
+    bins, cells, plane_of = (
+        scratch.bins[thread],
+        scratch.histogram[thread],
+        scratch.plane_of[thread],
+    )
+    before, lasts = histogram.value_range(bins, node.n_rows)
+    first, last = to_int(before) + 1, to_int(lasts)
+    at = simd.gather(forest.bins.start, load(scratch.features[thread], 0, LANES))
+    for part in range(1, 1 << PREFETCHED_STEPS if len(forest.bins.below) > MOST_CACHED_CUTS else 0):
+        entries = at + first - 1 + ((last - first) * part >> PREFETCHED_STEPS)
+        for j in range(LANES):
+            prefetch(forest.bins.below, lane(entries, j))
     positions = load(scratch.positions[thread], 0, LANES)
-    at = gather(w.start, load(scratch.features[thread], 0, LANES))
-    first, last = to_int(firsts) + 1, to_int(lasts)
-    if len(w.below) > MOST_CACHED_CUTS:
-        fetch_cuts(w, at + first - 1, last - first)
-    low, high = draw_cuts(w, v, 0, positions, at, first, last)
-    lows, highs = to_uint16(low), to_uint16(high)
-    histogram, plane_of = scratch.histogram[thread], scratch.plane_of[thread]
-    n_outputs, has_one_channel = batch.amounts.shape[1], w.forest.n_channels == 1
-    weights, amounts, rows = splat(0, LANES), splat(0, LANES), splat(0, LANES)
-    for i in range(n):
-        is_left, item = goes_left(load(codes, i * LANES, LANES), lows, highs), i * ITEM_WORDS
-        weights = where(is_left, weights + get(v.items, item + WEIGHT), weights)
-        amounts = where(is_left, amounts + get(v.items, item + AMOUNT), amounts)
-        if w.min_rows_leaf > 1:
-            rows = where(is_left, rows + 1, rows)
-        if not has_one_channel:
-            add_to_left(histogram, v, get(plane_of, get(v.items, item + CHANNEL)), amounts)
-            amounts, row = splat(0, LANES), get(v.items, item + ROW)
-            for output in range(1, n_outputs):
-                amount = further_amount(w, v, row, output)
-                plane = plane_of[batch.channels[row, output]]
-                add_to_left(histogram, v, plane, where(is_left, amount, 0))
-    add_to_left(histogram, v, WEIGHT_PLANE, weights)
-    add_to_left(histogram, v, get(plane_of, 0), amounts)
-    if w.min_rows_leaf > 1:
-        add_to_left(histogram, v, v.n_planes - 1, rows)
+    low, high = split.draw_cuts(forest, node, 0, positions, at, first, last)
+    lows, highs = simd.to_uint16(low), simd.to_uint16(high)
+    weights = amounts = n_rows = splat(0, LANES)
+    for i in range(node.n_rows):
+        is_left, item = goes_left(load(bins, i * LANES, LANES), lows, highs), node.items[i]
+        weights = where(is_left, weights + item.weight, weights)
+        amounts = where(is_left, amounts + item.amount, amounts)
+        if plan.min_rows_leaf > 1:
+            n_rows = where(is_left, n_rows + 1, n_rows)
+        if plan.n_channels > 1:
+            add_to_left(cells, n_planes, get(plane_of, item.channel), amounts)
+            amounts = splat(0, LANES)
+            for output in range(1, plan.n_outputs):
+                amount = histogram.amount_of(forest, node.tree, node.exponent, item.row, output)
+                plane = plane_of[forest.rows.channels[item.row, output]]
+                add_to_left(cells, n_planes, plane, where(is_left, amount, 0))
+    add_to_left(cells, n_planes, state.WEIGHT_PLANE, weights)
+    add_to_left(cells, n_planes, get(plane_of, 0), amounts)
+    add_to_left(cells, n_planes, n_planes - 1, n_rows)
 
 
 @inlined
-def search_strip(w: Search, v: Visit, n_lanes: int) -> None:
-    scratch, n = w.forest.scratch, v.n
-    codes, slots = scratch.codes[v.thread], scratch.slots[v.thread]
-    n_slots, is_ranked = RIGHT_SLOT + 1, False
-    for j in range(0 if w.is_random else LANES):
-        n_slots = maximum(n_slots, count_bins(w, get(scratch.features[v.thread], j)))
-    most_compared = MAX_COMPARED + where(n_slots > N_BINS, COMPARED_PER_WIDE_LANE * n_lanes, 0)
-    if w.is_random:
-        cut_at_random(w, v)
-    elif n < n_slots and n <= most_compared:
-        rank_by_comparing(codes, n, slots)
-        n_slots, is_ranked = n + 1, True
-    elif n_slots > N_BINS:
-        search_wide_strip(w, v, n_lanes)
-        return
+def search_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
+    forest, scratch, n = splitter.forest, splitter.forest.scratch, node.n_rows
+    bins, slots = scratch.bins[node.thread], scratch.slots[node.thread]
+    n_slots, is_ranked = split.RIGHT_SLOT + 1, False
+    if forest.plan.is_random:
+        cut_at_random(forest, node)
     else:
-        slots = codes
-    if not w.is_random:
-        fill_histogram(w, v, slots, (1 << n_lanes) - 1)
-    gains, places = scan(w, v, n_slots)
-    winner = take_best(w, v, n_lanes, gains, places)
+        for j in range(LANES):
+            n_slots = maximum(n_slots, split.count_bins(forest, scratch.features[node.thread, j]))
+        most_compared = MAX_COMPARED + where(n_slots > N_BINS, COMPARED_PER_WIDE_LANE * n_lanes, 0)
+        if n < n_slots and n <= most_compared:
+            histogram.rank_by_comparing(bins, n, slots)
+            n_slots, is_ranked = n + 1, True
+        elif n_slots > N_BINS:
+            search_wide_group(splitter, node, n_lanes)
+            return
+        histogram.fill_histogram(forest, node, slots if is_ranked else bins, (1 << n_lanes) - 1)
+    gains, choices = split.scan(splitter, node, n_slots)
+    winner = split.take_best(forest, node, n_lanes, gains, choices)
     if winner >= 0 and is_ranked:
-        restore_high(w, v, winner, n)
+        split.restore_high(forest, node, winner, n)
 
 
 @inlined
-def try_columns(w: Search, v: Visit) -> None:
-    while positions_left(w, v) > 0 and budget_left(w, v) > 0:
-        search_strip(w, v, gather_strip(w, v))
+def try_columns(splitter: Splitter, node: OpenNode) -> None:
+    while split.goes_on(splitter.forest, node):
+        search_group(splitter, node, gather_group(splitter.forest, splitter.matrix, node))
 
 
 @inlined
-def gather_winner(w: Search, v: Visit) -> None:
-    """Put the winning column's codes in the first lane."""
-    matrix, out = w.matrix, w.forest.scratch.codes[v.thread]
-    offset = get(v.progress, FEATURE) * matrix.column_step
-    for i in range(v.n):
-        keep_scalar()
-        row = get(v.items, i * ITEM_WORDS + ROW)
-        put(out, i * LANES, get(matrix.codes, row * matrix.row_step + offset))
+def gather_winner(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> None:
+    """Put the best column's bin indices in the first lane."""
+    out, offset = forest.scratch.bins[node.thread], node.progress.best.feature * matrix.column_step
+    for i in range(node.n_rows):
+        simd.keep_scalar()
+        put(out, i * LANES, bin_at(matrix, node.items[i].row * matrix.row_step + offset))
 
 
-@inlined
-def split_by_lane(w: Search, v: Visit, j: int) -> None:
-    """Move the items that go left to the front, and record the test."""
-    items, codes = v.items, w.forest.scratch.codes[v.thread]
-    low, high = get(v.progress, LOW), get(v.progress, HIGH)
-    n_left = 0
-    left_weight = 0
-    least = splat(np.uint16(NO_CODE), LANES)
-    gap = least
-    for i in range(v.n):
-        is_left = goes_left(get(codes, i * LANES + j), low, high)
-        left_weight += where(is_left, get(items, i * ITEM_WORDS + WEIGHT), 0)
-        least = minimum(least, load(codes, i * LANES, LANES))
-        # Codes up to `high` wrap around, to gaps that end at ABOVE_ALL or beyond.
-        gap = minimum(gap, load(codes, i * LANES, LANES) - (high + 1))
-        # Swapping with the first item that goes right is harmless if this one does too.
-        swap_items(items, i, n_left)
-        n_left += is_left
-    record_split(w, v, n_left, left_weight, lane(least, j), high + 1 + lane(gap, j))
-
-
-@inlined
-def apply_split(w: Search, v: Visit) -> None:
-    # The last strip's codes are still at hand.
-    j = get(v.progress, WON_AT) - get(w.forest.scratch.positions[v.thread], 0)
+@routine
+def apply_split(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> None:
+    # The last feature group's bin indices are still at hand.
+    j = node.progress.best.position - forest.scratch.positions[node.thread, 0]
     if j < 0:
-        gather_winner(w, v)
-    split_by_lane(w, v, maximum(j, 0))
+        gather_winner(forest, matrix, node)
+    partition_by_lane(forest, node, maximum(j, 0))

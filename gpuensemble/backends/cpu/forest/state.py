@@ -1,121 +1,126 @@
-"""What the kernels that grow a batch of trees share."""
+"""The arrays that the kernels share while they grow a batch of trees.
+
+A node is searched in *feature groups* of up to LANES columns, one to a SIMD lane. Each search fills
+a histogram and scans its *slots*: the bins themselves, or fewer where the bins are renumbered.
+Slot 0 is for missing values. A slot has a *plane* for the weight and one for each of the node's
+channels, and a last that counts rows if leaves need several.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Array, Float
+from gpuensemble.backends.cpu.runtime.buffers import CACHE_LINE
+from gpuensemble.backends.protocol.forest import Bins, ForestPlan, RowStatistics, TreeBatch
+
 LANES = 8
 LANE_NUMBERS = np.arange(LANES)
-
-# An *item* is a row in one tree. A node's items lie together, and carry what searching needs most.
-ROW, WEIGHT, CHANNEL, AMOUNT = range(4)  # the last two for the first output
-ITEM_WORDS = 4
-
-# Words of a tree's line in `Forest.levels`: its frontier is the nodes from FIRST to STOP.
-FIRST, STOP, N_NODES = range(3)
-
-# Words of a task's line in `Forest.progress`: how many of its nodes are done, the POSITION that the
-# next one has reached, and that one's best candidate so far. GAIN and POINT are floats.
-N_DONE, POSITION, GAIN, FEATURE, LOW, HIGH, POINT, WON_AT = range(8)
-PROGRESS_WORDS = 8
-
-# A slot of a histogram has *planes*: this one, and then the node's channels.
 WEIGHT_PLANE = 0
+ABOVE_ALL = 1 << 16
+LARGEST_UINT16 = 0xFFFF
 
 
-class Batch(NamedTuple):
-    """`RowStatistics` and `TreeBatch`."""
-
-    weights: np.ndarray
-    channels: np.ndarray
-    amounts: np.ndarray
-    target: np.ndarray
-    exponents: np.ndarray  # empty for None
-    gain_power: int
-    counts: np.ndarray
-    keys: np.ndarray
-    columns: np.ndarray
-    min_weight: np.ndarray
-    min_gain: np.ndarray
-    min_category_weight: np.ndarray
+def _cache_line(*names: str) -> np.dtype:
+    return np.dtype({"names": names, "formats": ["i8"] * len(names), "itemsize": CACHE_LINE})
 
 
-class Records(NamedTuple):
-    """The nodes, as (n_trees, most nodes) arrays. All but the last two are as in `GrownNodes`."""
+# An *item* is a row in one tree, with the channel and amount of its first output. A node's items
+# lie together. There are PREFETCH_ITEMS spare ones after a tree's last.
+ITEM = np.dtype([(name, "i8") for name in ("row", "weight", "channel", "amount")], align=True)
+ITEM_WORDS = 4
+PREFETCH_ITEMS = 16
+# A tree's frontier is the nodes from `first` to `stop`. Its next new node will be `end`.
+FRONTIER = _cache_line("first", "stop", "end")
+# The bins from `low` to `high` go left. `point` is a random splitter's.
+CANDIDATE = np.dtype(
+    [("gain", "f8"), ("point", "f8")] + [(x, "i8") for x in ("feature", "position", "low", "high")]
+)
+# How many of a task's nodes are done, and how far the search of the next one has come.
+PROGRESS = np.dtype([("n_done", "i8"), ("position", "i8"), ("best", CANDIDATE)])
+# The work left to a thread before it returns to Python. Also, if `is_pending`, the node whose
+# threshold it has yet to write, between the bins `first` and `last`.
+THREAD = _cache_line("budget", "is_pending", "node", "first", "last")
+
+
+class NodeTable(NamedTuple):
+    """The fields of `GrownNodes` and two more. Tree t's root is at t * `ForestState.max_nodes`."""
 
     feature: np.ndarray
     threshold: np.ndarray
     missing_left: np.ndarray
-    left: np.ndarray  # between searching and splitting, the left child's number of items
+    left: np.ndarray
     n_rows: np.ndarray
     weight: np.ndarray
     gain: np.ndarray
-    constant: np.ndarray  # between searching and splitting, the bits of the left child's weight
-    sets: np.ndarray  # with a third axis; written only at categorical splits
-    begin: np.ndarray  # of its items
+    constant: np.ndarray
+    bitsets: np.ndarray
+    begin: np.ndarray  # among its tree's items
     key: np.ndarray
 
 
 class Scratch(NamedTuple):
-    """A line for each thread."""
+    """Each array has a row for each thread."""
 
-    codes: np.ndarray  # uint16 [item][lane]: a node's bins in a strip of columns
-    slots: np.ndarray  # the same, renumbered so that there are few
-    histogram: np.ndarray  # int64 [slot][plane][lane]: all zero between uses
-    running: np.ndarray  # int64 [plane][lane]
-    totals: np.ndarray  # int64 by channel
-    plane_totals: np.ndarray  # int64 by plane
-    plane_of: np.ndarray  # int64 by channel
-    positions: np.ndarray  # int64 by lane
-    features: np.ndarray  # int64 by lane
-    highs: np.ndarray  # int64 by lane: a random splitter's
-    points: np.ndarray  # float64 by lane: likewise
-    occupied: np.ndarray  # int64 (2, words): a bit for each bin, and the bits before each word
-    unfinished: np.ndarray  # int64: the node whose threshold is yet to be written
-    budget: np.ndarray  # one int64: the work left before the thread returns to Python
+    threads: np.ndarray  # THREAD
+    bins: np.ndarray  # uint16 [item][lane]: a node's bin indices in a feature group
+    slots: np.ndarray  # the same, renumbered
+    histogram: np.ndarray  # [slot][plane][lane]: all zero between uses
+    running: np.ndarray  # [plane][lane]
+    totals: np.ndarray  # by channel
+    plane_of: np.ndarray  # by channel
+    plane_totals: np.ndarray
+    positions: np.ndarray  # by lane, like the next three
+    features: np.ndarray
+    highs: np.ndarray  # a random splitter's
+    points: np.ndarray  # float64, likewise
+    occupied: np.ndarray  # a bit for each bin
+    n_before: np.ndarray  # by word of `occupied`: the bits that are set in earlier ones
 
 
-class Forest(NamedTuple):
-    batch: Any
-    nodes: Any
-    scratch: Any
-    items: np.ndarray  # int64 (n_trees, n_rows + room to prefetch, ITEM_WORDS)
-    levels: np.ndarray  # int64 (n_trees, a cache line)
-    progress: np.ndarray  # int64 (n_tasks, PROGRESS_WORDS)
-    n_channels: int
+class ForestState(NamedTuple):
+    """Its type is the same for every table and criterion, so what takes only it compiles once."""
+
+    plan: ForestPlan
+    bins: Bins
+    rows: RowStatistics  # with empty exponents for None
+    trees: TreeBatch
+    nodes: NodeTable
+    scratch: Scratch
+    # The left child's, until it is written. They borrow the memory of `left` and `constant`.
+    left_rows: np.ndarray
+    left_weight: np.ndarray
+    items: np.ndarray  # ITEM (n_trees, n_rows + PREFETCH_ITEMS)
+    item_words: np.ndarray  # the same as int64, for moving an item as one vector
+    frontiers: np.ndarray  # FRONTIER by tree
+    progress: np.ndarray  # PROGRESS by task
+    max_nodes: int
     n_parts: int  # tasks for a tree's frontier
 
 
-class Search(NamedTuple):
-    forest: Any
-    # The record and the routines of `dense`, `levels` or `sparse`. Only those get compiled.
-    matrix: Any
-    fetch_row: Callable[..., Any]
-    try_columns: Callable[..., Any]
-    apply_split: Callable[..., Any]
-    below: np.ndarray
-    above: np.ndarray
-    edges: np.ndarray
-    start: np.ndarray
-    exact_thresholds: int
-    term: Callable[..., Any]
-    finish: Callable[..., Any]
-    is_random: int
-    min_rows_split: int
-    min_rows_leaf: int
-    n_node_columns: int
+class Splitter(NamedTuple):
+    """A criterion, and the matrix and routines of `dense`, `categorical` or `sparse`."""
+
+    forest: ForestState
+    term: Callable[..., Float]
+    finish: Callable[..., Float]
+    matrix: Array
+    prefetch_row: Callable[..., None]
+    try_columns: Callable[..., None]
+    apply_split: Callable[..., None]
 
 
-class Visit(NamedTuple):
+class OpenNode(NamedTuple):
     """The node that a thread is searching."""
 
     tree: int
-    node: int
+    number: int  # in the `NodeTable`
     key: int
+    begin: int
     items: np.ndarray  # from its first on
-    n: int
+    n_rows: int
     n_planes: int
     exponent: int  # as in `RowStatistics`
-    progress: np.ndarray  # its task's line
+    progress: np.record  # its task's
     thread: int

@@ -1,4 +1,4 @@
-"""Searching a large node in a strip where some column has more than 256 bins.
+"""Searching a large node in a feature group where some column has more than 256 bins.
 
 Each column's slots start at the node's least bin. Those that then have few share a histogram, as
 usual. Each of the others has one to itself, with its slots cut into a *segment* for each lane. So
@@ -6,22 +6,12 @@ no lane idles, and the histogram is an eighth as long. In a lane, slot 0 has the
 slot 1 the sums of the earlier segments, and the rest the lane's own segment.
 """
 
-from typing import Any
-
-import numpy as np
-
-from gpuensemble.backends.cpu.forest.feature_groups import (
-    NO_CODE,
-    rank_by_marking,
-    restore_high,
-    scan,
-    take_best,
-)
-from gpuensemble.backends.cpu.forest.histogram import add_item, fill_histogram
-from gpuensemble.backends.cpu.forest.state import LANE_NUMBERS, LANES, Search, Visit
+from gpuensemble.aliases import Float, Int
+from gpuensemble.backends.cpu.forest import histogram, split, state
+from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
 from gpuensemble.backends.cpu.runtime.jit import inlined, routine
-from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
+from gpuensemble.backends.rules.ops import maximum, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, NO_SPLIT
 
 EARLIER_SLOT, FIRST_OWN_SLOT = 1, 2
@@ -32,52 +22,37 @@ SHIFT = 40
 LOW_RANK = 1 << 20
 
 
-@inlined
-def shift_codes(codes: np.ndarray, n: int, slots: np.ndarray) -> Any:
-    """Number each lane's bins from 1 at its least. Returns the lanes' last slots."""
-    # Less one, the missing bin wraps around to NO_CODE, and so never is the least.
-    before, last = splat(np.uint16(NO_CODE), LANES), splat(np.uint16(0), LANES)
-    for i in range(0, n * LANES, LANES):
-        before = minimum(before, load(codes, i, LANES) - 1)
-        last = maximum(last, load(codes, i, LANES))
-    for i in range(0, n * LANES, LANES):
-        own = load(codes, i, LANES)
-        put(slots, i, where(own == MISSING_BIN, own, own - before))
-    return to_int(last - before)
-
-
-@inlined
-def fill_segments(w: Search, v: Visit, j: int, length: int) -> None:
-    histogram, slots = w.forest.scratch.histogram[v.thread], w.forest.scratch.slots[v.thread]
-    slot_words, inverse = v.n_planes * LANES, (1 << SHIFT) // length + 1
-    for i in range(v.n):
+@routine
+def fill_segments(forest: ForestState, node: OpenNode, j: int, last_slot: int) -> int:
+    """Sum lane j's column in a segment for each lane, and return their length."""
+    cells, slots = forest.scratch.histogram[node.thread], forest.scratch.slots[node.thread]
+    n, slot_words = node.n_rows, node.n_planes * LANES
+    if last_slot > SLOTS_PER_ITEM * n:
+        last_slot = histogram.rank_by_marking(forest, slots, j, n, last_slot + 1, node.thread) - 1
+    length = last_slot // LANES + 1
+    inverse = (1 << SHIFT) // length + 1
+    for i in range(n):
         rank = to_int(get(slots, i * LANES + j)) - 1
         segment = rank * inverse >> SHIFT
         cell = (FIRST_OWN_SLOT + rank - segment * length) * slot_words + segment
-        add_item(w, v, where(rank < 0, 0, cell), v.items, i)
+        histogram.add_item(forest, node, where(rank < 0, 0, cell), node.items[i])
     for plane in range(0, slot_words, LANES):
-        put(histogram, plane, splat(get(histogram, plane), LANES))
-        sums = splat(0, LANES)
+        put(cells, plane, splat(get(cells, plane), LANES))
+        sums, earlier = splat(0, LANES), 0
         for slot in range(FIRST_OWN_SLOT, FIRST_OWN_SLOT + length):
-            sums = sums + load(histogram, slot * slot_words + plane, LANES)
-        earlier = 0
+            sums = sums + load(cells, slot * slot_words + plane, LANES)
         for segment in range(LANES):
-            put(histogram, EARLIER_SLOT * slot_words + plane + segment, earlier)
+            put(cells, EARLIER_SLOT * slot_words + plane + segment, earlier)
             earlier += lane(sums, segment)
+    return length
 
 
 @inlined
-def search_segments(w: Search, v: Visit, j: int, last_slot: int) -> tuple[float, int]:
-    """What `scan` would give in lane j."""
-    if last_slot > SLOTS_PER_ITEM * v.n:
-        slots = w.forest.scratch.slots[v.thread]
-        last_slot = rank_by_marking(w, slots, j, v.n, last_slot + 1, v.thread) - 1
-    length = last_slot // LANES + 1
-    fill_segments(w, v, j, length)
-    gains, places = scan(w, v, FIRST_OWN_SLOT + length + 1)
-    own_slots = load(LANE_NUMBERS, 0, LANES) * length + (places >> 1) - EARLIER_SLOT
+def best_of_segments(gains: Float, choices: Int, length: int) -> tuple[float, int]:
+    """What `scan` would have given for their column in one lane."""
+    own_slots = load(state.LANE_NUMBERS, 0, LANES) * length + (choices >> 1) - EARLIER_SLOT
     # Of equal gains, the lower `low` wins, and then the earlier slot.
-    ranks = (places & 1) * LOW_RANK + where(places >> 1 == MISSING_BIN, places >> 1, own_slots)
+    ranks = (choices & 1) * LOW_RANK + where(choices >> 1 == MISSING_BIN, choices >> 1, own_slots)
     gain, rank = lane(gains, 0), lane(ranks, 0)
     for segment in range(1, LANES):
         own_gain, own_rank = lane(gains, segment), lane(ranks, segment)
@@ -87,23 +62,29 @@ def search_segments(w: Search, v: Visit, j: int, last_slot: int) -> tuple[float,
 
 
 @routine
-def search_wide_strip(w: Search, v: Visit, n_lanes: int) -> None:
-    codes, slots = w.forest.scratch.codes[v.thread], w.forest.scratch.slots[v.thread]
-    last_slots = shift_codes(codes, v.n, slots)
-    shared_lanes, n_slots = 0, 0
+def search_wide_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
+    forest = splitter.forest
+    bins, slots = forest.scratch.bins[node.thread], forest.scratch.slots[node.thread]
+    before, last = histogram.value_range(bins, node.n_rows)
+    for i in range(0, node.n_rows * LANES, LANES):
+        own = load(bins, i, LANES)
+        put(slots, i, where(own == MISSING_BIN, own, own - before))
+    last_slots, shared_lanes, n_slots = to_int(last - before), 0, 0
     for j in range(n_lanes):
         if lane(last_slots, j) < N_BINS:
             shared_lanes |= 1 << j
             n_slots = maximum(n_slots, lane(last_slots, j) + 1)
-    gains, places = splat(NO_SPLIT, LANES), splat(0, LANES)
+    gains, choices = splat(NO_SPLIT, LANES), splat(0, LANES)
     if shared_lanes != 0:
-        fill_histogram(w, v, slots, shared_lanes)
-        gains, places = scan(w, v, n_slots)
+        histogram.fill_histogram(forest, node, slots, shared_lanes)
+        gains, choices = split.scan(splitter, node, n_slots)
     for j in range(n_lanes):
         if lane(last_slots, j) >= N_BINS:
-            gain, place = search_segments(w, v, j, lane(last_slots, j))
-            is_own = load(LANE_NUMBERS, 0, LANES) == j
-            gains, places = where(is_own, gain, gains), where(is_own, place, places)
-    winner = take_best(w, v, n_lanes, gains, places)
+            length = fill_segments(forest, node, j, lane(last_slots, j))
+            by_segment = split.scan(splitter, node, FIRST_OWN_SLOT + length + 1)
+            gain, choice = best_of_segments(by_segment[0], by_segment[1], length)
+            is_own = load(state.LANE_NUMBERS, 0, LANES) == j
+            gains, choices = where(is_own, gain, gains), where(is_own, choice, choices)
+    winner = split.take_best(forest, node, n_lanes, gains, choices)
     if winner >= 0:
-        restore_high(w, v, winner, v.n)
+        split.restore_high(forest, node, winner, node.n_rows)

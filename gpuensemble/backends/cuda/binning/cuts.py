@@ -10,27 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, IntPointer
+from gpuensemble.backends.cuda.runtime import language, threads
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import (
-    WARP,
-    Pointer,
-    atomic_add,
-    block_index,
-    kernel,
-    shared_array,
-    sync_block,
-    thread_index,
-)
+from gpuensemble.backends.cuda.runtime.language import shared_array, sync_block, thread_index
 from gpuensemble.backends.cuda.runtime.launch import Launch, launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, matrix_of
-from gpuensemble.backends.cuda.runtime.threads import (
-    block_prefix,
-    first_above,
-    grid_index,
-    grid_size,
-)
+from gpuensemble.backends.cuda.runtime.threads import first_above
 from gpuensemble.backends.protocol.matrices import Cuts, PendingMatrix, arrived
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, WEIGHT_BITS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import to_int
@@ -39,7 +26,7 @@ from gpuensemble.backends.rules.splits import N_BINS
 # A batch has at most this many cells, unless it is a `PendingMatrix`'s group, and takes at most
 # this part of the free memory.
 BATCH_CELLS = 1 << 26
-MEMORY_SHARE = 1 / 2
+MEMORY_FRACTION = 1 / 2
 # Beside its key, what a cell takes while it is being sorted. Weights add as much to that, and as
 # much to every cell of the batch.
 SORT_BYTES = 16
@@ -52,29 +39,29 @@ LONG_ROWS = 1 << 19
 SHORT_COLUMN_STEP = 1 << 32
 
 
-class Batch(NamedTuple):
+class SortKeys(NamedTuple):
     """A key is the bits of a value's size, with the value's sign. NaN comes after infinity."""
 
-    keys: Pointer  # int32 or int64 (n_columns, n_rows)
+    keys: IntPointer  # int32 or int64 (n_columns, n_rows)
     n_rows: int
     size_mask: int
     infinity: int
     column_step: int  # from one column's keys to the next one's; 0 if each is sorted alone
 
 
-class Column(NamedTuple):
+class SortedColumn(NamedTuple):
     """A sorted column without its missing values."""
 
-    keys: Pointer
-    running: Pointer | None  # the cumulative weight before each position; None for weights of 1
+    keys: IntPointer
+    running: IntPointer  # the cumulative weight before each position; None for weights of 1
     length: int
 
 
-class Heavy(NamedTuple):
+class HeavyValues(NamedTuple):
     """The heavy values found so far, in any order."""
 
-    begin: Pointer  # the weight before the value's run
-    end: Pointer  # the weight up to the end of its run
+    begin: IntPointer  # the weight before the value's run
+    end: IntPointer  # the weight up to the end of its run
     n_values: int
 
 
@@ -106,10 +93,8 @@ def _blocks(
 ) -> tuple[Array, Iterable[tuple[slice, slice]]]:
     """The matrix, and the blocks in which to read it, as a `PendingMatrix` has them."""
     (n_rows, n_features), dtype = X.shape, X.dtype
-    row_bytes, sort_bytes = (
-        int(gpu.free_bytes() * MEMORY_SHARE) // n_rows,
-        SORT_BYTES << is_weighted,
-    )
+    row_bytes = int(gpu.free_bytes() * MEMORY_FRACTION) // n_rows
+    sort_bytes = SORT_BYTES << is_weighted
     if _share_a_sort(dtype, n_rows):
         affordable = row_bytes // (8 + SORT_BYTES * is_weighted + sort_bytes)
     else:
@@ -128,15 +113,15 @@ def _share_a_sort(dtype: np.dtype, n_rows: int) -> bool:
     return dtype == np.float32 and n_rows < LONG_ROWS
 
 
-def _make_batch(gpu: Gpu, dtype: np.dtype, n_rows: int, n_columns: int) -> Batch:
+def _make_batch(gpu: Gpu, dtype: np.dtype, n_rows: int, n_columns: int) -> SortKeys:
     integers = np.dtype(f"i{dtype.itemsize}")
     shares_sort = _share_a_sort(dtype, n_rows) and n_columns > 1
     keys = empty(gpu, n_rows * n_columns, "int64" if shares_sort else integers.name)
     infinity = np.array(np.inf, dtype).view(integers).item()
-    return Batch(keys, n_rows, np.iinfo(integers).max, infinity, SHORT_COLUMN_STEP * shares_sort)
+    return SortKeys(keys, n_rows, np.iinfo(integers).max, infinity, SHORT_COLUMN_STEP * shares_sort)
 
 
-def _sort(gpu: Gpu, batch: Batch, weights: Array | None) -> Array | None:
+def _sort(gpu: Gpu, batch: SortKeys, weights: Array | None) -> Array | None:
     """Sort the keys in place. With weights, give the cumulative weight before each."""
     xp, keys = gpu.xp, batch.keys
     length = keys.size if batch.column_step else batch.n_rows
@@ -158,9 +143,9 @@ def _values_of(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.copysign(sizes, keys, dtype=np.float64)
 
 
-@kernel(threads=256)
-def write_keys(bits: Matrix, batch: Batch, first_row: int) -> None:
-    for row in range(grid_index(), bits.n_rows, grid_size()):
+@language.kernel(threads=256)
+def write_keys(bits: Matrix, batch: SortKeys, first_row: int) -> None:
+    for row in range(threads.grid_index(), bits.n_rows, threads.grid_size()):
         for column in range(bits.n_columns):
             word = to_int(cell(bits, row, column))
             key = min(word & batch.size_mask, batch.infinity + 1)
@@ -169,13 +154,13 @@ def write_keys(bits: Matrix, batch: Batch, first_row: int) -> None:
             batch.keys[column * batch.n_rows + first_row + row] = key + column * batch.column_step
 
 
-def weight_before(column: Column, position: int) -> int:
+def weight_before(column: SortedColumn, position: int) -> int:
     if column.running is None:
         return position
     return column.running[position] - column.running[0]
 
 
-def capped(weight: int, heavy: Heavy, cap: int) -> int:
+def capped(weight: int, heavy: HeavyValues, cap: int) -> int:
     """What is left of a cumulative weight when each heavy value counts for at most `cap`."""
     left = weight
     for k in range(heavy.n_values):
@@ -183,7 +168,7 @@ def capped(weight: int, heavy: Heavy, cap: int) -> int:
     return left
 
 
-def first_reaching(column: Column, heavy: Heavy, cap: int, wanted: int) -> int:
+def first_reaching(column: SortedColumn, heavy: HeavyValues, cap: int, wanted: int) -> int:
     """The position at which the capped cumulative weight reaches `wanted`."""
     low = 0
     high = column.length - 1
@@ -196,23 +181,23 @@ def first_reaching(column: Column, heavy: Heavy, cap: int, wanted: int) -> int:
     return low
 
 
-def end_of_run(column: Column, position: int) -> int:
+def end_of_run(column: SortedColumn, position: int) -> int:
     return first_above(column.keys, position, column.length, column.keys[position])
 
 
-def list_few_runs(column: Column, n_bins: int, cuts: Pointer) -> int:
+def list_few_runs(column: SortedColumn, n_bins: int, cuts: IntPointer) -> int:
     """Count the runs after the first, up to n_bins or a few more; if fewer, list their starts."""
     n_found = shared_array(np.int32, 1)
     if thread_index() == 0:
         n_found[0] = 0
     sync_block()
-    # Each thread looks for the runs that start in its own stretch, just after `position`.
+    # Each thread looks for the runs that start in its own part, just after `position`.
     position = column.length * thread_index() // N_BINS
     stop = min(column.length * (thread_index() + 1) // N_BINS + 1, column.length)
     while position < stop:
         position = first_above(column.keys, position, stop, column.keys[position])
         if position < stop:
-            place = atomic_add(n_found, 0, 1)
+            place = language.atomic_add(n_found, 0, 1)
             if place >= n_bins:
                 break
             cuts[place] = position
@@ -220,9 +205,9 @@ def list_few_runs(column: Column, n_bins: int, cuts: Pointer) -> int:
     return n_found[0]
 
 
-def quantile_cut(column: Column, n_bins: int, scratch: Pointer) -> int:
+def quantile_cut(column: SortedColumn, n_bins: int, scratch: IntPointer) -> int:
     """For thread k, the position after quantile k + 1; the column's length if there is none."""
-    heavy = Heavy(shared_array(np.int64, N_BINS), shared_array(np.int64, N_BINS), 0)
+    heavy = HeavyValues(shared_array(np.int64, N_BINS), shared_array(np.int64, N_BINS), 0)
     k = thread_index() + 1
     total = weight_before(column, column.length)
     cap = 0
@@ -241,11 +226,11 @@ def quantile_cut(column: Column, n_bins: int, scratch: Pointer) -> int:
             end = weight_before(column, end_of_run(column, position))
             if end - begin >= cap and capped(begin, heavy, 0) >= (k - 1) * cap:
                 is_new = 1
-        new_values = block_prefix(is_new, scratch)
+        new_values = threads.block_prefix(is_new, scratch)
         if is_new == 1:
             heavy.begin[heavy.n_values + new_values.before] = begin
             heavy.end[heavy.n_values + new_values.before] = end
-        heavy = Heavy(heavy.begin, heavy.end, heavy.n_values + new_values.total)
+        heavy = HeavyValues(heavy.begin, heavy.end, heavy.n_values + new_values.total)
         sync_block()
     if k >= n_bins:
         return column.length
@@ -253,22 +238,22 @@ def quantile_cut(column: Column, n_bins: int, scratch: Pointer) -> int:
     return end_of_run(column, first_reaching(column, heavy, cap, wanted))
 
 
-@kernel(threads=N_BINS)
+@language.kernel(threads=N_BINS)
 def cut_columns(
-    batch: Batch, running: Pointer | None, n_bins: int, sides: Pointer, count: Pointer
+    batch: SortKeys, running: IntPointer, n_bins: int, sides: IntPointer, count: IntPointer
 ) -> None:
     """A block per column. A cut is the position of the first key above it."""
     cuts = shared_array(np.int64, N_BINS)
-    scratch = shared_array(np.int64, WARP)
-    number = block_index()
+    scratch = shared_array(np.int64, language.WARP)
+    number = language.block_index()
     thread = thread_index()
     keys = batch.keys + number * batch.n_rows
     zero = number * batch.column_step
     length = first_above(keys, 0, batch.n_rows, zero + batch.infinity)
     if running is None:
-        column = Column(keys, None, length)
+        column = SortedColumn(keys, None, length)
     else:
-        column = Column(keys, running + number * batch.n_rows, length)
+        column = SortedColumn(keys, running + number * batch.n_rows, length)
 
     cuts[thread] = length
     if list_few_runs(column, n_bins, cuts) >= n_bins:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, FloatPointer, IntPointer
 from gpuensemble.backends.cuda.runtime.buffers import allocate
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, kernel, uint8, unrolled
+from gpuensemble.backends.cuda.runtime.language import WARP, kernel, uint8, unrolled
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, cell, dtype_of, matrix_of, round_down
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
@@ -16,7 +16,6 @@ from gpuensemble.backends.cuda.runtime.transfers import Uploads
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Pages, blocks_of
 from gpuensemble.backends.rules import thresholds
-from gpuensemble.backends.rules.splits import LAST_BIN
 
 BIN_BITS = 8
 # A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
@@ -33,25 +32,25 @@ TILE_WORDS = TILE_COLUMNS // WORD_COLUMNS
 class EdgeTable(NamedTuple):
     """`Edges` on the device, with values of the dtype of X."""
 
-    values: Pointer
-    start: Pointer
-    features: Pointer
+    values: FloatPointer
+    start: IntPointer
+    features: IntPointer
     n_columns: int
 
 
 class ColumnCodes(NamedTuple):
     """The `BinnedMatrix` of a dense matrix."""
 
-    bins: Pointer  # uint8 (n_columns, n_rows)
+    bins: IntPointer  # uint8 (n_columns, n_rows)
     n_rows: int
     n_columns: int
     is_sparse: bool = False
 
 
-class StridedCodes(NamedTuple):
+class StridedBins(NamedTuple):
     """Bins of one byte or two, the low one first, so that one kernel serves both widths."""
 
-    data: Pointer  # uint8
+    data: IntPointer  # uint8
     row_step: int  # in bytes, like `column_step`
     column_step: int
     n_bytes: int
@@ -60,8 +59,8 @@ class StridedCodes(NamedTuple):
 class Tiles(NamedTuple):
     """The bins of one tree's columns, row by row."""
 
-    words: Pointer  # int32 (n_tiles, n_rows, TILE_WORDS)
-    columns: Pointer  # int64 (n_columns,)
+    words: IntPointer  # int32 (n_tiles, n_rows, TILE_WORDS)
+    columns: IntPointer  # int64 (n_columns,)
     n_columns: int
     n_tiles: int
 
@@ -69,25 +68,21 @@ class Tiles(NamedTuple):
 def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnCodes:
     n_rows, n_columns = X.shape[0], len(edges.features)
     bins = allocate(gpu, (n_columns, n_rows), "uint8", is_pinned)
-    _write_codes(gpu, X, edges, StridedCodes(bins, 1, n_rows, 1))
+    _write_bins(gpu, X, edges, StridedBins(bins, 1, n_rows, 1))
     return ColumnCodes(bins, n_rows, n_columns)
 
 
-def code_bytes(edges: Edges) -> int:
-    return 1 if np.diff(edges.start).max() < LAST_BIN else 2
-
-
-def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> StridedCodes:
+def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> StridedBins:
     """Bin X for readers that want a few columns of scattered rows."""
     n_rows, n_columns = X.shape[0], len(edges.features)
-    n_bytes = code_bytes(edges)
+    n_bytes = edges.bin_dtype().itemsize
     data = allocate(gpu, (n_rows * n_columns * n_bytes,), "uint8", is_pinned)
     if n_columns * n_bytes <= SHORT_ROW_BYTES:
-        codes = StridedCodes(data, n_columns * n_bytes, n_bytes, n_bytes)
+        binned = StridedBins(data, n_columns * n_bytes, n_bytes, n_bytes)
     else:
-        codes = StridedCodes(data, n_bytes, n_rows * n_bytes, n_bytes)
-    _write_codes(gpu, X, edges, codes)
-    return codes
+        binned = StridedBins(data, n_bytes, n_rows * n_bytes, n_bytes)
+    _write_bins(gpu, X, edges, binned)
+    return binned
 
 
 def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
@@ -96,13 +91,13 @@ def edge_table(gpu: Gpu, edges: Edges, dtype: np.dtype) -> EdgeTable:
     return EdgeTable(values, start, features, len(edges.features))
 
 
-def _write_codes(gpu: Gpu, X: Array, edges: Edges, codes: StridedCodes) -> None:
+def _write_bins(gpu: Gpu, X: Array, edges: Edges, binned: StridedBins) -> None:
     table_for = cache(partial(edge_table, gpu, edges))
 
     def write(first: int, block: Array) -> None:
         table = table_for(dtype_of(block))
         n_items = block.shape[0] * -(-table.n_columns // COLUMNS_PER_THREAD)
-        launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, codes, first, n_items)()
+        launch_over(gpu, find_bins, n_items, matrix_of(gpu, block), table, binned, first, n_items)()
 
     if not isinstance(X, Pages):
         write(0, X)
@@ -117,39 +112,39 @@ def bin_of(table: EdgeTable, column: int, value: float) -> int:
     return thresholds.bin_of(table.values, start, table.start[column + 1] - start, value)
 
 
-def code_at(codes: StridedCodes, row: int, column: int) -> int:
-    place = row * codes.row_step + column * codes.column_step
-    code = codes.data[place]
-    if codes.n_bytes == 2:
-        code |= codes.data[place + 1] << BIN_BITS
-    return code
+def strided_bin(binned: StridedBins, row: int, column: int) -> int:
+    at = row * binned.row_step + column * binned.column_step
+    index = binned.data[at]
+    if binned.n_bytes == 2:
+        index |= binned.data[at + 1] << BIN_BITS
+    return index
 
 
 @kernel(threads=256)
 def find_bins(
-    X: Matrix, table: EdgeTable, codes: StridedCodes, first_row: int, n_items: int
+    X: Matrix, table: EdgeTable, binned: StridedBins, first_row: int, n_items: int
 ) -> None:
     for item in range(grid_index(), n_items, grid_size()):
         row = item % X.n_rows
         first = item // X.n_rows * COLUMNS_PER_THREAD
         for column in range(first, min(first + COLUMNS_PER_THREAD, table.n_columns)):
-            code = bin_of(table, column, cell(X, row, table.features[column]))
-            place = (first_row + row) * codes.row_step + column * codes.column_step
-            codes.data[place] = uint8(code)
-            if codes.n_bytes == 2:
-                codes.data[place + 1] = uint8(code >> BIN_BITS)
+            index = bin_of(table, column, cell(X, row, table.features[column]))
+            at = (first_row + row) * binned.row_step + column * binned.column_step
+            binned.data[at] = uint8(index)
+            if binned.n_bytes == 2:
+                binned.data[at + 1] = uint8(index >> BIN_BITS)
 
 
 @kernel(threads=256)
-def fill_tiles(codes: ColumnCodes, tiles: Tiles) -> None:
-    for item in range(grid_index(), tiles.n_tiles * codes.n_rows, grid_size()):
-        row = item % codes.n_rows
-        first = item // codes.n_rows * TILE_COLUMNS
+def fill_tiles(binned: ColumnCodes, tiles: Tiles) -> None:
+    for item in range(grid_index(), tiles.n_tiles * binned.n_rows, grid_size()):
+        row = item % binned.n_rows
+        first = item // binned.n_rows * TILE_COLUMNS
         for word in unrolled(TILE_WORDS):
             packed = 0
             for byte in unrolled(WORD_COLUMNS):
                 position = first + word * WORD_COLUMNS + byte
                 if position < tiles.n_columns:
-                    code = codes.bins[tiles.columns[position] * codes.n_rows + row]
-                    packed |= code << (byte * BIN_BITS)
+                    index = binned.bins[tiles.columns[position] * binned.n_rows + row]
+                    packed |= index << (byte * BIN_BITS)
             tiles.words[item * TILE_WORDS + word] = packed

@@ -20,11 +20,11 @@ from gpuensemble.backends.rules.ops import to_int
 # A batch of columns has at most this many values and takes at most this part of the free memory,
 # unless it is a single column.
 BATCH_CELLS = 1 << 24
-MEMORY_SHARE = 1 / 2
+MEMORY_FRACTION = 1 / 2
 VALUE_BYTES = 150
 
 
-class Values(NamedTuple):
+class WeightedValues(NamedTuple):
     """Weighted values of the columns."""
 
     columns: Array
@@ -35,7 +35,7 @@ class Values(NamedTuple):
 def find_cuts(gpu: Gpu, X: Array | Sparse, weights: Array | None, n_bins: int) -> Cuts:
     if weights is None:
         weights = gpu.xp.ones(X.shape[0], dtype=gpu.xp.int64, device=gpu.device)
-    most = min(BATCH_CELLS, int(gpu.free_bytes() * MEMORY_SHARE) // VALUE_BYTES)
+    most = min(BATCH_CELLS, int(gpu.free_bytes() * MEMORY_FRACTION) // VALUE_BYTES)
     values_of = _sparse_values if isinstance(X, Sparse) else _dense_values
     found = [
         _cut(gpu, values_of(gpu, X, columns, weights), len(columns), n_bins)
@@ -63,14 +63,14 @@ def _batches(gpu: Gpu, X: Array | Sparse, most_values: int) -> Iterator[range]:
         yield range(first, first := max(stop, first + 1))
 
 
-def _dense_values(gpu: Gpu, X: Array, batch: range, weights: Array) -> Values:
+def _dense_values(gpu: Gpu, X: Array, batch: range, weights: Array) -> WeightedValues:
     xp, width = gpu.xp, len(batch)
     values = xp.reshape(astype(X[:, batch.start : batch.stop], xp.float64), (-1,))
     cells = xp.arange(values.size, device=gpu.device)
-    return _present(gpu, Values(cells % width, values, xp.take(weights, cells // width)))
+    return _present(gpu, WeightedValues(cells % width, values, xp.take(weights, cells // width)))
 
 
-def _sparse_values(gpu: Gpu, X: Sparse, batch: range, weights: Array) -> Values:
+def _sparse_values(gpu: Gpu, X: Sparse, batch: range, weights: Array) -> WeightedValues:
     """The stored values, and a zero for the other rows of each column."""
     xp, n_features = gpu.xp, len(batch)
     (entries,) = xp.nonzero((X.indices >= batch.start) & (X.indices < batch.stop))
@@ -79,7 +79,7 @@ def _sparse_values(gpu: Gpu, X: Sparse, batch: range, weights: Array) -> Values:
     stored_weights = xp.take(weights, rows - 1)
     absent = xp.sum(weights) - sum_by_key(columns, stored_weights[:, None], n_features)[:, 0]
     zeros = xp.zeros(n_features, dtype=xp.float64, device=gpu.device)
-    joined = Values(
+    joined = WeightedValues(
         xp.concat([columns, xp.arange(n_features, device=gpu.device)]),
         xp.concat([astype(xp.take(X.data, entries), xp.float64), zeros]),
         xp.concat([stored_weights, absent]),
@@ -87,12 +87,12 @@ def _sparse_values(gpu: Gpu, X: Sparse, batch: range, weights: Array) -> Values:
     return _present(gpu, joined)
 
 
-def _present(gpu: Gpu, listed: Values) -> Values:
+def _present(gpu: Gpu, listed: WeightedValues) -> WeightedValues:
     is_present = ~gpu.xp.isnan(listed.values) & (listed.weights > 0)
-    return Values(*(part[is_present] for part in listed))
+    return WeightedValues(*(part[is_present] for part in listed))
 
 
-def _cut(gpu: Gpu, listed: Values, n_columns: int, n_bins: int) -> Cuts:
+def _cut(gpu: Gpu, listed: WeightedValues, n_columns: int, n_bins: int) -> Cuts:
     xp = gpu.xp
     if listed.values.shape[0] == 0:
         return Cuts(np.empty(0), np.empty(0), np.zeros(n_columns + 1, dtype=np.int64))
@@ -105,7 +105,7 @@ def _cut(gpu: Gpu, listed: Values, n_columns: int, n_bins: int) -> Cuts:
     return Cuts(below, above, gpu.download(xp.take(n_before, start)))
 
 
-def _merge_equals(gpu: Gpu, listed: Values) -> Values:
+def _merge_equals(gpu: Gpu, listed: WeightedValues) -> WeightedValues:
     """Each column's distinct values, in order."""
     xp = gpu.xp
     order = xp.argsort(listed.values)
@@ -116,10 +116,10 @@ def _merge_equals(gpu: Gpu, listed: Values) -> Values:
     is_bound[1:-1] = (columns[1:] != columns[:-1]) | (values[1:] != values[:-1])
     is_first = is_bound[:-1]
     at_bounds = running[is_bound]
-    return Values(columns[is_first], values[is_first], at_bounds[1:] - at_bounds[:-1])
+    return WeightedValues(columns[is_first], values[is_first], at_bounds[1:] - at_bounds[:-1])
 
 
-def _is_cut(gpu: Gpu, distinct: Values, start: Array, n_bins: int) -> Array:
+def _is_cut(gpu: Gpu, distinct: WeightedValues, start: Array, n_bins: int) -> Array:
     """Whether a cut follows each distinct value."""
     xp, weights = gpu.xp, distinct.weights
     first, stop = xp.take(start, distinct.columns), xp.take(start, distinct.columns + 1)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import IntPointer
 from gpuensemble.backends.cuda.binning.encode import EdgeTable, bin_of, edge_table
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import Pointer, kernel, uint8
+from gpuensemble.backends.cuda.runtime.language import kernel, uint8
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, dtype_of, entry_at, matrix_of
 from gpuensemble.backends.cuda.runtime.threads import first_above, grid_index, grid_size
@@ -17,11 +18,11 @@ from gpuensemble.backends.protocol.matrices import Edges, Sparse
 class SparseCodes(NamedTuple):
     """A binned sparse matrix: an entry for each cell outside its column's bin of 0.0."""
 
-    start: Pointer  # int64 (n_rows + 1,): where each row's entries start
-    rows: Pointer  # int32, for each entry
-    columns: Pointer  # int32, ascending within a row
-    bins: Pointer  # uint8
-    zero_bins: Pointer  # uint8 (n_columns,)
+    start: IntPointer  # int64 (n_rows + 1,): where each row's entries start
+    rows: IntPointer  # int32, for each entry
+    columns: IntPointer  # int32, ascending within a row
+    bins: IntPointer  # uint8
+    zero_bins: IntPointer  # uint8 (n_columns,)
     n_rows: int
     n_columns: int
     is_sparse: bool = True
@@ -30,8 +31,8 @@ class SparseCodes(NamedTuple):
 class Binning(NamedTuple):
     X: Matrix
     table: EdgeTable
-    first_column: Pointer  # int64 (n_features + 1,)
-    zero_bins: Pointer
+    first_column: IntPointer  # int64 (n_features + 1,)
+    zero_bins: IntPointer
 
 
 def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
@@ -42,10 +43,10 @@ def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
     launch_over(gpu, write_zero_bins, table.n_columns, table, zero_bins)()
     binning = Binning(matrix_of(gpu, X), table, first_column, zero_bins)
     before = zeros(gpu, n_stored + 1, "int64")
-    launch_over(gpu, count_codes, n_stored, binning, n_stored, before)()
+    launch_over(gpu, count_entries, n_stored, binning, n_stored, before)()
     before = gpu.xp.cumulative_sum(before)
     n_entries = int(gpu.download(before[-1:])[0])
-    codes = SparseCodes(
+    binned = SparseCodes(
         start=gpu.xp.take(before, X.indptr),
         rows=empty(gpu, n_entries, "int32"),
         columns=empty(gpu, n_entries, "int32"),
@@ -54,43 +55,43 @@ def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
         n_rows=n_rows,
         n_columns=table.n_columns,
     )
-    launch_over(gpu, write_codes, n_stored, binning, n_stored, before, codes)()
-    return codes
+    launch_over(gpu, write_entries, n_stored, binning, n_stored, before, binned)()
+    return binned
 
 
-def sparse_code(codes: SparseCodes, row: int, column: int) -> int:
-    entry = entry_at(codes.start, codes.columns, row, column)
-    return codes.bins[entry] if entry >= 0 else codes.zero_bins[column]
+def sparse_code(binned: SparseCodes, row: int, column: int) -> int:
+    entry = entry_at(binned.start, binned.columns, row, column)
+    return binned.bins[entry] if entry >= 0 else binned.zero_bins[column]
 
 
 @kernel(threads=256)
-def write_zero_bins(table: EdgeTable, zero_bins: Pointer) -> None:
+def write_zero_bins(table: EdgeTable, zero_bins: IntPointer) -> None:
     for column in range(grid_index(), table.n_columns, grid_size()):
         zero_bins[column] = uint8(bin_of(table, column, 0.0))
 
 
 @kernel(threads=256)
-def count_codes(binning: Binning, n_stored: int, counts: Pointer) -> None:
+def count_entries(binning: Binning, n_stored: int, counts: IntPointer) -> None:
     """Write how many entries each stored value makes, one place after its own."""
     for stored in range(grid_index(), n_stored, grid_size()):
         own = binning.first_column + binning.X.indices[stored]
         count = 0
         for column in range(own[0], own[1]):
-            code = bin_of(binning.table, column, binning.X.origin[stored])
-            count += code != binning.zero_bins[column]
+            index = bin_of(binning.table, column, binning.X.origin[stored])
+            count += index != binning.zero_bins[column]
         counts[stored + 1] = count
 
 
 @kernel(threads=256)
-def write_codes(binning: Binning, n_stored: int, before: Pointer, codes: SparseCodes) -> None:
+def write_entries(binning: Binning, n_stored: int, before: IntPointer, binned: SparseCodes) -> None:
     for stored in range(grid_index(), n_stored, grid_size()):
-        row = first_above(binning.X.indptr, 0, codes.n_rows, stored) - 1
+        row = first_above(binning.X.indptr, 0, binned.n_rows, stored) - 1
         own = binning.first_column + binning.X.indices[stored]
         entry = before[stored]
         for column in range(own[0], own[1]):
-            code = bin_of(binning.table, column, binning.X.origin[stored])
-            if code != binning.zero_bins[column]:
-                codes.rows[entry] = row
-                codes.columns[entry] = column
-                codes.bins[entry] = uint8(code)
+            index = bin_of(binning.table, column, binning.X.origin[stored])
+            if index != binning.zero_bins[column]:
+                binned.rows[entry] = row
+                binned.columns[entry] = column
+                binned.bins[entry] = uint8(index)
                 entry += 1

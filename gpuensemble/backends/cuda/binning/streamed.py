@@ -15,12 +15,12 @@ from gpuensemble.backends.protocol.pages import Budget, Pages, Use
 # Two uploads while binning; later, the logs and a tree's nodes.
 FIXED_BYTES = 64 << 20
 # Without a limit a fit plans for this part of the free memory, and its temporaries get the rest.
-UNLIMITED_SHARE = 3 / 4
+UNLIMITED_FRACTION = 3 / 4
 # Boosting: a row's two places, its digits and its leaf; its statistics; a softmax's normalisers.
 ROW_BYTES = 8 + 8 * MAX_DIGITS + 4
 OUTPUT_BYTES = 8
 SOFTMAX_BYTES = 16
-# Bins leave room for the histograms of a tree of depth 6, if that is under a quarter of all.
+# Bins leave memory for the histograms of a tree of depth 6, if that is under a quarter of all.
 LEAST_HISTOGRAMS = 48
 # Forests: a count and two items, and a share of the histograms.
 FOREST_ROW_BYTES = 30
@@ -41,7 +41,7 @@ def least_memory(shape: tuple[int, int], n_outputs: int, use: Use) -> int:
 
 
 def usable_bytes(gpu: Gpu, budget: Budget) -> int:
-    free = int(gpu.free_bytes() * UNLIMITED_SHARE)
+    free = int(gpu.free_bytes() * UNLIMITED_FRACTION)
     return free if budget.limit is None else min(budget.limit, free)
 
 
@@ -57,7 +57,7 @@ class StreamedCodes:
         self.codes: ColumnCodes = encode(gpu, X, edges, self._is_pinned)
 
     def make_room(self, n_outputs: int, n_tree_columns: int) -> Room:
-        """Share out the budget of training rows. That may move their codes to the host."""
+        """Share out the budget of training rows. That may move their bins to the host."""
         least = least_memory(self._shape, n_outputs, "boosting")
         self._budget.require(least)
         n_rows, n_columns = self._shape

@@ -1,4 +1,4 @@
-"""Search the small nodes: a warp for each, and a lane for each row.
+"""Searching the small nodes: a warp for each, and a lane for each row.
 
 There is no histogram. A lane's candidate ends at its own row's bin, and its left side is a mask
 of lanes, so the work follows the rows and the channels that the node has.
@@ -7,35 +7,12 @@ of lanes, so the work follows the rows and the channels that the node has.
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_warp, better
-from gpuensemble.backends.cuda.forest import split
-from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, Ordering, Part, Winner
-from gpuensemble.backends.cuda.forest.state import (
-    NO_CODE,
-    SMALL_ROWS,
-    Batch,
-    Level,
-    amount_of,
-    bin_at,
-    has_categories,
-    row_of,
-    weight_of,
-)
-from gpuensemble.backends.cuda.runtime.language import (
-    WARP,
-    ballot,
-    count_bits,
-    int32,
-    kernel,
-    lowest_bit,
-    shuffle,
-)
-from gpuensemble.backends.cuda.runtime.threads import (
-    lane_index,
-    warp_count,
-    warp_index,
-    warp_minimum,
-    warp_prefix,
-)
+from gpuensemble.backends.cuda.forest import split, state
+from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, NodeColumn, Sums
+from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable
+from gpuensemble.backends.cuda.runtime import language, threads
+from gpuensemble.backends.cuda.runtime.language import WARP, ballot, int32, lowest_bit, shuffle
+from gpuensemble.backends.cuda.runtime.threads import lane_index, warp_minimum, warp_prefix
 from gpuensemble.backends.rules.impurity import Criterion, lead_score
 from gpuensemble.backends.rules.splits import BITSET_WORDS, MISSING_BIN, NO_SPLIT, goes_left
 
@@ -54,23 +31,11 @@ class Entry(NamedTuple):
     amount: int
 
 
-class Lead(NamedTuple):
-    """A lane's amount in the node's leading channel, and the node's."""
-
-    amount: int
-    total: int
-
-
-class Ranked(NamedTuple):
-    rank: int
-    is_first: bool  # whether no earlier lane has the level; never so for missing values
-
-
 def present_lanes(own: Lane) -> int:
     return (1 << own.n_rows) - 1
 
 
-def sum_lanes(value: int, lanes: int, side: int) -> Part:
+def sum_lanes(value: int, lanes: int, side: int) -> Sums:
     """Sum over `lanes`, a mask that the warp agrees on. `side` is the mask of the left ones."""
     left = 0
     total = 0
@@ -81,178 +46,170 @@ def sum_lanes(value: int, lanes: int, side: int) -> Part:
         if (side >> lane) & 1 != 0:
             left += term
         lanes &= lanes - 1
-    return Part(left, total)
+    return Sums(left, total)
 
 
-def left_lanes(own: Lane, code: int, high: int) -> int:
-    """The mask of the rows whose bin is at most `high`."""
+def lanes_within(own: Lane, index: int, low: int, high: int) -> int:
+    """The mask of the rows whose bin index lies from `low` to `high`."""
     side = 0
     for lane in range(own.n_rows):
-        side |= (shuffle(code, lane) <= high) << lane
+        side |= goes_left(shuffle(index, lane), low, high) << lane
     return side
 
 
-def entry_after(batch: Batch, own: Lane, channel: int) -> Entry:
+def entry_after(forest: ForestState, own: Lane, channel: int) -> Entry:
     """What a lane adds to the first of its channels after this one; `n_channels` if none."""
-    first = row_of(own.item) * batch.n_outputs
-    found = batch.n_channels
+    first = state.row_of(own.item) * forest.plan.n_outputs
+    found = forest.plan.n_channels
     amount = 0
-    for place in range(first, first + batch.n_outputs):
-        other = batch.rows.channels[place]
+    for entry in range(first, first + forest.plan.n_outputs):
+        other = forest.rows.channels[entry]
         if other > channel and other < found:
             found = other
-            amount = amount_of(batch, own.node, own.item, place)
+            amount = state.amount_of(forest, own.node, own.item, entry)
     return Entry(int32(found), amount)
 
 
-def gain_of(batch: Batch, criterion: Criterion, tree: int, own: Lane, side: int) -> float:
+def gain_of(forest: ForestState, criterion: Criterion, tree: int, own: Lane, side: int) -> float:
     weight = sum_lanes(own.weight, present_lanes(own), side)
     terms = 0.0
-    entry = entry_after(batch, own, -1)
+    entry = entry_after(forest, own, -1)
     channel = warp_minimum(entry.channel)
-    while channel < batch.n_channels:
-        holders = ballot(entry.channel == channel) & present_lanes(own)
-        sums = sum_lanes(entry.amount, holders, side)
+    while channel < forest.plan.n_channels:
+        sums = sum_lanes(entry.amount, ballot(entry.channel == channel) & present_lanes(own), side)
         terms += split.channel_term(criterion, sums, weight)
         if entry.channel == channel:
-            entry = entry_after(batch, own, channel)
+            entry = entry_after(forest, own, channel)
         channel = warp_minimum(entry.channel)
-    rows = Part(count_bits(side), own.n_rows)
-    return split.finish_gain(batch, criterion, tree, terms, rows, weight)
+    rows = Sums(language.count_bits(side), own.n_rows)
+    return split.finish_gain(forest, criterion, tree, terms, rows, weight)
 
 
-def find_lead(batch: Batch, own: Lane, weight: int) -> Lead:
-    lead = Lead(0, 0)
-    entry = entry_after(batch, own, -1)
+def leading_amount(forest: ForestState, own: Lane, weight: int) -> int:
+    """A lane's amount in the node's leading channel."""
+    leading = 0
+    best_score = 0.0
+    entry = entry_after(forest, own, -1)
     channel = warp_minimum(entry.channel)
-    while channel < batch.n_channels:
+    while channel < forest.plan.n_channels:
         amount = entry.amount if entry.channel == channel else 0
-        total = warp_prefix(amount if lane_index() < own.n_rows else 0).total
-        if channel == 0 or lead_score(total, weight) > lead_score(lead.total, weight):
-            lead = Lead(amount, total)
+        score = lead_score(warp_prefix(amount if lane_index() < own.n_rows else 0).total, weight)
+        if channel == 0 or score > best_score:
+            leading = amount
+            best_score = score
         if entry.channel == channel:
-            entry = entry_after(batch, own, channel)
+            entry = entry_after(forest, own, channel)
         channel = warp_minimum(entry.channel)
-    return lead
+    return leading
 
 
-def rank_level(batch: Batch, own: Lane, ordering: Ordering, code: int) -> Ranked:
-    alike = 0
-    for lane in range(own.n_rows):
-        alike |= (shuffle(code, lane) == code) << lane
+def rank_category(
+    forest: ForestState, nodes: NodeTable, own: Lane, column: NodeColumn, index: int, alike: int
+) -> int:
+    """The rank of a lane's category, which the lanes `alike` have."""
     weight = sum_lanes(own.weight, present_lanes(own), alike)
-    lead = find_lead(batch, own, weight.total)
-    category_sum = sum_lanes(lead.amount, present_lanes(own), alike).left
-    order = split.order_of(batch, ordering, code, Part(category_sum, lead.total), weight)
-    is_first = lowest_bit(alike) == lane_index() and code != MISSING_BIN
-    firsts = ballot(is_first)
+    sums = sum_lanes(leading_amount(forest, own, weight.total), present_lanes(own), alike)
+    order = split.order_of(forest, nodes, column, index, sums, weight)
+    firsts = ballot(lowest_bit(alike) == lane_index() and index != MISSING_BIN)
     rank = 1
     while firsts != 0:
         other_order = shuffle(order, lowest_bit(firsts))
-        other_code = shuffle(code, lowest_bit(firsts))
-        rank += other_order < order or (other_order == order and other_code < code)
+        other_index = shuffle(index, lowest_bit(firsts))
+        rank += other_order < order or (other_order == order and other_index < index)
         firsts &= firsts - 1
-    return Ranked(MISSING_BIN if code == MISSING_BIN else rank, is_first)
+    return MISSING_BIN if index == MISSING_BIN else rank
 
 
-def note_levels(level: Level, node: int, code: int, is_listed: bool) -> None:
-    """Write the set of the listed lanes' bins, which all differ."""
+def write_bitset(nodes: NodeTable, node: int, index: int, is_listed: bool) -> None:
+    """Of the listed lanes' bins, which all differ."""
     for word in range(BITSET_WORDS):
-        bits = warp_prefix(1 << (code & 63) if is_listed and code >> 6 == word else 0).total
+        bits = warp_prefix(1 << (index & 63) if is_listed and index >> 6 == word else 0).total
         if lane_index() == 0:
-            level.sets[node * BITSET_WORDS + word] = bits
+            nodes.bitsets[node * BITSET_WORDS + word] = bits
 
 
-def bin_after(code: int, high: int) -> int:
-    return warp_minimum(code if code > high else NO_CODE)
+def bin_after(index: int, high: int) -> int:
+    return warp_minimum(index if index > high else state.ABOVE_ALL)
 
 
 def try_column(
-    batch: Batch,
+    forest: ForestState,
     criterion: Criterion,
-    level: Level,
+    frontier: Frontier,
     own: Lane,
-    position: int,
-    feature: int,
+    column: NodeColumn,
     best_gain: float,
 ) -> float:
-    """Note the column's best candidate if it beats `best_gain`, and return the better gain."""
-    own_bin = bin_at(batch.columns, row_of(own.item), feature)
+    """Record the column's best candidate if it beats `best_gain`, and return the better gain."""
+    nodes = frontier.nodes
+    own_bin = state.bin_at(forest, own.item, column.feature)
     if ballot(own_bin != shuffle(own_bin, 0)) == 0:
         return best_gain
-    code = own_bin
-    is_first = False
-    if level.sets is not None:  # noqa: SIM102  (this one is decided at compile time)
-        if has_categories(batch.columns, feature):
-            ordering = split.ordering_of(batch, level, own.node, position, feature)
-            ranked = rank_level(batch, own, ordering, own_bin)
-            code = ranked.rank
-            is_first = ranked.is_first
-    missing = ballot(code == MISSING_BIN) & present_lanes(own)
+    index = own_bin
+    is_first = False  # of the lanes that have its category
+    if nodes.bitsets is not None:  # noqa: SIM102  (this one is decided at compile time)
+        if state.is_categorical(forest, column.feature):
+            alike = lanes_within(own, own_bin, own_bin, own_bin)
+            index = rank_category(forest, nodes, own, column, own_bin, alike)
+            is_first = lowest_bit(alike) == lane_index() and own_bin != MISSING_BIN
+    missing = ballot(index == MISSING_BIN) & present_lanes(own)
     first_low = 0
     last_low = min(missing, 1)
-    high = code
+    high = index
     gap = Gap(0, 0)
-    if batch.is_random != 0:
-        gap = Gap(bin_after(code, MISSING_BIN), -warp_minimum(-code))
-        rank = split.random_rank(batch, level.table.key[own.node], position, feature, gap)
+    if forest.plan.is_random != 0:
+        gap = Gap(bin_after(index, MISSING_BIN), -warp_minimum(-index))
+        rank = split.random_rank(forest, nodes, column, gap)
         first_low = rank >> LOW_SHIFT
         last_low = first_low
         high = rank & HIGH_MASK
-    through = left_lanes(own, int32(code), high)
+    through = lanes_within(own, int32(index), MISSING_BIN, high)
     choice = Choice(NO_SPLIT, int32(0))
     for low in range(first_low, last_low + 1):
-        side = through & ~(missing * low)
-        gain = gain_of(batch, criterion, level.table.tree[own.node], own, side)
+        gain = gain_of(forest, criterion, nodes.tree[own.node], own, through & ~(missing * low))
         choice = better(choice, Choice(gain, int32((low << LOW_SHIFT) + high)))
     if ballot(choice.score > best_gain) == 0:
         return best_gain
 
     choice = best_in_warp(choice)
-    if not split.is_worth_taking(batch, level, own.node, choice.score):
+    if not split.is_worth_taking(forest, nodes, own.node, choice.score):
         return choice.score
     low = choice.rank >> LOW_SHIFT
     high = choice.rank & HIGH_MASK
-    if batch.is_random == 0:
-        gap = Gap(high, bin_after(code, high))
-    side = ballot(goes_left(code, low, high)) & present_lanes(own)
-    rows = Part(count_bits(side), own.n_rows)
+    if forest.plan.is_random == 0:
+        gap = Gap(high, bin_after(index, high))
+    side = ballot(goes_left(index, low, high)) & present_lanes(own)
+    rows = Sums(language.count_bits(side), own.n_rows)
     weight = sum_lanes(own.weight, present_lanes(own), side)
-    winner = Winner(choice.score, feature, position, low, gap, missing != 0, rows, weight)
+    best = split.Candidate(column, choice.score, low, gap, missing != 0, rows, weight)
     if lane_index() == 0:
-        split.note_winner(batch, level, own.node, winner)
-    if level.sets is not None:
-        is_listed = is_first and split.leaves_missing(winner, code, high)
-        note_levels(level, own.node, own_bin, is_listed)
+        split.record_split(forest, frontier, best)
+    if nodes.bitsets is not None:
+        write_bitset(nodes, own.node, own_bin, is_first and split.leaves_missing(best, index, high))
     return choice.score
 
 
-def search_node(batch: Batch, criterion: Criterion, level: Level, node: int, n_rows: int) -> None:
-    item = level.items[level.table.begin[node] + min(lane_index(), n_rows - 1)]
-    if ballot(split.targets_differ(batch, item, shuffle(item, 0))) == 0:
-        if lane_index() == 0:
-            split.note_pure(batch, level, node, item)
-        return
-    if n_rows < batch.min_rows_split:
-        return
-    own = Lane(node, n_rows, item, weight_of(batch.rows, item))
-    best_gain = NO_SPLIT
-    position = 0
-    features = 0
-    while split.is_tried(batch, position, best_gain):
-        lane = position & (WARP - 1)
-        if lane == 0:
-            # The lanes draw the next 32 columns side by side.
-            ahead = min(position + lane_index(), batch.n_tree_columns - 1)
-            features = split.feature_at(batch, level, node, ahead)
-        feature = shuffle(features, lane)
-        best_gain = try_column(batch, criterion, level, own, position, feature, best_gain)
-        position += 1
-
-
-@kernel(threads=128, registers=168)
-def search_small(batch: Batch, criterion: Criterion, level: Level) -> None:
-    for node in range(level.first + warp_index(), level.stop, warp_count()):
-        n_rows = level.table.n_rows[node]
-        if n_rows > 0 and n_rows <= SMALL_ROWS:
-            search_node(batch, criterion, level, node, n_rows)
+@language.kernel(threads=128, registers=168)
+def search_small(forest: ForestState, criterion: Criterion, frontier: Frontier) -> None:
+    for node in range(frontier.first + threads.warp_index(), frontier.stop, threads.warp_count()):
+        n_rows = frontier.nodes.n_rows[node]
+        if n_rows == 0 or n_rows > state.SMALL_ROWS:
+            continue
+        item = frontier.items[frontier.nodes.begin[node] + min(lane_index(), n_rows - 1)]
+        if ballot(split.targets_differ(forest, item, shuffle(item, 0))) == 0:
+            if lane_index() == 0:
+                split.mark_pure(forest, frontier.nodes, node, item)
+            continue
+        own = Lane(node, n_rows, item, state.weight_of(forest, item))
+        best_gain = NO_SPLIT
+        position = 0
+        features = 0
+        while n_rows >= forest.plan.min_rows_split and split.is_tried(forest, position, best_gain):
+            lane = position & (WARP - 1)
+            if lane == 0:
+                # The lanes draw the next 32 columns side by side.
+                ahead = min(position + lane_index(), forest.plan.n_tree_columns - 1)
+                features = split.feature_at(forest, frontier.nodes, node, ahead)
+            column = NodeColumn(node, position, shuffle(features, lane))
+            best_gain = try_column(forest, criterion, frontier, own, column, best_gain)
+            position += 1

@@ -8,130 +8,101 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import IntPointer
 from gpuensemble.backends.cuda.binning.encode import EdgeTable, bin_of, edge_table
-from gpuensemble.backends.cuda.forest.state import (
-    FIRST_CHANNEL,
-    HALF_BITS,
-    HALF_MASK,
-    ROWS,
-    WEIGHT,
-    Batch,
-    Group,
-    SparseColumns,
-    amount_of,
-    bin_at,
-    count_of,
-    row_of,
-    weight_of,
-)
+from gpuensemble.backends.cuda.forest import state
+from gpuensemble.backends.cuda.forest.state import HALF_BITS, FeatureGroup, ForestState, row_of
 from gpuensemble.backends.cuda.forest.summary import add_merged
+from gpuensemble.backends.cuda.runtime import language, threads
 from gpuensemble.backends.cuda.runtime.buffers import empty
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import (
-    Intrinsic,
-    Pointer,
-    atomic_load,
-    atomic_store,
-    block_index,
-    block_size,
-    kernel,
-    sync_block,
-    thread_index,
-)
+from gpuensemble.backends.cuda.runtime.language import block_size, thread_index
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.matrix import Matrix, dtype_of, matrix_of
-from gpuensemble.backends.cuda.runtime.threads import first_above, grid_index, grid_size, lane_index
+from gpuensemble.backends.cuda.runtime.threads import lane_index
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Sparse
 
 # A column with more entries than this for each of a node's rows is searched for those instead.
 LOOKUP_COST = 16
 
-uint16 = Intrinsic("((unsigned short)({0}))", np.uint16)
+uint16 = language.Intrinsic("((unsigned short)({0}))", np.uint16)
 
 
-class Found(NamedTuple):
+class BinnedItem(NamedTuple):
     item: int  # drawn 0 times if it is not the node's
-    code: int
+    bin_index: int
 
 
-def encode_columns(gpu: Gpu, X: Sparse, bins: Bins) -> SparseColumns:
-    """All but `homes` and `totals`, which depend on the batch."""
+def encode_columns(gpu: Gpu, X: Sparse, bins: Bins) -> state.SparseColumns:
+    """All but `node_of_row` and `totals`, which depend on the batch."""
     xp, (n_rows, n_features), n_stored = gpu.xp, X.shape, X.data.shape[0]
     order = xp.argsort(X.indices, stable=True)
     features = xp.arange(n_features + 1, dtype=xp.int32, device=gpu.device)
-    columns = SparseColumns(
+    columns = state.SparseColumns(
         start=xp.searchsorted(xp.take(X.indices, order), features),
         rows=empty(gpu, n_stored, "int32"),
-        codes=empty(gpu, n_stored, "uint16"),
-        zero_codes=gpu.upload(bins.zero_codes().astype(np.uint16)),
+        bins=empty(gpu, n_stored, "uint16"),
+        zero_bins=gpu.upload(bins.zero_bins().astype(np.uint16)),
         n_rows=n_rows,
-        homes=None,
-        totals=None,
     )
     table = edge_table(gpu, bins.as_edges(), dtype_of(X))
     launch_over(gpu, write_columns, n_stored, matrix_of(gpu, X), table, order, columns, n_stored)()
     return columns
 
 
-@kernel(threads=256)
+@language.kernel(threads=256)
 def write_columns(
-    X: Matrix, table: EdgeTable, order: Pointer, columns: SparseColumns, n_stored: int
+    X: Matrix, table: EdgeTable, order: IntPointer, columns: state.SparseColumns, n_stored: int
 ) -> None:
-    for entry in range(grid_index(), n_stored, grid_size()):
+    for entry in range(threads.grid_index(), n_stored, threads.grid_size()):
         stored = order[entry]
-        columns.rows[entry] = first_above(X.indptr, 0, X.n_rows, stored) - 1
-        columns.codes[entry] = uint16(bin_of(table, X.indices[stored], X.origin[stored]))
+        columns.rows[entry] = threads.first_above(X.indptr, 0, X.n_rows, stored) - 1
+        columns.bins[entry] = uint16(bin_of(table, X.indices[stored], X.origin[stored]))
 
 
-def node_totals(batch: Batch, sparse: SparseColumns) -> Pointer:
-    return sparse.totals + block_index() * (FIRST_CHANNEL + batch.n_channels)
+def node_totals(forest: ForestState) -> IntPointer:
+    return forest.sparse.totals + language.block_index() * state.count_planes(forest)
 
 
-def claim_rows(
-    batch: Batch, sparse: SparseColumns, tree: int, node: int, items: Pointer, n_items: int
-) -> None:
-    """Make the node its rows' home, and sum them. Both may be read after a barrier."""
-    totals = node_totals(batch, sparse)
-    for plane in range(thread_index(), FIRST_CHANNEL + batch.n_channels, block_size()):
-        totals[plane] = n_items if plane == ROWS else 0
-    sync_block()
+def claim_rows(forest: ForestState, tree: int, node: int, items: IntPointer, n_items: int) -> None:
+    """Mark the node's rows as its own, and sum them. Both may be read after a barrier."""
+    totals = node_totals(forest)
+    node_of_row = forest.sparse.node_of_row + tree * forest.sparse.n_rows
+    for plane in range(thread_index(), state.count_planes(forest), block_size()):
+        totals[plane] = n_items if plane == state.ROWS else 0
+    language.sync_block()
     for first in range(thread_index() - lane_index(), n_items, block_size()):
         item = 0
         if first + lane_index() < n_items:
             item = items[first + lane_index()]
-            home = (node << HALF_BITS) + count_of(item)
-            atomic_store(sparse.homes, tree * sparse.n_rows + row_of(item), home)
-        add_merged(totals, WEIGHT, weight_of(batch.rows, item))
-        for output in range(batch.n_outputs):
-            entry = row_of(item) * batch.n_outputs + output
-            amount = amount_of(batch, node, item, entry)
-            add_merged(totals, FIRST_CHANNEL + batch.rows.channels[entry], amount)
+            language.atomic_store(
+                node_of_row, row_of(item), (node << HALF_BITS) + state.count_of(item)
+            )
+        add_merged(totals, state.WEIGHT, state.weight_of(forest, item))
+        for output in range(forest.plan.n_outputs):
+            entry = row_of(item) * forest.plan.n_outputs + output
+            amount = state.amount_of(forest, node, item, entry)
+            add_merged(totals, state.FIRST_CHANNEL + forest.rows.channels[entry], amount)
 
 
-def count_visits(batch: Batch, group: Group, feature: int) -> int:
+def count_steps(forest: ForestState, group: FeatureGroup, feature: int) -> int:
     """The steps to a node's bins in a column: one for each entry, or one for each item."""
-    if batch.columns.sparse is None:
+    if forest.sparse is None:
         return group.n_items
-    start = batch.columns.sparse.start
-    n_entries = start[feature + 1] - start[feature]
+    n_entries = forest.sparse.start[feature + 1] - forest.sparse.start[feature]
     return group.n_items if n_entries > LOOKUP_COST * group.n_items else n_entries
 
 
-def look_up(batch: Batch, group: Group, feature: int, index: int) -> Found:
-    item = group.items[index]
-    return Found(item, bin_at(batch.columns, row_of(item), feature))
-
-
-def visit(batch: Batch, group: Group, feature: int, index: int) -> Found:
-    if batch.columns.sparse is None:
-        return look_up(batch, group, feature, index)
-    sparse = batch.columns.sparse
-    if count_visits(batch, group, feature) < sparse.start[feature + 1] - sparse.start[feature]:
-        return look_up(batch, group, feature, index)
-    entry = sparse.start[feature] + index
+def item_at_step(forest: ForestState, group: FeatureGroup, feature: int, step: int) -> BinnedItem:
+    if forest.sparse is None:
+        return BinnedItem(group.items[step], state.bin_at(forest, group.items[step], feature))
+    sparse = forest.sparse
+    if count_steps(forest, group, feature) < sparse.start[feature + 1] - sparse.start[feature]:
+        return BinnedItem(group.items[step], state.bin_at(forest, group.items[step], feature))
+    entry = sparse.start[feature] + step
     row = sparse.rows[entry]
     # Other blocks claim other rows meanwhile, but never for this node.
-    home = atomic_load(sparse.homes, group.tree * sparse.n_rows + row)
-    count = home & HALF_MASK if home >> HALF_BITS == group.node else 0
-    return Found((count << HALF_BITS) + row, sparse.codes[entry])
+    claim = language.atomic_load(sparse.node_of_row, group.tree * sparse.n_rows + row)
+    count = claim & state.HALF_MASK if claim >> HALF_BITS == group.node else 0
+    return BinnedItem((count << HALF_BITS) + row, sparse.bins[entry])

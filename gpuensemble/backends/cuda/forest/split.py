@@ -3,171 +3,158 @@
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.forest import state
-from gpuensemble.backends.cuda.forest.state import NO_CODE, Batch, Columns, Level, row_of, split_of
+from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable, row_of
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.impurity import Criterion, allowed_gain, category_order
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN
 
-# A candidate's rank is its `low` above its `high`.
+# A candidate's rank, which breaks ties, is its `low` above its `high`.
 LOW_SHIFT = 16
 HIGH_MASK = (1 << LOW_SHIFT) - 1
 
 
-class Part(NamedTuple):
-    """A sum over a candidate's left side, and over the whole node."""
+class Sums(NamedTuple):
+    """Over a candidate's left side, and over the whole node."""
 
     left: int
     total: int
 
 
 class Gap(NamedTuple):
-    """The occupied bins between which a threshold goes; NO_CODE where there is none."""
+    """The occupied bins between which a threshold goes; ABOVE_ALL where there is none."""
 
     first: int
     last: int
 
 
-class Cut(NamedTuple):
-    high: int
-    point: float
+class NodeColumn(NamedTuple):
+    """The column that a node tries at some position."""
 
-
-class Ordering(NamedTuple):
-    """What a node's order of levels in a column depends on, beside their sums."""
-
-    min_weight: int
-    key: int
+    node: int
     position: int
-
-
-class Winner(NamedTuple):
-    gain: float
     feature: int
-    position: int
+
+
+class Candidate(NamedTuple):
+    column: NodeColumn
+    gain: float
     low: int
     gap: Gap
     has_missing: bool
-    rows: Part
-    weight: Part
+    rows: Sums
+    weight: Sums
 
 
-def feature_at(batch: Batch, level: Level, node: int, position: int) -> int:
-    key = level.table.key[node]
-    column = column_at(key, position, batch.n_tree_columns, batch.n_node_columns)
-    return batch.features[level.table.tree[node] * batch.n_tree_columns + column]
+def feature_at(forest: ForestState, nodes: NodeTable, node: int, position: int) -> int:
+    n_columns = forest.plan.n_tree_columns
+    column = column_at(nodes.key[node], position, n_columns, forest.plan.n_node_columns)
+    return forest.trees.columns[nodes.tree[node] * n_columns + column]
 
 
-def ordering_of(batch: Batch, level: Level, node: int, position: int, feature: int) -> Ordering:
-    min_weight = batch.min_category_weight[level.table.tree[node] * batch.n_features + feature]
-    return Ordering(min_weight, level.table.key[node], position)
-
-
-def order_of(batch: Batch, ordering: Ordering, code: int, sums: Part, weight: Part) -> float:
-    """`category_order`, with the level's sums as the left parts."""
+def order_of(
+    forest: ForestState, nodes: NodeTable, column: NodeColumn, index: int, sums: Sums, weight: Sums
+) -> float:
+    """`category_order` of a bin, whose sums are the left ones."""
+    at = nodes.tree[column.node] * forest.n_features + column.feature
+    least = forest.trees.min_category_weight[at]
+    is_random = forest.plan.is_random
+    key = nodes.key[column.node]
     return category_order(
-        code,
+        index,
         sums.left,
         weight.left,
         sums.total,
         weight.total,
-        ordering.min_weight,
-        batch.is_random != 0,
-        ordering.key,
-        ordering.position,
+        least,
+        is_random,
+        key,
+        column.position,
     )
 
 
-def is_tried(batch: Batch, position: int, best_gain: float) -> bool:
+def is_tried(forest: ForestState, position: int, best_gain: float) -> bool:
     """Whether a search goes on to that position."""
-    return position < (batch.n_tree_columns if best_gain < 0.0 else batch.n_node_columns)
+    return position < (
+        forest.plan.n_tree_columns if best_gain < 0.0 else forest.plan.n_node_columns
+    )
 
 
-def targets_differ(batch: Batch, item: int, other: int) -> bool:
-    own = batch.rows.target + row_of(item) * batch.n_outputs
-    others = batch.rows.target + row_of(other) * batch.n_outputs
+def targets_differ(forest: ForestState, item: int, other: int) -> bool:
+    own = forest.rows.target + row_of(item) * forest.plan.n_outputs
+    others = forest.rows.target + row_of(other) * forest.plan.n_outputs
     n_different = 0
-    for output in range(batch.n_outputs):
+    for output in range(forest.plan.n_outputs):
         n_different += own[output] != others[output]
     return n_different > 0
 
 
-def note_pure(batch: Batch, level: Level, node: int, item: int) -> None:
+def mark_pure(forest: ForestState, nodes: NodeTable, node: int, item: int) -> None:
     # Adding 0.0 hides whether this item, which may be any of the node's, has -0.0.
-    level.table.constant[node] = batch.rows.target[row_of(item) * batch.n_outputs] + 0.0
+    nodes.constant[node] = forest.rows.target[row_of(item) * forest.plan.n_outputs] + 0.0
 
 
-def left_weight(weight: Part) -> float:
+def left_weight(weight: Sums) -> float:
     return to_float(max(weight.left, 1))
 
 
-def right_weight(weight: Part) -> float:
+def right_weight(weight: Sums) -> float:
     return to_float(max(weight.total - weight.left, 1))
 
 
-def smaller_side(part: Part) -> int:
-    return min(part.left, part.total - part.left)
-
-
-def channel_term(criterion: Criterion, channel: Part, weight: Part) -> float:
-    left = to_float(channel.left)
-    right = to_float(channel.total - channel.left)
-    return criterion.term(left, right, left_weight(weight), right_weight(weight))
+def channel_term(criterion: Criterion, sums: Sums, weight: Sums) -> float:
+    right = to_float(sums.total - sums.left)
+    return criterion.term(to_float(sums.left), right, left_weight(weight), right_weight(weight))
 
 
 def finish_gain(
-    batch: Batch, criterion: Criterion, tree: int, terms: float, rows: Part, weight: Part
+    forest: ForestState, criterion: Criterion, tree: int, terms: float, rows: Sums, weight: Sums
 ) -> float:
     gain = criterion.finish(terms, left_weight(weight), right_weight(weight))
+    lighter = min(weight.left, weight.total - weight.left)
+    fewer = min(rows.left, rows.total - rows.left)
     return allowed_gain(
-        gain, smaller_side(weight), smaller_side(rows), batch.min_weight[tree], batch.min_rows_leaf
+        gain, lighter, fewer, forest.trees.min_weight[tree], forest.plan.min_rows_leaf
     )
 
 
-def cut_gap(columns: Columns, feature: int, gap: Gap, share: float) -> Cut:
-    at = columns.start[feature]
-    point = thresholds.point_between(columns.below, columns.above, at, gap.first, gap.last, share)
-    return Cut(thresholds.last_bin_below(columns.below, at, gap.first, gap.last, point), point)
-
-
-def random_rank(batch: Batch, key: int, position: int, feature: int, extremes: Gap) -> int:
+def random_rank(forest: ForestState, nodes: NodeTable, column: NodeColumn, extremes: Gap) -> int:
     """A random splitter's candidate, given the node's extreme bins of values."""
     if extremes.first >= extremes.last:
         return MISSING_BIN
-    cut = cut_gap(batch.columns, feature, extremes, thresholds.random_share(key, position))
-    return (thresholds.random_low(key, position) << LOW_SHIFT) + cut.high
+    bins = forest.bins
+    at = bins.start[column.feature]
+    key = nodes.key[column.node]
+    point = thresholds.random_point(bins, at, extremes.first, extremes.last, key, column.position)
+    high = thresholds.last_bin_below(bins, at, extremes.first, extremes.last, point)
+    return (thresholds.random_low(key, column.position) << LOW_SHIFT) + high
 
 
-def missing_go_left(has_missing: bool, low: int, weight: Part) -> bool:
-    return low == MISSING_BIN if has_missing else weight.left >= weight.total - weight.left
+def leaves_missing(best: Candidate, rank: int, high: int) -> bool:
+    """Whether the category of that rank goes to the other side than the missing values."""
+    weight = best.weight
+    is_left = thresholds.missing_go_left(best.has_missing, best.low, weight.left, weight.total)
+    return (rank <= high) != is_left
 
 
-def leaves_missing(winner: Winner, rank: int, high: int) -> bool:
-    """Whether a level goes to the other side than the missing values."""
-    return (rank <= high) != missing_go_left(winner.has_missing, winner.low, winner.weight)
+def is_worth_taking(forest: ForestState, nodes: NodeTable, node: int, gain: float) -> bool:
+    return state.recorded_gain(forest, node, gain) >= forest.trees.min_gain[nodes.tree[node]]
 
 
-def is_worth_taking(batch: Batch, level: Level, node: int, gain: float) -> bool:
-    return state.recorded_gain(batch, node, gain) >= batch.min_gain[level.table.tree[node]]
-
-
-def note_winner(batch: Batch, level: Level, node: int, winner: Winner) -> None:
+def record_split(forest: ForestState, frontier: Frontier, best: Candidate) -> None:
     """Keep a node's best candidate so far, which is worth taking. For one thread."""
-    level.table.feature[node] = winner.feature
-    level.table.gain[node] = state.recorded_gain(batch, node, winner.gain)
-    split = split_of(level, node)
-    split[state.POSITION] = winner.position
-    split[state.HAS_MISSING] = winner.has_missing
-    split[state.FIRST] = winner.gap.first
-    if winner.gap.first == MISSING_BIN or winner.gap.first == winner.gap.last:
-        # The missing values are alone on the left, so the sides change places.
-        split[state.LOW] = 1
-        split[state.LAST] = NO_CODE
-        split[state.LEFT_ROWS] = winner.rows.total - winner.rows.left
-        split[state.LEFT_WEIGHT] = winner.weight.total - winner.weight.left
-    else:
-        split[state.LOW] = winner.low
-        split[state.LAST] = winner.gap.last
-        split[state.LEFT_ROWS] = winner.rows.left
-        split[state.LEFT_WEIGHT] = winner.weight.left
+    node = best.column.node
+    frontier.nodes.feature[node] = best.column.feature
+    frontier.nodes.gain[node] = state.recorded_gain(forest, node, best.gain)
+    splits = frontier.splits
+    i = node - frontier.first
+    splits.position[i] = best.column.position
+    splits.has_missing[i] = best.has_missing
+    splits.first[i] = best.gap.first
+    # Where the missing values are alone on the left, the sides change places.
+    is_swapped = best.gap.first == MISSING_BIN or best.gap.first == best.gap.last
+    splits.low[i] = 1 if is_swapped else best.low
+    splits.last[i] = state.ABOVE_ALL if is_swapped else best.gap.last
+    splits.left_rows[i] = best.rows.total - best.rows.left if is_swapped else best.rows.left
+    splits.left_weight[i] = best.weight.total - best.weight.left if is_swapped else best.weight.left

@@ -1,16 +1,17 @@
-"""A growing batch as kernels see it.
+"""A growing batch of trees as the kernels see it.
 
 An *item* is a row in one tree: an int64 with the number of its draws above the row's number. A
 node's items are consecutive, in any order. Each level moves them from one buffer to the other.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import code_at
-from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, atomic_add
+from gpuensemble.aliases import BoolPointer, FloatPointer, IntPointer
+from gpuensemble.backends.cuda.binning.encode import StridedBins, strided_bin
+from gpuensemble.backends.cuda.runtime.language import WARP, atomic_add
 from gpuensemble.backends.cuda.runtime.matrix import entry_at
 from gpuensemble.backends.cuda.runtime.threads import first_above
-from gpuensemble.backends.protocol.forest import RowStatistics
+from gpuensemble.backends.protocol.forest import Bins, ForestPlan, RowStatistics, TreeBatch
 from gpuensemble.backends.rules.impurity import in_common_unit, in_node_unit
 
 HALF_BITS = 32
@@ -18,146 +19,129 @@ HALF_MASK = (1 << HALF_BITS) - 1
 # A *small* node has a lane for each of its rows. The others are *large*, and *huge* if several
 # blocks share their rows.
 SMALL_ROWS = WARP
-# Above every bin.
-NO_CODE = 1 << 16
-
-# Fields of `Level.splits`. The threshold goes between the bins FIRST and LAST; if LAST is
-# NO_CODE, the missing values go right and all others left.
-POSITION, LOW, HIGH, FIRST, LAST, HAS_MISSING, LEFT_ROWS, LEFT_WEIGHT = range(8)
-SPLIT_FIELDS = 8
+ABOVE_ALL = 1 << 16
 
 # The planes of a histogram.
 ROWS, WEIGHT, FIRST_CHANNEL = range(3)
 
 
-class Table(NamedTuple):
+class NodeTable(NamedTuple):
     """The batch's nodes, level by level; within a level, tree by tree. See `GrownNodes`."""
 
-    tree: Pointer
-    key: Pointer
-    begin: Pointer  # of the node's items
-    feature: Pointer
-    threshold: Pointer
-    missing_left: Pointer
-    left: Pointer  # a place in this table
-    n_rows: Pointer
-    weight: Pointer
-    gain: Pointer
-    constant: Pointer
-
-
-TABLE_DTYPES = Table(
-    tree="int32",
-    key="int64",
-    begin="int32",
-    feature="int32",
-    threshold="float64",
-    missing_left="bool",
-    left="int32",
-    n_rows="int32",
-    weight="int64",
-    gain="float64",
-    constant="float64",
-)
+    feature: IntPointer
+    threshold: FloatPointer
+    missing_left: BoolPointer
+    left: IntPointer  # in this table
+    n_rows: IntPointer
+    weight: IntPointer
+    gain: FloatPointer
+    constant: FloatPointer
+    tree: IntPointer
+    key: IntPointer
+    begin: IntPointer  # of the node's items
+    # None without categorical features. Between searching and splitting, a bitset has the node's
+    # categories that do not go with the missing values.
+    bitsets: IntPointer
 
 
 class SparseColumns(NamedTuple):
-    """The bins of a sparse matrix, column by column."""
+    """The bin indices of a sparse matrix, column by column."""
 
-    start: Pointer  # int64: where each feature's entries begin
-    rows: Pointer  # int32, ascending within a feature
-    codes: Pointer  # uint16
-    zero_codes: Pointer  # by feature
+    start: IntPointer  # int64: where each feature's entries begin
+    rows: IntPointer  # int32, ascending within a feature
+    bins: IntPointer  # uint16
+    zero_bins: IntPointer  # by feature
     n_rows: int
     # int64 (n_trees, n_rows): the last large node that had the row, above the number of its draws.
-    homes: Pointer
-    totals: Pointer  # int64 (blocks, planes): the sums of the node that a block is searching
+    node_of_row: IntPointer = None
+    totals: IntPointer = None  # int64 (blocks, planes): of the node that a block is searching
 
 
-class Columns(NamedTuple):
-    """The binned rows, with the tables of `Bins`. Code for what is None is not compiled."""
-
-    dense: Any  # StridedCodes, or None
-    sparse: SparseColumns | None
-    is_categorical: Pointer  # or None
-    below: Pointer
-    above: Pointer
-    edges: Pointer
-    start: Pointer
-    exact_thresholds: int
-
-
-class Exponents(NamedTuple):
+class NodeExponents(NamedTuple):
     """Those of the frontier's nodes, as in `RowStatistics`."""
 
-    by_node: Pointer
+    by_node: IntPointer
     first_node: int
 
 
-class Batch(NamedTuple):
-    """From `ForestPlan` and `TreeBatch`. Flags are integers, which specialise no kernel."""
+class ForestState(NamedTuple):
+    """All its arrays are on the device. Code for what is None is not compiled."""
 
-    columns: Columns
-    rows: RowStatistics
-    features: Pointer  # `TreeBatch.columns`
-    min_weight: Pointer
-    min_gain: Pointer
-    min_category_weight: Pointer
+    plan: ForestPlan
+    bins: Bins
+    dense: StridedBins  # or None
+    sparse: SparseColumns  # or None
     n_features: int
-    is_random: int
-    n_outputs: int
-    n_channels: int
-    min_rows_split: int
-    min_rows_leaf: int
-    n_tree_columns: int
-    n_node_columns: int
-    exponents: Exponents | None  # None if the rows have none
+    rows: RowStatistics
+    trees: TreeBatch
+    exponents: NodeExponents | None = None
 
 
-class Level(NamedTuple):
-    """The frontier: the table's nodes from `first` to `stop`."""
+class Splits(NamedTuple):
+    """The best split of each frontier node that has a feature, as int64.
 
-    table: Table
+    The threshold goes between the bins `first` and `last`. If `last` is ABOVE_ALL, the missing
+    values go right and all others left.
+    """
+
+    position: IntPointer
+    low: IntPointer
+    high: IntPointer
+    first: IntPointer
+    last: IntPointer
+    has_missing: IntPointer
+    left_rows: IntPointer
+    left_weight: IntPointer
+
+
+class Frontier(NamedTuple):
+    """The table's nodes from `first` to `stop`."""
+
+    nodes: NodeTable
     first: int
     stop: int
-    items: Pointer
-    splits: Pointer  # int64 (stop - first, SPLIT_FIELDS), written for nodes that have a feature
-    # int64 (table's nodes, SET_WORDS), or None without categorical features. Between searching and
-    # splitting, a set has the node's levels that do not go with the missing values.
-    sets: Pointer
+    items: IntPointer
+    splits: Splits
 
 
-class Group(NamedTuple):
+class FeatureGroup(NamedTuple):
     """Some of a node's items, and the columns that they are summed for."""
 
     tree: int
     node: int
-    items: Pointer
+    items: IntPointer
     n_items: int
-    features: Pointer  # in shared memory
+    features: IntPointer  # in shared memory
     n_columns: int
 
 
 class Queue(NamedTuple):
     """Nodes in any order, each cut into pieces that are numbered through the queue."""
 
-    size: Pointer  # one int64: the number of entries above the number of pieces
-    nodes: Pointer
-    first_piece: Pointer
+    size: IntPointer  # one int64: the number of entries above the number of pieces
+    nodes: IntPointer
+    first_piece: IntPointer
 
 
-def bin_at(columns: Columns, row: int, feature: int) -> int:
-    if columns.sparse is None:
-        return code_at(columns.dense, row, feature)
-    sparse = columns.sparse
-    entry = entry_at(sparse.start, sparse.rows, feature, row)
-    return sparse.codes[entry] if entry >= 0 else sparse.zero_codes[feature]
+def bin_at(forest: ForestState, item: int, feature: int) -> int:
+    if forest.sparse is None:
+        return strided_bin(forest.dense, row_of(item), feature)
+    entry = entry_at(forest.sparse.start, forest.sparse.rows, feature, row_of(item))
+    return forest.sparse.bins[entry] if entry >= 0 else forest.sparse.zero_bins[feature]
 
 
-def has_categories(columns: Columns, feature: int) -> bool:
-    if columns.is_categorical is None:
+def count_bins(forest: ForestState, feature: int) -> int:
+    return forest.bins.start[feature + 1] - forest.bins.start[feature] + 2
+
+
+def count_planes(forest: ForestState) -> int:
+    return FIRST_CHANNEL + forest.plan.n_channels
+
+
+def is_categorical(forest: ForestState, feature: int) -> bool:
+    if forest.plan.is_categorical is None:
         return False
-    return columns.is_categorical[feature]
+    return forest.plan.is_categorical[feature]
 
 
 def row_of(item: int) -> int:
@@ -168,28 +152,24 @@ def count_of(item: int) -> int:
     return item >> HALF_BITS
 
 
-def weight_of(rows: RowStatistics, item: int) -> int:
-    return rows.weights[row_of(item)] * count_of(item)
+def weight_of(forest: ForestState, item: int) -> int:
+    return forest.rows.weights[row_of(item)] * count_of(item)
 
 
-def amount_of(batch: Batch, node: int, item: int, entry: int) -> int:
+def amount_of(forest: ForestState, node: int, item: int, entry: int) -> int:
     """What an item adds to its node for one of its row's entries in `amounts`."""
-    if batch.exponents is None:
-        return batch.rows.amounts[entry] * count_of(item)
-    exponent = batch.exponents.by_node[node - batch.exponents.first_node]
-    amount = in_node_unit(batch.rows.amounts[entry], batch.rows.exponents[row_of(item)], exponent)
+    if forest.exponents is None:
+        return forest.rows.amounts[entry] * count_of(item)
+    exponent = forest.exponents.by_node[node - forest.exponents.first_node]
+    amount = in_node_unit(forest.rows.amounts[entry], forest.rows.exponents[row_of(item)], exponent)
     return amount * count_of(item)
 
 
-def recorded_gain(batch: Batch, node: int, gain: float) -> float:
-    if batch.exponents is None:
+def recorded_gain(forest: ForestState, node: int, gain: float) -> float:
+    if forest.exponents is None:
         return gain
-    exponent = batch.exponents.by_node[node - batch.exponents.first_node]
-    return in_common_unit(gain, exponent, batch.rows.gain_power)
-
-
-def split_of(level: Level, node: int) -> Pointer:
-    return level.splits + (node - level.first) * SPLIT_FIELDS
+    exponent = forest.exponents.by_node[node - forest.exponents.first_node]
+    return in_common_unit(gain, exponent, forest.rows.gain_power)
 
 
 def enqueue(queue: Queue, node: int, n_rows: int, piece_rows: int) -> int:

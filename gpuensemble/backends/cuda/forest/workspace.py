@@ -1,29 +1,24 @@
 """The host's side of growing a batch of trees: buffers, launches, and two waits a level."""
 
 import sys
-from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.binning import streamed
-from gpuensemble.backends.cuda.binning.encode import code_bytes, encode_for_gathers
-from gpuensemble.backends.cuda.forest import blind, histogram, nodes, summary
-from gpuensemble.backends.cuda.forest.large import LargeNodes, search_large, search_large_roomy
+from gpuensemble.backends.cuda.binning.encode import encode_for_gathers
+from gpuensemble.backends.cuda.forest import (
+    histogram,
+    large,
+    nodes,
+    partition,
+    preallocated,
+    state,
+    summary,
+)
 from gpuensemble.backends.cuda.forest.small import search_small
 from gpuensemble.backends.cuda.forest.sparse import encode_columns
-from gpuensemble.backends.cuda.forest.state import (
-    HALF_BITS,
-    SMALL_ROWS,
-    SPLIT_FIELDS,
-    TABLE_DTYPES,
-    Batch,
-    Columns,
-    Exponents,
-    Level,
-    Queue,
-    Table,
-)
+from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable, Queue, Splits
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import WARP, Kernel
@@ -32,6 +27,7 @@ from gpuensemble.backends.cuda.runtime.threads import CHUNK_ROWS
 from gpuensemble.backends.cuda.runtime.transfers import Downloads
 from gpuensemble.backends.protocol.backend import Deferred
 from gpuensemble.backends.protocol.forest import (
+    NODE_DTYPES,
     Bins,
     ForestPlan,
     GrownNodes,
@@ -41,250 +37,188 @@ from gpuensemble.backends.protocol.forest import (
 )
 from gpuensemble.backends.protocol.matrices import Matrix, Sparse
 from gpuensemble.backends.protocol.pages import Pages
-from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
+from gpuensemble.backends.rules.splits import LEAF
 
 # Items and nodes are numbered in int32, and a tree has fewer than two nodes an item.
 MAX_ITEMS = 1 << 30
 # The parts of the free memory that the trees may take, and each kind of histogram.
-TREES_SHARE = 2 / 3
-HISTOGRAM_SHARE = 1 / 16
-# A count and two items; for a sparse matrix, a home too.
+TREES_FRACTION = 2 / 3
+HISTOGRAM_FRACTION = 1 / 16
+# A count and two items; for a sparse matrix, the row's node too.
 ROW_BYTES = 20
 SPARSE_ROW_BYTES = 28
-# A node's record, as much again while the table grows or is sorted, and its share of a level's.
+# A node's record, as much again while the table grows or is sorted, and its part of a level's.
 NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
 TASKS_PER_PROCESSOR = 16
 MIN_PIECE_ROWS = 2048
-
-
-class _Sizes(NamedTuple):
-    """Of a level's two queues; upper bounds in a blind tree."""
-
-    n_large: int
-    n_chunks: int
-    n_huge: int
-    n_pieces: int
+TABLE_DTYPES = NODE_DTYPES | {"tree": "int32", "key": "int64", "begin": "int32"}
 
 
 class CudaForest:
     def __init__(
         self, gpu: Gpu, X: Matrix, bins: Bins, plan: ForestPlan, downloads: Downloads
     ) -> None:
-        self._gpu, self._plan, self._n_rows = gpu, plan, X.shape[0]
-        self._downloads = downloads
+        self._gpu, self._plan, self._downloads, edges = gpu, plan, downloads, bins.as_edges()
+        (self._n_rows, self._n_features), self._is_sparse = X.shape, isinstance(X, Sparse)
         if self._n_rows > MAX_ITEMS:
             raise ValueError(
                 f"X has {self._n_rows:,} rows; a forest on CUDA takes at most {MAX_ITEMS:,}."
             )
-        width = int(np.diff(bins.start).max()) + 1
-        self._is_sparse = isinstance(X, Sparse)
-        is_pinned, most_bytes = self._make_room(X, bins)
-        self._columns = Columns(
-            dense=None
-            if self._is_sparse
-            else encode_for_gathers(gpu, X, bins.as_edges(), is_pinned),
-            sparse=encode_columns(gpu, X, bins) if isinstance(X, Sparse) else None,
-            is_categorical=self._upload(plan.is_categorical) if plan.bitset_words else None,
-            below=self._upload(bins.below),
-            above=self._upload(bins.above),
-            edges=self._upload(bins.edges),
-            start=self._upload(bins.start),
-            exact_thresholds=int(bins.exact_thresholds),
+        is_pinned, most_bytes = self._plan_memory(X, edges.bin_dtype().itemsize)
+        self._dense: Array = (
+            None if self._is_sparse else encode_for_gathers(gpu, X, edges, is_pinned)
         )
-        self._shape = histogram.choose_shape(plan.n_channels, width + 1, self._n_rows)
+        self._sparse: Array = encode_columns(gpu, X, bins) if self._is_sparse else None
+        # A `bool` or a function would have every kernel compiled anew for each of its values.
+        self._bins = Bins._make((*map(self._upload, bins[:-1]), int(bins.exact_thresholds)))
+        self._device_plan = plan._replace(
+            criterion=None,  # type: ignore[arg-type]
+            is_random=int(plan.is_random),
+            is_categorical=self._upload(plan.is_categorical if plan.bitset_words else None),
+        )
+        self._shape = histogram.choose_shape(plan.n_channels, int(edges.n_bins().max()), X.shape[0])
         self._n_tasks = gpu.capacity.processors * TASKS_PER_PROCESSOR
         free_bytes = min(gpu.free_bytes(), most_bytes)
-        self._histogram_cells = int(free_bytes * HISTOGRAM_SHARE) // 8
-        affordable = int(free_bytes * TREES_SHARE) // self._tree_bytes()
+        self._histogram_cells = int(free_bytes * HISTOGRAM_FRACTION) // 8
+        affordable = int(free_bytes * TREES_FRACTION) // self._tree_bytes()
         self.batch_size = max(min(affordable, MAX_ITEMS // self._n_rows, plan.n_trees), 1)
-        self._items, self._moved = (
-            self._empty(self.batch_size * self._n_rows, "int64") for _ in range(2)
-        )
-        self._is_blind = blind.count_slots(plan) > 0
-        self._n_slots = blind.count_slots(plan) or self.batch_size
-        self._table = Table(*(self._empty(self._n_slots, dtype) for dtype in TABLE_DTYPES))
+        n_items = self.batch_size * self._n_rows
+        self._items, self._moved = empty(gpu, n_items, "int64"), empty(gpu, n_items, "int64")
+        self._n_preallocated = preallocated.count_nodes(plan)
+        self._table = self._make_table(self._n_preallocated or self.batch_size)
 
-    def _make_room(self, X: Matrix, bins: Bins) -> tuple[bool, int]:
+    def _plan_memory(self, X: Matrix, itemsize: int) -> tuple[bool, int]:
         """Whether the bins stay on the host, and the most bytes that are left for growing trees."""
         if not isinstance(X, Pages):
             return False, sys.maxsize
         X.budget.require(streamed.least_memory(X.shape, self._plan.n_outputs, "forest"))
         free = max(streamed.usable_bytes(self._gpu, X.budget) - streamed.FIXED_BYTES, 0)
-        rest = free - X.shape[0] * X.shape[1] * code_bytes(bins.as_edges())
-        return (True, free) if rest * TREES_SHARE < self._tree_bytes() else (False, rest)
+        rest = free - X.shape[0] * X.shape[1] * itemsize
+        return (True, free) if rest * TREES_FRACTION < self._tree_bytes() else (False, rest)
 
     def _tree_bytes(self) -> int:
         """What the largest possible tree takes, with a summary of its leaves."""
-        plan = self._plan
-        n_leaves = min(max(self._n_rows // plan.min_rows_leaf, 1), 1 << min(plan.max_depth, 31))
+        plan, n_rows = self._plan, self._n_rows
         leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.bitset_words) + 8 * plan.n_channels
         row_bytes = SPARSE_ROW_BYTES if self._is_sparse else ROW_BYTES
-        return self._n_rows * row_bytes + n_leaves * leaf_bytes + 8 * plan.n_tree_columns
+        return n_rows * row_bytes + plan.max_leaves(n_rows) * leaf_bytes + 8 * plan.n_tree_columns
+
+    def _make_table(self, n_nodes: int) -> NodeTable:
+        fields = {name: empty(self._gpu, n_nodes, dtype) for name, dtype in TABLE_DTYPES.items()}
+        n_words = self._plan.bitset_words
+        bitsets = (
+            zeros(self._gpu, n_nodes * n_words, "int64").reshape(-1, n_words) if n_words else None
+        )
+        return NodeTable(**fields, bitsets=bitsets)
 
     def init_root(self, rows: RowStatistics, trees: TreeBatch) -> None:
-        plan, n_trees, n_rows = self._plan, len(trees.keys), self._n_rows
-        columns = self._columns
-        if columns.sparse is not None:
-            homes = zeros(self._gpu, n_trees * n_rows, "int64")
-            totals = self._empty(self._n_tasks * self._shape.n_planes, "int64")
-            columns = columns._replace(sparse=columns.sparse._replace(homes=homes, totals=totals))
-        self._sets = self._no_sets(self._table.tree.shape[0])
-        self._batch = Batch(
-            columns=columns,
-            rows=rows,
-            features=self._upload(trees.columns),
-            min_weight=trees.min_weight,
-            min_gain=trees.min_gain,
-            min_category_weight=trees.min_category_weight if plan.bitset_words else None,
-            n_features=len(plan.is_categorical),
-            is_random=int(plan.is_random),
-            n_outputs=plan.n_outputs,
-            n_channels=plan.n_channels,
-            min_rows_split=plan.min_rows_split,
-            min_rows_leaf=plan.min_rows_leaf,
-            n_tree_columns=plan.n_tree_columns,
-            n_node_columns=plan.n_node_columns,
-            exponents=None,
-        )
-        self._n_trees, self._first, self._stop = n_trees, 0, n_trees
+        n_trees, n_rows, sparse = len(trees.keys), self._n_rows, self._sparse
+        if sparse is not None:
+            sparse = sparse._replace(
+                node_of_row=zeros(self._gpu, n_trees * n_rows, "int64"),
+                totals=empty(self._gpu, self._n_tasks * self._shape.n_planes, "int64"),
+            )
+        if self._table.bitsets is not None:
+            self._table.bitsets.fill(0)
+        self._n_trees, self._first, self._stop, self._extra = n_trees, 0, n_trees, trees.extra
         self._order: Array | None = None
-        keys = self._upload(trees.keys)
-        self._extra = trees.extra
         self._early_sums: Summary | None = None
-        n_slots = self._n_slots if self._is_blind else n_trees
-        self._launch(nodes.write_roots, n_slots, self._table, keys, n_trees, n_rows, n_slots)
-        self._launch(
-            nodes.fill_roots,
-            n_trees * -(-n_rows // CHUNK_ROWS) * WARP,
-            *(self._table, rows, trees.counts, self._items, n_trees, n_rows),
+        keys, columns = self._upload(trees.keys), self._upload(trees.columns)
+        trees = trees._replace(keys=keys, columns=columns, extra=None)
+        self._forest = forest = ForestState(
+            self._device_plan, self._bins, self._dense, sparse, self._n_features, rows, trees
         )
+        size, n_chunks = self._n_preallocated or n_trees, n_trees * -(-n_rows // CHUNK_ROWS)
+        self._launch(nodes.write_roots, size, self._table, keys, n_trees, n_rows, size)
+        roots = forest, self._table, self._items, n_trees, n_rows
+        self._launch(partition.fill_roots, n_chunks * WARP, *roots)
 
     def find_splits(self) -> None:
-        width = self._stop - self._first
-        splits = self._empty(width * SPLIT_FIELDS, "int64")
-        self._level = Level(self._table, self._first, self._stop, self._items, splits, self._sets)
-        if self._batch.rows.exponents is not None:
-            places = self._gpu.xp.arange(self._first, self._stop)
-            frontier = self._select(places, self._table.n_rows[self._first : self._stop])
-            by_node = summary.node_exponents(self._gpu, self._batch.rows, frontier)
-            self._batch = self._batch._replace(exponents=Exponents(by_node, self._first))
-        pool = self._queue_nodes()
-        if self._sizes.n_pieces > 0:
-            n_groups = -(-self._plan.n_node_columns // self._shape.group_size)
-            self._launch_blocks(
-                histogram.sum_huge,
-                self._sizes.n_pieces * n_groups,
-                *(self._batch, self._shape, self._level, pool, n_groups),
-            )
-        if self._sizes.n_large > 0:
-            self._search_large(pool)
-        if self._is_blind or self._sizes.n_large < width:
-            self._launch(search_small, width * WARP, self._batch, self._plan.criterion, self._level)
+        first, stop, n_fields = self._first, self._stop, len(Splits._fields)
+        splits = empty(self._gpu, n_fields * (stop - first), "int64").reshape(n_fields, -1)
+        self._frontier = frontier = Frontier(self._table, first, stop, self._items, Splits(*splits))
+        if self._forest.rows.exponents is not None:
+            level = self._select(self._gpu.xp.arange(first, stop), self._table.n_rows[first:stop])
+            exponents = summary.node_exponents(self._gpu, self._forest.rows, level)
+            self._forest = self._forest._replace(exponents=state.NodeExponents(exponents, first))
+        forest, criterion, shape = self._forest, self._plan.criterion, self._shape
+        pool, n_large, n_pieces = self._queue_nodes()
+        if n_pieces > 0:
+            n_groups = -(-self._plan.n_node_columns // shape.group_size)
+            arguments = forest, shape, frontier, pool, n_groups
+            self._launch_blocks(histogram.sum_huge, n_pieces * n_groups, *arguments)
+        if n_large > 0:
+            n_blocks = min(n_large, self._n_tasks) if self._is_sparse else n_large
+            if shape.spill_cells > 0:
+                affordable = max(self._histogram_cells // shape.spill_cells, 1)
+                n_blocks = min(n_blocks, self._n_tasks, affordable)
+            spill = empty(self._gpu, n_blocks * shape.spill_cells, "int64")
+            is_plain = not self._is_sparse and self._table.bitsets is None
+            kernel = large.search_large if is_plain else large.search_large_with_options
+            inputs = forest, criterion, shape, frontier, self._large, pool
+            self._launch_blocks(kernel, n_blocks, *inputs, spill)
+        self._has_small = self._n_preallocated > 0 or n_large < stop - first
+        if self._has_small:
+            self._launch(search_small, (stop - first) * WARP, forest, criterion, frontier)
 
-    def _queue_nodes(self) -> histogram.Pool:
-        """List the large nodes, and make a pool of empty histograms for the huge ones."""
-        xp, shape = self._gpu.xp, self._shape
+    def _queue_nodes(self) -> tuple[histogram.Pool, int, int]:
+        """List the large nodes, and make a pool of empty histograms for the huge ones.
+
+        Also returns the numbers of large nodes and of pieces of huge ones. In a preallocated tree
+        those are upper bounds.
+        """
+        gpu, shape = self._gpu, self._shape
         width, most_items = self._stop - self._first, self._n_trees * self._n_rows
         piece_rows = max(most_items // self._n_tasks, MIN_PIECE_ROWS)
         # Too few nodes can have more than `huge_rows` for them to overfill the pool.
-        entry_cells = self._plan.n_node_columns * shape.n_planes * shape.n_codes
+        entry_cells = self._plan.n_node_columns * shape.n_planes * shape.n_bins
         n_entries = self._histogram_cells // entry_cells
-        huge_rows = max(piece_rows, shape.n_codes, most_items // (n_entries + 1))
-        if self._columns.sparse is not None:
+        huge_rows = max(piece_rows, shape.n_bins, most_items // (n_entries + 1))
+        if self._is_sparse:
             huge_rows = self._n_rows  # one block keeps up with a column's entries
 
-        sizes = xp.zeros(2, dtype=xp.int64, device=self._gpu.device)
-        most_large = min(width, most_items // SMALL_ROWS + 1)
-        large, huge = (
-            Queue(size, self._empty(most_large, "int32"), self._empty(most_large, "int32"))
-            for size in (sizes[:1], sizes[1:])
-        )
-        self._large = LargeNodes(
-            large, self._empty(most_large, "int32"), self._empty(2 * most_large, "int32")
-        )
+        sizes, n_large = zeros(gpu, 2, "int64"), min(width, most_items // state.SMALL_ROWS + 1)
+        lists = empty(gpu, 7 * n_large, "int32").reshape(7, -1)
+        queue, huge = Queue(sizes[:1], *lists[0:2]), Queue(sizes[1:], *lists[2:4])
+        self._large = large.LargeNodes(queue, pool_entries=lists[4], cursors=lists[5:])
         self._launch(
-            nodes.queue_nodes, width, self._level, self._large, huge, huge_rows, piece_rows
+            large.queue_nodes, width, self._frontier, self._large, huge, huge_rows, piece_rows
         )
-        if self._is_blind:
+        if self._n_preallocated:
             n_huge = min(width, most_items // (huge_rows + 1))
             n_pieces = n_huge and most_items // piece_rows + n_huge
-            self._sizes = _Sizes(most_large, most_items // CHUNK_ROWS + width, n_huge, n_pieces)
+            self._n_chunks = most_items // CHUNK_ROWS + width
         else:
-            of_large, of_huge = (
-                divmod(x, 1 << HALF_BITS) for x in self._gpu.download(sizes).tolist()
-            )
-            self._sizes = _Sizes(*of_large, *of_huge)
-        cells = xp.zeros(self._sizes.n_huge * entry_cells, dtype=xp.int64, device=self._gpu.device)
-        return histogram.Pool(huge, cells, piece_rows)
-
-    def _search_large(self, pool: histogram.Pool) -> None:
-        blocks, spill_cells = self._sizes.n_large, self._shape.spill_cells
-        if self._columns.sparse is not None:
-            blocks = min(blocks, self._n_tasks)
-        if spill_cells > 0:
-            blocks = max(min(blocks, self._n_tasks, self._histogram_cells // spill_cells), 1)
-        spill = self._empty(blocks * spill_cells, "int64")
-        is_plain = self._columns.sparse is None and self._sets is None
-        self._launch_blocks(
-            search_large if is_plain else search_large_roomy,
-            blocks,
-            *(
-                self._batch,
-                self._plan.criterion,
-                self._shape,
-                self._level,
-                self._large,
-                pool,
-                spill,
-            ),
-        )
+            counts = (divmod(size, 1 << state.HALF_BITS) for size in gpu.download(sizes).tolist())
+            (n_large, self._n_chunks), (n_huge, n_pieces) = counts
+        cells = zeros(gpu, n_huge * entry_cells, "int64")
+        return histogram.Pool(huge, cells, piece_rows), n_large, n_pieces
 
     def split(self) -> bool:
-        xp, first, stop = self._gpu.xp, self._first, self._stop
+        xp, first, stop, forest = self._gpu.xp, self._first, self._stop, self._forest
         is_split = xp.astype(self._table.feature[first:stop] != LEAF, xp.int64)
         splits_through = xp.cumulative_sum(is_split)
-        n_splits = stop - first if self._is_blind else int(splits_through[-1])
+        n_splits = stop - first if self._n_preallocated else int(splits_through[-1])
         if n_splits == 0:
             return False
-        self._provide_for(stop + 2 * n_splits)
-        level, columns = self._level._replace(table=self._table, sets=self._sets), self._columns
-        self._launch(nodes.write_children, stop - first, self._batch, level, splits_through)
+        if (n_nodes := stop + 2 * n_splits) > len(self._table.tree):
+            filled, self._table = self._table, self._make_table(n_nodes + n_nodes // 2)
+            for new, old in zip(self._table, filled, strict=True):
+                if old is not None:
+                    new[:stop] = old[:stop]
+        frontier, moved = self._frontier._replace(nodes=self._table), self._moved
+        self._launch(nodes.write_children, stop - first, forest, frontier, splits_through)
         # The items move at once, since a summary needs them after the last level too.
-        if self._is_blind or self._sizes.n_large < stop - first:
-            self._launch(nodes.move_small, (stop - first) * WARP, columns, level, self._moved)
-        if self._sizes.n_chunks > 0:
-            self._launch(
-                nodes.move_large,
-                self._sizes.n_chunks * WARP,
-                columns,
-                level,
-                self._large,
-                self._moved,
-            )
-        self._items, self._moved = self._moved, self._items
-        self._first, self._stop = stop, stop + 2 * n_splits
+        if self._has_small:
+            self._launch(partition.move_small, (stop - first) * WARP, forest, frontier, moved)
+        if n_threads := self._n_chunks * WARP:
+            self._launch(partition.move_large, n_threads, forest, frontier, self._large, moved)
+        self._items, self._moved, self._first, self._stop = moved, self._items, stop, n_nodes
         return True
 
     def partition(self) -> None:
         """`split` has moved the rows."""
-
-    def _provide_for(self, n_nodes: int) -> None:
-        if n_nodes <= self._table.tree.shape[0]:
-            return
-        larger = Table(*(self._empty(n_nodes + n_nodes // 2, dtype) for dtype in TABLE_DTYPES))
-        for new, old in zip(larger, self._table, strict=True):
-            new[: self._stop] = old[: self._stop]
-        self._table, filled, self._sets = larger, self._sets, self._no_sets(larger.tree.shape[0])
-        if self._plan.bitset_words:
-            self._sets[: self._stop, :] = filled[: self._stop, :]
-
-    def _no_sets(self, n_nodes: int) -> Array:
-        if not self._plan.bitset_words:
-            return None
-        return self._gpu.xp.reshape(
-            zeros(self._gpu, n_nodes * BITSET_WORDS, "int64"), (-1, BITSET_WORDS)
-        )
 
     def _table_order(self) -> Array:
         """Where the table has each node of `nodes()`."""
@@ -293,62 +227,56 @@ class CudaForest:
         return self._order
 
     def nodes(self) -> GrownNodes:
-        xp, defer = self._gpu.xp, self._downloads.defer
-        fields = [getattr(self._table, name)[: self._stop] for name in GrownNodes._fields[1:-1]]
-        sets = self._sets if self._plan.bitset_words else xp.empty((self._stop, 0), dtype=xp.int64)
-        on_device = GrownNodes._make((np.array([0, self._stop]), *fields, sets[: self._stop]))
-        if self._is_blind:
-            return self._blind_nodes(on_device)
+        xp, table, stop = self._gpu.xp, self._table, self._stop
+        bitsets = xp.empty((stop, 0), dtype=xp.int64) if table.bitsets is None else table.bitsets
+        fields = [field[:stop] for field in (*table[: len(NODE_DTYPES)], bitsets)]
+        on_device = GrownNodes(np.array([0, stop]), *fields)
         if self._n_trees > 1:
-            order, tree = self._table_order(), self._table.tree[: self._stop]
-            place = xp.argsort(order, stable=False)
+            order = self._table_order()
+            index = xp.argsort(order, stable=False)
             # A tree's root is first among its nodes, and has the tree's number in the table.
-            from_root = xp.astype(place - xp.take(place, tree), xp.int32)
+            from_root = xp.astype(index - xp.take(index, table.tree[:stop]), xp.int32)
             on_device = on_device._replace(left=xp.take(from_root, on_device.left))
             # One field at a time, as a batch may fill the device.
             in_order = (self._gpu.download(xp.take(x, order, axis=0)) for x in on_device[1:])
-            start = np.append(self._gpu.download(place[: self._n_trees]), self._stop)
-            return GrownNodes(start, *in_order)
-        return GrownNodes(on_device.start, *(x() for x in [*map(defer, on_device[1:])]))
-
-    def _blind_nodes(self, slots: GrownNodes) -> GrownNodes:
-        """The nodes without the unused slots. Their sums come in the same wait."""
-        xp = self._gpu.xp
-        sizes = xp.where(slots.feature == LEAF, slots.n_rows, 0)
-        sums = self._summarise(xp.arange(self._stop), sizes, self._extra, 0)
-        fields = [*map(self._downloads.defer, slots[1:])]
-        on_host = GrownNodes(slots.start, *(field() for field in fields))
-        grown, self._early_sums, self._used = blind.compact(on_host, sums())
+            return GrownNodes(
+                np.append(self._gpu.download(index[: self._n_trees]), stop), *in_order
+            )
+        if self._n_preallocated:  # the leaves' sums come in the same wait
+            sizes = xp.where(on_device.feature == LEAF, on_device.n_rows, 0)
+            sums = self._summarise(self._select(xp.arange(stop), sizes), self._extra, 0)
+        grown = GrownNodes(on_device.start, *(x() for x in [*map(self._downloads.defer, fields)]))
+        if self._n_preallocated:
+            grown, self._early_sums, self._used = preallocated.compact(grown, sums())
         return grown
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         if len(nodes) == 0:
-            shapes = (0, self._plan.n_channels), (0,), (0, n_samples)
-            return Summary(*(np.zeros(shape, dtype=np.int64) for shape in shapes))
+            return Summary.zeros(0, self._plan.n_channels, n_samples)
         if self._early_sums is not None and extra is self._extra and n_samples == 0:
             return Summary(*(by_node[nodes] for by_node in self._early_sums))
-        xp, wanted = self._gpu.xp, self._upload(self._used[nodes] if self._is_blind else nodes)
+        xp, wanted = (
+            self._gpu.xp,
+            self._upload(self._used[nodes] if self._n_preallocated else nodes),
+        )
         if self._n_trees > 1:
             wanted = xp.take(self._table_order(), wanted)
-        return self._summarise(wanted, xp.take(self._table.n_rows, wanted), extra, n_samples)()
+        selection = self._select(wanted, xp.take(self._table.n_rows, wanted))
+        return self._summarise(selection, extra, n_samples)()
 
-    def _select(self, places: Array, sizes: Array) -> summary.Selection:
+    def _select(self, wanted: Array, sizes: Array) -> summary.Selection:
         items_through = self._gpu.xp.cumulative_sum(sizes, dtype=np.int64)
-        return summary.Selection(self._table, self._items, places, items_through, len(places))
+        return summary.Selection(self._table, self._items, wanted, items_through, len(wanted))
 
     def _summarise(
-        self, places: Array, sizes: Array, extra: Array | None, n_samples: int
+        self, selection: summary.Selection, extra: Array | None, n_samples: int
     ) -> Deferred[Summary]:
-        selection = self._select(places, sizes)
-        on_device = summary.summarise(self._gpu, self._batch, selection, extra, n_samples)
+        on_device = summary.summarise(self._gpu, self._forest, selection, extra, n_samples)
         fields = [*map(self._downloads.defer, on_device)]
         return lambda: Summary(*(field() for field in fields))
 
-    def _empty(self, length: int, dtype: str) -> Array:
-        return empty(self._gpu, length, dtype)
-
-    def _upload(self, host: np.ndarray) -> Array:
-        return self._gpu.upload(np.ascontiguousarray(host))
+    def _upload(self, host: Array | None) -> Array:
+        return None if host is None else self._gpu.upload(np.ascontiguousarray(host))
 
     def _launch(self, kernel: Kernel, n_threads: int, *arguments: object) -> None:
         launch_over(self._gpu, kernel, n_threads, *arguments)()

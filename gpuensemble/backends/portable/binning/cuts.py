@@ -1,15 +1,13 @@
-"""Cuts and bins, a column at a time."""
+"""Exact weighted quantiles, a column at a time."""
 
 import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.matrices import Cuts, Edges
-from gpuensemble.backends.protocol.pages import blocks_of
+from gpuensemble.backends.protocol.matrices import Cuts
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.backends.rules.splits import MISSING_BIN
 
 
 def find_cuts(backend: Backend, X: Array, weights: Array | None, n_bins: int) -> Cuts:
@@ -44,17 +42,3 @@ def _cut_positions(backend: Backend, weights: Array, n_bins: int) -> Array:
     wanted = quantile_weight(xp.arange(1, n_bins, device=backend.device), running[-1], n_bins)
     positions = xp.sort(xp.unique_values(xp.searchsorted(running, wanted)))
     return positions[positions < n_values - 1]
-
-
-def encode(backend: Backend, X: Array, edges: Edges) -> Array:
-    """Codes are uint16 (n_rows, n_columns)."""
-    xp = backend.xp
-    values = backend.from_host(np.append(edges.values, np.inf))
-    codes = xp.empty((X.shape[0], len(edges.features)), dtype=xp.uint16, device=backend.device)
-    for first, block in blocks_of(X, backend.from_host):
-        for c, feature in enumerate(edges.features.tolist()):
-            column = to_float(block[:, feature])
-            below = xp.searchsorted(values[int(edges.start[c]) : int(edges.start[c + 1])], column)
-            code = xp.where(xp.isnan(column), MISSING_BIN, below + 1)
-            codes[first : first + block.shape[0], c] = xp.astype(code, xp.uint16)
-    return codes

@@ -6,7 +6,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import BootstrapSampler
-from gpuensemble.backends.rules.sampling import ticket
+from gpuensemble.backends.rules.sampling import random_index
 
 
 def count_draws(backend: Backend, sampler: BootstrapSampler, keys: np.ndarray) -> Array:
@@ -16,7 +16,7 @@ def count_draws(backend: Backend, sampler: BootstrapSampler, keys: np.ndarray) -
     index = xp.arange(first.shape[0], device=backend.device)
     counts = []
     for key in keys.tolist():
-        rows = first + ticket(key, index, size)
+        rows = first + random_index(key, index, size)
         if sampler.ends is not None:
             rows = xp.searchsorted(sampler.ends, rows, side="right")
         if sampler.order is not None:
