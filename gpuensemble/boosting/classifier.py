@@ -1,14 +1,13 @@
 """Gradient boosting for classes and labels."""
 
 from collections.abc import Iterator, Mapping
-from os import PathLike
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 
-from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
@@ -32,6 +31,7 @@ def _are_dicts(x: object) -> bool:
 
 
 @document(parameters.DOC)
+@dataclass(kw_only=True, eq=False, repr=False)
 class GradientBoostingClassifier(Classifier, GradientBoosting):
     """Histogram gradient boosting for two or more classes, or for several labels.
 
@@ -66,45 +66,8 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
     }
     _tasks = "binary", "multiclass"
 
-    class_weight: valid.ClassWeight
-
-    def __init__(
-        self,
-        *,
-        loss: str | CustomLoss = "log_loss",
-        class_weight: valid.ClassWeight = None,
-        n_estimators: int | str = "auto",
-        learning_rate: float | str = "auto",
-        max_depth: int | str | None = "auto",
-        start_depth: int | str | None = "auto",
-        max_leaf_nodes: int | None = None,
-        min_samples_leaf: int = 1,
-        min_child_weight: float | str = "auto",
-        reg_lambda: float | str = "auto",
-        reg_alpha: float = 0.0,
-        gamma: float = 0.0,
-        subsample: float | str = "auto",
-        colsample_bytree: float = 1.0,
-        colsample_bynode: float | str = "auto",
-        max_bins: int | str = "auto",
-        categorical_features: valid.CategoricalFeatures = None,
-        monotonic_cst: parameters.MonotonicConstraints = None,
-        interaction_cst: parameters.InteractionConstraints = None,
-        early_stopping_rounds: int | None = None,
-        eval_metric: parameters.EvalMetric = None,
-        validation_fraction: float | str = "auto",
-        validation_split: str | BaseCrossValidator = "stratified",
-        warm_start: bool = False,
-        verbose: int = 0,
-        callbacks: parameters.Callbacks = None,
-        time_limit: float | None = None,
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        device: str = "auto",
-        memory_limit: float | str | None = None,
-        temp_folder: str | PathLike[str] | None = None,
-    ) -> None:
-        self._keep_parameters(locals())
+    loss: str | CustomLoss = "log_loss"
+    class_weight: valid.ClassWeight = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -81,7 +81,7 @@ def _check_count(n_groups: int) -> None:
         raise ValueError(f"interaction_cst makes {n_groups:,} groups; the limit is {MAX_GROUPS:,}.")
 
 
-def _position(feature: int | str, names: list[str], n_features: int, parameter: str) -> int:
+def _position(feature: ArrayLike, names: list[str], n_features: int, parameter: str) -> int:
     if is_integer(feature) and 0 <= feature < n_features:
         return int(feature)
     if isinstance(feature, str) and feature in names:

@@ -102,7 +102,8 @@ class BaseLoss:
     # The estimator's parameters that belong to this loss. `create` gets those that are not None.
     options: ClassVar[dict[str, Valid]] = {}
     metric: ClassVar[str] = "loss"  # the default `eval_metric`
-    loss_as_metric: ClassVar[Callable[[np.ndarray], np.ndarray] | None] = None  # if it is another
+    # What turns `train_score_` into that metric, if that is not "loss" but measures the same.
+    loss_as_metric: Callable[..., np.ndarray] | None = None
     max_step: float = math.inf  # of a leaf, before the learning rate
     # Whether small gradients matter as much as large ones. They do where the target has no scale
     # of its own; under the log loss they belong to rows that are already right.

@@ -1,5 +1,6 @@
 """The log loss, for two classes, labels or many classes, and AdaBoost's exponential loss."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -38,7 +39,8 @@ def binary_log_loss(probability: Float, target: Float, parameter: Float, factor:
 class BinaryLogLoss(BaseLoss):
     """For one label or several: each raw score is the log odds of its own."""
 
-    name, task, metric, loss_as_metric = "log_loss", "binary", "log_loss", np.asarray
+    name, task, metric = "log_loss", "binary", "log_loss"
+    loss_as_metric: Callable[..., np.ndarray] | None = np.asarray
     rules, is_scale_free = LossRules(sigmoid, residual, binary_hessian, binary_log_loss), False
 
     def _priors(self, backend: Backend, data: Dataset) -> np.ndarray:
