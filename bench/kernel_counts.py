@@ -37,8 +37,8 @@ def count_round(X, y, **parameters):
         model.fit(X, y)
     names = [event.name for event in cost.events]
     events = cost.events[names.index("take_statistics") : names.index("add_tree") + 1]
-    # Tiles are filled once a fit.
-    cost.events = [e for e in events if e.kind == "kernel" and e.name != "fill_tiles"]
+    # Feature blocks are filled once a fit.
+    cost.events = [e for e in events if e.kind == "kernel" and e.name != "fill_blocks"]
     return {counter: cost.by_kernel(counter) for counter in COUNTERS}
 
 

@@ -1,4 +1,4 @@
-"""The settings of a fit, and their form for the engine."""
+"""The settings of a fit, and their form for the backends."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.objectives.base import BaseLoss, InitialScores
 
-# In rows' worth of Hessian: what draws a level towards its node's mean.
+# In rows' worth of Hessian: what draws a category towards its node's mean.
 CATEGORY_SMOOTHING = 50.0
 # Whole weights up to this mean are taken for counts of rows, and larger ones for survey weights.
 LARGEST_COUNT = 4.0
@@ -45,7 +45,7 @@ def tree_parameters(
     start: InitialScores,
     rows: Dataset,
 ) -> TreeParameters:
-    """`feature_metadata` has a row for each byte column."""
+    """`feature_metadata` has a row for each column of bins."""
     weight, gradient = rows.weights.scale, start.gradient_scale
     min_hessian, min_rows, count_bits = float(settings.min_child_weight) / weight, 1, 0
     hessians_count_rows = rows.weights.values is None and loss.has_constant_hessian
@@ -56,28 +56,20 @@ def tree_parameters(
             min_hessian = max(min_hessian, least)
         else:
             min_rows, count_bits = least, n_rows.bit_length()
-    penalties = np.zeros(record.GRADIENT_UNIT)
-    penalties[record.LAMBDA] = float(settings.reg_lambda) / weight
-    penalties[record.ALPHA] = float(settings.reg_alpha) / weight / gradient
-    penalties[record.MIN_HESSIAN] = min_hessian
-    penalties[record.MIN_GAIN] = float(settings.gamma) / weight / gradient / gradient
-    penalties[record.STEP] = float(settings.learning_rate) * gradient
-    penalties[record.MAX_STEP] = loss.max_step
+    smoothing = noise = 0.0
     if feature_metadata[:, record.IS_CATEGORICAL].any():
         mean_weight = rows.weights.total(rows.n_rows) / rows.n_rows
         per_row = max(mean_weight * rows.n_copies - (LARGEST_COUNT - 1.0), 1.0)
-        penalties[record.CATEGORY_SMOOTHING] = CATEGORY_SMOOTHING * per_row / weight
-        # The engine's `dispersion` squares fractional weights, but counts whole ones as rows.
+        smoothing = CATEGORY_SMOOTHING * per_row / weight
+        # The rule `dispersion` squares fractional weights, but counts whole ones as rows.
         noise = per_row if rows.weights.values is None else rows.n_copies
         hessian_bias = 1.0 if hessians_count_rows else OCTAVE_MEAN
-        penalties[record.CATEGORY_NOISE] = noise * OCTAVE_MEAN_SQUARE / hessian_bias
-    penalties[record.IS_MONOTONE] = feature_metadata[:, record.DIRECTION].any()
+        noise = noise * OCTAVE_MEAN_SQUARE / hessian_bias
     n_columns = np.bincount(feature_metadata[:, record.SOURCE])
-    n_tree_features = _share_of(len(n_columns), settings.colsample_bytree)
+    n_tree_features = _fraction_of(len(n_columns), settings.colsample_bytree)
     max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
     most_splits = max_leaves - 1 if max_leaves else math.inf
     return TreeParameters(
-        penalties=penalties,
         feature_metadata=feature_metadata,
         max_depth=int(min(settings.max_depth or rows.n_rows, most_splits, rows.n_rows)),
         max_leaves=max_leaves,
@@ -86,10 +78,19 @@ def tree_parameters(
         row_threshold=math.ceil(float(settings.subsample) * DRAW_RANGE),
         n_tree_columns=int(np.sort(n_columns)[-n_tree_features:].sum()),
         n_tree_features=n_tree_features,
-        n_node_features=_share_of(n_tree_features, settings.colsample_bynode),
+        n_node_features=_fraction_of(n_tree_features, settings.colsample_bynode),
+        is_monotone=int(feature_metadata[:, record.DIRECTION].any()),
+        reg_lambda=float(settings.reg_lambda) / weight,
+        reg_alpha=float(settings.reg_alpha) / weight / gradient,
+        min_hessian=float(min_hessian),
+        min_gain=float(settings.gamma) / weight / gradient / gradient,
+        learning_rate=float(settings.learning_rate) * gradient,
+        max_step=float(loss.max_step),
+        category_smoothing=smoothing,
+        category_noise=noise,
     )
 
 
-def _share_of(count: int, share: float) -> int:
+def _fraction_of(count: int, fraction: float) -> int:
     # Rounded first, since 0.29 * 100 falls just short of 29.
-    return max(int(round(count * float(share), 6)), 1)
+    return max(int(round(count * float(fraction), 6)), 1)

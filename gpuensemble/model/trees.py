@@ -98,9 +98,10 @@ class Trees:
         """
         sizes = [len(tree.nodes) for tree in trees]
         fields = np.concatenate([tree.nodes for tree in trees]).T
-        terms = np.stack([tree.terms for tree in trees], axis=1)
+        gradient_unit = np.array([tree.gradient_unit for tree in trees])
+        hessian_unit = np.array([tree.hessian_unit for tree in trees])
         column, high = fields[record.FEATURE], fields[record.HIGH]
-        inner, by_bitset = column != LEAF, high == record.BY_SET
+        inner, by_bitset = column != LEAF, high == record.BY_BITSET
         edge = edges.start[column] + high - 1
         has_edge = inner & ~by_bitset & (edge < edges.start[column + 1])
         threshold = np.where(inner, np.inf, 0.0)
@@ -118,9 +119,9 @@ class Trees:
             is_categorical=is_categorical if is_categorical.any() else is_categorical[:0],
             sets=_bitsets_of(fields[:, has_bitset], ranks),
         )
-        gain_unit = terms[record.GRADIENT_UNIT] ** 2 / terms[record.HESSIAN_UNIT]
+        gain_unit = gradient_unit**2 / hessian_unit
         gain = np.where(inner, np.concatenate([tree.gains for tree in trees]), 0.0)
-        cover = fields[record.HESSIAN] * np.repeat(terms[record.HESSIAN_UNIT], sizes)
+        cover = fields[record.HESSIAN] * np.repeat(hessian_unit, sizes)
         return cls(nodes, cover, gain * np.repeat(gain_unit, sizes))
 
     @classmethod
@@ -259,9 +260,9 @@ def _has_own_value(nodes: Nodes, n_shared: int) -> np.ndarray:
 
 def _bitsets_of(fields: np.ndarray, ranks: dict[int, np.ndarray] | None) -> np.ndarray:
     """For splits on categorical features. A threshold becomes the bitset of the bins up to it."""
-    sets = np.ascontiguousarray(fields[record.SET :].T)
+    sets = np.ascontiguousarray(fields[record.BITSET :].T)
     column, high, bins = fields[record.FEATURE], fields[record.HIGH], np.arange(N_BINS)
-    by_threshold = high != record.BY_SET
+    by_threshold = high != record.BY_BITSET
     for own in np.unique(column[by_threshold]).tolist():
         by_bin = np.append(MISSING_BIN, ranks[own] + 1) if ranks and own in ranks else bins
         up_to = np.packbits(by_bin <= bins[:, None], axis=1, bitorder="little").view("<i8")

@@ -43,7 +43,7 @@ class QuantileLineSearch(NewtonSteps):
     def line_search(
         self, workspace: BoostingWorkspace, output: int, params: TreeParameters
     ) -> Array:
-        backend, is_monotone = self.backend, params.penalties[record.IS_MONOTONE]
+        backend, is_monotone = self.backend, params.is_monotone
         if not is_monotone and self.data.shard is None:  # the tree need not come to the host
             return self._best_steps(backend.node_weights(workspace), workspace.leaves(), output)
         tree = workspace.current_tree()

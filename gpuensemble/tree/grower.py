@@ -13,7 +13,7 @@ KEY_BATCH = 64
 
 
 def grow(workspace: Workspace, max_depth: int) -> None:
-    """Grow the planted roots until no node is worth splitting, or `max_depth` is reached."""
+    """Grow the roots until no node is worth splitting, or `max_depth` is reached."""
     for depth in range(1, max_depth + 1):
         workspace.find_splits()
         if not workspace.split() or depth == max_depth:

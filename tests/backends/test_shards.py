@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.cpu.boosting import dense as cpu_dense
+from gpuensemble.backends.cpu.boosting import workspace as cpu_dense
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.reductions import exact_sum, group_quantiles
 from tests.boosting_cases import CASES, boost_case

@@ -45,7 +45,7 @@ def miniature(monkeypatch):
         (columns, "STAGE_BYTES", 8192),
         (columns, "LARGEST_STAGE_BYTES", 20_000),
         (columns, "UNLIMITED_BYTES", 5000),
-        (boosting_room, "TURN_BYTES", 100_000),
+        (boosting_room, "SEARCH_BYTES", 100_000),
     ]:
         monkeypatch.setattr(module, name, value)
     if find_spec("cupy"):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from gpuensemble.backends.cpu.boosting import dense as cpu_boosting
+from gpuensemble.backends.cpu.boosting import workspace as cpu_boosting
 from tests.support import assert_same_trees, booster, raw_scores, table
 from tests.threads import all_threads
 

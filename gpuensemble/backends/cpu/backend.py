@@ -9,9 +9,9 @@ from gpuensemble.backends.cpu import pointwise, reductions
 from gpuensemble.backends.cpu.binning import columns, cuts, sparse
 from gpuensemble.backends.cpu.binning import encode as encoding
 from gpuensemble.backends.cpu.boosting import memory as boosting_room
-from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
 from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
+from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.forest import bootstrap
 from gpuensemble.backends.cpu.forest import memory as forest_memory
 from gpuensemble.backends.cpu.forest.paged import PagedForest
@@ -110,7 +110,7 @@ class CpuBackend(Synchronous):
         shard: Shard | None = None,
     ) -> DenseBoosting | SparseBoosting:
         if shard is not None:
-            return ShardBoosting(self.thread_pool, codes, raw, objective, params, validation, shard)
+            return ShardBoosting(shard, self.thread_pool, codes, raw, objective, params, validation)
         kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
         return kind(self.thread_pool, codes, raw, objective, params, validation)
 

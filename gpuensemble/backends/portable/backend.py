@@ -95,7 +95,7 @@ class PortableBackend(Synchronous):
         shard: Shard | None = None,
     ) -> PortableBoosting:
         if shard is not None:
-            return PortableShard(self, codes, raw, objective, params, validation, shard)
+            return PortableShard(shard, self, codes, raw, objective, params, validation)
         return PortableBoosting(self, codes, raw, objective, params, validation)
 
     def count_draws(self, sampler: BootstrapSampler, keys: np.ndarray) -> Array:

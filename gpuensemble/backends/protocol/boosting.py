@@ -6,8 +6,9 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.workspace import Workspace
-from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.losses import LossRules
+from gpuensemble.backends.rules.record import HESSIAN, NODE_FIELDS
+from gpuensemble.backends.rules.record import TreeParameters as TreeParameters
 
 
 class Objective(NamedTuple):
@@ -33,24 +34,6 @@ class Objective(NamedTuple):
     extra_bits: int  # for `choose_unit`
 
 
-class TreeParameters(NamedTuple):
-    """What holds for every tree of a fit."""
-
-    penalties: np.ndarray  # float64, for `write_penalties`
-    feature_metadata: np.ndarray  # int64 (n_columns, GROUPS + n_words), as `rules.record` says
-    max_depth: int  # at least 1, at most n_rows; for shards, less than `max_leaves` if that is set
-    max_leaves: int  # at least 2 for best-first growth; 0 otherwise
-    # For `with_enough_rows`, which applies only if `count_bits` is not 0. Those bits are spare in
-    # the Hessians' `choose_unit`, and `write_penalties` gets their `counting_unit`.
-    min_rows: int
-    count_bits: int
-    row_threshold: int  # for `is_sampled`; DRAW_RANGE takes all rows
-    n_tree_columns: int  # the length of every `Sample.columns`
-    n_tree_features: int  # the length of every `Sample.features`
-    # A node's `cutoff` for `may_try` has this rank among `draw(node key, f)` of those features.
-    n_node_features: int
-
-
 class Sample(NamedTuple):
     """The random choices of one tree."""
 
@@ -61,17 +44,24 @@ class Sample(NamedTuple):
 
 
 class GrownTree(NamedTuple):
-    """A tree as `rules.record` has it, its nodes level by level and left to right."""
+    """A finished tree, with its nodes level by level and left to right."""
 
-    nodes: np.ndarray  # (n_nodes, NODE_FIELDS), int64
-    gains: np.ndarray  # (n_nodes,): GAIN
+    nodes: np.ndarray  # int64 (n_nodes, NODE_FIELDS): the first fields of each `Node`
+    gains: np.ndarray  # (n_nodes,)
     values: np.ndarray  # (n_nodes,): what each node adds to the raw score if it is a leaf
-    terms: np.ndarray  # (TERM_FIELDS,), float64
+    gradient_unit: float  # what 1 stands for in the nodes' sums
+    hessian_unit: float
+
+    @classmethod
+    def of(cls, nodes: np.ndarray, values: np.ndarray, *units: float) -> "GrownTree":
+        """A copy of the nodes of dtype `Node.dtype`, and of their values."""
+        table = nodes.view(np.int64).reshape(len(nodes), -1)[:, :NODE_FIELDS]
+        return cls(table.copy(), nodes["gain"].copy(), values.copy(), *units)
 
     @property
     def weights(self) -> np.ndarray:
         """Each node's sum of Hessians, of at least one unit."""
-        return np.maximum(self.nodes[:, record.HESSIAN], 1) * self.terms[record.HESSIAN_UNIT]
+        return np.maximum(self.nodes[:, HESSIAN], 1) * self.hessian_unit
 
 
 class BoostingWorkspace(Workspace, Protocol):
@@ -82,10 +72,10 @@ class BoostingWorkspace(Workspace, Protocol):
 
     A categorical column is tried only if its `category_evidence` has a positive sum. Its bins of
     values are ranked from 1 by `category_key`, equals in their own order, and empty ones join the
-    missing bin. It is then searched and recorded like any other, followed by `write_bitset`.
+    missing bin. It is then searched like any other.
 
     `split` calls `write_gain` on each frontier node, then `choose_best_first` if leaves are
-    limited, then `write_split` and `constrain_children` on those that have a gain.
+    limited, then `split_node` on those that have a gain.
     """
 
     def take_gradients(self) -> None:
@@ -98,7 +88,7 @@ class BoostingWorkspace(Workspace, Protocol):
         """
 
     def finish_tree(self) -> None:
-        """If leaves are limited, `undo_unchosen`. Each node's value is its step times STEP."""
+        """If leaves are limited, `undo_unchosen`. Each node's value is its step, scaled."""
 
     def current_tree(self) -> GrownTree:
         """The finished tree."""

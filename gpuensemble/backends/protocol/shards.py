@@ -8,8 +8,8 @@ the same order:
   Each shard offers what it can afford, and the least offer holds.
 - In `take_gradients`: the counts of magnitudes as [output][gradient, Hessian][magnitude], and then
   the high and the low part of the loss.
-- In `find_splits`: the histograms of the level's `builds`, max(n_kept, 1) at a time, as
-  [build][column of the sample][bin that the column has][gradient, Hessian]. The root's sums are
+- In `find_splits`: the histograms of the `nodes_to_sum`, max(n_kept, 1) at a time, as
+  [node][column of the sample][bin that the column has][gradient, Hessian]. The root's sums are
   read from its histogram.
 """
 
@@ -17,7 +17,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuensemble.backends.rules.record import FEATURE, HESSIAN, NODE_FIELDS
 from gpuensemble.backends.rules.splits import LEAF
 
 NO_NODE = -1
@@ -58,16 +57,15 @@ class Shard(NamedTuple):
         return int(self.gather(np.int64(offer)).min())
 
 
-def builds(nodes: np.ndarray, parents: range, frontier: range, n_kept: int) -> np.ndarray:
-    """The frontier's nodes whose histograms are summed from rows, as (n_builds, 2).
+def nodes_to_sum(nodes: np.ndarray, parents: range, frontier: range, n_kept: int) -> np.ndarray:
+    """The frontier's nodes whose histograms are summed from rows, as (n, 2).
 
     Of the children of a parent whose histogram was kept, that is the lighter one, and the other
     follows by subtraction. These come first. A line holds the node's place in the frontier, and
     that parent's place in the level above or else NO_NODE.
     """
-    table = nodes[: frontier.stop * NODE_FIELDS].reshape(-1, NODE_FIELDS)
-    kept = np.flatnonzero(table[parents.start : parents.stop, FEATURE][:n_kept] != LEAF)
-    hessians = table[frontier.start : frontier.start + 2 * len(kept), HESSIAN]
+    kept = np.flatnonzero(nodes["feature"][parents.start : parents.stop][:n_kept] != LEAF)
+    hessians = nodes["hessian"][frontier.start : frontier.start + 2 * len(kept)]
     lines = np.full((len(frontier) - len(kept), 2), NO_NODE, dtype=np.int64)
     lines[: len(kept), 0] = 2 * np.arange(len(kept)) + (hessians[1::2] < hessians[::2])
     lines[: len(kept), 1] = kept

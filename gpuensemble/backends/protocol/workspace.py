@@ -21,4 +21,4 @@ class Workspace(Protocol):
         """
 
     def partition(self) -> None:
-        """Hand the rows of the nodes just split to their children, unless that is done already."""
+        """Hand the rows of the nodes just split to their children. It precedes the next search."""

@@ -4,8 +4,8 @@ Each round, a statistic is weighted and stored as float32, its exponents are cou
 decides the size of the integer unit, and every row is rounded to that unit.
 """
 
+from gpuensemble.aliases import Float, Int, IntPointer
 from gpuensemble.backends.rules.ops import (
-    Number,
     exponent_of,
     maximum,
     minimum,
@@ -21,10 +21,10 @@ MAGNITUDE_BIAS = 127
 # Keeps a diverging fit finite.
 LARGEST_STATISTIC = 2.0**100
 
-# Bits kept below the mean value, and below the value that one row in SMALL_SHARE falls short of.
+# Bits kept below the mean value, and below the value that one in SMALL_ONE_IN falls short of.
 MEAN_BITS = 12
 SMALL_BITS = 6
-SMALL_SHARE = 64
+SMALL_ONE_IN = 64
 # Sums of this many bits cost no more than shorter ones, so small tables get finer units.
 FREE_SUM_BITS = 30
 MAX_SUM_BITS = 61
@@ -38,17 +38,17 @@ LOSS_LOW_MASK = (1 << LOSS_LOW_BITS) - 1
 PARTS_OF_LIMIT = 2.0**30
 
 
-def to_statistic(derivative: Number, factor: Number) -> Number:
+def to_statistic(derivative: Float, factor: Float) -> Float:
     """A row's weighted derivative, as float32."""
     return to_single(minimum(maximum(derivative * factor, -LARGEST_STATISTIC), LARGEST_STATISTIC))
 
 
-def magnitude(statistic: Number) -> Number:
+def magnitude(statistic: Float) -> Int:
     """The biased exponent of a float32, below N_MAGNITUDES; 0 for zero and subnormals."""
     return maximum(exponent_of(to_float(statistic)) + MAGNITUDE_BIAS, 0)
 
 
-def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: Number) -> Number:
+def choose_unit(counts: IntPointer, start: int, extra_bits: int, spare_bits: int) -> Float:
     """The power of two that stands for 1 (a table rule).
 
     `counts[start + m]` is the number of rows of magnitude m. The unit resolves the mean value
@@ -66,7 +66,7 @@ def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: N
         return 1.0
     small = 0
     n_smaller = 0
-    while n_smaller * SMALL_SHARE <= n_rows:
+    while n_smaller * SMALL_ONE_IN <= n_rows:
         small += 1
         n_smaller += counts[start + small]
     # `total` counted each value at the bottom of its octave: the true sum is less than twice it.
@@ -77,7 +77,7 @@ def choose_unit(counts: Number, start: Number, extra_bits: Number, spare_bits: N
     return power_of_two(maximum(wanted, sum_exponent - MAX_SUM_BITS + spare_bits))
 
 
-def dispersion(counts: Number) -> Number:
+def dispersion(counts: IntPointer) -> Float:
     """The sum of squared gradients over the sum of Hessians (a table rule).
 
     `counts` has the gradients' magnitudes, then the Hessians'. Each value counts as the bottom of
@@ -93,12 +93,12 @@ def dispersion(counts: Number) -> Number:
     return squares / maximum(hessians, 1.0 / LARGEST_STATISTIC)
 
 
-def fixed_gradient(statistic: Number, inverse_unit: Number) -> Number:
+def fixed_gradient(statistic: Float, inverse_unit: Float) -> Int:
     """A gradient in whole units."""
     return to_int(rint(to_float(statistic) * inverse_unit))
 
 
-def fixed_hessian(statistic: Number, inverse_unit: Number, count_bits: Number) -> Number:
+def fixed_hessian(statistic: Float, inverse_unit: Float, count_bits: int) -> Int:
     """A Hessian in whole units. It is at least 1, so only an empty set of rows sums to 0.
 
     With `count_bits`, that many low bits hold a 1, so that sums count their rows on the side. The
@@ -110,11 +110,11 @@ def fixed_hessian(statistic: Number, inverse_unit: Number, count_bits: Number) -
     return (whole << count_bits) + 1
 
 
-def counting_unit(unit: Number, count_bits: Number) -> Number:
+def counting_unit(unit: Float, count_bits: int) -> Float:
     return unit * power_of_two(-count_bits)
 
 
-def fixed_loss(value: Number, weight: Number) -> Number:
+def fixed_loss(value: Float, weight: Float) -> Int:
     """A row's weighted loss in units of LOSS_UNIT.
 
     Backends sum its two parts, `>> LOSS_LOW_BITS` and `& LOSS_LOW_MASK`, apart.
@@ -122,7 +122,11 @@ def fixed_loss(value: Number, weight: Number) -> Number:
     return to_int(rint(minimum(maximum(value * weight, 0.0), LARGEST_LOSS) * (1.0 / LOSS_UNIT)))
 
 
-def clipped_amount(value: Number, centre: Number, limit: Number, weight: Number) -> Number:
+def join_loss(high: int, low: int) -> int:
+    return (high << LOSS_LOW_BITS) + low
+
+
+def clipped_amount(value: Float, centre: Float, limit: Float, weight: Float) -> Int:
     """A value's distance from the centre, held within the limit, in `PARTS_OF_LIMIT` of that."""
     clipped = minimum(maximum(value - centre, -limit), limit)
     return to_int(clipped / limit * (PARTS_OF_LIMIT * weight))

@@ -19,7 +19,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuensemble
-from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
+from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.runtime import jit
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool

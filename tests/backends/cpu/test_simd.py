@@ -34,8 +34,8 @@ HOT_KERNELS = {
     "avx2": {
         "encode_task": r"vcmpltp[sd].*ymm",
         "pointwise_gradients": r"vdivpd.*ymm",
-        "search_piece": r"vdivpd.*ymm",
-        "partition_piece": r"vpshufb",
+        "search_chunk": r"vdivpd.*ymm",
+        "partition_chunk": r"vpshufb",
         "add_to_scores": r"vpcmpgtb.*ymm",
         "predict_binned": r"vpcmpgtb.*ymm",
         "complement_task": r"vdivpd.*ymm",
@@ -44,8 +44,8 @@ HOT_KERNELS = {
     # The loops that LLVM vectorises itself are left out, since here it did so for AVX2.
     "neon": {
         "encode_task": r"fcmgt\s+v",
-        "search_piece": r"fdiv\s+v",
-        "partition_piece": r"tbl\s+v",
+        "search_chunk": r"fdiv\s+v",
+        "partition_chunk": r"tbl\s+v",
         "add_to_scores": r"cmgt\s+v",
         "predict_binned": r"cmgt\s+v",
         "walk_block": r"fmul\s+v",

@@ -63,7 +63,7 @@ def test_once_a_job_has_needed_the_kernels_later_processes_use_them(form, instal
     booster().fit(form(X), y)
     used = install()
     booster().fit(*table())
-    assert "search_piece" in used
+    assert "search_chunk" in used
 
 
 @pytest.mark.parametrize("processes", ["one", "many", "one, with nowhere to write"])
@@ -71,7 +71,7 @@ def test_many_small_jobs_end_up_on_the_kernels(processes, install, monkeypatch):
     monkeypatch.setitem(startup.SECONDS, "boosting", 0.2)
     used = install(None) if "nowhere" in processes else install()
     n_fits = 0
-    while "search_piece" not in used:
+    while "search_chunk" not in used:
         used = install() if processes == "many" else used
         booster(n_estimators=100).fit(*table())
         n_fits += 1
@@ -93,7 +93,7 @@ def test_a_long_fit_moves_to_the_kernels_in_midstream(install, monkeypatch):
                 startup.allowance(kind, startup.SECONDS[kind.partition("-")[0]]).charge(60)
 
     model = booster(3, n_estimators=8, subsample=0.5, callbacks=[overdraw]).fit(X, y, **validation)
-    assert "search_piece" in used
+    assert "search_chunk" in used
     assert_same_trees(model, expected)
     assert model.evals_result_ == expected.evals_result_
     assert_array_equal(model.train_score_, expected.train_score_)

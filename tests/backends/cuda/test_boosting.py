@@ -44,16 +44,17 @@ class Case:
     max_leaves: int = 0
     min_rows: int = 1
     categorical: tuple[int, ...] = ()
-    level_noise: float = 0.0
+    category_noise: float = 0.0
     directions: np.ndarray | None = None
     as_sparse: bool = False
 
 
 FORMS = pytest.mark.parametrize("as_sparse", [False, True], ids=["dense", "sparse"])
+PENALTIES = "reg_lambda", "reg_alpha", "min_hessian", "min_gain", "learning_rate"
 UNPENALISED = [0.0, 0.0, 0.0, 0.0, 0.5]
 
 
-def limits_of(case):
+def parameters_of(case):
     n_features = case.X.shape[1]
     n_columns = case.n_tree_columns or n_features
     feature_metadata = np.zeros((n_features, record.GROUPS), dtype=np.int64)
@@ -63,7 +64,10 @@ def limits_of(case):
     if is_monotone:
         feature_metadata[:, record.DIRECTION] = case.directions
     return TreeParameters(
-        penalties=np.array([*case.penalties, np.inf, 2.0, case.level_noise, is_monotone]),
+        **dict(zip(PENALTIES, case.penalties, strict=True)),
+        category_smoothing=2.0,
+        category_noise=case.category_noise,
+        is_monotone=int(is_monotone),
         feature_metadata=feature_metadata,
         max_depth=case.max_depth,
         max_leaves=case.max_leaves,
@@ -95,13 +99,13 @@ def start(backend, case):
     objective = Objective(RULES[case.loss], raw, *inputs, 0.75, 1.0, 1.0, extra_bits)
     validation = encode(-case.X[: n_rows // 2]), validation_raw
     workspace = backend.boosting_workspace(
-        encode(case.X), raw, objective, limits_of(case), validation
+        encode(case.X), raw, objective, parameters_of(case), validation
     )
     return workspace, raw, validation_raw
 
 
 def grow_tree(workspace, case, tree):
-    sample = draw_sample(7, tree, np.arange(case.X.shape[1]), limits_of(case))
+    sample = draw_sample(7, tree, np.arange(case.X.shape[1]), parameters_of(case))
     workspace.init_root(tree % case.n_outputs, sample)
     grow(workspace, case.max_depth)
     workspace.finish_tree()
@@ -175,7 +179,7 @@ def test_rows_across_chunks_and_blocks(place, n_rows, as_sparse):
 
 
 @pytest.mark.parametrize("n_features", [1, 8, 9, 32, 33, 131])
-def test_columns_across_groups_and_tiles(place, n_features):
+def test_columns_across_groups_and_feature_blocks(place, n_features):
     check(Case(*table(600, n_features), max_depth=3))
 
 
@@ -220,14 +224,14 @@ def test_ties_go_to_the_lowest_column_and_bin(place, as_sparse):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(("spread", "n_digits"), [(2.0**-18, 1), (2.0**-35, 2), (2.0**-60, 3)])
 def test_large_statistics_carry_exactly(place, sign, spread, n_digits):
-    from gpuensemble.backends.cuda.boosting.state import N_DIGITS
+    from gpuensemble.backends.cuda.boosting.state import State
 
     n_rows = 400 if n_digits == 3 else 6000
     X, target = table(n_rows, 3)
     # Few bins, so that each sums many rows; and tiny targets, which make the unit small.
     target = sign * (1 + abs(target) / 8) * np.where(np.arange(n_rows) % 10 == 0, spread, 1.0)
     trees, workspace = check(Case(np.where(X > 1.5, 1.0, 0.0), target, n_rounds=1))
-    assert place.get(workspace.tree.state)[N_DIGITS] == n_digits
+    assert place.get(workspace.tree.state.words).view(State.dtype)["n_digits"] == n_digits
     assert abs(trees[0].nodes[0, record.GRADIENT]) > 2**35
 
 
@@ -236,12 +240,12 @@ def test_repeats_that_sum_to_the_limit(place):
     check(Case(X, target, repeats=np.array([2**31 - 63] + [1] * 63)))
 
 
-def limit_pool(monkeypatch, n_kept, n_tiles):
+def limit_pool(monkeypatch, n_kept, n_blocks):
     from gpuensemble.backends.cuda.boosting import dense, state
     from gpuensemble.backends.cuda.runtime import device
 
-    room = (3 * n_kept + 1) * n_tiles * 8 * state.TILE_CELLS
-    monkeypatch.setattr(device.Gpu, "free_bytes", lambda gpu: room / dense.POOL_SHARE)
+    free = (3 * n_kept + 1) * n_blocks * 8 * state.BLOCK_CELLS
+    monkeypatch.setattr(device.Gpu, "free_bytes", lambda gpu: free / dense.POOL_FRACTION)
 
 
 @pytest.mark.parametrize("n_kept", [0, 1, 3])
@@ -262,10 +266,10 @@ def test_a_fit_on_a_crowded_card(place, cupy, simulated):
 
 @pytest.fixture
 def fusing(place, monkeypatch):
-    """Two tiles are enough for fused builds, and a few thousand rows take all their routes."""
+    """Two feature blocks suffice for fused nodes, and a few thousand rows take all routes."""
     from gpuensemble.backends.cuda.boosting import dense, fused
 
-    monkeypatch.setattr(dense, "FILLING_BUILDS", 1 << 20)
+    monkeypatch.setattr(dense, "FILLING_NODES", 1 << 20)
     monkeypatch.setattr(dense, "RESUMMED_ROWS", 150)
     with simulator.device(shared_bytes=99 << 10) if simulator.is_running() else nullcontext():
         if cuda.backend_on(None).gpu.capacity.shared_bytes < fused.SHARED_BYTES:
@@ -285,17 +289,17 @@ def fusing(place, monkeypatch):
     ],
     ids=lambda options: "-".join(options),
 )
-def test_fused_builds(fusing, options):
+def test_fused_nodes(fusing, options):
     check(Case(*table(2500, 41), max_depth=6, n_rounds=1, **options))
 
 
 @pytest.mark.parametrize("n_kept", [0, 3])
-def test_fused_builds_in_several_batches(fusing, monkeypatch, n_kept):
+def test_fused_nodes_in_several_batches(fusing, monkeypatch, n_kept):
     limit_pool(monkeypatch, n_kept, 2)
     check(Case(*table(1500, 33), max_depth=5, n_rounds=1))
 
 
-def test_fused_builds_break_ties_by_column_and_bin(fusing):
+def test_fused_nodes_break_ties_by_column_and_bin(fusing):
     X, target = table(400, 2)
     trees, _ = check(Case(np.tile(X.round(), 18), target, n_rounds=1))
     assert trees[0].nodes[:, record.FEATURE].max() == 1
@@ -372,7 +376,7 @@ def test_a_bushy_tree_outgrows_its_arrays(place, as_sparse):
     assert np.bincount(depth_of(trees[0])).max() > 512
 
 
-def test_a_narrow_deep_tree_needs_little_room(place):
+def test_a_narrow_deep_tree_needs_little_memory(place):
     X = np.arange(60.0)[:, None]
     case = Case(X, np.arange(60.0) % 2, max_depth=60, penalties=UNPENALISED)
     trees, workspace = check(case)
@@ -409,9 +413,9 @@ def test_nothing_grows_below_a_displaced_split(place):
     assert depth_of(trees[0]).max() == 7
 
 
-@pytest.mark.parametrize("level_noise", [0.0, 7.0, 1e9])
+@pytest.mark.parametrize("category_noise", [0.0, 7.0, 1e9])
 @pytest.mark.parametrize("is_monotone", [False, True])
-def test_sets_beside_ranges(place, level_noise, is_monotone):
+def test_bitsets_beside_ranges(place, category_noise, is_monotone):
     X, target = table(1800, 19)
     rng, categorical = np.random.default_rng(0), (0, 7, 18)
     for column, n_levels in zip(categorical, (255, 2, 70), strict=True):
@@ -423,15 +427,15 @@ def test_sets_beside_ranges(place, level_noise, is_monotone):
         X,
         target,
         categorical=categorical,
-        level_noise=level_noise,
+        category_noise=category_noise,
         directions=directions,
     )
     trees, _ = check(case)
-    has_sets = (trees[0].nodes[:, record.HIGH] == record.BY_SET).any()
-    assert has_sets == (level_noise < 1e9)
+    has_bitsets = (trees[0].nodes[:, record.HIGH] == record.BY_BITSET).any()
+    assert has_bitsets == (category_noise < 1e9)
 
 
-def test_levels_with_equal_keys_keep_their_order(place):
+def test_categories_with_equal_keys_keep_their_order(place):
     levels = np.arange(600.0) % 200
     # Too few rows on either side forces the cut into the middle of the equal levels.
     check(Case(levels[:, None], 1.0 * (levels % 7 == 0), categorical=(0,), min_rows=200))
@@ -462,7 +466,7 @@ def test_a_million_mostly_empty_columns(place):
         codes = backend.encode(rows, byte_columns(find_bins(backend, rows, Weights(), 256)))
         raw, *inputs = map(backend.from_host, (np.zeros((1, 300)), target[None, :], np.zeros(1)))
         objective = Objective(narrow.loss, raw, *inputs, None, None, 0.75, 1.0, 1.0, MAX_SUM_BITS)
-        workspace = backend.boosting_workspace(codes, raw, objective, limits_of(wide), None)
+        workspace = backend.boosting_workspace(codes, raw, objective, parameters_of(wide), None)
         workspace.take_gradients()
         grow_tree(workspace, wide, 0)
         tree = workspace.current_tree()

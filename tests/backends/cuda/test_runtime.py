@@ -13,7 +13,6 @@ from gpuensemble.backends import cuda
 from gpuensemble.backends.cuda.runtime.language import kernel
 from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.objectives.regression import SquaredError
 from gpuensemble.tree.grower import grow
 
@@ -47,10 +46,8 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
     raw = cupy.asarray(np.zeros((1, n_rows)))
     inputs = cupy.asarray(level[None, :] * 1.0), cupy.asarray(np.zeros(1)), None, None
     objective = Objective(SquaredError.rules, raw, *inputs, 1.0, 1.0, 1.0, 0)
-    penalties = np.zeros(record.GRADIENT_UNIT)
-    penalties[[record.STEP, record.MAX_STEP]] = 1.0, np.inf
     feature_metadata = np.zeros((n_features, record.GROUPS), dtype=np.int64)
-    params = TreeParameters(penalties, feature_metadata, 2, 0, 1, 0, DRAW_RANGE, 1, 1, 1)
+    params = TreeParameters(feature_metadata, 2, 1, 1, 1)
     last = np.array([n_features - 1])
     backend = cuda.backend_on(None)
     with backend.active():

@@ -1,36 +1,51 @@
-"""Each row's gradient and Hessian as float32, and the count of their magnitudes."""
+"""From raw scores to the root of a tree: gradients and Hessians, their units, their integers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import Float
+from gpuensemble.backends.cpu.boosting.state import (
+    HALF_CAPACITY,
+    LANES,
+    PARTITION_ROWS,
+    WIDE,
+    GrowingTree,
+)
 from gpuensemble.backends.cpu.pointwise import SOFTMAX_ROWS, softmax_rows
 from gpuensemble.backends.cpu.runtime import buffers
-from gpuensemble.backends.cpu.runtime.intrinsics import count, get, join_floats, load, put
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, routine
-from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.protocol.boosting import Objective
-from gpuensemble.backends.rules.fixed_point import (
-    LOSS_LOW_BITS,
-    LOSS_LOW_MASK,
-    N_MAGNITUDES,
-    fixed_loss,
-    magnitude,
-    to_statistic,
+from gpuensemble.backends.cpu.runtime.intrinsics import (
+    add_to_field,
+    count,
+    get,
+    join_floats,
+    load,
+    low_float,
+    put,
 )
+from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.lowering import SMALL_INTEGER
+from gpuensemble.backends.protocol.boosting import Objective
+from gpuensemble.backends.rules import fixed_point
+from gpuensemble.backends.rules.fixed_point import N_MAGNITUDES, magnitude, to_statistic
 from gpuensemble.backends.rules.losses import identity
-from gpuensemble.backends.rules.ops import maximum, minimum, to_float
+from gpuensemble.backends.rules.ops import maximum, minimum, power_of_two, to_float, where
+from gpuensemble.backends.rules.record import write_penalties, write_root
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
 
-BLOCK = 2048
+BATCH_ROWS = 2048
 BYTE_LANES = 64
+# Statistics share a word if each fits its half, and if a half holds about a thousand average rows.
+LARGEST_PACKED = 2.0**30
+LARGEST_PACKED_MEAN = 2.0**21
 
 
-class Gradients(NamedTuple):
-    inverse_link: Callable[..., Any]
-    gradient: Callable[..., Any]
-    hessian: Callable[..., Any]
-    value: Callable[..., Any]
+class GradientJob(NamedTuple):
+    inverse_link: Callable[..., Float]
+    gradient: Callable[..., Float]
+    hessian: Callable[..., Float]
+    value: Callable[..., Float]
     raw: np.ndarray
     target: np.ndarray
     parameters: np.ndarray
@@ -40,13 +55,11 @@ class Gradients(NamedTuple):
     hessian_factor: float
     loss_factor: float
     rows_per_task: int
-    statistics: np.ndarray  # int64 (n_outputs, n_rows): gradient and Hessian by join_floats
-    loss: (
-        np.ndarray
-    )  # a line for each thread: the sums of the high and the low part of `fixed_loss`
+    statistics: np.ndarray  # int64 (n_outputs, n_rows): gradient and Hessian by `join_floats`
+    loss: np.ndarray  # by thread: the sums of the high and the low part of `fixed_loss`
     counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
-    predictions: np.ndarray  # (n_threads, BLOCK), scratch
-    magnitudes: np.ndarray  # uint8 (n_threads, 2, BLOCK), scratch
+    predictions: np.ndarray  # (n_threads, BATCH_ROWS), scratch
+    magnitudes: np.ndarray  # uint8 (n_threads, 2, BATCH_ROWS), scratch
     scratch: np.ndarray  # (n_threads, n_outputs + 1, SOFTMAX_ROWS), for the softmax
 
 
@@ -79,16 +92,13 @@ def count_magnitudes(
 
 @routine
 def write_statistics(
-    job: Gradients, output: int, begin: int, scores: np.ndarray, target: np.ndarray, thread: int
+    job: GradientJob, output: int, begin: int, scores: np.ndarray, target: np.ndarray, thread: int
 ) -> None:
     """Handle the rows from `begin` on, whose scores and targets are given."""
     statistics = job.statistics[output][begin:]
     of_gradients, of_hessians = job.magnitudes[thread, 0], job.magnitudes[thread, 1]
-    weighted, repeated, parameter = (
-        len(job.weights) > 0,
-        len(job.repeats) > 0,
-        job.parameters[output],
-    )
+    weighted, repeated = len(job.weights) > 0, len(job.repeats) > 0
+    parameter = job.parameters[output]
     # Each loop is short, so that the processor overlaps the long chains of many rows.
     predictions = job.predictions[thread]
     for i in range(len(scores)):
@@ -96,9 +106,8 @@ def write_statistics(
     for i in range(len(scores)):
         weight = get(job.weights, begin + i) if weighted else 1.0
         prediction, y = get(predictions, i), to_float(get(target, i))
-        gradient = to_statistic(
-            job.gradient(prediction, y, parameter), weight * job.gradient_factor
-        )
+        slope = job.gradient(prediction, y, parameter)
+        gradient = to_statistic(slope, weight * job.gradient_factor)
         hessian = to_statistic(job.hessian(prediction, y, parameter), weight * job.hessian_factor)
         put(statistics, i, join_floats(gradient, hessian))
         put(of_gradients, i, magnitude(gradient))
@@ -109,10 +118,11 @@ def write_statistics(
     loss_high = 0
     loss_low = 0
     for i in range(len(scores)):
-        loss = fixed_loss(get(predictions, i), get(job.weights, begin + i) if weighted else 1.0)
+        weight = get(job.weights, begin + i) if weighted else 1.0
+        loss = fixed_point.fixed_loss(get(predictions, i), weight)
         times = get(job.repeats, begin + i) if repeated else 1
-        loss_high += (loss >> LOSS_LOW_BITS) * times
-        loss_low += (loss & LOSS_LOW_MASK) * times
+        loss_high += (loss >> fixed_point.LOSS_LOW_BITS) * times
+        loss_low += (loss & fixed_point.LOSS_LOW_MASK) * times
     job.loss[thread, 0] += loss_high
     job.loss[thread, 1] += loss_low
     for which in range(2):
@@ -121,18 +131,18 @@ def write_statistics(
 
 
 @Kernel
-def pointwise_gradients(job: Gradients, task: int, thread: int) -> int:
+def pointwise_gradients(job: GradientJob, task: int, thread: int) -> int:
     last = minimum((task + 1) * job.rows_per_task, job.raw.shape[1])
-    for begin in range(task * job.rows_per_task, last, BLOCK):
+    for begin in range(task * job.rows_per_task, last, BATCH_ROWS):
         for output in range(len(job.raw)):
-            scores = job.raw[output][begin : minimum(begin + BLOCK, last)]
+            scores = job.raw[output][begin : minimum(begin + BATCH_ROWS, last)]
             target = job.target[minimum(output, len(job.target) - 1)]
             write_statistics(job, output, begin, scores, target[begin:], thread)
     return 0
 
 
 @Kernel
-def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
+def softmax_gradients(job: GradientJob, task: int, thread: int) -> int:
     n_outputs = len(job.raw)
     probabilities, is_class = job.scratch[thread], job.scratch[thread, n_outputs]
     last = minimum((task + 1) * job.rows_per_task, job.raw.shape[1])
@@ -147,32 +157,121 @@ def softmax_gradients(job: Gradients, task: int, thread: int) -> int:
 
 
 def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Job:
-    loss, raw, weights, repeats = (
-        objective.loss,
-        objective.scores,
-        objective.weights,
-        objective.repeats,
-    )
-    n_outputs = len(raw)
-    fields = Gradients(
+    loss, n_outputs = objective.loss, len(objective.scores)
+    job = GradientJob(
         inverse_link=loss.inverse_link or identity,
         gradient=loss.gradient,
         hessian=loss.hessian,
         value=loss.value,
-        raw=raw,
+        raw=objective.scores,
         target=objective.target,
         parameters=objective.parameters,
-        weights=np.empty(0) if weights is None else weights,
-        repeats=np.empty(0, dtype=np.int64) if repeats is None else repeats,
+        weights=np.empty(0) if objective.weights is None else objective.weights,
+        repeats=np.empty(0, dtype=np.int64) if objective.repeats is None else objective.repeats,
         gradient_factor=float(objective.gradient_factor),
         hessian_factor=float(objective.hessian_factor),
         loss_factor=float(objective.loss_factor),
         rows_per_task=rows_per_task,
-        statistics=buffers.empty(raw.shape, np.int64),
+        statistics=buffers.empty(objective.scores.shape, np.int64),
         loss=buffers.zeros((n_threads, buffers.CACHE_LINE // 8), np.int64),
         counts=buffers.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
-        predictions=buffers.empty((n_threads, BLOCK), np.float64),
-        magnitudes=buffers.empty((n_threads, 2, BLOCK), np.uint8),
+        predictions=buffers.empty((n_threads, BATCH_ROWS), np.float64),
+        magnitudes=buffers.empty((n_threads, 2, BATCH_ROWS), np.uint8),
         scratch=buffers.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
     )
-    return (pointwise_gradients if loss.inverse_link else softmax_gradients)(Record(fields))
+    return (pointwise_gradients if loss.inverse_link else softmax_gradients)(job)
+
+
+@Kernel
+def choose_units(tree: GrowingTree, task: int, thread: int) -> int:
+    """Also decide how tightly the statistics and their sums can be packed."""
+    state, count_bits = tree.state, tree.params.count_bits
+    counts = tree.counts[0, state.output]
+    for other in range(1, len(tree.counts)):
+        for m in range(2 * N_MAGNITUDES):
+            counts[m] += tree.counts[other, state.output, m]
+            tree.counts[other, state.output, m] = 0
+    gradient_unit = fixed_point.choose_unit(counts, 0, tree.extra_bits, 0)
+    hessian_unit = fixed_point.choose_unit(counts, N_MAGNITUDES, tree.extra_bits, count_bits)
+    hessian_unit = fixed_point.counting_unit(hessian_unit, count_bits)
+    write_penalties(tree, gradient_unit, hessian_unit, fixed_point.dispersion(counts))
+    largest = total = 0.0
+    for m in range(2 * N_MAGNITUDES):
+        if counts[m] > 0:
+            unit = gradient_unit if m < N_MAGNITUDES else hessian_unit
+            bound = power_of_two(m % N_MAGNITUDES - fixed_point.MAGNITUDE_BIAS + 1) / unit
+            largest = maximum(largest, bound * to_float(tree.max_repeats))
+            total += bound * to_float(counts[m])
+            counts[m] = 0
+    n_rows = to_float(tree.n_rows)
+    # Rounding adds up to a unit to each of a row's statistics.
+    slack = (2.0 + power_of_two(count_bits)) * to_float(tree.max_repeats)
+    sums_fit = total + slack * n_rows <= HALF_CAPACITY
+    rows_fit = largest + slack <= LARGEST_PACKED and total <= LARGEST_PACKED_MEAN * n_rows
+    state.is_packed = sums_fit or rows_fit
+    state.bin_words = LANES if sums_fit else WIDE
+    state.has_small_sums = total + slack * n_rows < SMALL_INTEGER
+    state.n_sampled = state.root_gradient = state.root_hessian = 0
+    return 0
+
+
+@inlined
+def is_in_sample(tree: GrowingTree, row_key: int, row: int) -> bool:
+    number = get(tree.row_numbers, row) if len(tree.row_numbers) > 0 else row
+    return is_sampled(row_key, number, tree.params.row_threshold)
+
+
+@Kernel
+def round_statistics(tree: GrowingTree, task: int, thread: int) -> int:
+    """Also list the sampled rows. The statistics of the others become 0."""
+    state, count_bits, repeats = tree.state, tree.params.count_bits, tree.repeats
+    statistics, is_packed, row_key = tree.statistics[state.output], state.is_packed, state.row_key
+    per_gradient = 1.0 / tree.penalties.gradient_unit
+    per_hessian = power_of_two(-count_bits) / tree.penalties.hessian_unit
+    times, sampled = tree.row_scratch[thread, 0], tree.row_scratch[thread, 1]
+    gradient_sum = hessian_sum = 0
+    last = minimum((task + 1) * tree.rows_per_task, len(statistics))
+    for begin in range(task * tree.rows_per_task, last, PARTITION_ROWS):
+        n = minimum(PARTITION_ROWS, last - begin)
+        if tree.params.row_threshold < DRAW_RANGE:
+            for i in range(n):
+                put(times, i, is_in_sample(tree, row_key, begin + i))
+            n_sampled = 0
+            for i in range(n):
+                put(sampled, n_sampled, begin + i)
+                n_sampled += get(times, i)
+            at = add_to_field(state, "n_sampled", n_sampled)
+            for i in range(n_sampled):
+                put(tree.rows, at + i, get(sampled, i))
+        else:
+            for i in range(n):
+                put(times, i, 1)
+                put(tree.rows, begin + i, begin + i)
+        if len(repeats) > 0:
+            for i in range(n):
+                put(times, i, get(times, i) * get(repeats, begin + i))
+        for i in range(0 if is_packed else n):
+            word = get(statistics, begin + i)
+            hessian = fixed_point.fixed_hessian(low_float(word), per_hessian, count_bits)
+            put(tree.hessians, begin + i, hessian * get(times, i))
+        for i in range(n):
+            word, weight = get(statistics, begin + i), get(times, i)
+            gradient = fixed_point.fixed_gradient(low_float(word >> 32), per_gradient) * weight
+            hessian = fixed_point.fixed_hessian(low_float(word), per_hessian, count_bits) * weight
+            gradient_sum += gradient
+            hessian_sum += hessian
+            put(statistics, begin + i, where(is_packed == 1, (gradient << 32) + hessian, gradient))
+    add_to_field(state, "root_gradient", gradient_sum)
+    add_to_field(state, "root_hessian", hessian_sum)
+    return 0
+
+
+@Kernel
+def init_root(tree: GrowingTree, task: int, thread: int) -> int:
+    state, place = tree.state, tree.places[0]
+    write_root(tree, state.root_gradient, state.root_hessian, state.root_key)
+    place.begin = 0
+    place.end = state.n_sampled if tree.params.row_threshold < DRAW_RANGE else len(tree.hessians)
+    state.depth = state.first_parent = state.first = 0
+    state.stop = 1
+    return 0

@@ -1,26 +1,32 @@
 """Summing rows into histograms.
 
-Rows are added to an accumulator of one int64 a cell, [strip][bin][lane]. Usually that word holds
+Rows are added to an accumulator of one int64 a cell, [group][bin][lane]. Usually that word holds
 the gradient in its high half and the Hessian in its low half, so a cell costs one addition.
 Statistics too large for that take a pass each.
 
 If the sums over all rows fit their halves, histograms have the same form. Otherwise they are
-[strip][bin][gradient, Hessian][lane], and the accumulator is emptied into them before it overflows.
+[group][bin][gradient, Hessian][lane], and the accumulator is emptied into them before it overflows.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
+from llvmlite.ir import IntType, IRBuilder, Value
+from numba.core.types import Array, Type, int64, void
 from numba.extending import intrinsic
 
-from gpuensemble.backends.cpu.boosting import state as g
-from gpuensemble.backends.cpu.boosting.feature_blocks import LANES, MAX_STRIPS
-from gpuensemble.backends.cpu.boosting.state import PREFETCH_ROWS, Dense
+from gpuensemble.aliases import Int
+from gpuensemble.backends.cpu.boosting.state import (
+    HALF_CAPACITY,
+    LANES,
+    LOW_HALF,
+    MAX_GROUPS,
+    PREFETCH_ROWS,
+    DenseTree,
+)
+from gpuensemble.backends.cpu.runtime import intrinsics
+from gpuensemble.backends.cpu.runtime.compiler import Context, Signature
 from gpuensemble.backends.cpu.runtime.intrinsics import (
     INT64,
-    address,
+    Typed,
     get,
     load,
     prefetch,
@@ -31,99 +37,102 @@ from gpuensemble.backends.cpu.runtime.jit import inlined, routine
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import N_BINS
 
-STRIP_WORDS = N_BINS * 2 * LANES  # at most
-LOW_HALF = (1 << 32) - 1
-HALF_CAPACITY = (1 << 31) - 1
-
 
 @intrinsic
-def add_row(typing: Any, accumulator: Any, words: Any, index: Any, width: Any, value: Any) -> Any:
-    """Add `value` to the cell of each of the `width` codes that start at words.flat[index].
+def add_row(typing: object, sums: Array, words: Array, at: Type, width: Type, term: Type) -> Typed:
+    """Add `term` to the cell of each of the `width` bins that start at words.flat[at].
 
     The loop is unrolled in full and entered at lane `width - 1`, so that every address is a
-    constant plus the code.
+    constant plus the bin.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        codes = address(context, builder, words, args[1], args[2])
-        codes = builder.bitcast(codes, ir.IntType(8).as_pointer())
-        done = builder.append_basic_block()
+    def emit(context: Context, builder: IRBuilder, signature: Signature, args: list[Value]) -> None:
+        bins = intrinsics.address(context, builder, words, args[1], args[2])
+        bins = builder.bitcast(bins, IntType(8).as_pointer())
+        following = done = builder.append_basic_block()
         entry = builder.switch(args[3], done)
-        following = done
-        for column in range(MAX_STRIPS * LANES):
+        for column in range(MAX_GROUPS * LANES):
             block = builder.append_basic_block()
             entry.add_case(INT64(column + 1), block)
             builder.position_at_end(block)
-            code = builder.zext(builder.load(builder.gep(codes, [INT64(column)])), INT64)
+            bin_ = builder.zext(builder.load(builder.gep(bins, [INT64(column)])), INT64)
             first = column // LANES * N_BINS * LANES + column % LANES
-            cell = builder.add(builder.mul(code, INT64(LANES)), INT64(first))
-            pointer = address(context, builder, accumulator, args[0], cell)
+            cell = builder.add(builder.mul(bin_, INT64(LANES)), INT64(first))
+            pointer = intrinsics.address(context, builder, sums, args[0], cell)
             builder.store(builder.add(builder.load(pointer), args[4]), pointer)
             builder.branch(following)
             following = block
         builder.position_at_end(done)
 
-    return types.void(accumulator, words, types.int64, types.int64, types.int64), emit
+    return void(sums, words, int64, int64, int64), emit
 
 
 @inlined
-def read_bin(histogram: np.ndarray, code: int, bin_words: int) -> tuple[Any, Any]:
-    """The gradient and Hessian sums of a bin in all lanes of a strip."""
-    first = load(histogram, code * bin_words, LANES)
+def read_bin(histogram: np.ndarray, bin_: int, bin_words: int) -> tuple[Int, Int]:
+    """The gradient and Hessian sums of a bin, in all lanes of a feature group."""
+    first = load(histogram, bin_ * bin_words, LANES)
     if bin_words == LANES:
         return first >> 32, first & LOW_HALF
-    return first, load(histogram, code * bin_words + LANES, LANES)
+    return first, load(histogram, bin_ * bin_words + LANES, LANES)
+
+
+@inlined
+def read_cell(histogram: np.ndarray, cell: int, bin_words: int) -> tuple[int, int]:
+    """The same in one lane."""
+    first, is_packed = get(histogram, cell), bin_words == LANES
+    hessian = first & LOW_HALF if is_packed else get(histogram, cell + LANES)
+    return first >> 32 if is_packed else first, hessian
+
+
+@inlined
+def subtract(parent: np.ndarray, child: np.ndarray, out: np.ndarray, begin: int, end: int) -> None:
+    for cell in range(begin, end, LANES):
+        put(out, cell, load(parent, cell, LANES) - load(child, cell, LANES))
 
 
 @routine
-def sum_rows(d: Dense, tile: int, begin: int, end: int, out: np.ndarray, thread: int) -> None:
-    """Write a tile's histograms over rows `begin` to `end` of the frontier to `out`."""
-    w, tiles = d.growth, d.tiles
-    first_strip = tile * tiles.strips_per_tile
-    width = minimum(tiles.strips_per_tile * LANES, len(tiles.features) - first_strip * LANES)
-    words, row_words = tiles.words[tile], tiles.words.shape[2]
-    rows, accumulator = w.rows[w.state[g.DEPTH] % 2], d.accumulators[thread]
-    packed, bin_words = w.state[g.PACKED] == 1, w.state[g.BIN_WORDS]
-    capacity = HALF_CAPACITY if packed else (1 << 63) - 1
-    statistics = w.statistics[w.state[g.OUTPUT]]
-    zero = splat(0, LANES)
-    n_passes = 0
-    i = begin
+def sum_rows(
+    dense: DenseTree, block: int, begin: int, end: int, out: np.ndarray, thread: int
+) -> None:
+    """Write a feature block's histograms over rows `begin` to `end` of the frontier to `out`."""
+    tree, blocks, state = dense.tree, dense.blocks, dense.tree.state
+    first_group = block * blocks.groups_per_block
+    width = minimum(blocks.groups_per_block * LANES, len(blocks.columns) - first_group * LANES)
+    words, row_words = blocks.words[block], blocks.words.shape[2]
+    rows, accumulator = tree.rows[state.depth % 2], dense.accumulators[thread]
+    statistics, is_packed = tree.statistics[state.output], state.is_packed == 1
+    bin_words, n_passes, i = state.bin_words, 0, begin
     while True:
-        room = capacity
+        capacity = HALF_CAPACITY if is_packed else (1 << 63) - 1
         while i < end:
             row = get(rows, i)
             value = get(statistics, row)
-            room -= abs(value >> 32) + (value & LOW_HALF)
-            if room < 0:
+            capacity -= abs(value >> 32) + (value & LOW_HALF)
+            if capacity < 0:
                 break
             ahead = get(rows, i + PREFETCH_ROWS)
             prefetch(words, ahead * row_words)
             prefetch(statistics, ahead)
             add_row(accumulator, words, row * row_words, width, value)
             i += 1
-        for strip in range((width + LANES - 1) // LANES):
-            for code in range(tiles.strip_bins[first_strip + strip]):
-                cell = (strip * N_BINS + code) * LANES
+        for group in range((width + LANES - 1) // LANES):
+            for bin_ in range(blocks.group_bins[first_group + group]):
+                cell = (group * N_BINS + bin_) * LANES
+                gradients, hessians = 2 * cell, 2 * cell + LANES
                 sums = load(accumulator, cell, LANES)
-                put(accumulator, cell, zero)
+                put(accumulator, cell, splat(0, LANES))
                 if bin_words == LANES:
                     put(out, cell, sums)
-                elif not packed:
-                    put(out, 2 * cell + n_passes * LANES, sums)
+                elif not is_packed:
+                    put(out, gradients + n_passes * LANES, sums)
                 elif n_passes == 0:
-                    put(out, 2 * cell, sums >> 32)
-                    put(out, 2 * cell + LANES, sums & LOW_HALF)
+                    put(out, gradients, sums >> 32)
+                    put(out, hessians, sums & LOW_HALF)
                 else:
-                    put(out, 2 * cell, load(out, 2 * cell, LANES) + (sums >> 32))
-                    put(
-                        out,
-                        2 * cell + LANES,
-                        load(out, 2 * cell + LANES, LANES) + (sums & LOW_HALF),
-                    )
+                    put(out, gradients, load(out, gradients, LANES) + (sums >> 32))
+                    put(out, hessians, load(out, hessians, LANES) + (sums & LOW_HALF))
         n_passes += 1
-        if not packed and n_passes == 1:
-            statistics = w.hessians
-            i = begin
+        if not is_packed and n_passes == 1:
+            statistics, i = tree.hessians, begin
         elif i == end:
             return

@@ -1,147 +1,118 @@
-"""The workspace of one shard among several. `backends.shards` says what they exchange.
+"""The workspace of one shard among several. `protocol.shards` says what they exchange.
 
-A level takes two passes: the builds are summed into a message, and are scanned once the shards
+A level takes two passes: a batch of nodes is summed into a message, and is scanned once the shards
 have added their messages.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.binning.columns import BinnedMatrix
-from gpuensemble.backends.cpu.boosting import state as g
-from gpuensemble.backends.cpu.boosting.dense import DenseBoosting
-from gpuensemble.backends.cpu.boosting.feature_blocks import LANES, piece_and_tile
-from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF, STRIP_WORDS, sum_rows
-from gpuensemble.backends.cpu.boosting.nodes import is_heavy_enough, open_frontier
-from gpuensemble.backends.cpu.boosting.scan import WIDE
-from gpuensemble.backends.cpu.boosting.split import MIN_PIECE_ROWS, TASKS_PER_THREAD
+from gpuensemble.aliases import Array
+from gpuensemble.backends.cpu.boosting import split
+from gpuensemble.backends.cpu.boosting.feature_blocks import chunk_and_block
+from gpuensemble.backends.cpu.boosting.histogram import read_cell, subtract, sum_rows
+from gpuensemble.backends.cpu.boosting.scan import Group
+from gpuensemble.backends.cpu.boosting.state import GROUP_WORDS, LANES, WIDE, FeatureBlocks
+from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.runtime import buffers
-from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, load, put, splat
+from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
-from gpuensemble.backends.protocol.shards import NO_NODE, Shard, builds
+from gpuensemble.backends.protocol.boosting import Sample
+from gpuensemble.backends.protocol.shards import NO_NODE, Shard, nodes_to_sum
 from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.splits import N_BINS
 
-# Fields of a piece, beside those of `growth`: which of the batch's builds it belongs to.
-BUILD = g.SIBLING
-
 
 class Exchange(NamedTuple):
-    dense: Any
-    scanner: Any
-    scan: Callable[..., Any]
-    n_builds: np.ndarray  # (1,): in the batch
-    builds: np.ndarray  # (most builds of a batch, 2), as `builds` gives them
+    search: split.DenseSearch
+    batch_size: np.ndarray  # (1,)
+    batch: np.ndarray  # (largest batch, 2), as `nodes_to_sum` gives them
     message: np.ndarray
-    message_words: np.ndarray  # (1,): of one build
-    lane_start: np.ndarray  # by lane: where its column starts within a build's words
+    message_words: np.ndarray  # (1,): of one node
+    lane_start: np.ndarray  # by lane: where its column starts within a node's words
     lane_bins: np.ndarray
-    kept: np.ndarray  # (2, n_kept, n_strips * STRIP_WORDS), with WIDE bins; levels take turns
+    kept: np.ndarray  # (2, n_kept, n_groups * GROUP_WORDS), with WIDE bins; levels take turns
 
 
 @Kernel
-def open_level(x: Exchange, task: int, thread: int) -> int:
-    open_frontier(x.dense.growth)
-    return 0
-
-
-@Kernel
-def plan_batch(x: Exchange, task: int, thread: int) -> int:
-    """Cut the builds into pieces, and return the number of pieces."""
-    w, pieces = x.dense.growth, x.dense.pieces
-    first, n_tiles, words = w.state[g.FIRST], x.dense.tiles.tiles_per_turn, x.message_words[0]
-    n_rows = 0
-    for build in range(x.n_builds[0]):
-        node = first + x.builds[build, 0]
-        n_rows += w.places[node, g.END] - w.places[node, g.BEGIN]
-    piece_rows = maximum(n_rows * n_tiles // (w.n_threads * TASKS_PER_THREAD), MIN_PIECE_ROWS)
-    n_pieces = 0
-    for build in range(x.n_builds[0]):
-        node = first + x.builds[build, 0]
-        begin = w.places[node, g.BEGIN]
-        size = w.places[node, g.END] - begin
-        n = 1 if w.n_threads == 1 else maximum(size // piece_rows, 1)
+def plan_batch(job: Exchange, task: int, thread: int) -> int:
+    """Return the number of chunks. The `node` of these counts within the batch."""
+    dense, tree, words = job.search.dense, job.search.dense.tree, job.message_words[0]
+    n_rows = n_chunks = 0
+    for slot in range(job.batch_size[0]):
+        place = tree.places[tree.state.first + job.batch[slot, 0]]
+        n_rows += place.end - place.begin
+    chunk_rows = n_rows * dense.blocks.blocks_at_once // (tree.n_threads * split.TASKS_PER_THREAD)
+    chunk_rows = maximum(chunk_rows, split.MIN_CHUNK_ROWS)
+    for slot in range(job.batch_size[0]):
+        place = tree.places[tree.state.first + job.batch[slot, 0]]
+        size = place.end - place.begin
+        n = 1 if tree.n_threads == 1 else maximum(size // chunk_rows, 1)
         for word in range(words if n > 1 else 0):
-            put(x.message, build * words + word, 0)
+            put(job.message, slot * words + word, 0)
         for i in range(n):
-            piece = pieces[n_pieces + i]
-            piece[BUILD] = build
-            piece[g.PIECE_BEGIN] = begin + size * i // n
-            piece[g.PIECE_END] = begin + size * (i + 1) // n
-            piece[g.N_PIECES] = n
-        n_pieces += n
-    return n_pieces
+            chunk = dense.chunks[n_chunks + i]
+            chunk.node, chunk.n_chunks = slot, n
+            chunk.begin, chunk.end = place.begin + size * i // n, place.begin + size * (i + 1) // n
+        n_chunks += n
+    return n_chunks
 
 
 @inlined
-def lanes_of(tiles: Any, tile: int) -> tuple[int, int]:
-    first = tile * tiles.strips_per_tile * LANES
-    return first, minimum(first + tiles.strips_per_tile * LANES, len(tiles.features))
+def lanes_of(blocks: FeatureBlocks, block: int) -> tuple[int, int]:
+    first = block * blocks.groups_per_block * LANES
+    return first, minimum(first + blocks.groups_per_block * LANES, len(blocks.columns))
 
 
 @Kernel
-def sum_piece(x: Exchange, task: int, thread: int) -> int:
-    d, w = x.dense, x.dense.growth
-    index, tile = piece_and_tile(d.tiles, task)
-    piece, own, bin_words = d.pieces[index], d.own_histograms[thread], w.state[g.BIN_WORDS]
-    sum_rows(d, tile, piece[g.PIECE_BEGIN], piece[g.PIECE_END], own, thread)
-    first, stop = lanes_of(d.tiles, tile)
-    is_alone = piece[g.N_PIECES] == 1
+def sum_chunk(job: Exchange, task: int, thread: int) -> int:
+    dense, bin_words = job.search.dense, job.search.dense.tree.state.bin_words
+    index, block = chunk_and_block(dense.blocks, task)
+    chunk, own = dense.chunks[index], dense.own_histograms[thread]
+    sum_rows(dense, block, chunk.begin, chunk.end, own, thread)
+    (first, stop), is_alone = lanes_of(dense.blocks, block), chunk.n_chunks == 1
     for lane in range(first, stop):
         cell = (lane - first) // LANES * N_BINS * bin_words + lane % LANES
-        at = piece[BUILD] * x.message_words[0] + x.lane_start[lane]
-        for code in range(x.lane_bins[lane]):
-            gradient = get(own, cell + code * bin_words)
-            if bin_words == LANES:
-                hessian = gradient & LOW_HALF
-                gradient >>= 32
-            else:
-                hessian = get(own, cell + code * bin_words + LANES)
+        at = chunk.node * job.message_words[0] + job.lane_start[lane]
+        for bin_ in range(job.lane_bins[lane]):
+            gradient, hessian = read_cell(own, cell + bin_ * bin_words, bin_words)
             if is_alone:
-                put(x.message, at + 2 * code, gradient)
-                put(x.message, at + 2 * code + 1, hessian)
+                put(job.message, at + 2 * bin_, gradient)
+                put(job.message, at + 2 * bin_ + 1, hessian)
             else:
-                fetch_add(x.message, at + 2 * code, gradient)
-                fetch_add(x.message, at + 2 * code + 1, hessian)
+                fetch_add(job.message, at + 2 * bin_, gradient)
+                fetch_add(job.message, at + 2 * bin_ + 1, hessian)
     return 0
 
 
 @Kernel
-def scan_build(x: Exchange, task: int, thread: int) -> int:
-    """Scan one tile of a build, and of its sibling if that follows by subtraction."""
-    d, w = x.dense, x.dense.growth
-    n_tiles, depth, own = w.scores.shape[1], w.state[g.DEPTH], d.own_histograms[thread]
-    build, tile = task // n_tiles, task % n_tiles
-    place, parent = x.builds[build, 0], x.builds[build, 1]
-    n_kept = x.kept.shape[1] if depth + 1 < w.max_depth else 0
-    first, stop = lanes_of(d.tiles, tile)
+def scan_message(job: Exchange, task: int, thread: int) -> int:
+    """Scan one feature block of a node, and of its sibling if that follows by subtraction."""
+    search, dense, tree = job.search, job.search.dense, job.search.dense.tree
+    n_blocks, depth, own = tree.scores.shape[1], tree.state.depth, dense.own_histograms[thread]
+    slot, block = task // n_blocks, task % n_blocks
+    place, parent = job.batch[slot, 0], job.batch[slot, 1]
+    node, sibling = tree.state.first + place, tree.state.first + (place ^ 1)
+    n_kept = job.kept.shape[1] if depth + 1 < tree.params.max_depth else 0
+    first, stop = lanes_of(dense.blocks, block)
     for first_lane in range(first, stop, LANES):
-        strip = first_lane // LANES
-        n_bins, columns = d.tiles.strip_bins[strip], d.tiles.features[first_lane:]
-        sums = x.kept[depth % 2, place][strip * STRIP_WORDS :] if place < n_kept else own
+        start, columns = first_lane // LANES * GROUP_WORDS, dense.blocks.columns[first_lane:]
+        n_bins = dense.blocks.group_bins[first_lane // LANES]
+        sums = job.kept[depth % 2, place][start:] if place < n_kept else own
         for cell in range(0, n_bins * WIDE, LANES):
             put(sums, cell, splat(0, LANES))
         for lane in range(first_lane, minimum(first_lane + LANES, stop)):
-            at = build * x.message_words[0] + x.lane_start[lane]
-            for word in range(2 * x.lane_bins[lane]):
-                put(sums, word * LANES + lane - first_lane, get(x.message, at + word))
-        node = w.state[g.FIRST] + place
-        if is_heavy_enough(w, node):
-            x.scan(x.scanner, node, tile, columns, sums, WIDE, n_bins, thread)
-        sibling = w.state[g.FIRST] + (place ^ 1)
-        if parent != NO_NODE and is_heavy_enough(w, sibling):
-            both = x.kept[1 - depth % 2, parent][strip * STRIP_WORDS :]
-            derived = own
-            if place ^ 1 < n_kept:
-                derived = x.kept[depth % 2, place ^ 1][strip * STRIP_WORDS :]
-            for cell in range(0, n_bins * WIDE, LANES):
-                put(derived, cell, load(both, cell, LANES) - load(sums, cell, LANES))
-            x.scan(x.scanner, sibling, tile, columns, derived, WIDE, n_bins, thread)
+            at = slot * job.message_words[0] + job.lane_start[lane]
+            for word in range(2 * job.lane_bins[lane]):
+                put(sums, word * LANES + lane - first_lane, get(job.message, at + word))
+        if split.is_heavy_enough(tree, node):
+            search.scan(search.scanner, Group(node, block, columns, sums, WIDE, n_bins), thread)
+        if parent != NO_NODE and split.is_heavy_enough(tree, sibling):
+            rest = job.kept[depth % 2, place ^ 1][start:] if place ^ 1 < n_kept else own
+            subtract(job.kept[1 - depth % 2, parent][start:], sums, rest, 0, n_bins * WIDE)
+            search.scan(search.scanner, Group(sibling, block, columns, rest, WIDE, n_bins), thread)
     return 0
 
 
@@ -149,42 +120,30 @@ class ShardBoosting(DenseBoosting):
     _POOL_LEVELS = 3  # two levels are kept, and a message is as long as one
     _MAY_BUNDLE = False  # messages go column by column
 
-    def __init__(
-        self,
-        thread_pool: ThreadPool,
-        codes: BinnedMatrix,
-        raw: np.ndarray,
-        objective: Objective,
-        params: TreeParameters,
-        validation: tuple[BinnedMatrix, np.ndarray] | None,
-        shard: Shard,
-    ) -> None:
+    def __init__(self, shard: Shard, *arguments: Array) -> None:
         self._shard = shard
-        super().__init__(thread_pool, codes, raw, objective, params, validation)
+        super().__init__(*arguments)
 
     def _numbering(self, n_rows: int) -> tuple[np.ndarray, int]:
         return self._shard.rows, self._shard.n_rows
 
-    def _bind_search(self, dense: Record, scanner: Record, scan: Callable[..., Any]) -> None:
+    def _bind_search(self, search: split.DenseSearch) -> None:
         n_columns = self._params.n_tree_columns
-        slot_words = len(self._tiler.tiles.strip_bins) * STRIP_WORDS
+        slot_words = len(self._store.blocks.group_bins) * GROUP_WORDS
         affordable = self._pool_bytes // (self._POOL_LEVELS * 8 * slot_words)
-        n_kept = self._shard.agree_on_kept(min(len(self._growth.cutoffs) // 2, affordable))
+        n_kept = self._shard.agree_on_kept(min(len(self._tree.scores) // 2, affordable))
         self._exchange = Exchange(
-            dense,
-            scanner,
-            scan,
-            n_builds=np.empty(1, dtype=np.int64),
-            builds=np.empty((max(n_kept, 1), 2), dtype=np.int64),
+            search,
+            batch_size=np.empty(1, np.int64),
+            batch=np.empty((max(n_kept, 1), 2), np.int64),
             message=buffers.empty((max(n_kept, 1) * slot_words,), np.int64),
-            message_words=np.empty(1, dtype=np.int64),
-            lane_start=np.empty(n_columns, dtype=np.int64),
-            lane_bins=np.empty(n_columns, dtype=np.int64),
+            message_words=np.empty(1, np.int64),
+            lane_start=np.empty(n_columns, np.int64),
+            lane_bins=np.empty(n_columns, np.int64),
             kept=buffers.empty((2, n_kept, slot_words), np.int64),
         )
-        record = Record(self._exchange)
-        self._open_level, self._plan_batch = open_level(record), plan_batch(record)
-        self._sum_piece, self._scan_build = sum_piece(record), scan_build(record)
+        job = Record(self._exchange)
+        self._plan, self._sum, self._scan = plan_batch(job), sum_chunk(job), scan_message(job)
 
     def _add_over_shards(self, counts: np.ndarray, loss: np.ndarray) -> None:
         total = self._shard.sum(np.append(counts.sum(axis=0), loss[:, :2].sum(axis=0)))
@@ -194,26 +153,23 @@ class ShardBoosting(DenseBoosting):
 
     def init_root(self, output: int, sample: Sample) -> None:
         super().init_root(output, sample)
-        x, columns = self._exchange, self._tiler.tiles.features
-        x.lane_bins[:] = self._shard.n_bins[columns]
+        job, columns = self._exchange, self._store.blocks.columns
+        job.lane_bins[:] = self._shard.n_bins[columns]
         starts = 2 * np.cumulative_sum(self._shard.n_bins[sample.columns], include_initial=True)
-        x.lane_start[np.argsort(columns, kind="stable")] = starts[:-1]
-        x.message_words[0], self._first_column_words = starts[-1], starts[1]
+        job.lane_start[np.argsort(columns, kind="stable")] = starts[:-1]
+        job.message_words[0], self._first_column_words = starts[-1], starts[1]
 
     def find_splits(self) -> None:
-        x, growth, state = self._exchange, self._growth, self._growth.state
-        parents, first, stop = state[[g.PARENTS, g.FIRST, g.STOP]].tolist()
-        lines = builds(growth.nodes, range(parents, first), range(first, stop), x.kept.shape[1])
-        self._open_level()
-        for begin in range(0, len(lines), len(x.builds)):
-            x.n_builds[0] = n_builds = min(len(x.builds), len(lines) - begin)
-            x.builds[:n_builds] = lines[begin : begin + n_builds]
-            self._tiler.search(self._sum_piece, self._plan_batch())
-            self._shard.communicator.allreduce(x.message[: n_builds * x.message_words[0]])
-            if first == 0:
-                sums = x.message[: self._first_column_words].reshape(-1, 2).sum(axis=0)
-                state[[g.ROOT_GRADIENT, g.ROOT_HESSIAN]] = sums
-                self._open_root()
-            self._thread_pool.run(
-                self._scan_build, n_builds * growth.scores.shape[1], self._n_threads
-            )
+        job, tree, state = self._exchange, self._tree, self._tree.state[()]
+        parents = range(state["first_parent"], state["first"])
+        frontier = range(state["first"], state["stop"])
+        summed = nodes_to_sum(tree.nodes, parents, frontier, job.kept.shape[1])
+        for begin in range(0, len(summed), len(job.batch)):
+            job.batch_size[0] = size = min(len(job.batch), len(summed) - begin)
+            job.batch[:size] = summed[begin : begin + size]
+            self._store.search(self._sum, self._plan())
+            self._shard.communicator.allreduce(job.message[: size * job.message_words[0]])
+            if frontier.start == 0:
+                sums = job.message[: self._first_column_words].reshape(-1, 2).sum(axis=0)
+                tree.nodes["gradient"][0], tree.nodes["hessian"][0] = sums
+            self._run(self._scan, size * tree.scores.shape[1])

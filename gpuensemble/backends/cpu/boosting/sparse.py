@@ -1,90 +1,78 @@
 """The workspace for sparse data. Each row knows its node, and a level is one pass over the entries.
 
-A strip's entries are sorted into lists by node. Each list makes a histogram with a slot for every
-code that occurs in it, and one more for the bin of 0.0, which gets the rest of the node's sums.
+A group's entries are sorted into lists by node. Each list makes a histogram with a slot for every
+bin that occurs in it, and one more for the bin of 0.0, which gets the rest of the node's sums.
 Columns with many entries for each bin go another way, in `frequent.py`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.backends.cpu.binning.sparse import SparseCodes
-from gpuensemble.backends.cpu.boosting import state as g
-from gpuensemble.backends.cpu.boosting.feature_blocks import LANES
 from gpuensemble.backends.cpu.boosting.frequent import FrequentColumns
-from gpuensemble.backends.cpu.boosting.histogram import LOW_HALF
-from gpuensemble.backends.cpu.boosting.nodes import is_heavy_enough, open_frontier
-from gpuensemble.backends.cpu.boosting.scan import WIDE, make_scanner, scan_strip
+from gpuensemble.backends.cpu.boosting.scan import Group, Scanner, make_scanner, scan_group
+from gpuensemble.backends.cpu.boosting.split import is_heavy_enough
+from gpuensemble.backends.cpu.boosting.state import LANES, LOW_HALF, WIDE, GrowingTree
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
-from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
-from gpuensemble.backends.rules.record import (
-    FEATURE,
-    GRADIENT,
-    HESSIAN,
-    HIGH,
-    LEFT,
-    LOW,
-    NODE_FIELDS,
-    SOURCE,
-)
+from gpuensemble.backends.rules.record import SOURCE, Node
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS, goes_left
 
-TILES_PER_THREAD = 8
-# An item of a list: the next item, its lane and code, and the row's statistics.
+BLOCKS_PER_THREAD = 8
+# An item of a list: the next item, its lane and bin_, and the row's statistics.
 NEXT, CELL, ITEM_GRADIENT, ITEM_HESSIAN = range(4)
 ITEM_WORDS = 4
 END = -1
 
 
-class Search(NamedTuple):
+class SparseSearch(NamedTuple):
     """The scratch arrays have a line for each thread."""
 
-    scanner: Any
-    codes: Any
+    scanner: Scanner
+    binned: SparseCodes
     columns: np.ndarray  # the tree's, with the frequent ones last
     n_columns: np.ndarray  # (1,): that are searched on this level
     node_of_row: np.ndarray
     items: np.ndarray
     heads: np.ndarray  # by frontier node, and one for all other nodes: all END between uses
     touched: np.ndarray  # the frontier nodes whose lists are not empty
-    code_of_slot: np.ndarray  # [slot][lane]
-    zeros: np.ndarray  # by lane: the code of 0.0, and then its slot
+    bin_of_slot: np.ndarray  # [slot][lane]
+    zeros: np.ndarray  # by lane: the bin of 0.0, and then its slot
 
 
 class Descent(NamedTuple):
-    growth: Any
-    codes: Any
+    tree: GrowingTree
+    binned: SparseCodes
     node_of_row: np.ndarray
     zero_child: np.ndarray  # by node: where a row without an entry goes, or the node itself
     is_pending: np.ndarray  # by column: all False between uses
 
 
 @inlined
-def list_entries(job: Search, columns: np.ndarray, thread: int) -> int:
-    """Make the lists of a strip, each by lane and code, and return how many nodes have one."""
-    w, codes = job.scanner.growth, job.codes
+def list_entries(job: SparseSearch, columns: np.ndarray, thread: int) -> int:
+    """Make the lists of a group, each by lane and bin_, and return how many nodes have one."""
+    tree, binned = job.scanner.tree, job.binned
     items, heads, touched = job.items[thread], job.heads[thread], job.touched[thread]
-    first, n_nodes = w.state[g.FIRST], w.state[g.STOP] - w.state[g.FIRST]
-    statistics, packed = w.statistics[w.state[g.OUTPUT]], w.state[g.PACKED] == 1
+    first, n_nodes = tree.state.first, tree.state.stop - tree.state.first
+    statistics, packed = tree.statistics[tree.state.output], tree.state.is_packed == 1
     n_touched = 0
     at = 0
     for i in range(len(columns) - 1, -1, -1):
-        for entry in range(codes.start[columns[i] + 1] - 1, codes.start[columns[i]] - 1, -1):
-            row = get(codes.rows, entry)
+        for entry in range(binned.start[columns[i] + 1] - 1, binned.start[columns[i]] - 1, -1):
+            row = get(binned.rows, entry)
             place = get(job.node_of_row, row) - first
             place = where(place < 0, n_nodes, place)
             word = get(statistics, row)
             put(items, at + NEXT, get(heads, place))
-            put(items, at + CELL, i * N_BINS + get(codes.codes, entry))
+            put(items, at + CELL, i * N_BINS + get(binned.codes, entry))
             put(items, at + ITEM_GRADIENT, word >> 32 if packed else word)
-            put(items, at + ITEM_HESSIAN, word & LOW_HALF if packed else get(w.hessians, row))
+            put(items, at + ITEM_HESSIAN, word & LOW_HALF if packed else get(tree.hessians, row))
             put(touched, n_touched, place)
             n_touched += get(heads, place) == END
             put(heads, place, at)
@@ -93,24 +81,24 @@ def list_entries(job: Search, columns: np.ndarray, thread: int) -> int:
 
 
 @inlined
-def fill_slots(job: Search, node: int, at: int, columns: np.ndarray, thread: int) -> int:
+def fill_slots(job: SparseSearch, node: int, at: int, columns: np.ndarray, thread: int) -> int:
     """Make a histogram of the list that starts at `at`, and return its number of slots."""
     items, histogram = job.items[thread], job.scanner.histogram[thread]
-    code_of_slot, zeros = job.code_of_slot[thread], job.zeros[thread]
+    bin_of_slot, zeros = job.bin_of_slot[thread], job.zeros[thread]
     for i in range(LANES):
         put(zeros, LANES + i, 1)
     n_slots = 2
-    n_codes = 0
+    n_bins = 0
     previous = -1
     while at != END:
         cell = get(items, at + CELL)
-        i, code = cell >> 8, cell & (N_BINS - 1)
-        n_codes = where(i == previous >> 8, n_codes, 0) + (cell != previous)
+        i, bin_ = cell >> 8, cell & (N_BINS - 1)
+        n_bins = where(i == previous >> 8, n_bins, 0) + (cell != previous)
         previous = cell
-        is_after_zero = code > get(zeros, i)
-        slot = where(code == MISSING_BIN, 0, n_codes + is_after_zero)
+        is_after_zero = bin_ > get(zeros, i)
+        slot = where(bin_ == MISSING_BIN, 0, n_bins + is_after_zero)
         put(zeros, LANES + i, where(is_after_zero | (slot == 0), get(zeros, LANES + i), slot + 1))
-        put(code_of_slot, slot * LANES + i, code)
+        put(bin_of_slot, slot * LANES + i, bin_)
         place = slot * WIDE + i
         put(histogram, place, get(histogram, place) + get(items, at + ITEM_GRADIENT))
         put(histogram, place + LANES, get(histogram, place + LANES) + get(items, at + ITEM_HESSIAN))
@@ -120,72 +108,65 @@ def fill_slots(job: Search, node: int, at: int, columns: np.ndarray, thread: int
     stored = splat(0, WIDE)
     for slot in range(n_slots):
         stored = stored + load(histogram, slot * WIDE, WIDE)
-    record = job.scanner.growth.nodes[node * NODE_FIELDS :]
+    total = job.scanner.tree.nodes[node]
     for i in range(len(columns)):
         slot = get(zeros, LANES + i)
-        put(code_of_slot, slot * LANES + i, get(zeros, i))
-        put(histogram, slot * WIDE + i, record[GRADIENT] - lane(stored, i))
-        put(histogram, slot * WIDE + LANES + i, record[HESSIAN] - lane(stored, LANES + i))
+        put(bin_of_slot, slot * LANES + i, get(zeros, i))
+        put(histogram, slot * WIDE + i, total.gradient - lane(stored, i))
+        put(histogram, slot * WIDE + LANES + i, total.hessian - lane(stored, LANES + i))
     return n_slots
 
 
 @Kernel
-def search_tile(job: Search, tile: int, thread: int) -> int:
-    w, heads, histogram = job.scanner.growth, job.heads[thread], job.scanner.histogram[thread]
-    first, n_tiles = w.state[g.FIRST], w.scores.shape[1]
-    for begin in range(tile * LANES, job.n_columns[0], n_tiles * LANES):
+def search_block(job: SparseSearch, block: int, thread: int) -> int:
+    tree, heads, histogram = job.scanner.tree, job.heads[thread], job.scanner.histogram[thread]
+    first, n_blocks = tree.state.first, tree.scores.shape[1]
+    for begin in range(block * LANES, job.n_columns[0], n_blocks * LANES):
         columns = job.columns[begin : minimum(begin + LANES, job.n_columns[0])]
         for i in range(len(columns)):
-            job.zeros[thread, i] = job.codes.zero_code[columns[i]]
+            job.zeros[thread, i] = job.binned.zero_code[columns[i]]
         for k in range(list_entries(job, columns, thread)):
             place = job.touched[thread, k]
             head, node = heads[place], first + place
             heads[place] = END
-            if node == w.state[g.STOP] or not is_heavy_enough(w, node):
+            if node == tree.state.stop or not is_heavy_enough(tree, node):
                 continue
             n_slots = fill_slots(job, node, head, columns, thread)
-            winner = scan_strip(job.scanner, node, tile, columns, histogram, WIDE, n_slots, thread)
-            slot = w.candidates[place, tile, 2]
-            if winner >= 0 and slot != MISSING_BIN:
-                w.candidates[place, tile, 2] = job.code_of_slot[thread, slot * LANES + winner]
+            group = Group(node, block, columns, histogram, WIDE, n_slots)
+            winner, best = scan_group(job.scanner, group, thread), tree.candidates[place, block]
+            if winner >= 0 and best.high != MISSING_BIN:
+                best.high = job.bin_of_slot[thread, best.high * LANES + winner]
             for slot in range(n_slots):
                 put(histogram, slot * WIDE, splat(0, WIDE))
     return 0
 
 
-@Kernel
-def open_level(job: Search, task: int, thread: int) -> int:
-    open_frontier(job.scanner.growth)
-    return 0
-
-
 @inlined
-def child_for(nodes: np.ndarray, node: int, code: int) -> int:
-    at = node * NODE_FIELDS
-    return nodes[at + LEFT] + 1 - goes_left(code, nodes[at + LOW], nodes[at + HIGH])
+def child_for(node: Node, bin_: int) -> int:
+    return node.left + 1 - goes_left(bin_, node.low, node.high)
 
 
 @routine
 def descend(job: Descent, first: int, stop: int) -> int:
     """Move the rows of a level to the next, and return where that ends."""
-    nodes, codes, node_of_row = job.growth.nodes, job.codes, job.node_of_row
+    nodes, binned, node_of_row = job.tree.nodes, job.binned, job.node_of_row
     end = stop
     for node in range(first, stop):
-        column = nodes[node * NODE_FIELDS + FEATURE]
+        column = nodes[node].feature
         job.zero_child[node] = node
         if column != LEAF:
-            job.zero_child[node] = child_for(nodes, node, codes.zero_code[column])
+            job.zero_child[node] = child_for(nodes[node], binned.zero_code[column])
             job.zero_child[end], job.zero_child[end + 1] = end, end + 1
             job.is_pending[column] = True
             end += 2
     for node in range(first, stop):
-        column = nodes[node * NODE_FIELDS + FEATURE]
+        column = nodes[node].feature
         if column != LEAF and job.is_pending[column]:
             job.is_pending[column] = False
-            for entry in range(codes.start[column], codes.start[column + 1]):
-                own = to_int(node_of_row[codes.rows[entry]])
-                if own < stop and nodes[own * NODE_FIELDS + FEATURE] == column:
-                    node_of_row[codes.rows[entry]] = child_for(nodes, own, codes.codes[entry])
+            for entry in range(binned.start[column], binned.start[column + 1]):
+                own = to_int(node_of_row[binned.rows[entry]])
+                if own < stop and nodes[own].feature == column:
+                    node_of_row[binned.rows[entry]] = child_for(nodes[own], binned.codes[entry])
     for row in range(len(node_of_row)):
         put(node_of_row, row, get(job.zero_child, get(node_of_row, row)))
     return end
@@ -193,7 +174,7 @@ def descend(job: Descent, first: int, stop: int) -> int:
 
 @Kernel
 def descend_level(job: Descent, task: int, thread: int) -> int:
-    return descend(job, job.growth.state[g.PARENTS], job.growth.state[g.FIRST])
+    return descend(job, job.tree.state.first_parent, job.tree.state.first)
 
 
 @Kernel
@@ -201,7 +182,7 @@ def descend_tree(job: Descent, task: int, thread: int) -> int:
     for row in range(len(job.node_of_row)):
         put(job.node_of_row, row, 0)
     first, stop = 0, 1
-    while stop < job.growth.state[g.STOP]:
+    while stop < job.tree.state.stop:
         first, stop = stop, descend(job, first, stop)
     return 0
 
@@ -210,64 +191,49 @@ class SparseBoosting(CpuBoosting):
     def __init__(
         self,
         thread_pool: ThreadPool,
-        codes: SparseCodes,
+        binned: SparseCodes,
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
         validation: tuple[SparseCodes, np.ndarray] | None,
     ) -> None:
-        self._lengths = np.diff(codes.start)
-        self._n_tiles = min(thread_pool.size * TILES_PER_THREAD, -(-params.n_tree_columns // LANES))
-        super().__init__(thread_pool, objective, params, 8 * int(codes.start[-1]), self._n_tiles)
-        n_threads, n_searched = self._n_threads, len(self._growth.cutoffs)
-        scratch = (
-            np.empty(len(self._growth.places), np.int32),
-            np.zeros(len(self._lengths), np.bool_),
+        self._lengths = np.diff(binned.start)
+        self._n_blocks = min(
+            thread_pool.size * BLOCKS_PER_THREAD, -(-params.n_tree_columns // LANES)
         )
-        self._scorings = [
-            (
-                descend_tree(
-                    Record(
-                        Descent(
-                            self._record, Record(rows), np.empty(rows.n_rows, np.int32), *scratch
-                        )
-                    )
-                ),
-                scores,
-            )
-            for rows, scores in (
-                [(codes, raw)] if validation is None else [(codes, raw), validation]
-            )
-        ]
+        super().__init__(thread_pool, objective, params, 8 * int(binned.start[-1]), self._n_blocks)
+        n_threads, n_searched = self._n_threads, len(self._tree.scores)
+        scratch = np.empty(len(self._tree.nodes), np.int32), np.zeros(len(self._lengths), np.bool_)
+        self._scorings = []
+        for rows, scores in [(binned, raw)] if validation is None else [(binned, raw), validation]:
+            descent = Descent(self._record.nested, rows, np.empty(rows.n_rows, np.int32), *scratch)
+            self._scorings.append((descend_tree(descent), scores))
         training = self._scorings[0][0].record
-        self._descend_level, self._node_of_row = (
-            descend_level(training),
-            training.fields.node_of_row,
-        )
-        self._columns = np.empty(params.n_tree_columns, dtype=np.int64)
-        longest_strip = LANES * int(self._lengths.max())
-        search = Search(
-            scanner=make_scanner(self._record, np.empty(0, dtype=np.int64)),
-            codes=training.fields.codes,
-            columns=self._columns,
-            n_columns=np.empty(1, dtype=np.int64),
-            node_of_row=self._node_of_row,
-            items=buffers.empty((n_threads, (longest_strip + 2) * ITEM_WORDS), np.int64),
+        self._descend_level = descend_level(training)
+        self._node_of_row = training.fields.node_of_row
+        self._columns = np.empty(params.n_tree_columns, np.int64)
+        self._n_columns = np.empty(1, np.int64)
+        longest_group = LANES * int(self._lengths.max())
+        scanner = make_scanner(self._record, np.empty(0, np.int64))
+        search = SparseSearch(
+            scanner.nested,
+            binned,
+            self._columns,
+            self._n_columns,
+            self._node_of_row,
+            items=buffers.empty((n_threads, (longest_group + 2) * ITEM_WORDS), np.int64),
             heads=np.full((n_threads, n_searched + 9), END, dtype=np.int64),
             touched=np.empty((n_threads, n_searched + 9), dtype=np.int64),
-            code_of_slot=buffers.empty((n_threads, N_BINS * LANES), np.uint8),
+            bin_of_slot=buffers.empty((n_threads, N_BINS * LANES), np.uint8),
             zeros=buffers.empty((n_threads, 2 * LANES), np.int64),
         )
-        record = Record(search)
-        self._open_level, self._search = open_level(record), search_tile(record)
-        self._frequent = FrequentColumns(
-            thread_pool, search.scanner, search.codes, self._node_of_row
-        )
+        self._search = search_block(search)
+        self._frequent = FrequentColumns(thread_pool, scanner, binned, self._node_of_row)
         self._is_sorted = False
 
     def init_root(self, output: int, sample: Sample) -> None:
         if not self._is_sorted:
-            # Columns of like length share a strip, so that few slots are scanned in vain.
+            # Columns of like length share a group, so that few slots are scanned in vain.
             columns = sample.columns[np.argsort(-self._lengths[sample.columns])]
             is_frequent = self._frequent.is_frequent[columns]
             self._columns[:] = np.append(columns[~is_frequent], columns[is_frequent])
@@ -278,13 +244,13 @@ class SparseBoosting(CpuBoosting):
         super().init_root(output, sample)
 
     def find_splits(self) -> None:
-        self._open_level()
         n_left = self._n_rare if self._frequent.search() else len(self._columns)
-        self._search.record.fields.n_columns[0] = n_left
-        self._thread_pool.run(self._search, self._n_tiles if n_left else 0, self._n_threads)
+        self._n_columns[0] = n_left
+        self._run(self._search, self._n_blocks if n_left else 0)
 
     def partition(self) -> None:
         self._descend_level()
+        self._open_frontier()
 
     def _find_leaves(self) -> np.ndarray:
         self._scorings[0][0]()
@@ -293,4 +259,4 @@ class SparseBoosting(CpuBoosting):
     def _add_to_scores(self) -> None:
         for descent, raw in self._scorings:
             descent()
-            raw[self._output] += self._growth.values[:, 0].take(descent.record.fields.node_of_row)
+            raw[self._output] += self._tree.values[:, 0].take(descent.record.fields.node_of_row)

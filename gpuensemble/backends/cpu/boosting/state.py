@@ -1,77 +1,83 @@
 """What the kernels that grow a boosted tree share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.rules.splits import BITSET_WORDS
+from gpuensemble.aliases import Array
+from gpuensemble.backends.rules.record import TreeParameters
+from gpuensemble.backends.rules.splits import N_BINS
+from gpuensemble.backends.rules.structs import Struct
 
-# Words of `Growth.state`.
-OUTPUT = 0
-ROW_KEY = 1
-ROOT_KEY = 2
-PACKED = 3  # whether a row's gradient and Hessian share one word
-DEPTH = 4  # of the frontier
-FIRST = 5  # the frontier is the nodes from FIRST to STOP
-STOP = 6
-PARENTS = 7  # the level above it starts here
-N_SAMPLED = 8
-ROOT_GRADIENT = 9
-ROOT_HESSIAN = 10
-BIN_WORDS = 11  # of a histogram: LANES if even the root's sums share a word, else twice that
-SMALL_SUMS = 12  # whether every sum suits `small_to_float`
-STATE_WORDS = 16
-
-# Fields of a node in `Growth.places`. Its rows are rows[SIDE, BEGIN:END].
-BEGIN = 0
-END = 1
-SLOT = 2  # where its histograms are kept, or NOWHERE
-IS_DERIVED = 3  # whether they are its parent's less its sibling's
-SIDE = 4  # its depth % 2; not written for the root
-PLACE_FIELDS = 5
-NOWHERE = -1
-
-# Fields of a piece of work in `Growth.pieces`: some rows of a node.
-NODE = 0
-PIECE_BEGIN = 1
-PIECE_END = 2
-SIBLING = 3  # the node whose histograms follow by subtraction, or NOWHERE
-N_PIECES = 4  # of this node
-FIRST_PIECE = 5
-FIRST_PARTIAL = 6  # where the node's pieces leave their histograms, if there are several
-PIECE_FIELDS = 7
-
-# A candidate holds the arguments of `write_split` from `column` on, then those of `write_bitset`.
-CANDIDATE_SETS = 6
-CANDIDATE_FIELDS = CANDIDATE_SETS + 2 * BITSET_WORDS
+LANES = 8
+MAX_GROUPS = 4
+# A feature group's histogram has this many words a bin if gradients and Hessians stand apart.
+WIDE = 2 * LANES
+GROUP_WORDS = N_BINS * WIDE
+# Otherwise a word holds the gradient in its high half, and the Hessian in its low half.
+LOW_HALF = (1 << 32) - 1
+HALF_CAPACITY = (1 << 31) - 1
 
 PARTITION_ROWS = 4096
 ROW_LANES = 16
-# Rows are asked for this far ahead. The lists of rows have as much room after their end.
+# Rows are prefetched this far ahead. The lists of rows have as many spare entries at their end.
 PREFETCH_ROWS = 48
+NOWHERE = -1  # in place of a slot or a node
+NO_COLUMN = -1  # in a lane that is not to be scanned
 
 
-class Growth(NamedTuple):
-    """What does not depend on the form of the data."""
+class State(Struct):
+    output: int
+    row_key: int
+    root_key: int
+    is_packed: int  # whether a row's gradient and Hessian share one word
+    bin_words: int  # of a histogram: LANES if even the root's sums share a word, else WIDE
+    has_small_sums: int  # whether every sum suits `small_to_float`
+    n_sampled: int
+    root_gradient: int
+    root_hessian: int
+    depth: int  # of the frontier
+    first: int  # the frontier is the nodes from `first` to `stop`
+    stop: int
+    first_parent: int  # of the level above it
 
-    state: np.ndarray
-    penalties: np.ndarray
-    terms: np.ndarray
-    nodes: np.ndarray  # these five are as in `rules.record`
-    floats: np.ndarray
-    feature_metadata: np.ndarray
-    groups: np.ndarray
+
+class Place(Struct):
+    """Where a node's rows and histograms are. Its rows are rows[side, begin:end]."""
+
+    begin: int
+    end: int
+    side: int  # its depth % 2; not written for the root
+    slot: int  # of its histograms in the pool, or NOWHERE
+    is_derived: int  # whether those are its parent's less its sibling's
+    best_block: int  # the feature block of its best candidate
+
+
+class Chunk(Struct):
+    """Some of a node's rows, which one task sums or partitions."""
+
+    node: int
+    begin: int
+    end: int
+    sibling: int  # the node whose histograms follow by subtraction, or NOWHERE
+    n_chunks: int  # of this node
+    first_chunk: int
+    first_partial: int  # where the node's chunks leave their histograms, if there are several
+
+
+class GrowingTree(NamedTuple):
+    """The rules' `Tree`, and whatever else does not depend on the form of the data."""
+
+    params: TreeParameters
+    penalties: Array  # one `Penalties`
+    nodes: Array  # of `Node`
+    interactions: np.ndarray
     n_words: int
+
+    state: Array  # one `State`
+    places: np.ndarray  # a `Place` for each node
     values: np.ndarray  # (n_nodes, 1), of the finished tree
     heap: np.ndarray
-    places: np.ndarray  # (n_nodes, PLACE_FIELDS)
-
-    max_depth: int
-    max_leaves: int
-    min_rows: int
-    count_bits: int
-    row_threshold: int
-    n_node_features: int
     extra_bits: int
     n_threads: int
     rows_per_task: int
@@ -80,7 +86,7 @@ class Growth(NamedTuple):
 
     statistics: np.ndarray  # (n_outputs, n_rows): floats at first, then packed words or gradients
     hessians: np.ndarray  # (n_rows,): in use while the statistics are not packed
-    counts: np.ndarray  # as in Gradients
+    counts: np.ndarray  # as in `GradientJob`
     repeats: np.ndarray
     max_repeats: int
     rows: np.ndarray  # uint32 (2, n_rows): levels take turns
@@ -88,24 +94,35 @@ class Growth(NamedTuple):
 
     features: np.ndarray  # the tree's
     draws: np.ndarray  # uint32 of the same length, scratch
-    cutoffs: np.ndarray  # (frontier nodes,), for `may_try`
-    # A node's columns are searched in *tiles*, and each keeps its best candidate.
-    scores: np.ndarray  # (frontier nodes, n_tiles)
-    candidates: np.ndarray  # (frontier nodes, n_tiles, CANDIDATE_FIELDS)
+    # By frontier node and feature block: the best score so far, its `Candidate`, and its bitsets.
+    scores: np.ndarray
+    candidates: np.ndarray
+    bitsets: np.ndarray
 
 
-class Dense(NamedTuple):
-    """Growth from tiles of dense bins, by lists of rows and histograms."""
+class FeatureBlocks(NamedTuple):
+    """A tree's columns in row-major blocks, so that one cache line holds many bins of a row."""
 
-    growth: Any
-    tiles: Any
-    pieces: np.ndarray  # (most pieces of a level, PIECE_FIELDS)
+    words: np.ndarray  # int64 (n_blocks, padded rows, words per row): a word holds a group's bins
+    columns: np.ndarray  # int64: the one in each lane, from the most bins to the fewest
+    group_bins: np.ndarray  # int64 (n_groups,): no bin of the group is this high
+    groups_per_block: int
+    blocks_at_once: int  # the most that are searched together
+    searched: np.ndarray  # int64 (2,): the first of the blocks being searched, and their number
+
+
+class DenseTree(NamedTuple):
+    """The buffers for dense data, which is searched by lists of rows and histograms."""
+
+    tree: GrowingTree
+    blocks: FeatureBlocks
+    chunks: np.ndarray  # each `Chunk` of a level
     by_column: np.ndarray  # (n_columns + 1,), scratch
-    columns: np.ndarray  # as in Codes
-    first_piece: np.ndarray  # (1,): of those being partitioned
-    pool: np.ndarray  # (n_slots, n_strips * STRIP_WORDS): kept histograms
+    columns: np.ndarray  # as in `BinnedMatrix`
+    first_chunk: np.ndarray  # (1,): of those being partitioned
+    pool: np.ndarray  # (n_slots, n_groups * GROUP_WORDS): kept histograms
     slot_is_taken: np.ndarray
-    partials: np.ndarray  # (most split pieces times tiles, MAX_STRIPS * STRIP_WORDS)
-    n_arrived: np.ndarray  # pieces that have finished, at the index of their first partial
-    own_histograms: np.ndarray  # (n_threads, MAX_STRIPS * STRIP_WORDS)
-    accumulators: np.ndarray  # (n_threads, MAX_STRIPS * N_BINS * LANES): all zero between uses
+    partials: np.ndarray  # a block's histograms for each chunk of the nodes that have several
+    n_finished: np.ndarray  # of such chunks, at the index of their first partial
+    own_histograms: np.ndarray  # (n_threads, MAX_GROUPS * GROUP_WORDS)
+    accumulators: np.ndarray  # (n_threads, MAX_GROUPS * N_BINS * LANES): all zero between uses

@@ -251,6 +251,17 @@ def fetch_add(typing: object, array: Array, index: Type, value: Type) -> Typed:
     return _on_element(signature, lambda b, at, term: b.atomic_rmw("add", at, term, "acq_rel"))
 
 
+@intrinsic(prefer_literal=True)
+def add_to_field(typing: object, struct: types.Record, name: Literal, value: Type) -> Typed:
+    """`fetch_add` to the field of a struct. `name` is a constant."""
+
+    def emit(context: Context, builder: IRBuilder, _: Signature, args: list[Value]) -> Value:
+        at = cgutils.get_record_member(builder, args[0], struct.offset(name.literal_value), INT64)
+        return builder.atomic_rmw("add", at, args[2], "acq_rel")
+
+    return int64(struct, name, int64), emit
+
+
 @intrinsic
 def observe(typing: object, array: Array, index: Type) -> Typed:
     """Read an int64 that other threads change, and all they wrote before it."""

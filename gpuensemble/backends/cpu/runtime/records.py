@@ -2,6 +2,7 @@
 
 Threads can share such a pointer without Python, and a call costs nothing per field. In a kernel,
 `record.name` is an array, an int, a float, a function or another record, as it was in the tuple.
+A structured array without dimensions is its one struct, whose fields a kernel may also write.
 """
 
 import ctypes
@@ -72,6 +73,9 @@ class Record(Generic[Fields]):
             words.append(value)
             return int
         if isinstance(value, np.ndarray):
+            if value.ndim == 0:
+                words.append(address_of(value))
+                return value.dtype, 0, "struct"
             if not value.flags.c_contiguous:
                 raise ValueError("A kernel was given an array that is not C-contiguous.")
             words += (address_of(value), *value.shape)
@@ -118,6 +122,8 @@ class RecordType(types.Type):
             match kind:
                 case RecordType():
                     self.functions += kind.functions
+                case dtype, _, "struct":
+                    field_type = from_dtype(dtype)
                 case dtype, _, "pointer":
                     field_type = types.CPointer(from_dtype(dtype))
                 case dtype, ndim, "borrowed":
@@ -171,7 +177,7 @@ def _load(context: Context, builder: IRBuilder, record: RecordType, at: Value, n
     def behind(address: Value, n_bytes: int) -> Value:
         return read(builder.inttoptr(address, WORD.as_pointer()), n_bytes // 8)
 
-    if isinstance(kind, RecordType | types.CPointer):
+    if isinstance(kind, RecordType | types.CPointer | types.Record):
         return builder.inttoptr(word(0), context.get_value_type(kind))
     if not isinstance(kind, types.Array):
         return builder.bitcast(word(0), context.get_value_type(kind))

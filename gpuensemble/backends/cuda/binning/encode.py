@@ -23,10 +23,10 @@ COLUMNS_PER_THREAD = 16
 # The bins of a row this short stay together, so that one or two fetches bring any of them.
 SHORT_ROW_BYTES = 64
 
-# A tile holds a column for each bank of shared memory, four to an int32 word.
-TILE_COLUMNS = WARP
+# A feature block holds a column for each bank of shared memory, four to an int32 word.
+BLOCK_COLUMNS = WARP
 WORD_COLUMNS = 4
-TILE_WORDS = TILE_COLUMNS // WORD_COLUMNS
+BLOCK_WORDS = BLOCK_COLUMNS // WORD_COLUMNS
 
 
 class EdgeTable(NamedTuple):
@@ -56,13 +56,13 @@ class StridedBins(NamedTuple):
     n_bytes: int
 
 
-class Tiles(NamedTuple):
+class FeatureBlocks(NamedTuple):
     """The bins of one tree's columns, row by row."""
 
-    words: IntPointer  # int32 (n_tiles, n_rows, TILE_WORDS)
+    words: IntPointer  # int32 (n_blocks, n_rows, BLOCK_WORDS)
     columns: IntPointer  # int64 (n_columns,)
     n_columns: int
-    n_tiles: int
+    n_blocks: int
 
 
 def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnCodes:
@@ -136,15 +136,15 @@ def find_bins(
 
 
 @kernel(threads=256)
-def fill_tiles(binned: ColumnCodes, tiles: Tiles) -> None:
-    for item in range(grid_index(), tiles.n_tiles * binned.n_rows, grid_size()):
+def fill_blocks(binned: ColumnCodes, blocks: FeatureBlocks) -> None:
+    for item in range(grid_index(), blocks.n_blocks * binned.n_rows, grid_size()):
         row = item % binned.n_rows
-        first = item // binned.n_rows * TILE_COLUMNS
-        for word in unrolled(TILE_WORDS):
+        first = item // binned.n_rows * BLOCK_COLUMNS
+        for word in unrolled(BLOCK_WORDS):
             packed = 0
             for byte in unrolled(WORD_COLUMNS):
                 position = first + word * WORD_COLUMNS + byte
-                if position < tiles.n_columns:
-                    index = binned.bins[tiles.columns[position] * binned.n_rows + row]
+                if position < blocks.n_columns:
+                    index = binned.bins[blocks.columns[position] * binned.n_rows + row]
                     packed |= index << (byte * BIN_BITS)
-            tiles.words[item * TILE_WORDS + word] = packed
+            blocks.words[item * BLOCK_WORDS + word] = packed

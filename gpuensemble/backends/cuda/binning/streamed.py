@@ -1,13 +1,13 @@
 """What of a streamed fit stays on the device. The rest is pinned, and kernels read it in place.
 
-Tiles are read at every level and columns only where a tree splits, so columns leave first.
+Feature blocks are read at every level and columns only where a tree splits, so columns leave first.
 """
 
 import sys
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import TILE_COLUMNS, ColumnCodes, encode
-from gpuensemble.backends.cuda.boosting.state import MAX_DIGITS, TILE_CELLS
+from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, ColumnCodes, encode
+from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, MAX_DIGITS
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Budget, Pages, Use
@@ -26,10 +26,10 @@ LEAST_HISTOGRAMS = 48
 FOREST_ROW_BYTES = 30
 
 
-class Room(NamedTuple):
-    """Where boosting puts its tiles, and the most bytes that its histograms may take."""
+class MemoryPlan(NamedTuple):
+    """Where boosting puts its feature blocks, and the most bytes that its histograms may take."""
 
-    pins_tiles: bool = False
+    pins_blocks: bool = False
     pool_bytes: int = sys.maxsize
 
 
@@ -52,31 +52,31 @@ class StreamedCodes:
         self._gpu, self._budget, self._usable = gpu, X.budget, usable_bytes(gpu, X.budget)
         self._shape = n_rows, n_columns = X.shape[0], len(edges.features)
         X.budget.require(FIXED_BYTES)
-        # Training rows will need as much again for their tiles.
+        # Training rows will need as much again for their feature blocks.
         self._is_pinned = 2 * n_rows * n_columns > self._usable - FIXED_BYTES
         self.codes: ColumnCodes = encode(gpu, X, edges, self._is_pinned)
 
-    def make_room(self, n_outputs: int, n_tree_columns: int) -> Room:
+    def plan_memory(self, n_outputs: int, n_tree_columns: int) -> MemoryPlan:
         """Share out the budget of training rows. That may move their bins to the host."""
         least = least_memory(self._shape, n_outputs, "boosting")
         self._budget.require(least)
         n_rows, n_columns = self._shape
-        free, tiles = self._usable - least, n_rows * TILE_COLUMNS * _count_tiles(n_tree_columns)
+        free, blocks = self._usable - least, n_rows * BLOCK_COLUMNS * _count_blocks(n_tree_columns)
         for_bins = free - min(free // 4, LEAST_HISTOGRAMS * _histogram_bytes(n_tree_columns))
-        pins_tiles = tiles > for_bins
-        on_device = 0 if pins_tiles else tiles
+        pins_blocks = blocks > for_bins
+        on_device = 0 if pins_blocks else blocks
         if not self._is_pinned and on_device + n_rows * n_columns > for_bins:
             bins = self._gpu.pinned((n_columns, n_rows), "uint8")
             bins[...] = self.codes.bins
             self.codes, self._is_pinned = self.codes._replace(bins=bins), True
         if not self._is_pinned:
             on_device += n_rows * n_columns
-        return Room(pins_tiles, max(free - on_device, 0))
+        return MemoryPlan(pins_blocks, max(free - on_device, 0))
 
 
-def _count_tiles(n_columns: int) -> int:
-    return -(-n_columns // TILE_COLUMNS)
+def _count_blocks(n_columns: int) -> int:
+    return -(-n_columns // BLOCK_COLUMNS)
 
 
 def _histogram_bytes(n_columns: int) -> int:
-    return _count_tiles(n_columns) * 8 * TILE_CELLS
+    return _count_blocks(n_columns) * 8 * BLOCK_CELLS

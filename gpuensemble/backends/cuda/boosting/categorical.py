@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gpuensemble.backends.cuda.boosting.candidates import BOTH_SETS, Sums, minus, plus
 from gpuensemble.backends.cuda.boosting.segments import (
     GROUP_COLUMNS,
     N_SEGMENTS,
@@ -15,6 +14,7 @@ from gpuensemble.backends.cuda.boosting.segments import (
     sums_at,
     take_sums,
 )
+from gpuensemble.backends.cuda.boosting.state import Sums, minus, plus
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     bits_of_float,
@@ -26,11 +26,12 @@ from gpuensemble.backends.cuda.runtime.language import (
     unrolled,
 )
 from gpuensemble.backends.cuda.runtime.threads import ordered_bits
-from gpuensemble.backends.rules import record
+from gpuensemble.backends.rules.record import CANDIDATE_BITSETS
 from gpuensemble.backends.rules.splits import (
     MISSING_BIN,
     N_BINS,
     UNRANKED,
+    Penalties,
     category_evidence,
     category_key,
 )
@@ -39,19 +40,15 @@ GROUP_CELLS = 2 * N_BINS * GROUP_COLUMNS
 WORD_SEGMENTS = 64 // SEGMENT_BINS
 
 
-def key_of(level: Sums, total: Sums, terms: Pointer) -> int:
+def key_of(own: Sums, total: Sums, penalties: Penalties) -> int:
     """`category_key` as an integer of the same order: most GPUs compare float64 slowly."""
-    smoothing = terms[record.CATEGORY_SMOOTHING]
-    key = category_key(level.gradient, level.hessian, total.gradient, total.hessian, smoothing, 1.0)
+    smoothing = penalties.category_smoothing
+    key = category_key(own.gradient, own.hessian, total.gradient, total.hessian, smoothing, 1.0)
     return ordered_bits(bits_of_float(key))
 
 
-def evidence_of(level: Sums, total: Sums, terms: Pointer) -> int:
-    smoothing = terms[record.CATEGORY_SMOOTHING]
-    noise = terms[record.CATEGORY_NOISE]
-    return category_evidence(
-        level.gradient, level.hessian, total.gradient, total.hessian, smoothing, noise
-    )
+def evidence_of(own: Sums, total: Sums, penalties: Penalties) -> int:
+    return category_evidence(own.gradient, own.hessian, total.gradient, total.hessian, penalties)
 
 
 def column_sum(column: Column, own: int) -> int:
@@ -76,7 +73,9 @@ def count_earlier(all_keys: Pointer, keys: Pointer, ranks: Pointer) -> None:
                 ranks[k] += other_key < keys[k] + (other < first_bin() + k)
 
 
-def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Pointer) -> Segment:
+def rearrange(
+    segment: Segment, penalties: Penalties, is_categorical: bool, ranks: Pointer
+) -> Segment:
     """The cumulative sums by rank, in the segment's registers. Other columns stay as they are."""
     cells = shared_array(np.int64, GROUP_CELLS)
     keys = register_array(np.int64, SEGMENT_BINS)
@@ -92,19 +91,19 @@ def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Poi
 
     evidence = 0
     for k in unrolled(SEGMENT_BINS):
-        level = minus(Sums(gradients[k], hessians[k]), before)
-        before = plus(before, level)
-        gradients[k] = level.gradient
-        hessians[k] = level.hessian
-        if is_categorical and level.hessian != 0:
-            evidence += evidence_of(level, segment.total, terms)
+        category = minus(Sums(gradients[k], hessians[k]), before)
+        before = plus(before, category)
+        gradients[k] = category.gradient
+        hessians[k] = category.hessian
+        if is_categorical and category.hessian != 0:
+            evidence += evidence_of(category, segment.total, penalties)
     evidence = column_sum(column, evidence)
 
     has_rank = False
     for k in unrolled(SEGMENT_BINS):
         keys[k] = bits_of_float(UNRANKED)
         if evidence > 0 and hessians[k] != 0 and first_bin() + k != MISSING_BIN:
-            keys[k] = key_of(Sums(gradients[k], hessians[k]), segment.total, terms)
+            keys[k] = key_of(Sums(gradients[k], hessians[k]), segment.total, penalties)
         has_rank |= keys[k] != bits_of_float(UNRANKED)
         column.cells[(first_bin() + k) * GROUP_COLUMNS] = keys[k]
     sync_block()
@@ -130,8 +129,8 @@ def rearrange(segment: Segment, terms: Pointer, is_categorical: bool, ranks: Poi
     return take_sums(column, True, gradients, hessians)
 
 
-def write_sets(ranks: Pointer, in_group: int, high: int, sets: Pointer) -> None:
-    """The block writes the two sets of `write_bitset`, for one column of its group."""
+def write_bitsets(ranks: Pointer, in_group: int, high: int, bitsets: Pointer) -> None:
+    """The thread block writes the two bitsets of a `Candidate`, for one column of its group."""
     parts = shared_array(np.int32, 2 * N_SEGMENTS)
     thread = thread_index()
     if thread % GROUP_COLUMNS == in_group:
@@ -143,9 +142,9 @@ def write_sets(ranks: Pointer, in_group: int, high: int, sets: Pointer) -> None:
         parts[thread // GROUP_COLUMNS] = ranked
         parts[N_SEGMENTS + thread // GROUP_COLUMNS] = ranked & going_left
     sync_block()
-    if thread < BOTH_SETS:
+    if thread < CANDIDATE_BITSETS:
         word = 0
         for k in unrolled(WORD_SEGMENTS):
             word |= parts[thread * WORD_SEGMENTS + k] << (k * SEGMENT_BINS)
-        sets[thread] = word
+        bitsets[thread] = word
     sync_block()

@@ -1,37 +1,37 @@
-"""Sum and search a small build's tile in one block, so that its histogram stays on the chip.
+"""Sum and search one feature block of a small node at once, with its histogram on the chip.
 
 All sums fit an int32 here. A lane holds a column, and a warp a segment of the bins.
 """
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.encode import TILE_COLUMNS, TILE_WORDS
-from gpuensemble.backends.cuda.boosting.candidates import COLUMN_RANKS, Sums, total_of
-from gpuensemble.backends.cuda.boosting.histogram import THREADS, Pass, add_rows, clear_cells
-from gpuensemble.backends.cuda.boosting.segments import GROUP_COLUMNS, SEGMENT_BINS, Segment
-from gpuensemble.backends.cuda.boosting.split import (
+from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, BLOCK_WORDS
+from gpuensemble.backends.cuda.boosting.candidates import (
     SCRATCH_CELLS,
     Layout,
     Scan,
     open_column,
     propose,
 )
+from gpuensemble.backends.cuda.boosting.histogram import THREADS, Pass, add_rows, clear_cells
+from gpuensemble.backends.cuda.boosting.scan import derive, keep, place_of
+from gpuensemble.backends.cuda.boosting.segments import GROUP_COLUMNS, SEGMENT_BINS, Segment
 from gpuensemble.backends.cuda.boosting.state import (
     BIN_CELLS,
-    N_DERIVED,
-    START,
-    Rows,
-    built_node,
-    count_builds,
+    COLUMN_RANKS,
+    RowBuffers,
+    Sums,
     count_rows,
+    count_summed,
     is_fused,
     is_resummed,
     ordered_digits,
     parent_of,
     row_order,
     sibling_of,
+    summed_node,
+    total_of,
 )
-from gpuensemble.backends.cuda.boosting.subtraction import derive, keep, place_of
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
@@ -48,7 +48,7 @@ from gpuensemble.backends.cuda.runtime.language import (
 from gpuensemble.backends.cuda.runtime.threads import WARP_BITS, lane_index, warp_prefix
 from gpuensemble.backends.rules.splits import NO_SPLIT
 
-TILE_GROUPS = TILE_COLUMNS // GROUP_COLUMNS
+BLOCK_GROUPS = BLOCK_COLUMNS // GROUP_COLUMNS
 # Once the histogram is in registers, shared memory holds the threads' segments, the segments'
 # totals, and what `propose` needs. Odd strides spare bank conflicts.
 THREAD_CELLS = 2 * SEGMENT_BINS + 1
@@ -68,10 +68,10 @@ def accumulate(cells: Pointer, gradients: Pointer, hessians: Pointer) -> Sums:
     hessian = int32(0)
     for k in unrolled(SEGMENT_BINS):
         gradient += int32(bins[k * BIN_CELLS])
-        hessian += int32(bins[k * BIN_CELLS + TILE_COLUMNS])
+        hessian += int32(bins[k * BIN_CELLS + BLOCK_COLUMNS])
         running[2 * k] = gradient
         running[2 * k + 1] = hessian
-    missing = Sums(cells[lane_index()], cells[TILE_COLUMNS + lane_index()])
+    missing = Sums(cells[lane_index()], cells[BLOCK_COLUMNS + lane_index()])
     own = cells + TOTALS + warp * STRIDE + lane_index()
     own[0] = gradient
     own[TOTAL_CELLS] = hessian
@@ -91,12 +91,12 @@ def as_int32(sums: Sums) -> Sums:
     return Sums(int32(sums.gradient), int32(sums.hessian))
 
 
-def sum_tile(scan: Scan, rows: Rows, level: int, node: int, tile: int) -> None:
+def sum_block(scan: Scan, rows: RowBuffers, level: int, node: int, block: int) -> None:
     begin = scan.tree.begin[node]
     job = Pass(
         row_order(rows, level) + begin,
         count_rows(scan.tree, node),
-        scan.tiles.words + tile * rows.n_rows * TILE_WORDS,
+        scan.blocks.words + block * rows.n_rows * BLOCK_WORDS,
         ordered_digits(rows, level) + begin,
         True,
         None,
@@ -107,18 +107,18 @@ def sum_tile(scan: Scan, rows: Rows, level: int, node: int, tile: int) -> None:
 
 
 @kernel(threads=THREADS)
-def sum_and_scan(scan: Scan, rows: Rows, level: int, first_build: int) -> None:
-    """A block for each build and tile. The GPU hands them out, which evens out their lengths."""
+def sum_and_scan(scan: Scan, rows: RowBuffers, level: int, first_summed: int) -> None:
+    """A thread block per node and feature block. The GPU hands them out evenly."""
     tree = scan.tree
     pool = scan.pool
-    slot = quotient(block_index(), scan.tiles.n_tiles)
-    if slot >= count_builds(tree, pool, first_build):
+    slot = quotient(block_index(), scan.blocks.n_blocks)
+    if slot >= count_summed(tree, pool, first_summed):
         return
-    node = int32(built_node(tree, pool, first_build + slot))
+    node = int32(summed_node(tree, pool, first_summed + slot))
     if not is_fused(tree, pool, node):
         return
-    tile = int32(block_index() - slot * scan.tiles.n_tiles)
-    position = int32(tile * TILE_COLUMNS + lane_index())
+    block = int32(block_index() - slot * scan.blocks.n_blocks)
+    position = int32(block * BLOCK_COLUMNS + lane_index())
     first_bin = int32((thread_index() >> WARP_BITS) * SEGMENT_BINS)
     cells = dynamic_shared(rows.orders)
     layout = Layout(int32(lane_index() * COLUMN_RANKS + first_bin), cells + SCRATCH)
@@ -126,19 +126,19 @@ def sum_and_scan(scan: Scan, rows: Rows, level: int, first_build: int) -> None:
     gradients = cells + thread_index() * THREAD_CELLS
     hessians = gradients + SEGMENT_BINS
     missing = as_int32(Sums(0, 0))
-    for sibling in range(int32(2 if first_build + slot < tree.state[N_DERIVED] else 1)):
+    for sibling in range(int32(2 if first_summed + slot < tree.state.n_derived else 1)):
         place = place_of(scan, level, position, first_bin)
         if sibling == 0 or is_resummed(tree, pool, parent_of(tree, node)):
-            sum_tile(scan, rows, level, node, tile)
+            sum_block(scan, rows, level, node, block)
             missing = as_int32(accumulate(cells, gradients, hessians))
         else:
-            built = Segment(gradients, hessians, missing, missing, False)
-            missing = as_int32(derive(scan, level, node, place, built, True))
+            summed = Segment(gradients, hessians, missing, missing, False)
+            missing = as_int32(derive(scan, level, node, place, summed, True))
         segment = Segment(gradients, hessians, missing, as_int32(total_of(tree, node)), False)
         keep(scan, level, node, place, segment, True)
-        # The tile's best candidate stands for its first group.
-        at = tile * TILE_GROUPS * scan.candidates.width + node - tree.state[START]
-        n_groups = min(TILE_GROUPS, scan.candidates.n_groups - tile * TILE_GROUPS)
+        # The feature block's best candidate stands for its first group.
+        at = block * BLOCK_GROUPS * scan.candidates.width + node - tree.state.first
+        n_groups = min(BLOCK_GROUPS, scan.candidates.n_groups - block * BLOCK_GROUPS)
         if thread_index() > 0 and thread_index() < n_groups:
             scan.candidates.scores[at + thread_index() * scan.candidates.width] = NO_SPLIT
         column = open_column(scan, node, position) if place.is_used else -1

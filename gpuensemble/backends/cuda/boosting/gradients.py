@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.boosting import state
-from gpuensemble.backends.cuda.boosting.candidates import Sums
 from gpuensemble.backends.cuda.boosting.state import (
     DIGIT_BITS,
     LOW_HALF,
     MAX_DIGITS,
-    N_DIGITS,
-    Plan,
-    Rows,
+    RowBuffers,
+    Sums,
     Tree,
     pair_of,
 )
@@ -43,12 +40,7 @@ from gpuensemble.backends.cuda.runtime.threads import (
 )
 from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import fixed_point, record
-from gpuensemble.backends.rules.fixed_point import (
-    LOSS_LOW_BITS,
-    LOSS_LOW_MASK,
-    MAGNITUDE_BIAS,
-    N_MAGNITUDES,
-)
+from gpuensemble.backends.rules.fixed_point import LOSS_LOW_BITS, LOSS_LOW_MASK, N_MAGNITUDES
 from gpuensemble.backends.rules.ops import exponent_of, to_float, to_single
 from gpuensemble.backends.rules.sampling import is_sampled
 
@@ -155,14 +147,13 @@ def take_statistics(
 @kernel(threads=N_COUNTS)
 def start_tree(
     tree: Tree,
-    plan: Plan,
     statistics: Statistics,
     extra_bits: int,
     repeat_bits: int,
     output: int,
     root_key: int,
 ) -> None:
-    """One block chooses the units and plants an empty root. No repeat exceeds 2**repeat_bits."""
+    """One thread block chooses units and writes an empty root. No repeat exceeds 2**repeat_bits."""
     counts = shared_array(np.int64, N_COUNTS)
     units = shared_array(np.float64, 2)
     most_bits = shared_array(np.int32, 1)
@@ -170,37 +161,35 @@ def start_tree(
     counts[thread] = statistics.counts[output * N_COUNTS + thread]
     statistics.counts[output * N_COUNTS + thread] = 0
     if thread == 0:
-        most_bits[0] = 1 + plan.count_bits
+        most_bits[0] = 1 + tree.params.count_bits
     sync_block()
     if thread < 2:
-        spare_bits = thread * plan.count_bits
+        spare_bits = thread * tree.params.count_bits
         unit = fixed_point.choose_unit(counts, thread * N_MAGNITUDES, extra_bits, spare_bits)
         units[thread] = fixed_point.counting_unit(unit, spare_bits)
     sync_block()
     if counts[thread] > 0:
-        ceiling = thread % N_MAGNITUDES - MAGNITUDE_BIAS + 1
+        ceiling = thread % N_MAGNITUDES - fixed_point.MAGNITUDE_BIAS + 1
         atomic_max(most_bits, 0, int32(ceiling - exponent_of(units[thread // N_MAGNITUDES])))
     sync_block()
     if thread == 0:
-        dispersion = fixed_point.dispersion(counts)
-        record.write_penalties(tree.terms, plan.penalties, units[0], units[1], dispersion)
+        record.write_penalties(tree, units[0], units[1], fixed_point.dispersion(counts))
         # The search fills in the root's sums.
-        record.write_root(
-            tree.nodes, tree.floats, tree.terms, tree.groups, plan.n_words, 0, 0, root_key
-        )
+        record.write_root(tree, 0, 0, root_key)
         tree.begin[0] = 0
         tree.end[0] = 0
         tree.norms[0] = 0
-        tree.state[state.START] = 0
-        tree.state[state.STOP] = 1
-        tree.state[state.N_DERIVED] = 0
+        tree.state.first = 0
+        tree.state.stop = 1
+        tree.state.n_derived = 0
         n_digits = (most_bits[0] + repeat_bits + DIGIT_BITS - 1) // DIGIT_BITS
-        tree.state[N_DIGITS] = min(n_digits, MAX_DIGITS)
+        tree.state.n_digits = min(n_digits, MAX_DIGITS)
 
 
-def units_of(tree: Tree, plan: Plan) -> Units:
-    hessian_unit = fixed_point.counting_unit(tree.terms[record.HESSIAN_UNIT], -plan.count_bits)
-    return Units(1.0 / tree.terms[record.GRADIENT_UNIT], 1.0 / hessian_unit, plan.count_bits)
+def units_of(tree: Tree) -> Units:
+    count_bits = tree.params.count_bits
+    hessian_unit = fixed_point.counting_unit(tree.penalties.hessian_unit, -count_bits)
+    return Units(1.0 / tree.penalties.gradient_unit, 1.0 / hessian_unit, count_bits)
 
 
 def rounded(units: Units, gradient: float, hessian: float, repeats: int) -> Sums:
@@ -215,7 +204,7 @@ def lowest_digit(value: int) -> int:
     return ((value + HALF_DIGIT) & (2 * HALF_DIGIT - 1)) - HALF_DIGIT
 
 
-def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: int) -> None:
+def write_digits(rows: RowBuffers, row: int, n_digits: int, gradient: int, hessian: int) -> None:
     for digit in unrolled(MAX_DIGITS - 1):
         if digit == n_digits - 1:
             break
@@ -229,14 +218,14 @@ def write_digits(rows: Rows, row: int, n_digits: int, gradient: int, hessian: in
 
 @kernel(threads=256, registers=128)
 def round_statistics(
-    tree: Tree, plan: Plan, rows: Rows, statistics: Statistics, output: int, row_key: int
+    tree: Tree, rows: RowBuffers, statistics: Statistics, output: int, row_key: int
 ) -> None:
     """A warp per chunk writes the rows' digits, and gives the sampled rows to the root."""
     own_rows = register_array(np.int32, ROWS_PER_LANE)
     gradients = register_array(np.float32, ROWS_PER_LANE)
     hessians = register_array(np.float32, ROWS_PER_LANE)
-    units = units_of(tree, plan)
-    n_digits = tree.state[N_DIGITS]
+    units = units_of(tree)
+    n_digits = tree.state.n_digits
     n_chunks = (rows.n_rows + CHUNK_ROWS - 1) // CHUNK_ROWS
     for chunk in range(grid_index() >> WARP_BITS, n_chunks, grid_size() >> WARP_BITS):
         first = chunk * CHUNK_ROWS + lane_index()
@@ -253,7 +242,7 @@ def round_statistics(
         sampled = 0
         for row in range(first, min(first + CHUNK_ROWS, rows.n_rows), WARP):
             number = number_of(statistics.row_numbers, row)
-            is_in = is_sampled(row_key, number, plan.row_threshold)
+            is_in = is_sampled(row_key, number, tree.params.row_threshold)
             sampled |= is_in << ((row - first) >> WARP_BITS)
         for k in unrolled(ROWS_PER_LANE):
             own_rows[k] = first + k * WARP

@@ -1,30 +1,34 @@
-"""Sum the histograms of a batch of builds.
+"""Sum the histograms of a batch of nodes.
 
-A block sums one tile of columns at a time in shared memory, where only 32-bit atomics are native.
-A cell that wraps around carries to the int64 histogram at once, so the sums are exact for any
-number of rows.
+A thread block sums one feature block at a time in shared memory, where only 32-bit atomics are
+native. A cell that wraps around carries to the int64 histogram at once, so the sums are exact for
+any number of rows.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.encode import TILE_COLUMNS, TILE_WORDS, WORD_COLUMNS, Tiles
+from gpuensemble.backends.cuda.binning.encode import (
+    BLOCK_COLUMNS,
+    BLOCK_WORDS,
+    WORD_COLUMNS,
+    FeatureBlocks,
+)
 from gpuensemble.backends.cuda.boosting.state import (
     BIN_CELLS,
+    BLOCK_CELLS,
     DIGIT_BITS,
-    N_DIGITS,
-    TILE_CELLS,
     Pool,
-    Rows,
+    RowBuffers,
     Tree,
-    built_node,
-    count_builds,
     count_rows,
+    count_summed,
     digits_move,
     is_fused,
     ordered_digits,
     row_order,
+    summed_node,
 )
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
@@ -48,13 +52,13 @@ from gpuensemble.backends.cuda.runtime.threads import block_prefix
 from gpuensemble.backends.rules.ops import where
 
 THREADS = 1024
-SHARED_BYTES = 4 * TILE_CELLS
-PAIRS_PER_THREAD = TILE_CELLS // 2 // THREADS
-# The plan of a batch takes a thread per build.
+SHARED_BYTES = 4 * BLOCK_CELLS
+PAIRS_PER_THREAD = BLOCK_CELLS // 2 // THREADS
+# The plan of a batch takes a thread per node.
 MAX_BATCH_SIZE = THREADS
 
-# A row's words go to neighbouring lanes, so a block takes this many rows side by side.
-ROWS_ABREAST = THREADS // TILE_WORDS
+# A row's words go to neighbouring lanes, so a thread block takes this many rows side by side.
+ROWS_ABREAST = THREADS // BLOCK_WORDS
 # Each thread fetches this many rows before it adds any, to hide the time that the gathers take.
 ROWS_IN_FLIGHT = 6
 # Emptying the shared histogram is estimated to cost as much as adding this many rows.
@@ -62,7 +66,7 @@ FLUSH_ROWS = 2048
 
 
 class Pass(NamedTuple):
-    """One digit of some rows, to be added to one tile's histogram."""
+    """One digit of some rows, to be added to one feature block's histogram."""
 
     order: Pointer
     n_rows: int
@@ -84,7 +88,7 @@ def add_small_word(word: int, digits: int, columns: Pointer, cells: Pointer) -> 
     for byte in unrolled(WORD_COLUMNS):
         place = int32(byte_of(word, byte) * BIN_CELLS + columns[byte])
         atomic_add(cells, place, int32(digits))
-        atomic_add(cells + TILE_COLUMNS, place, int32(digits >> 32))
+        atomic_add(cells + BLOCK_COLUMNS, place, int32(digits >> 32))
 
 
 def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
@@ -99,7 +103,7 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
     for byte in unrolled(WORD_COLUMNS):
         places[byte] = byte_of(word, byte) * BIN_CELLS + columns[byte]
         for k in unrolled(2):
-            before = atomic_add(cells + k * TILE_COLUMNS, places[byte], terms[k])
+            before = atomic_add(cells + k * BLOCK_COLUMNS, places[byte], terms[k])
             overflows[2 * byte + k] = overflow(before, int32(terms[k]))
             any_overflow |= overflows[2 * byte + k]
     if any_overflow < 0:
@@ -108,7 +112,7 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
                 if overflows[2 * byte + k] < 0:
                     sign = (terms[k] >> 31) | 1
                     carry = sign * (1 << 32) << job.shift
-                    atomic_add(job.histogram + k * TILE_COLUMNS, places[byte], carry)
+                    atomic_add(job.histogram + k * BLOCK_COLUMNS, places[byte], carry)
 
 
 def clear_cells(pairs: Pointer) -> None:
@@ -122,8 +126,8 @@ def add_rows(job: Pass) -> None:
     """Add a pass to the shared histogram."""
     # A warp holds four rows, and each turns its words by another number of bytes. The lanes are
     # then always on 32 different columns, hence on different banks, however skewed the bins are.
-    word = thread_index() % TILE_WORDS
-    turn = int32(thread_index() // TILE_WORDS % WORD_COLUMNS)
+    word = thread_index() % BLOCK_WORDS
+    turn = int32(thread_index() // BLOCK_WORDS % WORD_COLUMNS)
     columns = register_array(np.int32, WORD_COLUMNS)
     for byte in unrolled(WORD_COLUMNS):
         columns[byte] = word * WORD_COLUMNS + (byte + turn) % WORD_COLUMNS
@@ -133,12 +137,12 @@ def add_rows(job: Pass) -> None:
     words = register_array(np.int32, ROWS_IN_FLIGHT)
     digits = register_array(np.int64, ROWS_IN_FLIGHT)
     last = int32(job.n_rows - 1)
-    first = int32(thread_index() // TILE_WORDS)
+    first = int32(thread_index() // BLOCK_WORDS)
     while first <= last:
         for k in unrolled(ROWS_IN_FLIGHT):
             place = min(int32(first + k * ROWS_ABREAST), last)
             row = int32(order[place])
-            words[k] = own_words[row * TILE_WORDS]
+            words[k] = own_words[row * BLOCK_WORDS]
             digits[k] = all_digits[where(job.are_ordered, place, row)]
         for k in unrolled(ROWS_IN_FLIGHT):
             present = int32(first + k * ROWS_ABREAST) <= last
@@ -155,7 +159,7 @@ def add_rows(job: Pass) -> None:
 def flush_cells(job: Pass) -> None:
     """Move the shared histogram to the global one, and leave zeros."""
     cells = dynamic_shared(job.words)
-    for place in range(thread_index(), TILE_CELLS, THREADS):
+    for place in range(thread_index(), BLOCK_CELLS, THREADS):
         if cells[place] != 0:
             atomic_add(job.histogram, place, cells[place] << job.shift)
             cells[place] = 0
@@ -168,48 +172,48 @@ def length_of(tree: Tree, pool: Pool, node: int) -> int:
 
 @kernel(threads=THREADS)
 def sum_histograms(
-    tree: Tree, rows: Rows, tiles: Tiles, pool: Pool, level: int, first_build: int
+    tree: Tree, rows: RowBuffers, blocks: FeatureBlocks, pool: Pool, level: int, first_summed: int
 ) -> None:
-    """Each build needs a pass over its rows per tile and digit. Blocks take equal shares of them.
+    """Each node needs a pass over its rows per feature block and digit.
 
-    The passes lie end to end on a line, each FLUSH_ROWS longer than its rows.
-    Fused builds have none.
+    The passes lie end to end on a line, each FLUSH_ROWS longer than its rows, and thread blocks
+    take equal parts of that line. Fused nodes have none.
     """
-    n_builds = count_builds(tree, pool, first_build)
-    if n_builds <= 0:
+    n_summed = count_summed(tree, pool, first_summed)
+    if n_summed <= 0:
         return
-    n_passes = tiles.n_tiles * tree.state[N_DIGITS]
+    n_passes = blocks.n_blocks * tree.state.n_digits
     length = 0
-    if thread_index() < n_builds:
-        length = length_of(tree, pool, built_node(tree, pool, first_build + thread_index()))
+    if thread_index() < n_summed:
+        length = length_of(tree, pool, summed_node(tree, pool, first_summed + thread_index()))
     # The plan borrows the histogram's shared memory: some GPUs have none to spare.
-    scratch = dynamic_shared(pool.built)
+    scratch = dynamic_shared(pool.summed)
     line = block_prefix(n_passes * length, scratch)
-    share = max(line.total // block_count() + 1, FLUSH_ROWS)
-    start = share * block_index()
-    remaining = min(share, line.total - start)
+    part = max(line.total // block_count() + 1, FLUSH_ROWS)
+    start = part * block_index()
+    remaining = min(part, line.total - start)
     if remaining <= 0:
         return
     if line.before <= start and start < line.before + n_passes * length:
         scratch[0] = thread_index() * n_passes + (start - line.before) // length
         scratch[1] = (start - line.before) % length
     sync_block()
-    # With 1024 threads, each has only 64 registers: one int32 stands for build, tile and digit.
+    # With 1024 threads, each has only 64 registers: one int32 stands for node, block and digit.
     index = int32(scratch[0])
     done = scratch[1]
     sync_block()
     clear_cells(scratch)
 
     while remaining > 0:
-        n_digits = tree.state[N_DIGITS]
+        n_digits = tree.state.n_digits
         histogram = quotient(index, n_digits)
         digit = index - histogram * n_digits
-        slot = quotient(histogram, tiles.n_tiles)
-        tile = histogram - slot * tiles.n_tiles
-        node = built_node(tree, pool, first_build + slot)
+        slot = quotient(histogram, blocks.n_blocks)
+        block = histogram - slot * blocks.n_blocks
+        node = summed_node(tree, pool, first_summed + slot)
         length = length_of(tree, pool, node)
         if length == 0:
-            index += tiles.n_tiles * n_digits
+            index += blocks.n_blocks * n_digits
             continue
         taken = min(length - done, remaining)
         skipped = max(done - FLUSH_ROWS, 0)
@@ -221,10 +225,10 @@ def sum_histograms(
         job = Pass(
             row_order(rows, level) + begin,
             done + taken - FLUSH_ROWS - skipped,
-            tiles.words + tile * rows.n_rows * TILE_WORDS,
+            blocks.words + block * rows.n_rows * BLOCK_WORDS,
             digits,
             are_ordered,
-            pool.built + histogram * TILE_CELLS,
+            pool.summed + histogram * BLOCK_CELLS,
             int32(digit * DIGIT_BITS),
         )
         remaining -= taken

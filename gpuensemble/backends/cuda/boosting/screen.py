@@ -18,8 +18,8 @@ A node whose sums or lambda lie outside these ranges is not screened.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.boosting.candidates import Options, Scoring, Sums, minus
-from gpuensemble.backends.cuda.boosting.state import Plan
+from gpuensemble.backends.cuda.boosting.split import Scoring, with_enough_rows
+from gpuensemble.backends.cuda.boosting.state import Options, Sums, minus
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     bits_of_single,
@@ -27,7 +27,7 @@ from gpuensemble.backends.cuda.runtime.language import (
     int32,
     single_of_bits,
 )
-from gpuensemble.backends.rules import record, splits
+from gpuensemble.backends.rules import splits
 from gpuensemble.backends.rules.ops import to_float, to_int, to_single
 
 LARGEST_SUM = 1 << 52
@@ -35,7 +35,7 @@ LARGEST_LAMBDA = to_single(2.0**70)
 MARGIN = to_single(2.0**-20)
 UP = to_single(1 + 2.0**-20)
 DOWN = to_single(1 - 2.0**-20)
-# A float32 step is this close to the float64 one, as a share of (|G| + alpha) / (H + lambda).
+# A float32 step is this close to the float64 one, relative to (|G| + alpha) / (H + lambda).
 STEP_MARGIN = to_single(2.0**-16)
 # More than a gain can lose where a step's bound underflows.
 TINY_GAIN = to_single(2.0**-60)
@@ -80,25 +80,24 @@ class Step(NamedTuple):
 
 
 def write_screen(scoring: Scoring, options: Options, cells: Pointer) -> None:
-    """One thread converts a node's terms for all that search it."""
-    lambda_ = scoring.terms[record.LAMBDA]
-    alpha = scoring.terms[record.ALPHA]
+    """One thread converts a node's penalties for all that search it."""
+    penalties = scoring.penalties
     gradient = to_float(scoring.total.gradient)
     hessian = to_float(scoring.total.hessian)
     if options.is_monotone:
-        lower = scoring.bounds[record.LOWER]
-        upper = scoring.bounds[record.UPPER]
-        step = splits.newton_step(gradient, hessian, lambda_, alpha, lower, upper)
-        unsplit = splits.step_score(gradient, hessian, lambda_, alpha, step)
+        lower = scoring.node.lower
+        upper = scoring.node.upper
+        step = splits.newton_step(gradient, hessian, penalties, lower, upper)
+        unsplit = splits.step_score(gradient, hessian, penalties, step)
         cells[LOWER] = bits_of_single(to_single(lower))
         cells[UPPER] = bits_of_single(to_single(upper))
     else:
-        unsplit = splits.node_score(gradient, hessian, lambda_, alpha)
+        unsplit = splits.node_score(gradient, hessian, penalties)
         cells[LOWER] = 0
         cells[UPPER] = 0
-    cells[LAMBDA] = bits_of_single(to_single(lambda_))
-    cells[ALPHA] = bits_of_single(to_single(alpha) * DOWN)
-    cells[MIN_HESSIAN] = bits_of_single(to_single(scoring.terms[record.MIN_HESSIAN]) * DOWN)
+    cells[LAMBDA] = bits_of_single(to_single(penalties.reg_lambda))
+    cells[ALPHA] = bits_of_single(to_single(penalties.reg_alpha) * DOWN)
+    cells[MIN_HESSIAN] = bits_of_single(to_single(penalties.min_hessian) * DOWN)
     cells[UNSPLIT] = bits_of_single(to_single(unsplit))
 
 
@@ -166,7 +165,7 @@ def gain_bound(screen: Screen, left_side: Side, right_side: Side, direction: flo
     return ZERO if is_barred else min(gain, single_of_bits(INFINITY_BITS))
 
 
-def bound_of(screen: Screen, scoring: Scoring, plan: Plan, options: Options, left: Sums) -> int:
+def bound_of(screen: Screen, scoring: Scoring, options: Options, left: Sums) -> int:
     """The bits of a float32 that `score_of` does not exceed. Positive floats sort as their bits.
 
     They are not positive if the candidate is surely not allowed, or gains nothing.
@@ -175,14 +174,9 @@ def bound_of(screen: Screen, scoring: Scoring, plan: Plan, options: Options, lef
     right_side = side_of(minus(scoring.total, left))
     is_allowed = min(left_side.hessian, right_side.hessian) >= screen.min_hessian
     if options.counts_rows:
-        is_allowed &= (
-            splits.with_enough_rows(
-                0.0, left.hessian, scoring.total.hessian, plan.count_bits, plan.min_rows
-            )
-            != splits.NO_SPLIT
-        )
+        is_allowed &= with_enough_rows(scoring, options, left, 0.0) != splits.NO_SPLIT
     if options.is_monotone:
-        direction = to_single(int32(scoring.feature_metadata[record.DIRECTION]))
+        direction = to_single(int32(scoring.direction[0]))
         bound = gain_bound(screen, left_side, right_side, direction)
     else:
         bound = score_bound(screen, left_side) + score_bound(screen, right_side)

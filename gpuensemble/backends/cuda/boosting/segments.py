@@ -1,13 +1,13 @@
 """Cumulative histograms, spread over a block's threads.
 
-A block holds a *group* of columns, and a thread a *segment* of one column's bins.
+A thread block holds a *feature group*, and a thread a *segment* of one column's bins.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.boosting.candidates import Sums, minus, plus
+from gpuensemble.backends.cuda.boosting.state import Sums, minus, plus
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,

@@ -1,222 +1,205 @@
-"""The best candidate of a block's cumulative histograms.
-
-All candidates get a float32 bound. The one with the highest bound gets its float64 score, and then
-so does any other whose bound reaches that score. That is mostly none.
-"""
+"""What every search shares: the columns to try, the score, and splitting the frontier."""
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import Tiles
-from gpuensemble.backends.cuda.boosting.argmax import Choice, better
-from gpuensemble.backends.cuda.boosting.candidates import (
-    COLUMN_RANKS,
-    Candidates,
-    Options,
-    Scoring,
-    is_open,
-    minus,
-    score_of,
-    scoring_of,
-    traits_of,
-    write_details,
-)
-from gpuensemble.backends.cuda.boosting.screen import (
-    SCREEN_FIELDS,
-    Screen,
-    bound_of,
-    can_screen,
-    read_screen,
-    write_screen,
-)
-from gpuensemble.backends.cuda.boosting.segments import SEGMENT_BINS, Segment, left_of, sums_through
-from gpuensemble.backends.cuda.boosting.state import Plan, Pool, Tree
+import numpy as np
+
+from gpuensemble.backends.cuda.boosting.state import Candidates, Options, Sums, Tree, count_rows
 from gpuensemble.backends.cuda.runtime.language import (
+    WARP,
     Pointer,
-    atomic_max,
-    bits_of_float,
-    bits_of_single,
-    int32,
-    lowest_bit,
+    block_count,
+    block_index,
+    block_size,
+    kernel,
+    shared_array,
     sync_block,
     thread_index,
     unrolled,
 )
-from gpuensemble.backends.cuda.runtime.threads import lane_index, warp_minimum
-from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.ops import to_single
-from gpuensemble.backends.rules.splits import N_BINS, NO_SPLIT
+from gpuensemble.backends.cuda.runtime.threads import CHUNK_ROWS, block_prefix
+from gpuensemble.backends.rules import best_first, record, splits
+from gpuensemble.backends.rules.ops import to_float
+from gpuensemble.backends.rules.record import CANDIDATE_BITSETS, Candidate, Node, TreeParameters
+from gpuensemble.backends.rules.sampling import DRAW_RANGE, draw
+from gpuensemble.backends.rules.splits import LAST_BIN, N_BINS, Penalties
 
-# The block's shared int32: a `Screen`, and then maxima over its threads.
-HIGHEST_BOUND = SCREEN_FIELDS
-FLOOR = HIGHEST_BOUND + 1  # a score that some candidate has, as the bits of a float32
-BEST = FLOOR + 1  # three words that order candidates by score, then by rank
-SCRATCH_CELLS = BEST + 3
-SEGMENT_BITS = SEGMENT_BINS.bit_length() - 1
-LAST_RANK = (1 << 16) - 1
-LOW_31_BITS = (1 << 31) - 1
+THREADS = 256
 
 
-class Scan(NamedTuple):
-    tree: Tree
-    plan: Plan
-    tiles: Tiles
-    pool: Pool
-    candidates: Candidates
-    options: Options
-    last_level: int
+class Scoring(NamedTuple):
+    """What the candidates of one node and column are scored by."""
+
+    params: TreeParameters
+    penalties: Penalties
+    total: Sums
+    node: Node
+    direction: Pointer  # of the column's monotonic constraint
 
 
-class Layout(NamedTuple):
-    """How a kernel's block holds the histograms."""
-
-    first_rank: int  # int32: of the thread's first candidate, among the block's
-    scratch: Pointer  # SCRATCH_CELLS shared int32
-
-
-class Survey(NamedTuple):
-    """The two highest bounds of a thread's candidates, as int32."""
-
-    highest: int
-    rank: int  # of the highest, from the thread's first
-    second: int
+def is_open(tree: Tree, node: int, column: int) -> bool:
+    """Whether a node of the frontier may split on one of its tree's columns."""
+    if tree.n_words == 0 and tree.params.n_node_features == tree.params.n_tree_features:
+        return True
+    return record.may_try(tree, node, column)
 
 
-def open_column(scan: Scan, node: int, position: int) -> int:
-    """The column at a position among the tree's, or -1 if the node has none to try there."""
-    if position >= scan.tiles.n_columns:
-        return -1
-    column = scan.tiles.columns[position]
-    return column if is_open(scan.tree, scan.plan, scan.candidates, node, column) else -1
+def scoring_of(tree: Tree, node: int, column: int, total: Sums) -> Scoring:
+    metadata = tree.params.feature_metadata + column * (record.GROUPS + tree.n_words)
+    return Scoring(
+        tree.params, tree.penalties, total, tree.nodes[node], metadata + record.DIRECTION
+    )
 
 
-def is_categorical(scan: Scan, column: int) -> bool:
-    if not scan.options.has_sets:
-        return False
-    return column >= 0 and traits_of(scan.plan, column)[record.IS_CATEGORICAL] != 0
+def with_enough_rows(scoring: Scoring, options: Options, left: Sums, score: float) -> float:
+    if not options.counts_rows:
+        return score
+    params = scoring.params
+    hessian = scoring.total.hessian
+    return splits.with_enough_rows(score, left.hessian, hessian, params.count_bits, params.min_rows)
 
 
-def count_lows(segment: Segment) -> int:
-    """Without missing values, leaving them out of the left side gives the same scores again."""
-    return int32(1 if segment.missing.hessian == 0 else 2)
+def score_of(scoring: Scoring, options: Options, left: Sums) -> float:
+    left_gradient = to_float(left.gradient)
+    left_hessian = to_float(left.hessian)
+    gradient = to_float(scoring.total.gradient)
+    hessian = to_float(scoring.total.hessian)
+    penalties = scoring.penalties
+    if options.is_monotone:
+        lower = scoring.node.lower
+        upper = scoring.node.upper
+        direction = to_float(scoring.direction[0])
+        score = splits.monotone_gain(
+            left_gradient, left_hessian, gradient, hessian, penalties, lower, upper, direction
+        )
+    else:
+        score = splits.split_score(left_gradient, left_hessian, gradient, hessian, penalties)
+    return with_enough_rows(scoring, options, left, score)
 
 
-def survey_bounds(scan: Scan, scoring: Scoring, screen: Screen, segment: Segment) -> Survey:
-    highest = int32(0)
-    rank = int32(0)
-    second = int32(0)
-    # Zeros of the segment's type.
-    nothing = minus(segment.total, segment.total)
-    left_out = nothing
-    for low in range(count_lows(segment)):
-        previous = nothing.hessian
-        for k in unrolled(SEGMENT_BINS):
-            left = minus(sums_through(segment, k), left_out)
-            bound = bound_of(screen, scoring, scan.plan, scan.options, left)
-            # A candidate that ends at an empty bin repeats an earlier one, so it loses.
-            if left.hessian == previous:
-                bound = int32(0)
-            previous = left.hessian
-            second = max(second, min(bound, highest))
-            if bound > highest:
-                highest = bound
-                rank = int32(low * N_BINS + k)
-        left_out = segment.missing
-    return Survey(highest, rank, second)
+def write_candidate(out: Candidate, column: int, rank: int, left: Sums, missing: Sums) -> None:
+    out.column = column
+    out.low = (rank & N_BINS) != 0
+    out.high = rank & LAST_BIN
+    out.left_gradient = left.gradient
+    out.left_hessian = left.hessian
+    out.missing_hessian = missing.hessian
 
 
-def rank_at(step: int) -> int:
-    """A thread's candidates are numbered without gaps by their step."""
-    return int32((step >> SEGMENT_BITS) * N_BINS + (step & (SEGMENT_BINS - 1)))
+def find_cutoff(params: TreeParameters, node: Node, stage: int, features: Pointer) -> int:
+    """Draws are uniform and distinct, so interpolating takes a few steps, and each one narrows."""
+    scratch = shared_array(np.int64, WARP)
+    n_kept = record.n_drawn(params, stage + 1)
+    low = 0
+    high = DRAW_RANGE
+    n_below_low = 0
+    n_below_high = record.n_drawn(params, stage)
+    while n_below_high != n_kept:
+        bound = low + (high - low) * (n_kept - n_below_low) // (n_below_high - n_below_low)
+        n_below = 0
+        for position in range(thread_index(), params.n_tree_features, block_size()):
+            if record.is_drawn(node, features[position], stage):
+                n_below += draw(record.stage_key(node, stage), features[position]) < bound
+        n_below = block_prefix(n_below, scratch).total
+        if n_below >= n_kept:
+            high = bound
+            n_below_high = n_below
+        else:
+            low = bound
+            n_below_low = n_below
+    return high - 1
 
 
-def steps_reaching(
-    scan: Scan, scoring: Scoring, segment: Segment, cells: Pointer, floor: int
-) -> int:
-    """A bit for each of the thread's candidates whose bound reaches `floor`, or all if it is 0."""
-    screen = read_screen(cells)
-    steps = int32(0)
-    previous = segment.total.hessian - segment.total.hessian
-    for step in range(count_lows(segment) * SEGMENT_BINS):
-        left = left_of(segment, rank_at(step))
-        bound = bound_of(screen, scoring, scan.plan, scan.options, left)
-        is_new = step == SEGMENT_BINS or left.hessian != previous
-        steps |= int32((is_new and (floor == 0 or bound >= floor)) << step)
-        previous = left.hessian
-    return steps
+@kernel(threads=128)
+def choose_features(tree: Tree, features: Pointer) -> None:
+    """A thread block per node sets the cutoff of each stage of feature sampling."""
+    for node in range(tree.state.first + block_index(), tree.state.stop, block_count()):
+        for stage in unrolled(record.N_STAGES):
+            cutoff = find_cutoff(tree.params, tree.nodes[node], stage, features)
+            if thread_index() == 0:
+                tree.nodes[node].cutoffs[stage] = cutoff
+            sync_block()
 
 
-def best_of_steps(scan: Scan, scoring: Scoring, segment: Segment, steps: int) -> Choice:
-    best = Choice(NO_SPLIT, int32(0))
-    while steps != 0:
-        rank = rank_at(lowest_bit(steps))
-        score = score_of(scoring, scan.plan, scan.options, left_of(segment, rank))
-        best = better(best, Choice(score, rank))
-        steps &= steps - 1
+def best_candidate(candidates: Candidates, index: int) -> int:
+    """Where in `candidates` the best one for node `index` of the frontier is."""
+    best = index
+    best_score = candidates.scores[index]
+    for group in range(1, candidates.n_groups):
+        score = candidates.scores[group * candidates.width + index]
+        if score > best_score:
+            best = group * candidates.width + index
+            best_score = score
     return best
 
 
-def block_maximum(cell: Pointer, takes_part: bool, value: int) -> int:
-    """The greatest int32 of the few threads that take part, or 0. The shared cell starts at 0."""
-    if takes_part:
-        atomic_max(cell, 0, int32(value))
+def limit_leaves(tree: Tree, candidates: Candidates, heap: Pointer) -> None:
+    """Write the frontier's gains, but for the nodes that best-first growth leaves out."""
+    start = tree.state.first
+    stop = tree.state.stop
+    for node in range(start + thread_index(), stop, THREADS):
+        score = candidates.scores[best_candidate(candidates, node - start)]
+        record.write_gain(tree, tree.nodes[node], score)
     sync_block()
-    return int32(cell[0])
-
-
-def winning_rank(cells: Pointer, score: float, rank: int) -> int:
-    """The lowest rank with the block's best score, or LAST_RANK if no score is positive."""
-    bits = bits_of_float(score)
-    high = int32(bits >> 32)
-    middle = int32((bits >> 1) & LOW_31_BITS)
-    low = int32(((bits & 1) << 16) + LAST_RANK - rank)
-    is_ahead = bits > 0
-    is_ahead &= block_maximum(cells, is_ahead, high) == high
-    is_ahead &= block_maximum(cells + 1, is_ahead, middle) == middle
-    return int32(LAST_RANK - (block_maximum(cells + 2, is_ahead, low) & LAST_RANK))
-
-
-def propose(scan: Scan, node: int, column: int, at: int, segment: Segment, layout: Layout) -> int:
-    """Record the block's best candidate at `at`, and return its rank within the block."""
-    cells = layout.scratch
-    scoring = scoring_of(scan.tree, scan.plan, node, column, segment.total)
     if thread_index() == 0:
-        write_screen(scoring, scan.options, cells)
-        for cell in unrolled(SCRATCH_CELLS - SCREEN_FIELDS):
-            cells[SCREEN_FIELDS + cell] = 0
+        best_first.choose_best_first(tree.nodes, heap, tree.params.max_leaves)
     sync_block()
-    screen = read_screen(cells)
-    is_screened = can_screen(screen, segment.total) and not is_categorical(scan, column)
-    survey = Survey(int32(0), int32(0), int32(0))
-    if column >= 0 and is_screened:
-        survey = survey_bounds(scan, scoring, screen, segment)
-    in_warp = -warp_minimum(-survey.highest)
-    highest = block_maximum(cells + HIGHEST_BOUND, lane_index() == 0, in_warp)
 
-    own = Choice(NO_SPLIT, int32(0))
-    unscored = survey.highest
-    leads = highest > 0 and survey.highest == highest
-    score_bits = int32(0)
-    if leads:
-        left = left_of(segment, survey.rank)
-        own = Choice(score_of(scoring, scan.plan, scan.options, left), survey.rank)
-        # Rounding keeps the order, so a bound on a score is one on its float32 too.
-        score_bits = bits_of_single(to_single(own.score))
-        unscored = survey.second
-    floor = max(block_maximum(cells + FLOOR, leads, score_bits), int32(1))
-    if not is_screened:
-        floor = int32(0)
-    if column >= 0 and unscored >= floor:
-        steps = steps_reaching(scan, scoring, segment, cells, floor)
-        own = best_of_steps(scan, scoring, segment, steps)
 
-    best = winning_rank(cells + BEST, own.score, layout.first_rank + own.rank)
-    if best == layout.first_rank + own.rank:
-        scan.candidates.scores[at] = own.score
-        rank = column * COLUMN_RANKS + best % COLUMN_RANKS
-        write_details(scan.candidates, at, rank, left_of(segment, own.rank), segment.missing)
-    if best == LAST_RANK:
-        best = int32(0)
-        if thread_index() == 0:
-            scan.candidates.scores[at] = NO_SPLIT
+@kernel(threads=THREADS, registers=128)
+def split_nodes(tree: Tree, candidates: Candidates, heap: Pointer, n_kept: int) -> None:
+    """One thread block numbers the children in order, and lists the chunks of rows to partition."""
+    scratch = shared_array(np.int64, WARP)
+    start = tree.state.first
+    stop = tree.state.stop
+    most_leaves = (stop + 1) // 2 + stop - start
+    max_leaves = tree.params.max_leaves
+    is_limited = start < stop and max_leaves > 0 and most_leaves > max_leaves
+    if is_limited:
+        limit_leaves(tree, candidates, heap)
+    n_pairs = 0
+    n_chunks = 0
+    for first in range(start, stop, THREADS):
+        node = first + thread_index()
+        best = 0
+        own_pairs = 0
+        own_chunks = 0
+        if node < stop:
+            best = best_candidate(candidates, node - start)
+            if not is_limited:
+                record.write_gain(tree, tree.nodes[node], candidates.scores[best])
+            if tree.nodes[node].gain != record.NO_GAIN:
+                own_pairs = 1
+                own_chunks = (count_rows(tree, node) + CHUNK_ROWS - 1) // CHUNK_ROWS
+        pairs = block_prefix(own_pairs, scratch)
+        chunks = block_prefix(own_chunks, scratch)
+        pair = n_pairs + pairs.before
+        if own_pairs == 1:
+            left = stop + 2 * pair
+            bitsets = candidates.bitsets + best * CANDIDATE_BITSETS
+            record.split_node(tree, node, left, candidates.splits[best], bitsets)
+            tree.parents[left >> 1] = node
+            # The children start empty at either end of the parent's rows, and grow inward.
+            tree.begin[left] = tree.begin[node]
+            tree.end[left] = tree.begin[node]
+            tree.begin[left + 1] = tree.end[node]
+            tree.end[left + 1] = tree.end[node]
+            tree.norms[left] = 0
+            tree.norms[left + 1] = 0
+            tree.first_chunk[pair] = n_chunks + chunks.before
+        if node + 1 == min(start + n_kept, stop):
+            tree.state.n_derived = pair + own_pairs
+        n_pairs += pairs.total
+        n_chunks += chunks.total
     sync_block()
-    return best
+    if thread_index() == 0:
+        tree.state.first_parent = start
+        tree.state.first = stop
+        tree.state.stop = stop + 2 * n_pairs
+        tree.state.n_chunks = n_chunks
+
+
+@kernel(threads=WARP)
+def undo_splits(tree: Tree) -> None:
+    if thread_index() == 0:
+        tree.state.stop = best_first.undo_unchosen(tree.nodes)

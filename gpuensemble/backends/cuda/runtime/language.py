@@ -7,6 +7,7 @@ Kernels are Python functions that `transpiler` turns into CUDA C++. In them
 - a variable keeps the type of its first assignment;
 - an array is a bare pointer, and `array + offset` is another;
 - a `NamedTuple` is a struct, and plain functions are inlined;
+- an element of a `StructArray` is a pointer too, through which its fields are read and written;
 - an argument that is a function, a `bool` or None is fixed at compile time, so a branch that it
   rules out is never compiled.
 """
@@ -76,6 +77,7 @@ dynamic_shared = Intrinsic("_shared_like({0})", 0, points=True)
 # The same pointer to global memory, which the compiler must keep instead of working it out anew
 # for every access.
 computed = Intrinsic("_computed({0})", 0, points=True)
+address_of = Intrinsic("(&{0})", 0, points=True)  # of a field of such an element
 
 thread_index = Intrinsic("((long long)threadIdx.x)", np.int64)
 # The same, but what follows from it is not lifted out of loops, where it would hold registers.

@@ -7,6 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from gpuensemble.aliases import Array
+
+
+@dataclass(frozen=True)
+class StructArray:
+    """An int64 array on the device, which kernels see as one of a structured dtype."""
+
+    words: Array
+    dtype: np.dtype
+
 
 @dataclass(frozen=True)
 class Fixed:
@@ -61,6 +71,9 @@ def _describe(value: Any, words: list[int]) -> Kind:
             # As an empty struct it would still take up room among the words.
             return Fixed(value)
         return Record(type(value).__name__, tuple(zip(value._fields, kinds, strict=True)))
+    if isinstance(value, StructArray):
+        words.append(value.words.data.ptr)
+        return Address(value.dtype)
     if not value.flags.c_contiguous:
         raise ValueError("A kernel's arrays must be C-contiguous.")
     words.append(value.data.ptr)

@@ -110,6 +110,13 @@ class _Pointer(_cuda_types.Ptr):
     def __hash__(self) -> int:
         return hash(str(self))
 
+    def __getattr__(self, name: str) -> MethodType:
+        """A field of the struct that it points to."""
+        struct = self.child_type
+        if name not in (struct.dtype.names or ()):
+            raise AttributeError(name)
+        return MethodType(lambda _, at: struct.member(name, Data(f"(*{at.code})", struct)), self)
+
 
 class _Array(_cuda_types.TypeBase):
     def __init__(self, storage: str, element: Any, length: int) -> None:
@@ -123,8 +130,8 @@ class _Array(_cuda_types.TypeBase):
 
 
 class _Struct(_cuda_types.TypeBase):
-    def __init__(self, name: str, members: dict[str, Any]) -> None:
-        self._name, self._members = name, members
+    def __init__(self, name: str, members: dict[str, Any], dtype: np.dtype | None = None) -> None:
+        self._name, self._members, self.dtype = name, members, dtype
 
     def __str__(self) -> str:
         return self._name
@@ -156,7 +163,7 @@ class _Unit(_compile.Generated):
     def __init__(self) -> None:
         super().__init__()
         self._numbers = itertools.count()
-        self._structs: dict[Record, _Struct] = {}
+        self._structs: dict[Record | np.dtype, _Struct] = {}
         self._records: dict[_Struct, Record] = {}
         self._functions: dict[tuple[Any, tuple[Kind, ...]], tuple[str, Any]] = {}
 
@@ -172,7 +179,7 @@ class _Unit(_compile.Generated):
             case Scalar(dtype):
                 return _cuda_types.Scalar(dtype)
             case Address(dtype):
-                return _Pointer(_cuda_types.Scalar(dtype))
+                return _Pointer(self._element(dtype) if dtype.names else _cuda_types.Scalar(dtype))
         if kind not in self._structs:
             members = {name: self.type_of(field) for name, field in kind.fields}
             struct = _Struct(f"{kind.name}_{len(self._structs)}", members)
@@ -180,6 +187,18 @@ class _Unit(_compile.Generated):
             self.add_code(f"struct {struct} {{ {' '.join(fields)} }};")
             self._structs[kind], self._records[struct] = struct, kind
         return self._structs[kind]
+
+    def _element(self, dtype: np.dtype) -> _Struct:
+        """The element of a `StructArray`. A field that is an array reads as a pointer."""
+        if dtype not in self._structs:
+            members, fields = {}, []
+            for name in dtype.names or ():
+                scalar, shape = _cuda_types.Scalar(dtype[name].base), dtype[name].shape
+                members[name] = _Pointer(scalar) if shape else scalar
+                fields.append(f"{scalar} {name}{list(shape) or ''};")
+            self._structs[dtype] = struct = _Struct(f"Element_{len(self._structs)}", members, dtype)
+            self.add_code(f"struct {struct} {{ {' '.join(fields)} }};")
+        return self._structs[dtype]
 
     def call(self, function: Any, arguments: Sequence[Any]) -> Data:
         kinds, codes = self._split(arguments)
@@ -215,7 +234,7 @@ class _Unit(_compile.Generated):
     def _define(self, function: FunctionType, kinds: tuple[Kind, ...]) -> tuple[str, Any]:
         parsed, source = _parse(function)
         scope = {**vars(builtins), **function.__globals__}
-        for hook in (self._callee, _widen, _invert, _is_none):
+        for hook in (self._callee, _address, _widen, _invert, _is_none):
             scope[hook.__name__] = _Callable(hook)
         definition = copy.copy(parsed)
         definition.args = copy.copy(parsed.args)
@@ -294,8 +313,14 @@ def _declare(declaration: Declaration, env: Any, arguments: Sequence[Any]) -> Da
     return Data(name, _Pointer(element))
 
 
+def _address(env: Any, arguments: Sequence[Any]) -> Data:
+    return Data(f"(&{arguments[0].code})", _Pointer(arguments[0].ctype))
+
+
 def _widen(env: Any, arguments: Sequence[Any]) -> Any:
     (value,) = arguments
+    if isinstance(value, Data) and value.ctype.dtype.names:
+        return _address(env, arguments)
     if isinstance(value, Data) and value.ctype.dtype.kind in "iu":
         return Data(f"((long long){value.code})", _cuda_types.Scalar(np.int64))
     return value
@@ -313,7 +338,7 @@ def _is_none(env: Any, arguments: Sequence[Any]) -> Constant:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Route callees, loads, `~` and `is None` through the hooks above."""
+    """Route callees, loads, stores to fields, `~` and `is None` through the hooks above."""
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -323,6 +348,24 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         return self._hook("_widen", node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            return node
+        # The transpiler stores only to names and elements.
+        first = ast.copy_location(ast.Constant(0), node)
+        return ast.copy_location(ast.Subscript(self._hook("_address", node), first, node.ctx), node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        match node:
+            case ast.Assign([ast.Subscript() as target], ast.Subscript() as value):
+                # An element is copied as it is, be it a number or a struct.
+                self.generic_visit(target)
+                self.generic_visit(value)
+            case _:
+                self.generic_visit(node)
+        return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)

@@ -1,1 +1,1 @@
-"""Growing boosted trees."""
+"""Growing boosted trees with array operations: the definition that the kernels must match."""

@@ -1,1 +1,1 @@
-"""Binning and boosting for sparse matrices, in time and memory that follow their entries."""
+"""Boosting for sparse matrices, in time and memory that follow their entries."""

@@ -7,10 +7,16 @@ them. That keeps both orders, and drops the entries of leaves.
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.binning.sparse import SparseCodes, sparse_code
-from gpuensemble.backends.cuda.boosting.candidates import Sums, plus
 from gpuensemble.backends.cuda.boosting.gradients import Statistics, repeats_of, rounded, units_of
-from gpuensemble.backends.cuda.boosting.state import START, Plan, Tree, sends_left
-from gpuensemble.backends.cuda.runtime.language import WARP, Pointer, ballot, count_bits, kernel
+from gpuensemble.backends.cuda.boosting.state import Sums, Tree, plus, sends_left
+from gpuensemble.backends.cuda.runtime.language import (
+    WARP,
+    Pointer,
+    address_of,
+    ballot,
+    count_bits,
+    kernel,
+)
 from gpuensemble.backends.cuda.runtime.threads import (
     CHUNK_ROWS,
     add_over_block,
@@ -20,8 +26,6 @@ from gpuensemble.backends.cuda.runtime.threads import (
     warp_count,
     warp_index,
 )
-from gpuensemble.backends.rules import record
-from gpuensemble.backends.rules.record import NODE_FIELDS
 from gpuensemble.backends.rules.sampling import is_sampled
 from gpuensemble.backends.rules.splits import LEAF
 
@@ -56,22 +60,22 @@ class Move(NamedTuple):
 
 
 @kernel(threads=256)
-def write_entry_keys(codes: SparseCodes, keys: Pointer) -> None:
-    for entry in range(grid_index(), codes.start[codes.n_rows], grid_size()):
-        cell = (codes.columns[entry] << COLUMN_SHIFT) + (codes.bins[entry] << BIN_SHIFT)
-        keys[entry] = cell + codes.rows[entry]
+def write_entry_keys(binned: SparseCodes, keys: Pointer) -> None:
+    for entry in range(grid_index(), binned.start[binned.n_rows], grid_size()):
+        cell = (binned.columns[entry] << COLUMN_SHIFT) + (binned.bins[entry] << BIN_SHIFT)
+        keys[entry] = cell + binned.rows[entry]
 
 
 @kernel(threads=256)
 def round_rows(
-    tree: Tree, plan: Plan, rows: RowStates, statistics: Statistics, output: int, row_key: int
+    tree: Tree, rows: RowStates, statistics: Statistics, output: int, row_key: int
 ) -> None:
     """Give the sampled rows, and their sums, to the root."""
-    units = units_of(tree, plan)
+    units = units_of(tree)
     total = Sums(0, 0)
     for row in range(grid_index(), statistics.n_rows, grid_size()):
         node = NOWHERE
-        if is_sampled(row_key, row, plan.row_threshold):
+        if is_sampled(row_key, row, tree.params.row_threshold):
             node = 0
             at = output * statistics.n_rows + row
             repeats = repeats_of(statistics, row)
@@ -80,20 +84,20 @@ def round_rows(
             rows.sums[2 * row + 1] = whole.hessian
             total = plus(total, whole)
         rows.node[row] = node
-    add_over_block(tree.nodes + record.GRADIENT, total.gradient)
-    add_over_block(tree.nodes + record.HESSIAN, total.hessian)
+    add_over_block(address_of(tree.nodes[0].gradient), total.gradient)
+    add_over_block(address_of(tree.nodes[0].hessian), total.hessian)
 
 
 @kernel(threads=256)
-def step_rows(tree: Tree, rows: RowStates, codes: SparseCodes) -> None:
+def step_rows(tree: Tree, rows: RowStates, binned: SparseCodes) -> None:
     """Move each row to its node's child."""
-    for row in range(grid_index(), codes.n_rows, grid_size()):
+    for row in range(grid_index(), binned.n_rows, grid_size()):
         if rows.node[row] != NOWHERE:
-            fields = tree.nodes + rows.node[row] * NODE_FIELDS
+            node = tree.nodes[rows.node[row]]
             child = NOWHERE
-            if fields[record.FEATURE] != LEAF:
-                code = sparse_code(codes, row, fields[record.FEATURE])
-                child = fields[record.LEFT] + (not sends_left(fields, code, False))
+            if node.feature != LEAF:
+                bin_ = sparse_code(binned, row, node.feature)
+                child = node.left + (not sends_left(node, bin_, False))
             rows.node[row] = child
 
 
@@ -105,7 +109,7 @@ def side_of(tree: Tree, rows: RowStates, move: Move, entry: int) -> int:
     node = rows.node[key & ROW_MASK]
     if move.in_tree is not None:
         node = node if move.in_tree[key >> COLUMN_SHIFT] else NOWHERE
-    return NOWHERE if node == NOWHERE else (node - tree.state[START]) & 1
+    return NOWHERE if node == NOWHERE else (node - tree.state.first) & 1
 
 
 @kernel(threads=256)

@@ -7,19 +7,6 @@ run's. Candidates that end at any other bin without entries repeat an earlier on
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.boosting.argmax import Choice, better
-from gpuensemble.backends.cuda.boosting.candidates import (
-    COLUMN_RANKS,
-    Candidates,
-    Options,
-    Sums,
-    is_open,
-    minus,
-    plus,
-    score_of,
-    scoring_of,
-    total_of,
-    write_details,
-)
 from gpuensemble.backends.cuda.boosting.screen import (
     SCREEN_FIELDS,
     bound_of,
@@ -35,10 +22,21 @@ from gpuensemble.backends.cuda.boosting.sparse.entries import (
     Entries,
     RowStates,
 )
-from gpuensemble.backends.cuda.boosting.state import START, STOP, Plan, Tree
+from gpuensemble.backends.cuda.boosting.split import is_open, score_of, scoring_of, write_candidate
+from gpuensemble.backends.cuda.boosting.state import (
+    COLUMN_RANKS,
+    Candidates,
+    Options,
+    Sums,
+    Tree,
+    minus,
+    plus,
+    total_of,
+)
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
+    address_of,
     atomic_load,
     atomic_max,
     bits_of_float,
@@ -61,12 +59,16 @@ from gpuensemble.backends.cuda.runtime.threads import (
 )
 from gpuensemble.backends.rules.ops import to_single
 from gpuensemble.backends.rules.splits import LAST_BIN, MISSING_BIN, N_BINS, NO_SPLIT
+from gpuensemble.backends.rules.structs import Struct
 
-# Fields of `Level.best`. Both start at 0 and only rise.
-SCORE_BITS = 0  # of a positive score, which rise with it; no other score has a gain
-PRECEDENCE = 1  # RANK_LIMIT less the rank
-BEST_FIELDS = 2
 RANK_LIMIT = 1 << 62
+
+
+class BestSoFar(Struct):
+    """Both fields start at 0 and only rise."""
+
+    score_bits: int  # of a positive score, which rise with it; no other score has a gain
+    precedence: int  # RANK_LIMIT less the rank
 
 
 class Running(NamedTuple):
@@ -80,14 +82,13 @@ class Running(NamedTuple):
 
 class Level(NamedTuple):
     tree: Tree
-    plan: Plan
     candidates: Candidates
     rows: RowStates
     entries: Entries
     zero_bins: Pointer
     running: Running
     score_bits: Pointer  # int64: of each entry's best candidate; 0 if it cannot be its node's
-    best: Pointer  # int64 (width, BEST_FIELDS); zero between levels
+    best: Pointer  # a `BestSoFar` for each node; zero between levels
     screens: Pointer  # int32 (width, SCREEN_FIELDS)
 
 
@@ -105,15 +106,15 @@ def node_at(level: Level, entry: int) -> int:
 
 
 def screen_of(level: Level, node: int) -> Pointer:
-    return level.screens + (node - level.tree.state[START]) * SCREEN_FIELDS
+    return level.screens + (node - level.tree.state.first) * SCREEN_FIELDS
 
 
 @kernel(threads=256)
 def sum_entries(level: Level, options: Options) -> None:
     """A warp per chunk accumulates its entries, and notes where nodes begin and end."""
     tree = level.tree
-    for node in range(tree.state[START] + grid_index(), tree.state[STOP], grid_size()):
-        scoring = scoring_of(tree, level.plan, node, 0, total_of(tree, node))
+    for node in range(tree.state.first + grid_index(), tree.state.stop, grid_size()):
+        scoring = scoring_of(tree, node, 0, total_of(tree, node))
         write_screen(scoring, options, screen_of(level, node))
     running = level.running
     size = level.entries.size[0]
@@ -202,12 +203,12 @@ def try_candidate(
 ) -> Choice:
     """The better of two. One that cannot reach `floor`, the bits of a float32, is not scored."""
     total = total_of(level.tree, run.node)
-    scoring = scoring_of(level.tree, level.plan, run.node, run.column, total)
+    scoring = scoring_of(level.tree, run.node, run.column, total)
     screen = read_screen(screen_of(level, run.node))
-    bound = bound_of(screen, scoring, level.plan, options, left)
+    bound = bound_of(screen, scoring, options, left)
     if can_screen(screen, total) and bound < floor:
         return best
-    return better(best, Choice(score_of(scoring, level.plan, options, left), rank))
+    return better(best, Choice(score_of(scoring, options, left), rank))
 
 
 def try_bin(
@@ -228,7 +229,7 @@ def best_of_entry(level: Level, options: Options, node: int, entry: int, floor: 
     cell = keys[entry] >> BIN_SHIFT
     column = keys[entry] >> COLUMN_SHIFT
     is_last = entry + 1 == level.tree.end[node] or keys[entry + 1] >> BIN_SHIFT != cell
-    if not (is_last and is_open(level.tree, level.plan, level.candidates, node, column)):
+    if not (is_last and is_open(level.tree, node, column)):
         return Choice(NO_SPLIT, 0)
     run = run_around(level, node, entry)
     best = try_bin(level, options, run, cell & LAST_BIN, entry + 1, floor, Choice(NO_SPLIT, 0))
@@ -239,8 +240,8 @@ def best_of_entry(level: Level, options: Options, node: int, entry: int, floor: 
     return best
 
 
-def best_of_node(level: Level, node: int) -> Pointer:
-    return level.best + (node - level.tree.state[START]) * BEST_FIELDS
+def best_of_node(level: Level, node: int) -> BestSoFar:
+    return level.best[node - level.tree.state.first]
 
 
 def floor_of(score_bits: int) -> int:
@@ -261,7 +262,7 @@ def score_entries(level: Level, options: Options) -> None:
         bits = 0
         if node != NOWHERE:
             if node != previous:
-                floor = floor_of(atomic_load(best_of_node(level, node), SCORE_BITS))
+                floor = floor_of(atomic_load(address_of(best_of_node(level, node).score_bits), 0))
             bits = max(bits_of_float(best_of_entry(level, options, node, entry, floor).score), 0)
             level.score_bits[entry] = bits
         previous = node
@@ -269,7 +270,7 @@ def score_entries(level: Level, options: Options) -> None:
         is_in_last = node == shuffle(node, WARP - 1)
         highest = -warp_minimum(-bits if is_in_last else 0)
         if bits > 0 and (bits == highest or not is_in_last):
-            raise_to(best_of_node(level, node) + SCORE_BITS, bits)
+            raise_to(address_of(best_of_node(level, node).score_bits), bits)
         if is_in_last and highest > 0:
             floor = max(floor, floor_of(highest))
 
@@ -288,21 +289,21 @@ def break_ties(level: Level, options: Options) -> None:
         if bits > 0:
             node = node_at(level, entry)
             best = best_of_node(level, node)
-            if bits == best[SCORE_BITS]:
+            if bits == best.score_bits:
                 rank = best_of_entry(level, options, node, entry, floor_of(bits)).rank
-                raise_to(best + PRECEDENCE, RANK_LIMIT - rank)
+                raise_to(address_of(best.precedence), RANK_LIMIT - rank)
 
 
 @kernel(threads=256)
 def write_candidates(level: Level) -> None:
     tree = level.tree
-    start = tree.state[START]
-    for node in range(start + grid_index(), tree.state[STOP], grid_size()):
+    start = tree.state.first
+    for node in range(start + grid_index(), tree.state.stop, grid_size()):
         best = best_of_node(level, node)
         score = NO_SPLIT
-        if best[SCORE_BITS] != 0:
-            score = float_of_bits(best[SCORE_BITS])
-            rank = RANK_LIMIT - best[PRECEDENCE]
+        if best.score_bits != 0:
+            score = float_of_bits(best.score_bits)
+            rank = RANK_LIMIT - best.precedence
             column = rank // COLUMN_RANKS
             high = rank % N_BINS
             run = run_within(level.entries.keys, node, column, tree.begin[node], tree.end[node])
@@ -310,7 +311,7 @@ def write_candidates(level: Level) -> None:
             missing = missing_of(level, run)
             if rank % COLUMN_RANKS >= N_BINS:
                 left = minus(left, missing)
-            write_details(level.candidates, node - start, rank, left, missing)
+            write_candidate(level.candidates.splits[node - start], column, rank, left, missing)
         level.candidates.scores[node - start] = score
-        best[SCORE_BITS] = 0
-        best[PRECEDENCE] = 0
+        best.score_bits = 0
+        best.precedence = 0
