@@ -1,21 +1,22 @@
-"""Saving and loading models, in the format that docs/saving.md describes."""
+"""Saving, loading and pickling models, in the format that docs/saving.md describes."""
 
 import os
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
-from gpuensemble.io import container
-from gpuensemble.io.atomic import replace_file
-from gpuensemble.io.document import Reader, Writer
+from gpuensemble.io import container, legacy, pickles
+from gpuensemble.io.document import FileReader, FileWriter
 from gpuensemble.io.foreign import type_names
 from gpuensemble.io.versions import upgraded
 
 __all__ = ["load", "save"]
 
 
-def save(model: Any, path: str | os.PathLike[str], *, trusted: Iterable[str | type] = ()) -> None:
+def save(
+    model: EstimatorLike, path: str | os.PathLike[str], *, trusted: Iterable[str | type] = ()
+) -> None:
     """Write a fitted model to one file. If that fails, an older file at `path` stays whole.
 
     A file holds no code. A warning names each function that is left out, such as a callback; a
@@ -23,41 +24,66 @@ def save(model: Any, path: str | os.PathLike[str], *, trusted: Iterable[str | ty
 
     Parameters
     ----------
-    model : a fitted estimator of gpuensemble
-        Members from other libraries need the "skops" extra.
+    model : estimator
+        A fitted estimator of gpuensemble. Members from other libraries need the "skops" extra.
     path : str or path-like
-    trusted : list of types or their names, optional
+        The file to write or replace.
+    trusted : list of types or their names, default=()
         What `load` will be given. A warning names any other type that it will need.
+
+    Examples
+    --------
+    >>> save(model, "model.gem")  # doctest: +SKIP
     """
-    path, writer = os.fsdecode(path), Writer(type_names(trusted))
+    writer = FileWriter(type_names(trusted))
     tensors = writer.tensors_of(model)
     for message in writer.warnings():
         warnings.warn(message, stacklevel=2)
-    replace_file(path, container.pieces(tensors))
+    container.write(os.fsdecode(path), tensors)
 
 
 def load(
     path: str | os.PathLike[str], *, trusted: Iterable[str | type] = (), allow_skops: bool = True
-) -> Any:
-    """The model that `save` wrote, in this release or an earlier one.
+) -> EstimatorLike:
+    """Read a model that `save` wrote, in this release or an earlier one.
 
     A file that is truncated, altered, foreign or newer gets a ValueError that says which.
 
     Parameters
     ----------
     path : str or path-like
-    trusted : list of types or their names, optional
-        Types that members from other libraries may hold, beyond those that skops trusts.
-        Loading imports them and does not check their state, so name them only for a file whose
-        source you trust.
+        The file to read.
+    trusted : list of types or their names, default=()
+        Types that members from other libraries may hold, beyond those that skops trusts. Loading
+        imports them and does not check their state, so name them only if you trust the source.
     allow_skops : bool, default=True
         If False, a file with members from other libraries is refused before any is read. All else
         in a file is checked, so this suits one from an unknown source.
+
+    Returns
+    -------
+    model : estimator
+        The fitted estimator.
+
+    Examples
+    --------
+    >>> model = load("model.gem")  # doctest: +SKIP
     """
-    if not valid.BOOLEAN.holds(allow_skops):
-        raise ValueError(f"allow_skops must be {valid.BOOLEAN.text}; got {allow_skops!r}.")
+    valid.check_argument("allow_skops", allow_skops, valid.BOOLEAN)
     path, names = os.fsdecode(path), type_names(trusted)
-    version, tensors = container.read(path)
+    version, document, tensors = container.read(path)
     with container.refusing(path):
-        document = upgraded(container.parse(tensors.pop(container.DOCUMENT)), tensors, version)
-        return Reader(tensors, names, allow_skops).model_of(document)
+        return FileReader(tensors, names, allow_skops).model_of(upgraded(document, version))
+
+
+def unpickle(target: object, contents: dict[str, object] | None = None) -> object:
+    """The only name of this package in a pickle, so it must never move.
+
+    Pickle calls it with a class or its name to make an estimator, and then with that estimator
+    and its contents to fill it. Two steps let the contents refer back to the estimator.
+    """
+    return pickles.restore(target, contents or {})
+
+
+pickles.register(unpickle)
+legacy.register()

@@ -6,12 +6,14 @@ No entry takes less than a bit, which bounds what a file can make a reader alloc
 import math
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpuensemble.io.versions import Tensors
+Tensors = dict[str, np.ndarray]
+Record = dict[str, Any]
 
 _COUNT = r"[1-9]\d{0,8}"
 _DTYPE = re.compile(rf"b1|[iu][1248]|f[248]|c8|c16|[US]{_COUNT}|[Mm]8(\[({_COUNT})?[a-zA-Z]+\])?")
@@ -35,22 +37,16 @@ class Packed:
     index: np.ndarray | None = None
     mask: np.ndarray | None = None
 
-    def described(self, tensors: Tensors) -> dict[str, Any]:
-        """The entry of a document, after adding the tensors to a file's."""
-        entry: dict[str, Any] = {"dtype": dtype_name(self.dtype), "shape": self.shape}
-        for part in _PARTS:
-            if (tensor := getattr(self, part)) is not None:
-                entry[part] = name = str(len(tensors))
-                tensors[name] = np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<"))
-        return entry
+    def entry(self, store: Callable[[np.ndarray], object]) -> Record:
+        """Its entry in a document, with what `store` returns in the place of each tensor."""
+        parts = {part: getattr(self, part) for part in _PARTS}
+        stored = {part: store(tensor) for part, tensor in parts.items() if tensor is not None}
+        return {"dtype": dtype_name(self.dtype), "shape": list(self.shape), **stored}
 
     @classmethod
-    def of_entry(cls, entry: dict[str, Any], tensors: Tensors) -> "Packed":
-        """The tensors are taken out of the file's, so that each serves once."""
+    def of_entry(cls, entry: Record, fetch: Callable[[str], np.ndarray]) -> "Packed":
         dtype, shape = named_dtype(entry["dtype"]), read_shape(entry["shape"])
-        values, index, mask = (
-            tensors.pop(entry[part]) if part in entry else None for part in _PARTS
-        )
+        values, index, mask = (fetch(entry[part]) if part in entry else None for part in _PARTS)
         size = math.prod(shape)
         if mask is not None:
             if mask.dtype != np.uint8 or len(mask) != -(-size // 8):
@@ -61,9 +57,8 @@ class Packed:
         elif values is None:
             is_sound = False
         elif dtype.kind in "iuf":
-            is_sound = np.can_cast(values.dtype, dtype) and size == len(
-                values if index is None else index
-            )
+            n_entries = len(values if index is None else index)
+            is_sound = np.can_cast(values.dtype, dtype) and size == n_entries
             is_sound &= index is None or (index.dtype.kind == "u" and index.itemsize <= 4)
         else:
             is_sound = mask is None and index is None and values.nbytes == size * dtype.itemsize
@@ -113,7 +108,7 @@ def narrowed(integers: np.ndarray) -> np.ndarray:
 
 
 def _indexed(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """The distinct entries and an index into them, if those take less room."""
+    """The distinct entries and an index into them, if those take fewer bytes."""
     sample = bits[:: len(bits) // SAMPLE + 1]
     if len(_distinct(sample)) > 0.97 * len(sample):
         return bits, None
@@ -154,10 +149,11 @@ def named_dtype(name: str) -> np.dtype:
     return np.dtype(name)
 
 
-def read_shape(shape: Any) -> tuple[int, ...]:
-    is_short = type(shape) is list and len(shape) <= MAX_AXES
-    if not is_short or not all(type(n) is int and n >= 0 for n in shape):
+def read_shape(shape: object) -> tuple[int, ...]:
+    if type(shape) is not list or len(shape) > MAX_AXES:
         raise ValueError("an array has a bad shape")
+    if not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError("an array has a bad length")
     return tuple(shape)
 
 

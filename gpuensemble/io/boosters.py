@@ -1,112 +1,84 @@
-"""The fitted state of gradient boosting."""
-
-from typing import TYPE_CHECKING, Any
+"""The record of a booster's `Checkpoint`."""
 
 import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
 from gpuensemble.boosting import auto
-from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.parameters import SHIFTS, VALID
 from gpuensemble.io.code import AbsentLoss, name_of
-from gpuensemble.io.fields import Fields, Record
-from gpuensemble.io.tables import read_boosted, write_table
+from gpuensemble.io.fields import Fields, Record, Writer
+from gpuensemble.io.trees import read_trees, write_trees
 from gpuensemble.objectives import BaseLoss, load_loss, task_of
 from gpuensemble.objectives.custom import has_inverse_link
 
-if TYPE_CHECKING:
-    from gpuensemble.io.document import Writer
-
-ATTRIBUTES = {
-    *("_model", "_has_level_axis", "auto_parameters_", "best_iteration_", "device_"),
-    *("evals_result_", "n_estimators_", "search_learning_rate_", "train_score_"),
-}
 _CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {"quantile_shift": SHIFTS}
 
 
-def write(model: Any, writer: "Writer") -> Record:
-    fitted: Model = model._model
-    if not _is_finite(fitted):
+def write(model: GradientBoosting, writer: Writer) -> Record:
+    state, custom = model.state_, model.state_.loss.custom
+    loss = state.loss.state()
+    if custom is not None:
+        loss |= {"name": name_of(custom)} if writer.is_file else {"custom": custom}
+    if writer.is_file and not _is_finite(state):
         raise ValueError("The model cannot be saved: its fit diverged, to infinity or NaN.")
+    if writer.is_file and custom is not None and has_inverse_link(custom):
+        raise TypeError(
+            f"The model cannot be saved: it predicts through {loss['name']}.inverse_link, and a "
+            "file holds no code. Fit without that method and apply it to the predictions, or use "
+            "pickle."
+        )
     return {
-        "device": model.device_,
-        "loss": _write_loss(fitted.loss),
-        "baseline": fitted.baseline,
-        "trees": write_table(fitted.trees, model.n_jobs),
-        "train_score": fitted.train_score,
-        "seed": fitted.seed,
-        "last_loss_parameters": fitted.loss_parameters,
-        "has_quantile_axis": getattr(model, "_has_level_axis", False),
-        "auto_parameters": writer.value(model.auto_parameters_),
-        "search_learning_rate": model.search_learning_rate_,
-        "evals_result": writer.value(model.evals_result_),
+        "loss": loss,
+        "baseline": state.baseline,
+        "trees": write_trees(state.trees, writer, model.n_jobs),
+        "train_score": state.train_score,
+        "seed": state.seed,
+        "last_loss_parameters": state.loss_parameters,
+        "has_quantile_axis": state.keeps_axis,
     }
 
 
-def _is_finite(fitted: Model) -> bool:
+def _is_finite(state: Checkpoint) -> bool:
     """A warm start hands these to kernels that search for quantiles, which NaN would not end."""
-    parts = (
-        fitted.baseline,
-        fitted.trees.nodes.value,
-        fitted.loss.parameters,
-        fitted.loss_parameters,
-    )
+    parts = state.baseline, state.trees.nodes.value, state.loss.parameters, state.loss_parameters
     return all(np.isfinite(part).all() for part in parts)
 
 
-def _write_loss(loss: BaseLoss) -> Record:
-    record: Record = loss.state()
-    if loss.custom is not None:
-        record["name"] = name = name_of(loss.custom)
-        if has_inverse_link(loss.custom):
-            raise TypeError(
-                f"The model cannot be saved: it predicts through {name}.inverse_link, and a file "
-                "holds no code. Fit without that method and apply it to the predictions, or use "
-                "pickle."
-            )
-    return record
-
-
-def read(model: Any, fields: Fields) -> None:
+def read(model: GradientBoosting, fields: Fields) -> None:
     loss = _read_loss(model, fields.record("loss"))
-    each = (loss.n_outputs,)
-    trees = read_boosted(fields.record("trees"), model, loss.n_outputs)
-    score = fields.array("train_score", "f8", (None,))
-    fields.require(trees.n_trees == len(score) * loss.n_outputs, "the trees are not whole rounds")
-    model._model = Model(
+    model.state_ = state = Checkpoint(
+        read_trees(fields.record("trees"), model, loss.n_outputs),
+        fields.array("baseline", "f8", (loss.n_outputs,)),
+        loss.link,
+        keeps_axis=fields.flag("has_quantile_axis"),
         loss=loss,
-        baseline=fields.array("baseline", "f8", each),
-        trees=trees,
-        train_score=score,
+        train_score=fields.array("train_score", "f8", (None,)),
         seed=fields.integer("seed", 0, DRAW_RANGE - 1),
-        loss_parameters=fields.array("last_loss_parameters", "f8", each),
+        loss_parameters=fields.array("last_loss_parameters", "f8", (loss.n_outputs,)),
     )
-    fields.require(_is_finite(model._model), "a value is not finite")
-    is_same = np.array_equal(loss.parameters, model._model.loss_parameters)
+    if not fields.reader.is_file:
+        return
+    fields.require(len(state.trees) == state.n_rounds * loss.n_outputs, "a round is not whole")
+    fields.require(_is_finite(state), "a value is not finite")
+    is_same = np.array_equal(loss.parameters, state.loss_parameters)
     fields.require(is_same or loss.adapts_parameters, "last_loss_parameters is bad")
-    if not hasattr(model, "classes_"):
-        model._has_level_axis = fields.flag("has_quantile_axis")
-        fields.require(loss.predicts_quantiles or not model._has_level_axis, "loss is bad")
-    model.auto_parameters_ = fields.value("auto_parameters", dict)
+    fields.require(loss.predicts_quantiles or not state.keeps_axis, "has_quantile_axis is bad")
     for name, value in model.auto_parameters_.items():
         is_sound = name in _CHOSEN and _CHOSEN[name].holds(value) and value != "auto"
         fields.require(is_sound, "auto_parameters is bad")
-    model.evals_result_ = fields.value("evals_result", dict)
-    model.search_learning_rate_ = None
-    if fields.has("search_learning_rate"):
-        model.search_learning_rate_ = rate = fields.raw("search_learning_rate", float)
-        fields.require(0.0 < rate < np.inf, "search_learning_rate is bad")
-    model.train_score_, model.device_ = score, fields.raw("device", str)
-    model.n_estimators_, model.best_iteration_ = len(score), len(score) - 1
+    rate = model.search_learning_rate_
+    fields.require(rate is None or 0.0 < rate < np.inf, "search_learning_rate is bad")
 
 
-def _read_loss(model: Any, fields: Fields) -> BaseLoss:
-    parameters = fields.array("parameters", "f8", (None,))
-    classes = model._classes_by_output() if hasattr(model, "classes_") else []
-    state = {"kind": fields.raw("kind", str), "parameters": parameters}
-    if fields.has("quantile"):
-        state["quantile"] = fields.raw("quantile", float)
-    custom = AbsentLoss(fields.raw("name", str)) if fields.has("name") else None
+def _read_loss(model: GradientBoosting, fields: Fields) -> BaseLoss:
+    parameters, classes = fields.array("parameters", "f8", (None,)), model.columns_.classes
     n_outputs = len(classes[0]) if task_of(classes) == "multiclass" else len(classes)
-    fields.require(n_outputs in (0, len(parameters)), "no loss fits the classes")
-    return load_loss(task_of(classes), state, custom)
+    is_binary = all(len(labels) == 2 for labels in classes)
+    is_sound = n_outputs in (0, len(parameters)) and (is_binary or len(classes) == 1 < n_outputs)
+    fields.require(is_sound, "no loss fits the classes")
+    custom = AbsentLoss(fields.raw("name", str)) if fields.has("name") else None
+    if not fields.reader.is_file and fields.has("custom"):
+        custom = fields.raw("custom")
+    return load_loss(task_of(classes), fields.plain() | {"parameters": parameters}, custom)

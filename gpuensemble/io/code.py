@@ -15,7 +15,7 @@ class Absent:
 
     name: str
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(
             f"{self.name} is code, so it was not saved with this model. Give it to set_params "
             "before fitting again."
@@ -28,16 +28,16 @@ class AbsentLoss(Absent, CustomLoss):
     value = gradient = hessian = Absent.__call__
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     if isinstance(thing, Absent):
         return thing.name
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    named: Any = thing if hasattr(thing, "__qualname__") else type(thing)
     if (named.__module__ or "").startswith(_METRICS) and _metric(named.__name__) is thing:
         return _METRICS + named.__name__
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def code_named(name: str) -> Any:
+def code_named(name: str) -> object:
     """Only scikit-learn's own metrics are looked up."""
     return (name.startswith(_METRICS) and _metric(name.removeprefix(_METRICS))) or Absent(name)
 

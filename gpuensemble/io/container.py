@@ -1,19 +1,22 @@
-"""The bytes of a file: flat tensors in the safetensors layout, of which the last is a checksum."""
+"""The bytes of a file: flat tensors in a safetensors file, of which the last is a checksum."""
 
+import errno
 import json
 import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
 from gpuensemble.io import versions
-from gpuensemble.io.versions import Tensors
+from gpuensemble.io.arrays import Tensors
+from gpuensemble.io.fields import Record, RefusedError
 
-DOCUMENT, CHECKSUM = "document", "checksum"
+# safetensors puts tensors of bytes last, in the order of their names.
+DOCUMENT, CHECKSUM = "document", "trailer"
 LENGTH_BYTES, CHECKSUM_BYTES = 8, 4
 # How the header of every version begins.
 SIGNATURE = b'{"__metadata__":{"format":"gpuensemble","version":"'
@@ -21,13 +24,7 @@ SIGNATURE = b'{"__metadata__":{"format":"gpuensemble","version":"'
 NEAR_MISS = 4
 HEAD_BYTES = 80
 
-DTYPES: dict[str, np.dtype] = {
-    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
-    for kind, sizes in {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8)}.items()
-    for size in sizes
-}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_LOOKS = {
+_OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a pickle or a joblib dump",
     rb"PK\x03\x04": "a zip archive",
     rb'\{(L.{8}|\s*")learner|binf': "an XGBoost model",
@@ -41,68 +38,80 @@ _MALFORMED = (
 )
 
 
-class RefusedError(ValueError):
-    """The file may be sound, but holds what the caller does not allow or this release lacks."""
+def write(path: str, tensors: Tensors) -> None:
+    from safetensors.numpy import save
+
+    version = str(versions.newest())
+    tensors = tensors | {CHECKSUM: np.zeros(CHECKSUM_BYTES, np.uint8)}
+    data = memoryview(save(tensors, {"format": "gpuensemble", "version": version}))
+    # safetensors writes the two keys in either order.
+    head = bytes(data[:LENGTH_BYTES]) + SIGNATURE + f'{version}"'.encode()
+    body = data[len(head) : -CHECKSUM_BYTES]
+    checksum = zlib.crc32(body, zlib.crc32(head)).to_bytes(CHECKSUM_BYTES, "little")
+    _replace(Path(path), [head, body, checksum])
 
 
-def pieces(tensors: Tensors) -> Iterator[Any]:
-    """The file. Tensors of wider entries come first, so that each is aligned."""
-    ordered = dict(sorted(tensors.items(), key=lambda pair: -pair[1].itemsize))
-    metadata = {"format": "gpuensemble", "version": str(versions.newest())}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for name, tensor in (ordered | {CHECKSUM: np.zeros(CHECKSUM_BYTES, np.uint8)}).items():
-        begin, end = end, end + tensor.nbytes
-        dtype = _NAMES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": [tensor.size], "data_offsets": [begin, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % LENGTH_BYTES)
-    checksum = 0
-    for piece in (len(text).to_bytes(LENGTH_BYTES, "little"), text, *ordered.values()):
-        checksum = zlib.crc32(memoryview(piece), checksum)  # type: ignore[arg-type]
-        yield piece
-    yield checksum.to_bytes(CHECKSUM_BYTES, "little")
+def _replace(path: Path, pieces: list[bytes | memoryview]) -> None:
+    """Write a temporary file beside the old one, and rename it once it is on the disk."""
+    import safer
+
+    old = path.stat() if path.exists() else None
+    if old and not path.is_file() and not path.is_dir():
+        raise ValueError(f"{path} is not a regular file, so save cannot replace it.")
+    if old and not os.access(path, os.W_OK):  # a rename asks only for leave to write in the folder
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    folder = path.resolve().parent.resolve(strict=True)
+    temporary = folder / f".{path.name[:48]}.{os.urandom(6).hex()}.tmp"
+    with safer.open(path, "wb", temp_file=temporary) as file:
+        if old and os.name == "posix":
+            temporary.chmod(0o600)  # until it gets the old file's mode
+            # Only a group's members may choose it, and only root may give a file away.
+            for owners in ((-1, old.st_gid), (old.st_uid, -1)):
+                with suppress(OSError):
+                    os.chown(temporary, *owners)
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+        try:
+            file.close()
+        except PermissionError as error:
+            message = (
+                "The model was not saved, and the old file is unchanged. It may be open in this or "
+                "another program, which on Windows keeps it from being replaced. Close it, or save "
+                "under another name"
+            )
+            raise PermissionError(error.errno, message, str(path)) from error
 
 
-def read(path: str) -> tuple[int, Tensors]:
-    """A file's version and tensors, once its checksum holds."""
+def read(path: str) -> tuple[int, Record, Tensors]:
+    """A file's version, document and other tensors, once its checksum holds."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
     with open(path, "rb", buffering=0) as file:
-        head = file.read(HEAD_BYTES)
-        _check_signature(path, head)
-        data = np.empty(os.fstat(file.fileno()).st_size, dtype=np.uint8)
+        _check_signature(path, file.read(HEAD_BYTES))
         file.seek(0)
-        n_read = 0
-        while count := file.readinto(data[n_read:].data):
-            n_read += count
-    data = data[:n_read]
-    digits = re.match(rb'([1-9]\d*)"', head[LENGTH_BYTES + len(SIGNATURE) :])
-    body, checksum = data[:-CHECKSUM_BYTES].data, data[-CHECKSUM_BYTES:].tobytes()
+        data = file.read()
+    body, checksum = memoryview(data)[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
     if zlib.crc32(body) != int.from_bytes(checksum, "little"):
-        raise ValueError(f"{path} {_damage(data)}.")
-    if digits and int(digits[1]) > versions.newest():
-        raise ValueError(
-            f"{path} is newer than this release of gpuensemble: it has format version "
-            f"{int(digits[1])}, and versions up to {versions.newest()} can be read. Upgrade."
-        )
-    with refusing(path):
-        places, size = _layout(data)
-        if not digits or size != len(data):
-            raise ValueError("its header gives no version, or the wrong size")
-        return int(digits[1]), {name: data[at].view(dtype) for name, (dtype, at) in places.items()}
-
-
-def parse(text: np.ndarray) -> Any:
-    return json.loads(text.tobytes().decode("ascii"))
+        if (size := _declared_size(data)) > len(data):
+            raise ValueError(f"{path} is truncated: it has {len(data):,} bytes of {size:,} or more.")
+        raise ValueError(f"{path} was altered or damaged: its checksum does not match.")
+    with refusing(path, SafetensorError):
+        digits = data[LENGTH_BYTES + len(SIGNATURE) : HEAD_BYTES].partition(b'"')[0]
+        version = versions.checked(int(digits))
+        tensors = {name: tensor.ravel() for name, tensor in load(data).items()}
+        return version, json.loads(tensors.pop(DOCUMENT).tobytes().decode("ascii")), tensors
 
 
 @contextmanager
-def refusing(path: str) -> Iterator[None]:
+def refusing(path: str, *errors: type[Exception]) -> Iterator[None]:
     """Around the reading of a file whose checksum holds."""
     try:
         yield
     except RefusedError as error:
         raise ValueError(f"{path} {error}") from None
-    except _MALFORMED as error:
+    except _MALFORMED + errors as error:
         cause = str(error) if type(error) is ValueError else repr(error)
         raise ValueError(
             f"{path} is invalid: it was altered, or not written by gpuensemble.save. "
@@ -112,49 +121,25 @@ def refusing(path: str) -> Iterator[None]:
 
 def _check_signature(path: str, head: bytes) -> None:
     given = head[LENGTH_BYTES:][: len(SIGNATURE)]
-    if len(given) == len(SIGNATURE):
-        n_wrong = sum(a != b for a, b in zip(given, SIGNATURE, strict=True))
-        if n_wrong == 0:
-            return
-        if n_wrong <= NEAR_MISS:
-            raise ValueError(f"{path} was altered or damaged: its signature is wrong.")
+    if given == SIGNATURE:
+        return
+    if len(given) == len(SIGNATURE) and sum(map(int.__ne__, given, SIGNATURE)) <= NEAR_MISS:
+        raise ValueError(f"{path} was altered or damaged: its signature is wrong.")
     # The high bytes of a header's length are 0.
-    elif SIGNATURE.startswith(given) and not any(head[3:LENGTH_BYTES]):
+    if SIGNATURE.startswith(given) and not any(head[3:LENGTH_BYTES]):
         raise ValueError(f"{path} is truncated: it has only {len(head)} bytes.")
-    looks = (name for start, name in _LOOKS.items() if re.match(start, head, re.DOTALL))
-    guess = "".join(f" It looks like {name}." for name in list(looks)[:1])
+    matches = (name for start, name in _OTHER_FORMATS.items() if re.match(start, head, re.DOTALL))
+    guess = next((f" It looks like {name}." for name in matches), "")
     raise ValueError(f"{path} is foreign: it is not a gpuensemble model file.{guess}")
 
 
-def _damage(data: np.ndarray) -> str:
-    """What happened to a file whose checksum fails."""
-    try:
-        size = _layout(data)[1]
-    except _MALFORMED:
-        is_cut = _header_end(data) > len(data) and b"]}}" not in data.tobytes()
-        size = _header_end(data) if is_cut else 0
-    if size > len(data):
-        return f"is truncated: it has {len(data):,} bytes of at least {size:,}"
-    return "was altered or damaged: its checksum does not match"
-
-
-def _header_end(data: np.ndarray) -> int:
-    return LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES].tobytes(), "little")
-
-
-def _layout(data: np.ndarray) -> tuple[dict[str, tuple[np.dtype, slice]], int]:
-    """Each tensor's dtype and bytes, and the size that the file should have."""
-    first = _header_end(data)
-    header, places, end = parse(data[LENGTH_BYTES:first]), {}, 0
-    del header["__metadata__"]
-    for name, entry in header.items():
-        dtype, (length,), begin = DTYPES[entry["dtype"]], entry["shape"], end
-        if type(length) is not int or length < 0:
-            raise ValueError(f"tensor {name} has a bad length")
-        end += length * dtype.itemsize
-        if entry["data_offsets"] != [begin, end]:
-            raise ValueError(f"tensor {name} is out of place")
-        places[name] = dtype, slice(first + begin, first + end)
-    if places.pop(CHECKSUM)[1] != slice(first + end - CHECKSUM_BYTES, first + end):
-        raise ValueError("the checksum is out of place")
-    return places, first + end
+def _declared_size(data: bytes) -> int:
+    """The least size that a damaged file's header tells of; 0 if that is damaged itself."""
+    end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
+    if b"]}}" not in data[:end]:
+        return end * (end > len(data))
+    with suppress(*_MALFORMED):
+        *_, last = json.loads(data[LENGTH_BYTES:end]).values()
+        begin, stop = last["data_offsets"]
+        return (end + stop) * (stop == begin + CHECKSUM_BYTES)
+    return 0

@@ -1,22 +1,21 @@
-"""A model as a list of objects that refer only to earlier ones. The last is the model."""
+"""A file's document: a list of objects that refer only to earlier ones. The last is the model."""
 
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
+from sklearn.exceptions import NotFittedError
 
+from gpuensemble.aliases import EstimatorLike
+from gpuensemble.base import sklearn_private
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.io import foreign, randomness
-from gpuensemble.io.arrays import Packed, pack
+from gpuensemble.io import estimators, foreign, randomness
+from gpuensemble.io.arrays import Packed, Tensors, pack
 from gpuensemble.io.code import Absent, AbsentLoss, code_named, name_of
-from gpuensemble.io.container import DOCUMENT, RefusedError
-from gpuensemble.io.estimators import read_estimator, write_estimator
-from gpuensemble.io.fields import Fields, Record
-from gpuensemble.io.members import is_fitted
+from gpuensemble.io.container import DOCUMENT
+from gpuensemble.io.fields import Fields, Reader, Record, RefusedError, Writer
 from gpuensemble.io.values import MAX_DEPTH, read_value, write_value
-from gpuensemble.io.versions import Tensors
 from gpuensemble.objectives.custom import CustomLoss
 
 # Objects that refer to one another twice over could take 2**depth steps to predict.
@@ -40,103 +39,120 @@ class _Nesting:
             )
 
 
-class Writer:
+class FileWriter(Writer):
+    is_file = True
+
     def __init__(self, trusted: set[str]) -> None:
-        self.left_out: set[str] = set()
-        self.untrusted: set[str] = set()
+        self._left_out: set[str] = set()
+        self._untrusted: set[str] = set()
         self._trusted, self._nesting = trusted, _Nesting()
         self._objects: list[Record] = []
-        self._numbers: dict[int, tuple[int, Any]] = {}  # by id; the object stays alive
+        self._numbers: dict[int, tuple[int, object]] = {}  # by id; the object stays alive
         self._parts: list[list[int]] = [[]]  # of each object that is being written
 
-    def tensors_of(self, model: Any) -> Tensors:
+    def tensors_of(self, model: object) -> Tensors:
         if not isinstance(model, Estimator):
             raise TypeError(
                 f"save takes one of gpuensemble's estimators; got {name_of(model)}. Of a pipeline "
                 "or a search, pass the fitted estimator inside."
             )
-        model._check_fitted()
-        self.member(model)
+        self.value(model)
         tensors: Tensors = {}
 
-        def describe(part: Any) -> Any:
+        def store(tensor: np.ndarray) -> str:
+            tensors[name := str(len(tensors))] = np.ascontiguousarray(tensor)
+            return name
+
+        def describe(part: np.generic | np.ndarray | Packed) -> object:
             if isinstance(part, np.generic):
                 return part.item()
-            return (part if isinstance(part, Packed) else pack(part)).described(tensors)
+            return (part if isinstance(part, Packed) else pack(part)).entry(store)
 
-        text = json.dumps(
-            {"objects": self._objects}, separators=(",", ":"), allow_nan=False, default=describe
-        )
+        if self._objects[-1]["fitted"] is None:
+            raise NotFittedError(f"This {type(model).__name__} is not fitted yet. Call fit first.")
+        document = {"objects": self._objects}
+        text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=describe)
         return tensors | {DOCUMENT: np.frombuffer(text.encode(), np.uint8)}
 
-    def warnings(self) -> list[str]:
-        messages = []
-        if self.left_out:
-            messages.append(
-                f"The file leaves out {', '.join(sorted(self.left_out))}. The loaded model "
+    def warnings(self) -> Iterator[str]:
+        if self._left_out:
+            yield (
+                f"The file leaves out {', '.join(sorted(self._left_out))}. The loaded model "
                 "predicts the same without them; set them again before another fit."
             )
-        if not self.untrusted <= self._trusted:
-            messages.append(
+        if not self._untrusted <= self._trusted:
+            yield (
                 "The file holds types that skops does not trust, so it opens only with "
-                f"load(path, trusted={sorted(self.untrusted)}), where those can be imported. "
+                f"load(path, trusted={sorted(self._untrusted)}), where those can be imported. "
                 "Give save the same list to accept that."
             )
-        return messages
 
-    def member(self, thing: Any, must_equal: bool = False) -> Record:
+    def packed(self, array: np.ndarray) -> Packed:
+        return pack(array)
+
+    def value(self, value: object) -> object:
+        return write_value(value, lambda thing, _: self._refer(thing, not hasattr(thing, "fit")))
+
+    def parameter(self, value: object, where: str) -> object:
+        def other(thing: object, depth: int) -> object:
+            is_estimator = hasattr(thing, "get_params") and not isinstance(thing, type)
+            if is_estimator or randomness.is_known(thing) or isinstance(thing, str | bytes):
+                return self._refer(thing)
+            if isinstance(thing, os.PathLike):
+                return os.fsdecode(thing)
+            if isinstance(thing, Collection):
+                plain = dict(thing) if isinstance(thing, Mapping) else list(thing)
+                return write_value(plain, other, depth + 1)
+            is_code = callable(thing) or isinstance(thing, CustomLoss | Iterator)
+            if not is_code and not hasattr(thing, "split"):
+                return self._refer(thing)
+            name = name_of(thing)
+            if not isinstance(thing, Absent) and code_named(name) is not thing:
+                self._left_out.add(f"{where} ({name})")
+            return {"loss" if isinstance(thing, CustomLoss) else "code": name}
+
+        return write_value(value, other)
+
+    def _refer(self, thing: object, must_equal: bool = False) -> Record:
         """A reference to an object, which is written the first time."""
         if id(thing) not in self._numbers:
             if len(self._parts) > MAX_DEPTH:
                 raise ValueError(f"Estimators are nested more than {MAX_DEPTH} deep.")
             self._parts.append([])
             if isinstance(thing, Estimator):
-                record = write_estimator(thing, self)
+                record = self._write_estimator(thing)
             elif randomness.is_known(thing):
                 record = randomness.write(thing, self)
             else:
-                record = foreign.write(thing, self, must_equal)
+                record, untrusted = foreign.write(thing, self, must_equal)
+                self._untrusted.update(untrusted)
             self._nesting.add(self._parts.pop())
             self._numbers[id(thing)] = len(self._objects), thing
             self._objects.append(record)
-        number = self._numbers[id(thing)][0]
-        self._parts[-1].append(number)
+        self._parts[-1].append(number := self._numbers[id(thing)][0])
         return {"object": number}
 
-    def value(self, value: Any) -> Any:
-        """Fitted state, of which nothing may be lost."""
-        return write_value(value, lambda thing, depth: self.member(thing, must_equal=True))
-
-    def parameter(self, value: Any, where: str) -> Any:
-        """What only a fit uses, so that code can be left out."""
-
-        def other(thing: Any, depth: int) -> Any:
-            is_estimator = hasattr(thing, "get_params") and not isinstance(thing, type)
-            if is_estimator or randomness.is_known(thing):
-                return self.member(thing)
-            if isinstance(thing, os.PathLike):
-                return os.fsdecode(thing)
-            if isinstance(thing, Collection) and not isinstance(thing, str | bytes):
-                plain = dict(thing) if isinstance(thing, Mapping) else list(thing)
-                return write_value(plain, other, depth + 1)
-            is_code = callable(thing) or isinstance(thing, CustomLoss | Iterator)
-            if isinstance(thing, str | bytes) or not (is_code or hasattr(thing, "split")):
-                return self.member(thing)
-            name = name_of(thing)
-            if not isinstance(thing, Absent) and code_named(name) is not thing:
-                self.left_out.add(f"{where} ({name})")
-            return {"loss" if isinstance(thing, CustomLoss) else "code": name}
-
-        return write_value(value, other)
+    def _write_estimator(self, model: Estimator) -> Record:
+        if type(model) not in estimators.KINDS.values():
+            raise TypeError(
+                f"{name_of(model)} cannot be saved: a subclass is code, and a file holds none. Use "
+                "gpuensemble's own class, or pickle."
+            )
+        record, others = estimators.write(model, self)
+        names = others.keys() - sklearn_private.SETTINGS
+        self._left_out |= {f"{record['type']}.{name}" for name in names}
+        return record | sklearn_private.get_settings(model)
 
 
-class Reader:
+class FileReader(Reader):
+    is_file = True
+
     def __init__(self, tensors: Tensors, trusted: set[str], allow_skops: bool) -> None:
-        self.tensors, self._trusted, self._allow_skops = tensors, trusted, allow_skops
-        self._objects: list[Any] = []
+        self._tensors, self._trusted, self._allow_skops = tensors, trusted, allow_skops
+        self._objects: list[object] = []
         self._parts: list[int] = []  # of the object that is being read
 
-    def model_of(self, document: Any) -> Estimator:
+    def model_of(self, document: Record) -> EstimatorLike:
         whole, nesting = Fields(document, self, "document"), _Nesting()
         records = whole.records("objects", least=1)
         archives = self._audit(records)
@@ -147,10 +163,13 @@ class Reader:
             elif fields.raw("type") in randomness.TYPES:
                 thing = randomness.read(fields)
             else:
-                thing = read_estimator(fields)
+                thing = estimators.read(fields, {})
+                output = fields.raw("output", str) if fields.has("output") else None
+                sklearn_private.set_settings(thing, output, fields.raw("requests", dict))
             nesting.add(self._parts)
             self._objects.append(thing)
-        whole.require(isinstance(thing, Estimator) and is_fitted(thing), "there is no fitted model")
+        is_model = isinstance(thing, Estimator) and fields.has("fitted")
+        whole.require(is_model, "there is no fitted model")
         return thing
 
     def _audit(self, records: list[Fields]) -> dict[int, bytes]:
@@ -172,10 +191,14 @@ class Reader:
             )
         return archives
 
-    def value(self, data: Any) -> Any:
-        return read_value(data, self.tensors, self._other)
+    def tensor(self, reference: str) -> np.ndarray:
+        """It is taken out of the file's, so that each serves once."""
+        return self._tensors.pop(reference)
 
-    def _other(self, tag: str, content: Any) -> Any:
+    def value(self, data: object) -> object:
+        return read_value(data, self, self._other)
+
+    def _other(self, tag: str, content: object) -> object:
         if tag == "object" and type(content) is int and 0 <= content < len(self._objects):
             self._parts.append(content)
             return self._objects[content]

@@ -1,74 +1,89 @@
-"""Every estimator's tag, and the record that all of them share."""
+"""An estimator's record: its parameters, its columns, and what its family adds.
+
+A new parameter needs nothing here, nor does a new class in one of the families.
+"""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import UnionType
+from typing import NamedTuple
 
-from sklearn import config_context
 from sklearn.base import ClassifierMixin
 
 from gpuensemble import adaboost, bagging, boosting, forest, stacking
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
-from gpuensemble.io import boosters, columns, ensembles, stacks
-from gpuensemble.io.code import name_of
-from gpuensemble.io.container import RefusedError
-from gpuensemble.io.fields import Fields, Record
-from gpuensemble.io.members import is_fitted
+from gpuensemble.base.estimator import Estimator
+from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.forest.bag import BaseBagging
+from gpuensemble.forest.trees import BaseDecisionTree
+from gpuensemble.io import boosters, ensembles, stacks
+from gpuensemble.io.columns import read_columns, write_columns
+from gpuensemble.io.fields import Fields, Record, RefusedError, Shape, Writer
+from gpuensemble.stacking.combiners.base import Combiner
+from gpuensemble.stacking.stack import Stack
 
-if TYPE_CHECKING:
-    from gpuensemble.io.document import Writer
+# By their names, which belong to the format as they do to the API.
+KINDS: dict[str, type[Estimator]] = {
+    name: kind
+    for package in (adaboost, bagging, boosting, forest, stacking)
+    for name in package.__all__
+    if isinstance(kind := getattr(package, name), type) and issubclass(kind, Estimator)
+}
+
+# The public fitted attributes that `state_` does not give: each one's field, and its type or, for
+# an array of float64, its shape. Those that a model may lack have a field that ends in "?".
+Attributes = dict[str, tuple[str, type | UnionType | Shape | None]]
 
 
 class Family(NamedTuple):
-    write: Callable[[Any, "Writer"], Record]
-    read: Callable[[Any, Fields], None]
-    attributes: set[str]  # those that the two carry
+    write: Callable[[EstimatorLike, Writer], Record]  # of `state_`
+    read: Callable[[EstimatorLike, Fields], None]  # once the columns and attributes are set
+    attributes: Attributes
 
 
-_BOOSTER = Family(boosters.write, boosters.read, boosters.ATTRIBUTES)
-_TREE = Family(ensembles.write_tree, ensembles.read_tree, ensembles.OF_TREES)
-_BAG = Family(ensembles.write_bag, ensembles.read_bag, ensembles.OF_BAGS)
-_ISOLATION = Family(ensembles.write_isolation, ensembles.read_isolation, ensembles.OF_ISOLATION)
-_ADABOOST = Family(ensembles.write_adaboost, ensembles.read_adaboost, ensembles.OF_ADABOOST)
-_STACK = Family(stacks.write_stack, stacks.read_stack, stacks.OF_STACKS)
-_MEAN = Family(stacks.write_super_learner, stacks.read_super_learner, stacks.OF_SUPER_LEARNERS)
-_LINEAR = Family(
-    stacks.write_feature_weighted, stacks.read_feature_weighted, stacks.OF_FEATURE_WEIGHTED
-)
-_NEARBY = Family(
-    stacks.write_dynamic_selection, stacks.read_dynamic_selection, stacks.OF_DYNAMIC_SELECTION
-)
-
-# The tags belong to the format: they stay when a class is renamed or moved.
-KINDS: dict[str, tuple[Any, Family]] = {
-    "AdaBoostClassifier": (adaboost.AdaBoostClassifier, _ADABOOST),
-    "AdaBoostRegressor": (adaboost.AdaBoostRegressor, _ADABOOST),
-    "BaggingClassifier": (bagging.BaggingClassifier, _BAG),
-    "BaggingRegressor": (bagging.BaggingRegressor, _BAG),
-    "DecisionTreeClassifier": (forest.DecisionTreeClassifier, _TREE),
-    "DecisionTreeRegressor": (forest.DecisionTreeRegressor, _TREE),
-    "DynamicSelectionClassifier": (stacking.DynamicSelectionClassifier, _NEARBY),
-    "DynamicSelectionRegressor": (stacking.DynamicSelectionRegressor, _NEARBY),
-    "ExtraTreesClassifier": (forest.ExtraTreesClassifier, _BAG),
-    "ExtraTreesRegressor": (forest.ExtraTreesRegressor, _BAG),
-    "FeatureWeightedClassifier": (stacking.FeatureWeightedClassifier, _LINEAR),
-    "FeatureWeightedRegressor": (stacking.FeatureWeightedRegressor, _LINEAR),
-    "GradientBoostingClassifier": (boosting.GradientBoostingClassifier, _BOOSTER),
-    "GradientBoostingRegressor": (boosting.GradientBoostingRegressor, _BOOSTER),
-    "IsolationForest": (forest.IsolationForest, _ISOLATION),
-    "RandomForestClassifier": (forest.RandomForestClassifier, _BAG),
-    "RandomForestRegressor": (forest.RandomForestRegressor, _BAG),
-    "StackingClassifier": (stacking.StackingClassifier, _STACK),
-    "StackingRegressor": (stacking.StackingRegressor, _STACK),
-    "SuperLearnerClassifier": (stacking.SuperLearnerClassifier, _MEAN),
-    "SuperLearnerRegressor": (stacking.SuperLearnerRegressor, _MEAN),
+_DEVICE: Attributes = {"device_": ("device", str)}
+_BOOSTER: Attributes = _DEVICE | {
+    "auto_parameters_": ("auto_parameters", dict),
+    "evals_result_": ("evals_result", dict),
+    "search_learning_rate_": ("search_learning_rate?", float | None),
 }
-_TAGS = {kind: tag for tag, (kind, _) in KINDS.items()}
+_TREE: Attributes = _DEVICE | {"max_features_": ("max_features", int)}
+_ISOLATION: Attributes = _DEVICE | {
+    "max_samples_": ("max_samples", int),
+    "offset_": ("offset", float),
+}
+_BAGGING: Attributes = _DEVICE | {
+    "oob_score_": ("oob_score?", object),
+    "oob_scores_": ("oob_scores?", (None,)),
+    "oob_decision_function_": ("oob_decision_function?", None),
+    "oob_prediction_": ("oob_prediction?", None),
+}
+_ADABOOST: Attributes = _DEVICE | {
+    "estimator_": ("template", object),
+    "estimator_weights_": ("weights", (None,)),
+    "estimator_errors_": ("errors", (None,)),
+    "sample_weights_": ("sample_weights?", (None, None)),
+}
+_STACK: Attributes = {"final_estimator_": ("final", object), "oof_scores_": ("oof_scores?", dict)}
+_COMBINER: Attributes = {
+    "weights_": ("weights?", (None,)),
+    "coef_": ("coefficients?", (None, None)),
+    "intercept_": ("intercept?", (None,)),
+}
+# The first that an estimator is an instance of.
+FAMILIES: dict[type, Family] = {
+    GradientBoosting: Family(boosters.write, boosters.read, _BOOSTER),
+    BaseDecisionTree: Family(ensembles.write_tree, ensembles.read_tree, _TREE),
+    forest.IsolationForest: Family(ensembles.write_members, ensembles.read_bagging, _ISOLATION),
+    BaseBagging: Family(ensembles.write_members, ensembles.read_bagging, _BAGGING),
+    Stack: Family(stacks.write_stack, stacks.read_stack, _STACK),
+    Combiner: Family(stacks.write_combiner, stacks.read_combiner, _COMBINER),
+    adaboost.AdaBoostClassifier: Family(ensembles.write_members, ensembles.read_adaboost, _ADABOOST),
+}
+FAMILIES[adaboost.AdaBoostRegressor] = FAMILIES[adaboost.AdaBoostClassifier]
 
-# What scikit-learn's set_output and set_*_request leave on an estimator.
-_OUTPUT, _REQUESTS = "_sklearn_output_config", "_metadata_request"
-_ROUTED = "fit", "predict", "predict_proba", "decision_function", "score"
 # The parameters that a fitted model reads. The others are judged by the next fit.
 _IN_USE = {
     "n_jobs": valid.N_JOBS,
@@ -76,72 +91,89 @@ _IN_USE = {
     "n_neighbors": valid.integer(1),
     "n_selected": valid.integer(1),
 }
-
-
-def write_estimator(model: Any, writer: "Writer") -> Record:
-    if type(model) not in _TAGS:
-        raise TypeError(
-            f"{name_of(model)} cannot be saved: a subclass is code, and a file holds none. Use "
-            "gpuensemble's own class, or pickle."
-        )
-    tag, fitted = _TAGS[type(model)], None
-    family, parameters = KINDS[tag][1], {name: getattr(model, name) for name in _names(tag)}
-    if is_fitted(model):
-        valid.check_parameters(model, _in_use(model))
-        fitted = columns.write_columns(model, writer) | family.write(model, writer)
-    carried = family.attributes | columns.ATTRIBUTES | {_OUTPUT, _REQUESTS}
-    writer.left_out |= {
-        f"{tag}.{name}" for name in vars(model).keys() - carried - parameters.keys()
-    }
-    return {
-        "type": tag,
-        "parameters": {
-            name: writer.parameter(value, f"{tag}.{name}") for name, value in parameters.items()
-        },
-        "output": vars(model).get(_OUTPUT, {}).get("transform"),
-        "requests": _requests(model),
-        "fitted": fitted,
-    }
+# What a file leaves out without a warning, as it has a number for each training row.
+_NOT_SAVED = {"oof_predictions_"}
 
 
 @cache
-def _names(tag: str) -> list[str]:
-    """Of the parameters. `get_params` would look for them anew at every save."""
-    return sorted(inspect.signature(KINDS[tag][0].__init__).parameters.keys() - {"self"})
+def parameters_of(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind).parameters
 
 
-def _requests(model: Any) -> Record:
-    if _REQUESTS not in vars(model):
-        return {}
-    by_method = {method: getattr(vars(model)[_REQUESTS], method).requests for method in _ROUTED}
-    return {method: dict(sorted(asked.items())) for method, asked in by_method.items() if asked}
+@cache
+def defaults_of(kind: type) -> Record:
+    parameters = parameters_of(kind).values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
-def read_estimator(fields: Fields) -> Any:
-    kind, family = KINDS[tag := fields.choice("type", KINDS)]
-    parameters = fields.raw("parameters", dict)
-    if unknown := sorted(parameters.keys() - _names(tag)):
-        raise RefusedError(
-            f"is newer than this release of gpuensemble, whose {tag} has no parameter "
-            f"{unknown[0][:100]!r}. Upgrade."
-        )
-    model = kind(**{name: fields.reader.value(value) for name, value in parameters.items()})
-    if fields.has("output"):
-        model.set_output(transform=fields.raw("output", str))
-    for method, asked in fields.raw("requests", dict).items():
-        fields.require(method in _ROUTED, "requests has an unknown method")
-        with config_context(enable_metadata_routing=True):
-            getattr(model, f"set_{method}_request")(**asked)
-    if fields.has("fitted"):
-        state = fields.record("fitted")
-        for name, values in _in_use(model).items():
-            fields.require(values.holds(getattr(model, name)), f"{name} is not {values.text}")
-        columns.read_columns(model, state, isinstance(model, ClassifierMixin))
-        has_features = getattr(model, "n_features_in_", 0) > 0
-        state.require(has_features or family is _STACK, "there are no features")
-        family.read(model, state)
+def with_attributes(kind: type[Estimator], attributes: Record) -> EstimatorLike:
+    model = kind.__new__(kind)
+    vars(model).update(defaults_of(kind), **attributes)
     return model
 
 
-def _in_use(model: Any) -> dict[str, valid.Valid]:
-    return {name: values for name, values in _IN_USE.items() if name in vars(model)}
+def _family(model: Estimator) -> Family:
+    return next(family for kind, family in FAMILIES.items() if isinstance(model, kind))
+
+
+def _check_in_use(model: Estimator) -> None:
+    valid.check_parameters(model, {k: v for k, v in _IN_USE.items() if k in vars(model)})
+
+
+def write(model: EstimatorLike, writer: Writer) -> tuple[Record, Record]:
+    """The record of one of the `KINDS`, and the attributes that it does not hold."""
+    tag, family, others = type(model).__name__, _family(model), dict(vars(model))
+    names = sorted(parameters_of(type(model)).keys() & others.keys())
+    parameters = {name: writer.parameter(others.pop(name), f"{tag}.{name}") for name in names}
+    record = {"type": tag, "parameters": parameters, "fitted": None}
+    if not ensembles.is_fitted(model):
+        return record, others
+    record["fitted"] = fitted = write_columns(model.columns_, writer) | family.write(model, writer)
+    # Setting the two on a blank estimator shows which attributes they stand for.
+    blank = type(model).__new__(type(model))
+    blank.columns_ = model.columns_
+    covered = set(vars(blank))
+    blank.state_ = model.state_
+    if writer.is_file:
+        _check_in_use(model)
+        covered |= vars(blank).keys() | _NOT_SAVED
+        for name, (field, kind) in family.attributes.items():
+            if (value := others.pop(name, None)) is not None:
+                is_array = isinstance(kind, tuple | None)
+                fitted[field.rstrip("?")] = value if is_array else writer.value(value)
+    else:  # pickle takes the public attributes as they are, since users may have changed them
+        covered |= {name for name in vars(blank) if name[0] == "_"} | {"state_", "tree_"}
+    return record, {name: value for name, value in others.items() if name not in covered}
+
+
+def read(fields: Fields, attributes: Record) -> EstimatorLike:
+    """`attributes` are those that a pickle holds beside the record."""
+    kind, given = KINDS[fields.choice("type", KINDS)], fields.raw("parameters", dict)
+    if unknown := sorted(given.keys() - parameters_of(kind)):
+        raise RefusedError(
+            f"is newer than this release of gpuensemble, whose {kind.__name__} has no parameter "
+            f"{unknown[0][:100]!r}. Upgrade."
+        )
+    parameters = {name: fields.reader.value(value) for name, value in given.items()}
+    model = with_attributes(kind, parameters | attributes)
+    fields.require(vars(model).keys() >= parameters_of(kind).keys(), "a parameter is missing")
+    if not fields.has("fitted"):
+        return model
+    fitted, family = fields.record("fitted"), _family(model)
+    model.columns_ = columns = read_columns(fitted)
+    if fields.reader.is_file:
+        _check_in_use(model)
+        fitted.require(columns.n_features or isinstance(model, Stack), "there are no features")
+        is_classifier = isinstance(model, ClassifierMixin)
+        fitted.require(bool(columns.classes) == is_classifier, "classes does not fit the estimator")
+        for name, (field, of_type) in family.attributes.items():
+            if field[-1] == "?" and not fitted.has(field := field[:-1]):
+                if isinstance(of_type, UnionType):
+                    setattr(model, name, None)
+            elif isinstance(of_type, tuple | None):
+                setattr(model, name, fitted.array(field, "f8", of_type))
+            else:
+                setattr(model, name, fitted.value(field, of_type))
+    family.read(model, fitted)
+    vars(model).update(attributes)
+    return model

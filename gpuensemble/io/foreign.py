@@ -6,12 +6,10 @@ the end of a pipeline. It is then checked on loading, and outlasts changes to it
 
 import copy
 import io
-import json
 import zipfile
 from collections.abc import Callable, Iterable
 from enum import Enum
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,20 +17,16 @@ from gpuensemble.base.estimator import Estimator
 from gpuensemble.extras import needs_extra
 from gpuensemble.io import randomness
 from gpuensemble.io.code import name_of
-from gpuensemble.io.fields import Fields, Record
-
-if TYPE_CHECKING:
-    from gpuensemble.io.document import Writer
+from gpuensemble.io.fields import Fields, Record, Writer
+from gpuensemble.io.values import Value
 
 TAG = "skops"
-SCHEMA = "schema.json"
 PLACEHOLDER = "gpuensemble-object:"
 
 
 def type_names(trusted: Iterable[str | type]) -> set[str]:
-    listed: list[Any] = (
-        list(trusted) if np.iterable(trusted) and not isinstance(trusted, str) else [None]
-    )
+    listed: list[Value]
+    listed = list(trusted) if np.iterable(trusted) and not isinstance(trusted, str) else [None]
     if not all(isinstance(item, str) or hasattr(item, "__name__") for item in listed):
         raise TypeError(f"trusted must be a list of types or their names; got {trusted!r}.")
     return {x if isinstance(x, str) else f"{x.__module__}.{x.__name__}" for x in listed}
@@ -44,22 +38,25 @@ def _skops(purpose: str) -> ModuleType:
     return skops.io
 
 
-def write(thing: Any, writer: "Writer", must_equal: bool) -> Record:
-    """`must_equal` is for a level or a label, which is looked up by equality."""
+def write(thing: Value, writer: Writer, must_equal: bool) -> tuple[Record, list[str]]:
+    """A record, and the types in it that skops does not trust.
+
+    `must_equal` is for a category or a label, which is looked up by equality.
+    """
     name, inside = name_of(thing), []
     skops = _skops(f"Saving {name}")
 
-    def take_out(part: Any) -> Any:
+    def take_out(part: Value) -> Value:
         if not isinstance(part, Estimator) and not randomness.is_known(part):
             return part
-        inside.append(writer.member(part))
+        inside.append(writer.value(part))
         return f"{PLACEHOLDER}{len(inside) - 1}"
 
     # skops cannot make a member of an enumeration, but it can name the class.
     is_enum = isinstance(thing, Enum)
     hollow = (type(thing), thing.value) if is_enum else _replaced(thing, take_out, {})
     try:
-        archive = _canonical(skops.dumps(hollow))
+        archive = skops.dumps(hollow)
         needed = skops.get_untrusted_types(data=archive)
         twin = skops.loads(archive, trusted=needed)
     except Exception as error:
@@ -67,10 +64,9 @@ def write(thing: Any, writer: "Writer", must_equal: bool) -> Record:
     if ours := _ours(needed):
         raise TypeError(f"{name} cannot be saved: it holds {ours} where they cannot be reached.")
     if must_equal and twin != hollow:
-        raise TypeError(f"A level or label of type {name} cannot be saved: no copy equals it.")
-    writer.untrusted.update(needed)
+        raise TypeError(f"A category or label of type {name} cannot be saved: no copy equals it.")
     data = np.frombuffer(archive, np.uint8)
-    return {"type": TAG, "class": name, "archive": data, "inside": inside, "enum": is_enum}
+    return {"type": TAG, "class": name, "archive": data, "inside": inside, "enum": is_enum}, needed
 
 
 def _ours(names: list[str]) -> list[str]:
@@ -93,7 +89,7 @@ def read_archive(fields: Fields) -> tuple[bytes, list[str]]:
     return archive, needed
 
 
-def read(fields: Fields, archive: bytes, trusted: set[str]) -> Any:
+def read(fields: Fields, archive: bytes, trusted: set[str]) -> Value:
     inside = {f"{PLACEHOLDER}{i}": part for i, part in enumerate(fields.value("inside", list))}
     try:
         thing = _skops("Loading").loads(archive, trusted=sorted(trusted))
@@ -109,7 +105,7 @@ def read(fields: Fields, archive: bytes, trusted: set[str]) -> Any:
     return _replaced(thing, lambda part: inside.get(part, part) if type(part) is str else part, {})
 
 
-def _replaced(thing: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+def _replaced(thing: Value, replace: Callable[[Value], Value], seen: dict[int, Value]) -> Value:
     """The object with some parts replaced, at any depth. Only what holds those is copied."""
     if id(thing) in seen:
         return seen[id(thing)][1]
@@ -118,7 +114,7 @@ def _replaced(thing: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -
     if result is not thing:
         return result
     is_objects = isinstance(thing, np.ndarray) and thing.dtype == object
-    parts: Any = {}
+    parts: Value = {}
     if isinstance(thing, dict):
         parts = thing
     elif isinstance(thing, list | tuple) or is_objects:
@@ -137,28 +133,3 @@ def _replaced(thing: Any, replace: Callable[[Any], Any], seen: dict[int, Any]) -
             holder[key] = part
     seen[id(thing)] = thing, result
     return result
-
-
-def _canonical(archive: bytes) -> bytes:
-    """The same archive without the addresses, random names and times that skops puts in it."""
-    source = zipfile.ZipFile(io.BytesIO(archive))
-    numbers: dict[Any, int] = {}
-    files: dict[str, str] = {}
-
-    def renumber(node: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(node.get("__loader__"), str):
-            if "__id__" in node:
-                # Whether two equal numbers or strings are one object is chance.
-                key = object() if node["__loader__"] == "JsonNode" else node["__id__"]
-                node["__id__"] = numbers.setdefault(key, len(numbers) + 1)
-            if name := node.get("file"):
-                node["file"] = files.setdefault(name, f"{len(files)}.{name.rpartition('.')[2]}")
-        return node
-
-    schema = json.loads(source.read(SCHEMA), object_hook=renumber)
-    contents = {new: source.read(old) for old, new in files.items()}
-    contents[SCHEMA] = json.dumps(schema, separators=(",", ":")).encode()
-    with zipfile.ZipFile(result := io.BytesIO(), "w") as target:
-        for name, content in contents.items():
-            target.writestr(zipfile.ZipInfo(name), content)
-    return result.getvalue()

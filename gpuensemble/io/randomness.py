@@ -2,20 +2,15 @@
 
 import inspect
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from sklearn import model_selection
 
-from gpuensemble.io.fields import Fields, Record
+from gpuensemble.io.fields import Fields, Record, Writer
 
-if TYPE_CHECKING:
-    from gpuensemble.io.document import Writer
-
-_GENERATORS: dict[str, Any] = {
-    "RandomState": np.random.RandomState,
-    "Generator": np.random.Generator,
-}
+_GENERATORS = {"RandomState": np.random.RandomState, "Generator": np.random.Generator}
 _ALGORITHMS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 _SPLITTERS = (
     *("GroupKFold", "GroupShuffleSplit", "KFold", "LeaveOneGroupOut", "LeaveOneOut"),
@@ -30,20 +25,20 @@ TYPES = (*_GENERATORS, *_SPLITTERS)
 TWISTER_WORDS, PHILOX_WORDS = 624, 4
 
 
-def is_known(thing: Any) -> bool:
+def is_known(thing: object) -> bool:
     kind = type(thing)
     if kind in _GENERATORS.values():
         return _state(thing)["bit_generator"] in _ALGORITHMS
     return kind.__name__ in _SPLITTERS and kind is getattr(model_selection, kind.__name__)
 
 
-def _state(generator: Any) -> dict[str, Any]:
+def _state(generator: Any) -> Mapping[str, object]:
     if isinstance(generator, np.random.RandomState):
         return dict(generator.get_state(legacy=False))
     return generator.bit_generator.state
 
 
-def write(thing: Any, writer: "Writer") -> Record:
+def write(thing: object, writer: Writer) -> Record:
     tag = type(thing).__name__
     if tag in _GENERATORS:
         return {"type": tag, "state": writer.value(_state(thing))}
@@ -54,7 +49,7 @@ def write(thing: Any, writer: "Writer") -> Record:
     return {"type": tag, "parameters": parameters}
 
 
-def read(fields: Fields) -> Any:
+def read(fields: Fields) -> object:
     tag = fields.choice("type", TYPES)
     if tag in _SPLITTERS:
         parameters = {k: fields.reader.value(v) for k, v in fields.raw("parameters", dict).items()}

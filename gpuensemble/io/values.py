@@ -8,18 +8,19 @@ import datetime as dt
 import importlib
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from gpuensemble.io import arrays
-from gpuensemble.io.versions import Tensors
+from gpuensemble.io.fields import Reader
 from gpuensemble.objectives.custom import CustomMetric
 
 MAX_DEPTH = 32
@@ -35,24 +36,28 @@ MOST_COLLISIONS = 256
 LARGEST_EMPTY_BYTES = 2**20
 
 
+# Any value that a model holds, or its form in JSON.
+Value: TypeAlias = Any
+
+
 class Notation(NamedTuple):
     """A type as a list of other values."""
 
-    kind: Any  # the type, or the name of one of pandas, which is imported only if a file has it
-    types: list[Any] | None  # of the parts; None for any number of any type
-    parts: Callable[[Any], Any]
-    make: Callable[[list[Any]], Any]
+    kind: type | str | None  # the type, or the name of one of pandas, which is imported only if a file has it
+    types: list[type | UnionType] | None  # of the parts; None for any number of any type
+    parts: Callable[[Value], Value]
+    make: Callable[[list[Value]], Value]
 
 
-def _from_pandas(name: str, *args: Any, **kwargs: Any) -> Any:
+def _from_pandas(name: str, *args: Value, **kwargs: Value) -> Value:
     return getattr(importlib.import_module("pandas"), name)(*args, **kwargs)
 
 
-def _clock(time: Any) -> list[Any]:
+def _time_parts(time: dt.time) -> list[Value]:
     return [time.hour, time.minute, time.second, time.microsecond, time.tzinfo, time.fold]
 
 
-def _timestamp(parts: list[Any]) -> Any:
+def _timestamp(parts: list[Value]) -> Value:
     moment, zone = _from_pandas("Timestamp", parts[0]), parts[1]
     return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
 
@@ -70,7 +75,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _scalar(parts: list[Any]) -> np.generic:
+def _scalar(parts: list[Value]) -> np.generic:
     (scalar,) = arrays.from_bytes(bytes.fromhex(parts[1]), arrays.named_dtype(parts[0]))
     return scalar
 
@@ -87,11 +92,11 @@ def _backed(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _objects(parts: list[Any]) -> np.ndarray:
+def _objects(parts: list[Value]) -> np.ndarray:
     return _backed(np.fromiter(parts[1], dtype=object).reshape(arrays.read_shape(parts[0])))
 
 
-def _strings(parts: list[Any]) -> np.ndarray:
+def _strings(parts: list[Value]) -> np.ndarray:
     _, items, *missing = parts
     # NumPy takes the `str` of each.
     is_plain = type(items) is list and all(
@@ -104,25 +109,25 @@ def _strings(parts: list[Any]) -> np.ndarray:
     return _objects(parts).astype(np.dtypes.StringDType(**options))
 
 
-def _longdoubles(parts: list[Any]) -> np.ndarray:
+def _longdoubles(parts: list[Value]) -> np.ndarray:
     if not all(type(text) is str for text in parts[1]):
         raise ValueError("an array of longdoubles is not made of texts")
     return _objects(parts).astype(np.longdouble)
 
 
-def _object_parts(array: np.ndarray) -> list[Any]:
+def _object_parts(array: np.ndarray) -> list[Value]:
     missing = [array.dtype.na_object] if hasattr(array.dtype, "na_object") else []
     return [list(array.shape), array.ravel().tolist(), *missing]
 
 
-def as_set(keys: list[Any]) -> set[Any]:
+def as_set(keys: list[Value]) -> set[Value]:
     """In a time that grows with their number, and not with its square."""
     if max(Counter(map(hash, keys)).values(), default=0) > MOST_COLLISIONS:
         raise ValueError("too many keys have the same hash")
     return set(keys)
 
 
-def _mapping(pairs: list[Any]) -> dict[Any, Any]:
+def _mapping(pairs: list[Value]) -> dict[Value, Value]:
     # `dict` would spell out any other sequence first, however long a range it is.
     if not all(type(pair) is list for pair in pairs):
         raise ValueError("a dict is not made of pairs")
@@ -130,7 +135,7 @@ def _mapping(pairs: list[Any]) -> dict[Any, Any]:
     return dict(pairs)
 
 
-def _in_order(items: Any) -> list[Any]:
+def _in_order(items: Iterable[Value]) -> list[Value]:
     return sorted(items, key=repr)
 
 
@@ -150,7 +155,7 @@ NOTATIONS = {
     "path": Notation(type(Path()), [str], lambda x: [str(x)], lambda p: Path(*p)),
     "date": Notation(dt.date, [int] * 3, lambda x: x.timetuple()[:3], lambda p: dt.date(*p)),
     "time": Notation(
-        dt.time, [int, int, int, int, _ZONE, int], _clock, lambda p: dt.time(*p[:5], fold=p[5])
+        dt.time, [int, int, int, int, _ZONE, int], _time_parts, lambda p: dt.time(*p[:5], fold=p[5])
     ),
     "datetime": Notation(
         dt.datetime,
@@ -205,7 +210,7 @@ NOTATIONS = {
 _TAGS = {notation.kind: tag for tag, notation in NOTATIONS.items()}
 
 
-def _tag_of(value: Any) -> str | None:
+def _tag_of(value: Value) -> str | None:
     kind = type(value)
     if isinstance(value, np.generic):
         return "scalar"
@@ -214,7 +219,7 @@ def _tag_of(value: Any) -> str | None:
     return _TAGS.get(kind.__name__ if kind.__module__.split(".")[0] == "pandas" else kind)
 
 
-def write_value(value: Any, other: Callable[[Any, int], Any], depth: int = 0) -> Any:
+def write_value(value: Value, other: Callable[[Value, int], Value], depth: int = 0) -> Value:
     """`other` takes what has no notation here, and its depth. Arrays are left to be packed."""
     kind = type(value)
     if kind in _PLAIN:
@@ -235,8 +240,8 @@ def write_value(value: Any, other: Callable[[Any, int], Any], depth: int = 0) ->
 
 
 def read_value(
-    data: Any, tensors: Tensors, other: Callable[[str, Any], Any], depth: int = 0
-) -> Any:
+    data: Value, reader: Reader, other: Callable[[str, Value], Value], depth: int = 0
+) -> Value:
     if type(data) not in (list, dict):
         return data
     if depth > MAX_DEPTH:
@@ -244,17 +249,17 @@ def read_value(
     if type(data) is list:
         if set(map(type, data)).isdisjoint((list, dict)):
             return data
-        return [read_value(item, tensors, other, depth + 1) for item in data]
+        return [read_value(item, reader, other, depth + 1) for item in data]
     ((tag, content),) = data.items()
     if tag == "float" and content in _SPECIAL:
         return float(content)
     if tag == "array":
-        return _backed(arrays.Packed.of_entry(content, tensors).unpacked())
+        return _backed(arrays.Packed.of_entry(content, reader.tensor).unpacked())
     if tag not in NOTATIONS:
         return other(tag, content)
     if type(content) is not list:
         raise ValueError(f"a {tag} is not a list")
-    parts, types = read_value(content, tensors, other, depth), NOTATIONS[tag].types
+    parts, types = read_value(content, reader, other, depth), NOTATIONS[tag].types
     if types and not (len(parts) == len(types) and all(map(isinstance, parts, types))):
         raise ValueError(f"a {tag} has parts of the wrong types")
     return NOTATIONS[tag].make(parts)

@@ -1,0 +1,78 @@
+"""Pickling and copying estimators.
+
+A pickle holds an estimator's record, as a file does, and its other attributes. Parameters,
+members and all else that may be code stay Python objects there, which pickle itself stores.
+"""
+
+import copy
+import copyreg
+from collections.abc import Callable
+
+from gpuensemble.aliases import EstimatorLike
+from gpuensemble.base.estimator import Estimator
+from gpuensemble.io import estimators, legacy, versions
+from gpuensemble.io.fields import Fields, Reader, Record, RefusedError, Writer
+
+
+def register(unpickle: Callable[..., object]) -> None:
+    """Give `Estimator` its methods of pickling, which need packages that lie above its own."""
+
+    def reduce(model: Estimator) -> tuple[object, ...]:
+        kind, state = _public_base(type(model)), model.__getstate__()
+        contents: Record = {"attributes": state}
+        if kind is not None and isinstance(state, dict):
+            record, others = estimators.write(estimators.with_attributes(kind, state), Writer())
+            contents = {"version": versions.newest(), "record": record, "attributes": others}
+        target = kind.__name__ if kind is type(model) else type(model)
+        return unpickle, (target,), contents, None, None, unpickle
+
+    def reduce_helper(helper: object) -> tuple[Callable[..., object], tuple[str, Record]]:
+        fields = helper._asdict() if hasattr(helper, "_asdict") else vars(helper)
+        return unpickle, (type(helper).__name__, fields)
+
+    methods = {"reduce": reduce, "setstate": _set_state, "copy": _copy, "deepcopy": _copy}
+    for name, method in methods.items():
+        setattr(Estimator, f"__{name}__", method)
+    for helper in legacy.HELPERS.values():
+        copyreg.pickle(helper, reduce_helper)
+
+
+def restore(target: EstimatorLike, contents: Record) -> object:
+    if isinstance(target, str) and target in legacy.HELPERS:
+        return legacy.HELPERS[target](**contents)
+    if isinstance(target, str | type):
+        kind = estimators.KINDS[target] if isinstance(target, str) else target
+        return kind.__new__(kind)
+    target.__setstate__(_attributes(contents) if "record" in contents else contents["attributes"])
+    return target
+
+
+def _attributes(contents: Record) -> Record:
+    record = contents["record"]
+    try:
+        versions.upgraded({"objects": [record]}, versions.checked(contents["version"]))
+        return vars(estimators.read(Fields(record, Reader(), "record"), contents["attributes"]))
+    except RefusedError as error:
+        raise ValueError(f"The pickle {error}") from None
+
+
+def _public_base(kind: type) -> type[Estimator] | None:
+    return next((base for base in kind.__mro__ if base in estimators.KINDS.values()), None)
+
+
+def _set_state(model: Estimator, state: Record) -> None:
+    """Release 0.2.0 pickled an estimator's attributes, and those arrive here."""
+    if (kind := _public_base(type(model))) is not None:
+        if legacy.is_old(state):
+            state = _attributes(legacy.contents(kind.__name__, state))
+        state = estimators.defaults_of(kind) | state
+    super(Estimator, model).__setstate__(state)
+
+
+def _copy(model: Estimator, memo: dict[int, object] | None = None) -> Estimator:
+    """A shallow copy, or with a memo a deep one. Neither needs a record."""
+    twin, state = type(model).__new__(type(model)), model.__getstate__()
+    if memo is not None:
+        memo[id(model)] = twin
+    twin.__setstate__(copy.copy(state) if memo is None else copy.deepcopy(state, memo))
+    return twin
