@@ -5,32 +5,38 @@ others but that one. A split on -inf goes before it, and leads to a copy of the 
 """
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.model.structure import by_node, left_children
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.trees import Trees
 
-# The share of a split's cover that its copied subtree gets: too little to move a SHAP value.
+# The fraction of a split's cover that its copied subtree gets: too little to move a SHAP value.
 COPY_COVER = 2.0**-24
 # Copies of copies keep a cover that float32 can divide by.
 LEAST_COVER = COPY_COVER**2
-# Copies hold copies, so a table can double with each level.
+# Copies hold copies, so a table can double with each depth.
 MOST_GROWTH, FEW_NODES = 16, 2**20
 
 
-def with_infinity_splits(table: TreeTable, features: np.ndarray) -> TreeTable:
+def with_infinity_splits(trees: Trees, features: np.ndarray) -> Trees:
     """A table that predicts the same, where -inf in those features meets no such split."""
-    nodes = table.nodes
+    nodes = trees.nodes
     needs_split = (nodes.threshold == np.inf) & np.isin(nodes.feature, features)
     if not needs_split.any():
-        return table
-    left = by_node(nodes.start, nodes.start[:-1]) + nodes.left
-    # Level by level: the node that each new one stands for, and whether -inf has been split off.
-    source, is_past = nodes.start[:-1], np.zeros(table.n_trees, dtype=np.bool_)
-    share, levels, n_nodes = np.ones(table.n_trees), [], 0
+        return trees
+    left = nodes.left_child
+    # By depth: the node that each new one stands for, and whether -inf has been split off.
+    source, is_past = nodes.start[:-1], np.zeros(trees.n_trees, dtype=np.bool_)
+    fraction, layers, n_nodes = np.ones(trees.n_trees), [], 0
     while len(source):
         is_added = needs_split[source] & ~is_past
-        levels.append((source, is_added, share))
+        layers.append((source, is_added, fraction))
         if (n_nodes := n_nodes + len(source)) > max(MOST_GROWTH * len(left), FEW_NODES):
             raise ValueError(
                 "Telling -inf from missing values would make the trees more than "
@@ -38,14 +44,14 @@ def with_infinity_splits(table: TreeTable, features: np.ndarray) -> TreeTable:
                 "or to_treelite."
             )
         is_split = nodes.feature[source] != LEAF
-        source, is_added, share = source[is_split], is_added[is_split], share[is_split]
+        source, is_added, fraction = source[is_split], is_added[is_split], fraction[is_split]
         source = _pairs(left[source], np.where(is_added, source, left[source] + 1))
         is_past = _pairs(np.zeros_like(is_added), is_added)
-        share = _pairs(np.where(is_added, share * COPY_COVER, share), share)
-    source, is_added, share = map(np.concatenate, zip(*levels, strict=True))
+        fraction = _pairs(np.where(is_added, fraction * COPY_COVER, fraction), fraction)
+    source, is_added, fraction = map(np.concatenate, zip(*layers, strict=True))
     tree = np.searchsorted(nodes.start, source, "right") - 1
     order = np.argsort(tree, kind="stable")
-    source, is_added, share = source[order], is_added[order], share[order]
+    source, is_added, fraction = source[order], is_added[order], fraction[order]
     start = np.cumulative_sum(np.bincount(tree), include_initial=True)
     is_split = nodes.feature[source] != LEAF
     grown = nodes._replace(
@@ -55,8 +61,8 @@ def with_infinity_splits(table: TreeTable, features: np.ndarray) -> TreeTable:
         missing_left=nodes.missing_left[source] & ~is_added,
         left=np.where(is_split, left_children(start, is_split), nodes.left[source]),
     )
-    gain = np.where(is_added | (share < 1.0), 0.0, table.gain[source])
-    return TreeTable(grown, table.cover[source] * np.maximum(share, LEAST_COVER), gain)
+    gain = np.where(is_added | (fraction < 1.0), 0.0, trees.gain[source])
+    return Trees(grown, trees.cover[source] * np.maximum(fraction, LEAST_COVER), gain)
 
 
 def _pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -4,11 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 import onnx
 from onnx import helper, numpy_helper
 
 ML = "ai.onnx.ml"
-# The first releases that have `TreeEnsemble`, the only tree operator with float64 answers.
+# The first releases that have `TreeEnsemble`, the only tree operator with float64 predictions.
 OPSETS, IR_VERSION = {"": 21, ML: 5}, 10
 ROWS = "rows"
 
@@ -24,21 +30,21 @@ class Graph:
         self.model.graph.name = "trees"
         self._taken = set(input_names)
 
-    def input(self, name: str, dtype: Any, *shape: int, doc: str = "") -> str:
+    def input(self, name: str, dtype: DTypeLike, *shape: int, doc: str = "") -> str:
         self.model.graph.input.append(_value_info(name, dtype, shape, doc))
         return name
 
-    def output(self, name: str, value: str, dtype: Any, *shape: int) -> None:
+    def output(self, name: str, value: str, dtype: DTypeLike, *shape: int) -> None:
         name = self._fresh(name)
         self.model.graph.node.add(op_type="Identity", input=[value], output=[name])
         self.model.graph.output.append(_value_info(name, dtype, shape))
 
-    def apply(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+    def apply(self, operator: str, *inputs: ArrayLike, **attributes: ArrayLike) -> str:
         (result,) = self.apply_for(1, operator, *inputs, **attributes)
         return result
 
     def apply_for(
-        self, n_results: int, operator: str, *inputs: Any, **attributes: Any
+        self, n_results: int, operator: str, *inputs: ArrayLike, **attributes: ArrayLike
     ) -> list[str]:
         """An array is a tensor attribute, and a list of arrays one of their integers in turn."""
         names = [x if isinstance(x, str) else self._constant(np.asarray(x)) for x in inputs]
@@ -58,7 +64,7 @@ class Graph:
                 node.attribute.append(helper.make_attribute(name, value))
         return results
 
-    def cast(self, value: str, dtype: Any) -> str:
+    def cast(self, value: str, dtype: DTypeLike) -> str:
         return self.apply("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def _constant(self, array: np.ndarray) -> str:
@@ -74,6 +80,6 @@ class Graph:
         return name
 
 
-def _value_info(name: str, dtype: Any, shape: tuple[int, ...], doc: str = "") -> Any:
+def _value_info(name: str, dtype: DTypeLike, shape: tuple[int, ...], doc: str = "") -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element, [ROWS, *shape], doc)

@@ -5,13 +5,17 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import N_BINS, category_bin
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.encoding import CategoryEncoding
-from gpuensemble.export.codes import are_whole, codes_of, read_with_numbers
-from gpuensemble.export.formula import check_model
-from gpuensemble.inspection.models import feature_names
+from gpuensemble.export.codes import are_whole, codes_of, read_dense
 
 if TYPE_CHECKING:
     from gpuensemble.export.onnx_graph import Graph
@@ -19,11 +23,11 @@ if TYPE_CHECKING:
 MATRIX = "X"
 
 
-def input_names(model: Any) -> list[str]:
+def input_names(columns: Columns) -> list[str]:
     """One matrix if all the columns hold numbers, and otherwise each column."""
-    if model._encoding.is_plain:
+    if columns.encoding.is_plain:
         return [MATRIX]
-    names = feature_names(model)
+    names = columns.feature_names
     if refused := [name for name in names if not name or "\0" in name]:
         raise ValueError(
             f"ONNX inputs cannot have the names {refused}. Rename the columns, or use to_treelite."
@@ -31,18 +35,18 @@ def input_names(model: Any) -> list[str]:
     return names
 
 
-def set_members(levels: CategoryEncoding) -> np.ndarray:
-    """What stands in the sets of the trees for each level, and last for a missing one.
+def set_members(categories: CategoryEncoding) -> np.ndarray:
+    """What stands in the trees' lists for each category, and last for a missing one.
 
     onnxruntime folds tests for members up to 64 into bit masks, and takes leaves of equal weight
     for the same leaf there, even if their targets differ. These members are too large for that.
     """
-    return N_BINS + category_bin(np.asarray(levels.numbers, dtype=np.float64))
+    return N_BINS + category_bin(np.asarray(categories.numbers, dtype=np.float64))
 
 
-def _keys(levels: CategoryEncoding) -> np.ndarray:
-    """The levels in a type that ONNX has, or if there is none their codes."""
-    names = levels.names
+def _keys(categories: CategoryEncoding) -> np.ndarray:
+    """The categories in a type that ONNX has, or if there is none their codes."""
+    names = categories.names
     if names and all(isinstance(name, str) and "\0" not in name for name in names):
         return np.array(list(map(str, names)), dtype=object)
     if are_whole(names, -(2**63), 2**63):
@@ -50,29 +54,29 @@ def _keys(levels: CategoryEncoding) -> np.ndarray:
         return np.array(list(map(int, names)), dtype=np.float64 if is_exact else np.int64)
     if all(isinstance(name, Real) and float(name) == name for name in names):
         return np.array(names, dtype=np.float64)
-    return codes_of(levels).astype(np.float64)
+    return codes_of(categories).astype(np.float64)
 
 
-def add_inputs(graph: "Graph", model: Any, dtype: np.dtype) -> str:
+def add_inputs(graph: "Graph", columns: Columns, dtype: np.dtype) -> str:
     """Declare the inputs, and give the float64 matrix."""
-    encoding, columns = model._encoding, []
+    encoding, parts = columns.encoding, []
     if encoding.is_plain:
-        return graph.cast(graph.input(MATRIX, dtype, model.n_features_in_), np.float64)
-    for feature, name in enumerate(input_names(model)):
+        return graph.cast(graph.input(MATRIX, dtype, columns.n_features), np.float64)
+    for feature, name in enumerate(input_names(columns)):
         if feature in encoding.categories:
             column = _encode(graph, name, encoding.categories[feature])
-        elif clock := encoding.datetimes.get(feature):
-            origin = f"{np.datetime64(clock.origin, 's')}Z" if clock.kind == MOMENTS else None
-            column = graph.input(name, np.float64, doc=f"Seconds after {origin or clock.origin}")
+        elif datetime := encoding.datetimes.get(feature):
+            origin = f"{np.datetime64(datetime.origin, 's')}Z" if datetime.kind == MOMENTS else None
+            column = graph.input(name, np.float64, doc=f"Seconds after {origin or datetime.origin}")
         else:
             column = graph.cast(graph.input(name, dtype), np.float64)
-        columns.append(graph.apply("Unsqueeze", column, [1]))
-    return graph.apply("Concat", *columns, axis=1)
+        parts.append(graph.apply("Unsqueeze", column, [1]))
+    return graph.apply("Concat", *parts, axis=1)
 
 
-def _encode(graph: "Graph", name: str, levels: CategoryEncoding) -> str:
-    keys = _keys(levels)
-    numbers = np.asarray(set_members(levels) if levels.is_native else levels.numbers, np.float64)
+def _encode(graph: "Graph", name: str, categories: CategoryEncoding) -> str:
+    keys = _keys(categories)
+    numbers = np.asarray(set_members(categories) if categories.is_native else categories.numbers, np.float64)
     column = graph.input(name, keys.dtype)
     if not len(keys):
         return column  # no tree splits on a column that had no value
@@ -85,25 +89,48 @@ def _encode(graph: "Graph", name: str, levels: CategoryEncoding) -> str:
     )
 
 
-def check_dtype(dtype: Any) -> np.dtype:
+def check_dtype(dtype: DTypeLike) -> np.dtype:
     if dtype not in ("float32", "float64", np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64; got {dtype!r}.")
     return np.dtype(dtype)
 
 
-def onnx_inputs(model: Any, X: Any, *, dtype: Any = np.float64) -> dict[str, np.ndarray]:
-    """Whatever `model.predict` takes, as the inputs of `to_onnx(model, dtype=dtype)`, by name."""
-    check_model(model)
-    encoding, dtype = model._encoding, check_dtype(dtype)
-    places = {
-        feature: np.arange(len(levels.names)) for feature, levels in encoding.categories.items()
-    }
-    matrix = read_with_numbers(model, X, places)
+def onnx_inputs(
+    model: EstimatorLike, X: TableLike, *, dtype: DTypeLike = np.float64
+) -> dict[str, np.ndarray]:
+    """Convert rows to the inputs of `to_onnx(model, dtype=dtype)`.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted booster, forest or tree, or bagging or AdaBoost over gpuensemble's trees.
+    X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+        Whatever `model.predict` takes.
+    dtype : float32 or float64, default=float64
+        The type of the inputs that hold plain numbers.
+
+    Returns
+    -------
+    inputs : dict of ndarrays
+        By the inputs' names, as `InferenceSession.run` takes them.
+
+    Examples
+    --------
+    >>> from gpuensemble import DecisionTreeRegressor, export
+    >>> X = [["Oslo"], ["Lima"], ["Oslo"]]
+    >>> model = DecisionTreeRegressor(categorical_features=[0]).fit(X, [1, 2, 1])
+    >>> export.onnx_inputs(model, X)['x0'].tolist()
+    ['Oslo', 'Lima', 'Oslo']
+    """
+    columns = ensemble_of(model).columns
+    encoding, dtype = columns.encoding, check_dtype(dtype)
+    indices = {feature: np.arange(len(one.names)) for feature, one in encoding.categories.items()}
+    matrix = read_dense(model, X, indices)
     if encoding.is_plain:
         return {MATRIX: matrix.astype(dtype, copy=False)}
     inputs = {}
-    for feature, (name, column) in enumerate(zip(input_names(model), matrix.T, strict=True)):
-        if feature in places:
+    for feature, (name, column) in enumerate(zip(input_names(columns), matrix.T, strict=True)):
+        if feature in indices:
             keys = _with_missing(_keys(encoding.categories[feature]))
             inputs[name] = keys[np.nan_to_num(column, nan=-1).astype(np.intp)]
         else:
@@ -112,7 +139,7 @@ def onnx_inputs(model: Any, X: Any, *, dtype: Any = np.float64) -> dict[str, np.
 
 
 def _with_missing(keys: np.ndarray) -> np.ndarray:
-    """Text and integers have no NaN, but a value that is no level counts as missing too."""
+    """Text and integers have no NaN, but a value that is no category counts as missing too."""
     if keys.dtype == np.float64:
         return np.append(keys, np.nan)
     taken = set(keys.tolist())

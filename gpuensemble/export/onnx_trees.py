@@ -4,13 +4,18 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from gpuensemble.backends.protocol.predict import Nodes
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.export.category_lists import CategoryLists, level_lists
-from gpuensemble.export.formula import Formula
+from gpuensemble.export.category_lists import CategoryLists, category_lists
 from gpuensemble.export.onnx_inputs import set_members
-from gpuensemble.export.trees import tree_slices
-from gpuensemble.model.structure import Levels, add_up, levels_of
+from gpuensemble.model.structure import Layers, add_up, layers_of
 
 BRANCH_LEQ, BRANCH_MEMBER = 0, 6
 # A protobuf message holds less than 2 GiB, and lists of integers cannot be stored outside it.
@@ -28,32 +33,33 @@ _TENSORS = {
 }
 
 
-def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str, Any]:
+def tree_attributes(ensemble: TreeEnsemble, bytes_taken: int) -> dict[str, ArrayLike]:
     """Each tree is written once for each value of its fullest leaf, zeros aside.
 
     So a classification tree with pure leaves is written once, however many classes there are. For
     a median, each tree has a target of its own.
     """
-    nodes, by_tree = formula.table.nodes, formula.link == "median"
-    levels = levels_of(nodes)
-    if (depth := len(levels)) > MAX_DEPTH:
+    nodes, by_tree = ensemble.trees.nodes, ensemble.is_median
+    layers = layers_of(nodes)
+    if (depth := len(layers)) > MAX_DEPTH:
         raise ValueError(
             f"The model has a tree of depth {depth:,}, and one deeper than {MAX_DEPTH:,} can crash "
             "onnxruntime. Set max_depth, or use to_treelite or to_xgboost."
         )
-    members = {f: set_members(x)[:-1] for f, x in model._encoding.categories.items() if x.is_native}
-    lists = level_lists(model, nodes, members)
-    is_leaf = nodes.feature == LEAF
-    n_values = np.count_nonzero(nodes.value, axis=1)[nodes.left * is_leaf] * is_leaf
+    categories = ensemble.columns.encoding.categories
+    members = {f: set_members(one)[:-1] for f, one in categories.items() if one.is_native}
+    lists = category_lists(ensemble.columns, nodes, members)
+    is_leaf = nodes.is_leaf
+    n_values = np.count_nonzero(nodes.value, axis=1)[nodes.value_row] * is_leaf
     n_copies = np.maximum(np.maximum.reduceat(n_values, nodes.start[:-1]), 1)
     _check_size(nodes.start, lists, n_copies, bytes_taken)
 
     # Two unused leaves keep a root's leaf and its split from having the same index, which older
     # releases of onnxruntime take for a tree that is only a leaf.
     parts = defaultdict(list, leaf_weights=[np.zeros(2)], leaf_targetids=[np.zeros(2)])
-    n_splits, n_leaves, rank = 0, 2, _preorder(levels, is_leaf, lists.has_list & lists.missing_left)
-    for number, own in enumerate(tree_slices(nodes)):
-        tests, branches, values = _tree(formula, lists, own, rank[own])
+    n_splits, n_leaves, rank = 0, 2, _preorder(layers, is_leaf, lists.has_list & lists.missing_left)
+    for number, (own, tree) in enumerate(each_tree(nodes)):
+        tests, branches, values = _tree(nodes, tree, lists, own, rank[own])
         ranked = np.argsort(values == 0.0, axis=1, kind="stable")
         for column in ranked.T[: n_copies[number]]:
             for name, part in tests.items():
@@ -67,11 +73,11 @@ def tree_attributes(model: Any, formula: Formula, bytes_taken: int) -> dict[str,
             n_splits, n_leaves = n_splits + len(values) - 1, n_leaves + len(values)
     if not lists.has_list.any():
         del parts["membership_values"]
-    attributes: dict[str, Any] = {
+    attributes: dict[str, ArrayLike] = {
         name: np.concatenate(part).astype(_TENSORS[name], copy=False) if name in _TENSORS else part
         for name, part in parts.items()
     }
-    return attributes | {"n_targets": formula.table.n_trees if by_tree else formula.width}
+    return attributes | {"n_targets": ensemble.trees.n_trees if by_tree else ensemble.n_outputs}
 
 
 def _check_size(start: np.ndarray, lists: CategoryLists, n_copies: np.ndarray, taken: int) -> None:
@@ -84,14 +90,14 @@ def _check_size(start: np.ndarray, lists: CategoryLists, n_copies: np.ndarray, t
         )
 
 
-def _preorder(levels: Levels, is_leaf: np.ndarray, is_true_right: np.ndarray) -> np.ndarray:
+def _preorder(layers: Layers, is_leaf: np.ndarray, is_true_right: np.ndarray) -> np.ndarray:
     """Each split's place among its tree's, depth first and with the true branch first.
 
     onnxruntime deals out the sets' members in the order of the nodes, and ONNX's reference
     evaluator in this one, so the two must be the same.
     """
-    n_splits, rank = add_up(levels, (~is_leaf).astype(np.int64)), np.zeros(len(is_leaf), np.int64)
-    for splits, left in levels:
+    n_splits, rank = add_up(layers, (~is_leaf).astype(np.int64)), np.zeros(len(is_leaf), np.int64)
+    for splits, left in layers:
         true, false = left + is_true_right[splits], left + ~is_true_right[splits]
         rank[true] = rank[splits] + 1
         rank[false] = rank[true] + n_splits[true]
@@ -99,11 +105,10 @@ def _preorder(levels: Levels, is_leaf: np.ndarray, is_true_right: np.ndarray) ->
 
 
 def _tree(
-    formula: Formula, lists: CategoryLists, own: slice, rank: np.ndarray
+    nodes: Nodes, tree: Nodes, lists: CategoryLists, own: slice, rank: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]], np.ndarray]:
     """A tree's tests; for either outcome whether it is a leaf, and which; the leaves' values."""
-    nodes, values = formula.table.nodes, formula.leaf_values(own)
-    is_leaf, left = nodes.feature[own] == LEAF, nodes.left[own]
+    is_leaf, left, values = tree.is_leaf, tree.left, leaf_values(tree)
     if len(is_leaf) == 1:
         # A lone leaf becomes a split between two alike, as onnxruntime misreads ONNX's own way.
         splits, is_leaf, left = np.array([own.start]), np.array([False, True, True]), np.array([1])

@@ -5,23 +5,24 @@ Its model builder takes several calls for each node, where a checkpoint takes wh
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.export.category_lists import level_lists
-from gpuensemble.export.codes import check_numeric_levels, codes_of, describe
-from gpuensemble.export.formula import (
-    Formula,
-    classes_of,
-    formula_of,
-    node_statistics,
-    refuse_median,
-)
-from gpuensemble.export.trees import tree_slices
+from gpuensemble.export.category_lists import category_lists
+from gpuensemble.export.codes import check_numeric_categories, codes_by_feature, describe
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
+
+if TYPE_CHECKING:
+    import treelite
 
 # Treelite's enums.
 FLOAT64 = 3
@@ -39,8 +40,10 @@ POSTPROCESSORS = {
 }
 
 
-def to_treelite(model: Any, *, raw: bool = False, use_codes: bool = False) -> Any:
-    """The model as a `treelite.Model` in float64, which takes the rows of `as_matrix`.
+def to_treelite(
+    model: EstimatorLike, *, raw: bool = False, use_codes: bool = False
+) -> "treelite.Model":
+    """Export a model to Treelite, where it computes in float64 on the rows of `as_matrix`.
 
     It predicts an array (n_rows, n_targets, n_classes): a regressor's values, a classifier's
     probabilities (of two classes, the second's), or an isolation forest's `-score_samples`. What
@@ -48,84 +51,90 @@ def to_treelite(model: Any, *, raw: bool = False, use_codes: bool = False) -> An
 
     Parameters
     ----------
-    model : fitted estimator
+    model : estimator
+        A fitted booster, forest or tree, or bagging or AdaBoost over gpuensemble's trees.
     raw : bool, default=False
         Whether it predicts the scores before the link.
     use_codes : bool, default=False
-        Whether it will get the `category_codes` of numeric levels such as -1, 0.5 or 100000, as
+        Whether it will get the `category_codes` of numeric categories such as -1, 0.5 or 100000, as
         `as_matrix` gives them. It cannot read those numbers, so they are otherwise refused.
+
+    Returns
+    -------
+    model : treelite.Model
+        For `treelite.gtil.predict`, or a compiler of Treelite models.
+
+    Examples
+    --------
+    >>> from gpuensemble import DecisionTreeRegressor, export
+    >>> model = DecisionTreeRegressor().fit([[0], [1]], [1, 2])
+    >>> export.to_treelite(model).num_tree  # doctest: +SKIP
+    1
     """
     with needs_extra("treelite", "to_treelite"):
         import treelite
 
-    formula = formula_of(model, raw)
-    refuse_median(formula, "Treelite")
-    check_numeric_levels(model, use_codes, "Treelite")
-    if formula.link == "sort":
-        raise ValueError(
-            "A model of several quantiles sorts them in each row, and Treelite cannot sort. Use "
-            "to_onnx or to_xgboost, or export with raw=True and sort the answers."
-        )
+    ensemble = exported(model, raw)
+    check_link(ensemble, "Treelite", POSTPROCESSORS)
+    check_numeric_categories(ensemble.columns, use_codes, "Treelite")
     # Treelite's own mean divides once, at the end, as a forest does: equal votes stay equal.
-    averages = formula.total == formula.table.n_trees
-    factor = formula.slope / (1.0 if averages else formula.total)
-    is_score = _score_grid(model, formula)
-    parts = [*_header(model, formula, is_score, averages, raw)]
-    parts += _trees(model, formula, is_score, factor)
+    averages = ensemble.total_weight == ensemble.trees.n_trees
+    factor = ensemble.scale / (1.0 if averages else ensemble.total_weight)
+    is_score = _score_grid(ensemble)
+    parts = [*_header(ensemble, is_score, averages, _task(model, is_score, raw), describe(model))]
+    parts += _trees(ensemble, is_score, factor)
     return treelite.Model.deserialize_bytes(b"".join(parts))
 
 
-def _score_grid(model: Any, formula: Formula) -> np.ndarray:
+def _score_grid(ensemble: TreeEnsemble) -> np.ndarray:
     """Which cells of Treelite's grid of targets by classes hold the scores, in order."""
-    n_classes = [len(classes) for classes in classes_of(model)]
-    if sum(n_classes) != formula.width:
-        return np.ones((formula.width, 1), dtype=np.bool_)
+    n_classes = [len(classes) for classes in ensemble.columns.classes]
+    if sum(n_classes) != ensemble.n_outputs:
+        return np.ones((ensemble.n_outputs, 1), dtype=np.bool_)
     return np.arange(max(n_classes)) < np.array(n_classes)[:, None]
 
 
-def _task(model: Any, is_score: np.ndarray, raw: bool) -> int:
+def _task(model: EstimatorLike, is_score: np.ndarray, raw: bool) -> int:
     if is_score.shape[1] > 1:
         return MULTICLASS_CLASSIFIER
     if raw:
         return REGRESSOR
     if isinstance(model, IsolationForest):
         return ISOLATION_FOREST
-    return BINARY_CLASSIFIER if classes_of(model) else REGRESSOR
+    return BINARY_CLASSIFIER if model.columns_.classes else REGRESSOR
 
 
 def _header(
-    model: Any, formula: Formula, is_score: np.ndarray, averages: bool, raw: bool
+    ensemble: TreeEnsemble, is_score: np.ndarray, averages: bool, task: int, attributes: str
 ) -> Iterator[bytes]:
-    nodes, n_trees = formula.table.nodes, formula.table.n_trees
+    nodes, n_trees = ensemble.trees.nodes, ensemble.trees.n_trees
     has_vectors = nodes.value.shape[1] > 1
     target, label = np.divmod(nodes.output, is_score.shape[1])
     if has_vectors:
         target, label = (np.full(n_trees, EVERY if n > 1 else 0) for n in is_score.shape)
     baseline = np.zeros(is_score.shape)
-    baseline[is_score] = formula.baseline
+    baseline[is_score] = ensemble.baseline
 
     yield struct.pack("<3i2BQ", *VERSION, FLOAT64, FLOAT64, n_trees)
-    task = _task(model, is_score, raw)
-    yield struct.pack("<iB?i", model.n_features_in_, task, averages, len(is_score))
+    yield struct.pack("<iB?i", ensemble.columns.n_features, task, averages, len(is_score))
     yield _array(is_score.sum(axis=1), "<i4")
     yield _array(is_score.shape if has_vectors else (1, 1), "<i4")
     yield _array(target, "<i4")
     yield _array(label, "<i4")
-    yield _text(POSTPROCESSORS[formula.link])
+    yield _text(POSTPROCESSORS[ensemble.link.name])
     yield struct.pack("<2f", 1.0, 1.0)  # the postprocessors' own factors, which are only float32
     yield _array(baseline, "<f8")
-    yield _text(describe(model))
+    yield _text(attributes)
     yield struct.pack("<i", 0)  # optional fields
 
 
-def _trees(model: Any, formula: Formula, is_score: np.ndarray, factor: float) -> Iterator[bytes]:
-    nodes = formula.table.nodes
-    codes = {feature: codes_of(levels) for feature, levels in model._encoding.categories.items()}
-    lists, statistics = level_lists(model, nodes, codes), node_statistics(model)
-    for own in tree_slices(nodes):
-        is_split, has_list = nodes.feature[own] != LEAF, lists.has_list[own]
+def _trees(ensemble: TreeEnsemble, is_score: np.ndarray, factor: float) -> Iterator[bytes]:
+    nodes, statistics = ensemble.trees.nodes, ensemble.trees.cover_and_gain()
+    lists = category_lists(ensemble.columns, nodes, codes_by_feature(ensemble.columns))
+    for own, tree in each_tree(nodes):
+        is_split, has_list = ~tree.is_leaf, lists.has_list[own]
         has_threshold, missing_left = is_split & ~has_list, lists.missing_left[own] & is_split
-        values, n_nodes = formula.leaf_values(own) * factor, len(is_split)
+        values, n_nodes = leaf_values(tree) * factor, len(is_split)
         has_vector = ~is_split & (values.shape[1] > 1)
         vectors = np.zeros((np.count_nonzero(has_vector), *is_score.shape))
         vectors[:, is_score] = values[has_vector]
@@ -135,12 +144,12 @@ def _trees(model: Any, formula: Formula, is_score: np.ndarray, factor: float) ->
 
         yield struct.pack("<i?", n_nodes, has_list.any())
         yield _array(has_threshold * NUMERICAL_TEST + has_list * CATEGORICAL_TEST, "i1")
-        yield _array(np.where(is_split, nodes.left[own], -1), "<i4")
-        yield _array(np.where(is_split, nodes.left[own] + 1, -1), "<i4")
-        yield _array(np.where(is_split, nodes.feature[own], -1), "<i4")
+        yield _array(left := tree.left_child, "<i4")
+        yield _array(left + is_split, "<i4")
+        yield _array(tree.feature, "<i4")
         yield _array(missing_left, "?")
         yield _array(np.where(has_vector, 0.0, values[:, 0]), "<f8")
-        yield _array(np.where(has_threshold, nodes.threshold[own], 0.0), "<f8")
+        yield _array(np.where(has_threshold, tree.threshold, 0.0), "<f8")
         yield _array(has_threshold * LESS_OR_EQUAL, "i1")
         yield _array(has_list & missing_left, "?")  # whether the listed codes go right
         yield _array(vectors, "<f8")
@@ -154,7 +163,7 @@ def _trees(model: Any, formula: Formula, is_score: np.ndarray, factor: float) ->
         yield struct.pack("<2i", 0, 0)  # optional fields of the tree and of its nodes
 
 
-def _array(values: Any, dtype: str) -> bytes:
+def _array(values: ArrayLike, dtype: str) -> bytes:
     array = np.asarray(values).astype(dtype, copy=False)
     return struct.pack("<Q", array.size) + array.tobytes()
 

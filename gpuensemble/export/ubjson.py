@@ -5,11 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 _MARKERS = {"i1": b"i", "u1": b"U", "i4": b"l", "i8": b"L", "f4": b"d"}
 
 
-def encode(value: Any) -> Iterator[bytes]:
+def encode(value: np.ndarray | dict | list | str | int) -> Iterator[bytes]:
     """The bytes of nested dicts, lists, strings, integers and one-dimensional arrays."""
     if isinstance(value, np.ndarray):
         yield b"[$" + _MARKERS[value.dtype.str[1:]] + b"#" + _integer(len(value))

@@ -3,53 +3,59 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gpuensemble.backends.protocol.predict import Nodes
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export import float32, ubjson
-from gpuensemble.export.category_lists import CategoryLists, level_lists
+from gpuensemble.export.category_lists import CategoryLists, category_lists
 from gpuensemble.export.codes import (
     OWN_CODES,
     are_whole,
-    check_numeric_levels,
+    check_numeric_categories,
+    codes_by_feature,
     codes_of,
     describe,
     read_dense,
 )
-from gpuensemble.export.formula import (
-    Formula,
-    classes_of,
-    formula_of,
-    node_statistics,
-    refuse_median,
-)
 from gpuensemble.export.missing_splits import with_infinity_splits
-from gpuensemble.export.trees import tree_slices
 from gpuensemble.extras import needs_extra
-from gpuensemble.inspection.arguments import check_argument
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.trees import Trees
 
+if TYPE_CHECKING:
+    import xgboost
+
+Json = dict[str, Any]
+
+LINKS = "identity", "sigmoid", "softmax", "exp", "sort"
 VERSION = [3, 1, 0]
 NO_PARENT = 2**31 - 1
-INT64_LEVELS = 15  # XGBoost's number for the type of an array
+INT64_CATEGORIES = 15  # XGBoost's number for the type of an array
 # Scores of this size, and their sums, keep all of float32's digits.
 SMALLEST_SCORE, LARGEST_SCORE = 2.0**-100, 2.0**127
 
 
 def to_xgboost(
-    model: Any,
-    X: Any = None,
+    model: EstimatorLike,
+    X: TableLike | None = None,
     *,
     exact_for: str = "float32",
     raw: bool = False,
     feature_names: Sequence[str] | None = None,
     use_codes: bool = False,
-) -> Any:
-    """The model as an `xgboost.Booster`, which computes in float32.
+) -> "xgboost.Booster":
+    """Export a model to XGBoost, where it computes in float32.
 
     It predicts a regressor's values, a classifier's probabilities (of two classes, the second's),
     or an isolation forest's `-score_samples`. XGBoost rounds a float64 row to float32, which can
@@ -57,8 +63,9 @@ def to_xgboost(
 
     Parameters
     ----------
-    model : fitted estimator
-    X : whatever `model.predict` takes, optional
+    model : estimator
+        A fitted booster, forest or tree, or bagging or AdaBoost over gpuensemble's trees.
+    X : array-like, data frame or sparse matrix of shape (n_samples, n_features), default=None
         Rows like those that the booster will get. The export is refused if rounding moves any of
         them. Without X, the thresholds alone decide on a refusal or a warning.
     exact_for : {"float32", "decimals"}, default="float32"
@@ -66,55 +73,56 @@ def to_xgboost(
         in float64 whose values have up to six digits. Whole numbers up to 2^24 suit either.
     raw : bool, default=False
         Whether the booster predicts the scores before the link.
-    feature_names : list of str, optional
+    feature_names : list of str, default=None
         In place of the model's, for those that XGBoost does not allow.
     use_codes : bool, default=False
-        Whether the booster will get the `category_codes` of numeric levels such as -1, 0.5 or
+        Whether the booster will get the `category_codes` of numeric categories such as -1, 0.5 or
         100000, as `as_matrix` gives them, or a frame that it can recode. It cannot read those
         numbers, so they are otherwise refused.
+
+    Returns
+    -------
+    booster : xgboost.Booster
+        It takes the rows of `as_matrix`, or a frame whose categories it can recode.
+
+    Examples
+    --------
+    >>> from gpuensemble import DecisionTreeRegressor, export
+    >>> model = DecisionTreeRegressor().fit([[0], [1]], [1, 2])
+    >>> export.to_xgboost(model).num_boosted_rounds()  # doctest: +SKIP
+    1
     """
     with needs_extra("xgboost", "to_xgboost"):
         import xgboost
 
-    check_argument("exact_for", exact_for, valid.one_of("float32", "decimals"))
-    formula = formula_of(model, raw)
-    refuse_median(formula, "XGBoost")
-    if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4):
-        _check_for_older_release(model, formula)
+    valid.check_argument("exact_for", exact_for, valid.one_of("float32", "decimals"))
+    ensemble = exported(model, raw)
+    columns, is_recent = ensemble.columns, [*map(int, xgboost.__version__.split(".")[:2])] >= [3, 4]
+    check_link(ensemble, f"XGBoost {xgboost.__version__}", LINKS if is_recent else LINKS[:-1])
+    texts = (x for one in columns.encoding.categories.values() for x in one.names)
+    if not is_recent and any(isinstance(x, str) and not x.isascii() for x in texts):
+        message = "Before 3.4, XGBoost misreads a pandas category that is not ASCII"
+        warnings.warn(f"{message}. Upgrade it, or predict on as_matrix(model, X).", stacklevel=2)
     names = _check_names(model, feature_names)
-    check_numeric_levels(model, use_codes, "XGBoost")
-    _check_scores(formula)
-    table, decimals = formula.table, exact_for == "decimals"
-    may_be_infinite = np.ones(model.n_features_in_, dtype=np.bool_)
+    check_numeric_categories(columns, use_codes, "XGBoost")
+    _check_scores(ensemble)
+    trees, decimals = ensemble.trees, exact_for == "decimals"
+    may_be_infinite = np.ones(columns.n_features, dtype=np.bool_)
     if X is None:
-        float32.check_thresholds(model, table.nodes, decimals)
+        float32.check_thresholds(columns, trees.nodes, decimals)
     else:
-        float32.check_rows(model, table, decimals, rows := read_dense(model, X))
+        float32.check_rows(columns, trees, decimals, rows := read_dense(model, X), model.n_jobs)
         may_be_infinite = np.asarray((rows < float32.SINGLE.min).any(axis=0))
-    may_be_infinite[list(model._encoding.categories)] = False
-    table = TreeTable(table.nodes, *map(_within_range, node_statistics(model)))
-    formula = formula._replace(table=with_infinity_splits(table, np.flatnonzero(may_be_infinite)))
-    cuts = float32.cuts_of(model, formula.table.nodes, decimals)
-    document = {"learner": _learner(model, formula, cuts, names), "version": VERSION}
+    may_be_infinite[list(columns.encoding.categories)] = False
+    trees = Trees(trees.nodes, *map(_within_range, trees.cover_and_gain()))
+    ensemble = replace(ensemble, trees=with_infinity_splits(trees, np.flatnonzero(may_be_infinite)))
+    learner = _learner(ensemble, float32.cuts_of(columns, ensemble.trees.nodes, decimals))
+    learner |= {"attributes": {"gpuensemble": _escaped(describe(model))}, "feature_names": names}
+    document = {"learner": learner, "version": VERSION}
     return xgboost.Booster(model_file=bytearray().join(ubjson.encode(document)))
 
 
-def _check_for_older_release(model: Any, formula: Formula) -> None:
-    if formula.link == "sort":
-        raise ValueError(
-            "A model of several quantiles sorts them in each row, which XGBoost does from 3.4 on. "
-            "Upgrade it, use to_onnx, or export with raw=True and sort the answers."
-        )
-    levels = (name for names in model.categories_.values() for name in names)
-    if level := next((x for x in levels if isinstance(x, str) and not x.isascii()), None):
-        warnings.warn(
-            f"Before 3.4, XGBoost misreads a pandas column with a level such as {level!r}, which "
-            "is not ASCII. Upgrade it, or predict on as_matrix(model, X).",
-            stacklevel=3,
-        )
-
-
-def _check_names(model: Any, given: Sequence[str] | None) -> list[str]:
+def _check_names(model: EstimatorLike, given: Sequence[str] | None) -> list[str]:
     names = list(getattr(model, "feature_names_in_", []) if given is None else given)
     if given is not None and (
         isinstance(given, str)
@@ -132,12 +140,12 @@ def _check_names(model: Any, given: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _check_scores(formula: Formula) -> None:
+def _check_scores(ensemble: TreeEnsemble) -> None:
     with np.errstate(over="ignore"):
-        step = np.abs(formula.table.nodes.value).max() * abs(formula.slope) / formula.total
-        reach = np.abs(formula.baseline).max() + step * formula.table.n_trees
-    is_tiny = 0.0 < reach < SMALLEST_SCORE and formula.link in ("identity", "sort")
-    is_beyond_exp = formula.link == "exp" and np.abs(formula.baseline).max() > np.log(LARGEST_SCORE)
+        step = np.abs(ensemble.trees.nodes.value).max() * abs(ensemble.scale) / ensemble.total_weight
+        reach = np.abs(ensemble.baseline).max() + step * ensemble.trees.n_trees
+    is_tiny = 0.0 < reach < SMALLEST_SCORE and ensemble.link.name in ("identity", "sort")
+    is_beyond_exp = ensemble.link.name == "exp" and np.abs(ensemble.baseline).max() > np.log(LARGEST_SCORE)
     if reach > LARGEST_SCORE or is_tiny or is_beyond_exp:
         raise ValueError(
             "The model's predictions are too large or too small for XGBoost's float32. Rescale y, "
@@ -145,23 +153,22 @@ def _check_scores(formula: Formula) -> None:
         )
 
 
-def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -> dict[str, Any]:
-    trees = [tree | {"id": number} for number, tree in enumerate(_trees(model, formula, cuts))]
-    width, levels = formula.width, model._encoding.categories
+def _learner(ensemble: TreeEnsemble, cuts: np.ndarray) -> Json:
+    trees = [tree | {"id": number} for number, tree in enumerate(_trees(ensemble, cuts))]
+    width, columns = ensemble.n_outputs, ensemble.columns
+    categories = columns.encoding.categories
     # `XGBClassifier` picks the best of several classes, but takes several targets for labels.
-    is_multiclass = width > 1 and len(classes_of(model)) == 1
+    is_multiclass = width > 1 and len(columns.classes) == 1
     # The baseline is in the first trees, since a base score is a rounded prediction, which may
     # not lead back to it. This way `base_margin` also does what `offset` does.
-    neutral = {"sigmoid": "0.5", "exp": "1"}.get(formula.link, "0")
-    types = ["c" if feature in levels else "float" for feature in range(model.n_features_in_)]
+    neutral = {"sigmoid": "0.5", "exp": "1"}.get(ensemble.link.name, "0")
+    types = ["c" if feature in categories else "float" for feature in range(columns.n_features)]
     return {
-        "attributes": {"gpuensemble": _escaped(describe(model))},
-        "feature_names": names,
-        "feature_types": types if levels else [],
+        "feature_types": types if categories else [],
         "gradient_booster": {
             "name": "gbtree",
             "model": {
-                "cats": _categories(model),
+                "cats": _categories(columns),
                 "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
                 "iteration_indptr": list(range(0, len(trees) + 1, width)),
                 "tree_info": [number % width for number in range(len(trees))],
@@ -172,10 +179,10 @@ def _learner(model: Any, formula: Formula, cuts: np.ndarray, names: list[str]) -
             "base_score": f"[{','.join([neutral] * width)}]",
             "boost_from_average": "0",
             "num_class": str(width if is_multiclass else 0),
-            "num_feature": str(model.n_features_in_),
+            "num_feature": str(columns.n_features),
             "num_target": str(1 if is_multiclass else width),
         },
-        "objective": _objective(model, formula),
+        "objective": _objective(ensemble),
     }
 
 
@@ -184,45 +191,39 @@ def _escaped(json_text: str) -> str:
     return re.sub(r"\\\\(u?)", lambda match: r"\\" + r"\u0075" * len(match[1]), json_text)
 
 
-def _objective(model: Any, formula: Formula) -> dict[str, Any]:
+def _objective(ensemble: TreeEnsemble) -> Json:
     """One that has the model's link."""
     plain = {"reg_loss_param": {"scale_pos_weight": "1"}}
-    if (
-        formula.link != "identity"
-        and hasattr(model, "_model")
-        and model._model.loss.xgboost_objective
-    ):
-        return model._model.loss.xgboost_objective
-    match formula.link:
+    if ensemble.link.name != "identity" and ensemble.xgboost_objective:
+        return ensemble.xgboost_objective
+    match ensemble.link.name:
         case "sigmoid":
             return {"name": "binary:logistic", **plain}
         case "softmax":
-            classes = {"num_class": str(formula.width)}
+            classes = {"num_class": str(ensemble.n_outputs)}
             return {"name": "multi:softprob", "softmax_multiclass_param": classes}
         case "exp":
             return {"name": "reg:gamma", **plain}
     return {"name": "reg:squarederror", **plain}
 
 
-def _trees(model: Any, formula: Formula, cuts: np.ndarray) -> Iterator[dict[str, Any]]:
+def _trees(ensemble: TreeEnsemble, cuts: np.ndarray) -> Iterator[Json]:
     """A tree for each value of a leaf, since XGBoost's vector leaves differ between releases."""
-    nodes = formula.table.nodes
-    codes = {feature: codes_of(levels) for feature, levels in model._encoding.categories.items()}
-    # XGBoost refuses an empty list, which a split beyond all the levels' mean targets has.
-    lists = level_lists(model, nodes, codes).never_empty(
-        max([OWN_CODES, *map(len, codes.values())])
-    )
+    nodes, codes = ensemble.trees.nodes, codes_by_feature(ensemble.columns)
+    # XGBoost refuses an empty list, which a split beyond all the categories' mean targets has.
+    spare_code = max([OWN_CODES, *map(len, codes.values())])
+    lists = category_lists(ensemble.columns, nodes, codes).never_empty(spare_code)
     n_values = nodes.value.shape[1]
-    cover, gain = formula.table.cover, formula.table.gain
-    for number, own in enumerate(tree_slices(nodes)):
-        order, shape, cut = _shape(formula, lists, cuts, own)
-        shape["tree_param"]["num_feature"] = str(model.n_features_in_)
+    cover, gain = ensemble.trees.cover, ensemble.trees.gain
+    for number, (own, tree) in enumerate(each_tree(nodes)):
+        order, shape, cut = _shape(tree, lists, cuts, own)
+        shape["tree_param"]["num_feature"] = str(ensemble.columns.n_features)
         shape["sum_hessian"] = cover[own][order].astype(np.float32)
         shape["loss_changes"] = (gain[own][order] / n_values).astype(np.float32)
         is_leaf = shape["left_children"] < 0
-        values = formula.leaf_values(own)[order] * (formula.slope / formula.total)
-        if (first := number * n_values) < formula.width:
-            values[is_leaf] += formula.baseline[first : first + n_values]
+        values = leaf_values(tree)[order] * (ensemble.scale / ensemble.total_weight)
+        if (first := number * n_values) < ensemble.n_outputs:
+            values[is_leaf] += ensemble.baseline[first : first + n_values]
         for value in values.T.astype(np.float32):
             yield shape | {"base_weights": value, "split_conditions": np.where(is_leaf, value, cut)}
 
@@ -234,16 +235,15 @@ def _within_range(statistic: np.ndarray) -> np.ndarray:
 
 
 def _shape(
-    formula: Formula, lists: CategoryLists, cuts: np.ndarray, own: slice
-) -> tuple[np.ndarray, dict[str, Any], np.ndarray]:
+    tree: Nodes, lists: CategoryLists, cuts: np.ndarray, own: slice
+) -> tuple[np.ndarray, Json, np.ndarray]:
     """The order of a tree's nodes in XGBoost, the fields that route a row, and the thresholds.
 
     XGBoost sends listed codes right, and no float32 is above +inf. Where that is in the way, the
-    two children of a split change places. JSON has no -inf, so the lowest float32 stands for it.
+    two children of a split are swapped. JSON has no -inf, so the lowest float32 stands for it.
     """
-    nodes = formula.table.nodes
-    feature, threshold, left = nodes.feature[own], nodes.threshold[own], nodes.left[own]
-    is_split, has_list = feature != LEAF, lists.has_list[own]
+    feature, threshold, left = tree.feature, tree.threshold, tree.left
+    is_split, has_list = ~tree.is_leaf, lists.has_list[own]
     is_mirrored = is_split & np.where(has_list, ~lists.missing_left[own], threshold == np.inf)
     order = np.arange(len(feature))
     order[left[is_mirrored]] += 1
@@ -272,13 +272,13 @@ def _shape(
     return order, fields, cut[order]
 
 
-def _categories(model: Any) -> dict[str, Any]:
-    """The levels in the order of their codes, by which XGBoost recodes a frame's categories."""
-    levels, columns, orders = model._encoding.categories, [], []
-    for feature in range(model.n_features_in_ if levels else 0):
-        names = _level_names(levels[feature]) if feature in levels else []
+def _categories(features: Columns) -> Json:
+    """The categories in the order of their codes, by which XGBoost recodes a frame's categories."""
+    categories, columns, orders = features.encoding.categories, [], []
+    for feature in range(features.n_features if categories else 0):
+        names = _category_names(categories[feature]) if feature in categories else []
         if isinstance(names, np.ndarray):
-            columns.append({"type": INT64_LEVELS, "values": names})
+            columns.append({"type": INT64_CATEGORIES, "values": names})
             orders.append(np.argsort(names).tolist())
             continue
         ends = np.cumsum([0, *map(len, names)] if names else [], dtype=np.int32)
@@ -293,9 +293,9 @@ def _categories(model: Any) -> dict[str, Any]:
     }
 
 
-def _level_names(levels: CategoryEncoding) -> list[bytes] | np.ndarray:
-    """XGBoost knows text and integers. Other levels are known by their codes."""
-    names = levels.names
+def _category_names(categories: CategoryEncoding) -> list[bytes] | np.ndarray:
+    """XGBoost knows text and integers. Other categories are known by their codes."""
+    names = categories.names
     if not are_whole(names, 0, OWN_CODES):
         if are_whole(names, -(2**63), 2**63):
             return np.array(list(map(int, names)), dtype=np.int64)
@@ -303,4 +303,4 @@ def _level_names(levels: CategoryEncoding) -> list[bytes] | np.ndarray:
             return [name.encode() for name in names]
         if all(isinstance(name, bytes) for name in names):
             return names
-    return np.arange(codes_of(levels).max(initial=0) + 1)
+    return np.arange(codes_of(categories).max(initial=0) + 1)

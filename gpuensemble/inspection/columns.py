@@ -1,6 +1,11 @@
 """The features that trees test, as a dense matrix of their own."""
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
@@ -15,10 +20,10 @@ def on_own_columns(nodes: Nodes) -> tuple[Nodes, np.ndarray]:
     features = np.flatnonzero(np.bincount(nodes.feature - LEAF)[1:])
     if len(features) == 0:
         features = np.zeros(1, dtype=np.int64)
-    place = np.full(features[-1] + 2, LEAF, dtype=np.int32)  # LEAF indexes the last
-    place[features] = np.arange(len(features))
-    marks = nodes.is_categorical[features] if len(nodes.is_categorical) else nodes.is_categorical
-    return nodes._replace(feature=place[nodes.feature], is_categorical=marks), features
+    position = np.full(features[-1] + 2, LEAF, dtype=np.int32)  # LEAF indexes the last
+    position[features] = np.arange(len(features))
+    is_categorical = nodes.is_categorical[features if len(nodes.is_categorical) else slice(0)]
+    return nodes._replace(feature=position[nodes.feature], is_categorical=is_categorical), features
 
 
 def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:

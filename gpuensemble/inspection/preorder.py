@@ -4,6 +4,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import PreorderLayout, set_rows
@@ -11,8 +16,8 @@ from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.inspection.columns import on_own_columns
 from gpuensemble.inspection.quadrature import gauss_legendre
-from gpuensemble.model.structure import Levels, add_up, depths, levels_of
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.structure import Layers, add_up, depths, layers_of
+from gpuensemble.model.trees import Trees
 
 
 class Layout(NamedTuple):
@@ -22,34 +27,34 @@ class Layout(NamedTuple):
     bound: np.ndarray  # by output: no sum of the trees is larger in size
 
 
-_LAYOUTS: WeakKeyDictionary[TreeTable, Layout] = WeakKeyDictionary()
+_LAYOUTS: WeakKeyDictionary[Trees, Layout] = WeakKeyDictionary()
 
 
-def layout_of(table: TreeTable, n_outputs: int) -> Layout:
-    """It is kept for as long as the table is."""
-    if table not in _LAYOUTS:
-        _LAYOUTS[table] = _lay_out(table, n_outputs)
-    return _LAYOUTS[table]
+def layout_of(trees: Trees, n_outputs: int) -> Layout:
+    """It is kept for as long as the trees are."""
+    if trees not in _LAYOUTS:
+        _LAYOUTS[trees] = _lay_out(trees, n_outputs)
+    return _LAYOUTS[trees]
 
 
-def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
-    nodes, features = on_own_columns(table.nodes)
-    levels, n_nodes = levels_of(nodes), len(nodes.feature)
-    parent, place = np.arange(n_nodes), np.arange(n_nodes)
-    size = add_up(levels, np.ones(n_nodes, dtype=np.int64))
+def _lay_out(trees: Trees, n_outputs: int) -> Layout:
+    nodes, features = on_own_columns(trees.nodes)
+    layers, n_nodes = layers_of(nodes), len(nodes.feature)
+    parent, position = np.arange(n_nodes), np.arange(n_nodes)
+    size = add_up(layers, np.ones(n_nodes, dtype=np.int64))
     share, reach = np.ones(n_nodes), np.ones(n_nodes)
-    for splits, left in levels:
-        place[left] = place[splits] + 1
-        place[left + 1] = place[left] + size[left]
-        cover = table.cover[left] + table.cover[left + 1]
+    for splits, left in layers:
+        position[left] = position[splits] + 1
+        position[left + 1] = position[left] + size[left]
+        cover = trees.cover[left] + trees.cover[left + 1]
         for child in (left, left + 1):
             parent[child] = splits
-            share[child] = table.cover[child] / cover
+            share[child] = trees.cover[child] / cover
             reach[child] = reach[splits] * share[child]
 
-    depth, share_before = depths(levels, n_nodes), np.ones(n_nodes)
+    depth, share_before = depths(layers, n_nodes), np.ones(n_nodes)
     earlier_depth, n_distinct = np.zeros_like(depth), np.zeros_like(depth)
-    for (splits, left), earlier in zip(levels, _earlier_edges(nodes, levels, parent), strict=True):
+    for (splits, left), earlier in zip(layers, _earlier_edges(nodes, layers, parent), strict=True):
         for child in (left, left + 1):
             earlier_depth[child] = depth[earlier]
             share_before[child] = share_before[earlier] * share[earlier]
@@ -58,13 +63,13 @@ def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
     fields = np.empty((n_nodes, shap.NODE_FIELDS), dtype=np.int32)
     fields[:, shap.COLUMN] = nodes.feature
     fields[:, shap.MISSING_LEFT] = nodes.missing_left
-    fields[:, shap.ROW] = np.where(nodes.feature == LEAF, nodes.left, set_rows(nodes))
-    fields[:, shap.PARENT] = place[parent]
-    fields[:, shap.END] = place + size
+    fields[:, shap.ROW] = np.where(nodes.is_leaf, nodes.value_row, nodes.bitset_row)
+    fields[:, shap.PARENT] = position[parent]
+    fields[:, shap.END] = position + size
     fields[:, shap.DEPTH] = depth
     fields[:, shap.EARLIER] = earlier_depth
-    order = np.empty_like(place)
-    order[place] = np.arange(n_nodes)
+    order = np.empty_like(position)
+    order[position] = np.arange(n_nodes)
     # The integrand has a factor for each other feature of a path, and n points take degree 2n - 1.
     points, weights = gauss_legendre(max((int(n_distinct.max()) + 1) // 2, 1))
     preorder = PreorderLayout(
@@ -76,7 +81,7 @@ def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
         sets=nodes.sets,
         share=share[order],
         share_before=share_before[order],
-        depth=len(levels),
+        depth=len(layers),
         n_columns=len(features),
         points=points.copy(),
         weights=weights.copy(),
@@ -84,11 +89,11 @@ def _lay_out(table: TreeTable, n_outputs: int) -> Layout:
     return Layout(preorder, features, *_mean_and_bound(nodes, reach, n_outputs))
 
 
-def _earlier_edges(nodes: Nodes, levels: Levels, parent: np.ndarray) -> list[np.ndarray]:
-    """For each level's splits, the last edge above that tests their column; if none, the root."""
+def _earlier_edges(nodes: Nodes, layers: Layers, parent: np.ndarray) -> list[np.ndarray]:
+    """For the splits of each depth, the last edge above that tests their column; if none, the root."""
     tested = nodes.feature[parent]
     found = []
-    for depth, (splits, _) in enumerate(levels):
+    for depth, (splits, _) in enumerate(layers):
         edge, column = splits, nodes.feature[splits]
         for _ in range(depth):
             if (is_found := tested[edge] == column).all():
@@ -99,8 +104,8 @@ def _earlier_edges(nodes: Nodes, levels: Levels, parent: np.ndarray) -> list[np.
 
 
 def _mean_and_bound(nodes: Nodes, reach: np.ndarray, n_outputs: int) -> np.ndarray:
-    is_leaf = nodes.feature == LEAF
-    rows, reach = nodes.left[is_leaf], reach[is_leaf]
+    is_leaf = nodes.is_leaf
+    rows, reach = nodes.value_row[is_leaf], reach[is_leaf]
     first_leaves = np.cumulative_sum(is_leaf, include_initial=True)[nodes.start[:-1]]
     sums = np.zeros((2, n_outputs))
     for channel, values in enumerate(nodes.value.T):

@@ -1,9 +1,14 @@
-"""One tree, in the names of the user's features and levels."""
+"""One tree, in the names of the user's features and categories."""
 
 import math
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import some_trees
@@ -11,119 +16,158 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.encoding import DatetimeEncoding
-from gpuensemble.inspection.arguments import check_argument
-from gpuensemble.inspection.models import feature_names, output_names, trees_of
+from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.results import NodeTable
-from gpuensemble.model.structure import depths, levels_of
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.structure import depths, layers_of, node_means
+from gpuensemble.model.trees import Trees
 
 DIGITS = 6
-# Levels that a condition spells out.
-MOST_LEVELS = 12
+PLAIN_BELOW = 10.0 ** (DIGITS - 1)
+# Categories that a condition spells out.
+MOST_CATEGORIES = 12
 
 
-def tree_table(model: Any, index: int = 0) -> NodeTable:
-    """A tree's nodes: `pandas.DataFrame(tree_table(model).to_dict())` makes a frame of them.
+def tree_table(model: EstimatorLike, index: int = 0) -> NodeTable:
+    """List the nodes of one tree. A booster's values are what the tree adds to the raw score.
 
-    A booster with several raw scores has a tree for each in turn, so `index` is
-    `round * n_outputs + output`. Its values are what a tree adds to the raw score.
+    Parameters
+    ----------
+    model : estimator
+        A fitted booster, forest or tree, or bagging or AdaBoost over gpuensemble's trees.
+    index : int, default=0
+        The tree's number. With several raw scores, a booster's is `round * n_outputs + output`.
+
+    Returns
+    -------
+    table : NodeTable
+        `pandas.DataFrame(table.to_dict())` makes a frame of it.
+
+    Examples
+    --------
+    >>> from gpuensemble import DecisionTreeRegressor, inspection
+    >>> X, y = [[0, 5], [1, 5]], [1, 3]
+    >>> model = DecisionTreeRegressor().fit(X, y)
+    >>> inspection.tree_table(model).condition
+    ['x0 <= 0.5', None, None]
     """
-    table, index, nodes = _one_tree(model, index)
-    own = slice(*table.nodes.start[index : index + 2])
-    is_leaf, levels = nodes.feature == LEAF, levels_of(nodes)
-
-    weight_unit, impurity_unit = table.units[index] if not table.is_boosted else (1.0, 1.0)
-    cover = table.cover[own] * weight_unit
-    value = nodes.value[nodes.left * is_leaf]
-    for splits, left in reversed(levels):
-        right_share = cover[left + 1] / (cover[left] + cover[left + 1])
-        value[splits] = value[left] + (value[left + 1] - value[left]) * right_share[:, None]
-
-    names = feature_names(model)
-    conditions, left_levels = _describe(model, names, nodes)
-    has_threshold = ~is_leaf & ~np.isin(nodes.feature, list(model.categories_))
+    ensemble, trees, index, nodes = _one_tree(model, index)
+    own, (weight_unit, impurity_unit) = slice(*trees.nodes.start[index:][:2]), trees.units[index]
+    is_leaf, layers, names = nodes.is_leaf, layers_of(nodes), ensemble.columns.feature_names
+    cover, left = trees.cover[own] * weight_unit, nodes.left_child
+    conditions, categories = _describe(ensemble.columns, nodes)
+    has_threshold = ~is_leaf & ~np.isin(nodes.feature, list(ensemble.columns.encoding.categories))
     return NodeTable(
-        depth=depths(levels, len(is_leaf)),
-        left=np.where(is_leaf, -1, nodes.left),
-        right=np.where(is_leaf, -1, nodes.left + 1),
+        depth=depths(layers, len(is_leaf)),
+        left=left.astype(np.int32),
+        right=(left + ~is_leaf).astype(np.int32),
         feature=[None if feature == LEAF else names[feature] for feature in nodes.feature.tolist()],
         threshold=np.where(has_threshold, nodes.threshold, np.nan),
-        levels=left_levels,
+        levels=[categories.get(node) for node in range(len(is_leaf))],
         missing_left=nodes.missing_left & ~is_leaf,
         condition=conditions,
-        gain=table.gain[own].astype(np.float64) * weight_unit * impurity_unit,
+        gain=trees.gain[own].astype(np.float64) * weight_unit * impurity_unit,
         cover=cover,
-        value=value,
-        output_names=output_names(model)[nodes.output[0] :][: value.shape[1]],
+        value=node_means(nodes, layers, cover),
+        output_names=ensemble.output_names[nodes.output[0] :][: nodes.value.shape[1]],
     )
 
 
-def tree_text(model: Any, index: int = 0, *, max_depth: int | None = None) -> str:
-    """A tree as indented lines, down to `max_depth`. `index` is as in `tree_table`."""
-    check_argument("max_depth", max_depth, valid.NONE | valid.integer(0))
-    nodes = _one_tree(model, index)[2]
-    conditions = _describe(model, feature_names(model), nodes)[0]
-    lefts, names = nodes.left.tolist(), output_names(model)[nodes.output[0] :]
+def tree_text(model: EstimatorLike, index: int = 0, *, max_depth: int | None = None) -> str:
+    """Write one tree as indented lines.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted booster, forest or tree, or bagging or AdaBoost over gpuensemble's trees.
+    index : int, default=0
+        The tree's number. With several raw scores, a booster's is `round * n_outputs + output`.
+    max_depth : int, default=None
+        The depth below which nodes are left out.
+
+    Returns
+    -------
+    text : str
+        A line for each node: a split's condition, or a leaf's values.
+
+    Examples
+    --------
+    >>> from gpuensemble import DecisionTreeRegressor, inspection
+    >>> X, y = [[0, 5], [1, 5]], [1, 3]
+    >>> model = DecisionTreeRegressor().fit(X, y)
+    >>> print(inspection.tree_text(model))
+    x0 <= 0.5
+        yes: [y: 1]
+        no:  [y: 3]
+    """
+    if max_depth is not None:
+        check_argument("max_depth", max_depth, valid.NONE | valid.integer(0))
+    ensemble, _, _, nodes = _one_tree(model, index)
+    conditions, lefts = _describe(ensemble.columns, nodes)[0], nodes.left.tolist()
     # Only a tree that is cut short shows the values of splits.
-    values = nodes.value[nodes.left * (nodes.feature == LEAF)]
-    rows = (values if max_depth is None else tree_table(model, index).value).tolist()
-    labels = [f"{name.replace('%', '%%')}: %.{DIGITS}g" for name in names[: values.shape[1]]]
-    shown = f"[{', '.join(labels)}]"
+    values = nodes.value[nodes.value_row] if max_depth is None else tree_table(model, index).value
+    names = ensemble.output_names[nodes.output[0] :][: values.shape[1]]
+    shown = "[" + ", ".join([f"{name.replace('%', '%%')}: %.{DIGITS}g" for name in names]) + "]"
+    rows = values[:, 0].tolist() if len(names) == 1 else list(map(tuple, values.tolist()))
     lines, waiting = [], [(0, 0, "")]
     while waiting:
         node, depth, start = waiting.pop()
-        if (text := conditions[node]) is None:
-            text = shown % tuple(rows[node])
-        elif depth == max_depth:
-            text = f"{shown % tuple(rows[node])} ..."
-        else:
-            left, indent = lefts[node], "    " * (depth + 1)
-            waiting += (left + 1, depth + 1, f"{indent}no:  "), (left, depth + 1, f"{indent}yes: ")
-        lines.append(start + text)
+        # Down the left branches, leaving the right ones for later.
+        while (text := conditions[node]) is not None and depth != max_depth:
+            lines.append(start + text)
+            node, depth = lefts[node], depth + 1
+            start = "    " * depth
+            waiting.append((node + 1, depth, start + "no:  "))
+            start += "yes: "
+        lines.append(start + shown % rows[node] + ("" if text is None else " ..."))
     return "\n".join(lines)
 
 
-def _one_tree(model: Any, index: int) -> tuple[TreeTable, int, Nodes]:
-    """The model's trees, the index counted from the first, and that tree's nodes."""
-    table = trees_of(model)
-    check_argument("index", index, valid.integer(-table.n_trees, table.n_trees - 1))
-    index = range(table.n_trees)[index]
-    return table, index, some_trees(table.nodes, range(index, index + 1))
+def _one_tree(model: EstimatorLike, index: int) -> tuple[TreeEnsemble, Trees, int, Nodes]:
+    """The model, its trees as grown, the index counted from the first, and that tree's nodes."""
+    ensemble = ensemble_of(model)
+    trees = ensemble.grown or ensemble.trees
+    if type(index) is not int or not -len(trees) <= index < len(trees):
+        check_argument("index", index, valid.integer(-len(trees), len(trees) - 1))
+    index = range(len(trees))[index]
+    return ensemble, trees, index, trees.nodes.slice(range(index, index + 1))
 
 
-def _describe(model: Any, names: list[str], nodes: Nodes) -> tuple[list[Any], list[Any]]:
-    """Each node's condition for going left, and the levels that meet it."""
-    encoding, splits = model._encoding, np.flatnonzero(nodes.feature != LEAF)
-    conditions: list[str | None] = [None] * len(nodes.feature)
-    levels: list[list[Any] | None] = [None] * len(nodes.feature)
-    tests = (part[splits].tolist() for part in (nodes.feature, nodes.threshold, nodes.missing_left))
-    for node, feature, threshold, missing_left in zip(splits.tolist(), *tests, strict=True):
-        name, or_missing = names[feature], " or missing" if missing_left else ""
-        if feature in encoding.categories:
-            left = levels[node] = encoding.sides(nodes, node).left
-            shown = list(map(str, left[:MOST_LEVELS]))
-            if len(left) > MOST_LEVELS:
-                shown.append(f"and {len(left) - MOST_LEVELS} more")
-            conditions[node] = f"{name} in {{{', '.join(shown)}}}{or_missing}"
+def _describe(columns: Columns, nodes: Nodes) -> tuple[list[str | None], dict[int, list[Hashable]]]:
+    """Each node's condition for going left, and by categorical split the categories that do."""
+    encoding, names, categories = columns.encoding, columns.names, {}
+    conditions: list[str | None] = []
+    is_plain = encoding.is_plain
+    tests = zip(*(part.tolist() for part in nodes[2:5]), strict=True)
+    for node, (feature, threshold, missing_left) in enumerate(tests):
+        if feature == LEAF:
+            conditions.append(None)
+            continue
+        if is_plain and -PLAIN_BELOW < threshold < PLAIN_BELOW:
+            test = f"<= {threshold:.6g}"
+        elif feature in encoding.categories:
+            left = categories[node] = encoding.sides(nodes, node).left
+            more = [f"and {len(left) - MOST_CATEGORIES} more"] * (len(left) > MOST_CATEGORIES)
+            test = f"in {{{', '.join([*map(str, left[:MOST_CATEGORIES]), *more])}}}"
         elif threshold == math.inf and not missing_left:
-            conditions[node] = f"{name} is not missing"
+            test = "is not missing"
         else:
-            bound = _bound(threshold, encoding.datetimes.get(feature))
-            conditions[node] = f"{name} <= {bound}{or_missing}"
-    return conditions, levels
+            test = f"<= {_bound(threshold, encoding.datetimes.get(feature))}"
+        name = f"x{feature}" if names is None else names[feature]
+        conditions.append(f"{name} {test} or missing" if missing_left else f"{name} {test}")
+    return conditions, categories
 
 
-def _bound(threshold: float, clock: DatetimeEncoding | None) -> str:
-    if clock is None and abs(threshold) < 10 ** (DIGITS - 1):
+def _bound(threshold: float, datetime: DatetimeEncoding | None) -> str:
+    if datetime is None and abs(threshold) < PLAIN_BELOW:
         return f"{threshold:.{DIGITS}g}"
     if not math.isfinite(threshold):
         return str(threshold)
-    if clock is None:
+    if datetime is None:
         # Large numbers are often stamps or keys, of which the last digit matters.
         whole_digits = len(str(int(abs(threshold))))
         return f"{threshold:.{min(max(DIGITS, whole_digits + 1), 17)}g}"
-    if clock.kind != MOMENTS:
-        return f"{_bound(clock.origin + threshold, None)} s"
+    if datetime.kind != MOMENTS:
+        return f"{_bound(datetime.origin + threshold, None)} s"
     seconds, fraction = divmod(threshold, 1.0)
     decimals = f"{min(fraction, 1 - 1e-9):.9f}".strip("0").rstrip(".")
-    return f"{np.datetime64(clock.origin + int(seconds), 's')}{decimals}"
+    return f"{np.datetime64(datetime.origin + int(seconds), 's')}{decimals}"

@@ -6,6 +6,11 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from matplotlib import colormaps, pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, ListedColormap, Normalize
@@ -18,7 +23,6 @@ from gpuensemble.base.estimator import Estimator
 from gpuensemble.data.arrays import as_array, as_host_table, as_vector
 from gpuensemble.data.frames import column_names, is_frame
 from gpuensemble.data.labels import positions_among
-from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.results import on_host
 from gpuensemble.plot.canvas import add_legend, as_written
 
@@ -34,26 +38,49 @@ _ROUNDS = valid.NONE | valid.Valid(
 
 
 def decision_boundary(
-    model: Any,
-    X: Any,
-    y: Any = None,
+    model: EstimatorLike,
+    X: TableLike,
+    y: ArrayLike | None = None,
     *,
     rounds: Sequence[int] | None = None,
     resolution: int = 200,
-    ax: Any = None,
-) -> Any:
-    """The predictions over the range of X's two columns, under its rows coloured by `y`.
+    ax: Axes | Sequence[Axes] | None = None,
+) -> Axes | np.ndarray:
+    """Plot the predictions over the range of X's two columns, under its rows.
 
-    With `rounds`, which needs `staged_predict`, there is a panel for the model after each of them:
-    `ax` and the result are then arrays of axes. If AdaBoost kept the weights of as many rows as X
-    has, X is taken for the training rows, and each dot's area is its weight in that round.
+    If AdaBoost kept the weights of as many rows as X has, X is taken for the training rows, and
+    each dot's area is its weight in that round.
+
+    Parameters
+    ----------
+    model : estimator
+        Any fitted classifier or regressor of two numeric features.
+    X : array-like or data frame of shape (n_samples, 2)
+        The rows to draw.
+    y : array-like of shape (n_samples,), default=None
+        Their targets, which colour them.
+    rounds : list of int, default=None
+        Draws a panel for the model after each of these rounds. It needs `staged_predict`.
+    resolution : int, default=200
+        The number of grid points along each side.
+    ax : matplotlib Axes, or with `rounds` a list of them, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes, or with `rounds` an array of them
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.decision_boundary(model, X, y, rounds=[1, 10])  # doctest: +SKIP
     """
     check_is_fitted(model)
     check_argument("rounds", rounds, _ROUNDS)
     check_argument("resolution", resolution, valid.integer(2))
     X = as_host_table(X)
     if is_frame(X) and isinstance(model, Estimator):
-        X = model._match_columns(X, "X")
+        X = prediction.match_columns(model, X)
     points = _read_points(model, X)
     sides = [_side(column, resolution) for column in points.T]
     grid = np.stack(np.meshgrid(*sides), axis=-1).reshape(-1, 2)
@@ -98,7 +125,7 @@ def decision_boundary(
     return panels[0] if rounds is None else panels
 
 
-def _read_points(model: Any, X: Any) -> np.ndarray:
+def _read_points(model: EstimatorLike, X: TableLike) -> np.ndarray:
     if X.shape[1] != 2:
         raise ValueError(f"X must have two columns; it has {X.shape[1]}.")
     X = X.toarray() if hasattr(X, "toarray") else X
@@ -108,7 +135,7 @@ def _read_points(model: Any, X: Any) -> np.ndarray:
             raise ValueError(f"X must hold numbers; its columns are {dict(frame.schema)}.")
         X = frame.select(nw.all().cast(nw.Float64)).to_numpy()
     if getattr(model, "categories_", None):
-        raise ValueError("A boundary needs two numeric features, and the model has levels.")
+        raise ValueError("A boundary needs two numeric features, and the model has categories.")
     return X.astype(np.float64)
 
 
@@ -120,7 +147,7 @@ def _side(values: np.ndarray, resolution: int) -> np.ndarray:
     return np.linspace(finite.min() - margin, finite.max() + margin, resolution)
 
 
-def _stages(model: Any, grid: Any, rounds: Sequence[int]) -> list[Any]:
+def _stages(model: EstimatorLike, grid: TableLike, rounds: Sequence[int]) -> list[ArrayLike]:
     if not hasattr(model, "staged_predict"):
         raise ValueError(f"rounds needs staged_predict, which {type(model).__name__} lacks.")
     wanted = {}
@@ -132,7 +159,7 @@ def _stages(model: Any, grid: Any, rounds: Sequence[int]) -> list[Any]:
     return [wanted[number] for number in rounds]
 
 
-def _as_numbers(model: Any, y: Any, name: str, n_rows: int) -> np.ndarray:
+def _as_numbers(model: EstimatorLike, y: ArrayLike, name: str, n_rows: int) -> np.ndarray:
     """Values, or the positions of labels among the classes."""
     y = on_host(as_vector(as_array(y, name), name, n_rows))
     if not is_classifier(model):
@@ -143,7 +170,7 @@ def _as_numbers(model: Any, y: Any, name: str, n_rows: int) -> np.ndarray:
     return positions
 
 
-def _palette(model: Any, shown: list[np.ndarray]) -> tuple[Colormap, Normalize]:
+def _palette(model: EstimatorLike, shown: list[np.ndarray]) -> tuple[Colormap, Normalize]:
     if not is_classifier(model):
         values = np.concatenate(shown)
         return colormaps["viridis"], Normalize(np.nanmin(values), np.nanmax(values))
@@ -166,7 +193,7 @@ def _panels(ax: Axes | Sequence[Axes] | None, count: int) -> np.ndarray:
     return panels
 
 
-def _relative_weights(model: Any, n_rows: int, number: int | None) -> Any:
+def _relative_weights(model: EstimatorLike, n_rows: int, number: int | None) -> np.ndarray | float:
     weights = getattr(model, "sample_weights_", None)
     if number is None or weights is None or weights.shape[1] != n_rows:
         return 1.0

@@ -5,8 +5,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from matplotlib import font_manager, pyplot
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.container import BarContainer
 from matplotlib.text import Text
 from sklearn.utils.validation import check_is_fitted
 
@@ -20,7 +27,7 @@ def axes_or_new(ax: Axes | None, width: float = 6.4, height: float = 4.0) -> Axe
     return ax
 
 
-def attribute(model: Any, name: str, needed: str) -> Any:
+def attribute(model: EstimatorLike, name: str, needed: str) -> ArrayLike:
     """What a fitted model recorded. `needed` says which models do."""
     check_is_fitted(model)
     if not hasattr(model, name):
@@ -65,7 +72,7 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     as_written(*ax.get_yticklabels())
 
 
-def add_legend(ax: Axes, handles: Iterable[Any], **options: Any) -> None:
+def add_legend(ax: Axes, handles: Iterable[Artist | BarContainer], **options: object) -> None:
     """A legend of the handles' labels."""
     handles = list(handles)
     # matplotlib hides a label that starts with an underscore, so the texts are set afterwards.

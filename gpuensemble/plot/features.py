@@ -3,17 +3,21 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import PercentFormatter
 
 from gpuensemble.base import parameters as valid
-from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.results import Importances, ShapValues, on_host
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, axes_or_new, name_rows
 
-# The share of its row that a feature's bars or dots may fill.
+# The fraction of its row that a feature's bars or dots may fill.
 ROW_FILL = 0.8
 SWARM_BINS = 100
 # Without a pale middle, which would pass for the grey of a missing value.
@@ -26,10 +30,25 @@ def importances(
     max_features: int = 15,
     ax: Axes | None = None,
 ) -> Axes:
-    """Bars for the most important features, with the deviation over repeats where there are any.
+    """Plot bars for the most important features, with the deviation over any repeats.
 
-    Several results stand side by side, named by their keys or kinds. As their units differ, each
-    is shown as shares of its own total.
+    Parameters
+    ----------
+    results : Importances, or a list or dict of them
+        Several stand side by side, named by their keys or kinds, as fractions of their own totals.
+    max_features : int, default=15
+        How many of the most important features to show.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.importances(inspection.feature_importances(model))  # doctest: +SKIP
     """
     check_argument("max_features", max_features, valid.integer(1))
     given = list(results.values()) if isinstance(results, Mapping) else results
@@ -41,8 +60,8 @@ def importances(
         raise ValueError("The results must be for the same features, in the same order.")
     labels = list(results) if isinstance(results, Mapping) else [part.kind for part in parts]
     totals = [(np.abs(part.values).sum() or 1.0) if len(parts) > 1 else 1.0 for part in parts]
-    shares = np.array([part.values / total for part, total in zip(parts, totals, strict=True)])
-    shown = np.argsort(-shares.mean(axis=0), kind="stable")[:max_features]
+    fractions = np.array([part.values / total for part, total in zip(parts, totals, strict=True)])
+    shown = np.argsort(-fractions.mean(axis=0), kind="stable")[:max_features]
 
     ax = axes_or_new(ax, height=1.2 + len(shown) * (0.18 + 0.09 * len(parts)))
     height, bars = ROW_FILL / len(parts), []
@@ -50,7 +69,7 @@ def importances(
         rows = np.arange(len(shown)) + (i + 0.5) * height - ROW_FILL / 2
         error = None if part.std is None else part.std[shown] / total
         style = {"linewidth": 0.8, "ecolor": "0.2"}
-        bars.append(ax.barh(rows, shares[i, shown], height, xerr=error, error_kw=style))
+        bars.append(ax.barh(rows, fractions[i, shown], height, xerr=error, error_kw=style))
         bars[-1].set_label(f"{label}")
     name_rows(ax, [names[feature] for feature in shown])
     ax.grid(axis="x", color="0.9")
@@ -72,10 +91,29 @@ def shap_summary(
     max_rows: int = 2000,
     ax: Axes | None = None,
 ) -> Axes:
-    """A dot for each row and feature at its SHAP value, coloured by the feature's rank there.
+    """Plot a dot for each row and feature at its SHAP value, coloured by the feature's rank.
 
-    Missing values and levels are grey. `output` is the position or name of one of several outputs.
-    At most `max_rows` rows are drawn, evenly spaced.
+    Parameters
+    ----------
+    explanation : ShapValues
+        From `inspection.shap_values`. Missing values and categories are grey.
+    output : int or str, default=None
+        The position or name of one of several outputs.
+    max_features : int, default=15
+        How many of the most important features to show.
+    max_rows : int, default=2000
+        The most rows to draw, evenly spaced.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.shap_summary(inspection.shap_values(model, X))  # doctest: +SKIP
     """
     if not isinstance(explanation, ShapValues):
         raise TypeError("explanation must be the result of gpuensemble.inspection.shap_values.")
@@ -96,11 +134,11 @@ def shap_summary(
     colours = LinearSegmentedColormap.from_list("rank", LOW_TO_HIGH).with_extremes(bad=GREY)
     ax.axvline(0.0, color="0.8", linewidth=0.8, zorder=0)
     span = np.ptp(values[np.ix_(rows, shown)]) or 1.0
-    for place, feature in enumerate(shown):
+    for row, feature in enumerate(shown):
         x, ranks = values[rows, feature], _ranks(data[rows, feature])
         if feature in explanation.levels:
             ranks[:] = np.nan
-        ax.scatter(x, place + _swarm(x / span), s=10, c=colours(ranks), linewidths=0)
+        ax.scatter(x, row + _swarm(x / span), s=10, c=colours(ranks), linewidths=0)
     name_rows(ax, [explanation.feature_names[feature] for feature in shown])
     as_written(ax.set_xlabel(f"SHAP value ({outputs[position]})"))
     bar = ax.figure.colorbar(ScalarMappable(cmap=colours), ax=ax, aspect=40, label="feature value")

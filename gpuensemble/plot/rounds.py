@@ -4,22 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn.base import is_classifier
 
 from gpuensemble.base import parameters as valid
 from gpuensemble.boosting.search import SEARCH_STRIDE
-from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, attribute, axes_or_new
-
-# For a loss and a metric that measure the same thing, how the first turns into the second.
-_LOSS_AS_METRIC: dict[tuple[str, str | None], Any] = {
-    ("log_loss", "log_loss"): np.asarray,
-    ("squared_error", "rmse"): np.sqrt,
-    ("absolute_error", "mae"): np.asarray,
-}
 
 
 def _axes_by(unit: str, ax: Axes | None) -> Axes:
@@ -31,16 +29,34 @@ def _axes_by(unit: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def _curve(ax: Axes, values: Any, first: float = 1, stride: float = 1, **style: Any) -> Any:
+def _curve(ax: Axes, values: ArrayLike, first: float = 1, stride: float = 1, **style: Any) -> Line2D:
     style = {"marker": "o" if len(values) == 1 else None, **style}
     return ax.plot(first + stride * np.arange(len(values)), values, **style)[0]
 
 
-def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = None) -> Axes:
-    """A booster's training loss and a validation metric, by default the one that decides stopping.
+def training_curves(model: EstimatorLike, *, metric: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot a booster's training loss and a validation metric.
 
     A metric that is not the loss has its own scale, on the right. A search takes longer steps than
     the final fit, so both are then drawn against rounds times learning rate.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted gradient boosting model.
+    metric : str, default=None
+        A metric of `evals_result_`; by default the one that decides stopping.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.training_curves(model)  # doctest: +SKIP
     """
     results = attribute(model, "evals_result_", "a gradient boosting model")
     kind = next(iter(results), None)
@@ -54,7 +70,8 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
         ax, step = axes_or_new(ax), model.auto_parameters_.get("learning_rate", search_step)
         ax.set_xlabel("rounds \N{MULTIPLICATION SIGN} learning rate")
     metric = metric or next(reversed(history), None)
-    as_metric = _LOSS_AS_METRIC.get((model.loss, metric)) if isinstance(model.loss, str) else None
+    loss = model.state_.loss
+    as_metric = type(loss).loss_as_metric if metric == loss.metric else None
     losses = model.train_score_ if as_metric is None else as_metric(model.train_score_)
     lines = [_curve(ax, losses, step, step, color="C0", label="training")]
     ax.set_ylabel("training loss" if as_metric is None else f"{metric}")
@@ -81,8 +98,25 @@ def training_curves(model: Any, *, metric: str | None = None, ax: Axes | None = 
     return ax
 
 
-def out_of_bag(models: Any, *, ax: Axes | None = None) -> Axes:
-    """The out-of-bag score after each member, for a model or a mapping from labels to models."""
+def out_of_bag(models: EstimatorLike | Mapping[str, EstimatorLike], *, ax: Axes | None = None) -> Axes:
+    """Plot the out-of-bag score after each member.
+
+    Parameters
+    ----------
+    models : estimator, or a dict of them by label
+        Forests or bagging models, fitted with `oob_score=True`.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.out_of_bag({"forest": forest, "bagging": bagging})  # doctest: +SKIP
+    """
     named = models if isinstance(models, Mapping) else {"": models}
     needed = "a forest or bagging model that was fitted with oob_score=True"
     curves = {f"{label}": attribute(m, "oob_scores_", needed) for label, m in named.items()}
@@ -96,17 +130,35 @@ def out_of_bag(models: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _by_round(model: Any, name: str) -> np.ndarray:
+def _by_round(model: EstimatorLike, name: str) -> np.ndarray:
     """An AdaBoost model's record, without the rounds that never ran."""
     return attribute(model, name, "an AdaBoost model")[: len(model.estimators_)]
 
 
 def adaboost_errors(
-    model: Any, data: Mapping[str, tuple[Any, Any]] | None = None, *, ax: Axes | None = None
+    model: EstimatorLike, data: Mapping[str, tuple[TableLike, ArrayLike]] | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """Each member's weighted error, and the ensemble's on each labelled (X, y) of `data`.
+    """Plot each AdaBoost member's weighted error, and the ensemble's error.
 
-    The ensemble's error is its share of wrong labels, or 1 - R² for a regressor.
+    The ensemble's error is its fraction of wrong labels, or 1 - R² for a regressor.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted AdaBoost model.
+    data : dict of (X, y), default=None
+        By label, the rows on which to measure the ensemble.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.adaboost_errors(model, {"test": (X_test, y_test)})  # doctest: +SKIP
     """
     errors = _by_round(model, "estimator_errors_")
     if not isinstance(data, Mapping | None):
@@ -124,8 +176,25 @@ def adaboost_errors(
     return ax
 
 
-def member_weights(model: Any, *, ax: Axes | None = None) -> Axes:
-    """The say that each member of an AdaBoost model has."""
+def member_weights(model: EstimatorLike, *, ax: Axes | None = None) -> Axes:
+    """Plot the weight of each member of an AdaBoost model.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted AdaBoost model.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.member_weights(model)  # doctest: +SKIP
+    """
     weights = _by_round(model, "estimator_weights_")
     ax = _axes_by("round", ax)
     ax.stairs(weights, np.arange(len(weights) + 1) + 0.5, fill=True)
@@ -133,10 +202,26 @@ def member_weights(model: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def sample_weights(model: Any, *, max_rows: int = 200, ax: Axes | None = None) -> Axes:
-    """AdaBoost's weight on each row in each round, with the most stressed rows at the top.
+def sample_weights(model: EstimatorLike, *, max_rows: int = 200, ax: Axes | None = None) -> Axes:
+    """Plot AdaBoost's weight on each row in each round, with the heaviest rows at the top.
 
-    At most `max_rows` rows are drawn, evenly spaced in that order. Rows of weight 0 are left out.
+    Parameters
+    ----------
+    model : estimator
+        An AdaBoost model, fitted with `keep_sample_weights=True`.
+    max_rows : int, default=200
+        The most rows to draw, evenly spaced in that order. Rows of weight 0 are left out.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.sample_weights(model)  # doctest: +SKIP
     """
     check_argument("max_rows", max_rows, valid.integer(1))
     needed = "an AdaBoost model that was fitted with keep_sample_weights=True"

@@ -5,12 +5,16 @@ import unicodedata
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from gpuensemble.base import parameters as valid
 from gpuensemble.inspection import NodeTable, tree_table
-from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.plot.canvas import GREY, as_written, axes_or_new
 
 FONT_POINTS = 9.0
@@ -19,14 +23,32 @@ POINTS_PER_INCH = 72.0
 LARGEST_FIGURE = 60.0
 LINE_LENGTH = 20
 MOST_OUTPUTS = 3
-# In font sizes: a letter's width, a line's height, and the room around a box.
-LETTER, LINE, SIDE_GAP, LEVEL_GAP = 0.6, 1.25, 2.0, 3.6
+# In font sizes: a letter's width, a line's height, and the gaps around a box.
+LETTER, LINE, SIDE_GAP, DEPTH_GAP = 0.6, 1.25, 2.0, 3.6
 
 
-def tree(model: Any, index: int = 0, *, max_depth: int | None = 3, ax: Axes | None = None) -> Axes:
-    """A model's tree, numbered as in `inspection.tree_table`, or a result of that function.
+def tree(model: EstimatorLike, index: int = 0, *, max_depth: int | None = 3, ax: Axes | None = None) -> Axes:
+    """Plot one tree. Rows that meet a condition go left.
 
-    Rows that meet a condition go left. A dashed box stands for the branches below `max_depth`.
+    Parameters
+    ----------
+    model : estimator or NodeTable
+        What `inspection.tree_table` takes, or its result.
+    index : int, default=0
+        The tree's number, as in `inspection.tree_table`.
+    max_depth : int or None, default=3
+        The depth below which a dashed box stands for the branches.
+    ax : matplotlib Axes, default=None
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    ax : matplotlib Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> plot.tree(model, 0, max_depth=2)  # doctest: +SKIP
     """
     check_argument("max_depth", max_depth, valid.NONE | valid.integer(0))
     if isinstance(model, NodeTable) and index != 0:
@@ -35,12 +57,12 @@ def tree(model: Any, index: int = 0, *, max_depth: int | None = 3, ax: Axes | No
     depth = table.depth
     is_shown = depth <= (depth.max() if max_depth is None else max_depth)
     is_end = is_shown & ((table.left < 0) | (depth == depth[is_shown].max()))
-    nodes, x = np.flatnonzero(is_shown).tolist(), _places(table, is_shown, is_end)
+    nodes, x = np.flatnonzero(is_shown).tolist(), _positions(table, is_shown, is_end)
     texts = [_describe(table, node, is_end[node]) for node in nodes]
 
     n_across, n_down = is_end.sum(), depth[is_shown].max() + 1
     widest = max(_length(line) for lines in texts for line in lines)
-    cell = LETTER * widest + SIDE_GAP, LINE * max(map(len, texts)) + LEVEL_GAP
+    cell = LETTER * widest + SIDE_GAP, LINE * max(map(len, texts)) + DEPTH_GAP
     needed = np.multiply(cell, (n_across, n_down)) / POINTS_PER_INCH  # inches per point of font
     ax = axes_or_new(ax, *np.clip(needed * FONT_POINTS + 0.2, 2.0, LARGEST_FIGURE))
     ax.set(xlim=(-0.5, n_across - 0.5), ylim=(n_down - 0.5, -0.5))
@@ -64,7 +86,7 @@ def tree(model: Any, index: int = 0, *, max_depth: int | None = 3, ax: Axes | No
     return ax
 
 
-def _places(table: NodeTable, is_shown: np.ndarray, is_end: np.ndarray) -> np.ndarray:
+def _positions(table: NodeTable, is_shown: np.ndarray, is_end: np.ndarray) -> np.ndarray:
     """The ends stand at 0, 1, ... from the left, and a split midway between its children."""
     splits = np.flatnonzero(is_shown & ~is_end)
     n_ends, x = is_end.astype(np.int64), np.zeros(len(is_end))
