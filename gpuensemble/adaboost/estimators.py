@@ -6,6 +6,9 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from dataclasses import replace
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.links import IDENTITY, SIGMOID, SOFTMAX
 from sklearn.utils.validation import has_fit_parameter
 
 from gpuensemble.adaboost import variants
@@ -78,7 +81,6 @@ class _AdaBoost(MetaEnsemble):
     random_state: Seed
     keep_sample_weights: bool
 
-    _members: Any  # TreeMembers or ForeignMembers
     _is_multi_output = False
 
     @property
@@ -234,6 +236,22 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
         for member, _ in enumerate(steps):
             yield raw / self._total_weight(member + 1)
 
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted trees. They sum to the margins, which are linear in a class's votes."""
+        ensemble, n_others = super().tree_ensemble_, len(self.classes_) - 1
+        at_zero, at_one = -2.0, 2.0
+        if n_others != 1:
+            at_zero, at_one = -1.0 / max(n_others, 1), 1.0
+        link = (IDENTITY, SIGMOID, SOFTMAX)[min(n_others, 2)]
+        return replace(
+            ensemble,
+            baseline=ensemble.baseline + at_zero,
+            scale=at_one - at_zero,
+            link=replace(link, scale=1.0 / max(n_others, 1)),
+            tree_weights=self._members.factors,
+        )
+
     def _margins(self, scores: Array) -> Array:
         """Each class's fraction of the vote, less the mean fraction of the others."""
         (votes,) = self._outputs.by_output(scores)
@@ -353,6 +371,13 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
 
     def _variant(self, backend: Backend, data: Dataset) -> variants.Variant:
         return variants.r2(backend, data.y, self.loss)
+
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted trees, and their weights in the median."""
+        ensemble = super().tree_ensemble_
+        weights = self.estimator_weights_[: len(ensemble.trees)]
+        return replace(ensemble, total_weight=1.0, tree_weights=weights, is_median=True)
 
     def _predictions(self, backend: Backend, X: Array) -> Array:
         """Each member's: (n_rows, n_members)."""

@@ -32,6 +32,7 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
+from gpuensemble.model.ensemble import Columns
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.data.weights import Weights, read_weights
@@ -77,10 +78,6 @@ class Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = True
         return tags
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release gets the defaults of the parameters added since."""
-        super().__setstate__(_default_parameters(cast(type, type(self))) | state)
 
     def _keep_parameters(self, arguments: dict[str, object]) -> None:
         """Store the `locals()` of `__init__`."""
@@ -174,6 +171,31 @@ class Estimator(BaseEstimator):
         """Each categorical feature's categories, by its index, in order of first appearance."""
         self._check_fitted()
         return {feature: list(one.names) for feature, one in self._encoding.categories.items()}
+
+    @property
+    def columns_(self) -> Columns:
+        """What the fit learnt of the columns of X and y. `gpuensemble.io` reads and sets it."""
+        self._check_fitted()
+        own = self.__dict__
+        classes = own.get("classes_", [])
+        return Columns(
+            own.get("n_features_in_", 0),
+            own.get("feature_names_in_"),
+            self._frame_labels,
+            self._categorical_mask,
+            self._encoding,
+            classes if isinstance(classes, list) else [classes],
+        )
+
+    @columns_.setter
+    def columns_(self, columns: Columns) -> None:
+        n_features, names, self._frame_labels, self._categorical_mask, self._encoding, y = columns
+        if n_features:
+            self.n_features_in_ = n_features
+        if names is not None:
+            self.feature_names_in_ = np.asarray(names, dtype=object)
+        if y:
+            self.classes_: Any = list(y) if len(y) > 1 else y[0]
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "n_features_in_"):
@@ -288,14 +310,6 @@ class Regressor(RegressorMixin, Estimator):
         values = [as_finite(column, "y", predicted.shape[0], backend) for column in columns]
         target = take_rows(backend, backend.xp.stack(values, axis=1), rows)
         return r_squared(take_rows(backend, predicted, rows), target, weights)
-
-
-@cache
-def _default_parameters(kind: type) -> dict[str, Any]:
-    """Those of gpuensemble's own class: a subclass need not store its arguments."""
-    ours = next(base for base in kind.__mro__ if base.__module__.startswith("gpuensemble."))
-    parameters = inspect.signature(ours).parameters.values()
-    return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
 def _if_named(X: TableLike) -> TableLike:

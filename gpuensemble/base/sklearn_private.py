@@ -3,8 +3,28 @@
 from functools import partial
 
 import numpy as np
+from sklearn import config_context
 
 from gpuensemble.aliases import ArrayLike, EstimatorLike
+
+# What `set_output` and `set_fit_request` and its like leave on an estimator.
+SETTINGS = _OUTPUT, _REQUESTS = "_sklearn_output_config", "_metadata_request"
+_ROUTED = "fit", "predict", "predict_proba", "decision_function", "score"
+
+
+def get_settings(model: EstimatorLike) -> dict[str, object]:
+    own = vars(model)
+    by_method = {m: getattr(own[_REQUESTS], m).requests for m in _ROUTED if _REQUESTS in own}
+    requests = {method: dict(sorted(asked.items())) for method, asked in by_method.items() if asked}
+    return {"output": own.get(_OUTPUT, {}).get("transform"), "requests": requests}
+
+
+def set_settings(model: EstimatorLike, output: str | None, requests: dict[str, dict]) -> None:
+    if output is not None:
+        model.set_output(transform=output)
+    for method, asked in requests.items():
+        with config_context(enable_metadata_routing=True):
+            getattr(model, f"set_{method}_request")(**asked)
 
 
 class RecursivePartialDependence:

@@ -1,26 +1,33 @@
 """A boosted model."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.links import Link
+from gpuensemble.model.trees import Trees
 from gpuensemble.objectives.base import BaseLoss
 
 
-class Model(NamedTuple):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checkpoint(TreeEnsemble):
+    """Boosted trees, one for each round and output, and what a warm start needs to go on."""
+
     loss: BaseLoss
-    baseline: np.ndarray  # (n_outputs,)
-    trees: TreeTable  # one for each round and output, the outputs taking turns
     train_score: np.ndarray  # (n_rounds,)
-    # What it takes to go on as if the fit had never paused.
     seed: int
-    loss_parameters: np.ndarray
+    loss_parameters: np.ndarray  # as the last round left them
+    link: Link = field(init=False)
+
+    def __post_init__(self) -> None:
+        loss = self.loss
+        names = loss.output_names if self.keeps_axis or not loss.predicts_quantiles else None
+        vars(self).update(link=loss.link, names=names, xgboost_objective=loss.xgboost_objective)
 
     @property
     def n_rounds(self) -> int:
@@ -28,19 +35,18 @@ class Model(NamedTuple):
 
     def raw_scores(self, backend: Backend, X: Matrix, offset: Array | None) -> Array:
         raw = start_scores(backend, self.baseline, X.shape[0], offset)
-        self.add(backend, X, raw, 0, self.trees.n_trees)
+        self.trees.add(backend, X, raw, 0, self.trees.n_trees)
         return raw
 
     def add(self, backend: Backend, X: Matrix, raw: Array, first: int, stop: int) -> None:
         """Add the scores of the trees from `first` to `stop - 1` to `raw`."""
-        self.trees.predictor(backend).add(backend, X, raw, first, stop)
+        self.trees.add(backend, X, raw, first, stop)
 
-    def after(self, earlier: "Model") -> "Model":
+    def after(self, earlier: "Checkpoint") -> Self:
         """The earlier model's rounds, and then these."""
-        return self._replace(
-            trees=_joined(earlier.trees, self.trees),
-            train_score=np.concatenate([earlier.train_score, self.train_score]),
-        )
+        trees = Trees.concatenate([earlier.trees, self.trees])
+        scores = np.concatenate([earlier.train_score, self.train_score])
+        return replace(self, trees=trees, train_score=scores)
 
 
 def start_scores(
@@ -53,20 +59,3 @@ def start_scores(
     if offset is not None:
         raw += offset
     return raw
-
-
-def _joined(first: TreeTable, second: TreeTable) -> TreeTable:
-    old, new = first.nodes, second.nodes
-    is_leaf = new.feature == LEAF
-    by_set = np.isin(new.feature, np.flatnonzero(new.is_categorical))
-    shifted = new._replace(
-        start=new.start[1:] + old.start[-1],
-        threshold=np.where(by_set, new.threshold + len(old.sets), new.threshold),
-        left=np.where(is_leaf, new.left + len(old.value), new.left),
-        is_categorical=new.is_categorical[:0],
-    )
-    return TreeTable(
-        Nodes(*map(np.concatenate, zip(old, shifted, strict=True))),
-        np.concatenate([first.cover, second.cover]),
-        np.concatenate([first.gain, second.gain]),
-    )

@@ -1,23 +1,26 @@
-"""What a fitted booster answers."""
+"""A fitted booster's predictions."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
+from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.dataset import read_offset
 from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.data.sparse import small_as_dense
 from gpuensemble.model.table import TreeTable
+from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.objectives.base import BaseLoss
 
 # Turns raw scores into what a method returns.
@@ -28,7 +31,23 @@ class BoostedTrees(Estimator):
     """The methods of a fitted booster."""
 
     n_estimators_: int
-    _model: Model
+    _model: Checkpoint
+
+    @property
+    def state_(self) -> Checkpoint:
+        """The trees, and what a warm start needs. `gpuensemble.io` reads and sets it."""
+        self._check_fitted()
+        return self._model
+
+    @state_.setter
+    def state_(self, model: Checkpoint) -> None:
+        self._model, self.train_score_ = model, model.train_score
+        self.n_estimators_, self.best_iteration_ = model.n_rounds, model.n_rounds - 1
+
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted trees, with their baseline and link."""
+        return replace(self.state_, columns=self.columns_)
 
     @property
     def _trees(self) -> TreeTable:
@@ -39,11 +58,15 @@ class BoostedTrees(Estimator):
         self._check_fitted()
         return self._trees.gain_importances(self.n_features_in_)
 
+    @document()
     @by_rows
-    def apply(self, X: Any) -> Array:
-        """The node number of the leaf that each row reaches in each tree.
+    def apply(self, X: TableLike) -> Array:
+        """Find the leaf that each row reaches in each tree.
 
-        The shape is (n_rows, n_estimators_), with a last axis if there are several raw scores.
+        Returns
+        -------
+        leaves : array of shape (n_samples, n_estimators_)
+            The node numbers, with a last axis if there are several raw scores.
         """
         backend, matrix = self._prepare(X)
         with backend.active():
@@ -52,7 +75,11 @@ class BoostedTrees(Estimator):
                 leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
             return like(leaves, X)
 
-    def _as_few_rows(self, X: Any) -> np.ndarray | None:
+    def _raw_scores(self, backend: Backend, X: Matrix, offset: ArrayLike = None) -> Array:
+        offset = _read_offset(backend, self._model.loss, offset, X.shape[0])
+        return self._model.raw_scores(backend, X, offset)
+
+    def _as_few_rows(self, X: TableLike) -> np.ndarray | None:
         """X for `FewRows`, if it is a few bare rows in which `_prepare` would find no fault."""
         if type(X) is not np.ndarray and (X := small_as_dense(X)) is None:
             return None
@@ -67,17 +94,16 @@ class BoostedTrees(Estimator):
         )
         return X if is_few else None
 
-    def _answer(self, X: Any, offset: Any, finish: Finish) -> Any:
+    def _answer(self, X: TableLike, offset: ArrayLike, finish: Finish) -> Array:
         if offset is None and (rows := self._as_few_rows(X)) is not None:
             few = self._model.trees.few_rows
             return finish(few.backend, few.scores(rows, self._model.baseline))
         backend, matrix = self._prepare(X)
         with backend.active():
-            offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
-            return like(finish(backend, self._model.raw_scores(backend, matrix, offset)), X)
+            return like(finish(backend, self._raw_scores(backend, matrix, offset)), X)
 
     def _judge(
-        self, X: Any, y: Any, sample_weight: Any, offset: Any, measure: Callable[..., float]
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike, offset: ArrayLike, measure: Callable[..., float]
     ) -> float:
         """`measure(backend, raw scores, y, sample_weight)`."""
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
@@ -85,15 +111,14 @@ class BoostedTrees(Estimator):
         with (backend := backend_of(raw, self.n_jobs)).active():
             return measure(backend, raw.T, y, sample_weight)
 
-    def _raw_columns(self, X: Any, offset: Any = None) -> Array:
+    def _raw_columns(self, X: TableLike, offset: ArrayLike = None) -> Array:
         backend, matrix = self._prepare(X)
         with backend.active():
-            offset = _read_offset(backend, self._model.loss, offset, matrix.shape[0])
-            return self._model.raw_scores(backend, matrix, offset).T
+            return self._raw_scores(backend, matrix, offset).T
 
-    def _answer_by_round(self, X: Any, offset: Any, finish: Finish) -> Iterator[Array]:
+    def _answer_by_round(self, X: TableLike, offset: ArrayLike, finish: Finish) -> Iterator[Array]:
         backend, matrix = self._prepare(X)
-        loss, baseline, trees = self._model[:3]
+        loss, baseline, trees = self._model.loss, self._model.baseline, self._model.trees
         with backend.active():
             offset = _read_offset(backend, loss, offset, matrix.shape[0])
             raw = start_scores(backend, baseline, matrix.shape[0], offset)
@@ -106,7 +131,7 @@ class BoostedTrees(Estimator):
 
 
 def _read_offset(
-    backend: Backend, loss: BaseLoss, offset: Any, n_rows: int, name: str = "offset"
+    backend: Backend, loss: BaseLoss, offset: ArrayLike, n_rows: int, name: str = "offset"
 ) -> Array | None:
     # The softmax would cancel an offset that all classes share.
     return read_offset(backend, offset, name, n_rows, loss.n_outputs, not loss.is_softmax)

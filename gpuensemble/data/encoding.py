@@ -20,13 +20,6 @@ class DatetimeEncoding(NamedTuple):
     origin: int  # in seconds; moments count from 1970 in UTC
 
 
-class Blend(NamedTuple):
-    """Pickles of 0.2.0 give `CategoryEncoding` one of these, which it drops."""
-
-    direction: list[np.ndarray]
-    smoothing: float
-
-
 @dataclass(frozen=True, eq=False)
 class CategoryEncoding:
     """A categorical column."""
@@ -35,7 +28,6 @@ class CategoryEncoding:
     # What trees see for each level, and last for a missing or unseen one. None while fitting.
     numbers: np.ndarray | None = None
     is_native: bool = False  # whether they split on sets of levels, rather than at thresholds
-    blend: InitVar[Blend | None] = None
     is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
 
     @classmethod
@@ -56,9 +48,6 @@ class CategoryEncoding:
         find = self._places.get
         return np.array([*(find(value, MISSING) for value in values), MISSING])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CategoryEncoding, (self.names, self.numbers, self.is_native, None, self.is_ordered)
-
 
 class Sides(NamedTuple):
     """A split on a categorical column. Unseen levels go with the missing values."""
@@ -76,9 +65,6 @@ class Encoding:
     datetimes: Mapping[int, DatetimeEncoding] = field(default_factory=dict)
     # Of the numbers and times that came as text.
     formats: Mapping[int, TextFormat] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"formats": {}} | state)  # pickles of 0.2.0 have none
 
     @property
     def is_plain(self) -> bool:

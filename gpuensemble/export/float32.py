@@ -4,6 +4,13 @@ import warnings
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.structure import parents_of
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
+from gpuensemble.base import prediction
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
+from numpy.typing import DTypeLike
 
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.predict import Nodes
@@ -11,9 +18,7 @@ from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.features import EXACT_IN_SINGLE
 from gpuensemble.data.matrix import row_chunks
-from gpuensemble.export.trees import parents_of
-from gpuensemble.inspection.models import feature_names
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.trees import Trees
 
 SINGLE = np.finfo(np.float32)
 # The last bits of a float64. They are 0 midway between two float32 values of like size.
@@ -30,36 +35,36 @@ def first_above(threshold: np.ndarray, decimals: bool = False) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
         meant = nearest = threshold.astype(np.float32)
         if decimals:
-            distinct, places = np.unique(nearest, return_inverse=True)
-            meant = np.array([float(np.format_float_scientific(x)) for x in distinct])[places]
+            distinct, indices = np.unique(nearest, return_inverse=True)
+            meant = np.array([float(np.format_float_scientific(x)) for x in distinct])[indices]
         return np.where(meant > threshold, nearest, np.nextafter(nearest, np.float32(np.inf)))
 
 
-def _numeric_splits(model: Any, nodes: Nodes) -> np.ndarray:
-    """The places of the splits that rounding can upset."""
-    is_numeric = ~np.isin(nodes.feature, [LEAF, *model._encoding.categories])
+def _numeric_splits(columns: Columns, nodes: Nodes) -> np.ndarray:
+    """The indices of the splits that rounding can upset."""
+    is_numeric = ~np.isin(nodes.feature, [LEAF, *columns.encoding.categories])
     return np.flatnonzero(is_numeric & (nodes.threshold < np.inf))
 
 
-def cuts_of(model: Any, nodes: Nodes, decimals: bool) -> np.ndarray:
+def cuts_of(columns: Columns, nodes: Nodes, decimals: bool) -> np.ndarray:
     """By node, `first_above` at the splits that have one, and NaN elsewhere. None is infinite."""
-    splits, cuts = _numeric_splits(model, nodes), np.full(len(nodes.feature), np.nan, np.float32)
+    splits, cuts = _numeric_splits(columns, nodes), np.full(len(nodes.feature), np.nan, np.float32)
     cuts[splits] = np.minimum(first_above(nodes.threshold[splits], decimals), SINGLE.max)
     return cuts
 
 
-def check_rows(model: Any, table: TreeTable, decimals: bool, exact: np.ndarray) -> None:
-    """Refuse if any row, rounded to float32, reaches another leaf under the `cuts_of` the table."""
-    cuts = cuts_of(model, table.nodes, decimals)
-    backend, n_moved, features = backend_of(exact, model.n_jobs), 0, set()
-    nodes, parent = table.nodes, parents_of(table.nodes)
+def check_rows(columns: Columns, trees: Trees, decimals: bool, exact: np.ndarray, n_jobs: int | None) -> None:
+    """Refuse if any row, rounded to float32, reaches another leaf under the `cuts_of` the trees."""
+    cuts = cuts_of(columns, trees.nodes, decimals)
+    backend, n_moved, features = backend_of(exact, n_jobs), 0, set()
+    nodes, parent = trees.nodes, parents_of(trees.nodes)
     with backend.active(), np.errstate(over="ignore", under="ignore"):
         last_left = np.nextafter(cuts, np.float32(-np.inf))
         cut_nodes = nodes._replace(threshold=np.where(np.isnan(cuts), nodes.threshold, last_left))
-        ours, theirs = table.predictor(backend), backend.predictor(cut_nodes)
-        for rows in row_chunks(backend, exact, table.n_trees):
+        ours, theirs = trees.predictor(backend), backend.predictor(cut_nodes)
+        for rows in row_chunks(backend, exact, trees.n_trees):
             given, rounded = (
-                predictor.leaves(backend, x, 0, table.n_trees) + nodes.start[:-1]
+                predictor.leaves(backend, x, 0, trees.n_trees) + nodes.start[:-1]
                 for predictor, x in ((ours, rows), (theirs, rows.astype(np.float32)))
             )
             is_moved = given != rounded
@@ -69,7 +74,7 @@ def check_rows(model: Any, table: TreeTable, decimals: bool, exact: np.ndarray) 
     if n_moved:
         raise ValueError(
             f"XGBoost rounds to float32, which sends {n_moved:,} of the {len(exact):,} rows of X "
-            f"down another branch, in columns {_names(model, list(features))}. {_OTHER_TARGETS} "
+            f"down another branch, in columns {_names(columns, list(features))}. {_OTHER_TARGETS} "
             "exact_for='decimals' suits float64 values of up to six digits, and the default "
             "suits an X that is float32."
         )
@@ -85,12 +90,12 @@ def _forks(parent: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray
     return one
 
 
-def check_thresholds(model: Any, nodes: Nodes, decimals: bool) -> None:
+def check_thresholds(columns: Columns, nodes: Nodes, decimals: bool) -> None:
     """Without rows to try: refuse what shows a need for float64, and warn of what may have one."""
-    splits = _numeric_splits(model, nodes)
+    splits = _numeric_splits(columns, nodes)
     splits = splits[np.isfinite(nodes.threshold[splits])]
     feature, size = nodes.feature[splits], np.abs(nodes.threshold[splits])
-    dates = [column for column, clock in model._encoding.datetimes.items() if clock.kind == MOMENTS]
+    dates = [column for column, one in columns.encoding.datetimes.items() if one.kind == MOMENTS]
     merged = _merged(nodes, splits, decimals)
     causes = {
         "on dates, of which float32 keeps only minutes": feature[np.isin(feature, dates)],
@@ -101,13 +106,13 @@ def check_thresholds(model: Any, nodes: Nodes, decimals: bool) -> None:
     for cause, features in causes.items():
         if len(features):
             raise ValueError(
-                f"XGBoost rounds to float32, and columns {_names(model, features)} have "
+                f"XGBoost rounds to float32, and columns {_names(columns, features)} have "
                 f"thresholds {cause}. {_OTHER_TARGETS} If your values lie far enough apart, pass "
                 "them as X to have that checked."
             )
     if not decimals and len(features := feature[size.view(np.int64) & LAST_BITS != 0]):
         warnings.warn(
-            f"XGBoost rounds to float32, so a float64 value of columns {_names(model, features)} "
+            f"XGBoost rounds to float32, so a float64 value of columns {_names(columns, features)} "
             "on or next to a threshold can take the other branch. Pass X to have that checked, or "
             "exact_for='decimals' if the values have at most six digits.",
             stacklevel=3,
@@ -128,7 +133,7 @@ def _merged(nodes: Nodes, splits: np.ndarray, decimals: bool) -> np.ndarray:
     return np.concatenate(merged)
 
 
-def _names(model: Any, features: Any) -> str:
-    names, distinct = feature_names(model), np.unique(features).tolist()
+def _names(columns: Columns, features: ArrayLike) -> str:
+    names, distinct = columns.feature_names, np.unique(features).tolist()
     more = f" and {len(distinct) - 10} more" if len(distinct) > 10 else ""
     return f"{[names[feature] for feature in distinct[:10]]}{more}"

@@ -12,13 +12,14 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming
-from gpuensemble.forest.members import MemberBatch, TreeMembers
+from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.sampling import ColumnSample, RowSampler
 
 
-class BaseEnsemble(Averager, Streaming):
+class BaseEnsemble(MemberEnsemble, Streaming):
     """What bagging and the isolation forest share: warm starts, and the record of each draw."""
 
     _valid: ClassVar[dict[str, valid.Valid]]
@@ -30,7 +31,6 @@ class BaseEnsemble(Averager, Streaming):
     max_bins: int | str
     device: str
 
-    _members: Any  # TreeMembers or ForeignMembers
     _member_batches: list[MemberBatch]
 
     def _resume(self) -> tuple[range, int]:
@@ -83,6 +83,10 @@ class BaseEnsemble(Averager, Streaming):
         fitted = batch._replace(numbers=range(batch.numbers.start, n_members))
         self._member_batches = [*self._member_batches, fitted]
         self.estimator_, self.device_ = batch.template, batch.device
+
+    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+        super()._set_members(members, batches)
+        self._member_batches, self.estimator_ = batches, batches[-1].template
 
     def _note_device(self, name: str) -> None:
         """Of the newest batch. A cluster's devices are known only once its trees are grown."""

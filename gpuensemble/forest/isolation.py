@@ -7,6 +7,9 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+from dataclasses import replace
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.links import EXP
 from sklearn.base import OutlierMixin
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
@@ -188,6 +191,16 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
             message = f"max_samples={self.max_samples} is more than X has; using all {n_rows} rows."
             warnings.warn(message, stacklevel=2)
         return min(int(self.max_samples), n_rows)
+
+    def _describe(self, n_outputs: int, classes: list[np.ndarray]) -> None:
+        """There is no target."""
+
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted trees. They sum to a path's length, and predict `-score_samples`."""
+        ensemble = super().tree_ensemble_
+        typical = float(average_path_length(np.array(self.max_samples_))) or 1.0
+        return replace(ensemble, link=replace(EXP, scale=-LN_2 / typical), names=["path length"])
 
     def _normality(self, backend: Backend, path_lengths: Array) -> Array:
         if self.max_samples_ == 1:

@@ -13,6 +13,10 @@ from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.table import TreeTable
+from gpuensemble.base.averaging import Averager
+from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.outputs import Outputs
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
 
 
@@ -46,6 +50,10 @@ class TreeMembers(Sequence[BaseDecisionTree]):
     def __reduce__(self) -> tuple[Any, ...]:
         return TreeMembers, (self.table, self.batches, self.classes, self.votes, self.factors)
 
+    @property
+    def outputs(self) -> Outputs:
+        return self.table.outputs
+
     def __len__(self) -> int:
         return self.table.n_trees
 
@@ -62,12 +70,12 @@ class TreeMembers(Sequence[BaseDecisionTree]):
 
     def _view(self, number: int) -> BaseDecisionTree:
         batch = next(batch for batch in self.batches if number in batch.numbers)
-        columns = batch.columns.of(range(number, number + 1))[0]
+        columns = batch.columns.of(own := range(number, number + 1))[0]
         view = copy.copy(batch.template)
         view.random_state = member_seed(batch.columns.seed, number)
         view._encoding = batch.encoding.of_columns(columns.tolist())
         view.categorical_features = list(view._encoding.categories) or None
-        view._adopt(self.table.tree(number, columns), len(columns), self.classes, batch.device)
+        view._adopt(self.table.slice(own, columns), len(columns), self.classes, batch.device)
         return view
 
     @property
@@ -87,3 +95,42 @@ class TreeMembers(Sequence[BaseDecisionTree]):
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
         self.scoring.predictor(backend).add(backend, X, raw, first, stop)
+
+
+class MemberEnsemble(Averager):
+    """An estimator whose members are `TreeMembers` or `ForeignMembers`."""
+
+    _members: Any
+
+    @property
+    def state_(self) -> tuple[TreeMembers | ForeignMembers, list[MemberBatch]]:
+        """The members, and how they were drawn. `gpuensemble.io` reads and sets it."""
+        self._check_fitted()
+        batches = getattr(self, "_member_batches", getattr(self._members, "batches", []))
+        return self._members, batches
+
+    @state_.setter
+    def state_(self, state: tuple[TreeMembers | ForeignMembers, list[MemberBatch]]) -> None:
+        self._set_members(*state)
+
+    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+        self._members = members
+        self._describe(members.outputs.n_outputs, list(self.columns_.classes))
+
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted trees, and how their values are combined."""
+        self._check_fitted()
+        if not isinstance(members := self._members, TreeMembers):
+            kind = type(members.estimators[0])
+            raise AttributeError(
+                f"This {type(self).__name__} is made of {kind.__module__}.{kind.__name__}, not of "
+                "gpuensemble's decision trees."
+            )
+        return TreeEnsemble(
+            members.scoring,
+            np.zeros(members.outputs.width),
+            total_weight=self._total_weight(len(members)),
+            columns=self.columns_,
+            grown=members.table,
+        )

@@ -14,7 +14,8 @@ from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.averaging import Averager
+from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
@@ -41,7 +42,7 @@ def is_grown(estimator: EstimatorLike) -> bool:
     return type(estimator) in (DecisionTreeClassifier, DecisionTreeRegressor)
 
 
-class MetaEnsemble(Averager):
+class MetaEnsemble(MemberEnsemble):
     """What bagging and AdaBoost share: members of any kind."""
 
     _default_estimator: ClassVar[Callable[[], EstimatorLike]]
@@ -51,6 +52,10 @@ class MetaEnsemble(Averager):
     max_bins: int | str
     device: str
     _is_foreign: bool
+
+    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+        super()._set_members(members, batches)
+        self._is_foreign = isinstance(members, ForeignMembers)
 
     def _given_estimator(self) -> EstimatorLike:
         return type(self)._default_estimator() if self.estimator is None else self.estimator

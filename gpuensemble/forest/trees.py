@@ -3,6 +3,7 @@
 from typing import ClassVar, Self
 
 import numpy as np
+from gpuensemble.model.ensemble import TreeEnsemble
 from scipy.sparse import csr_array
 from sklearn.base import clone
 from sklearn.utils import Bunch
@@ -152,6 +153,22 @@ class BaseDecisionTree(Averager):
         self._describe(table.outputs.n_outputs, classes)
         self.max_features_ = count_features(self.max_features, n_features)
         self.tree_ = TreeArrays(table, n_features, self.criterion)
+
+    @property
+    def state_(self) -> TreeArrays:
+        """`tree_`, from which the other attributes follow. `gpuensemble.io` reads and sets it."""
+        return self.tree_
+
+    @state_.setter
+    def state_(self, tree: TreeArrays) -> None:
+        self.tree_, self._members = tree, tree.trees
+        self._describe(tree.n_outputs, list(self.columns_.classes))
+
+    @property
+    def tree_ensemble_(self) -> TreeEnsemble:
+        """The fitted tree, as an ensemble of one."""
+        columns = self.columns_
+        return TreeEnsemble(self._members, np.zeros(self._outputs.width), columns=columns)
 
     @property
     def feature_importances_(self) -> np.ndarray:

@@ -3,6 +3,11 @@
 from typing import Any
 
 import numpy as np
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from scipy.sparse import issparse
 from sklearn.base import is_classifier, is_regressor
 
@@ -15,20 +20,19 @@ from gpuensemble.data.frames import is_frame
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.forest.bag import BaseBagging
-from gpuensemble.inspection.arguments import check_argument
 from gpuensemble.inspection.results import BiasVariance, on_host
 from gpuensemble.tree.sampling import RowSample, RowSampler
 
 
 def bias_variance(
-    model: Any,
-    X: Any,
-    y: Any,
-    X_test: Any,
-    y_test: Any,
+    model: EstimatorLike,
+    X: TableLike,
+    y: ArrayLike,
+    X_test: TableLike,
+    y_test: ArrayLike,
     *,
     n_repeats: int = 10,
-    random_state: Any = None,
+    random_state: Seed = None,
 ) -> BiasVariance:
     """Split a model's squared error on test rows, by fitting it to bootstrap samples of X and y.
 
@@ -38,11 +42,29 @@ def bias_variance(
 
     Parameters
     ----------
-    model : a regressor, or a classifier with `predict_proba`
-        It may be fitted or not, and stays as it is. Each copy gets a seed of its own.
+    model : estimator
+        A regressor, or a classifier with `predict_proba`. It is cloned, with a seed for each copy.
+    X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+        The rows to sample from.
+    y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+        Their targets.
+    X_test : like X
+        The rows on which the error is measured.
+    y_test : like y
+        Their targets.
     n_repeats : int, default=10
         The number of samples, and so of fits. Samples keep the size of each class.
     random_state : int, RandomState, Generator or None, default=None
+        Seeds the samples and the copies.
+
+    Returns
+    -------
+    terms : BiasVariance
+        The error and its parts.
+
+    Examples
+    --------
+    >>> bias_variance(RandomForestRegressor(), X, y, X_test, y_test).variance  # doctest: +SKIP
     """
     check_argument("n_repeats", n_repeats, valid.integer(2))
     check_argument("random_state", random_state, valid.RANDOM_STATE)
@@ -67,19 +89,19 @@ def bias_variance(
     for repeat in range(n_repeats):
         (rows,) = RowSampler(host, sample).rows(range(repeat, repeat + 1))
         fitted = seeded_clone(model, seed, repeat).fit(_take(X, rows), _take(y, rows))
-        answer = fitted.predict_proba(X_test) if has_classes else fitted.predict(X_test)
-        answer = on_host(answer).reshape(len(truth), -1)
-        if answer.shape != truth.shape:
+        predicted = fitted.predict_proba(X_test) if has_classes else fitted.predict(X_test)
+        predicted = on_host(predicted).reshape(len(truth), -1)
+        if predicted.shape != truth.shape:
             raise ValueError(
-                f"y_test has {truth.shape[1]} outputs, but the model predicts {answer.shape[1]}."
+                f"y_test has {truth.shape[1]} outputs, but the model predicts {predicted.shape[1]}."
             )
-        errors.append((answer - truth)[:, int(has_classes and len(classes) == 2) :])
+        errors.append((predicted - truth)[:, int(has_classes and len(classes) == 2) :])
         if isinstance(fitted, BaseBagging):
             spreads.append(_spread_of_members(fitted, X_test))
 
     error = float(np.square(errors).sum(axis=2).mean())
     variance = float(np.var(errors, axis=0, ddof=1).sum(axis=1).mean())
-    if not spreads or (n_members := len(fitted._members)) == 1:
+    if not spreads or (n_members := len(fitted.estimators_)) == 1:
         return BiasVariance(error, error - variance, variance)
     spread = float(np.mean(spreads))
     member_variance, covariance = variance + spread, variance - spread / (n_members - 1)
@@ -89,31 +111,31 @@ def bias_variance(
     )
 
 
-def _as_table(x: Any, name: str) -> Any:
+def _as_table(x: TableLike, name: str) -> TableLike:
     return x if is_frame(x) else x.tocsr() if issparse(x) else as_array(x, name)
 
 
-def _take(x: Any, rows: np.ndarray) -> Any:
+def _take(x: TableLike, rows: np.ndarray) -> TableLike:
     backend = backend_of(rows if is_frame(x) or issparse(x) else x)
     with backend.active():
         return take_rows(backend, x, backend.from_host(rows))
 
 
 def _one_hot(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    places = positions_among(labels, classes)
-    if (places < 0).any():
-        raise ValueError(f"y_test has the label {labels[places < 0].item(0)!r}, which y lacks.")
-    return np.eye(len(classes))[places]
+    positions = positions_among(labels, classes)
+    if (positions < 0).any():
+        raise ValueError(f"y_test has the label {labels[positions < 0].item(0)!r}, which y lacks.")
+    return np.eye(len(classes))[positions]
 
 
-def _spread_of_members(model: Any, X: Any) -> float:
+def _spread_of_members(model: EstimatorLike, X: TableLike) -> float:
     """The members' mean squared distance from their mean."""
-    backend, X = model._prepare(X)
-    total, n_members = 0.0, len(model._members)
+    (backend, X), members = prediction.prepare(model, X), model.state_[0]
+    total, n_members = 0.0, len(members)
     with backend.active():
-        mean = model._mean_scores(backend, X)
+        mean = prediction.scores(model, backend, X)
         for member in range(n_members):
             scores = zero_scores(backend, *mean.shape)
-            model._members.add(backend, X, scores, member, member + 1)
+            members.add(backend, X, scores, member, member + 1)
             total += float(np.square(backend.to_host(scores - mean)).sum())
     return total / (n_members * mean.shape[1])

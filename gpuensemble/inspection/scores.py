@@ -6,6 +6,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from gpuensemble.objectives.metrics import best_classes
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
+from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
+from gpuensemble.base import prediction
+from gpuensemble.base.parameters import check_argument
+from collections.abc import Hashable
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 
@@ -23,10 +29,11 @@ from gpuensemble.inspection.results import on_host
 
 # Takes a booster's raw scores or the members' mean scores: (n_outputs, n_rows).
 Measure = Callable[[Array], float]
+Scoring = str | Callable[..., float] | None
 
 
 def choose_measure(
-    backend: Backend, model: Any, scores: Array, y: Any, weights: Any, scoring: Any
+    backend: Backend, model: EstimatorLike, scores: Array, y: ArrayLike, weights: ArrayLike, scoring: Scoring
 ) -> Measure:
     """`scoring` as a function of scores. The given ones serve to check y and the weights."""
     if scoring is not None:
@@ -35,10 +42,10 @@ def choose_measure(
         raise ValueError(f"{type(model).__name__} has no score of its own, so pass scoring.")
 
     def own_score(scores: Array) -> float:
-        return _answering(model, backend, scores).score(scores.T, y, weights)
+        return prediction.with_scores(model, backend, scores).score(scores.T, y, weights)
 
     own_score(scores)
-    if getattr(model, "_has_level_axis", False):
+    if model.tree_ensemble_.keeps_axis:
         return own_score
     # The same, but reading y only once.
     data = read_dataset(
@@ -48,19 +55,7 @@ def choose_measure(
     return lambda scores: measure(take_rows(backend, scores.T, data.kept).T)
 
 
-def _answering(model: Any, backend: Backend, scores: Array) -> Any:
-    """A copy of the model that takes these for its scores, whatever X it is given."""
-    twin = copy.copy(model)
-    twin._prepare = lambda X: (backend, scores.T)
-    if isinstance(model, GradientBoosting):
-        twin._as_few_rows = lambda X: None
-        twin._model = SimpleNamespace(loss=model._model.loss, raw_scores=lambda *_: scores)
-    else:
-        twin._mean_scores = lambda *_: scores
-    return twin
-
-
-def _by_scorer(backend: Backend, model: Any, y: Any, weights: Any, scoring: Any) -> Measure:
+def _by_scorer(backend: Backend, model: EstimatorLike, y: ArrayLike, weights: ArrayLike, scoring: Scoring) -> Measure:
     """scikit-learn's scorers work on the host."""
     if not isinstance(scoring, str) and not callable(scoring):
         raise ValueError(f"scoring must be None, a scorer or the name of one; got {scoring!r}.")
@@ -72,34 +67,35 @@ def _by_scorer(backend: Backend, model: Any, y: Any, weights: Any, scoring: Any)
 
     def measure(scores: Array) -> float:
         scores = np.ascontiguousarray(backend.to_host(scores))
-        return float(scorer(_answering(model, host, scores), scores.T, y, **extra))
+        return float(scorer(prediction.with_scores(model, host, scores), scores.T, y, **extra))
 
     return measure
 
 
-def _accuracy(backend: Backend, model: Any, data: Dataset) -> Measure:
-    xp, columns = backend.xp, []
-    for output, classes in enumerate(model._classes_by_output()):
-        places = backend.from_host(positions_among(data.classes[output], classes))
-        columns.append(xp.take(places, to_int(data.y[:, output])))
+def _accuracy(backend: Backend, model: EstimatorLike, data: Dataset) -> Measure:
+    xp, trees, columns = backend.xp, model.tree_ensemble_.trees, []
+    for output, classes in enumerate(model.columns_.classes):
+        positions = backend.from_host(positions_among(data.classes[output], classes))
+        columns.append(xp.take(positions, to_int(data.y[:, output])))
     truth = xp.stack(columns, axis=1)
 
     def measure(scores: Array) -> float:
-        is_boosted = isinstance(model, GradientBoosting)
-        best = model._indices(backend, scores) if is_boosted else model._outputs.best(scores)
+        if trees.is_boosted:
+            best = best_classes(backend, model.state_.loss, scores).T
+        else:
+            best = trees.outputs.best(scores)
         return accuracy(xp.reshape(best, truth.shape), truth, data.weights)
 
     return measure
 
 
-def _r_squared(backend: Backend, model: Any, data: Dataset) -> Measure:
+def _r_squared(backend: Backend, model: EstimatorLike, data: Dataset) -> Measure:
     targets, weights = backend.xp.unstack(data.y, axis=1), data.weights
+    link = model.tree_ensemble_.link
     spreads = [root_mean_square(target - weights.mean(target), weights) for target in targets]
 
     def measure(scores: Array) -> float:
-        if isinstance(model, GradientBoosting):
-            scores = model._model.loss.link(backend, scores)
-        total = 0.0
+        scores, total = link(backend, scores), 0.0
         for output, (target, spread) in enumerate(zip(targets, spreads, strict=True)):
             errors = (scores[output, :] - target) / (spread or 1.0)
             unexplained = weights.mean(errors * errors)

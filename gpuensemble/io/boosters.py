@@ -51,7 +51,6 @@ def read(model: GradientBoosting, fields: Fields) -> None:
     model.state_ = state = Checkpoint(
         read_trees(fields.record("trees"), model, loss.n_outputs),
         fields.array("baseline", "f8", (loss.n_outputs,)),
-        loss.link,
         keeps_axis=fields.flag("has_quantile_axis"),
         loss=loss,
         train_score=fields.array("train_score", "f8", (None,)),

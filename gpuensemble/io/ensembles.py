@@ -32,7 +32,7 @@ def is_fitted(model: Estimator) -> bool:
 
 
 def check_member(
-    fields: Fields, member: EstimatorLike, method: str, n_features: int, labels: Iterable[object]
+    fields: Fields, member: EstimatorLike, method: str, n_features: int, labels: Iterable | None
 ) -> None:
     """Of another library's estimator, only the method can be checked. 0 features stand for any."""
     if not fields.reader.is_file:
@@ -40,10 +40,10 @@ def check_member(
     fields.require(hasattr(member, method), f"the estimator has no {method}")
     if isinstance(member, Estimator):
         own = member.columns_
-        fits = is_fitted(member) and (n_features == own.n_features or 0 in (n_features, own[0]))
+        fits = is_fitted(member) and len({n_features, own.n_features} - {0}) < 2
         fields.require(fits, "the estimator is not fitted to these columns")
-        are_known = (set(labels).issuperset(classes.tolist()) for classes in own.classes)
-        fields.require(all(are_known), "an estimator has classes that the ensemble lacks")
+        are_known = (set(labels or ()).issuperset(classes.tolist()) for classes in own.classes)
+        fields.require(labels is None or all(are_known), "an estimator has classes that the ensemble lacks")
 
 
 def _read_outputs(model: EstimatorLike, fields: Fields) -> Outputs:

@@ -17,6 +17,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.forest.bag import BaseBagging
+from gpuensemble.forest.meta import MetaEnsemble
 from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.io import boosters, ensembles, stacks
 from gpuensemble.io.columns import read_columns, write_columns
@@ -66,7 +67,7 @@ _ADABOOST: Attributes = _DEVICE | {
     "estimator_errors_": ("errors", (None,)),
     "sample_weights_": ("sample_weights?", (None, None)),
 }
-_STACK: Attributes = {"final_estimator_": ("final", object), "oof_scores_": ("oof_scores?", dict)}
+_STACK: Attributes = {"final_estimator_": ("final", object)}
 _COMBINER: Attributes = {
     "weights_": ("weights?", (None,)),
     "coef_": ("coefficients?", (None, None)),
@@ -80,9 +81,8 @@ FAMILIES: dict[type, Family] = {
     BaseBagging: Family(ensembles.write_members, ensembles.read_bagging, _BAGGING),
     Stack: Family(stacks.write_stack, stacks.read_stack, _STACK),
     Combiner: Family(stacks.write_combiner, stacks.read_combiner, _COMBINER),
-    adaboost.AdaBoostClassifier: Family(ensembles.write_members, ensembles.read_adaboost, _ADABOOST),
+    MetaEnsemble: Family(ensembles.write_members, ensembles.read_adaboost, _ADABOOST),
 }
-FAMILIES[adaboost.AdaBoostRegressor] = FAMILIES[adaboost.AdaBoostClassifier]
 
 # The parameters that a fitted model reads. The others are judged by the next fit.
 _IN_USE = {
@@ -91,8 +91,6 @@ _IN_USE = {
     "n_neighbors": valid.integer(1),
     "n_selected": valid.integer(1),
 }
-# What a file leaves out without a warning, as it has a number for each training row.
-_NOT_SAVED = {"oof_predictions_"}
 
 
 @cache
@@ -136,7 +134,7 @@ def write(model: EstimatorLike, writer: Writer) -> tuple[Record, Record]:
     blank.state_ = model.state_
     if writer.is_file:
         _check_in_use(model)
-        covered |= vars(blank).keys() | _NOT_SAVED
+        covered |= vars(blank).keys()
         for name, (field, kind) in family.attributes.items():
             if (value := others.pop(name, None)) is not None:
                 is_array = isinstance(kind, tuple | None)

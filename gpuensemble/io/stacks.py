@@ -1,180 +1,99 @@
-"""The fitted state of stacks and of their combiners."""
+"""The records of stacks and of their combiners."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from sklearn.utils import Bunch
+import numpy as np
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
-from gpuensemble.io.fields import LARGEST, Fields, Record
-from gpuensemble.io.members import check_labels, check_member
+from gpuensemble.io.ensembles import check_member
+from gpuensemble.io.fields import LARGEST, Fields, Record, Writer
 from gpuensemble.stacking.combiners.base import Scaler
-from gpuensemble.stacking.members import Member, Model, Reader
-from gpuensemble.stacking.named import DROP
-
-if TYPE_CHECKING:
-    from gpuensemble.io.document import Writer
-
-OF_STACKS = {
-    *("_members", "_needs_dense", "_passed", "_widths"),
-    *("estimators_", "final_estimator_", "named_estimators_", "stack_method_"),
-}
-OF_SUPER_LEARNERS = {"weights_"}
-OF_FEATURE_WEIGHTED = {"_scaler", "coef_", "intercept_"}
-OF_DYNAMIC_SELECTION = {"_scaler", "_references", "_costs", "_counts"}
+from gpuensemble.stacking.combiners.dynamic_selection import Competence
+from gpuensemble.stacking.members import FittedModel, PredictionReader, StackMember
+from gpuensemble.stacking.stack import Stack, StackState
 
 # A stack calls the method that a file names, so no other may pass.
 _METHODS = "predict", "predict_proba", "decision_function"
-_SCALER = "low", "high", "mean", "spread"
 
 
-def write_stack(model: Any, writer: "Writer") -> Record:
-    by_member = zip(model._members.items(), model._widths, strict=True)
-    return {
-        "names": list(model.named_estimators_),
-        "members": [_write_member(name, one, width, writer) for (name, one), width in by_member],
-        "refit": not isinstance(model.estimators_[0], list),
-        "passed": [int(column) for column in model._passed],
-        "dense": model._needs_dense,
-        "final": writer.member(model.final_estimator_),
-    }
+def write_stack(model: Stack, writer: Writer) -> Record:
+    state = model.state_
+    members = [
+        {"name": name, "method": reader.method, "width": width, "votes": reader.votes}
+        | {"as_probabilities": reader.as_probabilities, "prefit": reader.is_prefit}
+        | {"models": [{"estimator": writer.value(x.estimator), "columns": x.columns} for x in fits]}
+        for (name, (reader, fits)), width in zip(state.members.items(), state.widths, strict=True)
+    ]
+    record = {"names": state.names, "members": members, "refit": state.refit}
+    return record | {"passed": list(map(int, state.passed)), "dense": state.needs_dense}
 
 
-def _write_member(name: str, member: Member, width: int, writer: "Writer") -> Record:
-    reader = member.reader
-    return {
-        "name": name,
-        "method": reader.method,
-        "width": width,
-        "votes": reader.votes,
-        "as_probabilities": reader.as_probabilities,
-        "prefit": reader.is_prefit,
-        "models": [
-            {"estimator": writer.member(one.estimator), "columns": one.columns}
-            for one in member.models
-        ],
-    }
-
-
-def read_stack(model: Any, fields: Fields) -> None:
-    n_features = getattr(model, "n_features_in_", None)
-    classes = model._classes_by_output() if hasattr(model, "classes_") else []
-    records, refit = fields.records("members", least=1), fields.flag("refit")
-    model._members = {
-        one.raw("name", str): _read_member(one, classes, n_features) for one in records
-    }
-    model._widths = [one.integer("width", 1) for one in records]
-    names, model._passed = fields.raw("names", list), fields.raw("passed", list)
-    fields.require(
-        set(map(type, names)) == {str}
-        and len(model._members) == len(records)
-        and model._members.keys() <= set(names),
-        "the members' names are bad",
-    )
-    is_within = (type(c) is int and 0 <= c < (n_features or 0) for c in model._passed)
+def read_stack(model: Stack, fields: Fields) -> None:
+    n_features, classes = model.columns_.n_features, list(model.columns_.classes)
+    # The labels that a stack teaches. A booster knows 0 and 1 in each of several outputs.
+    labels = range(len(classes[0]) if len(classes) == 1 else 2)
+    records, names = fields.records("members", least=1), fields.raw("names", list)
+    members = {x.raw("name", str): _read_member(x, classes, labels, n_features) for x in records}
+    widths, passed = [one.integer("width", 1) for one in records], fields.raw("passed", list)
+    is_sound = set(map(type, names)) == {str} and len(members.keys() & set(names)) == len(records)
+    fields.require(is_sound, "the members' names are bad")
+    is_within = (type(column) is int and 0 <= column < n_features for column in passed)
     fields.require(all(is_within), "passed has columns that X lacks")
-    fields.require(model._encoding.is_plain, "a stack has no levels or clocks")
-    fitted = {
-        name: member.models[0].estimator if refit else [one.estimator for one in member.models]
-        for name, member in model._members.items()
-    }
-    model.estimators_ = list(fitted.values())
-    model.named_estimators_ = Bunch(**{name: fitted.get(name, DROP) for name in names})
-    model.stack_method_ = [member.reader.method for member in model._members.values()]
-    model._needs_dense, model.final_estimator_ = fields.flag("dense"), fields.value("final")
-    check_member(fields, model.final_estimator_, "fit", sum(model._widths) + len(model._passed))
-    taught = (member for member in model._members.values() if not member.reader.is_prefit)
-    estimators = [one.estimator for member in taught for one in member.models]
-    check_labels(fields, [*estimators, model.final_estimator_], _indices(classes))
+    fields.require(model.columns_.encoding.is_plain, "a stack has no categories or datetimes")
+    check_member(fields, model.final_estimator_, "fit", sum(widths) + len(passed), labels)
+    flags = fields.flag("refit"), fields.flag("dense")
+    model.state_ = StackState(members, widths, passed, names, *flags)
 
 
-def _indices(classes: list[Any]) -> range:
-    """The labels that a stack teaches. A booster knows 0 and 1 in each of several outputs."""
-    return range(len(classes[0]) if len(classes) == 1 else 2)
-
-
-def _read_member(fields: Fields, classes: list[Any], n_features: int | None) -> Member:
-    reader = Reader(
-        name=f"member {fields.raw('name')!r}",
-        method=fields.choice("method", _METHODS),
-        classes=classes,
-        votes=fields.flag("votes"),
-        as_probabilities=fields.flag("as_probabilities"),
-        is_prefit=fields.flag("prefit"),
-    )
-    models = []
+def _read_member(
+    fields: Fields, classes: list[np.ndarray], labels: Sequence[int], n_features: int
+) -> StackMember:
+    name, method = f"member {fields.raw('name')!r}", fields.choice("method", _METHODS)
+    flags = map(fields.flag, ("votes", "as_probabilities", "prefit"))
+    member = StackMember(PredictionReader(name, method, classes, *flags), [])
     for one in fields.records("models", least=1):
-        estimator, columns = one.value("estimator"), None
+        estimator, columns, width = one.value("estimator"), None, n_features
         if one.has("columns"):
-            columns = one.indices("columns", (None,), (n_features or LARGEST) - 1)
-        check_member(one, estimator, reader.method, n_features if columns is None else len(columns))
-        models.append(Model(estimator, columns))
-    return Member(reader, models)
+            width = len(columns := one.indices("columns", (None,), (n_features or LARGEST) - 1))
+        check_member(one, estimator, method, width, None if member.reader.is_prefit else labels)
+        member.models.append(FittedModel(estimator, columns))
+    return member
 
 
-def _n_passed(model: Any, fields: Fields, n_members: int) -> int:
-    """The columns of a combiner's X that are not its members' predictions."""
-    classes = getattr(model, "classes_", ())
-    n_passed = model.n_features_in_ - n_members * (len(classes) if len(classes) > 2 else 1)
-    is_sound = n_members > 0 and n_passed >= 0 and not isinstance(classes, list)
-    fields.require(
-        is_sound and not model._encoding.categories, "the members do not fit the columns"
-    )
-    return n_passed
+def write_combiner(model: EstimatorLike, writer: Writer) -> Record:
+    if (state := model.state_) is None:
+        return {}
+    record = state._asdict() if isinstance(state, Competence) else {"scaler": state}
+    if writer.is_file and isinstance(state, Competence):
+        valid.check_argument("n_selected", model.n_selected, valid.integer(1, len(state.costs)))
+    return record | {"scaler": {name: x[:, 0] for name, x in record["scaler"]._asdict().items()}}
 
 
-def _write_scaler(scaler: Scaler) -> Record:
-    return {name: getattr(scaler, name)[:, 0] for name in _SCALER}
+def read_combiner(model: EstimatorLike, fields: Fields) -> None:
+    columns, classes = model.columns_, getattr(model, "classes_", ())
+    is_local, is_linear = hasattr(model, "n_selected"), hasattr(model, "alpha")
+    if is_local:
+        by_member = fields.array("costs", "i8", (None, None))
+    else:
+        by_member = model.coef_ if is_linear else model.weights_
+    # The columns of X that are not the members' predictions.
+    n_passed = columns.n_features - len(by_member) * (len(classes) if len(classes) > 2 else 1)
+    is_plain = len(columns.classes) < 2 and not columns.encoding.categories
+    is_sound = by_member.size and is_plain and (n_passed >= 0 if is_local or is_linear else not n_passed)
+    fields.require(is_sound, "the members do not fit the columns")
 
+    def scaler(size: int) -> Scaler:
+        parts = fields.record("scaler")
+        return Scaler(*(parts.array(name, "f8", (size,))[:, None] for name in Scaler._fields))
 
-def _read_scaler(fields: Fields, size: int) -> Scaler:
-    parts = fields.record("scaler")
-    return Scaler(**{name: parts.array(name, "f8", (size,))[:, None] for name in _SCALER})
-
-
-def write_super_learner(model: Any, writer: "Writer") -> Record:
-    return {"weights": model.weights_}
-
-
-def read_super_learner(model: Any, fields: Fields) -> None:
-    model.weights_ = fields.array("weights", "f8", (None,))
-    fields.require(_n_passed(model, fields, len(model.weights_)) == 0, "weights is too short")
-
-
-def write_feature_weighted(model: Any, writer: "Writer") -> Record:
-    scaler, intercept = _write_scaler(model._scaler), getattr(model, "intercept_", None)
-    return {"scaler": scaler, "coefficients": model.coef_, "intercept": intercept}
-
-
-def read_feature_weighted(model: Any, fields: Fields) -> None:
-    model.coef_ = fields.array("coefficients", "f8", (None, None))
-    n_passed = _n_passed(model, fields, len(model.coef_))
-    fields.require(model.coef_.shape[1] == 1 + n_passed, "coefficients has a bad shape")
-    model._scaler = _read_scaler(fields, n_passed)
-    if not hasattr(model, "classes_"):
-        model.intercept_ = fields.array("intercept", "f8", (1 + n_passed,))
-
-
-def _check_selected(model: Any) -> None:
-    valid.check_parameters(model, {"n_selected": valid.integer(1, len(model._costs))})
-
-
-def write_dynamic_selection(model: Any, writer: "Writer") -> Record:
-    _check_selected(model)
-    return {
-        "scaler": _write_scaler(model._scaler),
-        "references": model._references,
-        "costs": model._costs,
-        "counts": model._counts,
-    }
-
-
-def read_dynamic_selection(model: Any, fields: Fields) -> None:
-    model._costs = fields.array("costs", "i8", (None, None))
-    n_members, n_references = model._costs.shape
-    fields.require(n_references > 0, "costs is empty")
-    _check_selected(model)
-    n_predictions = n_members * max(len(getattr(model, "classes_", ())), 1)
-    size = _n_passed(model, fields, n_members) or n_predictions
-    model._counts = fields.array("counts", "i8", (n_references,))
-    model._references = fields.array("references", "f8", (size, n_references))
-    model._scaler = _read_scaler(fields, size)
+    if is_linear:
+        sizes = {by_member.shape[1], 1 + n_passed if len(classes) else len(model.intercept_)}
+        fields.require(sizes == {1 + n_passed}, "coefficients or intercept has a bad shape")
+        model.state_ = scaler(n_passed)
+    elif is_local:
+        (n_members, n_rows), width = by_member.shape, max(len(classes), 1)
+        fields.require(model.n_selected <= n_members, "n_selected is more than the members")
+        references = fields.array("references", "f8", (n_passed or n_members * width, n_rows))
+        counts = fields.array("counts", "i8", (n_rows,))
+        model.state_ = Competence(scaler(len(references)), references, counts, by_member)

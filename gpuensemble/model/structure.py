@@ -82,6 +82,3 @@ def with_bitsets(nodes: Nodes, is_categorical: np.ndarray, bitsets: np.ndarray) 
 def unpack_bitsets(bitsets: np.ndarray) -> np.ndarray:
     """Whether each bin goes left: bool (n_bitsets, N_BINS)."""
     return np.unpackbits(bitsets.astype("<i8").view(np.uint8), axis=1, bitorder="little") == 1
-
-
-Levels, levels_of = Layers, layers_of  # TEMPORARY aliases

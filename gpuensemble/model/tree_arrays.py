@@ -40,10 +40,6 @@ class TreeArrays:
         return layers_of(self.trees.nodes)
 
     @property
-    def levels(self) -> Layers:  # TEMPORARY alias
-        return self.layers
-
-    @property
     def max_depth(self) -> int:
         return len(self.layers)
 

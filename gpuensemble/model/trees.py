@@ -241,13 +241,6 @@ class Trees:
         gains = np.bincount(self.nodes.feature[nodes] - LEAF, self.gain[nodes], n_features + 1)[1:]
         return gains / (gains.sum() or 1.0)
 
-    # TEMPORARY aliases
-    join = concatenate
-    gain_importances = importances
-
-    def tree(self, index: int, columns: np.ndarray) -> "Trees":
-        return self.slice(range(index, index + 1), columns)
-
 
 def averaged_nodes(start: np.ndarray, *fields: np.ndarray) -> Nodes:
     """Trees that all add to the same scores. `fields` are those of `Nodes` from `feature` on."""

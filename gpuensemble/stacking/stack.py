@@ -1,7 +1,7 @@
 """What the two stacking estimators share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn import config_context, get_config
@@ -45,6 +45,17 @@ Parameters
 X : array-like, data frame or sparse matrix with n_samples rows
     Whatever the members take.
 """
+
+
+class StackState(NamedTuple):
+    """A fitted stack, but for its final estimator."""
+
+    members: dict[str, StackMember]  # those that are not dropped
+    widths: list[int]  # how many columns each gives
+    passed: list[int]  # the columns of X that the final estimator also gets
+    names: list[str]  # of all the members
+    refit: bool
+    needs_dense: bool
 
 
 class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
@@ -237,14 +248,24 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
         ]
 
     def _keep_members(self, members: Iterable[StackMember], widths: list[int]) -> None:
-        self._members = dict(zip(self._templates(), members, strict=False))
-        self._widths = widths
+        by_name, names = dict(zip(self._templates(), members, strict=False)), list(dict(self._pairs()))
+        self.state_ = StackState(by_name, widths, self._passed, names, bool(self.refit), False)
+
+    @property
+    def state_(self) -> StackState:
+        """The fitted members. `gpuensemble.io` reads and sets it."""
+        names, refit = list(self.named_estimators_), not isinstance(self.estimators_[0], list)
+        return StackState(self._members, self._widths, self._passed, names, refit, self._needs_dense)
+
+    @state_.setter
+    def state_(self, state: StackState) -> None:
+        self._members, self._widths, self._passed, names, refit, self._needs_dense = state
         fitted = {
-            name: member.models[0].estimator if self.refit else [m.estimator for m in member.models]
+            name: member.models[0].estimator if refit else [m.estimator for m in member.models]
             for name, member in self._members.items()
         }
         self.estimators_ = list(fitted.values())
-        self.named_estimators_ = Bunch(**dict.fromkeys(dict(self._pairs()), DROP) | fitted)
+        self.named_estimators_ = Bunch(**{name: fitted.get(name, DROP) for name in names})
         self.stack_method_ = [member.reader.method for member in self._members.values()]
 
     def _fit_final(

@@ -91,6 +91,7 @@ class Combiner(Estimator):
     _valid: ClassVar[dict[str, valid.Valid]] = {}
 
     n_members: int | None
+    state_: Any = None  # what a combiner keeps beside its documented attributes
     classes_: Any
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,7 +1,7 @@
 """Woods, Kegelmeyer and Bowyer's choice of members by their accuracy near each row."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ n_selected : int
 max_references : int or None
     The most training rows to keep, evenly spaced. Predicting takes time in proportion.
 """
+
+
+class Competence(NamedTuple):
+    """The rows on which members are judged. Each array has a column for each."""
+
+    scaler: base.Scaler
+    references: np.ndarray  # their standardised coordinates
+    counts: np.ndarray  # how many rows each stands for
+    costs: np.ndarray  # each member's loss
 
 
 class _DynamicSelection(base.Combiner):
@@ -64,9 +73,9 @@ class _DynamicSelection(base.Combiner):
         n_kept = min(n_rows, int(self.max_references or n_rows))
         kept = backend.from_host(np.arange(n_kept) * n_rows // n_kept)
         coordinates = _coordinates(backend, inputs)
-        self._scaler = base.Scaler.of(backend, coordinates, weights)
-        references = self._scaler.apply(backend, xp.take(coordinates, kept, axis=1))
-        self._references = np.ascontiguousarray(backend.to_host(references))
+        scaler = base.Scaler.of(backend, coordinates, weights)
+        references = scaler.apply(backend, xp.take(coordinates, kept, axis=1))
+        references = np.ascontiguousarray(backend.to_host(references))
         losses = self._losses(backend, inputs.members, target)
         # In integers, so that the sum over a neighbourhood has no order.
         unit = 2.0 ** (62 - math.frexp(weights.total(n_rows))[1])
@@ -75,13 +84,14 @@ class _DynamicSelection(base.Combiner):
             counts = xp.ones_like(costs[0, :])
         else:
             costs, counts = to_int(losses * unit) * weights.repeats, weights.repeats
-        self._costs = backend.to_host(xp.take(costs, kept, axis=1))
-        self._counts = backend.to_host(xp.take(counts, kept))
+        costs = backend.to_host(xp.take(costs, kept, axis=1))
+        counts = backend.to_host(xp.take(counts, kept))
+        self.state_ = Competence(scaler, references, counts, costs)
 
     def _member_weights(self, backend: Backend, inputs: base.CombinerInput) -> Array:
         xp = backend.xp
-        coordinates = self._scaler.apply(backend, _coordinates(backend, inputs))
-        references = References(self._references, self._counts, self._costs)
+        coordinates = self.state_.scaler.apply(backend, _coordinates(backend, inputs))
+        references = References(*self.state_[1:])
         cost = backend.neighbour_sums(coordinates, references, int(self.n_neighbors))
         is_chosen = cost <= xp.sort(cost, axis=0)[int(self.n_selected) - 1, :]
         return to_float(is_chosen) / to_float(xp.count_nonzero(is_chosen, axis=0))

@@ -43,7 +43,7 @@ class _FeatureWeighted(base.Combiner):
     ) -> np.ndarray:
         """Ridge regression on each term times 1 and each feature: (n_terms, 1 + n_features)."""
         xp, (n_terms, n_outputs, n_rows) = backend.xp, terms.members.shape
-        self._scaler = base.Scaler.of(backend, terms.features, weights)
+        self.state_ = base.Scaler.of(backend, terms.features, weights)
         by_row = base.row_weights(backend, weights, n_rows)
         size = n_terms * (1 + terms.features.shape[0])
         products, step = np.zeros((size + 1, size + 1)), max(CHUNK_VALUES // (size * n_outputs), 1)
@@ -58,7 +58,7 @@ class _FeatureWeighted(base.Combiner):
     def _factors(self, backend: Backend, inputs: base.CombinerInput) -> Array:
         """1 and the standardised features: (1 + n_features, n_rows)."""
         ones = backend.xp.ones_like(inputs.members[0, :1, :])
-        return backend.xp.concat([ones, self._scaler.apply(backend, inputs.features)])
+        return backend.xp.concat([ones, self.state_.apply(backend, inputs.features)])
 
     def _linear(
         self, backend: Backend, coefficients: np.ndarray, inputs: base.CombinerInput

@@ -1,3 +1,0 @@
-from gpuensemble.model.trees import Trees
-
-TreeTable = Trees
