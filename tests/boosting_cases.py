@@ -12,7 +12,7 @@ from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules import record
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import read_weights
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.trees import Trees
 from gpuensemble.objectives import classification, nonpointwise, regression, robust, tweedie
 from gpuensemble.tree.grower import draw_sample, grow
 from tests.support import table
@@ -205,7 +205,7 @@ def boost_case(
         result["losses"] = np.array(workspace.losses(), dtype=object)
         for number, tree in enumerate(workspace.trees()):
             result |= {f"{name} {number}": array for name, array in tree._asdict().items()}
-        fitted = TreeTable.from_grown(workspace.trees(), edges, is_categorical, n_outputs)
+        fitted = Trees.from_grown(workspace.trees(), edges, is_categorical, n_outputs)
         predictor = fitted.predictor(backend)
         predictor.add(backend, rows, predicted, 0, fitted.n_trees)
         reached = predictor.leaves(backend, rows, 0, fitted.n_trees)

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
-from dataclasses import replace
-from gpuensemble.model.ensemble import TreeEnsemble
-from gpuensemble.model.links import IDENTITY, SIGMOID, SOFTMAX
 from sklearn.utils.validation import has_fit_parameter
 
 from gpuensemble.adaboost import variants
@@ -36,6 +34,8 @@ from gpuensemble.forest import parameters
 from gpuensemble.forest.members import TreeMembers
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.links import IDENTITY, SIGMOID, SOFTMAX
 
 _VALID = {
     "estimator": ESTIMATOR,

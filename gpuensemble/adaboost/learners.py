@@ -18,7 +18,7 @@ from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.weights import Weights
 from gpuensemble.forest.members import MemberBatch, TreeMembers
 from gpuensemble.forest.trees import BaseDecisionTree
-from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.sampling import ROWS, ColumnSample, RowSample, RowSampler, tree_keys
 from gpuensemble.tree.statistics import RowWeights
 
@@ -55,7 +55,7 @@ class TreeLearner:
         if tree.class_weight is not None:
             factors = member_factors(backend, data, tree.class_weight)
             self.class_factors = factors / backend.xp.max(factors)
-        self.tables: list[ForestTable] = []
+        self.tables: list[Trees] = []
 
     def fit(self, number: int, weights: Array, total: Deferred[np.ndarray]) -> Array:
         backend, data, counts = self.backend, self.data, self.once_each
@@ -75,7 +75,7 @@ class TreeLearner:
         return scores
 
     def members(self, n_kept: int, factors: np.ndarray | None) -> TreeMembers:
-        data, table = self.data, ForestTable.join(self.tables[:n_kept])
+        data, table = self.data, Trees.concatenate(self.tables[:n_kept])
         origin = None, self.backend.name, self.encoding
         batch = MemberBatch(range(n_kept), self.tree, self.rows, self.columns, *origin)
         return TreeMembers(table, [batch], data.classes, self.votes, factors)

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Hashable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -32,10 +32,10 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.features import learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
-from gpuensemble.model.ensemble import Columns
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.data.weights import Weights, read_weights
+from gpuensemble.model.ensemble import Columns
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 

@@ -1,6 +1,7 @@
 """What the two boosting estimators share."""
 
 import warnings
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpuensemble.boosting.categories import Orders
 from gpuensemble.boosting.constraints import check_directions, read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.memory import within_limit
-from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
 from gpuensemble.boosting.search import search_and_refit, search_on_validation
 from gpuensemble.boosting.settings import Settings
@@ -45,7 +46,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
 
     auto_parameters_: auto.Choices
     evals_result_: dict[str, dict[str, list[float]]]
-    search_learning_rate_: float | None = None
+    search_learning_rate_: float | None
 
     def _read(
         self, backend: Backend, X: Features, y: ArrayLike, weights: ArrayLike, goes_on: bool
@@ -203,7 +204,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         if not isinstance(self.validation_split, str) and self.validation_fraction != "auto":
             raise ValueError("validation_fraction has no effect on a splitter. Leave it at 'auto'.")
 
-    def _earlier_model(self) -> Model | None:
+    def _earlier_model(self) -> Checkpoint | None:
         if self.warm_start and self._is_auto:
             raise ValueError("warm_start needs a whole number for n_estimators; got 'auto'.")
         if not self.warm_start or not hasattr(self, "_model"):
@@ -221,7 +222,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         dummies = DummyFeatures.of(X) if self._categorical_features is None else None
         return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
 
-    def _choose_loss(self, data: Dataset, earlier: Model | None) -> BaseLoss:
+    def _choose_loss(self, data: Dataset, earlier: Checkpoint | None) -> BaseLoss:
         task = task_of(data.classes)
         n_outputs = len(data.classes[0]) if task == "multiclass" else data.target.shape[0]
         loss: BaseLoss
@@ -252,7 +253,9 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         n_folds = hold_out.n_folds if self._is_auto else 1
         return hold_out._replace(n_folds=n_folds, is_required=is_required)
 
-    def _candidates(self, loss: BaseLoss, data: Dataset, earlier: Model | None) -> list[Settings]:
+    def _candidates(
+        self, loss: BaseLoss, data: Dataset, earlier: Checkpoint | None
+    ) -> list[Settings]:
         """The settings that the fit may try. A whole number of rounds has just one."""
         defaults = [auto.PLAIN | ({} if earlier is None else self.auto_parameters_)]
         if self._is_auto:
@@ -289,22 +292,21 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             check_directions(directions, names, self._encoding, loss.is_softmax)
         return np.column_stack(columns)
 
-    def _keep(self, result: FitResult, earlier: Model | None) -> None:
+    def _keep(self, result: FitResult, earlier: Checkpoint | None) -> None:
         """Set the fitted attributes."""
         model, settings, given = result.model, result.plan.settings, self._given
         if earlier is None and settings.quantile_shift is not None:
-            model = model._replace(baseline=model.baseline + np.asarray(settings.quantile_shift))
+            model = replace(model, baseline=model.baseline + np.asarray(settings.quantile_shift))
         if earlier is not None:
             before = self.evals_result_.get("validation", {})
             for name, values in result.evals.get("validation", {}).items():
                 if len(before.get(name, [])) >= earlier.n_rounds:
                     values[:0] = before[name][: earlier.n_rounds]
-        self._model, self._encoding = model, result.encoding or self._encoding
+        self.state_ = replace(model, keeps_axis=np.ndim(getattr(self, "quantile", None)) == 1)
+        self._encoding = result.encoding or self._encoding
         self.evals_result_, self.search_learning_rate_ = result.evals, result.search_rate
         names = [*auto.PLAIN, *["quantile_shift"] * (settings.quantile_shift is not None)]
         self.auto_parameters_ = {k: getattr(settings, k) for k in names if k not in given}
-        self.train_score_, self.n_estimators_ = model.train_score, len(model.train_score)
-        self.best_iteration_ = self.n_estimators_ - 1
 
 
 def _for_loss(

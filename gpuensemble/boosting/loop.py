@@ -14,10 +14,10 @@ from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridSampler
-from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.boosting.settings import Settings, tree_parameters
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.model.table import TreeTable
+from gpuensemble.model.trees import Trees
 from gpuensemble.objectives.base import BaseLoss, InitialScores
 from gpuensemble.tree.grower import draw_sample, grow
 
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     categories: CategoryColumns | None
     feature_metadata: np.ndarray  # as in `TreeParameters`, but with a row for each feature
     seed: int
-    earlier: Model | None  # the model to go on from
+    earlier: Checkpoint | None  # the model to go on from
 
     @property
     def is_categorical(self) -> np.ndarray:
@@ -151,7 +151,7 @@ class Booster:
         """Give up the model, and free what it holds."""
         del self.workspace, self.steps
 
-    def finish(self, n_rounds: int) -> Model:
+    def finish(self, n_rounds: int) -> Checkpoint:
         """The model of the first rounds, earlier ones included. The booster is then spent."""
         plan, earlier, n_outputs = self.plan, self.plan.earlier, self.plan.loss.n_outputs
         n_new = n_rounds - (0 if earlier is None else earlier.n_rounds)
@@ -162,6 +162,13 @@ class Booster:
         parameters = plan.backend.to_host(self.steps.objective.parameters)
         self.discard()  # the table's temporaries should not add to the peak
         ranks = plan.categories.ranks if plan.categories else {}
-        table = TreeTable.from_grown(trees, plan.edges, plan.is_categorical, n_outputs, ranks)
-        model = Model(plan.loss, self.baseline, table, scores, plan.seed, parameters)
+        table = Trees.from_grown(trees, plan.edges, plan.is_categorical, n_outputs, ranks)
+        model = Checkpoint(
+            table,
+            self.baseline,
+            loss=plan.loss,
+            train_score=scores,
+            seed=plan.seed,
+            loss_parameters=parameters,
+        )
         return model if earlier is None else model.after(earlier)

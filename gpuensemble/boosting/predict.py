@@ -10,17 +10,17 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.base.docstrings import document
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.dask import predict_for_score
+from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.dataset import read_offset
 from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.data.sparse import small_as_dense
-from gpuensemble.model.table import TreeTable
 from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.trees import Trees
 from gpuensemble.objectives.base import BaseLoss
 
 # Turns raw scores into what a method returns.
@@ -50,13 +50,13 @@ class BoostedTrees(Estimator):
         return replace(self.state_, columns=self.columns_)
 
     @property
-    def _trees(self) -> TreeTable:
+    def _trees(self) -> Trees:
         return self._model.trees
 
     @property
     def feature_importances_(self) -> np.ndarray:
         self._check_fitted()
-        return self._trees.gain_importances(self.n_features_in_)
+        return self._trees.importances(self.n_features_in_)
 
     @document()
     @by_rows
@@ -103,7 +103,12 @@ class BoostedTrees(Estimator):
             return like(finish(backend, self._raw_scores(backend, matrix, offset)), X)
 
     def _judge(
-        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike, offset: ArrayLike, measure: Callable[..., float]
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike,
+        offset: ArrayLike,
+        measure: Callable[..., float],
     ) -> float:
         """`measure(backend, raw scores, y, sample_weight)`."""
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})

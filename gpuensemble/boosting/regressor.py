@@ -13,7 +13,7 @@ from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Regressor
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
-from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, BaseLoss, by_row
@@ -71,10 +71,9 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
     def _read(
         self, backend: Backend, X: Features, y: ArrayLike, weights: ArrayLike, goes_on: bool
     ) -> Dataset:
-        self._has_level_axis = is_quantile_list(self.quantile)
         return read_dataset(backend, X, y, weights, labelled=False, multi_output=True)
 
-    def _choose_loss(self, data: Dataset, earlier: Model | None) -> BaseLoss:
+    def _choose_loss(self, data: Dataset, earlier: Checkpoint | None) -> BaseLoss:
         loss = super()._choose_loss(data, earlier)
         if "quantile_shift" in self._given:
             self._check_shift(loss)
@@ -98,7 +97,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
 
     def _values(self, backend: Backend, raw: Array) -> Array:
         values = self._model.loss.link(backend, raw)
-        return values.T if self._has_level_axis else by_row(values)
+        return values.T if self._model.keeps_axis else by_row(values)
 
     @document(parameters.DOC)
     @by_rows
@@ -161,5 +160,5 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
             return 1.0 - left / whole if whole else float(left == 0.0)
 
         self._check_fitted()
-        measure = d_squared if self._has_level_axis else r_squared
+        measure = d_squared if self._model.keeps_axis else r_squared
         return self._judge(X, y, sample_weight, offset, measure)

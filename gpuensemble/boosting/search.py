@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut
 from gpuensemble.boosting.loop import Plan, make_booster
-from gpuensemble.boosting.model import Model, start_scores
+from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.boosting.stopping import StoppingRule, ValidationMonitor
 from gpuensemble.boosting.training import FitResult, boost
 from gpuensemble.data.dataset import Dataset
@@ -110,7 +110,7 @@ def _noise(data: Dataset) -> float:
     return max(0.35 / math.sqrt(auto.n_distinct(data.n_rows, data.n_copies)), 1.5 * LEAST_GAIN)
 
 
-def _loss_of_baseline(model: Model, monitor: ValidationMonitor) -> float:
+def _loss_of_baseline(model: Checkpoint, monitor: ValidationMonitor) -> float:
     data = monitor.data
     return monitor.loss_at(start_scores(monitor.backend, model.baseline, data.n_rows, data.offset))
 
@@ -136,7 +136,9 @@ def _has_gone_deep(found: FitResult) -> bool:
     return settings.start_depth is None or settings.start_depth + added >= auto.PLAIN["max_depth"]
 
 
-def _probe(model: Model, stopping: StoppingRule, deep: Plan, data: Dataset, held: Dataset) -> bool:
+def _probe(
+    model: Checkpoint, stopping: StoppingRule, deep: Plan, data: Dataset, held: Dataset
+) -> bool:
     """Whether deep trees soon improve on the model."""
     depth = min(filter(None, (deep.settings.start_depth, deep.settings.max_depth)), default=None)
     settings = deep.settings._replace(learning_rate=PROBE_RATE, start_depth=None, max_depth=depth)

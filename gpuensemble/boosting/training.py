@@ -11,7 +11,7 @@ from gpuensemble.boosting.auto import Choices
 from gpuensemble.boosting.categories import CategoryColumns, Orders
 from gpuensemble.boosting.hold_out import HoldOut
 from gpuensemble.boosting.loop import Plan, make_booster
-from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.settings import Settings
 from gpuensemble.boosting.stopping import StoppingRule, ValidationMonitor
 from gpuensemble.data.binning import byte_columns, find_bins
@@ -21,7 +21,7 @@ from gpuensemble.objectives.base import BaseLoss
 
 
 class FitResult(NamedTuple):
-    model: Model
+    model: Checkpoint
     plan: Plan
     evals: dict[str, dict[str, list[float]]]
     monitor: ValidationMonitor | None = None
@@ -54,7 +54,7 @@ def make_plans(
     orders: Orders,
     metadata: np.ndarray,
     seed: int,
-    earlier: Model | None,
+    earlier: Checkpoint | None,
 ) -> list[Plan]:
     """Find the bins of each candidate."""
     is_categorical, bins_by_count = metadata[:, IS_CATEGORICAL] != 0, {}

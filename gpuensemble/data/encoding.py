@@ -1,7 +1,7 @@
 """What a fitted model remembers of the columns that do not hold plain numbers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 

@@ -18,7 +18,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.shards import Communicator, Shard
 from gpuensemble.base.progress import STEP_SECONDS
 from gpuensemble.boosting.loop import Booster, DerivedParameters, Plan
-from gpuensemble.boosting.model import Model
+from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.matrix import Features
 from gpuensemble.data.streams.features import StreamedFeatures
@@ -70,10 +70,10 @@ class RemoteBooster:
                 raw[:, _indices(spans)] = own
         return raw
 
-    def finish(self, n_rounds: int) -> Model:
+    def finish(self, n_rounds: int) -> Checkpoint:
         model = self._call("finish", self.n_rounds, n_rounds)[0]
         self.discard()
-        return model._replace(loss=self._plan.loss)
+        return replace(model, loss=self._plan.loss)
 
     def discard(self) -> None:
         if self._workers is not None:
@@ -237,7 +237,7 @@ class _WorkerBooster:
             raw = backend.to_host(booster.validation_raw) if is_asked else None
             return booster.train_scores()[n_known:], raw
 
-    def finish(self, n_rounds: int, n_kept: int) -> Model | None:
+    def finish(self, n_rounds: int, n_kept: int) -> Checkpoint | None:
         """All workers have the same model, and the first sends it."""
         self.advance(n_rounds, 0, with_validation=False)
         with self._plan.backend.active():

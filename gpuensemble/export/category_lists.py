@@ -1,19 +1,14 @@
 """Splits on categorical columns as lists of codes."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import N_BINS, category_bin, value_goes_left
 from gpuensemble.data.encoding import CategoryEncoding
+from gpuensemble.model.ensemble import Columns
 from gpuensemble.model.structure import unpack_bitsets
 
 # Pairs of node and category that are tested together.
@@ -48,7 +43,9 @@ class CategoryLists(NamedTuple):
         )
 
 
-def category_lists(columns: Columns, nodes: Nodes, codes: Mapping[int, np.ndarray]) -> CategoryLists:
+def category_lists(
+    columns: Columns, nodes: Nodes, codes: Mapping[int, np.ndarray]
+) -> CategoryLists:
     """Lists for the splits on the features of `codes`, which has a code for each category.
 
     Categories may share a code if they share their number.
@@ -57,7 +54,9 @@ def category_lists(columns: Columns, nodes: Nodes, codes: Mapping[int, np.ndarra
     sizes, batches, n_codes = np.zeros(len(has_list), dtype=np.int64), [], 0
     for feature, own_codes in codes.items():
         ascending, order = np.unique(own_codes.astype(np.int32), return_index=True)
-        for splits, goes_left in _sides(nodes, feature, columns.encoding.categories[feature], order):
+        for splits, goes_left in _sides(
+            nodes, feature, columns.encoding.categories[feature], order
+        ):
             is_listed = goes_left[:, :-1] != goes_left[:, -1:]
             missing_left[splits], sizes[splits] = goes_left[:, -1], is_listed.sum(axis=1)
             batches.append((splits, np.broadcast_to(ascending, is_listed.shape)[is_listed]))
@@ -86,6 +85,9 @@ def _sides(
         splits = every[first : first + size]
         threshold, missing_left = nodes.threshold[splits], nodes.missing_left[splits]
         if categories.is_native:
-            yield splits, unpack_bitsets(nodes.sets[threshold.astype(np.intp)])[:, category_bin(numbers)]
+            yield (
+                splits,
+                unpack_bitsets(nodes.sets[threshold.astype(np.intp)])[:, category_bin(numbers)],
+            )
         else:
             yield splits, value_goes_left(numbers, threshold[:, None], missing_left[:, None])

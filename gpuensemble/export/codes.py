@@ -6,21 +6,18 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 from numbers import Number, Real
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
+from gpuensemble.aliases import EstimatorLike, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import prediction
 from gpuensemble.data.encoding import CategoryEncoding
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.model.ensemble import Columns
 
 # Whole numbers below this are their own codes. XGBoost spends a bit for each on every split.
 OWN_CODES = 2**16

@@ -1,23 +1,18 @@
 """Thresholds for a runtime that rounds its input to float32, and what that rounding can change."""
 
 import warnings
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.structure import parents_of
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
+from gpuensemble.aliases import ArrayLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.features import EXACT_IN_SINGLE
 from gpuensemble.data.matrix import row_chunks
+from gpuensemble.model.ensemble import Columns
+from gpuensemble.model.structure import parents_of
 from gpuensemble.model.trees import Trees
 
 SINGLE = np.finfo(np.float32)
@@ -53,7 +48,9 @@ def cuts_of(columns: Columns, nodes: Nodes, decimals: bool) -> np.ndarray:
     return cuts
 
 
-def check_rows(columns: Columns, trees: Trees, decimals: bool, exact: np.ndarray, n_jobs: int | None) -> None:
+def check_rows(
+    columns: Columns, trees: Trees, decimals: bool, exact: np.ndarray, n_jobs: int | None
+) -> None:
     """Refuse if any row, rounded to float32, reaches another leaf under the `cuts_of` the trees."""
     cuts = cuts_of(columns, trees.nodes, decimals)
     backend, n_moved, features = backend_of(exact, n_jobs), 0, set()

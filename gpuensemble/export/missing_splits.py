@@ -5,15 +5,9 @@ others but that one. A split on -inf goes before it, and leads to a copy of the 
 """
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.model.structure import by_node, left_children
+from gpuensemble.model.structure import left_children
 from gpuensemble.model.trees import Trees
 
 # The fraction of a split's cover that its copied subtree gets: too little to move a SHAP value.

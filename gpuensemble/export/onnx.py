@@ -2,24 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
 from numpy.typing import DTypeLike
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.backends import backend_of
-from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.base import prediction
 from gpuensemble.export.codes import describe
+from gpuensemble.export.models import check_link, exported
 from gpuensemble.export.onnx_inputs import add_inputs, check_dtype, input_names
-from gpuensemble.export.onnx_trees import tree_attributes
 from gpuensemble.export.onnx_rules import trace
+from gpuensemble.export.onnx_trees import tree_attributes
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
+from gpuensemble.model.ensemble import TreeEnsemble
 
 if TYPE_CHECKING:
     import onnx
@@ -82,7 +80,11 @@ def to_onnx(
     mean = graph.apply("Div", sums, ensemble.total_weight)
     # onnxruntime drops an `Add` of a number that is 0 in float32, but not a `Sum`.
     scores = graph.apply("Sum", graph.apply("Mul", mean, ensemble.scale), ensemble.baseline)
-    predicted, width, classes = _link(graph, ensemble, scores), ensemble.n_outputs, ensemble.columns.classes
+    predicted, width, classes = (
+        _link(graph, ensemble, scores),
+        ensemble.n_outputs,
+        ensemble.columns.classes,
+    )
     if raw:
         _add_values(graph, "raw", predicted, width)
     elif isinstance(model, IsolationForest):
@@ -133,7 +135,12 @@ def _median(graph: "Graph", alphas: np.ndarray, predictions: str) -> str:
 
 
 def _add_values(
-    graph: "Graph", name: str, values: str, width: int, has_axis: bool = False, dtype: DTypeLike = float
+    graph: "Graph",
+    name: str,
+    values: str,
+    width: int,
+    has_axis: bool = False,
+    dtype: DTypeLike = float,
 ) -> None:
     """An output of the shape that `predict` gives: a single column loses its axis."""
     if width > 1 or has_axis:
@@ -172,9 +179,7 @@ def _add_labels(graph: "Graph", classes: Classes, width: int, scores: str, even:
     _add_values(graph, "label", chosen, len(classes), dtype=labels.dtype)
 
 
-def _add_anomalies(
-    graph: "Graph", model: IsolationForest, sums: str, anomaly: str
-) -> None:
+def _add_anomalies(graph: "Graph", model: IsolationForest, sums: str, anomaly: str) -> None:
     # Under `contamination` a row can score exactly `offset_`, and the last bit of the runtime's
     # exponential must not decide its label. The shortest path that is ordinary does.
     backend, n_trees = backend_of(np.empty(0), 1), len(model.estimators_)

@@ -1,17 +1,13 @@
 """Writing an ONNX graph an operator at a time. No other module imports `onnx`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
+
+from gpuensemble.aliases import ArrayLike
 
 ML = "ai.onnx.ml"
 # The first releases that have `TreeEnsemble`, the only tree operator with float64 predictions.
@@ -80,6 +76,8 @@ class Graph:
         return name
 
 
-def _value_info(name: str, dtype: DTypeLike, shape: tuple[int, ...], doc: str = "") -> onnx.ValueInfoProto:
+def _value_info(
+    name: str, dtype: DTypeLike, shape: tuple[int, ...], doc: str = ""
+) -> onnx.ValueInfoProto:
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element, [ROWS, *shape], doc)

@@ -2,20 +2,18 @@
 
 from itertools import count
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
 from numpy.typing import DTypeLike
 
+from gpuensemble.aliases import EstimatorLike, TableLike
 from gpuensemble.backends.rules.splits import N_BINS, category_bin
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export.codes import are_whole, codes_of, read_dense
+from gpuensemble.inspection.models import ensemble_of
+from gpuensemble.model.ensemble import Columns
 
 if TYPE_CHECKING:
     from gpuensemble.export.onnx_graph import Graph
@@ -76,7 +74,9 @@ def add_inputs(graph: "Graph", columns: Columns, dtype: np.dtype) -> str:
 
 def _encode(graph: "Graph", name: str, categories: CategoryEncoding) -> str:
     keys = _keys(categories)
-    numbers = np.asarray(set_members(categories) if categories.is_native else categories.numbers, np.float64)
+    numbers = np.asarray(
+        set_members(categories) if categories.is_native else categories.numbers, np.float64
+    )
     column = graph.input(name, keys.dtype)
     if not len(keys):
         return column  # no tree splits on a column that had no value

@@ -1,20 +1,15 @@
 """The attributes of ONNX's `TreeEnsemble`, whose leaves each add one weight to one target."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
-from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.aliases import ArrayLike
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.export.category_lists import CategoryLists, category_lists
+from gpuensemble.export.models import each_tree, leaf_values
 from gpuensemble.export.onnx_inputs import set_members
+from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.model.structure import Layers, add_up, layers_of
 
 BRANCH_LEQ, BRANCH_MEMBER = 0, 6

@@ -8,18 +8,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.aliases import ArrayLike, EstimatorLike
 from gpuensemble.export.category_lists import category_lists
 from gpuensemble.export.codes import check_numeric_categories, codes_by_feature, describe
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
 from gpuensemble.extras import needs_extra
 from gpuensemble.forest import IsolationForest
+from gpuensemble.model.ensemble import TreeEnsemble
 
 if TYPE_CHECKING:
     import treelite

@@ -2,15 +2,8 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
 _MARKERS = {"i1": b"i", "u1": b"U", "i4": b"l", "i8": b"L", "f4": b"d"}
 

@@ -7,15 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike
-from gpuensemble.base import prediction
-from gpuensemble.inspection.models import ensemble_of
-from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
-from numpy.typing import DTypeLike
 
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.aliases import EstimatorLike, TableLike
+from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export import float32, ubjson
@@ -30,7 +24,9 @@ from gpuensemble.export.codes import (
     read_dense,
 )
 from gpuensemble.export.missing_splits import with_infinity_splits
+from gpuensemble.export.models import check_link, each_tree, exported, leaf_values
 from gpuensemble.extras import needs_extra
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
 from gpuensemble.model.trees import Trees
 
 if TYPE_CHECKING:
@@ -142,10 +138,14 @@ def _check_names(model: EstimatorLike, given: Sequence[str] | None) -> list[str]
 
 def _check_scores(ensemble: TreeEnsemble) -> None:
     with np.errstate(over="ignore"):
-        step = np.abs(ensemble.trees.nodes.value).max() * abs(ensemble.scale) / ensemble.total_weight
+        step = (
+            np.abs(ensemble.trees.nodes.value).max() * abs(ensemble.scale) / ensemble.total_weight
+        )
         reach = np.abs(ensemble.baseline).max() + step * ensemble.trees.n_trees
     is_tiny = 0.0 < reach < SMALLEST_SCORE and ensemble.link.name in ("identity", "sort")
-    is_beyond_exp = ensemble.link.name == "exp" and np.abs(ensemble.baseline).max() > np.log(LARGEST_SCORE)
+    is_beyond_exp = ensemble.link.name == "exp" and np.abs(ensemble.baseline).max() > np.log(
+        LARGEST_SCORE
+    )
     if reach > LARGEST_SCORE or is_tiny or is_beyond_exp:
         raise ValueError(
             "The model's predictions are too large or too small for XGBoost's float32. Rescale y, "

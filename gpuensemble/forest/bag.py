@@ -29,7 +29,7 @@ from gpuensemble.forest.bootstrap import Duplicates, find_duplicates, row_sample
 from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
-from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.sampling import ColumnSample, RowSampler
 from gpuensemble.tree.statistics import RowWeights
 
@@ -138,7 +138,7 @@ class BaseBagging(BaseEnsemble):
 
     def _grow(
         self, backend: Backend, data: Dataset, batch: MemberBatch, progress: Progress
-    ) -> Iterator[ForestTable]:
+    ) -> Iterator[Trees]:
         bins = batch.template._bins(backend, data)
         n_samples = self._n_leaf_samples if self.n_outputs_ == 1 else 0
         targets = data.without_features()._replace(kept=None)
@@ -180,7 +180,7 @@ def _prepare(
     balances: bool,
     backend: Backend,
     X: Matrix,
-) -> Callable[[range], Iterable[ForestTable]]:
+) -> Callable[[range], Iterable[Trees]]:
     """Set up a grower. `data` has no features, and need not be on the backend's device yet."""
     tree, sample = batch.template, batch.rows
     data = data.on(backend)._replace(features=as_features(X))
@@ -198,7 +198,7 @@ def _prepare(
         drawn = sampler.counts(trees)
         return _balance(backend, data, drawn) if balances else drawn
 
-    def grow(trees: range) -> Iterator[ForestTable]:
+    def grow(trees: range) -> Iterator[Trees]:
         for table in grower.batches(trees, counts):
             if balances:
                 table.units[:, 0] = sample.n_draws / table.cover[table.nodes.start[:-1]]

@@ -2,19 +2,18 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from gpuensemble.aliases import EstimatorLike, Seed
 from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
-from gpuensemble.base.averaging import Averager
+from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming
-from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
-from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.sampling import ColumnSample, RowSampler
 
@@ -62,7 +61,7 @@ class BaseEnsemble(MemberEnsemble, Streaming):
 
     def _keep_trees(
         self,
-        grown: Iterable[ForestTable],
+        grown: Iterable[Trees],
         batch: MemberBatch,
         progress: Progress,
         classes: list[np.ndarray],
@@ -75,7 +74,7 @@ class BaseEnsemble(MemberEnsemble, Streaming):
             tables.append(trees)
             if progress.advance(len(trees)):
                 break
-        table = ForestTable.join(tables)
+        table = Trees.concatenate(tables)
         self._keep_batch(batch, len(table))
         self._members = TreeMembers(table, self._member_batches, classes, votes)
 
@@ -84,7 +83,9 @@ class BaseEnsemble(MemberEnsemble, Streaming):
         self._member_batches = [*self._member_batches, fitted]
         self.estimator_, self.device_ = batch.template, batch.device
 
-    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+    def _set_members(
+        self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]
+    ) -> None:
         super()._set_members(members, batches)
         self._member_batches, self.estimator_ = batches, batches[-1].template
 

@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-from dataclasses import replace
-from gpuensemble.model.ensemble import TreeEnsemble
-from gpuensemble.model.links import EXP
 from sklearn.base import OutlierMixin
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
@@ -39,9 +37,11 @@ from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
 from gpuensemble.forest.trees import DecisionTreeRegressor
-from gpuensemble.model.forest_table import ForestTable, Leaves
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.model.links import EXP
 from gpuensemble.model.outputs import Outputs
-from gpuensemble.model.structure import depths, levels_of
+from gpuensemble.model.structure import depths, layers_of
+from gpuensemble.model.trees import Leaves, Trees
 from gpuensemble.tree.forest_grower import ForestGrower
 from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler, count_rows
 from gpuensemble.tree.statistics import LN_2, GrownLeaves
@@ -268,7 +268,7 @@ class _NoTarget:
 
 def _grow(
     backend: Backend, X: Features, weights: Weights, batch: MemberBatch, progress: Progress
-) -> Iterator[ForestTable]:
+) -> Iterator[Trees]:
     sampler, sample, max_bins = (
         RowSampler(backend, batch.rows),
         batch.rows,
@@ -292,7 +292,7 @@ def _grow(
 
 def _prepare(
     batch: MemberBatch, bins: Bins, backend: Backend, X: Matrix
-) -> Callable[[range], Iterable[ForestTable]]:
+) -> Callable[[range], Iterable[Trees]]:
     statistics, params = _NoTarget(backend, X.shape[0]), batch.template._parameters()
     grower = ForestGrower(backend, X, bins, statistics, params, batch.columns, len(batch.numbers))
     return partial(grower.batches, counts_of=RowSampler(backend, batch.rows).counts)
@@ -305,7 +305,7 @@ def _grow_group(
     counts: np.ndarray,
     backend: Backend,
     rows: Array,
-) -> list[ForestTable]:
+) -> list[Trees]:
     bins = find_bins(backend, rows, Weights(), int(tree.max_bins))
     statistics = _NoTarget(backend, rows.shape[0])
     grower = ForestGrower(backend, rows, bins, statistics, tree._parameters(), columns, len(group))
@@ -317,9 +317,9 @@ def _grow_group(
     return list(grower.batches(group, counts_of))
 
 
-def _with_path_lengths(table: ForestTable) -> ForestTable:
+def _with_path_lengths(table: Trees) -> Trees:
     is_leaf = table.nodes.feature == LEAF
-    depth = depths(levels_of(table.nodes), len(is_leaf))[is_leaf]
+    depth = depths(layers_of(table.nodes), len(is_leaf))[is_leaf]
     n_rows = table.n_rows[is_leaf]
     table.nodes.value[:, 0] = depth + average_path_length(np.arange(n_rows.max() + 1))[n_rows]
     return table

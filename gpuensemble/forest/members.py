@@ -9,14 +9,13 @@ import numpy as np
 
 from gpuensemble.aliases import Array, EstimatorLike
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.data.encoding import Encoding
-from gpuensemble.forest.trees import BaseDecisionTree
-from gpuensemble.model.forest_table import ForestTable
-from gpuensemble.model.table import TreeTable
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.data.encoding import Encoding
+from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.model.outputs import Outputs
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
 
 
@@ -33,11 +32,11 @@ class MemberBatch(NamedTuple):
 
 
 class TreeMembers(Sequence[BaseDecisionTree]):
-    """An ensemble's `estimators_`. `votes` and `factors` are those of `ForestTable.scoring`."""
+    """An ensemble's `estimators_`. `votes` and `factors` are those of `Trees.scoring`."""
 
     def __init__(
         self,
-        table: ForestTable,
+        table: Trees,
         batches: list[MemberBatch],
         classes: list[np.ndarray],
         votes: bool = False,
@@ -83,15 +82,15 @@ class TreeMembers(Sequence[BaseDecisionTree]):
         return self
 
     @cached_property
-    def scoring(self) -> TreeTable:
+    def scoring(self) -> Trees:
         """The trees with the leaf values that the ensemble adds up."""
         return self.table.scoring(self.votes, self.factors)
 
     @cached_property
-    def apart(self) -> TreeTable:
+    def apart(self) -> Trees:
         """`scoring` with an output for each tree, whose leaves must hold a single value."""
         nodes = self.scoring.nodes._replace(output=np.arange(len(self), dtype=np.int32))
-        return TreeTable(nodes, self.table.cover, self.table.gain)
+        return Trees(nodes, self.table.cover, self.table.gain)
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
         self.scoring.predictor(backend).add(backend, X, raw, first, stop)
@@ -113,7 +112,9 @@ class MemberEnsemble(Averager):
     def state_(self, state: tuple[TreeMembers | ForeignMembers, list[MemberBatch]]) -> None:
         self._set_members(*state)
 
-    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+    def _set_members(
+        self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]
+    ) -> None:
         self._members = members
         self._describe(members.outputs.n_outputs, list(self.columns_.classes))
 

@@ -15,12 +15,12 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.foreign import ForeignMembers
-from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.matrix import Features, as_features
+from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
 
 ESTIMATOR = valid.NONE | valid.Valid(
@@ -53,7 +53,9 @@ class MetaEnsemble(MemberEnsemble):
     device: str
     _is_foreign: bool
 
-    def _set_members(self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]) -> None:
+    def _set_members(
+        self, members: TreeMembers | ForeignMembers, batches: list[MemberBatch]
+    ) -> None:
         super()._set_members(members, batches)
         self._is_foreign = isinstance(members, ForeignMembers)
 

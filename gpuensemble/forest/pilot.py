@@ -30,8 +30,8 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.hashing import feature_hashes, row_hashes
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.data.weights import Weights
-from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.structure import by_node
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
 from gpuensemble.tree.sampling import ColumnSample
 from gpuensemble.tree.statistics import RowWeights, ValueStatistics
@@ -222,13 +222,13 @@ def _grow(
     sample: PilotSample,
     params: ForestParameters,
     counts: np.ndarray,
-) -> ForestTable:
+) -> Trees:
     target, equal = backend.from_host(sample.target), RowWeights.of(backend, Weights(), X.shape[0])
     statistics = ValueStatistics(backend, target, "squared_error", equal, int(counts.sum()))
     columns = ColumnSample.whole(0, X.shape[1])
     grower = ForestGrower(backend, X, bins, statistics, params, columns, 2, sample.is_categorical)
     tables = grower.batches(range(2), lambda trees: backend.from_host(counts[list(trees)]))
-    return ForestTable.join(list(tables))
+    return Trees.concatenate(list(tables))
 
 
 def _on_grid(nodes: Nodes, coarse: Bins, is_moved: np.ndarray) -> Nodes:

@@ -9,18 +9,14 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.data.matrix import row_chunks
-from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.trees import LEAF_SAMPLES, Trees
 from gpuensemble.tree.forest_grower import JUST_BELOW
 
-LEAF_SAMPLES = 4
-
 # For each table, `_targets_by_node` by the name of the backend.
-_on_devices: WeakKeyDictionary[ForestTable, dict[str, list[Array]]] = WeakKeyDictionary()
+_on_devices: WeakKeyDictionary[Trees, dict[str, list[Array]]] = WeakKeyDictionary()
 
 
-def predict_quantiles(
-    backend: Backend, table: ForestTable, X: Array, quantiles: ArrayLike
-) -> Array:
+def predict_quantiles(backend: Backend, table: Trees, X: Array, quantiles: ArrayLike) -> Array:
     """Every tree has the same weight, divided equally among the targets of the row's leaf."""
     xp, q = backend.xp, _read_quantiles(quantiles)
     n_samples = LEAF_SAMPLES if len(table.leaves.samples) else 1
@@ -54,7 +50,7 @@ def _read_quantiles(quantiles: ArrayLike) -> np.ndarray:
     return q.astype(str).astype(np.float64)
 
 
-def _targets_by_node(table: ForestTable) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _targets_by_node(table: Trees) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The roots, where each leaf's targets begin, and those: one if it is pure, else several."""
     nodes, (value, is_mixed, _, samples) = table.nodes, table.leaves
     first = np.arange(len(value))

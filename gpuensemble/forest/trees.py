@@ -3,7 +3,6 @@
 from typing import ClassVar, Self
 
 import numpy as np
-from gpuensemble.model.ensemble import TreeEnsemble
 from scipy.sparse import csr_array
 from sklearn.base import clone
 from sklearn.utils import Bunch
@@ -27,9 +26,10 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
 from gpuensemble.forest.pilot import needs_fine_bins
-from gpuensemble.model.forest_table import ForestTable
+from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.tree_arrays import TreeArrays
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
 from gpuensemble.tree.pruning import weakest_links
 from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler
@@ -67,7 +67,7 @@ class BaseDecisionTree(Averager):
     device: str
     class_weight: ClassWeight = None
 
-    _members: ForestTable
+    _members: Trees
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         # `plot_tree` and `export_text` take only instances of scikit-learn's classes. Importing
@@ -145,9 +145,7 @@ class BaseDecisionTree(Averager):
     def _parameters(self) -> ForestParameters:
         return ForestParameters(*(getattr(self, name) for name in ForestParameters._fields))
 
-    def _adopt(
-        self, table: ForestTable, n_features: int, classes: list[np.ndarray], device: str
-    ) -> None:
+    def _adopt(self, table: Trees, n_features: int, classes: list[np.ndarray], device: str) -> None:
         """Become the fitted estimator of a table's one tree."""
         self._members, self.n_features_in_, self.device_ = table, n_features, device
         self._describe(table.outputs.n_outputs, classes)
@@ -241,7 +239,7 @@ class BaseDecisionTree(Averager):
         """
         tree = clone(self).set_params(ccp_alpha=0.0).fit(X, y, sample_weight).tree_
         loss = tree.impurity * (tree.weighted_n_node_samples / tree.weighted_n_node_samples[0])
-        alphas, impurities = weakest_links(tree.levels, loss)
+        alphas, impurities = weakest_links(tree.layers, loss)
         return Bunch(ccp_alphas=alphas, impurities=impurities)
 
 

@@ -1,11 +1,6 @@
 """The features that trees test, as a dense matrix of their own."""
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend

@@ -1,20 +1,16 @@
 """Ueda and Nakano's split of an ensemble's squared error into bias, variance and covariance."""
 
-from typing import Any
-
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from scipy.sparse import issparse
 from sklearn.base import is_classifier, is_regressor
 
+from gpuensemble.aliases import ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import prediction
 from gpuensemble.base.averaging import zero_scores
 from gpuensemble.base.foreign import seeded_clone
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.data.arrays import as_array, as_finite, as_vector, target_columns
 from gpuensemble.data.frames import is_frame
 from gpuensemble.data.labels import positions_among, read_labels

@@ -1,21 +1,12 @@
 """Importances that are read off the trees."""
 
-from typing import Any
-
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument, one_of
-from collections.abc import Hashable
 
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.aliases import EstimatorLike
+from gpuensemble.base.parameters import check_argument, one_of
 from gpuensemble.forest import IsolationForest
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.results import Importances
-from gpuensemble.model.structure import by_node
-from gpuensemble.model.trees import Trees
-
 
 
 def feature_importances(model: EstimatorLike, kind: str = "gain") -> Importances:

@@ -2,19 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
-from gpuensemble.forest.members import MemberBatch
-from gpuensemble.tree.sampling import RowSampler
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 
-from gpuensemble.adaboost import AdaBoostRegressor
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
@@ -22,15 +13,19 @@ from gpuensemble.backends.protocol.shap import Swaps
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import draw
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import prediction
 from gpuensemble.base.averaging import zero_scores
-from gpuensemble.boosting.estimator import GradientBoosting
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.data.arrays import as_finite
 from gpuensemble.data.frames import warn_if_misaligned
 from gpuensemble.forest.bag import BaseBagging
+from gpuensemble.forest.members import MemberBatch
 from gpuensemble.inspection.columns import dense_columns, on_own_columns
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.results import Importances
 from gpuensemble.inspection.scores import Scoring, choose_measure
+from gpuensemble.model.ensemble import TreeEnsemble
+from gpuensemble.tree.sampling import RowSampler
 
 # Changes of scores that are held at once, unless a single repeat has more.
 MOST_CHANGES = 1 << 25
@@ -202,7 +197,9 @@ class _OutOfBag(_Sum):
         backend, xp = self.backend, self.backend.xp
         for batch in self.batches:
             position = np.full(self.X.shape[0], batch.rows.n_rows)
-            position[slice(None) if batch.kept is None else batch.kept] = np.arange(batch.rows.n_rows)
+            position[slice(None) if batch.kept is None else batch.kept] = np.arange(
+                batch.rows.n_rows
+            )
             position, sampler = backend.from_host(position), RowSampler(backend, batch.rows)
             for number in batch.numbers:
                 counts = sampler.counts(range(number, number + 1))[0, :]

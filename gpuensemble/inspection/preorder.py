@@ -4,16 +4,10 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.protocol.shap import PreorderLayout, set_rows
+from gpuensemble.backends.protocol.shap import PreorderLayout
 from gpuensemble.backends.rules import shap
-from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.inspection.columns import on_own_columns
 from gpuensemble.inspection.quadrature import gauss_legendre
 from gpuensemble.model.structure import Layers, add_up, depths, layers_of

@@ -1,16 +1,12 @@
 """What the inspection functions return."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.backends import backend_of
 
 if TYPE_CHECKING:

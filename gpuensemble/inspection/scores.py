@@ -1,31 +1,23 @@
 """Scoring a model on raw scores that it did not compute itself."""
 
-import copy
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
-from gpuensemble.objectives.metrics import best_classes
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
+from gpuensemble.base import prediction
 from gpuensemble.base.metrics import accuracy, root_mean_square
-from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import as_array
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import positions_among
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.inspection.results import on_host
+from gpuensemble.objectives.metrics import best_classes
 
 # Takes a booster's raw scores or the members' mean scores: (n_outputs, n_rows).
 Measure = Callable[[Array], float]
@@ -33,7 +25,12 @@ Scoring = str | Callable[..., float] | None
 
 
 def choose_measure(
-    backend: Backend, model: EstimatorLike, scores: Array, y: ArrayLike, weights: ArrayLike, scoring: Scoring
+    backend: Backend,
+    model: EstimatorLike,
+    scores: Array,
+    y: ArrayLike,
+    weights: ArrayLike,
+    scoring: Scoring,
 ) -> Measure:
     """`scoring` as a function of scores. The given ones serve to check y and the weights."""
     if scoring is not None:
@@ -55,7 +52,9 @@ def choose_measure(
     return lambda scores: measure(take_rows(backend, scores.T, data.kept).T)
 
 
-def _by_scorer(backend: Backend, model: EstimatorLike, y: ArrayLike, weights: ArrayLike, scoring: Scoring) -> Measure:
+def _by_scorer(
+    backend: Backend, model: EstimatorLike, y: ArrayLike, weights: ArrayLike, scoring: Scoring
+) -> Measure:
     """scikit-learn's scorers work on the host."""
     if not isinstance(scoring, str) and not callable(scoring):
         raise ValueError(f"scoring must be None, a scorer or the name of one; got {scoring!r}.")

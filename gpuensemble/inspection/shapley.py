@@ -1,17 +1,11 @@
 """Exact Shapley values of a sum of trees."""
 
 import math
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 
-from gpuensemble.aliases import Array
-from gpuensemble.backends import move, prediction_backend
+from gpuensemble.aliases import Array, EstimatorLike, TableLike
+from gpuensemble.backends import move
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
@@ -19,10 +13,12 @@ from gpuensemble.backends.protocol.shap import ShapProblem
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.shap import LANES
+from gpuensemble.base import prediction
 from gpuensemble.inspection.columns import dense_columns
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.preorder import Layout, layout_of
 from gpuensemble.inspection.results import ShapValues
+from gpuensemble.model.ensemble import TreeEnsemble
 
 # The largest sum of the trees is below 2**VALUE_BITS units. The rest of an int64 is for a
 # feature's main effect, which is its value less all its interactions.
@@ -35,7 +31,9 @@ CHUNK_VALUES = 1 << 24
 GPU_ROWS = 2 * LANES
 
 
-def shap_values(model: EstimatorLike, X: TableLike, background: TableLike | None = None) -> ShapValues:
+def shap_values(
+    model: EstimatorLike, X: TableLike, background: TableLike | None = None
+) -> ShapValues:
     """Attribute each row's raw output to its features, by exact TreeSHAP.
 
     A row's `values` and `base_values` add up to the `decision_function` of a boosting or AdaBoost
@@ -68,7 +66,9 @@ def shap_values(model: EstimatorLike, X: TableLike, background: TableLike | None
     return _explain(model, X, background, pairs=False)
 
 
-def shap_interaction_values(model: EstimatorLike, X: TableLike, background: TableLike | None = None) -> ShapValues:
+def shap_interaction_values(
+    model: EstimatorLike, X: TableLike, background: TableLike | None = None
+) -> ShapValues:
     """Attribute each row's raw output to pairs of features, by exact TreeSHAP.
 
     Off the diagonal is half of each pair's Shapley interaction index. A feature's line of the
@@ -99,7 +99,9 @@ def shap_interaction_values(model: EstimatorLike, X: TableLike, background: Tabl
     return _explain(model, X, background, pairs=True)
 
 
-def _explain(model: EstimatorLike, X: TableLike, background: TableLike | None, pairs: bool) -> ShapValues:
+def _explain(
+    model: EstimatorLike, X: TableLike, background: TableLike | None, pairs: bool
+) -> ShapValues:
     ensemble = ensemble_of(model)
     if ensemble.is_median:
         raise TypeError(

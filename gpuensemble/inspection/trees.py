@@ -1,23 +1,20 @@
 """One tree, in the names of the user's features and categories."""
 
 import math
-from typing import Any
-
-import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
 from collections.abc import Hashable
 
+import numpy as np
+
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.protocol.shap import some_trees
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.data.columns import MOMENTS
 from gpuensemble.data.encoding import DatetimeEncoding
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.results import NodeTable
+from gpuensemble.model.ensemble import Columns, TreeEnsemble
 from gpuensemble.model.structure import depths, layers_of, node_means
 from gpuensemble.model.trees import Trees
 

@@ -95,7 +95,9 @@ def read(path: str) -> tuple[int, Record, Tensors]:
     body, checksum = memoryview(data)[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
     if zlib.crc32(body) != int.from_bytes(checksum, "little"):
         if (size := _declared_size(data)) > len(data):
-            raise ValueError(f"{path} is truncated: it has {len(data):,} bytes of {size:,} or more.")
+            raise ValueError(
+                f"{path} is truncated: it has {len(data):,} bytes of {size:,} or more."
+            )
         raise ValueError(f"{path} was altered or damaged: its checksum does not match.")
     with refusing(path, SafetensorError):
         digits = data[LENGTH_BYTES + len(SIGNATURE) : HEAD_BYTES].partition(b'"')[0]

@@ -43,7 +43,9 @@ def check_member(
         fits = is_fitted(member) and len({n_features, own.n_features} - {0}) < 2
         fields.require(fits, "the estimator is not fitted to these columns")
         are_known = (set(labels or ()).issuperset(classes.tolist()) for classes in own.classes)
-        fields.require(labels is None or all(are_known), "an estimator has classes that the ensemble lacks")
+        fields.require(
+            labels is None or all(are_known), "an estimator has classes that the ensemble lacks"
+        )
 
 
 def _read_outputs(model: EstimatorLike, fields: Fields) -> Outputs:
@@ -118,13 +120,17 @@ def _read_members(
             width = len(columns[-1]) if batches else model.n_features_in_
             check_member(one, estimators[-1], method, width, classes[0].tolist() if classes else [])
         fields.require(valid.N_JOBS.holds(n_jobs := others.value("n_jobs")), "n_jobs is bad")
-        members = ForeignMembers(estimators, outputs, labels, votes, n_jobs, columns or None, factors)
+        members = ForeignMembers(
+            estimators, outputs, labels, votes, n_jobs, columns or None, factors
+        )
     else:
         fields.require(classes or not votes, "regression trees cannot vote")
         trees = read_trees(fields.record("trees"), model, outputs)
         batches = _read_batches(model, fields, trees.nodes)
         are_sound = (_is_template(batch.template, bool(classes)) for batch in batches)
-        fields.require(batches and (not fields.reader.is_file or all(are_sound)), "a template is bad")
+        fields.require(
+            batches and (not fields.reader.is_file or all(are_sound)), "a template is bad"
+        )
         members = TreeMembers(trees, batches, classes, votes, factors)
     n_members = batches[-1].numbers.stop if batches else len(members)
     fields.require(n_members == len(members), "the batches do not add up to the members")

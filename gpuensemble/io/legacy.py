@@ -111,7 +111,9 @@ def _named(names: str, values: Value) -> Record:
 
 
 def _booster(state: Record) -> Record:
-    fitted = _named("loss baseline trees train_score seed last_loss_parameters", state.pop("_model"))
+    fitted = _named(
+        "loss baseline trees train_score seed last_loss_parameters", state.pop("_model")
+    )
     loss, table = fitted["loss"], fitted["trees"]
     own = {"quantile" if name == "level" else name: value for name, value in vars(loss).items()}
     nodes = SimpleNamespace(**table.nodes)
@@ -147,11 +149,16 @@ def _ensemble(state: Record) -> Record:
         fitted = {"others": {"n_jobs": members.n_jobs, "members": others}}
         votes, n_members = members.votes, len(others)
     else:
-        table, lots, _, votes, _ = members if type(members) is _Arguments else members.__reduce__()[1]
+        table, lots, _, votes, _ = (
+            members if type(members) is _Arguments else members.__reduce__()[1]
+        )
         fitted, n_members = {"trees": _forest(table)}, lots[-1][0].stop
     records = [
         {"n_members": len(numbers), "template": template, "device": device}
-        | {"rows": _named("seed n_rows n_draws replace chances order strata", rows) | {"kept": kept}}
+        | {
+            "rows": _named("seed n_rows n_draws replace chances order strata", rows)
+            | {"kept": kept}
+        }
         | {"columns": _named("seed n_features n_chosen replace", columns)}
         for numbers, template, rows, columns, kept, device, _ in lots
     ]

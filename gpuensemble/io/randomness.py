@@ -1,8 +1,8 @@
 """NumPy's generators and scikit-learn's splitters, which parameters may hold."""
 
 import inspect
-from numbers import Number
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np

@@ -80,7 +80,9 @@ def read_combiner(model: EstimatorLike, fields: Fields) -> None:
     # The columns of X that are not the members' predictions.
     n_passed = columns.n_features - len(by_member) * (len(classes) if len(classes) > 2 else 1)
     is_plain = len(columns.classes) < 2 and not columns.encoding.categories
-    is_sound = by_member.size and is_plain and (n_passed >= 0 if is_local or is_linear else not n_passed)
+    is_sound = (
+        by_member.size and is_plain and (n_passed >= 0 if is_local or is_linear else not n_passed)
+    )
     fields.require(is_sound, "the members do not fit the columns")
 
     def scaler(size: int) -> Scaler:

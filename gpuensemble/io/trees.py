@@ -29,7 +29,9 @@ LARGEST_COVER = 2**62
 Item, Result = TypeVar("Item"), TypeVar("Result")
 
 
-def _each(work: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None) -> list[Result]:
+def _each(
+    work: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None
+) -> list[Result]:
     if len(items) == 1:
         return [work(items[0])]
     with ThreadPoolExecutor(count_threads(n_jobs if valid.N_JOBS.holds(n_jobs) else 1)) as threads:
@@ -58,7 +60,10 @@ def write_trees(trees: Trees, writer: Writer, n_jobs: int | None) -> Record:
 
 
 def _block_arrays(trees: Trees, numbers: range) -> dict[str, np.ndarray]:
-    nodes, own = trees.nodes.slice(numbers), slice(*trees.nodes.start[[numbers.start, numbers.stop]])
+    nodes, own = (
+        trees.nodes.slice(numbers),
+        slice(*trees.nodes.start[[numbers.start, numbers.stop]]),
+    )
     is_split = ~nodes.is_leaf
     splits, leaves = np.flatnonzero(is_split), np.flatnonzero(~is_split)
     feature, threshold, missing_left = (part.take(splits) for part in nodes[2:5])

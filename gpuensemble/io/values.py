@@ -43,7 +43,9 @@ Value: TypeAlias = Any
 class Notation(NamedTuple):
     """A type as a list of other values."""
 
-    kind: type | str | None  # the type, or the name of one of pandas, which is imported only if a file has it
+    kind: (
+        type | str | None
+    )  # the type, or the name of one of pandas, which is imported only if a file has it
     types: list[type | UnionType] | None  # of the parts; None for any number of any type
     parts: Callable[[Value], Value]
     make: Callable[[list[Value]], Value]

@@ -2,15 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from matplotlib import colormaps, pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, ListedColormap, Normalize
@@ -18,8 +12,11 @@ from matplotlib.lines import Line2D
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from gpuensemble.aliases import ArrayLike, EstimatorLike, TableLike
 from gpuensemble.base import parameters as valid
+from gpuensemble.base import prediction
 from gpuensemble.base.estimator import Estimator
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.data.arrays import as_array, as_host_table, as_vector
 from gpuensemble.data.frames import column_names, is_frame
 from gpuensemble.data.labels import positions_among

@@ -2,20 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from matplotlib import font_manager, pyplot
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.container import BarContainer
 from matplotlib.text import Text
 from sklearn.utils.validation import check_is_fitted
+
+from gpuensemble.aliases import ArrayLike, EstimatorLike
 
 GREY = "0.55"
 

@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import PercentFormatter
 
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.inspection.results import Importances, ShapValues, on_host
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, axes_or_new, name_rows
 

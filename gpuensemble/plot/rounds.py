@@ -4,18 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn.base import is_classifier
 
+from gpuensemble.aliases import ArrayLike, EstimatorLike, TableLike
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.boosting.search import SEARCH_STRIDE
 from gpuensemble.plot.canvas import GREY, add_legend, as_written, attribute, axes_or_new
 
@@ -29,12 +26,16 @@ def _axes_by(unit: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def _curve(ax: Axes, values: ArrayLike, first: float = 1, stride: float = 1, **style: Any) -> Line2D:
+def _curve(
+    ax: Axes, values: ArrayLike, first: float = 1, stride: float = 1, **style: Any
+) -> Line2D:
     style = {"marker": "o" if len(values) == 1 else None, **style}
     return ax.plot(first + stride * np.arange(len(values)), values, **style)[0]
 
 
-def training_curves(model: EstimatorLike, *, metric: str | None = None, ax: Axes | None = None) -> Axes:
+def training_curves(
+    model: EstimatorLike, *, metric: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Plot a booster's training loss and a validation metric.
 
     A metric that is not the loss has its own scale, on the right. A search takes longer steps than
@@ -98,7 +99,9 @@ def training_curves(model: EstimatorLike, *, metric: str | None = None, ax: Axes
     return ax
 
 
-def out_of_bag(models: EstimatorLike | Mapping[str, EstimatorLike], *, ax: Axes | None = None) -> Axes:
+def out_of_bag(
+    models: EstimatorLike | Mapping[str, EstimatorLike], *, ax: Axes | None = None
+) -> Axes:
     """Plot the out-of-bag score after each member.
 
     Parameters
@@ -136,7 +139,10 @@ def _by_round(model: EstimatorLike, name: str) -> np.ndarray:
 
 
 def adaboost_errors(
-    model: EstimatorLike, data: Mapping[str, tuple[TableLike, ArrayLike]] | None = None, *, ax: Axes | None = None
+    model: EstimatorLike,
+    data: Mapping[str, tuple[TableLike, ArrayLike]] | None = None,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """Plot each AdaBoost member's weighted error, and the ensemble's error.
 

@@ -2,18 +2,14 @@
 
 import textwrap
 import unicodedata
-from typing import Any
 
 import numpy as np
-from gpuensemble.model.ensemble import Columns, TreeEnsemble
-from gpuensemble.aliases import EstimatorLike, TableLike, ArrayLike, Seed
-from gpuensemble.base import prediction
-from gpuensemble.base.parameters import check_argument
-from collections.abc import Hashable
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.parameters import check_argument
 from gpuensemble.inspection import NodeTable, tree_table
 from gpuensemble.plot.canvas import GREY, as_written, axes_or_new
 
@@ -27,7 +23,9 @@ MOST_OUTPUTS = 3
 LETTER, LINE, SIDE_GAP, DEPTH_GAP = 0.6, 1.25, 2.0, 3.6
 
 
-def tree(model: EstimatorLike, index: int = 0, *, max_depth: int | None = 3, ax: Axes | None = None) -> Axes:
+def tree(
+    model: EstimatorLike, index: int = 0, *, max_depth: int | None = 3, ax: Axes | None = None
+) -> Axes:
     """Plot one tree. Rows that meet a condition go left.
 
     Parameters

@@ -248,14 +248,19 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
         ]
 
     def _keep_members(self, members: Iterable[StackMember], widths: list[int]) -> None:
-        by_name, names = dict(zip(self._templates(), members, strict=False)), list(dict(self._pairs()))
+        by_name, names = (
+            dict(zip(self._templates(), members, strict=False)),
+            list(dict(self._pairs())),
+        )
         self.state_ = StackState(by_name, widths, self._passed, names, bool(self.refit), False)
 
     @property
     def state_(self) -> StackState:
         """The fitted members. `gpuensemble.io` reads and sets it."""
         names, refit = list(self.named_estimators_), not isinstance(self.estimators_[0], list)
-        return StackState(self._members, self._widths, self._passed, names, refit, self._needs_dense)
+        return StackState(
+            self._members, self._widths, self._passed, names, refit, self._needs_dense
+        )
 
     @state_.setter
     def state_(self, state: StackState) -> None:

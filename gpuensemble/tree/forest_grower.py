@@ -13,8 +13,8 @@ from gpuensemble.backends.protocol.forest import Bins, ForestPlan, GrownNodes, T
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.model.bitsets import set_splits, with_sets
-from gpuensemble.model.forest_table import ForestTable, averaged_nodes
+from gpuensemble.model.structure import bitset_splits, with_bitsets
+from gpuensemble.model.trees import Trees, averaged_nodes
 from gpuensemble.tree import pruning
 from gpuensemble.tree.grower import grow
 from gpuensemble.tree.sampling import ROOT, ColumnSample, tree_keys
@@ -91,14 +91,14 @@ class ForestGrower:
         self.category_rows = np.minimum(n_categories * ROWS_PER_CATEGORY, MAX_CATEGORY_ROWS)
         self.workspace = backend.forest_workspace(X, bins, self.plan)
 
-    def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[ForestTable]:
+    def batches(self, trees: range, counts_of: Callable[[range], Array]) -> Iterator[Trees]:
         """Yield the trees in batches. `counts_of` gives a batch's sample counts by tree and row."""
         size = self.workspace.batch_size
         for first in range(0, len(trees), size):
             batch = trees[first : first + size]
             yield self.grow(batch, counts_of(batch))
 
-    def grow(self, trees: range, counts: Array) -> ForestTable:
+    def grow(self, trees: range, counts: Array) -> Trees:
         statistics = self.statistics
         self.workspace.init_root(statistics.rows, self._tree_batch(trees, counts))
         grow(self.workspace, self.plan.max_depth)
@@ -112,14 +112,12 @@ class ForestGrower:
         grown.left[at_leaves], leaves = statistics.leaves(self.workspace, grown_leaves)
         nodes = averaged_nodes(*grown[:5], leaves.value)
         is_categorical = self.plan.is_categorical
-        nodes = with_sets(
-            nodes, is_categorical, grown.sets[set_splits(grown.feature, is_categorical)]
+        nodes = with_bitsets(
+            nodes, is_categorical, grown.sets[bitset_splits(grown.feature, is_categorical)]
         )
         units = np.array([(statistics.weight_unit, statistics.impurity_unit)]).repeat(len(trees), 0)
         gain = grown.gain.astype(np.float32)
-        return ForestTable(
-            nodes, grown.weight, gain, grown.n_rows, leaves, units, statistics.outputs
-        )
+        return Trees(nodes, grown.weight, gain, grown.n_rows, leaves, units, statistics.outputs)
 
     def _tree_batch(self, trees: range, counts: Array) -> TreeBatch:
         """The trees' seeds and limits, computed on the device without synchronising."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuensemble.backends.protocol.forest import GrownNodes
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.model.structure import Levels, add_up, by_node, left_children, levels_of
+from gpuensemble.model.structure import Layers, add_up, by_node, layers_of, left_children
 
 
 def best_first(nodes: GrownNodes, max_leaves: int) -> np.ndarray:
@@ -30,7 +30,7 @@ def best_first(nodes: GrownNodes, max_leaves: int) -> np.ndarray:
 
 def cost_complexity(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) -> np.ndarray:
     """Of the chosen splits, those that maximise the gain less each tree's `cost` of a leaf."""
-    levels = levels_of(nodes)
+    levels = layers_of(nodes)
     profit = np.where(chosen, nodes.gain - by_node(nodes.start, cost), 0.0)
     for parents, children in reversed(levels):
         profit[parents] = np.maximum(profit[parents] + profit[children] + profit[children + 1], 0.0)
@@ -53,7 +53,7 @@ def keep_splits(nodes: GrownNodes, chosen: np.ndarray) -> tuple[GrownNodes, np.n
     return kept._replace(left=left_children(start, is_split)), indices
 
 
-def weakest_links(levels: Levels, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def weakest_links(levels: Layers, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Breiman's pruning sequence of one tree, whose nodes would have that loss as leaves.
 
     It gives each cost of a leaf at which a branch is cut, from 0, and the leaves' loss then.

@@ -14,8 +14,8 @@ from gpuensemble.backends.rules.elementary import log
 from gpuensemble.backends.rules.fixed_point import MAX_SUM_BITS
 from gpuensemble.backends.rules.ops import exponent_of, power_of_two, to_float, to_int
 from gpuensemble.data.weights import Weights
-from gpuensemble.model.forest_table import Leaves
 from gpuensemble.model.outputs import Outputs
+from gpuensemble.model.trees import Leaves
 
 CLASS_CRITERIA = {
     "gini": impurity.VARIANCE,
@@ -71,7 +71,7 @@ class TargetStatistics(Protocol):
     n_channels: int
     criterion: impurity.Criterion
     outputs: Outputs
-    weight_unit: float  # as in `ForestTable.units`
+    weight_unit: float  # as in `Trees.units`
     impurity_unit: float
     extra: Array | None  # the amounts that `leaves` asks `summarise` for
 

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpuensemble.backends import backend_of
 from gpuensemble.data.binning import find_bins
 from gpuensemble.data.weights import Weights
-from gpuensemble.model.forest_table import ForestTable
 from gpuensemble.model.tree_arrays import TreeArrays
+from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters
 from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler
 from gpuensemble.tree.statistics import RowWeights, ValueStatistics
@@ -46,7 +46,7 @@ def grow_table(X, y, growth, is_categorical=None, n_chosen=4, repeats=None):
         grower = ForestGrower(backend, X, bins, statistics, growth, columns, 1, is_categorical)
         counts = RowSampler(backend, RowSample.whole(n_rows)).counts(range(1))
         tables = [grower.grow(range(tree, tree + 1), counts) for tree in range(3)]
-    return ForestTable.join(tables), columns.of(range(3))
+    return Trees.concatenate(tables), columns.of(range(3))
 
 
 def leaves_of(table, X):
