@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 
 import gpuensemble as ge
 from gpuensemble import export
-from gpuensemble.inspection.models import trees_of
 from gpuensemble.model.structure import layers_of
 from tests.support import Squared, small, table
 
@@ -37,7 +36,7 @@ def run_onnx(model, X, inputs=None, **options):
     session = onnxruntime.InferenceSession(proto.SerializeToString(), settings)
     inputs = inputs or export.onnx_inputs(model, X, dtype=options.get("dtype", np.float64))
     outputs = session.run(None, inputs)
-    if len(layers_of(trees_of(model).nodes)) < 100:  # the reference evaluator recurses, and is slow
+    if len(layers_of(model.tree_ensemble_.trees.nodes)) < 100:  # its evaluator recurses
         rows = slice(None, None, len(outputs[0]) // 40 + 1)
         some = {name: column[rows] for name, column in inputs.items()}
         twins = reference.ReferenceEvaluator(proto).run(None, some)

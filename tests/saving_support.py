@@ -1,6 +1,7 @@
 """Deep comparison of models, and files taken apart and put together as docs/saving.md says."""
 
 import json
+import pickle
 import zlib
 from functools import cache, cached_property
 from types import FunctionType
@@ -14,8 +15,12 @@ from tests.saved.v1 import make
 fitted = cache(make.fitted)
 
 # What models work out again when they need it, besides cached properties.
-CACHES = {"_predictors", "_views"}
+CACHES = {"_predictors", "_views", "_gain_importances"}
 KINDS = {"U": "u", "I": "i", "F": "f"}
+
+
+def unpickled(model, protocol=None):
+    return pickle.loads(pickle.dumps(model, protocol))
 
 
 def reloaded(model, folder, **options):
@@ -38,7 +43,11 @@ def state_of(thing):
         if name not in CACHES and not isinstance(getattr(type(thing), name, None), cached_property)
     }
     if isinstance(thing, Estimator):
-        state = {"_categorical_mask": None, "_encoding": Estimator._encoding} | state
+        state = {
+            "_categorical_mask": None,
+            "_frame_labels": None,
+            "_encoding": Estimator._encoding,
+        } | state
     return dict(sorted(state.items()))
 
 
@@ -74,7 +83,7 @@ def take_apart(data):
     first = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
     for name, entry in json.loads(data[8:first]).items():
-        if name not in ("__metadata__", "checksum"):
+        if name not in ("__metadata__", "checksum", "trailer"):
             (begin, end), code = entry["data_offsets"], entry["dtype"]
             dtype = f"<{KINDS[code[0]]}{int(code[1:]) // 8}"
             tensors[name] = np.frombuffer(data[first + begin : first + end], dtype).copy()

@@ -1,4 +1,4 @@
-"""Export to ONNX: the inputs' encoding, the trees, and the operators that finish the predictions."""
+"""Export to ONNX: the inputs' encoding, the trees, and the operators that follow them."""
 
 from bisect import bisect_left
 from collections.abc import Sequence

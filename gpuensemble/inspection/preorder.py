@@ -84,7 +84,7 @@ def _lay_out(trees: Trees, n_outputs: int) -> Layout:
 
 
 def _earlier_edges(nodes: Nodes, layers: Layers, parent: np.ndarray) -> list[np.ndarray]:
-    """For the splits of each depth, the last edge above that tests their column; if none, the root."""
+    """By depth, the last edge above each split that tests its column; if none, the root."""
     tested = nodes.feature[parent]
     found = []
     for depth, (splits, _) in enumerate(layers):

@@ -1,7 +1,7 @@
 """A fitted model, as trainers make it and as saving, export and inspection read it."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class TreeEnsemble:
     _: KW_ONLY
     scale: float = 1.0
     total_weight: float = 1.0
-    columns: Columns = Columns()
+    columns: Columns = field(default_factory=Columns)
     names: Sequence[str] | None = None  # of the raw scores, if not after the targets or classes
     keeps_axis: bool = False  # whether a single output still has an axis in predictions
     grown: Trees | None = None  # the trees before their leaves became votes, or were weighted

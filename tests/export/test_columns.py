@@ -13,7 +13,6 @@ from scipy.sparse import csr_array
 import gpuensemble as ge
 from gpuensemble import export
 from gpuensemble.export import category_lists
-from gpuensemble.inspection.models import trees_of
 from tests.export_cases import (
     Regressor,
     assert_close,
@@ -117,7 +116,7 @@ def test_a_split_that_sends_every_level_one_way():
     X = X[["many"]]
     model = small(ge.RandomForestRegressor, max_depth=2).fit(X, y)
     # Thresholds come from cross-fitted means, which can lie beyond all those of the whole data.
-    nodes = trees_of(model).nodes
+    nodes = model.tree_ensemble_.trees.nodes
     nodes.threshold[1:3], nodes.missing_left[1:3] = (-9.0, 9.0), (False, True)
     check_all(model, X)
 

@@ -9,7 +9,6 @@ import gpuensemble as ge
 from gpuensemble import export
 from gpuensemble.export import missing_splits
 from gpuensemble.export.float32 import first_above
-from gpuensemble.inspection.models import trees_of
 from tests.export_cases import (
     Regressor,
     answers,
@@ -23,7 +22,7 @@ from tests.support import small, table
 
 def around_thresholds(model, X, dtype):
     """Copies of rows, with one value on a threshold of its column or a step to either side."""
-    nodes = trees_of(model).nodes
+    nodes = model.tree_ensemble_.trees.nodes
     splits = np.flatnonzero(nodes.feature >= 0)
     on = nodes.threshold[splits].astype(dtype)
     values = np.stack([np.nextafter(on, -np.inf), on, np.nextafter(on, np.inf)], axis=1)

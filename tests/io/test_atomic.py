@@ -111,5 +111,6 @@ def test_what_is_not_a_file_is_not_replaced(model, tmp_path):
         ge.save(model, tmp_path / "pipe")
     with pytest.raises(IsADirectoryError):
         ge.save(model, tmp_path)
-    with pytest.raises(FileNotFoundError, match="absent/model"):
+    assert not list(tmp_path.parent.glob(".*.tmp"))
+    with pytest.raises(FileNotFoundError, match="absent"):
         ge.save(model, tmp_path / "absent" / "model")

@@ -18,6 +18,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import gpuensemble as ge
 from gpuensemble import inspection
@@ -92,8 +93,7 @@ def test_a_newer_file(load):
 
 
 def test_safetensors_reads_the_container():
-    safetensors = pytest.importorskip("safetensors.numpy")
-    tensors = safetensors.load_file(make.FOLDER / "softmax.gem")
+    tensors = load_file(make.FOLDER / "softmax.gem")
     assert json.loads(tensors["document"].tobytes()) == take_apart(data_of("softmax"))[0]
 
 
@@ -313,9 +313,7 @@ def mutated(data, rng):
 
 def assert_walkable(model):
     """What kernels take on trust, checked without them: they would not notice."""
-    table = inspection.models.trees_of(model)
-    nodes = table.nodes
-    width = model._model.loss.n_outputs if hasattr(model, "_model") else model._outputs.width
+    nodes, width = model.tree_ensemble_.trees.nodes, model.tree_ensemble_.n_outputs
     assert 0 <= nodes.output.min() <= nodes.output.max() + nodes.value.shape[1] <= width
     assert len(nodes.is_categorical) in (0, model.n_features_in_)
     for root, stop in zip(nodes.start, nodes.start[1:], strict=False):
@@ -335,13 +333,14 @@ def assert_walkable(model):
 
 def exercise(model, X, y):
     """With many rows and with few, which take different kernels."""
-    has_trees = not hasattr(model, "final_estimator_") and not getattr(model, "_is_foreign", False)
+    has_trees = hasattr(model, "tree_ensemble_")
     if has_trees:
         assert_walkable(model)
     model.predict(X)
     # A sample of billions of rows is valid, but too large to list.
     if all(
-        lot.rows.n_draws + lot.rows.n_rows < 10**6 for lot in getattr(model, "_member_batches", [])
+        batch.rows.n_draws + batch.rows.n_rows < 10**6
+        for batch in getattr(model, "_member_batches", [])
     ):
         make.answers(model, X)
     if has_trees:
@@ -355,7 +354,8 @@ def exercise(model, X, y):
 def test_mutated_files_are_refused_or_safe(name, load):
     data, rng = data_of(name), random.Random(name)
     X, y = make.inputs(make.CASES[name][1]), make.target(make.CASES[name][2])
-    n_loaded = 0
+    exercise(load(data), X, y)
+    n_loaded = n_used = 0
     for _ in range(N_MUTATIONS):
         # Altered numbers give overflows and the like, and altered names other complaints.
         with warnings.catch_warnings(action="ignore"):
@@ -368,4 +368,5 @@ def test_mutated_files_are_refused_or_safe(name, load):
                 exercise(model, X, y)
             except (ValueError, TypeError, OverflowError):
                 continue
-    assert 0 < n_loaded < N_MUTATIONS
+            n_used += 1
+    assert 0 < n_loaded / 2 < n_used <= n_loaded < N_MUTATIONS

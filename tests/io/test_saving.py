@@ -2,7 +2,6 @@
 
 import datetime as dt
 import enum
-import pickle
 import sys
 import uuid
 from decimal import Decimal
@@ -26,9 +25,8 @@ from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeRegressor
 
 import gpuensemble as ge
-from gpuensemble.io import estimators, randomness, tables, versions
+from gpuensemble.io import estimators, randomness, trees, versions
 from tests.backends.cpu.test_processes import run
-from tests.saved.pickles import make as pickles
 from tests.saved.v1 import make
 from tests.saving_support import assert_same, fitted, put_together, reloaded, take_apart
 from tests.support import Squared, booster, small, table
@@ -44,7 +42,7 @@ def tree(**parameters):
 def test_every_public_estimator_has_a_tag_and_a_file_of_version_1():
     public = [getattr(ge, name) for name in ge.__all__]
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, BaseEstimator)}
-    assert kinds == {kind for kind, _ in estimators.KINDS.values()}
+    assert kinds == set(estimators.KINDS.values())
     documents = [take_apart(path.read_bytes())[0] for path in make.FOLDER.glob("*.gem")]
     assert {one["type"] for d in documents for one in d["objects"]} >= set(estimators.KINDS)
 
@@ -56,8 +54,9 @@ def test_a_loaded_model_has_all_the_state_and_saves_to_the_same_bytes(name, tmp_
     assert_same(model, loaded)
     assert_same(make.answers(model, rows), make.answers(loaded, rows))
     assert_same(list(getattr(model, "estimators_", [])), list(getattr(loaded, "estimators_", [])))
-    ge.save(make.fitted(name) if "skops" in name else loaded, str(tmp_path / "again"))
-    assert (tmp_path / "again").read_bytes() == (tmp_path / "model").read_bytes()
+    if "skops" not in name:
+        ge.save(loaded, str(tmp_path / "again"))
+        assert (tmp_path / "again").read_bytes() == (tmp_path / "model").read_bytes()
 
 
 def assert_answers(model, kind, path):
@@ -82,15 +81,6 @@ def test_files_of_version_1_open(name):
             assert getattr(model, key) == value
 
 
-@pytest.mark.parametrize("name", pickles.CASES)
-def test_released_pickles_open_whole(name, tmp_path):
-    model, (recipe, kind, _) = pickles.unpickled(name), pickles.CASES[name]
-    assert clone(model).get_params().keys() == recipe.get_params().keys()
-    assert repr(model).startswith(type(recipe).__name__)
-    for one in (model, reloaded(model, tmp_path)):
-        assert_answers(one, kind, pickles.FOLDER / f"{name}.npz")
-
-
 @pytest.mark.parametrize("name", ["forest_classifier", "forest_regressor", "bagging_trees"])
 def test_a_member_can_be_saved_alone(name, tmp_path):
     member = fitted(name).estimators_[-1]
@@ -98,9 +88,8 @@ def test_a_member_can_be_saved_alone(name, tmp_path):
 
 
 def test_an_older_document_goes_through_each_later_step(monkeypatch, tmp_path):
-    def step(document, tensors):
-        document["objects"][-1]["parameters"]["verbose"] += 1
-        return document
+    def step(record):
+        record["parameters"]["verbose"] += 1
 
     monkeypatch.setattr(versions, "STEPS", [*versions.STEPS, step, step])
     model = ge.load(make.FOLDER / "huber.gem")
@@ -119,15 +108,9 @@ def test_a_parameter_that_a_file_lacks_has_its_default_and_an_unknown_one_is_new
         ge.load(path)
 
 
-def test_a_parameter_that_a_pickle_lacks_has_its_default():
-    model = tree(min_samples_leaf=3).fit(X, Y)
-    del model.min_samples_leaf
-    assert pickle.loads(pickle.dumps(model)).get_params() == tree().get_params()
-
-
 @pytest.mark.parametrize("name", ["softmax", "forest_classifier", "forest_regressor"])
 def test_tables_of_many_blocks(name, monkeypatch, tmp_path):
-    monkeypatch.setattr(tables, "BLOCK_NODES", 16)
+    monkeypatch.setattr(trees, "BLOCK_NODES", 16)
     assert_same(fitted(name), reloaded(fitted(name), tmp_path))
     document = take_apart((tmp_path / "model").read_bytes())[0]
     assert len(document["objects"][-1]["fitted"]["trees"]["blocks"]) > 1
@@ -205,7 +188,7 @@ class Colour(enum.Enum):
 
 
 PARIS = ZoneInfo("Europe/Paris")
-LEVELS = [
+CATEGORIES = [
     *("", "安\0", b"\xff", 2**70, 0.5, np.inf, True, Decimal("1.10"), Fraction(1, 3), 2j),
     *((1, ("a", None)), frozenset([1, "a"]), uuid.UUID(int=5), np.float32(0.25), np.str_("s")),
     *((dt.date(2020, 1, 2), dt.timedelta(3, 4, 5)), (dt.time(1, 2, tzinfo=dt.UTC),)),
@@ -215,24 +198,24 @@ LEVELS = [
 ]
 
 
-def fit_to_levels(levels):
-    rows = np.fromiter(levels * 3, dtype=object)[:, None]
-    y = np.arange(len(rows)) % len(levels)
+def fit_to_categories(categories):
+    rows = np.fromiter(categories * 3, dtype=object)[:, None]
+    y = np.arange(len(rows)) % len(categories)
     return ge.DecisionTreeRegressor(categorical_features=[0]).fit(rows, y), rows
 
 
-def test_levels_of_any_type(tmp_path):
-    model, rows = fit_to_levels(LEVELS)
+def test_categories_of_any_type(tmp_path):
+    model, rows = fit_to_categories(CATEGORIES)
     loaded = reloaded(model, tmp_path)
-    assert_same(loaded.categories_[0], LEVELS)
+    assert_same(loaded.categories_[0], CATEGORIES)
     assert_array_equal(loaded.predict(rows), model.predict(rows))
 
 
-def test_levels_of_a_users_type_need_trust_and_equality(tmp_path):
-    model = fit_to_levels(list(Colour))[0]
+def test_categories_of_a_users_type_need_trust_and_equality(tmp_path):
+    model = fit_to_categories(list(Colour))[0]
     assert reloaded(model, tmp_path, trusted=[Colour]).categories_ == {0: list(Colour)}
-    with pytest.raises(TypeError, match=r"level or label of type builtins\.object"):
-        ge.save(fit_to_levels([object(), object()])[0], tmp_path / "model")
+    with pytest.raises(TypeError, match=r"category or label of type builtins\.object"):
+        ge.save(fit_to_categories([object(), object()])[0], tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ GROWTHS = [
 ]
 
 
-def rows_with_levels(n_rows=300):
+def rows_with_categories(n_rows=300):
     rng = np.random.default_rng(0)
     X = rng.integers([255, 10**6, 3, 40], size=(n_rows, 4)).astype(np.float64)
     y = rng.normal(size=40)[X[:, 3].astype(int)] + X[:, 1] / 10**6 + rng.normal(size=n_rows)
@@ -62,7 +62,7 @@ def assert_same_nodes(one, other):
 
 @pytest.mark.parametrize("growth", GROWTHS)
 def test_rows_reach_the_leaves_that_they_were_counted_in(growth):
-    X, y = rows_with_levels()
+    X, y = rows_with_categories()
     table, _ = grow_table(X, y, growth, IS_CATEGORICAL)
     places = leaves_of(table, X) + table.nodes.start[:-1]
     counted = table.n_rows * (table.nodes.feature < 0)
@@ -74,31 +74,35 @@ def test_rows_reach_the_leaves_that_they_were_counted_in(growth):
 
 @pytest.mark.parametrize("n_chosen", [1, 3])
 def test_a_member_answers_on_its_own_columns(n_chosen):
-    X, y = rows_with_levels()
+    X, y = rows_with_categories()
     table, columns = grow_table(X, y, ForestParameters(), IS_CATEGORICAL, n_chosen)
-    members = [leaves_of(table.tree(i, own), X[:, own]) for i, own in enumerate(columns)]
+    members = [
+        leaves_of(table.slice(range(i, i + 1), own), X[:, own]) for i, own in enumerate(columns)
+    ]
     assert_array_equal(np.hstack(members), leaves_of(table, X))
 
 
 @pytest.mark.parametrize("growth", [*GROWTHS, ForestParameters(min_samples_split=1000)])
-def test_sets_survive_a_pickle(growth):
-    table, _ = grow_table(*rows_with_levels(), growth, IS_CATEGORICAL)
+def test_bitsets_survive_a_pickle(growth):
+    table, _ = grow_table(*rows_with_categories(), growth, IS_CATEGORICAL)
     assert_same_nodes(pickle.loads(pickle.dumps(table)), table)
 
 
-def test_the_view_tells_where_levels_go():
-    X, y = rows_with_levels()
-    table = grow_table(X, y, ForestParameters(max_depth=4), IS_CATEGORICAL)[0].tree(1, np.arange(4))
+def test_the_view_tells_where_categories_go():
+    X, y = rows_with_categories()
+    table = grow_table(X, y, ForestParameters(max_depth=4), IS_CATEGORICAL)[0].slice(
+        range(1, 2), np.arange(4)
+    )
     view, leaves = TreeArrays(table, 4, "squared_error"), leaves_of(table, X)[:, 0]
     assert np.flatnonzero(np.isnan(view.threshold)).tolist() == list(view.left_levels)
-    levels = X[:, view.feature[0]]
-    is_known = ~np.isnan(levels)
+    categories = X[:, view.feature[0]]
+    is_known = ~np.isnan(categories)
     went_left = view.paths_to(leaves).toarray()[is_known, view.children_left[0]] == 1
-    assert_array_equal(view.left_levels[0][levels[is_known].astype(int)], went_left)
+    assert_array_equal(view.left_levels[0][categories[is_known].astype(int)], went_left)
     assert_allclose([view.mean_given(np.arange(4), row) for row in X], view.value[leaves, 0, 0])
 
 
-def test_rare_levels_do_not_fit_noise():
+def test_rare_categories_do_not_fit_noise():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.integers(255, size=(600, 3)), rng.normal(size=600)])
     y = X[:, 3] + rng.normal(size=600)
@@ -106,8 +110,8 @@ def test_rare_levels_do_not_fit_noise():
     assert set(table.nodes.feature) == {-1, 3}
 
 
-def test_whole_weights_rank_levels_as_repeated_rows_do():
-    X, y = rows_with_levels()
+def test_whole_weights_rank_categories_as_repeated_rows_do():
+    X, y = rows_with_categories()
     repeats = np.arange(len(y)) % 7 + 1
     weighted, _ = grow_table(X, y, ForestParameters(), IS_CATEGORICAL, repeats=repeats)
     repeated, _ = grow_table(
