@@ -9,7 +9,6 @@ from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.protocol.pages import Budget, Pages
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.rules import record
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import read_weights
 from gpuensemble.model.trees import Trees
@@ -146,12 +145,13 @@ def boost_case(
         groups = rng.integers(-(2**63), 2**63, (2, n_columns, -(-n_groups // 64)))
         groups = groups[0] & groups[1] & (3 if n_groups == 2 else -(2**63) + 5)
         feature_metadata = np.c_[np.arange(n_columns), directions, is_categorical, groups][sources]
-        penalties = np.full(record.GRADIENT_UNIT, strictness / weights.scale)
-        penalties[[record.STEP, record.IS_MONOTONE]] = 0.3, is_monotone
-        penalties[record.MAX_STEP] = 1 if loss in ("POISSON", "GAMMA", "TWEEDIE") else np.inf
+        penalties = "reg_lambda reg_alpha min_hessian min_gain category_smoothing category_noise"
         n_tree_features = max(int(tree_share * n_columns), 1)
         params = TreeParameters(
-            penalties=penalties,
+            **dict.fromkeys(penalties.split(), strictness / weights.scale),
+            learning_rate=0.3,
+            max_step=1.0 if loss in ("POISSON", "GAMMA", "TWEEDIE") else np.inf,
+            is_monotone=int(is_monotone),
             feature_metadata=np.ascontiguousarray(feature_metadata),
             max_depth=min(max_depth, n_rows),
             max_leaves=max_leaves,
