@@ -1,10 +1,9 @@
 """The backends, and the choice among them. Their kernels are imported on first use."""
 
-import os
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -12,8 +11,13 @@ from array_api_compat import device as device_of
 
 from gpuensemble.backends import cuda
 from gpuensemble.backends.portable.backend import PortableBackend
-from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.backend import Backend, Work
 from gpuensemble.backends.protocol.matrices import Matrix, PendingMatrix, Sparse, arrived
+from gpuensemble.backends.protocol.predict import Predictor
+
+if TYPE_CHECKING:
+    from gpuensemble.backends.cpu.predict.few_rows import FewRows
+    from gpuensemble.backends.cpu.predict.predictor import CpuPredictor
 
 # What a fit may hold of a value on a GPU: a float64, a copy for holding out, its sort and its bins.
 GPU_BYTES_PER_CELL = 24
@@ -21,15 +25,15 @@ GPU_BYTES_PER_CELL = 24
 GPU_BYTES_PER_ROW = 160
 # Under device="cuda", fewer host rows than this are not worth the trip to the GPU.
 GPU_PREDICTION_ROWS = 1024
+# What a prediction counts as, for `Backend.for_work`.
+PREDICTION: tuple[Work, int] = "predict", 100
 
 
 @cache
 def _cpu_backend() -> Callable[[int | None], Backend]:
-    from gpuensemble.backends.cpu import startup
     from gpuensemble.backends.cpu.backend import CpuBackend
 
-    compiles_first = os.environ.get("GPUENSEMBLE_COMPILE_FIRST", "0") != "0"
-    return CpuBackend if compiles_first else startup.StartingBackend
+    return CpuBackend
 
 
 def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
@@ -43,11 +47,11 @@ def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:
     return PortableBackend(array_namespace(x), device_of(x))
 
 
-def few_rows(predictor_for: Callable[[Backend], Any]) -> Any:
+def few_rows(predictor_for: Callable[[Backend], Predictor]) -> "FewRows":
     """The `FewRows` of the trees for which that function gives a backend's `Predictor`."""
     from gpuensemble.backends.cpu.predict.few_rows import FewRows
 
-    return FewRows(predictor_for(FewRows.backend))
+    return FewRows(cast("CpuPredictor", predictor_for(FewRows.backend)))
 
 
 def check_device(device: str) -> None:
@@ -68,12 +72,16 @@ def choose_backend(device: str, X: Matrix, n_jobs: int | None) -> Backend:
 
 
 def prediction_backend(
-    device: str, X: Matrix, n_jobs: int | None, least_rows: int = GPU_PREDICTION_ROWS
+    device: str,
+    X: Matrix,
+    n_jobs: int | None,
+    least_rows: int = GPU_PREDICTION_ROWS,
+    work: tuple[Work, int] = PREDICTION,
 ) -> Backend:
     """The backend where X lives. Many host rows go through the GPU that `device` names, if any."""
     home = backend_of(X, n_jobs)
     if X.shape[0] < least_rows or home.name != "cpu" or device in ("auto", "cpu"):
-        return home
+        return home.for_work(work[0], X, work[1])
     check_device(device)
     return cuda.offloading_backend(home, _gpu_index(device))
 
@@ -83,14 +91,14 @@ def _gpu_index(device: str) -> int | None:
 
 
 def outgrows_gpu(device: str, shape: tuple[int, int]) -> bool:
-    """Whether host data of that shape is for a GPU that has no room for all of it at once."""
+    """Whether host data of that shape is for a GPU that cannot hold all of it at once."""
     if device in ("auto", "cpu"):
         return False
     needed = shape[0] * (shape[1] * GPU_BYTES_PER_CELL + GPU_BYTES_PER_ROW)
     return needed > choose_backend(device, np.empty(0), None).free_bytes()
 
 
-def is_device_dtype(dtype: np.dtype[Any]) -> bool:
+def is_device_dtype(dtype: np.dtype) -> bool:
     """Whether every backend's arrays can hold numbers of that host dtype."""
     return dtype.isnative and (dtype.kind in "biu" or dtype.char in "fd")
 

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array, issparse
 
 from gpuensemble.aliases import Array, TableLike
 from gpuensemble.backends import backend_of, choose_backend, move
-from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend
+from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend, Work
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Cuts, Matrix, PendingMatrix, Sparse, arrived
 from gpuensemble.backends.protocol.memory import Budget
@@ -64,6 +64,10 @@ class Features:
 
     def choose_backend(self, device: str, n_jobs: int | None) -> Backend:
         return choose_backend(device, self.placeholder, n_jobs)
+
+    def for_work(self, backend: Backend, work: Work, n_trees: int) -> Backend:
+        """`Backend.for_work`. Only a plain matrix can count as small."""
+        return backend.for_work(work, self._matrix if type(self) is Features else None, n_trees)
 
     def device_name(self, backend: Backend) -> str:
         """Return where the trees were grown, for `device_`."""

@@ -64,7 +64,7 @@ class Trees:
         self.leaves = leaves or Leaves.of(nodes.value)
         self.units = np.ones((len(nodes.output), 2)) if units is None else units
         self.outputs = outputs or Outputs(nodes.value.shape[1])
-        self._predictors: dict[str, Predictor] = {}
+        self._predictors: dict[tuple[type, str], Predictor] = {}
         self._gain_importances: dict[int, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -187,9 +187,9 @@ class Trees:
 
     def predictor(self, backend: Backend) -> Predictor:
         """The trees laid out for a backend, kept for the next call."""
-        if backend.name not in self._predictors:
-            self._predictors[backend.name] = backend.predictor(self.nodes)
-        return self._predictors[backend.name]
+        if (key := (type(backend), backend.name)) not in self._predictors:
+            self._predictors[key] = backend.predictor(self.nodes)
+        return self._predictors[key]
 
     @cached_property
     def few_rows(self) -> Any:

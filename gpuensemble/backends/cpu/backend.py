@@ -1,39 +1,35 @@
-"""The primitives as Numba kernels, for NumPy arrays."""
-
-from collections.abc import Callable
-from typing import Any
+"""The `Backend` protocol as Numba kernels, for NumPy arrays."""
 
 import numpy as np
 
-from gpuensemble.backends.cpu import pointwise, reductions
-from gpuensemble.backends.cpu.binning import columns, cuts, sparse
-from gpuensemble.backends.cpu.binning import encode as encoding
-from gpuensemble.backends.cpu.boosting import memory as boosting_room
-from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
+from gpuensemble.backends.cpu import neighbours, pointwise, reductions, startup
+from gpuensemble.backends.cpu.binning import columns, cuts, encode, sparse
+from gpuensemble.backends.cpu.boosting import memory as boosting_memory
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
 from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.forest import bootstrap
 from gpuensemble.backends.cpu.forest import memory as forest_memory
-from gpuensemble.backends.cpu.forest.paged import PagedForest
 from gpuensemble.backends.cpu.forest.workspace import CpuForest
-from gpuensemble.backends.cpu.neighbours import neighbour_sums
 from gpuensemble.backends.cpu.predict.predictor import CpuPredictor
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.cpu.shap.explainer import CpuExplainer
-from gpuensemble.backends.protocol.backend import BinnedMatrix, Clipping, References
+from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix, Work
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix, Sparse
 from gpuensemble.backends.protocol.pages import Use
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.synchronous import Synchronous
 
 
-class CpuBackend(Synchronous):
-    xp: Any = np
-    device: Any = "cpu"
-    name = "cpu"
+class CpuBackend(startup.NumpyBackend):
+    map = pointwise.map_rule
+    complements = pointwise.complements
+    softmax = pointwise.softmax
+    group_sums = reductions.group_sums
+    clipped_sums = reductions.clipped_sums
+    group_quantiles = reductions.group_quantiles
+    neighbour_sums = neighbours.neighbour_sums
 
     def __init__(self, n_jobs: int | None) -> None:
         self.thread_pool = ThreadPool(n_jobs)
@@ -41,20 +37,9 @@ class CpuBackend(Synchronous):
     def active(self) -> ThreadPool:
         return self.thread_pool
 
-    def from_host(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def to_host(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def map(self, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
-        return pointwise.map_rule(self.thread_pool, rule, x)
-
-    def complements(self, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
-        return pointwise.complements(self.thread_pool, rule, raw)
-
-    def softmax(self, raw: np.ndarray) -> np.ndarray:
-        return pointwise.softmax(self.thread_pool, raw)
+    def for_work(self, work: Work, X: Matrix, n_trees: int) -> Backend:
+        is_new = startup.spent.get(work, 0) < startup.ALLOWANCE
+        return startup.NUMPY if is_new and startup.runs_uncompiled(work, X, n_trees) else self
 
     def find_cuts(self, X: Matrix, weights: np.ndarray | None, n_bins: int) -> Cuts:
         if isinstance(X, Sparse):
@@ -62,43 +47,18 @@ class CpuBackend(Synchronous):
         return cuts.find_cuts(X, weights, n_bins, self.thread_pool)
 
     def encode(self, X: Matrix, edges: Edges) -> BinnedMatrix:
-        return (
-            sparse.encode(X, edges)
-            if isinstance(X, Sparse)
-            else encoding.encode(self.thread_pool, X, edges)
-        )
+        if isinstance(X, Sparse):
+            return sparse.encode(X, edges)
+        return encode.encode(self.thread_pool, X, edges)
 
     def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
         if use == "boosting":
-            return boosting_room.least_memory(shape, n_outputs, self.thread_pool.size)
+            return boosting_memory.least_memory(shape, n_outputs, self.thread_pool.size)
         if use == "forest":
             return forest_memory.least_memory(shape, n_outputs, self.thread_pool.size, itemsize=1)
         if use == "any forest":
             return forest_memory.least_for_any_bins(shape, n_outputs, self.thread_pool.size)
         return columns.fixed_bytes(shape[1])
-
-    def group_sums(self, groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
-        return reductions.group_sums(groups, amounts, n_groups)
-
-    def clipped_sums(
-        self, groups: np.ndarray, values: np.ndarray, clipping: Clipping
-    ) -> np.ndarray:
-        return reductions.clipped_sums(self.thread_pool, groups, values, clipping)
-
-    def group_quantiles(
-        self,
-        groups: np.ndarray,
-        values: np.ndarray,
-        weights: np.ndarray | None,
-        n_groups: int,
-        level: float,
-    ) -> np.ndarray:
-        return reductions.group_quantiles(
-            self.thread_pool, groups, values, weights, n_groups, level
-        )
-
-    def neighbour_sums(self, points: np.ndarray, references: References, wanted: int) -> np.ndarray:
-        return neighbour_sums(self.thread_pool, points, references, wanted)
 
     def boosting_workspace(
         self,
@@ -110,6 +70,8 @@ class CpuBackend(Synchronous):
         shard: Shard | None = None,
     ) -> DenseBoosting | SparseBoosting:
         if shard is not None:
+            from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
+
             return ShardBoosting(shard, self.thread_pool, codes, raw, objective, params, validation)
         kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
         return kind(self.thread_pool, codes, raw, objective, params, validation)
@@ -119,8 +81,11 @@ class CpuBackend(Synchronous):
 
     def forest_workspace(self, X: Matrix, bins: Bins, plan: ForestPlan) -> CpuForest:
         memory = forest_memory.plan_memory(X, bins, plan, self.thread_pool)
-        kind = PagedForest if memory.n_loaded else CpuForest
-        return kind(self.thread_pool, X, bins, plan, memory)
+        if not memory.n_loaded:
+            return CpuForest(self.thread_pool, X, bins, plan, memory)
+        from gpuensemble.backends.cpu.forest.paged import PagedForest
+
+        return PagedForest(self.thread_pool, X, bins, plan, memory)
 
     def predictor(self, nodes: Nodes) -> CpuPredictor:
         return CpuPredictor(nodes)

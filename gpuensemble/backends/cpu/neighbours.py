@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import (
+    Array,
+)
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
-from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.protocol.backend import References
 from gpuensemble.backends.rules.ops import minimum
 
@@ -18,7 +20,7 @@ POINTS_PER_TASK = 64
 PAIRS_PER_THREAD = 500_000
 
 
-class Job(NamedTuple):
+class NeighbourSearch(NamedTuple):
     points: np.ndarray
     places: np.ndarray  # the references', filled up to whole vectors with NaN
     counts: np.ndarray
@@ -31,7 +33,7 @@ class Job(NamedTuple):
 
 
 @inlined
-def measure(job: Job, point: int, distances: np.ndarray) -> None:
+def measure(job: NeighbourSearch, point: int, distances: np.ndarray) -> None:
     for at in range(0, len(distances), LANES):
         total = splat(0.0, LANES)
         for axis in range(len(job.points)):
@@ -62,7 +64,7 @@ def pop(heap: np.ndarray, size: int, distances: np.ndarray) -> None:
 
 
 @inlined
-def find_radius(job: Job, distances: np.ndarray, heap: np.ndarray) -> float:
+def find_radius(job: NeighbourSearch, distances: np.ndarray, heap: np.ndarray) -> float:
     """The heap holds the nearest references so far, and no more of them than are needed."""
     radius = np.inf
     size = total = 0
@@ -83,7 +85,7 @@ def find_radius(job: Job, distances: np.ndarray, heap: np.ndarray) -> float:
 
 
 @Kernel
-def sum_neighbours(job: Job, task: int, thread: int) -> int:
+def sum_neighbours(job: NeighbourSearch, task: int, thread: int) -> int:
     distances, begin = job.distances[thread], task * POINTS_PER_TASK
     for point in range(begin, minimum(begin + POINTS_PER_TASK, job.points.shape[1])):
         measure(job, point, distances)
@@ -98,13 +100,13 @@ def sum_neighbours(job: Job, task: int, thread: int) -> int:
 
 
 def neighbour_sums(
-    thread_pool: ThreadPool, points: np.ndarray, references: References, wanted: int
+    backend: Threaded, points: Array, references: References, wanted: int
 ) -> np.ndarray:
     n_points, n_references = points.shape[1], len(references.counts)
-    n_threads = thread_pool.at_most(n_points * n_references // PAIRS_PER_THREAD)
+    n_threads = backend.thread_pool.at_most(n_points * n_references // PAIRS_PER_THREAD)
     places = np.full((len(points), -(-n_references // LANES) * LANES), np.nan)
     places[:, :n_references] = references.places
-    job = Job(
+    job = NeighbourSearch(
         np.ascontiguousarray(points),
         places,
         np.ascontiguousarray(references.counts),
@@ -114,5 +116,5 @@ def neighbour_sums(
         distances=buffers.empty((n_threads, places.shape[1]), np.float64),
         heaps=buffers.empty((n_threads, places.shape[1]), np.int64),
     )
-    thread_pool.run(sum_neighbours(Record(job)), -(-n_points // POINTS_PER_TASK), n_threads)
+    backend.thread_pool.run(sum_neighbours(job), -(-n_points // POINTS_PER_TASK), n_threads)
     return job.sums

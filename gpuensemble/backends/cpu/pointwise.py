@@ -1,17 +1,24 @@
-"""Rules over whole arrays."""
+"""Functions of each row's raw scores."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import (
+    Array,
+    Float,
+    FloatPointer,
+)
 from gpuensemble.backends.cpu.runtime.intrinsics import get, on_stack, put
 from gpuensemble.backends.cpu.runtime.jit import Direct, Kernel, routine
-from gpuensemble.backends.cpu.runtime.records import Borrowed, Record
-from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.cpu.runtime.records import Borrowed
+from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.rules.elementary import exp
 from gpuensemble.backends.rules.ops import maximum, minimum
+
+Rule = Callable[[Float], Float]
 
 SOFTMAX_ROWS = 256
 VALUES_PER_TASK = 1 << 15
@@ -19,14 +26,14 @@ VALUES_PER_THREAD = 1 << 18
 
 
 class Mapping(NamedTuple):
-    rule: Callable[[Any], Any]
-    x: Any  # borrowed and C-contiguous, like all arrays here
-    out: Any
+    rule: Rule
+    x: FloatPointer  # borrowed and C-contiguous, like all arrays here
+    out: FloatPointer
 
 
 class Softmax(NamedTuple):
-    raw: Any
-    out: Any
+    raw: FloatPointer
+    out: FloatPointer
 
 
 @Kernel
@@ -41,9 +48,9 @@ def map_task(job: Mapping, task: int, thread: int) -> int:
 def complement_task(job: Mapping, task: int, thread: int) -> int:
     begin = task * VALUES_PER_TASK
     for i in range(begin, minimum(begin + VALUES_PER_TASK, len(job.out))):
-        chance = job.rule(get(job.x, i))
-        put(job.out, 2 * i, 1.0 - chance)
-        put(job.out, 2 * i + 1, chance)
+        positive = job.rule(get(job.x, i))
+        put(job.out, 2 * i, 1.0 - positive)
+        put(job.out, 2 * i + 1, positive)
     return 0
 
 
@@ -76,48 +83,44 @@ def softmax_task(job: Softmax, task: int, thread: int) -> int:
 
 
 @cache
-def _direct_mapping(kernel: Kernel, rule: Callable[[Any], Any], ndim: int) -> Direct:
+def _direct_mapping(kernel: Kernel, rule: Rule, ndim: int) -> Direct:
     array = Borrowed(np.empty((0,) * ndim))
-    return kernel.direct(Record(Mapping(rule, array, array)))
+    return kernel.direct(Mapping(rule, array, array))
 
 
 @cache
 def _direct_softmax() -> Direct:
     array = Borrowed(np.empty((0, 0)))
-    return softmax_task.direct(Record(Softmax(array, array)))
+    return softmax_task.direct(Softmax(array, array))
 
 
-def _apply(
-    thread_pool: ThreadPool,
-    kernel: Kernel,
-    rule: Callable[[Any], Any],
-    x: np.ndarray,
-    out: np.ndarray,
-) -> np.ndarray:
+def _apply(backend: Threaded, kernel: Kernel, rule: Rule, x: Array, out: Array) -> np.ndarray:
     x, n = np.ascontiguousarray(x, np.float64), len(out)
     if n <= VALUES_PER_TASK:
         run, pack = _direct_mapping(kernel, rule, out.ndim)
         run(pack(id(x), id(out)), None, None)
     else:
-        job = kernel(Record(Mapping(rule, Borrowed(x), Borrowed(out))))
-        thread_pool.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
+        job = kernel(Mapping(rule, Borrowed(x), Borrowed(out)))
+        backend.thread_pool.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
     return out
 
 
-def map_rule(thread_pool: ThreadPool, rule: Callable[[Any], Any], x: np.ndarray) -> np.ndarray:
-    return _apply(thread_pool, map_task, rule, x, np.empty(len(x)))
+def map_rule(backend: Threaded, rule: Rule, x: np.ndarray) -> np.ndarray:
+    return _apply(backend, map_task, rule, x, np.empty(len(x)))
 
 
-def complements(thread_pool: ThreadPool, rule: Callable[[Any], Any], raw: np.ndarray) -> np.ndarray:
-    return _apply(thread_pool, complement_task, rule, raw, np.empty((raw.size, 2)))
+def complements(backend: Threaded, rule: Rule, raw: np.ndarray) -> np.ndarray:
+    return _apply(backend, complement_task, rule, raw, np.empty((raw.size, 2)))
 
 
-def softmax(thread_pool: ThreadPool, raw: np.ndarray) -> np.ndarray:
+def softmax(backend: Threaded, raw: np.ndarray) -> np.ndarray:
     raw, out = np.ascontiguousarray(raw, np.float64), np.empty(raw.shape)
     if (n_rows := raw.shape[1]) <= SOFTMAX_ROWS:
         run, pack = _direct_softmax()
         run(pack(id(raw), id(out)), None, None)
     else:
-        job = softmax_task(Record(Softmax(Borrowed(raw), Borrowed(out))))
-        thread_pool.run(job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1))
+        job = softmax_task(Softmax(Borrowed(raw), Borrowed(out)))
+        backend.thread_pool.run(
+            job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1)
+        )
     return out

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import (
+    Array,
+)
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
 from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
 from gpuensemble.backends.cpu.runtime.records import Record
-from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
+from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.protocol.backend import Clipping
 from gpuensemble.backends.rules.fixed_point import clipped_amount
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, where
@@ -36,7 +39,7 @@ class Selecting(NamedTuple):
     groups: np.ndarray
     values: np.ndarray
     weights: np.ndarray  # empty if all are 1
-    level: float
+    quantile: float
     places: np.ndarray  # (n_parts, n_groups + 1): a part's count of each group, then its next place
     start: np.ndarray  # of no group, and then of each
     grouped_values: np.ndarray
@@ -78,7 +81,7 @@ def count_part(job: Selecting, part: int, thread: int) -> int:
 
 
 @Kernel
-def deal_part(job: Selecting, part: int, thread: int) -> int:
+def scatter_part(job: Selecting, part: int, thread: int) -> int:
     places = job.places[part]
     for row in rows_of_part(len(job.groups), part, len(job.places)):
         place = get(places, get(job.groups, row) + 1)
@@ -123,7 +126,7 @@ def select_quantile(job: Selecting, group: int, thread: int) -> int:
         total = 0
         for i in range(begin, end):
             total += get(job.grouped_weights, i)
-    wanted = job.level * to_float(total)
+    wanted = job.quantile * to_float(total)
     passed = 0
     while True:
         a = get(values, begin + draw(begin, end) % (end - begin))
@@ -148,17 +151,15 @@ def select_quantile(job: Selecting, group: int, thread: int) -> int:
     return 0
 
 
-def group_sums(groups: np.ndarray, amounts: np.ndarray, n_groups: int) -> np.ndarray:
+def group_sums(backend: Threaded, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
     sums = np.zeros(n_groups + 1, dtype=np.int64)
-    sum_groups(Record(Summing(np.ascontiguousarray(groups), np.ascontiguousarray(amounts), sums)))()
+    sum_groups(Summing(np.ascontiguousarray(groups), np.ascontiguousarray(amounts), sums))()
     return sums[1:]
 
 
-def clipped_sums(
-    thread_pool: ThreadPool, groups: np.ndarray, values: np.ndarray, clipping: Clipping
-) -> np.ndarray:
+def clipped_sums(backend: Threaded, groups: Array, values: Array, clipping: Clipping) -> np.ndarray:
     centres, limit, weights, repeats = clipping
-    n_parts = thread_pool.at_most(len(groups) // ROWS_PER_THREAD)
+    n_parts = backend.thread_pool.at_most(len(groups) // ROWS_PER_THREAD)
     job = Clipped(
         np.ascontiguousarray(groups),
         np.ascontiguousarray(values),
@@ -169,40 +170,24 @@ def clipped_sums(
         # Spare words keep the parts' sums on different cache lines.
         np.zeros((n_parts, len(centres) + 9), dtype=np.int64),
     )
-    thread_pool.run(sum_clipped(Record(job)), n_parts, n_parts)
+    backend.thread_pool.run(sum_clipped(job), n_parts, n_parts)
     return job.sums.sum(axis=0)[1 : len(centres) + 1]
 
 
 def group_quantiles(
-    thread_pool: ThreadPool,
-    groups: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray | None,
-    n_groups: int,
-    level: float,
+    backend: Threaded, groups: Array, values: Array, weights: Array | None, n_groups: int, q: float
 ) -> np.ndarray:
-    n_parts = thread_pool.at_most(len(groups) // ROWS_PER_THREAD)
+    n_parts = backend.thread_pool.at_most(len(groups) // ROWS_PER_THREAD)
     weights = np.empty(0, dtype=np.int64) if weights is None else weights
     # Spare words keep the parts' counters on different cache lines.
-    places, start = (
-        np.zeros((n_parts, n_groups + 9), dtype=np.int64),
-        np.zeros(n_groups + 10, dtype=np.int64),
-    )
-    job = Selecting(
-        np.ascontiguousarray(groups),
-        np.ascontiguousarray(values),
-        np.ascontiguousarray(weights),
-        float(level),
-        places,
-        start,
-        np.empty(len(values)),
-        np.empty(len(weights), dtype=np.int64),
-        np.zeros(n_groups),
-    )
+    places, start = np.zeros((n_parts, n_groups + 9), np.int64), np.zeros(n_groups + 10, np.int64)
+    rows = map(np.ascontiguousarray, (groups, values, weights))
+    grouped = np.empty(len(values)), np.empty(len(weights), dtype=np.int64)
+    job = Selecting._make((*rows, float(q), places, start, *grouped, np.zeros(n_groups)))
     record = Record(job)
-    thread_pool.run(count_part(record), n_parts, n_parts)
+    backend.thread_pool.run(count_part(record), n_parts, n_parts)
     start[1:] = places.sum(axis=0).cumsum()
     places[:] = start[:-1] + places.cumsum(axis=0) - places
-    thread_pool.run(deal_part(record), n_parts, n_parts)
-    thread_pool.run(select_quantile(record), n_groups, n_parts)
+    backend.thread_pool.run(scatter_part(record), n_parts, n_parts)
+    backend.thread_pool.run(select_quantile(record), n_groups, n_parts)
     return job.quantiles

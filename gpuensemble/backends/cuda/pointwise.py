@@ -1,18 +1,21 @@
-"""Kernels that treat each row on its own."""
+"""Functions of each row's raw scores, with a thread for each row."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import (
+    Array,
+    FloatPointer,
+)
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import Pointer, kernel
+from gpuensemble.backends.cuda.runtime.language import kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
 from gpuensemble.backends.rules.elementary import exp
 
 
 class Scores(NamedTuple):
-    raw: Pointer  # float64 (n_outputs, n_rows)
+    raw: FloatPointer  # float64 (n_outputs, n_rows)
     n_outputs: int
     n_rows: int
 
@@ -23,14 +26,22 @@ def map_rule(gpu: Gpu, rule: Callable[[float], float], x: Array, dtype: str = "f
     return out
 
 
+def softmax(gpu: Gpu, raw: Array) -> Array:
+    scores, out = Scores(raw, *raw.shape), gpu.xp.empty_like(raw)
+    normalisers = gpu.xp.empty((2, scores.n_rows), dtype=raw.dtype, device=gpu.device)
+    launch_over(gpu, find_normalisers, scores.n_rows, scores, normalisers)()
+    launch_over(gpu, write_probabilities, scores.n_rows, scores, normalisers, out)()
+    return out
+
+
 @kernel(threads=256)
-def apply_rule(rule: Callable[[float], float], values: Pointer, out: Pointer, length: int) -> None:
+def apply_rule(rule: Callable, values: FloatPointer, out: FloatPointer, length: int) -> None:
     for i in range(grid_index(), length, grid_size()):
         out[i] = rule(values[i])
 
 
 @kernel(threads=256)
-def find_normalisers(scores: Scores, normalisers: Pointer) -> None:
+def find_normalisers(scores: Scores, normalisers: FloatPointer) -> None:
     """Write each row's largest raw score and its sum of odds, as float64 (2, n_rows)."""
     for row in range(grid_index(), scores.n_rows, grid_size()):
         largest = scores.raw[row]
@@ -43,13 +54,13 @@ def find_normalisers(scores: Scores, normalisers: Pointer) -> None:
         normalisers[scores.n_rows + row] = total
 
 
-def probability(scores: Scores, normalisers: Pointer, output: int, row: int) -> float:
+def probability(scores: Scores, normalisers: FloatPointer, output: int, row: int) -> float:
     odds = exp(scores.raw[output * scores.n_rows + row] - normalisers[row])
     return odds / normalisers[scores.n_rows + row]
 
 
 @kernel(threads=256)
-def write_probabilities(scores: Scores, normalisers: Pointer, out: Pointer) -> None:
+def write_probabilities(scores: Scores, normalisers: FloatPointer, out: FloatPointer) -> None:
     for row in range(grid_index(), scores.n_rows, grid_size()):
         for output in range(scores.n_outputs):
             out[output * scores.n_rows + row] = probability(scores, normalisers, output, row)

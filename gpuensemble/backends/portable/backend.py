@@ -1,43 +1,57 @@
 """The primitives in the Array API standard alone: their definition, and the tests' oracle."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 
-from gpuensemble.aliases import Array
-from gpuensemble.backends.portable import reductions
+from gpuensemble.aliases import Array, Device, Namespace
+from gpuensemble.backends.portable import neighbours, pointwise, reductions
 from gpuensemble.backends.portable.binning import cuts, encode
 from gpuensemble.backends.portable.boosting.shard import PortableShard
 from gpuensemble.backends.portable.boosting.workspace import PortableBoosting
-from gpuensemble.backends.portable.forest.bootstrap import count_draws
+from gpuensemble.backends.portable.forest import bootstrap
 from gpuensemble.backends.portable.forest.workspace import PortableForest
-from gpuensemble.backends.portable.neighbours import neighbour_sums
 from gpuensemble.backends.portable.predict.predictor import PortablePredictor
 from gpuensemble.backends.portable.shap.explainer import PortableExplainer
-from gpuensemble.backends.protocol.backend import BinnedMatrix, Clipping, References
-from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
-from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
-from gpuensemble.backends.protocol.matrices import Cuts, Edges
+from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix, Deferred, Work
+from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective, TreeParameters
+from gpuensemble.backends.protocol.forest import Bins, ForestPlan, ForestWorkspace
+from gpuensemble.backends.protocol.matrices import Matrix, slice_rows
 from gpuensemble.backends.protocol.pages import Use
-from gpuensemble.backends.protocol.predict import Nodes
+from gpuensemble.backends.protocol.predict import Nodes, Predictor
+from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.rules.elementary import exp
-from gpuensemble.backends.rules.ops import to_int
-from gpuensemble.backends.synchronous import Synchronous
+from gpuensemble.backends.reductions import exact_sum
 
 
-class PortableBackend(Synchronous):
-    """Runs on any Array API library with float64 and writable arrays."""
+class PortableBackend:
+    """Runs on any Array API library with float64 and writable arrays.
 
-    def __init__(self, xp: Any, device: Any) -> None:
-        self.xp = xp
-        self.device = device
+    The other backends derive from it, so a new primitive works on them before they have a kernel.
+    """
+
+    map = pointwise.map_rule
+    complements = pointwise.complements
+    softmax = pointwise.softmax
+    group_sums = reductions.group_sums
+    clipped_sums = reductions.clipped_sums
+    group_quantiles = reductions.group_quantiles
+    neighbour_sums = neighbours.neighbour_sums
+    count_draws = bootstrap.count_draws
+    find_cuts = cuts.find_cuts
+    encode = encode.encode
+
+    def __init__(self, xp: Namespace, device: Device) -> None:
+        self.xp, self.device = xp, device
         self.name = f"{xp.__name__.removeprefix('array_api_compat.')}:{device}"
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def for_work(self, work: Work, X: Matrix, n_trees: int) -> Backend:
+        return self
 
     def from_host(self, x: np.ndarray) -> Array:
         return self.xp.asarray(x, device=self.device, copy=True)
@@ -45,45 +59,32 @@ class PortableBackend(Synchronous):
     def to_host(self, x: Array) -> np.ndarray:
         return np.from_dlpack(x, device="cpu", copy=True)
 
-    def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
-        return rule(x)
+    def free_bytes(self) -> int:
+        return sys.maxsize
 
-    def complements(self, rule: Callable[[Any], Any], raw: Array) -> Array:
-        chances = self.map(rule, raw[0, :])
-        return self.xp.stack([1.0 - chances, chances], axis=1)
+    def from_host_for_cuts(self, X: np.ndarray) -> Matrix:
+        return self.from_host(X)
 
-    def softmax(self, raw: Array) -> Array:
-        odds = exp(raw - self.xp.max(raw, axis=0))
-        total = odds[0, :]
-        for output in range(1, raw.shape[0]):
-            total = total + odds[output, :]
-        return odds / total
+    def deferred_to_host(self, x: Array) -> Deferred[np.ndarray]:
+        on_host = self.to_host(x)
+        return lambda: on_host
 
-    def find_cuts(self, X: Array, weights: Array | None, n_bins: int) -> Cuts:
-        return cuts.find_cuts(self, X, weights, n_bins)
+    def deferred_sum(self, x: Array) -> Deferred[float]:
+        total = exact_sum(x)
+        return lambda: total
 
-    def encode(self, X: Array, edges: Edges) -> BinnedMatrix:
-        return encode.encode(self, X, edges)
+    def node_weights(self, workspace: BoostingWorkspace) -> Array:
+        return self.from_host(workspace.current_tree().weights)
+
+    def map_rows(
+        self, work: Callable[[Backend, Matrix], Array], X: Matrix, out: Array, most_rows: int
+    ) -> None:
+        for begin in range(0, X.shape[0], most_rows):
+            rows = slice(begin, min(begin + most_rows, X.shape[0]))
+            out[rows, ...] = work(self, slice_rows(X, rows))
 
     def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:
         return 2 * shape[0] * shape[1]  # the standard has no memory outside the device
-
-    def group_sums(self, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
-        return self.to_host(reductions.sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])
-
-    def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> Array:
-        amounts = reductions.clipped_amounts(groups, values, clipping)
-        return reductions.sum_by_key(to_int(groups), amounts[:, None], clipping.centres.shape[0])[
-            :, 0
-        ]
-
-    def group_quantiles(
-        self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
-    ) -> Array:
-        return reductions.quantile_by_key(to_int(groups), values, weights, n_groups, level)
-
-    def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
-        return neighbour_sums(self, points, references, wanted)
 
     def boosting_workspace(
         self,
@@ -93,19 +94,16 @@ class PortableBackend(Synchronous):
         params: TreeParameters,
         validation: tuple[BinnedMatrix, Array] | None,
         shard: Shard | None = None,
-    ) -> PortableBoosting:
+    ) -> BoostingWorkspace:
         if shard is not None:
             return PortableShard(shard, self, codes, raw, objective, params, validation)
         return PortableBoosting(self, codes, raw, objective, params, validation)
 
-    def count_draws(self, sampler: BootstrapSampler, keys: np.ndarray) -> Array:
-        return count_draws(self, sampler, keys)
-
-    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> PortableForest:
+    def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> ForestWorkspace:
         return PortableForest(self, X, bins, plan)
 
-    def predictor(self, nodes: Nodes) -> PortablePredictor:
+    def predictor(self, nodes: Nodes) -> Predictor:
         return PortablePredictor(self, nodes)
 
-    def explainer(self) -> PortableExplainer:
+    def explainer(self) -> Explainer:
         return PortableExplainer(self)

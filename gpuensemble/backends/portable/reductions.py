@@ -6,8 +6,9 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.backend import Clipping
+from gpuensemble.backends.protocol.backend import Backend, Clipping
 from gpuensemble.backends.rules.fixed_point import clipped_amount
+from gpuensemble.backends.rules.ops import to_int
 
 
 def sum_by_key(keys: Array, values: Array, n_keys: int) -> Array:
@@ -56,18 +57,26 @@ def first_of_largest(keys: Array, values: Array, n_keys: int) -> Array:
     return xp.take(order, xp.minimum(firsts, keys.shape[0] - 1))
 
 
-def quantile_by_key(
-    keys: Array, values: Array, weights: Array | None, n_keys: int, level: float
+def group_sums(backend: Backend, groups: Array, amounts: Array, n_groups: int) -> np.ndarray:
+    return backend.to_host(sum_by_key(to_int(groups), amounts[:, None], n_groups)[:, 0])
+
+
+def clipped_sums(backend: Backend, groups: Array, values: Array, clipping: Clipping) -> Array:
+    amounts = clipped_amounts(groups, values, clipping)
+    return sum_by_key(to_int(groups), amounts[:, None], clipping.centres.shape[0])[:, 0]
+
+
+def group_quantiles(
+    backend: Backend, groups: Array, values: Array, weights: Array | None, n_groups: int, q: float
 ) -> Array:
-    """As `Backend.group_quantiles` says."""
-    xp = array_namespace(keys, values)
+    xp, keys = array_namespace(groups, values), to_int(groups)
     order = _order_by(keys, values)
     ordered = xp.take(values, order)
     weights = xp.ones_like(order) if weights is None else xp.take(weights, order)
     running = xp.cumulative_sum(weights, include_initial=True)
-    bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys + 1, device=device(keys)))
+    bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_groups + 1, device=device(keys)))
     before = xp.take(running, bounds[:-1])
-    wanted = level * xp.astype(xp.take(running, bounds[1:]) - before, xp.float64)
+    wanted = q * xp.astype(xp.take(running, bounds[1:]) - before, xp.float64)
     halves = []
     for needed in (xp.ceil(wanted), xp.floor(wanted) + 1.0):
         after = xp.minimum(

@@ -7,11 +7,11 @@ matrix, in time and memory that follow its entries, and answer as they would for
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, Device, Float, Namespace
 from gpuensemble.backends.protocol.boosting import BoostingWorkspace, Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan, ForestWorkspace
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix
@@ -21,13 +21,14 @@ from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
 
 # Binned rows, in a layout that only their backend knows.
-BinnedMatrix = Any
+BinnedMatrix: TypeAlias = Array
 # Up to this many rows are not worth a thread, or being binned.
 FEW_ROWS = 24
-# Array code that works in chunks takes one value for this many `free_bytes`. That leaves room for a
+# Array code that works in chunks takes one value for this many `free_bytes`. That allows for a
 # dozen temporaries of its size.
 FREE_BYTES_PER_VALUE = 128
 
+Work = Literal["boosting", "forest", "predict", "shap"]
 Result = TypeVar("Result")
 # A result that may still be on the device. Calling it waits, once for all deferred so far.
 Deferred = Callable[[], Result]
@@ -53,12 +54,18 @@ class References(NamedTuple):
 class Backend(Protocol):
     """A device and its primitives, for one call. They are used inside `with backend.active():`."""
 
-    xp: Any  # the Array API namespace
-    device: Any  # for its `device=` arguments
-    name: str  # "cpu", "cuda:0", ...: backends of one name can share a Predictor
+    xp: Namespace
+    device: Device  # for its `device=` arguments
+    name: str  # "cpu", "cuda:0", ...
 
-    def active(self) -> AbstractContextManager[Any]:
-        """Make the device current, or gather the threads."""
+    def active(self) -> AbstractContextManager[object]:
+        """Make the device current, or keep the thread pool alive."""
+
+    def for_work(self, work: Work, X: Matrix, n_trees: int) -> "Backend":
+        """The backend for the rest of a call that grows or reads about that many trees on X.
+
+        That is this one, or one with the same arrays that spares a small call the compiler.
+        """
 
     def from_host(self, x: np.ndarray) -> Array:
         """A host array's values on this device."""
@@ -83,10 +90,10 @@ class Backend(Protocol):
     ) -> None:
         """Set `out[rows] = work(backend, X[rows])` by chunks. `work` may get another backend."""
 
-    def map(self, rule: Callable[[Any], Any], x: Array) -> Array:
+    def map(self, rule: Callable[[Float], Float], x: Array) -> Array:
         """A pointwise rule of `rules.elementary` over a one-dimensional float64 array."""
 
-    def complements(self, rule: Callable[[Any], Any], raw: Array) -> Array:
+    def complements(self, rule: Callable[[Float], Float], raw: Array) -> Array:
         """For raw scores of one output, the columns 1 - p and p, where p is `map` of the rule."""
 
     def softmax(self, raw: Array) -> Array:
@@ -116,13 +123,13 @@ class Backend(Protocol):
         """`group_sums` of the `clipped_amount` of each float64 value, left on the device."""
 
     def group_quantiles(
-        self, groups: Array, values: Array, weights: Array | None, n_groups: int, level: float
+        self, groups: Array, values: Array, weights: Array | None, n_groups: int, q: float
     ) -> Array:
         """A weighted quantile of each group's finite float64 values; 0 for an empty group.
 
-        `weights` are positive int64 that sum to less than 2**53, and 0 < level < 1. The quantile
+        `weights` are positive int64 that sum to less than 2**53, and 0 < q < 1. The quantile
         is `a / 2 + b / 2 + 0.0`, where a is the first value whose cumulative weight reaches
-        `level * total` and b the first whose weight exceeds it, or the last if none does.
+        `q * total` and b the first whose weight exceeds it, or the last if none does.
         """
 
     def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:

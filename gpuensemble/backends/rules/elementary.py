@@ -1,7 +1,7 @@
 """exp and log from IEEE operations alone: no two math libraries agree in the last bit."""
 
+from gpuensemble.aliases import Float
 from gpuensemble.backends.rules.ops import (
-    Number,
     exponent_of,
     maximum,
     minimum,
@@ -19,7 +19,7 @@ LN2_HIGH = 0.693145751953125
 LN2_LOW = 1.4286068203094173e-06
 
 
-def exp(x: Number) -> Number:
+def exp(x: Float) -> Float:
     """e ** x to about two units in the last place, with x held within +-700."""
     bounded = minimum(maximum(x, -700.0), 700.0)
     twos = rint(bounded * LOG2_E)
@@ -34,7 +34,7 @@ def exp(x: Number) -> Number:
     return series * power_of_two(to_int(twos))
 
 
-def log(x: Number) -> Number:
+def log(x: Float) -> Float:
     """The natural logarithm of x, for 1e-300 < x < 1e300."""
     twos = exponent_of(x * SQRT_2)
     mantissa = x * power_of_two(-twos)
@@ -49,12 +49,12 @@ def log(x: Number) -> Number:
     return to_float(twos) * LN2_HIGH + (series + to_float(twos) * LN2_LOW)
 
 
-def sigmoid(x: Number) -> Number:
+def sigmoid(x: Float) -> Float:
     """1 / (1 + e ** -x)."""
     return 1.0 / (1.0 + exp(-x))
 
 
-def softplus(x: Number) -> Number:
+def softplus(x: Float) -> Float:
     """log(1 + e ** x), without overflow and without losing a tiny result."""
     small = exp(-abs(x))
     return maximum(x, 0.0) + where(small < 1e-8, small, log(1.0 + small))

@@ -5,19 +5,20 @@ as table rules spend most of their time here when they run uncompiled.
 """
 
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
-# A scalar, an array or a SIMD vector, depending on who runs the rule.
-Number = Any
+from gpuensemble.aliases import Bool, Float, Int, Namespace
+
+Number: TypeAlias = Int | Float
 
 _POWERS_OF_TWO = np.ldexp(1.0, np.arange(-1022, 1024))
 _ON_HOST = int, float, np.ndarray, np.generic
 
 
-def _namespace(*values: Number) -> Any:
+def _namespace(*values: Number) -> Namespace:
     for value in values:
         if not isinstance(value, _ON_HOST):
             return array_namespace(value)
@@ -31,13 +32,13 @@ def _cast(x: Number, dtype: str) -> Number:
     return xp.astype(x, getattr(xp, dtype))
 
 
-def _powers_beside(x: Number) -> tuple[Any, Number, Number]:
+def _powers_beside(x: Number) -> tuple[Namespace, Number, Number]:
     xp = _namespace(x)
     x = xp.asarray(x)
     return xp, xp.reshape(x, (-1,)), xp.asarray(_POWERS_OF_TWO, device=device(x))
 
 
-def where(condition: Number, if_true: Number, if_false: Number) -> Number:
+def where(condition: Bool, if_true: Number, if_false: Number) -> Number:
     """Choose without branching. At least one of the two choices is not a literal."""
     if type(if_true) is type(if_false) is int and type(condition) is np.bool_:
         return if_true if condition else if_false
@@ -61,27 +62,27 @@ def maximum(a: Number, b: Number) -> Number:
     return _namespace(a, b).maximum(a, b)
 
 
-def rint(x: Number) -> Number:
+def rint(x: Float) -> Float:
     """The nearest whole float, ties to even."""
     return _namespace(x).round(x)
 
 
-def to_float(x: Number) -> Number:
+def to_float(x: Number) -> Float:
     """Convert to float64."""
     return float(x) if type(x) is int else _cast(x, "float64")
 
 
-def to_single(x: Number) -> Number:
+def to_single(x: Number) -> Float:
     """Round to float32."""
     return _cast(x, "float32")
 
 
-def to_int(x: Number) -> Number:
+def to_int(x: Number) -> Int:
     """Truncate to int64."""
     return _cast(x, "int64")
 
 
-def power_of_two(exponent: Number) -> Number:
+def power_of_two(exponent: Int) -> Float:
     """Exactly 2.0 ** exponent, for integers from -1022 to 1023."""
     if type(exponent) is int:
         return math.ldexp(1.0, exponent)
@@ -89,7 +90,7 @@ def power_of_two(exponent: Number) -> Number:
     return xp.reshape(xp.take(powers, flat + 1022), getattr(exponent, "shape", ()))
 
 
-def exponent_of(x: Number) -> Number:
+def exponent_of(x: Float) -> Int:
     """floor(log2(|x|)) of a finite float64; -1023 for zero and subnormals."""
     if type(x) is float:
         return max(math.frexp(x)[1] - 1, -1023) if x else -1023

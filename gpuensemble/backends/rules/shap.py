@@ -1,9 +1,9 @@
 """Exact TreeSHAP by Gauss-Legendre quadrature (Quadrature-TreeSHAP, arXiv 2605.04497).
 
-On the way to a leaf, let o be 1 if a row passes all the tests on a feature, and let z be the share
-of the cover that passes them. If each feature is known with probability t, the leaf is reached with
-probability prod(f), where f = o t + z (1 - t). The leaf gives a feature the integral over t from 0
-to 1 of
+On the way to a leaf, let o be 1 if a row passes all the tests on a feature, and let z be the
+fraction of the cover that passes them. If each feature is known with probability t, the leaf is
+reached with probability prod(f), where f = o t + z (1 - t). The leaf contributes to a feature the
+integral over t from 0 to 1 of
 
     value * prod(f) * g,  with the feature's own  g = (o - z) / f,
 
@@ -11,16 +11,22 @@ and a pair of features the same with both their g. That is a polynomial, so a fe
 it exactly, and every factor of the product is positive, so nothing cancels at any depth.
 
 One walk serves all the leaves. Going down an edge multiplies the *reach* by the change in its
-feature's f. Coming back, the *total* of value * reach below it is credited with the change in g.
+feature's f. Coming back, the *total* of value * reach below it, times the change in g, is the
+edge's contribution.
 
-The walk is a table rule over a `shap_protocol.Walk`. Its course depends on the tree alone, so it
+The walk is a table rule over a `protocol.shap.Walk`. Its course depends on the tree alone, so it
 takes many rows at once: what `walk.read` returns is a backend's own form of a number for each row.
 Against background rows, it takes the steps of `rules.shap_background` instead of those here.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from gpuensemble.backends.rules.ops import Number, where
+from gpuensemble.aliases import (
+    Bool,
+    Float,
+    IntPointer,
+)
+from gpuensemble.backends.rules.ops import where
 from gpuensemble.backends.rules.splits import (
     BITSET_WORDS,
     LEAF,
@@ -29,12 +35,15 @@ from gpuensemble.backends.rules.splits import (
     value_goes_left,
 )
 
+if TYPE_CHECKING:
+    from gpuensemble.backends.protocol.shap import RowBlock, Walk
+
 LANES = 32
 
 # Fields of a node. Nodes stand in preorder, and the edge into a node has that node's number.
 COLUMN = 0  # or LEAF
 MISSING_LEFT = 1
-ROW = 2  # a leaf's row of values; a split's row of sets, or -1
+ROW = 2  # a leaf's row of values; a split's row of bitsets, or -1
 PARENT = 3
 END = 4  # the first node after its subtree
 DEPTH = 5
@@ -51,12 +60,12 @@ STATE = 0
 HEAD_SLOTS = 1
 
 
-def passing_factor(share: Number, known: Number, unknown: Number) -> Number:
+def passing_factor(fraction: Float, known: Float, unknown: Float) -> Float:
     """f of a row that passes, at t = `known` and 1 - t = `unknown`."""
-    return share * unknown + known
+    return fraction * unknown + known
 
 
-def edge_terms(before: Number, after: Number, known: Number, unknown: Number) -> Any:
+def edge_terms(before: Float, after: Float, known: Float, unknown: Float) -> tuple:
     """The four terms of an edge that takes its feature's z from `before` to `after`."""
     inverse_before = 1.0 / passing_factor(before, known, unknown)
     gain_before = (1.0 - before) * inverse_before
@@ -69,34 +78,31 @@ def edge_terms(before: Number, after: Number, known: Number, unknown: Number) ->
     )
 
 
-def passes_test(value: float, threshold: float, missing_left: Any, sets: Any, set_row: int) -> Any:
-    """Whether one value goes left. `sets` is flat, and `set_row` negative for a threshold."""
+def passes_test(
+    value: float, threshold: float, missing_left: Bool, sets: IntPointer, set_row: int
+) -> Bool:
+    """Whether one value goes left. `set_row` is the split's row of the flat bitsets, or -1."""
     if set_row < 0:
         return value_goes_left(value, threshold, missing_left)
-    code = category_bin(value)
-    return is_in_bitset(sets[set_row * BITSET_WORDS + (code >> 6)], code)
+    bin_index = category_bin(value)
+    return is_in_bitset(sets[set_row * BITSET_WORDS + (bin_index >> 6)], bin_index)
 
 
-def field(walk: Any, node: int, name: int) -> int:
+def field(walk: "Walk", node: int, name: int) -> int:
     return walk.nodes[node * NODE_FIELDS + name]
 
 
-def one_goes_left(walk: Any, split: int, value: float) -> Any:
+def one_goes_left(walk: "Walk", split: int, value: float) -> Bool:
     missing_left = field(walk, split, MISSING_LEFT) == 1
     set_row = field(walk, split, ROW)
     return passes_test(value, walk.threshold[split], missing_left, walk.sets, set_row)
 
 
-def slots_at(walk: Any, depth: int) -> int:
+def slots_at(walk: "Walk", depth: int) -> int:
     return depth * (HEAD_SLOTS + 2 * walk.n_points)
 
 
-def next_state(earlier: Number, follows: Number) -> Number:
-    failed = earlier * 0.0
-    return where(earlier == PASSES, where(follows, earlier, FAILS), failed)
-
-
-def term(walk: Any, kind: int, edge: int, point: int, state: Number, if_failed: Number) -> Number:
+def term(walk: "Walk", kind: int, edge: int, point: int, state: Float, if_failed: Float) -> Float:
     at = (kind * walk.n_points + point) * walk.n_terms + edge - walk.first_node
     if_passes = walk.terms[at + walk.n_points * walk.n_terms]
     if field(walk, edge, EARLIER) == 0:  # as for most edges, so no row has FAILED
@@ -104,49 +110,55 @@ def term(walk: Any, kind: int, edge: int, point: int, state: Number, if_failed: 
     return where(state == PASSES, if_passes, where(state == FAILS, walk.terms[at], if_failed))
 
 
-def enter(walk: Any, block: Any, edge: int, background: int) -> Any:
+def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
     """Go down an edge, and say whether anything below it can matter."""
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
-    earlier = slots_at(walk, field(walk, edge, EARLIER))
-    follows = walk.goes_left(walk, block, split) == (1.0 if edge == split + 1 else 0.0)
-    state = next_state(walk.read(block.scratch, earlier + STATE), follows)
+    if edge == split + 1:
+        state = FAILS + walk.goes_left(walk, block, split)
+    else:  # the left sibling's state is still in this depth's slot
+        state = FAILS + PASSES - walk.read(block.scratch, own + STATE)
+    if field(walk, edge, EARLIER) > 0:
+        earlier = walk.read(block.scratch, slots_at(walk, field(walk, edge, EARLIER)) + STATE)
+        state = where(earlier == PASSES, state, FAILED)
     walk.write(block.scratch, own + STATE, state)
     if field(walk, edge, COLUMN) != LEAF:
         descend(walk, block, edge)
     return True
 
 
-def descend(walk: Any, block: Any, edge: int) -> None:
+def descend(walk: "Walk", block: "RowBlock", edge: int) -> None:
     own = slots_at(walk, field(walk, edge, DEPTH))
     above = own - slots_at(walk, 1)
     state = walk.read(block.scratch, own + STATE)
-    share = walk.fill(block, walk.shares[edge - walk.first_node])
+    fraction = walk.fill(block, walk.fractions[edge - walk.first_node])
     for point in range(walk.n_points):
         reach = walk.read(block.scratch, above + HEAD_SLOTS + point)
-        reach = reach * term(walk, FACTORS, edge, point, state, share)
+        reach = reach * term(walk, FACTORS, edge, point, state, fraction)
         walk.write(block.scratch, own + HEAD_SLOTS + point, reach)
 
 
-def leave(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: float) -> None:
-    """Credit an edge's feature, and hand its total up. An end of the walk has `value` instead."""
+def leave(
+    walk: "Walk", block: "RowBlock", edge: int, output: int, is_end: bool, value: float
+) -> None:
+    """Add an edge's contribution, and hand its total up. An end of the walk has `value` instead."""
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
     above = own - slots_at(walk, 1)
     state = walk.read(block.scratch, own + STATE)
-    share = walk.fill(block, walk.shares[edge - walk.first_node])
+    fraction = walk.fill(block, walk.fractions[edge - walk.first_node])
     zero = walk.fill(block, 0.0)
-    credit = zero
+    contribution = zero
     for point in range(walk.n_points):
         at_reach = HEAD_SLOTS + point
         at_total = at_reach + walk.n_points
         if is_end:
             reach = walk.read(block.scratch, above + at_reach)
-            total = reach * term(walk, FACTORS, edge, point, state, share) * value
+            total = reach * term(walk, FACTORS, edge, point, state, fraction) * value
         else:
             total = walk.read(block.scratch, own + at_total)
         part = total * term(walk, GAINS, edge, point, state, zero)
-        credit = credit + part
+        contribution = contribution + part
         if walk.pairs:
             # This edge's reach has been used up.
             walk.write(block.scratch, own + at_reach, part)
@@ -155,13 +167,13 @@ def leave(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: flo
         walk.write(block.scratch, above + at_total, total)
     column = field(walk, split, COLUMN)
     if walk.pairs:
-        credit_pairs(walk, block, edge, output)
+        add_interactions(walk, block, edge, output)
         column = column * walk.n_columns + column
-    walk.add(block.contributions, column * walk.n_outputs + output, credit)
+    walk.add(block.contributions, column * walk.n_outputs + output, contribution)
 
 
-def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
-    """Credit an edge's feature together with that of each edge above it."""
+def add_interactions(walk: "Walk", block: "RowBlock", edge: int, output: int) -> None:
+    """Add the interactions of an edge's feature with that of each edge above it."""
     parts = slots_at(walk, field(walk, edge, DEPTH)) + HEAD_SLOTS
     zero = walk.fill(block, 0.0)
     upper = field(walk, edge, PARENT)
@@ -171,24 +183,24 @@ def credit_pairs(walk: Any, block: Any, edge: int, output: int) -> None:
         other = field(walk, split, COLUMN)
         if other != column:
             state = walk.read(block.scratch, slots_at(walk, depth) + STATE)
-            credit = zero
+            contribution = zero
             for point in range(walk.n_points):
                 gain = term(walk, GAINS, upper, point, state, zero)
-                credit = credit + walk.read(block.scratch, parts + point) * gain
+                contribution = contribution + walk.read(block.scratch, parts + point) * gain
             pair = column * walk.n_columns + other
-            walk.add(block.contributions, pair * walk.n_outputs + output, credit)
+            walk.add(block.contributions, pair * walk.n_outputs + output, contribution)
         upper = split
 
 
-def start_walk(walk: Any, block: Any) -> None:
+def start_walk(walk: "Walk", block: "RowBlock") -> None:
     """Fill the root's slots. The weights of the quadrature start the reach."""
     walk.write(block.scratch, STATE, walk.fill(block, PASSES))
     for point in range(walk.n_points):
         walk.write(block.scratch, HEAD_SLOTS + point, walk.fill(block, walk.weights[point]))
 
 
-def walk_tree(walk: Any, block: Any, item: int) -> None:
-    """Add one of `walk.n_items` to the credits: a tree, one of its outputs and a background row."""
+def walk_tree(walk: "Walk", block: "RowBlock", item: int) -> None:
+    """Add one of `walk.n_items` to the contributions: a tree, an output and a background row."""
     background = item // (walk.n_trees * walk.width)
     channel = item // walk.n_trees - background * walk.width
     tree = walk.first_tree + item - (background * walk.width + channel) * walk.n_trees

@@ -3,14 +3,21 @@
 Each feature of a path is passed by both rows, by just one of them, or by neither, and then no mix
 of the two gets there. If a features need the row's own value and b the background's, the *reach* is
 a! b! / (a + b)!. A leaf gives each of the a features value * reach / a, and takes value * reach / b
-from each of the b. Every path below an edge shares what that edge newly needs, so the edge is
-credited with the *total* of those amounts.
+from each of the b. Every path below an edge shares what that edge newly needs, so the edge
+contributes the *total* of those amounts.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from gpuensemble.backends.rules.ops import Number, where
+from gpuensemble.aliases import (
+    Bool,
+    Float,
+)
+from gpuensemble.backends.rules.ops import where
 from gpuensemble.backends.rules.shap import COLUMN, DEPTH, EARLIER, PARENT, field, one_goes_left
+
+if TYPE_CHECKING:
+    from gpuensemble.backends.protocol.shap import RowBlock, Walk
 
 # Slots of scratch for each depth. The first two are 1.0 if all tests so far on the edge's feature
 # are passed, and else 0.0.
@@ -25,17 +32,17 @@ OWN, OTHER, TWO_OWN, ONE_OWN, NO_OWN = 6, 7, 8, 9, 10
 SLOTS = 11
 
 
-def at_least_one(count: Number) -> Number:
+def at_least_one(count: Float) -> Float:
     return where(count > 1.0, count, 1.0)
 
 
-def start_against(walk: Any, block: Any) -> None:
+def start_walk(walk: "Walk", block: "RowBlock") -> None:
     for slot in range(REACH + 1):
         is_one = (slot <= BACKGROUND_PASSES) | (slot == REACH)
         walk.write(block.scratch, slot, walk.fill(block, 1.0 if is_one else 0.0))
 
 
-def enter_against(walk: Any, block: Any, edge: int, background: int) -> Any:
+def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
     """Go down an edge, and say whether any mix of the rows gets there."""
     split = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS
@@ -52,9 +59,9 @@ def enter_against(walk: Any, block: Any, edge: int, background: int) -> Any:
     n_own = walk.read(block.scratch, above + N_OWN) + needs_own
     n_other = walk.read(block.scratch, above + N_OTHER) + needs_other
     need = needs_own - needs_other
-    share = where(need > 0.0, n_own, n_other) / at_least_one(n_own + n_other)
+    fraction = where(need > 0.0, n_own, n_other) / at_least_one(n_own + n_other)
     reach = where(row_now + other_now > 0.0, walk.read(block.scratch, above + REACH), 0.0)
-    reach = where(need == 0.0, reach, reach * share)
+    reach = where(need == 0.0, reach, reach * fraction)
     walk.write(block.scratch, own + ROW_PASSES, row_now)
     walk.write(block.scratch, own + BACKGROUND_PASSES, walk.fill(block, other_now))
     walk.write(block.scratch, own + NEED, need)
@@ -64,7 +71,7 @@ def enter_against(walk: Any, block: Any, edge: int, background: int) -> Any:
     return walk.any(reach > 0.0)
 
 
-def write_totals(walk: Any, block: Any, own: int, value: float) -> None:
+def write_totals(walk: "Walk", block: "RowBlock", own: int, value: float) -> None:
     """Those of an end of the walk. A total that no feature of the path can claim means nothing."""
     n_own = walk.read(block.scratch, own + N_OWN)
     n_other = walk.read(block.scratch, own + N_OTHER)
@@ -80,7 +87,7 @@ def write_totals(walk: Any, block: Any, own: int, value: float) -> None:
         walk.write(block.scratch, own + NO_OWN, mixed * a / at_least_one(b - 1.0))
 
 
-def hand_up(walk: Any, block: Any, slot: int, is_first: Any) -> Number:
+def hand_up(walk: "Walk", block: "RowBlock", slot: int, is_first: bool) -> Float:
     """Add a total to its parent's, and return it."""
     total = walk.read(block.scratch, slot)
     so_far = total
@@ -90,8 +97,10 @@ def hand_up(walk: Any, block: Any, slot: int, is_first: Any) -> Number:
     return total
 
 
-def leave_against(walk: Any, block: Any, edge: int, output: int, is_end: Any, value: float) -> None:
-    """Credit an edge's feature, and hand its totals up. An end of the walk has `value` instead."""
+def leave(
+    walk: "Walk", block: "RowBlock", edge: int, output: int, is_end: bool, value: float
+) -> None:
+    """Add an edge's contribution, and hand its totals up. The walk's end has `value` instead."""
     split = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS
     if is_end:
@@ -101,14 +110,14 @@ def leave_against(walk: Any, block: Any, edge: int, output: int, is_end: Any, va
     for_other = hand_up(walk, block, own + OTHER, edge == split + 1)
     column = field(walk, split, COLUMN)
     if walk.pairs:
-        credit_pairs_against(walk, block, edge, output)
+        add_interactions(walk, block, edge, output)
         column = column * walk.n_columns + column
-    credit = where(need > 0.0, for_own, for_other) * need
-    walk.add(block.contributions, column * walk.n_outputs + output, credit)
+    contribution = where(need > 0.0, for_own, for_other) * need
+    walk.add(block.contributions, column * walk.n_outputs + output, contribution)
 
 
-def credit_pairs_against(walk: Any, block: Any, edge: int, output: int) -> None:
-    """Credit an edge's feature together with that of each edge above it."""
+def add_interactions(walk: "Walk", block: "RowBlock", edge: int, output: int) -> None:
+    """Add the interactions of an edge's feature with that of each edge above it."""
     upper = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS
     column = field(walk, upper, COLUMN)
@@ -121,5 +130,5 @@ def credit_pairs_against(walk: Any, block: Any, edge: int, output: int) -> None:
         upper = field(walk, upper, PARENT)
         sign = need * walk.read(block.scratch, depth * SLOTS + NEED)
         pair = column * walk.n_columns + field(walk, upper, COLUMN)
-        credit = where(sign > 0.0, alike, one_own) * sign
-        walk.add(block.contributions, pair * walk.n_outputs + output, credit)
+        contribution = where(sign > 0.0, alike, one_own) * sign
+        walk.add(block.contributions, pair * walk.n_outputs + output, contribution)

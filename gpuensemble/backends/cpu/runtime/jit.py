@@ -8,7 +8,6 @@ import ctypes
 import struct
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from types import FunctionType
 from typing import Generic, NamedTuple, TypeVar, cast
 
@@ -87,11 +86,3 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[compiler.CFun
     named.__qualname__ = f"{body.__name__}_{digest}"
     compiled = compiler.compile_kernel(named, numba.int64(record_type, numba.int64, numba.int64))
     return compiled, _PROTOTYPE(cast(int, compiled.address))
-
-
-def cache_file(name: str) -> Path | None:
-    """A path beside the cached kernels; None if there is no cache."""
-    try:
-        return compiler.cache_folder(cast(FunctionType, inlined)) / name
-    except (RuntimeError, OSError):
-        return None

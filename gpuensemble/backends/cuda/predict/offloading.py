@@ -63,14 +63,16 @@ class OffloadingBackend:
 
 
 class OffloadingPredictor:
-    """Trees that find no room on the GPU predict on the CPU."""
+    """Trees that do not fit on the GPU predict on the CPU."""
 
     def __init__(self, backend: OffloadingBackend, nodes: Nodes) -> None:
         self._on_gpu = CudaPredictor(backend.cuda.gpu, nodes)
         self._nodes = nodes
         self._on_cpu: Predictor | None = None
 
-    def add(self, backend: Any, X: Matrix, raw: np.ndarray, first: int, stop: int) -> None:
+    def add(
+        self, backend: OffloadingBackend, X: Matrix, raw: np.ndarray, first: int, stop: int
+    ) -> None:
         def add_to_chunk(rows: Matrix, by_row: Array) -> Array:
             scores = backend.cuda.gpu.contiguous(by_row.T)
             self._on_gpu.add(backend.cuda, rows, scores, first, stop)
@@ -81,7 +83,7 @@ class OffloadingPredictor:
         else:
             self._fallback(backend).add(backend.cpu, X, raw, first, stop)
 
-    def leaves(self, backend: Any, X: Matrix, first: int, stop: int) -> np.ndarray:
+    def leaves(self, backend: OffloadingBackend, X: Matrix, first: int, stop: int) -> np.ndarray:
         if not self._fits(backend, X):
             return self._fallback(backend).leaves(backend.cpu, X, first, stop)
         out = np.empty((X.shape[0], stop - first), dtype=np.int32)
@@ -96,7 +98,7 @@ class OffloadingPredictor:
     def _fits(self, backend: OffloadingBackend, X: Matrix) -> bool:
         try:
             with backend.cuda.active():
-                self._on_gpu.forest_for(X.dtype)
+                self._on_gpu.trees_for(X.dtype)
         except MemoryError:
             return False
         return True

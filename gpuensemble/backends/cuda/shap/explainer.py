@@ -1,4 +1,4 @@
-"""Explanations on a GPU."""
+"""The `Explainer` protocol on a GPU."""
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.cuda.runtime.device import Gpu
@@ -15,4 +15,4 @@ class CudaExplainer:
         return tree_shap.contributions(self._gpu, problem, blocks)
 
     def add_changes(self, nodes: Nodes, swaps: Swaps, trees: range, counts: Array | None) -> None:
-        permutation.add_changes(self._gpu, nodes, swaps, trees, counts)
+        permutation.add_changes(self._gpu, nodes.slice(trees), swaps, counts)

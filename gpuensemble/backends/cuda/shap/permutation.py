@@ -1,4 +1,4 @@
-"""The changes that swapped values cause. A thread takes a row and a repeat through the trees.
+"""Permutation importance: a thread takes a row and a repeat through the trees.
 
 A swap matters to a tree only where the row's own path tests that column and the donor's value
 turns the other way. From the first such split of each column, the thread takes a detour to a leaf.
@@ -6,58 +6,63 @@ turns the other way. From the first such split of each column, the thread takes 
 
 from typing import NamedTuple
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import (
+    Array,
+    BoolPointer,
+    FloatPointer,
+    IntPointer,
+)
 from gpuensemble.backends.cuda.runtime import buffers
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import Pointer, int32, kernel
+from gpuensemble.backends.cuda.runtime.language import int32, kernel
 from gpuensemble.backends.cuda.runtime.launch import launch_over
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.protocol.shap import Swaps, set_rows, some_trees
+from gpuensemble.backends.protocol.shap import Swaps
 from gpuensemble.backends.rules.shap import passes_test
 from gpuensemble.backends.rules.splits import LEAF
 
 THREADS = 256
 
 
-class Trees(NamedTuple):
-    """As in `Nodes`, from the first tree on."""
+class DeviceNodes(NamedTuple):
+    """As in `Nodes`."""
 
-    start: Pointer
-    output: Pointer
-    feature: Pointer
-    threshold: Pointer
-    missing_left: Pointer
-    left: Pointer
-    value: Pointer
-    sets: Pointer
-    set_rows: Pointer
+    start: IntPointer
+    output: IntPointer
+    feature: IntPointer
+    threshold: FloatPointer
+    missing_left: BoolPointer
+    left: IntPointer
+    value: FloatPointer
+    sets: IntPointer
+    bitset_row: IntPointer
     width: int
     n_trees: int
 
 
-class Rows(NamedTuple):
-    X: Pointer  # as in `Swaps`, like the next two
-    donors: Pointer
-    changes: Pointer
-    counts: Pointer | None
-    stamps: Pointer  # int32 (n_repeats, n_columns, n_rows): 1 + the last tree with a detour
+class SwappedRows(NamedTuple):
+    X: FloatPointer  # as in `Swaps`, like the next two
+    donors: IntPointer
+    changes: FloatPointer
+    counts: IntPointer | None
+    stamps: IntPointer  # int32 (n_repeats, n_columns, n_rows): 1 + the last tree with a detour
     n_repeats: int
     n_columns: int
     n_outputs: int
     n_rows: int
 
 
-def child(trees: Trees, root: int, node: int, value: float) -> int:
+def child(trees: DeviceNodes, root: int, node: int, value: float) -> int:
     missing_left = trees.missing_left[node]
-    set_row = trees.set_rows[node]
+    set_row = trees.bitset_row[node]
     is_left = passes_test(value, trees.threshold[node], missing_left, trees.sets, set_row)
     return root + trees.left[node] + (not is_left)
 
 
 def values_below(
-    trees: Trees, root: int, node: int, own: Pointer, swapped: int, donated: float
-) -> Pointer:
+    trees: DeviceNodes, root: int, node: int, own: FloatPointer, swapped: int, donated: float
+) -> FloatPointer:
     """Those of the leaf that a row reaches from a node, with one column's value replaced."""
     while trees.feature[node] != LEAF:
         column = trees.feature[node]
@@ -65,7 +70,7 @@ def values_below(
     return trees.value + trees.left[node] * trees.width
 
 
-def swap_in_tree(trees: Trees, rows: Rows, tree: int, repeat: int, row: int) -> None:
+def swap_in_tree(trees: DeviceNodes, rows: SwappedRows, tree: int, repeat: int, row: int) -> None:
     own = rows.X + row * rows.n_columns
     donor = rows.X + rows.donors[repeat * rows.n_rows + row] * rows.n_columns
     root = trees.start[tree]
@@ -84,14 +89,14 @@ def swap_in_tree(trees: Trees, rows: Rows, tree: int, repeat: int, row: int) -> 
                 rows.changes[output * rows.n_rows + row] += reached[channel] - old[channel]
 
 
-def takes_part(rows: Rows, tree: int, row: int) -> bool:
+def takes_part(rows: SwappedRows, tree: int, row: int) -> bool:
     if rows.counts is None:
         return True
     return rows.counts[tree * rows.n_rows + row] == 0
 
 
 @kernel(threads=THREADS)
-def swap_rows(trees: Trees, rows: Rows) -> None:
+def swap_rows(trees: DeviceNodes, rows: SwappedRows) -> None:
     for task in range(grid_index(), rows.n_repeats * rows.n_rows, grid_size()):
         repeat = task // rows.n_rows
         row = task - repeat * rows.n_rows
@@ -100,11 +105,10 @@ def swap_rows(trees: Trees, rows: Rows) -> None:
                 swap_in_tree(trees, rows, tree, repeat, row)
 
 
-def add_changes(gpu: Gpu, nodes: Nodes, swaps: Swaps, trees: range, counts: Array | None) -> None:
-    part = some_trees(nodes, trees)
-    tables = (gpu.upload(table.ravel()) for table in (*part[:7], part.sets, set_rows(part)))
-    on_device = Trees._make((*tables, nodes.value.shape[1], len(trees)))
+def add_changes(gpu: Gpu, nodes: Nodes, swaps: Swaps, counts: Array | None) -> None:
+    tables = (gpu.upload(table.ravel()) for table in (*nodes[:7], nodes.sets, nodes.bitset_row))
+    on_device = DeviceNodes._make((*tables, nodes.value.shape[1], len(nodes.output)))
     n_repeats, n_columns, _, n_rows = swaps.changes.shape
     stamps = buffers.zeros(gpu, n_repeats * n_columns * n_rows, "int32")
-    rows = Rows(*swaps, counts, stamps, *swaps.changes.shape)
+    rows = SwappedRows(*swaps, counts, stamps, *swaps.changes.shape)
     launch_over(gpu, swap_rows, n_repeats * n_rows, on_device, rows)()

@@ -19,17 +19,17 @@ class PortablePredictor:
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
         xp, nodes = backend.xp, self.nodes
-        for tree, node in enumerate(self._walk(backend, X, first, stop), first):
+        for tree, node in enumerate(self._traverse(backend, X, first, stop), first):
             values = xp.take(nodes.value, xp.take(nodes.left, node), axis=0)
             output = int(self.output[tree])
             raw[output : output + values.shape[1], :] += values.T
 
     def leaves(self, backend: Backend, X: Array, first: int, stop: int) -> Array:
         xp = backend.xp
-        reached = xp.stack(list(self._walk(backend, X, first, stop)), axis=1)
+        reached = xp.stack(list(self._traverse(backend, X, first, stop)), axis=1)
         return xp.astype(reached - self.nodes.start[first:stop], xp.int32)
 
-    def _walk(self, backend: Backend, X: Array, first: int, stop: int) -> Iterator[Array]:
+    def _traverse(self, backend: Backend, X: Array, first: int, stop: int) -> Iterator[Array]:
         """For each tree, the place in the table of the leaf that each row reaches."""
         xp, nodes = backend.xp, self.nodes
         n_rows = X.shape[0]
@@ -42,11 +42,11 @@ class PortablePredictor:
                 value = to_float(xp.take_along_axis(X, feature, axis=1))
                 left = value_goes_left(value, nodes.threshold[node], nodes.missing_left[node])
                 if nodes.sets.shape[0] > 0:
-                    by_set = inner & nodes.is_categorical[feature]
-                    code = category_bin(value)
+                    by_bitset = inner & nodes.is_categorical[feature]
+                    bin_index = category_bin(value)
                     word = nodes.sets[
-                        to_int(xp.where(by_set, nodes.threshold[node], 0.0)), code >> 6
+                        to_int(xp.where(by_bitset, nodes.threshold[node], 0.0)), bin_index >> 6
                     ]
-                    left = xp.where(by_set, is_in_bitset(word, code), left)
+                    left = xp.where(by_bitset, is_in_bitset(word, bin_index), left)
                 node = xp.where(inner, roots + nodes.left[node] + to_int(~left), node)
             yield from xp.unstack(node, axis=1)
