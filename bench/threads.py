@@ -68,7 +68,7 @@ def run_case(name):
     fit = make(n_jobs=N_THREADS, random_state=0).fit
     fit(X[:20_000], y[:20_000])  # loads the kernels
     with (
-        mock.patch.object(joblib, "cpu_count", lambda: N_THREADS),
+        mock.patch.object(joblib, "cpu_count", return_value=N_THREADS),
         mock.patch.object(ThreadPool, "run", timeline.run),
         mock.patch.object(cuts, "ThreadPoolExecutor", timeline.executor),
     ):
