@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends.cpu.boosting import workspace as cpu_boosting
+from gpuensemble.backends.cpu.boosting.split import MIN_CHUNK_ROWS
 from tests.support import assert_same_trees, booster, raw_scores, table
 from tests.threads import all_threads
 
@@ -113,3 +114,11 @@ def test_a_row_is_predicted_alike_alone_and_in_a_batch(place):
     batch = place.get(raw_scores(model, place.put(X)))
     for rows in (slice(0, 1), slice(100, 131), slice(300, 557)):
         assert_array_equal(place.get(raw_scores(model, place.put(X[rows]))), batch[rows])
+
+
+@pytest.mark.parametrize("n_chunks", [2, 5, 16, 17, 22])
+def test_any_number_of_partial_histograms_adds_up(n_chunks):
+    X, y = table(n_chunks * MIN_CHUNK_ROWS, 4)
+    alone, shared = (booster(n_estimators=3, n_jobs=n) for n in (1, 7))
+    with all_threads():
+        assert_same_trees(shared.fit(X, y), alone.fit(X, y))

@@ -218,9 +218,9 @@ def find_cuts(
         n_cuts[:], to_sort = ~np.isnan(above[:, 0]), np.flatnonzero(pairs.has_more)
     if (n_sorted := len(to_sort)) == 0:
         return _joined(below, above, n_cuts)
-    # Each thread holds several copies of a column: together, well under the size of X.
+    # Each thread holds a few copies of a column: together, about the size of X at most.
     n_threads = thread_pool.at_most(
-        min(n_rows * n_sorted // CELLS_PER_THREAD, max(n_features // 8, 2))
+        min(n_rows * n_sorted // CELLS_PER_THREAD, max(n_features // 4, 2))
     )
     width = max(n_sorted // (3 * n_threads), CELLS_PER_THREAD // max(n_rows, 1), 1)
     width = min(width, n_sorted, MAX_BATCH)

@@ -1,7 +1,7 @@
 """Finding the frontier's best splits in dense data, and recording splits for any data.
 
 A task sums one chunk of a node's rows over one feature block. Large nodes have several chunks;
-whichever finishes last adds them up. That task goes on to subtract the result from the parent's
+the task that completes their sum goes on to subtract that from the parent's
 histograms, which gives the sibling's, and to scan both while they are in its cache.
 """
 
@@ -25,6 +25,7 @@ from gpuensemble.backends.rules.splits import LEAF, N_BINS, NO_SPLIT
 MIN_KEPT_ROWS = 256
 MIN_CHUNK_ROWS = 4096
 TASKS_PER_THREAD = 6
+FAN_IN = 4  # partial histograms that one task adds up
 
 
 class DenseSearch(NamedTuple):
@@ -126,6 +127,35 @@ def plan_level(dense: DenseTree, task: int, thread: int) -> int:
     return n_chunks
 
 
+@inlined
+def add_up_chunks(
+    dense: DenseTree, first: int, n: int, position: int, group_bins: np.ndarray, own: np.ndarray
+) -> bool:
+    """Join a finished chunk to the node's `n` partial histograms. True once `own` has their sum.
+
+    They are added up as a tree, each few by whichever task finishes the last of them. One task
+    for all would take longer than the summing itself on many threads.
+    """
+    bin_words, step = dense.tree.state.bin_words, 1
+    while step < n:
+        position -= position % (step * FAN_IN)
+        begin, end = first + position, first + minimum(position + step * FAN_IN, n)
+        if begin + step < end:
+            if fetch_add(dense.n_finished, begin + step, 1) < (end - begin - 1) // step:
+                return False
+            dense.n_finished[begin + step] = 0
+            out = own if step * FAN_IN >= n else dense.partials[begin]
+            for i in range(len(group_bins)):
+                at = i * N_BINS * bin_words
+                for cell in range(at, at + group_bins[i] * bin_words, LANES):
+                    total = splat(0, LANES)
+                    for partial in range(begin, end, step):
+                        total = total + load(dense.partials[partial], cell, LANES)
+                    put(out, cell, total)
+        step *= FAN_IN
+    return True
+
+
 @Kernel
 def search_chunk(job: DenseSearch, task: int, thread: int) -> int:
     dense, tree, blocks = job.dense, job.dense.tree, job.dense.blocks
@@ -138,16 +168,9 @@ def search_chunk(job: DenseSearch, task: int, thread: int) -> int:
     first_partial = chunk.first_partial + (block - blocks.searched[0]) * n_chunks
     out = own if n_chunks == 1 else dense.partials[first_partial + index - chunk.first_chunk]
     sum_rows(dense, block, chunk.begin, chunk.end, out, thread)
-    if n_chunks > 1:
-        if fetch_add(dense.n_finished, first_partial, 1) < n_chunks - 1:
-            return 0
-        dense.n_finished[first_partial] = 0
-        for i in range(len(group_bins)):
-            for cell in range(i * group_words, i * group_words + group_bins[i] * bin_words, LANES):
-                total = splat(0, LANES)
-                for partial in range(first_partial, first_partial + n_chunks):
-                    total = total + load(dense.partials[partial], cell, LANES)
-                put(own, cell, total)
+    position = index - chunk.first_chunk
+    if not add_up_chunks(dense, first_partial, n_chunks, position, group_bins, own):
+        return 0
 
     columns = blocks.columns[first_group * LANES :]
     for i in range(len(group_bins) if can_split(tree, chunk.node) else 0):
