@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Self, cast
 import numpy as np
 
 from gpuensemble.aliases import ArrayLike, EstimatorLike, TableLike
-from gpuensemble.backends import outgrows_gpu
+from gpuensemble.backends import backend_of, outgrows_gpu
 from gpuensemble.backends.protocol import memory
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.dask import dask_module
 from gpuensemble.base.docstrings import document
@@ -141,6 +142,16 @@ class Streaming(Estimator):
     def _budget(self) -> memory.Budget:
         limit = int(_as_bytes(self.memory_limit)) if self.memory_limit else None
         return memory.Budget(limit, os.fspath(self.temp_folder) if self.temp_folder else None)
+
+
+def as_table(X: TableLike, features: Features) -> TableLike:
+    """Return the X of a fit for a splitter: as given, or for a source a matrix of its shape."""
+    return features.placeholder if isinstance(X, Source) else X
+
+
+def home_of(X: TableLike, features: Features) -> Backend:
+    """Return the backend on which the user holds X, and on which their metrics get arrays."""
+    return backend_of(X if type(X) is np.ndarray else features.placeholder)
 
 
 def _as_bytes(size: float | str) -> float | str:

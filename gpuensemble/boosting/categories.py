@@ -4,19 +4,17 @@ Sets of codes can follow any effect, but also any noise, so a node tries them on
 evidence is strong. Other columns offer thresholds, on the codes in the order of each known effect.
 """
 
-from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix
-from gpuensemble.backends.protocol.matrices import Edges, Matrix
-from gpuensemble.backends.protocol.pages import Pages
+from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.splits import category_bin
+from gpuensemble.data.matrix import Features
 
 Orders = dict[int, list[np.ndarray]]  # those of a `Coding`
 
@@ -50,30 +48,23 @@ class CategoryColumns(NamedTuple):
         ranks = (order for feature in sorted(orders) for order in orders[feature][1:])
         return self._replace(ranks=dict(zip(self.ranks, ranks, strict=True)))
 
-    def encode(self, backend: Backend, X: Matrix | Pages, edges: Edges) -> BinnedMatrix:
+    def encode(self, backend: Backend, X: Features, edges: Edges) -> BinnedMatrix:
         """`Backend.encode`, of X with the ranks as further features."""
         if not self.ranks:
-            return backend.encode(X, edges)
+            return backend.encode(X.matrix, edges)
         is_ranked = np.isin(np.arange(len(edges.features)), list(self.ranks))
         places = edges.features + np.cumsum(is_ranked)
         sources = np.zeros(places[-1] + 1, dtype=np.int64)
         sources[places] = edges.features
         ranks = {int(places[column]): own for column, own in self.ranks.items()}
-        if isinstance(X, Pages):
-            widen, blocks = partial(_widened, np, np.asarray, sources, ranks), X.blocks
-            X = Pages(lambda: map(widen, blocks()), (X.shape[0], len(sources)), X.budget)
-        else:
-            X = _widened(backend.xp, backend.from_host, sources, ranks, X)
-        return backend.encode(X, edges._replace(features=places))
+        wide = X.transform(backend, partial(_widened, sources, ranks), len(sources))
+        return backend.encode(wide, edges._replace(features=places))
 
 
 def _widened(
-    xp: ModuleType,
-    put: Callable[[np.ndarray], Array],
-    sources: np.ndarray,
-    ranks: dict[int, np.ndarray],
-    X: Array,
+    sources: np.ndarray, ranks: dict[int, np.ndarray], backend: Backend, X: Array
 ) -> Array:
+    xp, put = backend.xp, backend.from_host
     by_column = xp.take(X.T, put(sources), axis=0)
     for place, own in ranks.items():
         by_bin = xp.astype(put(np.append(np.nan, own)), X.dtype)

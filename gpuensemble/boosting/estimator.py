@@ -7,17 +7,17 @@ from typing import ClassVar, Self
 import numpy as np
 
 from gpuensemble.aliases import ArrayLike, TableLike
-from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
-from gpuensemble.base.streaming import Streaming, takes_dask
+from gpuensemble.base.streaming import Streaming, as_table, home_of, takes_dask
 from gpuensemble.boosting import auto, parameters
 from gpuensemble.boosting.categories import Orders
 from gpuensemble.boosting.constraints import check_directions, read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
+from gpuensemble.boosting.loop import Plan
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
@@ -32,7 +32,7 @@ from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.dummies import DummyFeatures
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.groups import read_group_ids, with_groups
-from gpuensemble.data.matrix import Features, Source
+from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
 from gpuensemble.objectives.metrics import choose_metrics
@@ -105,52 +105,90 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         is_warm, holds_out = earlier is not None, self._stops and X_val is None
         with Progress(self) as progress:
             features, y, sample_weight = self._read_training_rows(X, y, sample_weight, is_warm)
-            backend = features.choose_backend(self.device, self.n_jobs)
-            X = features.placeholder if isinstance(X, Source) else X  # for a splitter
-            home = backend_of(X if type(X) is np.ndarray else features.placeholder)
-            # A fit that divides or counts its rows must know which are copies.
-            finds_copies = holds_out or self._is_auto or bool(self._encoding.categories)
+            backend, home = features.choose_backend(self.device, self.n_jobs), home_of(X, features)
             with backend.active():
-                features = features if finds_copies else features.for_binning(backend)
-                given = self._read(backend, features, y, sample_weight, is_warm)
+                placed = (
+                    features if self._finds_copies(holds_out) else features.for_binning(backend)
+                )
+                given = self._read(backend, placed, y, sample_weight, is_warm)
                 loss = self._choose_loss(given, earlier)
                 metrics = choose_metrics(self, loss, home) if holds_out or X_val is not None else {}
                 data = self._weigh(backend, given, given)
-                if groups is not None:
-                    groups = read_group_ids(groups, data.n_given, data.kept_on_host())
-                if finds_copies:
-                    data = with_groups(backend, data, groups, copies_in(data))
-                hold_out = self._hold_out(backend, loss, data, X, y, groups) if holds_out else None
+                data, groups = self._group(backend, data, groups, holds_out)
+                as_given = as_table(X, features), y, groups
+                hold_out = self._hold_out(backend, loss, data, *as_given) if holds_out else None
                 candidates = self._candidates(loss, data, earlier)
-                if self.memory_limit is not None:  # no other candidate has more columns of bins
-                    sizes = 0 if y_val is None else len(y_val), candidates[0].max_bins
-                    data = within_limit(backend, data, self._encoding, loss, hold_out, *sizes)
-                data, validation = _for_loss(backend, loss, data, offset, ""), None
+                data = self._within_limit(backend, loss, data, hold_out, y_val, candidates)
+                data = _for_loss(backend, loss, data, offset, "")
                 orders, encoder = self._encode_categories_for(backend, loss, data)
                 hold_out = hold_out and hold_out._replace(encoder=encoder)
-                if X_val is not None:
-                    X_val = given.features.conform(backend, self._read_validation_features(X_val))
-                    validation = read_dataset(backend, X_val, y_val, sample_weight_val, like=given)
-                    validation = self._weigh(backend, validation, given)
-                    validation = _for_loss(backend, loss, validation, offset_val, "_val")
-                del y, sample_weight, groups, features, given, X_val
+                validation = self._read_validation(
+                    backend, loss, given, X_val, y_val, sample_weight_val, offset_val
+                )
+                del y, sample_weight, groups, features, placed, given, as_given
                 metadata = self._feature_metadata(loss)
                 seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
                 plans = make_plans(backend, loss, data, candidates, orders, metadata, seed, earlier)
                 n_rounds = None if self._is_auto else int(self.n_estimators)
                 stopping = StoppingRule(n_rounds, self.early_stopping_rounds, metrics, progress)
-                sets_rate = self.learning_rate == "auto"
-                if self._is_auto and validation is not None:
-                    result = search_on_validation(plans, stopping, data, validation, sets_rate)
-                elif hold_out is None:
-                    result = boost(plans[0], stopping, data, validation)
-                elif self._is_auto:
-                    result = search_and_refit(plans, stopping, data, hold_out, sets_rate)
-                else:
-                    result = boost_with_hold_out(plans[0], stopping, data, hold_out)
-                self._keep(result, earlier)
+                self._keep(self._train(plans, stopping, data, validation, hold_out), earlier)
         self.device_ = data.features.device_name(backend)
         return self
+
+    def _finds_copies(self, holds_out: bool) -> bool:
+        """A fit that divides or counts its rows must know which are copies."""
+        return holds_out or self._is_auto or bool(self._encoding.categories)
+
+    def _group(
+        self, backend: Backend, data: Dataset, groups: ArrayLike, holds_out: bool
+    ) -> tuple[Dataset, np.ndarray | None]:
+        """Mark the rows that must stay together. Also return the ids of the user's groups."""
+        if groups is not None:
+            groups = read_group_ids(groups, data.n_given, data.kept_on_host())
+        if self._finds_copies(holds_out):
+            data = with_groups(backend, data, groups, copies_in(data))
+        return data, groups
+
+    def _within_limit(
+        self,
+        backend: Backend,
+        loss: BaseLoss,
+        data: Dataset,
+        hold_out: HoldOut | None,
+        y_val: ArrayLike,
+        candidates: list[Settings],
+    ) -> Dataset:
+        if self.memory_limit is None:
+            return data
+        sizes = 0 if y_val is None else len(y_val), candidates[0].max_bins  # it has most columns
+        return within_limit(backend, data, self._encoding, loss, hold_out, *sizes)
+
+    def _read_validation(
+        self, backend: Backend, loss: BaseLoss, training: Dataset, *arguments: ArrayLike
+    ) -> Dataset | None:
+        X, y, sample_weight, offset = arguments
+        if X is None:
+            return None
+        features = training.features.conform(backend, self._read_validation_features(X))
+        data = read_dataset(backend, features, y, sample_weight, like=training)
+        return _for_loss(backend, loss, self._weigh(backend, data, training), offset, "_val")
+
+    def _train(
+        self,
+        plans: list[Plan],
+        stopping: StoppingRule,
+        data: Dataset,
+        validation: Dataset | None,
+        hold_out: HoldOut | None,
+    ) -> FitResult:
+        sets_rate = self.learning_rate == "auto"
+        if self._is_auto and validation is not None:
+            return search_on_validation(plans, stopping, data, validation, sets_rate)
+        if hold_out is None:
+            return boost(plans[0], stopping, data, validation)
+        if self._is_auto:
+            return search_and_refit(plans, stopping, data, hold_out, sets_rate)
+        return boost_with_hold_out(plans[0], stopping, data, hold_out)
 
     @property
     def _is_auto(self) -> bool:
@@ -285,7 +323,9 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     def _feature_metadata(self, loss: BaseLoss) -> np.ndarray:
         n_features, names = self.n_features_in_, list(getattr(self, "feature_names_in_", []))
         directions = self._directions()
-        columns = [np.arange(n_features), directions, self._encoding.is_native(n_features)]
+        columns = [np.arange(n_features), directions, np.zeros(n_features, dtype=np.bool_)]
+        if self._encoding.categories:
+            columns[-1] = self._encoding.is_native(n_features)
         if self.interaction_cst is not None:
             columns.append(read_groups(self.interaction_cst, names, n_features))
         if self.monotonic_cst is not None:

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     def bin(self, data: Dataset) -> BinnedMatrix:
         if self.categories is None:
             return self.backend.encode(data.X, self.edges)
-        return self.categories.encode(self.backend, data.X, self.edges)
+        return self.categories.encode(self.backend, data.features, self.edges)
 
     def at_rate(self, learning_rate: float) -> "Plan":
         return self._replace(settings=self.settings._replace(learning_rate=learning_rate))

@@ -78,7 +78,7 @@ def _choose(
     monitor = _monitor(best)
     if progress.is_over and not progress.is_cancelled and len(monitor.losses) < 2:
         message = "time_limit ended the fit as its search began, so the model has learned little."
-        warnings.warn(message, ConvergenceWarning, stacklevel=6)
+        warnings.warn(message, ConvergenceWarning, stacklevel=7)
     if progress.is_over or not others:
         others = []
     # Where targets span scales, sampled trees may apply the steps of small ones to large ones.

@@ -118,6 +118,12 @@ class Features:
         """Return features whose `set_categorical` disturbs no trainer that has been started."""
         return self
 
+    def transform(
+        self, backend: Backend, function: Callable[[Backend, Array], Array], n_columns: int
+    ) -> Matrix:
+        """Return `matrix` with each block of rows replaced by `function(its backend, block)`."""
+        return function(backend, self.matrix)
+
     def row_hashes(self) -> np.ndarray | None:
         """Return a uint64 for each row that only equal rows share, or None if all rows differ."""
         return feature_hashes(self.matrix)

@@ -12,6 +12,7 @@ from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Cuts, Matrix
 from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.spill import release
 from gpuensemble.data.hashing import has_repeats, row_hashes
 from gpuensemble.data.matrix import AddScores, Result
@@ -56,6 +57,12 @@ class StreamedFeatures(Stream):
         for part, own in zip(self.parts, self._by_part(backend.to_host(values)), strict=True):
             part.categorical[feature][_kept(part)] = own
             release(part.categorical[feature])
+
+    def transform(
+        self, backend: Backend, function: Callable[[Backend, Array], Array], n_columns: int
+    ) -> Pages:
+        on_host, blocks = partial(function, backend_of(np.empty(0), 1)), self.matrix.blocks
+        return Pages(lambda: map(on_host, blocks()), (self.shape[0], n_columns), self.budget)
 
     def row_hashes(self) -> np.ndarray | None:
         hashes = self._stack(row_hashes)
