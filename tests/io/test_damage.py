@@ -132,7 +132,7 @@ def swap_root_with_a_leaf(bits):
         ("huber", "baseline", filled(np.nan), "not finite"),
         ("huber", "auto_parameters", {"dict": [["max_depth", -1]]}, "auto_parameters is bad"),
         ("quantile", "loss.parameters", filled(np.nan), "a quantile is bad"),
-        ("huber", "loss.kind", "softmax", "is unknown"),
+        ("huber", "loss.kind", "softmax", "no regression loss"),
         ("softmax", "levels", [], "is_categorical does not match"),
         ("forest_classifier", "trees.blocks.0.pure_class", filled(3), "pure_class has entries"),
         ("forest_classifier", "trees.blocks.0.pure_class", filled(0), "a row for each leaf"),
