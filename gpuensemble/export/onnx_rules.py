@@ -28,7 +28,7 @@ def trace(graph: "Graph", rule: Rule, x: str) -> str:
     except (TypeError, AttributeError) as error:
         raise ValueError(
             f"The link {rule.__name__} has no form in ONNX. Export with raw=True, and apply it to "
-            "the answers."
+            "the predictions."
         ) from error
 
 

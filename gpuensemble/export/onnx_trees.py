@@ -86,9 +86,9 @@ def _check_size(start: np.ndarray, lists: CategoryLists, n_copies: np.ndarray, t
 
 
 def _preorder(layers: Layers, is_leaf: np.ndarray, is_true_right: np.ndarray) -> np.ndarray:
-    """Each split's place among its tree's, depth first and with the true branch first.
+    """Each split's index among its tree's, depth first and with the true branch first.
 
-    onnxruntime deals out the sets' members in the order of the nodes, and ONNX's reference
+    onnxruntime deals out the lists' members in the order of the nodes, and ONNX's reference
     evaluator in this one, so the two must be the same.
     """
     n_splits, rank = add_up(layers, (~is_leaf).astype(np.int64)), np.zeros(len(is_leaf), np.int64)

@@ -289,7 +289,7 @@ def _categories(features: Columns) -> Json:
     return {
         "enc": columns,
         "feature_segments": np.cumsum([0, *map(len, orders)] if orders else [], dtype=np.int32),
-        "sorted_idx": np.array([place for order in orders for place in order], dtype=np.int32),
+        "sorted_idx": np.array([i for order in orders for i in order], dtype=np.int32),
     }
 
 

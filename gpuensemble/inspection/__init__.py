@@ -1,4 +1,4 @@
-"""Why a fitted model answers as it does."""
+"""Why a fitted model predicts as it does."""
 
 from gpuensemble.inspection.decomposition import bias_variance
 from gpuensemble.inspection.importances import feature_importances

@@ -253,13 +253,13 @@ def _has_own_value(nodes: Nodes, n_shared: int) -> np.ndarray:
 
 def _bitsets_of(fields: np.ndarray, ranks: dict[int, np.ndarray] | None) -> np.ndarray:
     """For splits on categorical features. A threshold becomes the bitset of the bins up to it."""
-    sets = np.ascontiguousarray(fields[record.BITSET :].T)
+    bitsets = np.ascontiguousarray(fields[record.BITSET :].T)
     column, high, bins = fields[record.FEATURE], fields[record.HIGH], np.arange(N_BINS)
     by_threshold = high != record.BY_BITSET
     for own in np.unique(column[by_threshold]).tolist():
         by_bin = np.append(MISSING_BIN, ranks[own] + 1) if ranks and own in ranks else bins
         up_to = np.packbits(by_bin <= bins[:, None], axis=1, bitorder="little").view("<i8")
         nodes = by_threshold & (column == own)
-        sets[nodes] = up_to[high[nodes]]
-        sets[nodes, 0] -= fields[record.LOW, nodes]
-    return sets
+        bitsets[nodes] = up_to[high[nodes]]
+        bitsets[nodes, 0] -= fields[record.LOW, nodes]
+    return bitsets
