@@ -25,9 +25,7 @@ class Checkpoint(TreeEnsemble):
     link: Link = field(init=False)
 
     def __post_init__(self) -> None:
-        loss = self.loss
-        names = loss.output_names if self.keeps_axis or not loss.predicts_quantiles else None
-        vars(self).update(link=loss.link, names=names, xgboost_objective=loss.xgboost_objective)
+        object.__setattr__(self, "link", self.loss.link)
 
     @property
     def n_rounds(self) -> int:

@@ -1,7 +1,6 @@
 """A fitted booster's predictions."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +46,16 @@ class BoostedTrees(Estimator):
     @property
     def tree_ensemble_(self) -> TreeEnsemble:
         """The fitted trees, with their baseline and link."""
-        return replace(self.state_, columns=self.columns_)
+        columns, model, loss = self.columns_, self._model, self._model.loss
+        return TreeEnsemble(
+            model.trees,
+            model.baseline,
+            model.link,
+            columns=columns,
+            names=loss.output_names if model.keeps_axis or not loss.predicts_quantiles else None,
+            keeps_axis=model.keeps_axis,
+            xgboost_objective=loss.xgboost_objective,
+        )
 
     @property
     def _trees(self) -> Trees:
