@@ -1,6 +1,6 @@
 """The wait of a new user: import, fit and predict, in a new process and with a new kernel cache.
 
-Small jobs put off compiling until they have used up an allowance (docs/devices.md). So each case
+Small calls put off compiling until they have used up an allowance (docs/devices.md). So each case
 runs three times: as a first process, as the one that compiles what is left, and as a later one.
 """
 

@@ -119,6 +119,7 @@ class _AdaBoost(MetaEnsemble):
         backend = self._choose_backend(X, self.estimator_)
         with progress, backend.active():
             data = self._read(backend, X, y, sample_weight)
+            backend = self._for_trees(backend, data, self.n_estimators)
             data = self._encode_categories(backend, data)
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights

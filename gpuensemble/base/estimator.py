@@ -56,7 +56,8 @@ def all_or_nothing(fit: Fit) -> Fit:
             if not isinstance(own.get(name), np.ndarray | None):
                 warn_if_misaligned(own[name], own, name)
         draft = copy.copy(self)
-        fit(draft, *args, **kwargs)
+        with np.errstate(under="ignore"):  # as in the kernels, should the fit run on NumPy
+            fit(draft, *args, **kwargs)
         self.__dict__ = draft.__dict__
         return self
 
@@ -237,6 +238,11 @@ class Estimator(BaseEstimator):
         # It warns if only one side has names.
         validate_data(self, _if_named(X), reset=False, skip_check_array=True, ensure_2d=False)
         return X
+
+    def _for_trees(self, backend: Backend, data: Dataset, n_trees: int) -> Backend:
+        """`Backend.for_work`. Every four numbers in a leaf cost about as much as another tree."""
+        width = sum(map(len, data.classes)) or data.target.shape[0]
+        return data.features.for_work(backend, "forest", n_trees * (1 + width // 4))
 
     def _prepare(self, X: TableLike) -> tuple[Backend, Array]:
         """The backend that predicts for X, whose arrays are where X is, and X as a matrix."""

@@ -18,12 +18,14 @@ def read(model: EstimatorLike, X: TableLike, name: str = "X", fitting: bool = Fa
     return model._read_features(X, name, fitting)
 
 
-def prepare(model: EstimatorLike, X: TableLike, gpu_rows: int = 0) -> tuple[Backend, Matrix]:
-    """The backend that predicts, and X. From `gpu_rows` host rows on, that is the model's GPU."""
-    backend, matrix = model._prepare(X)
-    if gpu_rows:
-        backend = prediction_backend(model._device, matrix, model.n_jobs, gpu_rows)
-    return backend, matrix
+def prepare(model: EstimatorLike, X: TableLike) -> tuple[Backend, Matrix]:
+    """The backend that predicts, and X."""
+    return model._prepare(X)
+
+
+def shap_backend(model: EstimatorLike, X: Matrix, gpu_rows: int, n_trees: int) -> Backend:
+    """The backend that explains X. From `gpu_rows` host rows on, that is the model's GPU."""
+    return prediction_backend(model._device, X, model.n_jobs, gpu_rows, ("shap", n_trees))
 
 
 def scores(model: EstimatorLike, backend: Backend, X: Matrix) -> Array:

@@ -1,7 +1,9 @@
 """What the two boosting estimators share."""
 
+import sys
 import warnings
 from dataclasses import replace
+from operator import length_hint
 from typing import ClassVar, Self
 
 import numpy as np
@@ -32,10 +34,13 @@ from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.dummies import DummyFeatures
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.groups import read_group_ids, with_groups
-from gpuensemble.data.matrix import Features
+from gpuensemble.data.matrix import Features, Source
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
 from gpuensemble.objectives.metrics import choose_metrics
+
+# A search takes about as long as this many rounds, and scoring this many rows as long as a tree.
+AUTO_ROUNDS, VALIDATION_ROWS_PER_TREE = 150, 5_000
 
 
 class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
@@ -112,6 +117,8 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
                 )
                 given = self._read(backend, placed, y, sample_weight, is_warm)
                 loss = self._choose_loss(given, earlier)
+                n_trees = self._cost(loss, X_val, y_val)
+                backend = given.features.for_work(backend, "boosting", n_trees)
                 metrics = choose_metrics(self, loss, home) if holds_out or X_val is not None else {}
                 data = self._weigh(backend, given, given)
                 data, groups = self._group(backend, data, groups, holds_out)
@@ -189,6 +196,12 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         if self._is_auto:
             return search_and_refit(plans, stopping, data, hold_out, sets_rate)
         return boost_with_hold_out(plans[0], stopping, data, hold_out)
+
+    def _cost(self, loss: BaseLoss, X_val: TableLike, y_val: ArrayLike) -> int:
+        """The trees that a fit counts as, for `Backend.for_work`."""
+        n_rounds = AUTO_ROUNDS if self._is_auto else int(self.n_estimators)
+        n_validation = sys.maxsize if isinstance(X_val, Source) else length_hint(y_val)
+        return n_rounds * loss.n_outputs * (1 + n_validation // VALIDATION_ROWS_PER_TREE)
 
     @property
     def _is_auto(self) -> bool:

@@ -74,6 +74,7 @@ class BaseBagging(BaseEnsemble):
             backend = self._choose_backend(X, template)
             with backend.active():
                 data = self._read_as_before(backend, X, y, sample_weight)
+                backend = self._for_trees(backend, data, len(numbers))
                 del y, sample_weight
                 by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
                 steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"

@@ -148,6 +148,7 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
         )
         backend = X.choose_backend(self.device, self.n_jobs)
         with progress, backend.active():
+            backend = X.for_work(backend, "forest", len(numbers))
             data = read_dataset(backend, X, None, sample_weight)
             data = within_limit(backend, data, self._encoding, self._outputs)
             encoding = settle_orders(backend, data, self._encoding)

@@ -93,6 +93,7 @@ class BaseDecisionTree(Averager):
         backend = choose_backend(self.device, X, None)
         with backend.active():
             data = self._read(backend, X, y, sample_weight)
+            backend = self._for_trees(backend, data, 1)
             data = weigh_classes(backend, data, self.class_weight)
             data = self._encode_categories(backend, data, "tree")
             n_rows, n_features = data.features.shape

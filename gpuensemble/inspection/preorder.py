@@ -36,22 +36,22 @@ def _lay_out(trees: Trees, n_outputs: int) -> Layout:
     layers, n_nodes = layers_of(nodes), len(nodes.feature)
     parent, position = np.arange(n_nodes), np.arange(n_nodes)
     size = add_up(layers, np.ones(n_nodes, dtype=np.int64))
-    share, reach = np.ones(n_nodes), np.ones(n_nodes)
+    fraction, reach = np.ones(n_nodes), np.ones(n_nodes)
     for splits, left in layers:
         position[left] = position[splits] + 1
         position[left + 1] = position[left] + size[left]
         cover = trees.cover[left] + trees.cover[left + 1]
         for child in (left, left + 1):
             parent[child] = splits
-            share[child] = trees.cover[child] / cover
-            reach[child] = reach[splits] * share[child]
+            fraction[child] = trees.cover[child] / cover
+            reach[child] = reach[splits] * fraction[child]
 
-    depth, share_before = depths(layers, n_nodes), np.ones(n_nodes)
+    depth, fraction_before = depths(layers, n_nodes), np.ones(n_nodes)
     earlier_depth, n_distinct = np.zeros_like(depth), np.zeros_like(depth)
     for (splits, left), earlier in zip(layers, _earlier_edges(nodes, layers, parent), strict=True):
         for child in (left, left + 1):
             earlier_depth[child] = depth[earlier]
-            share_before[child] = share_before[earlier] * share[earlier]
+            fraction_before[child] = fraction_before[earlier] * fraction[earlier]
             n_distinct[child] = n_distinct[splits] + (depth[earlier] == 0)
 
     fields = np.empty((n_nodes, shap.NODE_FIELDS), dtype=np.int32)
@@ -73,8 +73,8 @@ def _lay_out(trees: Trees, n_outputs: int) -> Layout:
         threshold=nodes.threshold[order],
         value=nodes.value,
         sets=nodes.sets,
-        share=share[order],
-        share_before=share_before[order],
+        fraction=fraction[order],
+        fraction_before=fraction_before[order],
         depth=len(layers),
         n_columns=len(features),
         points=points.copy(),

@@ -29,6 +29,8 @@ CHUNK_ROWS = 1 << 16
 CHUNK_VALUES = 1 << 24
 # Under device="cuda", this many host rows are explained on the GPU.
 GPU_ROWS = 2 * LANES
+# For `Backend.for_work`, this many nodes count as a tree, and interactions this many times as much.
+NODES_PER_TREE, PAIRS_COST = 20, 8
 
 
 def shap_values(
@@ -108,8 +110,11 @@ def _explain(
             "AdaBoostRegressor predicts a median of its trees, not a sum, so TreeSHAP does not "
             "apply to it. permutation_importance does."
         )
-    backend, matrix = prediction.prepare(model, X, GPU_ROWS)
+    matrix = prediction.read(model, X)
     others = None if background is None else prediction.read(model, background, "background")
+    n_nodes = len(ensemble.trees.cover) * ensemble.trees.nodes.value.shape[1]
+    n_nodes *= (1 if others is None else others.shape[0]) * (PAIRS_COST if pairs else 1)
+    backend = prediction.shap_backend(model, matrix, GPU_ROWS, n_nodes // NODES_PER_TREE + 1)
     xp, n_rows, n_outputs = backend.xp, matrix.shape[0], ensemble.n_outputs
     layout = layout_of(ensemble.trees, n_outputs)
     factor = 1.0 / ensemble.total_weight * ensemble.scale

@@ -28,8 +28,8 @@ class PreorderLayout(NamedTuple):
     threshold: np.ndarray
     value: np.ndarray
     sets: np.ndarray
-    share: np.ndarray  # each node's fraction of its parent's cover
-    share_before: np.ndarray  # the product of those of the edges above that test the same column
+    fraction: np.ndarray  # each node's fraction of its parent's cover
+    fraction_before: np.ndarray  # the product of those of the edges above that test the same column
     depth: int
     n_columns: int
     # The points, from 0 to 1 and symmetric, and the weights of a quadrature that is exact for them.
@@ -165,23 +165,9 @@ def walks(
         stop = max(stop, first + 1)
         # No terms are read against a background, but an array needs an address.
         own = slice(root, root + 1 if n_background else preorder.start[stop])
-        before, fractions = put(preorder.share_before[own]), put(preorder.share[own])
+        before, fractions = put(preorder.fraction_before[own]), put(preorder.fraction[own])
         terms = make_terms(before, fractions, points)
         n_items = (stop - first) * width * max(n_background, 1)
         batch = first, stop - first, n_items, root, fractions.shape[0], fractions, terms
         yield Walk._make((*lanes, *steps, *flat, *sizes, *batch))
         first = stop
-
-
-def set_rows(nodes: Nodes) -> np.ndarray:
-    """Each node's row of `sets`, or -1: int32."""
-    by_set = np.isin(nodes.feature, np.flatnonzero(nodes.is_categorical))
-    return np.where(by_set, nodes.threshold, -1).astype(np.int32)
-
-
-def some_trees(nodes: Nodes, trees: range) -> Nodes:
-    """Consecutive trees as a table of their own, which fractions the values and sets."""
-    start = nodes.start[trees.start : trees.stop + 1]
-    by_node = (part[start[0] : start[-1]] for part in nodes[2:6])
-    output = nodes.output[trees.start : trees.stop]
-    return type(nodes)._make((start - start[0], output, *by_node, *nodes[6:]))

@@ -121,7 +121,8 @@ class EffectEstimator:
         self, feature: int, rows: Array, table: np.ndarray, means: Effects
     ) -> list[Statistic]:
         """Note the trends among some rows, whose features are in the table, and find the slopes."""
-        backend, column, host = self._backend, self._columns[feature], backend_of(table, 1)
+        backend, column = self._backend, self._columns[feature]
+        host = backend if backend.name == "cpu" else backend_of(table, 1)
         others = (other for other in range(table.shape[1]) if other != feature)
         found = (slopes.Covariate.of(other, table[:, other].astype(np.float64)) for other in others)
         scaled = {one: one.scale(host, table[:, one.feature]) for one in found if one is not None}

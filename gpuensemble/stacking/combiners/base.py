@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array, ArrayLike, TableLike
-from gpuensemble.backends import backend_of
+from gpuensemble.backends import prediction_backend
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
@@ -131,7 +131,7 @@ class Combiner(Estimator):
                 f"{type(self).__name__} takes no categorical columns, such as "
                 f"{list(self._encoding.categories)} of X. List other columns in passthrough."
             )
-        backend, labelled = backend_of(X), isinstance(self, Classifier)
+        backend, labelled = prediction_backend("auto", X, None), isinstance(self, Classifier)
         with backend.active():
             data = read_dataset(backend, X, y, sample_weight, labelled=labelled, multi_output=False)
             target = data.y.T
