@@ -52,6 +52,7 @@ OPTIONS = {
     "n_groups": st.sampled_from([2, 70]),
     "subsample": st.floats(0.01, 1),
     "tree_share": st.floats(0, 1),
+    "level_share": st.floats(0, 1),
     "node_share": st.floats(0, 1),
     "strictness": st.floats(0, 3),
     "sets_values": st.just(True),
@@ -98,6 +99,7 @@ def boost_case(
     n_groups=0,
     subsample=1.0,
     tree_share=1.0,
+    level_share=1.0,
     node_share=1.0,
     strictness=0.0,
     sets_values=False,
@@ -147,6 +149,7 @@ def boost_case(
         feature_metadata = np.c_[np.arange(n_columns), directions, is_categorical, groups][sources]
         penalties = "reg_lambda reg_alpha min_hessian min_gain category_smoothing category_noise"
         n_tree_features = max(int(tree_share * n_columns), 1)
+        n_level_features = max(int(level_share * n_tree_features), 1)
         params = TreeParameters(
             **dict.fromkeys(penalties.split(), strictness / weights.scale),
             learning_rate=0.3,
@@ -160,7 +163,8 @@ def boost_case(
             row_threshold=int(subsample * 2**32),
             n_tree_columns=int(np.sort(np.bincount(sources))[-n_tree_features:].sum()),
             n_tree_features=n_tree_features,
-            n_node_features=max(int(node_share * n_tree_features), 1),
+            n_level_features=n_level_features,
+            n_node_features=max(int(node_share * n_level_features), 1),
         )
         shard = None if part is None else Shard(*part, n_rows, 2 + np.diff(edges.start))
 

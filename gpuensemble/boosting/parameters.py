@@ -47,6 +47,7 @@ class BoostingParameters:
     gamma: float = 0.0
     subsample: float | str = "auto"
     colsample_bytree: float = 1.0
+    colsample_bylevel: float = 1.0
     colsample_bynode: float | str = "auto"
     max_bins: int | str = "auto"
     categorical_features: valid.CategoricalFeatures = None
@@ -80,6 +81,7 @@ VALID = {
     "gamma": valid.NON_NEGATIVE,
     "subsample": valid.SHARE | AUTO,
     "colsample_bytree": valid.SHARE,
+    "colsample_bylevel": valid.SHARE,
     "colsample_bynode": valid.SHARE | AUTO,
     "max_bins": valid.integer(2, MAX_BINS) | valid.one_of("staggered", "auto"),
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
@@ -123,8 +125,10 @@ subsample : float or "auto"
     Each row's probability of being used for a tree. Plain: 1.
 colsample_bytree : float
     The fraction of the columns that a tree may use.
+colsample_bylevel : float
+    The fraction of its tree's columns that each depth level may use.
 colsample_bynode : float or "auto"
-    The fraction of its tree's columns that a node may use. Plain: 1.
+    The fraction of its level's columns that a node may use. Plain: 1.
 max_bins : int, "staggered" or "auto"
     Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
     further 254 bins of a column cost the time and memory of another column. "staggered" deals

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     gamma: float
     subsample: float
     colsample_bytree: float
+    colsample_bylevel: float
     colsample_bynode: float
     start_depth: int | None
     max_bins: int | str
@@ -67,6 +68,7 @@ def tree_parameters(
         noise = noise * OCTAVE_MEAN_SQUARE / hessian_bias
     n_columns = np.bincount(feature_metadata[:, record.SOURCE])
     n_tree_features = _fraction_of(len(n_columns), settings.colsample_bytree)
+    n_level_features = _fraction_of(n_tree_features, settings.colsample_bylevel)
     max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
     most_splits = max_leaves - 1 if max_leaves else math.inf
     return TreeParameters(
@@ -78,7 +80,8 @@ def tree_parameters(
         row_threshold=math.ceil(float(settings.subsample) * DRAW_RANGE),
         n_tree_columns=int(np.sort(n_columns)[-n_tree_features:].sum()),
         n_tree_features=n_tree_features,
-        n_node_features=_fraction_of(n_tree_features, settings.colsample_bynode),
+        n_level_features=n_level_features,
+        n_node_features=_fraction_of(n_level_features, settings.colsample_bynode),
         is_monotone=int(feature_metadata[:, record.DIRECTION].any()),
         reg_lambda=float(settings.reg_lambda) / weight,
         reg_alpha=float(settings.reg_alpha) / weight / gradient,

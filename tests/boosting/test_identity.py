@@ -29,6 +29,7 @@ PARAMETERS = st.fixed_dictionaries(
         "gamma": st.floats(0, 1),
         "subsample": st.floats(0.01, 1),
         "colsample_bytree": st.floats(0.01, 1),
+        "colsample_bylevel": st.floats(0.01, 1),
         "colsample_bynode": st.floats(0.01, 1),
         "max_bins": st.integers(2, 256),
     },

@@ -31,7 +31,9 @@ IS_CATEGORICAL = 2
 GROUPS = 3  # from here on, `n_words` words with a bit for each interaction group that it is in
 
 # A node's features are drawn from its tree's in stages, each from those that the last has left.
-N_STAGES = 1
+BY_LEVEL, BY_NODE, N_STAGES = range(3)
+# The `side` under which a level's key follows from the one above, or from the root's key.
+NEXT_LEVEL = 2
 BY_BITSET = -1  # in place of a node's `high`
 NO_GAIN = -1.0  # the node is not worth splitting, or has not been searched
 # Keeps products of penalties finite.
@@ -45,6 +47,7 @@ class TreeParameters(NamedTuple):
     max_depth: int  # at least 1, at most n_rows; for shards, less than `max_leaves` if that is set
     n_tree_columns: int  # the length of every `Sample.columns`
     n_tree_features: int  # the length of every `Sample.features`
+    n_level_features: int
     n_node_features: int
     max_leaves: int = 0  # at least 2 for best-first growth
     # For `with_enough_rows`, which applies only if `count_bits` is not 0. Those bits are spare in
@@ -90,6 +93,7 @@ class Node(Struct):
     lower: float  # the bounds on its step
     upper: float
     gain: float  # of its best candidate, or NO_GAIN
+    level_key: int  # the same for all nodes of its depth
     cutoffs: Annotated[list[int], N_STAGES]  # for `is_drawn`
 
 
@@ -179,6 +183,7 @@ def init_node(
 def write_root(tree: Tree, gradient: int, hessian: int, key: int) -> None:
     max_step = tree.penalties.max_step
     init_node(tree.nodes[0], gradient, hessian, key, -max_step, max_step)
+    tree.nodes[0].level_key = child_key(key, NEXT_LEVEL)
     for word in range(tree.n_words):
         tree.interactions[word] = -1
 
@@ -193,11 +198,11 @@ def n_drawn(params: TreeParameters, n_stages: int) -> int:
     """How many features a node has left after that many stages."""
     if n_stages == 0:
         return params.n_tree_features
-    return params.n_node_features
+    return params.n_node_features if n_stages == N_STAGES else params.n_level_features
 
 
 def stage_key(node: Node, stage: int) -> int:
-    return node.key
+    return node.level_key if stage == BY_LEVEL else node.key
 
 
 def is_drawn(node: Node, feature: Int, n_stages: int) -> bool:
@@ -261,6 +266,7 @@ def split_node(tree: Tree, parent: int, left: int, best: Candidate, bitsets: Int
 
 def init_child(child: Node, parent: Node, side: int, gradient: int, hessian: int) -> None:
     init_node(child, gradient, hessian, child_key(parent.key, side), parent.lower, parent.upper)
+    child.level_key = child_key(parent.level_key, NEXT_LEVEL)
 
 
 def write_bitset(node: Node, bitsets: IntPointer) -> None:

@@ -39,6 +39,7 @@ class Case:
     repeats: np.ndarray | None = None
     row_share: float = 1.0
     n_tree_columns: int | None = None
+    n_level_columns: int | None = None
     n_node_columns: int | None = None
     penalties: list[float] = field(default_factory=lambda: [1.0, 0.0, 1e-3, 0.0, 0.3])
     max_leaves: int = 0
@@ -76,7 +77,8 @@ def parameters_of(case):
         row_threshold=int(case.row_share * DRAW_RANGE),
         n_tree_columns=n_columns,
         n_tree_features=n_columns,
-        n_node_features=case.n_node_columns or n_columns,
+        n_level_features=case.n_level_columns or n_columns,
+        n_node_features=case.n_node_columns or case.n_level_columns or n_columns,
     )
 
 
@@ -194,9 +196,10 @@ def test_shallow_trees(place, max_depth):
         {"row_share": 0.5},
         {"row_share": 1e-9},
         {"n_tree_columns": 37},
+        {"n_level_columns": 5},
         {"n_node_columns": 1},
         {"n_node_columns": 69},
-        {"row_share": 0.8, "n_tree_columns": 40, "n_node_columns": 11},
+        {"row_share": 0.8, "n_tree_columns": 40, "n_level_columns": 23, "n_node_columns": 11},
     ],
     ids=str,
 )
@@ -282,7 +285,7 @@ def fusing(place, monkeypatch):
     [
         {},
         {"penalties": [5.0, 3.0, 40.0, 6.0, 0.1]},
-        {"row_share": 0.7, "n_tree_columns": 35, "n_node_columns": 9},
+        {"row_share": 0.7, "n_tree_columns": 35, "n_level_columns": 20, "n_node_columns": 9},
         {"max_leaves": 9},
         {"repeats": np.arange(2500) % 7 + 1},
         {"weights": 2.0 ** -(np.arange(2500) % 9)},

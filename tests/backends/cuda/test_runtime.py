@@ -47,7 +47,7 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
     inputs = cupy.asarray(level[None, :] * 1.0), cupy.asarray(np.zeros(1)), None, None
     objective = Objective(SquaredError.rules, raw, *inputs, 1.0, 1.0, 1.0, 0)
     feature_metadata = np.zeros((n_features, record.GROUPS), dtype=np.int64)
-    params = TreeParameters(feature_metadata, 2, 1, 1, 1)
+    params = TreeParameters(feature_metadata, 2, 1, 1, 1, 1)
     last = np.array([n_features - 1])
     backend = cuda.backend_on(None)
     with backend.active():
