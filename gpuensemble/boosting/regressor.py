@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array, ArrayLike, TableLike
@@ -18,7 +19,6 @@ from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, BaseLoss, by_row
 from gpuensemble.objectives.custom import CustomLoss
-from gpuensemble.objectives.robust import is_quantile_list
 
 
 @document(parameters.DOC)
@@ -52,7 +52,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
     [0.0, 10.0]
     """
 
-    _valid: ClassVar = {"quantile_shift": parameters.SHIFTS | parameters.AUTO}
+    _valid: ClassVar = {"quantile_shift": parameters.AUTO | parameters.SHIFTS}
     _tasks = ("regression",)
 
     loss: str | CustomLoss = "squared_error"
@@ -63,7 +63,7 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = not is_quantile_list(self.quantile)
+        tags.target_tags.multi_output = not isinstance(self.quantile, list | tuple | np.ndarray)
         loss = LOSSES["regression"].get(str(self.loss), BaseLoss)
         tags.target_tags.positive_only = loss.needs_positive_target
         return tags
@@ -139,24 +139,15 @@ class GradientBoostingRegressor(Regressor, GradientBoosting):
             The fraction of the squared error, or of the pinball loss, that the model explains.
         """
 
-        def r_squared(
-            backend: Backend, raw: Array, y: ArrayLike, sample_weight: ArrayLike
-        ) -> float:
-            return self._score(backend, self._values(backend, raw), y, sample_weight)
+        def r_squared(backend: Backend, raw: Array, y: ArrayLike, weights: ArrayLike) -> float:
+            return self._score(backend, self._values(backend, raw), y, weights)
 
-        def d_squared(
-            backend: Backend, raw: Array, y: ArrayLike, sample_weight: ArrayLike
-        ) -> float:
-            data = read_dataset(
-                backend, raw.T, y, sample_weight, labelled=False, multi_output=False
-            )
-            loss, rows = self._model.loss, data
-            constant = start_scores(
-                backend, loss.initial_scores(backend, rows).baseline, rows.n_rows, None
-            )
-            left, whole = (
-                loss.deferred_mean(backend, scores, rows)() for scores in (data.X.T, constant)
-            )
+        def d_squared(backend: Backend, raw: Array, y: ArrayLike, weights: ArrayLike) -> float:
+            data = read_dataset(backend, raw.T, y, weights, multi_output=False)
+            loss = self._model.loss
+            baseline = loss.initial_scores(backend, data).baseline
+            constant = start_scores(backend, baseline, data.n_rows, None)
+            left, whole = (loss.deferred_mean(backend, x, data)() for x in (data.X.T, constant))
             return 1.0 - left / whole if whole else float(left == 0.0)
 
         self._check_fitted()

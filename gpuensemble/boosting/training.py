@@ -57,17 +57,17 @@ def make_plans(
     earlier: Checkpoint | None,
 ) -> list[Plan]:
     """Find the bins of each candidate."""
-    is_categorical, bins_by_count = metadata[:, IS_CATEGORICAL] != 0, {}
-    for max_bins in dict.fromkeys(settings.max_bins for settings in candidates):
-        is_staggered = max_bins == "staggered"
-        n_bins = grids.MAX_BINS if is_staggered else int(max_bins)
-        bins = find_bins(backend, data.features, data.weights, n_bins, is_categorical)
-        edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
-        bins_by_count[max_bins] = CategoryColumns.added(edges, orders) if orders else (edges, None)
-    return [
-        Plan(backend, loss, settings, *bins_by_count[settings.max_bins], metadata, seed, earlier)
-        for settings in candidates
-    ]
+    is_categorical, plans = metadata[:, IS_CATEGORICAL] != 0, {}
+    for settings in candidates:
+        if settings.max_bins not in plans:
+            is_staggered = settings.max_bins == "staggered"
+            n_bins = grids.MAX_BINS if is_staggered else int(settings.max_bins)
+            bins = find_bins(backend, data.features, data.weights, n_bins, is_categorical)
+            edges = grids.staggered(bins, is_categorical) if is_staggered else byte_columns(bins)
+            edges, categories = CategoryColumns.added(edges, orders) if orders else (edges, None)
+            plan = Plan(backend, loss, settings, edges, categories, metadata, seed, earlier)
+            plans[settings.max_bins] = plan
+    return [plans[settings.max_bins]._replace(settings=settings) for settings in candidates]
 
 
 def boost_with_hold_out(

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from gpuensemble.base.parameters import Valid
 from gpuensemble.data.categories.responses import Response, Responses, ranked
 from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import SIGMOID, SOFTMAX, Link
-
-if TYPE_CHECKING:
-    from gpuensemble.objectives.custom import CustomLoss
 
 ByName = Mapping[str, Any]
 # A baseline is looked for this far from 0, and beyond by the range of the target.
@@ -115,7 +112,7 @@ class BaseLoss:
     bytes_per_row: int = 0  # what its `steps` hold, for a fit under a memory limit
     output_names: list[str] | None = None  # None for those of the targets or classes
     xgboost_objective: dict[str, object] | None = None  # None for the usual one of its link
-    custom: "CustomLoss | None" = None  # the user's code that it runs
+    custom: Any = None  # the user's `CustomLoss` that it runs, if any
 
     def __init_subclass__(cls) -> None:
         if "rules" in vars(cls) and "link" not in vars(cls):
