@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
-from gpuensemble.backends.protocol.pages import Budget, Pages
+from gpuensemble.backends.protocol.memory import MemoryBudget
+from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.weights import read_weights
@@ -77,7 +78,7 @@ def to_sparse(X, put):
 
 
 def _as_pages(X):
-    return Pages(lambda: [X] if len(X) else [], X.shape, Budget())
+    return Pages(lambda: [X] if len(X) else [], X.shape, MemoryBudget())
 
 
 def boost_case(

@@ -12,10 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuensemble.aliases import Array
-
-# A huge page. The file is reserved in writes of this size, so that the system may cache it in
-# pieces that take one fault to map. Touching a byte then brings its whole piece into the process.
-PIECE_BYTES = 2 << 20
+from gpuensemble.backends.protocol import memory
 
 
 class _SpillMapping(mmap.mmap):
@@ -31,10 +28,10 @@ def mapped(shape: tuple[int, ...], dtype: DTypeLike, folder: str | None) -> np.n
     Its space is taken here, where a full disk is an OSError. In a mapping it would be a SIGBUS.
     """
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
-    zeros = memoryview(bytes(min(size, PIECE_BYTES)))
+    zeros = memoryview(bytes(min(size, memory.PIECE_BYTES)))
     with _explain_errors(size, folder), ExitStack() as closing:
         file = closing.enter_context(tempfile.TemporaryFile(prefix="gpuensemble-", dir=folder))
-        for begin in range(0, size, PIECE_BYTES):
+        for begin in range(0, size, memory.PIECE_BYTES):
             file.write(zeros[: size - begin])
         file.flush()
         mapping = _SpillMapping(file.fileno(), size)
@@ -60,7 +57,7 @@ def release(part: np.ndarray, is_shared: bool = False) -> None:
     is_safe = isinstance(_base_array(part).base, mmap.mmap if is_shared else _SpillMapping)
     if is_safe and part.size > 0 and hasattr(mmap, "MADV_DONTNEED"):
         mapping, begin, end = _locate(part)
-        begin, end = begin - begin % PIECE_BYTES, end + -end % PIECE_BYTES
+        begin, end = begin - begin % memory.PIECE_BYTES, end + -end % memory.PIECE_BYTES
         mapping.madvise(mmap.MADV_DONTNEED, begin, end - begin)
 
 

@@ -44,7 +44,7 @@ def _in_blocks(
         columns = [on_host(as_vector(part, "offset", len(X))) for part in target_columns(offset)]
         offset = np.column_stack(columns)
     results, begin = [], 0
-    for batch in of_table(X, memory.Budget()).batches():
+    for batch in of_table(X, memory.MemoryBudget()).batches():
         rows = slice(begin, begin := begin + len(batch.X))
         own = {} if offset is None else {"offset": offset[rows]}
         results.append(call(batch.X, **kwargs, **own))

@@ -139,9 +139,9 @@ class Streaming(Estimator):
         return opened
 
     @property
-    def _budget(self) -> memory.Budget:
+    def _budget(self) -> memory.MemoryBudget:
         limit = int(_as_bytes(self.memory_limit)) if self.memory_limit else None
-        return memory.Budget(limit, os.fspath(self.temp_folder) if self.temp_folder else None)
+        return memory.MemoryBudget(limit, os.fspath(self.temp_folder) if self.temp_folder else None)
 
 
 def as_table(X: TableLike, features: Features) -> TableLike:

@@ -12,7 +12,7 @@ import numpy as np
 from gpuensemble.aliases import Array, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Cuts
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.data import frames
 from gpuensemble.data.features import common_dtype, plain_columns
@@ -71,7 +71,7 @@ class DummyFeatures(Features):
                 yield _stack([column[begin : begin + step] for column in self._columns], buffer)
 
         # As for any table in memory, the bins never go to a file.
-        return Pages(blocks, self.shape, Budget(sys.maxsize))
+        return Pages(blocks, self.shape, MemoryBudget(sys.maxsize))
 
     def find_cuts(
         self, backend: Backend, weights: Array | None, n_bins: int, features: np.ndarray | None

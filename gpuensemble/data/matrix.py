@@ -15,7 +15,7 @@ from gpuensemble.backends import backend_of, choose_backend, move
 from gpuensemble.backends.protocol.backend import FREE_BYTES_PER_VALUE, Backend, Work
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Cuts, Matrix, PendingMatrix, Sparse, arrived
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.data import frames, sparse
 from gpuensemble.data.hashing import feature_hashes
 
@@ -35,7 +35,7 @@ class Source:
 class Features:
     """A dense matrix (n_rows, n_features). Functions passed to its methods must be picklable."""
 
-    budget = Budget()
+    budget = MemoryBudget()
 
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -84,7 +84,7 @@ class Features:
             return Features(backend.from_host_for_cuts(self._matrix))
         return self.on(backend)
 
-    def with_budget(self, budget: Budget) -> "Features":
+    def with_budget(self, budget: MemoryBudget) -> "Features":
         """Return the features with another memory budget for their bins, if they have any."""
         return self
 

@@ -22,7 +22,9 @@ from gpuensemble.backends.cpu.binning import columns
 from gpuensemble.backends.cpu.boosting import memory as boosting_room
 from gpuensemble.backends.cpu.forest import memory as forest_memory
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.protocol.pages import Budget, Pages, blocks_of
+from gpuensemble.backends.protocol import memory
+from gpuensemble.backends.protocol.memory import MemoryBudget
+from gpuensemble.backends.protocol.pages import Pages, blocks_of
 from gpuensemble.inspection import shap_values
 from tests import boosting_cases, forest_cases
 from tests.boosting_cases import LOSSES, boost_case
@@ -41,7 +43,7 @@ SPARES = st.sampled_from([0, 0.3, 0.7, 1.4, 2.5, 50, None])
 def miniature(monkeypatch):
     """Shrinks all that does not grow with the rows, so that a small table must be paged."""
     for module, name, value in [
-        (spill, "PIECE_BYTES", 4096),
+        (memory, "PIECE_BYTES", 4096),
         (columns, "STAGE_BYTES", 8192),
         (columns, "LARGEST_STAGE_BYTES", 20_000),
         (columns, "UNLIMITED_BYTES", 5000),
@@ -70,7 +72,7 @@ def paging(put, spare, n_outputs=1):
         if spare is not None:
             least = backend_of(put(X[:1]), N_JOBS).least_memory(X.shape, n_outputs, use)
             limit = least + int(spare * X.size)
-        return Pages([blocks].pop, X.shape, Budget(limit))
+        return Pages([blocks].pop, X.shape, MemoryBudget(limit))
 
     return as_pages
 
@@ -97,7 +99,7 @@ def assert_grows_alike(put, spare, **case):
 
     def as_pages(X, use):
         pages = paging(put, None)(X, use)
-        return pages._replace(budget=Budget(limits[0] + int(spare * X.size) if limits else 0))
+        return pages._replace(budget=MemoryBudget(limits[0] + int(spare * X.size) if limits else 0))
 
     def grow(as_pages):
         return grow_case(put, n_jobs=N_JOBS, as_pages=as_pages, **case)
@@ -240,7 +242,7 @@ def test_the_process_stays_under_the_limit(monkeypatch, kind, parameters):
     n_rows, limit = 800_000, 125 * 10**6
     block = np.random.default_rng(0).standard_normal((2000, 200), dtype=np.float32)
     model = small(kind, n_estimators=1, n_jobs=2, **parameters).fit(block, block[:, 0])
-    pages = Pages(lambda: [block] * (n_rows // len(block)), (n_rows, 200), Budget(limit))
+    pages = Pages(lambda: [block] * (n_rows // len(block)), (n_rows, 200), MemoryBudget(limit))
     before, find_cuts = [], CpuBackend.find_cuts
 
     def given_pages(method):
@@ -261,7 +263,7 @@ def test_the_process_stays_under_the_limit(monkeypatch, kind, parameters):
 
 def test_a_forest_refuses_before_it_reads():
     def as_pages(X, use):
-        return Pages(pytest.fail, X.shape, Budget(1000, spent=500))
+        return Pages(pytest.fail, X.shape, MemoryBudget(1000, spent=500))
 
     least = least_of_refusal(lambda: grow_case(np.asarray, 90, 5, n_jobs=2, as_pages=as_pages))
     assert least == 500 + forest_memory.least_memory((90, 5), 1, 2, itemsize=1)
@@ -270,7 +272,7 @@ def test_a_forest_refuses_before_it_reads():
 @pytest.mark.parametrize("shape", [(5, 2), (7, 2), (6, 3)])
 def test_blocks_that_do_not_add_up(shape):
     with pytest.raises(ValueError, match="blocks of rows"):
-        list(blocks_of(Pages(lambda: [np.zeros((3, 2))] * 2, shape, Budget()), np.asarray))
+        list(blocks_of(Pages(lambda: [np.zeros((3, 2))] * 2, shape, MemoryBudget()), np.asarray))
 
 
 @ON_LINUX

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array, issparse
 from gpuensemble import RandomForestRegressor
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.jobs import count_threads
-from gpuensemble.backends.protocol.memory import Budget, MemoryNeeds
+from gpuensemble.backends.protocol.memory import MemoryBudget, MemoryNeeds
 from gpuensemble.data import copies, dummies
 from gpuensemble.data.dataset import read_dataset
 from gpuensemble.data.matrix import as_features
@@ -24,7 +24,7 @@ from gpuensemble.data.streams import scan, sources
 
 def streamed(X):
     source = sources.of_batches(lambda: np.array_split(X, 7), needs_y=False)
-    return scan.open_stream(source, Budget(), 1, None).features
+    return scan.open_stream(source, MemoryBudget(), 1, None).features
 
 
 KINDS = {
@@ -76,7 +76,7 @@ print(*sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    unwanted = r"dask|distributed|gpuensemble.*\.(distributed|streams)"
+    unwanted = r"dask|distributed|gpuensemble.*\.(distributed|streams|paged)"
     assert [name for name in done.stdout.split() if re.match(unwanted, name)] == []
 
 
@@ -90,14 +90,14 @@ def test_a_forest_searches_for_copies_once(monkeypatch):
 
 def test_a_budget_leaves_the_bins_what_no_stage_holds():
     stages = [MemoryNeeds(held=1000, early=2500), MemoryNeeds(held=500, extra=1500)]
-    assert Budget(6400).reserve(stages, least=100).limit == 6400 - 1500 - 2 * 200
-    assert Budget(6400).reserve(stages, least=100, n_folds=2, shared=100).limit == 1600
+    assert MemoryBudget(6400).reserve(stages, least=100).limit == 6400 - 1500 - 2 * 200
+    assert MemoryBudget(6400).reserve(stages, least=100, n_folds=2, shared=100).limit == 1600
     # The peak is 3,000 bytes, and blocks take a sixteenth of the limit.
-    assert Budget(3200).reserve(stages, least=100).spent == 1700
+    assert MemoryBudget(3200).reserve(stages, least=100).spent == 1700
     with pytest.raises(ValueError, match="at least 3,200"):
-        Budget(3199).reserve(stages, least=100)
+        MemoryBudget(3199).reserve(stages, least=100)
     with pytest.raises(ValueError, match="at least 6,400"):
-        Budget(3199).reserve(stages, least=100, most=4500)
+        MemoryBudget(3199).reserve(stages, least=100, most=4500)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ import gpuensemble as ge
 from gpuensemble import backends
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol import memory
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.data.streams import cuts, sample, sources
 from gpuensemble.data.streams.reading import RowBatch
 from gpuensemble.data.streams.scan import open_stream
@@ -107,7 +107,9 @@ def test_streamed_cuts_are_those_of_a_sort(n_rows, n_bins, sample_rows, spread, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sample, "LEAST_ROWS", sample_rows)
         patch.setattr(sample, "ROOT_FACTOR", 0)
-        stream = open_stream(Parts(X, ends), Budget(10**6 if seed % 2 else None), 2, None).features
+        stream = open_stream(
+            Parts(X, ends), MemoryBudget(10**6 if seed % 2 else None), 2, None
+        ).features
     found = cuts.streamed_cuts(stream, weights, n_bins)
     for part, expected in zip(found, backend_of(X).find_cuts(X, weights, n_bins), strict=True):
         assert_array_equal(part, expected)

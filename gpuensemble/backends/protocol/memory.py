@@ -1,7 +1,7 @@
 """The memory budget of a fit.
 
-Each stage of a fit states its `MemoryNeeds`. `Budget.reserve` sets those aside, and the backend
-spends the rest on bins and histograms.
+Each stage of a fit states its `MemoryNeeds`. `MemoryBudget.reserve` sets those aside, and the
+backend spends the rest on bins and histograms.
 """
 
 import math
@@ -15,6 +15,9 @@ BLOCK_SHARE = 1 / 32
 N_BLOCKS = 2
 # What a pass may collect without a limit. With less, there are more passes.
 WORKING_BYTES = 1 << 30
+# A huge page. A temporary file is reserved in writes of this size, so that the system may cache it
+# in pieces that take one fault to map. Touching a byte then brings its whole piece into memory.
+PIECE_BYTES = 2 << 20
 
 
 class MemoryNeeds(NamedTuple):
@@ -25,7 +28,7 @@ class MemoryNeeds(NamedTuple):
     extra: int = 0  # for a moment, on top of all that is held, but not of the bins
 
 
-class Budget(NamedTuple):
+class MemoryBudget(NamedTuple):
     """The memory that a fit may take on its device, and where the rest of its bins goes."""
 
     limit: int | None = None  # in bytes
@@ -51,7 +54,7 @@ class Budget(NamedTuple):
                 f"{enough:,} ({-(-enough // 10**6):,} MB), or use fewer rows."
             )
 
-    def with_limit(self, limit: int) -> "Budget":
+    def with_limit(self, limit: int) -> "MemoryBudget":
         return self._replace(limit=limit, spent=self.spent + (self.limit or 0) - limit)
 
     def reserve(
@@ -61,7 +64,7 @@ class Budget(NamedTuple):
         most: int = 0,
         n_folds: int = 1,
         shared: int = 0,
-    ) -> "Budget":
+    ) -> "MemoryBudget":
         """Set aside what the stages need, and return the budget for each fold's bins.
 
         The backend needs at `least` that many bytes for them, and at `most` that many however fine

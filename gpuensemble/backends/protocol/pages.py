@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 
 # What rows are binned for. "any forest" has the finest bins, and each class counts as an output.
 Use = Literal["boosting", "validation", "forest", "any forest"]
@@ -21,7 +21,7 @@ class Pages(NamedTuple):
     # Each is float32 or float64, and is valid until the next is asked for.
     blocks: Callable[[], Iterable[np.ndarray]]
     shape: tuple[int, int]
-    budget: Budget
+    budget: MemoryBudget
 
 
 def blocks_of(

@@ -11,7 +11,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of, move
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Cuts, Matrix
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.spill import release
 from gpuensemble.data.hashing import has_repeats, row_hashes
@@ -32,7 +32,7 @@ class StreamedFeatures(Stream):
 
     for_binning = on
 
-    def with_budget(self, budget: Budget) -> Self:
+    def with_budget(self, budget: MemoryBudget) -> Self:
         return replace(self, budget=budget)
 
     def take(self, backend: Backend, rows: Array) -> Self:

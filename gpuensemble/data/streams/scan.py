@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import ArrayLike, TableLike
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.backends.spill import mapped, release
 from gpuensemble.data import frames
 from gpuensemble.data.arrays import check_shape, join_columns
@@ -35,7 +35,7 @@ class OpenStream(NamedTuple):
 class _PartScan:
     """What one pass finds in one part of a source."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         self.fingerprints: list[Fingerprint] = []
         self.sampler, self.is_double = Sampler(budget.block_bytes), False
         # Only the first pass finds these.
@@ -51,7 +51,7 @@ class _PartScan:
 
 def open_stream(
     source: BatchSource,
-    budget: Budget,
+    budget: MemoryBudget,
     n_jobs: int | None,
     categorical_features: ArrayLike,
     known: Schema | None = None,
@@ -92,7 +92,7 @@ def _first_pass(
     categorical_features: ArrayLike,
     known: Schema | None,
     batches: Iterable[RowBatch],
-    budget: Budget,
+    budget: MemoryBudget,
 ) -> tuple[_PartScan, SchemaLearner]:
     scan, learner = _PartScan(budget), SchemaLearner(categorical_features)
     for batch in filter(RowBatch.has_rows, batches):
@@ -119,7 +119,7 @@ def _count(
 
 
 def _second_pass(
-    budget: Budget, batches: Iterable[RowBatch], part: StreamPart
+    budget: MemoryBudget, batches: Iterable[RowBatch], part: StreamPart
 ) -> tuple[_PartScan, dict[int, np.ndarray]]:
     """Scan under the final encoding, and collect the categorical columns."""
     scan, encodings, begin = _PartScan(budget), part.schema.encoding.categories, 0

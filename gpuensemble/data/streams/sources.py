@@ -62,7 +62,7 @@ def of_batches(make_batches: Callable[[], Iterable[TableLike]], needs_y: bool) -
     return BatchSource(batches)
 
 
-def of_table(X: TableLike, budget: memory.Budget) -> BatchSource:
+def of_table(X: TableLike, budget: memory.MemoryBudget) -> BatchSource:
     """Read an array or a frame a block at a time. A mapped file's pages are freed after each."""
     check_is_dense(X)
     table = as_host_table(X)

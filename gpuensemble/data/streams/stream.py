@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.protocol.memory import Budget
+from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.backends.protocol.pages import Pages
 from gpuensemble.backends.spill import release
 from gpuensemble.data.matrix import Features, Result
@@ -27,7 +27,7 @@ class Stream(Features):
     common_dtype: np.dtype  # holds the values of every block
     n_jobs: int | None  # for each process that reads
     sampled: StreamSample  # among all the source's rows
-    budget: Budget
+    budget: MemoryBudget
 
     @property
     def _matrix(self) -> np.ndarray:  # type: ignore[override]

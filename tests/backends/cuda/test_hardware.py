@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 
 from gpuensemble import GradientBoostingRegressor
 from gpuensemble.backends import cuda
-from gpuensemble.backends.protocol.pages import Budget, Pages
+from gpuensemble.backends.protocol.memory import MemoryBudget
+from gpuensemble.backends.protocol.pages import Pages
 from tests import simulator
 from tests.boosting_cases import boost_case
 
@@ -59,7 +60,7 @@ def test_a_full_gpu_gives_the_cpu_trees_with_options(cupy, case):
 def test_a_full_gpu_reads_bins_from_the_host(cupy):
     def as_pages(X, use):
         least = cuda.backend_on(None).least_memory(X.shape, 2, use)
-        return Pages(lambda: np.array_split(X, 3), X.shape, Budget(least))
+        return Pages(lambda: np.array_split(X, 3), X.shape, MemoryBudget(least))
 
     case = {"n_rows": 400_000 // SHRINK, "n_columns": 60, "max_depth": 8, "tree_share": 0.9}
     on_gpu = boost_case(cupy.asarray, as_pages=as_pages, **case)

@@ -1,16 +1,16 @@
-"""Columns of bins, in memory or in a mapped file of which the process holds only a *window*."""
+"""Columns of bins in memory, and the buffers through which `paged` moves them to a file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.aliases import DType
-from gpuensemble.backends import spill
 from gpuensemble.backends.cpu.runtime import buffers
+from gpuensemble.backends.protocol import memory
 from gpuensemble.backends.protocol.matrices import Edges
-from gpuensemble.backends.protocol.pages import Budget, Pages, blocks_of
+from gpuensemble.backends.protocol.pages import Pages, blocks_of
 
 # Rows that are handled together. Columns of bin indices are padded to a multiple of it.
 BLOCK = 256
@@ -48,7 +48,7 @@ def fixed_bytes(n_columns: int) -> int:
 
 def mapping_bytes(size: int) -> int:
     """The most that reading so many consecutive bytes of a file brings into the process."""
-    return size + 2 * spill.PIECE_BYTES
+    return size + 2 * memory.PIECE_BYTES
 
 
 def make_stage(n_columns: int, n_rows: int, dtype: DType, size: int) -> np.ndarray:
@@ -73,24 +73,18 @@ def staged(X: np.ndarray | Pages, binner: Binner, stage: np.ndarray) -> Iterator
 class BinnedMatrix:
     """The bins of a dense matrix, column by column."""
 
-    def __init__(self, X: np.ndarray | Pages, binner: Binner, edges: Edges, in_file: bool) -> None:
-        n_rows, n_bins, dtype = X.shape[0], edges.n_bins(), edges.bin_dtype()
-        self.n_rows, self.n_bins = n_rows, n_bins
-        self.budget = X.budget if isinstance(X, Pages) else None
-        # The bytes of a file that may be in the process at once. None if all columns may.
-        self.window: int | None = None
-        shape, (limit, folder, *_) = (len(n_bins), padded_length(n_rows)), self.budget or Budget()
-        if not in_file:
-            self.columns = buffers.empty(shape, dtype)
-            self.columns[:, n_rows:] = 0
-            for first, block in blocks_of(X, np.asarray):
-                binner(block, self.columns, first)
-            return
-        self.columns = spill.mapped(shape, dtype, folder)
-        size = min(max((limit or UNLIMITED_BYTES) // 4, STAGE_BYTES), LARGEST_STAGE_BYTES)
-        stage = make_stage(len(n_bins), n_rows, dtype, size)
-        for begin, end in staged(X, binner, stage):
-            spill.write(self.columns[:, begin:end], stage[:, : end - begin])
+    budget: memory.MemoryBudget | None = None  # only streamed rows have one
+    window: int | None = None  # the bytes of a file that may be in the process; None if all may
+
+    def __init__(
+        self, blocks: Iterable[tuple[int, np.ndarray]], n_rows: int, binner: Binner, edges: Edges
+    ) -> None:
+        """`blocks` are consecutive rows, each with the index of its first."""
+        self.n_rows, self.n_bins = n_rows, edges.n_bins()
+        self.columns = buffers.empty((len(self.n_bins), padded_length(n_rows)), edges.bin_dtype())
+        self.columns[:, n_rows:] = 0
+        for first, block in blocks:
+            binner(block, self.columns, first)
 
     def with_columns(self, columns: np.ndarray, n_bins: np.ndarray) -> "BinnedMatrix":
         """Other columns of the same rows, in memory."""
@@ -98,65 +92,17 @@ class BinnedMatrix:
         other.columns, other.n_bins = columns, n_bins
         return other
 
-    def keep_within(self, window: int) -> None:
-        """From now on hold at most that many bytes of the columns."""
-        if self.columns.nbytes <= window:
-            self.window = None
-            return
-        self.window = window
-        if not spill.is_mapped(self.columns):
-            folder = (self.budget or Budget()).folder
-            in_memory = self.columns
-            self.columns = spill.mapped(in_memory.shape, in_memory.dtype, folder)
-            spill.write(self.columns, in_memory)
-
-    def groups(self, used: np.ndarray) -> Iterator[np.ndarray]:
-        """The ascending columns `used`, as many at a time as may be read whole, or else one."""
-        while len(used) > 0:
-            n = max(self._count_fitting(used), 1)
-            yield used[:n]
-            used = used[n:]
-            self.release()
-
-    def release(self) -> None:
-        """Drop what has been read of the file, unless all of it may stay."""
-        if self.window is not None:
-            spill.release(self.columns)
-
     def whole(self) -> Stretch:
         return Stretch(self.columns, np.arange(len(self.columns)), 0, 0, self.n_rows)
 
+    # `PagedBins` documents these, which have nothing to do for rows in memory.
+
+    def keep_within(self, window: int) -> None: ...
+
+    def release(self) -> None: ...
+
+    def groups(self, used: np.ndarray) -> Iterator[np.ndarray]:
+        yield used
+
     def stretches(self, used: np.ndarray) -> Iterator[Stretch]:
-        """All rows of the ascending columns `used`, as many at a time as may be read."""
-        stretch, length = self.whole(), self.n_rows
-        if self.window is None:
-            yield stretch
-            return
-        if self._count_fitting(used) < len(used):
-            length = (self.window // len(used) - mapping_bytes(0)) // BLOCK * BLOCK
-            # Mapping a piece to read a sliver of it would cost more than a copy.
-            if length < spill.PIECE_BYTES // 8:
-                yield from self._copied(used)
-                return
-        for begin in range(0, self.n_rows, length):
-            yield stretch._replace(offset=begin, begin=begin, end=min(begin + length, self.n_rows))
-            spill.release(self.columns)
-
-    def _copied(self, used: np.ndarray) -> Iterator[Stretch]:
-        stage = make_stage(len(used), self.n_rows, self.columns.dtype, STAGE_BYTES)
-        places = np.zeros(len(self.columns), dtype=np.int64)
-        places[used] = np.arange(len(used))
-        length = stage.shape[1] - buffers.CACHE_LINE
-        for begin in range(0, self.n_rows, length):
-            lines = self.columns[:, begin : begin + length]
-            spill.read(lines, used, stage[:, : lines.shape[1]])
-            yield Stretch(stage, places, 0, begin, min(begin + length, self.n_rows))
-
-    def _count_fitting(self, used: np.ndarray) -> int:
-        """How many of the first columns lie in no more pieces than the window holds."""
-        if self.window is None:
-            return len(used)
-        size = self.columns.strides[0]
-        first, stop = used * size // spill.PIECE_BYTES, -(-(used + 1) * size // spill.PIECE_BYTES)
-        n_new = stop - np.maximum(first, np.append(0, stop[:-1]))
-        return int(np.searchsorted(np.cumsum(n_new), self.window // spill.PIECE_BYTES, "right"))
+        yield self.whole()

@@ -7,7 +7,8 @@ import numpy as np
 from gpuensemble.backends.cpu.binning import encode
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Edges
-from gpuensemble.backends.protocol.pages import Budget, Pages
+from gpuensemble.backends.protocol.memory import MemoryBudget
+from gpuensemble.backends.protocol.pages import Pages
 
 BLOCK_CELLS = 1 << 18
 
@@ -29,4 +30,4 @@ def as_pages(parts: list[np.ndarray], edges: Edges) -> Pages:
                 columns = zip(values, part[:, begin : begin + size], strict=True)
                 yield np.stack([own.take(indices) for own, indices in columns]).T
 
-    return Pages(blocks, (sum(part.shape[1] for part in parts), len(values)), Budget())
+    return Pages(blocks, (sum(part.shape[1] for part in parts), len(values)), MemoryBudget())

@@ -224,7 +224,11 @@ def make_binner(thread_pool: ThreadPool, edges: Edges) -> Binner:
 def encode_columns(
     thread_pool: ThreadPool, X: np.ndarray | Pages, edges: Edges, in_file: bool = False
 ) -> BinnedMatrix:
-    return BinnedMatrix(X, make_binner(thread_pool, edges), edges, in_file)
+    if not isinstance(X, Pages):
+        return BinnedMatrix([(0, X)], len(X), make_binner(thread_pool, edges), edges)
+    from gpuensemble.backends.cpu.binning.paged import PagedBins
+
+    return PagedBins(X, make_binner(thread_pool, edges), edges, in_file)
 
 
 def encode(thread_pool: ThreadPool, X: np.ndarray | Pages, edges: Edges) -> BinnedMatrix:

@@ -10,7 +10,8 @@ from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, ColumnCodes,
 from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, MAX_DIGITS
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.protocol.matrices import Edges
-from gpuensemble.backends.protocol.pages import Budget, Pages, Use
+from gpuensemble.backends.protocol.memory import MemoryBudget
+from gpuensemble.backends.protocol.pages import Pages, Use
 
 # Two uploads while binning; later, the logs and a tree's nodes.
 FIXED_BYTES = 64 << 20
@@ -40,7 +41,7 @@ def least_memory(shape: tuple[int, int], n_outputs: int, use: Use) -> int:
     return FIXED_BYTES + shape[0] * FOREST_ROW_BYTES * (use == "forest")
 
 
-def usable_bytes(gpu: Gpu, budget: Budget) -> int:
+def usable_bytes(gpu: Gpu, budget: MemoryBudget) -> int:
     free = int(gpu.free_bytes() * UNLIMITED_FRACTION)
     return free if budget.limit is None else min(budget.limit, free)
 
