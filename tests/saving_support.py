@@ -16,6 +16,7 @@ fitted = cache(make.fitted)
 
 # What models work out again when they need it, besides cached properties.
 CACHES = {"_predictors", "_views", "_gain_importances"}
+CACHES |= {"_oof_predictions"}  # and what they leave out on purpose
 KINDS = {"U": "u", "I": "i", "F": "f"}
 
 

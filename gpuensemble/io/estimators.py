@@ -67,7 +67,7 @@ _ADABOOST: Attributes = _DEVICE | {
     "estimator_errors_": ("errors", (None,)),
     "sample_weights_": ("sample_weights?", (None, None)),
 }
-_STACK: Attributes = {"final_estimator_": ("final", object)}
+_STACK: Attributes = {"final_estimator_": ("final", object), "oof_scores_": ("oof_scores?", dict)}
 _COMBINER: Attributes = {
     "weights_": ("weights?", (None,)),
     "coef_": ("coefficients?", (None, None)),

@@ -75,6 +75,12 @@ final_estimator_ : estimator
     The fitted final estimator.
 stack_method_ : list of str
     The method by which each member predicts.
+oof_scores_ : dict of str to float
+    Each member's weighted accuracy or R² on the rows that were held out. NaN where its
+    predictions do not tell that, as a regressor's do not in a classifier's stack.
+oof_predictions_ : array of shape (n_samples, n_columns)
+    The members' out-of-fold predictions, in the columns of `transform`. NaN for a row that has
+    weight 0 or that no fold holds out. Neither `save` nor pickle keeps them.
 """
 
 
@@ -286,9 +292,9 @@ class StackingRegressor(Regressor, Stack):
     >>> X, y = load_diabetes(return_X_y=True)
     >>> stump, tree = (ge.DecisionTreeRegressor(max_depth=d, random_state=0) for d in (1, 3))
     >>> members = [("stump", stump), ("tree", tree)]
-    >>> stack = ge.StackingRegressor(members).fit(X, y)
-    >>> round(stack.score(X, y), 2)
-    0.48
+    >>> stack = ge.StackingRegressor(members).fit(X[:350], y[:350])
+    >>> round(stack.score(X[350:], y[350:]), 2)
+    0.39
     """
 
     _valid, _default_final = _VALID, RidgeCV

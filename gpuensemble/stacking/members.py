@@ -211,6 +211,3 @@ class StackMember(NamedTuple):
         with (backend := table_backend(X.values)).active():
             mean = sum(scores[1:], scores[0]) / float(len(scores)) if scores[1:] else scores[0]
             return self.reader.finish(backend, mean)
-
-
-Member, Model, Reader = StackMember, FittedModel, PredictionReader

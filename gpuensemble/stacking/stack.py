@@ -1,7 +1,7 @@
 """What the two stacking estimators share."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn import config_context, get_config
@@ -37,6 +37,7 @@ from gpuensemble.stacking.members import (
 )
 from gpuensemble.stacking.named import DROP, NamedMembers
 from gpuensemble.stacking.out_of_fold import Coverage, MemberSpec, fit_members
+from gpuensemble.stacking.results import OutOfFoldResults
 from gpuensemble.stacking.tables import as_table, on_host, table_backend, take
 
 X_DOC = """
@@ -58,13 +59,13 @@ class StackState(NamedTuple):
     needs_dense: bool
 
 
-class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
+class Stack(LayeredDiagram, TransformerMixin, OutOfFoldResults, NamedMembers):
     _valid: ClassVar[dict[str, valid.Valid]]
     _default_final: ClassVar[Callable[[], EstimatorLike]]
     # The stack itself drops the rows of weight 0, and splits by the groups.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_weight": True, "groups": True}
 
-    final_estimator: Any
+    final_estimator: EstimatorLike
     cv: CrossValidation
     passthrough: tables.Passthrough
     refit: bool
@@ -106,11 +107,7 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
         return tags
 
     def _diagram_rows(self) -> list[list[tuple[str, EstimatorLike]]]:
-        fitted = getattr(self, "named_estimators_", {})
-        # Without a refit a member is several models, so its template stands for them.
-        shown = {name: one for name, one in fitted.items() if not isinstance(one, list)}
-        final = self.final_estimator_ if fitted else self._final_template()
-        return [list((dict(self._pairs()) | shown).items()), [("final_estimator", final)]]
+        return [self._pairs(), [("final_estimator", self._final_template())]]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "final_estimator_")
@@ -200,7 +197,10 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
                 settings = bool(self.refit), self.n_jobs, progress
                 fitted = list(fit_members(specs, data, folds, coverage, *settings))
             members, columns = zip(*fitted, strict=True)
-            self._keep_members(members, [part.shape[1] for part in columns])
+            by_name = dict(zip(self._templates(), members, strict=False))
+            widths, names = [part.shape[1] for part in columns], list(dict(self._pairs()))
+            self.state_ = StackState(by_name, widths, self._passed, names, bool(self.refit), False)
+            self._record_out_of_fold(columns, data, weights, covered, n_rows)
             self._fit_final(columns, data, final, covered)
         return self
 
@@ -247,13 +247,6 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
             for name, template in templates.items()
         ]
 
-    def _keep_members(self, members: Iterable[StackMember], widths: list[int]) -> None:
-        by_name, names = (
-            dict(zip(self._templates(), members, strict=False)),
-            list(dict(self._pairs())),
-        )
-        self.state_ = StackState(by_name, widths, self._passed, names, bool(self.refit), False)
-
     @property
     def state_(self) -> StackState:
         """The fitted members. `gpuensemble.io` reads and sets it."""
@@ -265,6 +258,7 @@ class Stack(LayeredDiagram, TransformerMixin, NamedMembers):
     @state_.setter
     def state_(self, state: StackState) -> None:
         self._members, self._widths, self._passed, names, refit, self._needs_dense = state
+        self._oof_predictions = None
         fitted = {
             name: member.models[0].estimator if refit else [m.estimator for m in member.models]
             for name, member in self._members.items()
