@@ -1,10 +1,10 @@
 """AdaBoostClassifier and AdaBoostRegressor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from sklearn.utils.validation import has_fit_parameter
@@ -75,10 +75,7 @@ _DOCS = parameters.TREE_DOC, parameters.OUTPUTS_DOC, ESTIMATOR_DOC, _DOC
 
 
 class _AdaBoost(MetaEnsemble):
-    _valid: ClassVar[dict[str, valid.Valid]]
-
     learning_rate: float
-    random_state: Seed
     keep_sample_weights: bool
 
     _is_multi_output = False
@@ -142,12 +139,6 @@ class _AdaBoost(MetaEnsemble):
         labels = data.classes[0] if data.classes else None
         empty = ForeignMembers([], self._outputs, labels, self._votes, self.n_jobs)
         return ForeignLearner(backend, data, self.estimator_, seed, empty)
-
-    @property
-    def estimators_(self) -> Sequence[EstimatorLike]:
-        """The fitted members. A tree is made when it is first asked for."""
-        self._check_fitted()
-        return self._members.estimators
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -341,9 +332,9 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
     >>> from sklearn.datasets import load_diabetes
     >>> from gpuensemble import AdaBoostRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> model = AdaBoostRegressor(n_estimators=10, random_state=0).fit(X, y)
-    >>> round(model.score(X, y), 2)
-    0.55
+    >>> model = AdaBoostRegressor(n_estimators=10, random_state=0).fit(X[:350], y[:350])
+    >>> round(model.score(X[350:], y[350:]), 2)
+    0.48
     """
 
     _valid = _VALID | {"loss": valid.one_of(*variants.R2_LOSSES)}

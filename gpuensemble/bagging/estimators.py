@@ -160,9 +160,9 @@ class BaggingRegressor(AveragingRegressor, _Bagging):
     >>> from sklearn.datasets import load_diabetes
     >>> from gpuensemble import BaggingRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> model = BaggingRegressor(random_state=0).fit(X, y)
-    >>> round(model.score(X, y), 2)
-    0.89
+    >>> model = BaggingRegressor(random_state=0).fit(X[:350], y[:350])
+    >>> round(model.score(X[350:], y[350:]), 2)
+    0.49
     """
 
     _valid = parameters.BAGGING | _VALID

@@ -168,6 +168,4 @@ class AveragingRegressor(Regressor, Averager):
         y : array of shape (n_samples,) or (n_samples, n_outputs)
             The predictions, on the device of X.
         """
-        return self._predict_with(
-            X, lambda _, scores: scores[0, :] if scores.shape[0] == 1 else scores.T
-        )
+        return self._predict_with(X, lambda _, raw: raw[0, :] if raw.shape[0] == 1 else raw.T)

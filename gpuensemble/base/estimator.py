@@ -14,7 +14,7 @@ from sklearn.utils.validation import validate_data
 
 from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
-from gpuensemble.backends.dlpack import adopt, is_tensor
+from gpuensemble.backends.dlpack import adopt, is_tensor, like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.dask import predict_for_score
@@ -38,10 +38,6 @@ from gpuensemble.data.weights import Weights, read_weights
 from gpuensemble.model.ensemble import Columns
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
-
-CATEGORICAL_DOC = """categorical_features : list of indices, of names or of booleans, default=None
-        Columns whose values are categories without an order. A frame's category columns are
-        categorical anyway, and so is text that does not spell numbers or times."""
 
 
 def all_or_nothing(fit: Fit) -> Fit:
@@ -248,6 +244,12 @@ class Estimator(BaseEstimator):
         """The backend that predicts for X, whose arrays are where X is, and X as a matrix."""
         matrix = self._read_features(X)
         return prediction_backend(self._device, matrix, self.n_jobs), matrix
+
+    def _compute(self, X: TableLike, function: Callable[[Backend, Array], Array]) -> Array:
+        """`function` of the backend and the matrix of X, as an array of the library of X."""
+        backend, matrix = self._prepare(X)
+        with backend.active():
+            return like(function(backend, matrix), X)
 
 
 class Classifier(ClassifierMixin, Estimator):

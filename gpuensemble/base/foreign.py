@@ -67,9 +67,8 @@ class ForeignMembers:
         method = "predict" if self.labels is None or self.votes else "predict_proba"
         for member, prediction in zip(members, self.call(method, X, members), strict=True):
             scores = self._as_scores(self.estimators[member], np.asarray(prediction))
-            raw += backend.from_host(
-                scores * (1.0 if self.factors is None else self.factors[member])
-            )
+            factor = 1.0 if self.factors is None else self.factors[member]
+            raw += backend.from_host(scores * factor)
 
     def call(self, method: str, X: Array, members: range) -> Iterator[ArrayLike]:
         """What a method of each member returns for its columns of X, in order."""

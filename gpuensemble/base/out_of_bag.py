@@ -35,10 +35,7 @@ def score_out_of_bag(
     xp, n_rows = backend.xp, data.n_rows
     target = to_int(data.y) if outputs.n_classes else data.y
     measure = accuracy if outputs.n_classes else r_squared
-    total, n_predictions = (
-        zero_scores(backend, outputs.width, n_rows),
-        zero_scores(backend, 1, n_rows),
-    )
+    total, n_predictions = (zero_scores(backend, width, n_rows) for width in (outputs.width, 1))
     curve, has_every_class = [], False
     masks, every = (count == 0 for count in counts), range(len(members))
     scored = data.features.masked_scores(backend, members.add, outputs.width, every, masks)

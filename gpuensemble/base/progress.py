@@ -21,15 +21,6 @@ VALID = {
     ),
     "time_limit": valid.POSITIVE | valid.NONE,
 }
-DOC = """
-    verbose : bool or int, default=0
-        Whether to show a progress bar, with the current metrics.
-    callbacks : list of callables or None, default=None
-        Each is called with a `gpuensemble.Report` after every step of the fit. If one returns
-        True, the fit ends and keeps what it has.
-    time_limit : float or None, default=None
-        Seconds after which the fit ends with its current step, and keeps what it has. Compiling
-        kernels does not count."""
 
 
 class Report(NamedTuple):

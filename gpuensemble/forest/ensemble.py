@@ -1,12 +1,10 @@
 """Ensembles whose members are fitted independently, each to its own rows and columns."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Iterable
 
 import numpy as np
 
-from gpuensemble.aliases import EstimatorLike, Seed
 from gpuensemble.backends import backend_of
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.foreign import ForeignMembers
@@ -21,15 +19,8 @@ from gpuensemble.tree.sampling import ColumnSample, RowSampler
 class BaseEnsemble(MemberEnsemble, Streaming):
     """What bagging and the isolation forest share: warm starts, and the record of each draw."""
 
-    _valid: ClassVar[dict[str, valid.Valid]]
-
-    n_estimators: int
     bootstrap: bool | str
-    random_state: Seed
     warm_start: bool
-    max_bins: int | str
-    device: str
-
     _member_batches: list[MemberBatch]
 
     def _resume(self) -> tuple[range, int]:
@@ -93,12 +84,6 @@ class BaseEnsemble(MemberEnsemble, Streaming):
         """Of the newest batch. A cluster's devices are known only once its trees are grown."""
         self._member_batches[-1] = self._member_batches[-1]._replace(device=name)
         self.device_ = name
-
-    @property
-    def estimators_(self) -> Sequence[EstimatorLike]:
-        """The fitted members. A tree is made when it is first asked for."""
-        self._check_fitted()
-        return self._members.estimators
 
     @property
     def estimators_features_(self) -> list[np.ndarray]:

@@ -7,8 +7,6 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
-from gpuensemble.backends import backend_of
-from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
@@ -82,13 +80,10 @@ class BaseForest(BaseBagging):
         leaves : array of shape (n_samples, n_estimators)
             Their node numbers, on the device of X.
         """
-        return like(self._leaves(X), X)
+        return self._compute(X, self._leaves)
 
-    def _leaves(self, X: TableLike) -> Array:
-        backend, X = self._prepare(X)
-        with backend.active():
-            predictor = self._members.scoring.predictor(backend)
-            return predictor.leaves(backend, X, 0, len(self._members))
+    def _leaves(self, backend: Backend, X: Array) -> Array:
+        return self._members.scoring.predictor(backend).leaves(backend, X, 0, len(self._members))
 
     @document()
     def decision_path(self, X: TableLike) -> tuple[csr_array, np.ndarray]:
@@ -101,8 +96,10 @@ class BaseForest(BaseBagging):
         n_nodes_ptr : ndarray of shape (n_estimators + 1,)
             Tree i has the columns from ``n_nodes_ptr[i]`` up to ``n_nodes_ptr[i + 1]``.
         """
-        leaves = self._leaves(X)
-        by_tree = zip(self.estimators_, backend_of(leaves).to_host(leaves).T, strict=True)
+        backend, matrix = self._prepare(X)
+        with backend.active():
+            leaves = backend.to_host(self._leaves(backend, matrix))
+        by_tree = zip(self.estimators_, leaves.T, strict=True)
         paths = hstack([tree.tree_.paths_to(reached) for tree, reached in by_tree], format="csr")
         return paths, self._members.table.nodes.start.copy()
 
@@ -128,11 +125,11 @@ class QuantileForest(AveragingRegressor, BaseForest):
         y : array of shape (n_samples, n_quantiles), or (n_samples,) for a single number
             On the device of X. Each is a training target, and quantiles never cross.
         """
-        backend, matrix = self._prepare(X)
+        self._check_fitted()
         if self.n_outputs_ > 1:
             raise ValueError("predict_quantiles needs a model of a single output.")
-        with backend.active():
-            return like(predict_quantiles(backend, self._members.table, matrix, quantiles), X)
+        table = self._members.table
+        return self._compute(X, lambda on, rows: predict_quantiles(on, table, rows, quantiles))
 
 
 @document(*_CLASSIFIER_DOCS)
@@ -244,9 +241,9 @@ class RandomForestRegressor(QuantileForest):
     >>> from sklearn.datasets import load_diabetes
     >>> from gpuensemble import RandomForestRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> model = RandomForestRegressor(n_estimators=10, random_state=0).fit(X, y)
-    >>> round(model.score(X, y), 2)
-    0.89
+    >>> model = RandomForestRegressor(n_estimators=10, random_state=0).fit(X[:350], y[:350])
+    >>> round(model.score(X[350:], y[350:]), 2)
+    0.49
     """
 
     def __init__(
@@ -290,9 +287,9 @@ class ExtraTreesRegressor(QuantileForest):
     >>> from sklearn.datasets import load_diabetes
     >>> from gpuensemble import ExtraTreesRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> model = ExtraTreesRegressor(n_estimators=10, random_state=0).fit(X, y)
-    >>> round(model.score(X, y), 2)
-    1.0
+    >>> model = ExtraTreesRegressor(n_estimators=10, random_state=0).fit(X[:350], y[:350])
+    >>> round(model.score(X[350:], y[350:]), 2)
+    0.46
     """
 
     _splitter = "random"

@@ -143,9 +143,8 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
         valid.check_parameters(self, self._valid)
         numbers, seed = self._resume()
         progress = Progress(self)
-        X, _, sample_weight = self._read_training_rows(
-            X, None, sample_weight, bool(self._member_batches)
-        )
+        is_warm = bool(self._member_batches)
+        X, _, sample_weight = self._read_training_rows(X, None, sample_weight, is_warm)
         backend = X.choose_backend(self.device, self.n_jobs)
         with progress, backend.active():
             backend = X.for_work(backend, "forest", len(numbers))
@@ -168,8 +167,7 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
         return self
 
     def _plan(self, backend: Backend, data: Dataset, numbers: range, seed: int) -> MemberBatch:
-        n_rows = data.n_rows
-        n_draws = self._count_draws(n_rows)
+        n_rows, n_draws = data.n_rows, self._count_draws(data.n_rows)
         tree = DecisionTreeRegressor(
             splitter="random",
             max_features=1,
@@ -270,11 +268,8 @@ class _NoTarget:
 def _grow(
     backend: Backend, X: Features, weights: Weights, batch: MemberBatch, progress: Progress
 ) -> Iterator[Trees]:
-    sampler, sample, max_bins = (
-        RowSampler(backend, batch.rows),
-        batch.rows,
-        int(batch.template.max_bins),
-    )
+    sample, max_bins = batch.rows, int(batch.template.max_bins)
+    sampler = RowSampler(backend, sample)
     size = max(GROUP_ROWS // sample.n_draws, 1)
     if max_bins < MAX_BINS or sample.n_draws > MAX_BINS // 2 or sample.n_rows <= GROUP_ROWS:
         bins = find_bins(backend, X, weights, max_bins)

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array, EstimatorLike
+from gpuensemble.aliases import Array, EstimatorLike, Seed
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.base.parameters import Valid
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.model.ensemble import TreeEnsemble
@@ -99,7 +100,19 @@ class TreeMembers(Sequence[BaseDecisionTree]):
 class MemberEnsemble(Averager):
     """An estimator whose members are `TreeMembers` or `ForeignMembers`."""
 
+    _valid: ClassVar[dict[str, Valid]]
+
+    n_estimators: int
+    random_state: Seed
+    max_bins: int | str
+    device: str
     _members: Any
+
+    @property
+    def estimators_(self) -> Sequence[EstimatorLike]:
+        """The fitted members. A tree is made when it is first asked for."""
+        self._check_fitted()
+        return self._members.estimators
 
     @property
     def state_(self) -> tuple[TreeMembers | ForeignMembers, list[MemberBatch]]:

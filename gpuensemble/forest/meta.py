@@ -48,9 +48,6 @@ class MetaEnsemble(MemberEnsemble):
     _default_estimator: ClassVar[Callable[[], EstimatorLike]]
 
     estimator: EstimatorLike
-    n_estimators: int
-    max_bins: int | str
-    device: str
     _is_foreign: bool
 
     def _set_members(

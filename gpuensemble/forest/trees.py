@@ -8,8 +8,7 @@ from sklearn.base import clone
 from sklearn.utils import Bunch
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
-from gpuensemble.backends import backend_of, choose_backend
-from gpuensemble.backends.dlpack import like
+from gpuensemble.backends import choose_backend
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.rules.splits import N_BINS
@@ -207,12 +206,10 @@ class BaseDecisionTree(Averager):
         leaves : array of shape (n_samples,)
             Their node numbers, on the device of X.
         """
-        return like(self._leaves(X), X)
+        return self._compute(X, self._leaves)
 
-    def _leaves(self, X: TableLike) -> Array:
-        backend, X = self._prepare(X)
-        with backend.active():
-            return self._members.predictor(backend).leaves(backend, X, 0, 1)[:, 0]
+    def _leaves(self, backend: Backend, X: Array) -> Array:
+        return self._members.predictor(backend).leaves(backend, X, 0, 1)[:, 0]
 
     @document()
     def decision_path(self, X: TableLike) -> csr_array:
@@ -223,8 +220,9 @@ class BaseDecisionTree(Averager):
         indicator : sparse matrix of shape (n_samples, n_nodes)
             1 where the row passes the node, on the host.
         """
-        leaves = self._leaves(X)
-        return self.tree_.paths_to(backend_of(leaves).to_host(leaves))
+        backend, matrix = self._prepare(X)
+        with backend.active():
+            return self.tree_.paths_to(backend.to_host(self._leaves(backend, matrix)))
 
     @document()
     def cost_complexity_pruning_path(
@@ -295,9 +293,9 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
     >>> from sklearn.datasets import load_diabetes
     >>> from gpuensemble import DecisionTreeRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> model = DecisionTreeRegressor(max_depth=3, random_state=0).fit(X, y)
-    >>> round(model.score(X, y), 2)
-    0.5
+    >>> model = DecisionTreeRegressor(max_depth=3, random_state=0).fit(X[:350], y[:350])
+    >>> round(model.score(X[350:], y[350:]), 2)
+    0.38
     """
 
     _valid = _TREE | {"criterion": parameters.VALUE_CRITERION}

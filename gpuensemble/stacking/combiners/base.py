@@ -1,7 +1,6 @@
 """What the combiners fraction: the layout of their input, `fit` and `predict`."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -9,7 +8,6 @@ from sklearn.utils import Tags
 
 from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import prediction_backend
-from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import to_float
@@ -167,11 +165,6 @@ class Combiner(Estimator):
             members, xp.take(columns, xp.arange(end, n_columns, device=X.device), axis=0)
         )
 
-    def _predict_with(self, X: TableLike, predict: Callable[[Backend, Array], Array]) -> Array:
-        backend, matrix = self._prepare(X)
-        with backend.active():
-            return like(predict(backend, matrix), X)
-
     @document(DOC)
     def member_weights(self, X: TableLike) -> Array:
         """Compute the weight of each member in each row.
@@ -181,7 +174,7 @@ class Combiner(Estimator):
         weights : array of shape (n_samples, n_members)
             On the device of X.
         """
-        return self._predict_with(
+        return self._compute(
             X, lambda on, X: self._member_weights(on, self._split_columns(on, X)).T
         )
 
@@ -203,7 +196,7 @@ class CombiningClassifier(Classifier, Combiner):
         proba : array of shape (n_samples, n_classes)
             In the order of `classes_`, on the device of X.
         """
-        return self._predict_with(X, self._probabilities)
+        return self._compute(X, self._probabilities)
 
     @document(DOC)
     def predict(self, X: TableLike) -> Array:
@@ -214,7 +207,7 @@ class CombiningClassifier(Classifier, Combiner):
         y : array of shape (n_samples,)
             The labels, on the device of X. Strings come as a NumPy array.
         """
-        return self._predict_with(
+        return self._compute(
             X, lambda on, X: labels_at(self.classes_, self._predict_indices(on, X), on)
         )
 
@@ -229,9 +222,7 @@ class CombiningRegressor(Regressor, Combiner):
         y : array of shape (n_samples,)
             On the device of X.
         """
-        return self._predict_with(
-            X, lambda on, X: self._combine(on, self._split_columns(on, X))[0, :]
-        )
+        return self._compute(X, lambda on, X: self._combine(on, self._split_columns(on, X))[0, :])
 
 
 def row_weights(backend: Backend, weights: Weights, n_rows: int) -> Array:

@@ -27,6 +27,11 @@ n_selected : int
     How many of the best members are averaged. Those that tie are all taken.
 max_references : int or None
     The most training rows to keep, evenly spaced. Predicting takes time in proportion.
+
+Attributes
+----------
+state_ : tuple
+    The features' scaler, and the reference rows with each member's loss in them.
 """
 
 

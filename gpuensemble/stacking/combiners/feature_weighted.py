@@ -26,6 +26,8 @@ Attributes
 ----------
 coef_ : ndarray of shape (n_members, 1 + n_features)
     Each member's weight at the mean row, then its change per standard deviation of a feature.
+state_ : tuple
+    The features' training range, mean and standard deviation.
 """
 
 
