@@ -123,7 +123,7 @@ def try_columns(splitter: Splitter, node: OpenNode) -> None:
         dense.search_group(splitter, node, n_lanes)
 
 
-@routine
+@inlined
 def apply_split(forest: ForestState, matrix: CategoricalMatrix, node: OpenNode) -> None:
     best, nodes, first_lane = node.progress.best, forest.nodes, to_int(0)
     dense.gather_winner(forest, matrix.dense, node)

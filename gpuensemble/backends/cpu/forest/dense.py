@@ -30,7 +30,7 @@ def prefetch_row(matrix: DenseMatrix, row: int) -> None:
     prefetch(matrix.data, row * matrix.row_step * matrix.itemsize)
 
 
-@routine
+@inlined
 def gather_group(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> int:
     """Gather the bin indices of the node's next feature group, and return its size.
 
@@ -153,7 +153,7 @@ def gather_winner(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> N
         put(out, i * LANES, bin_at(matrix, node.items[i].row * matrix.row_step + offset))
 
 
-@routine
+@inlined
 def apply_split(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> None:
     # The last feature group's bin indices are still at hand.
     j = node.progress.best.position - forest.scratch.positions[node.thread, 0]

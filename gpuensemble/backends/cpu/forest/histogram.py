@@ -99,7 +99,7 @@ def add_item(forest: ForestState, node: OpenNode, cell: int, item: np.record) ->
         add(histogram, cell + get(plane_of, forest.rows.channels[item.row, output]) * LANES, amount)
 
 
-@routine
+@inlined
 def fill_histogram(forest: ForestState, node: OpenNode, slots: np.ndarray, lanes: int) -> None:
     """Add all items to the lanes whose bits are set. `slots` is [item][lane]."""
     histogram, plane_of = (

@@ -74,7 +74,7 @@ def draw_cuts(
     return where(has_range, random_low(node.key, position), MISSING_BIN), high
 
 
-@routine
+@inlined
 def scan(splitter: Splitter, node: OpenNode, n_slots: int) -> tuple[Float, Int]:
     """Each lane's best gain, and its slot times two plus its `low`. Clears the histogram."""
     forest, scratch, n_planes = splitter.forest, splitter.forest.scratch, node.n_planes
