@@ -133,11 +133,11 @@ def mixed(seed=0):
     X, y = table(N_ROWS, 3, missing=0.1, seed=seed)
     X[rng.random(X.shape) < 0.02] = np.inf
     X[rng.random(X.shape) < 0.02] = -np.inf
-    # Other seeds have levels that the first has not.
+    # Other seeds have categories that the first has not.
     few, many, number = (rng.integers(n + seed, size=N_ROWS) for n in (5, 400, 7))
     frame = pd.DataFrame(X.astype(np.float32), columns=["a b", "$k$", "安全特征0"]).assign(
         few=np.array(LEVELS, dtype=object)[few],
-        many=[f"id{level}" for level in many],
+        many=[f"id{category}" for category in many],
         number=pd.Categorical(10 * number - 20),
         own=pd.Categorical(3 * (number + few) % 11),
     )

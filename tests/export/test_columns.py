@@ -1,4 +1,4 @@
-"""Exported columns: levels, codes and names."""
+"""Exported columns: categories, codes and names."""
 
 import json
 from dataclasses import replace
@@ -34,7 +34,7 @@ def test_a_sparse_matrix_has_zeros_where_nothing_is_stored():
 
 
 @pytest.mark.parametrize(
-    "levels",
+    "categories",
     [
         ["b", "", " ", "nan"],
         ["C:\\users", "\\\\u", "\\\n"],
@@ -53,20 +53,20 @@ def test_a_sparse_matrix_has_zeros_where_nothing_is_stored():
     ],
     ids=str,
 )
-def test_levels_of_any_type(levels):
-    column = pd.Series([*levels, None], dtype=object)
-    X = pd.DataFrame({"level": column, "other": 0.0})
+def test_categories_of_any_type(categories):
+    column = pd.Series([*categories, None], dtype=object)
+    X = pd.DataFrame({"category": column, "other": 0.0})
     y = np.arange(len(X)) * 7 % 5
     check_all(ge.DecisionTreeRegressor(categorical_features=[0]).fit(X, y), X)
 
 
-@pytest.mark.parametrize("n_levels", [31, 32, 33, 64, 65, 255, 256, 5000])
-def test_any_number_of_levels(n_levels):
+@pytest.mark.parametrize("n_categories", [31, 32, 33, 64, 65, 255, 256, 5000])
+def test_any_number_of_categories(n_categories):
     rng = np.random.default_rng(0)
-    X = np.tile(rng.permutation(n_levels), 2)[:, None].astype(np.float64)
-    y = rng.integers(3, size=n_levels)[X[:, 0].astype(int)]
+    X = np.tile(rng.permutation(n_categories), 2)[:, None].astype(np.float64)
+    y = rng.integers(3, size=n_categories)[X[:, 0].astype(int)]
     model = ge.DecisionTreeClassifier(categorical_features=[0]).fit(X, y)
-    X = np.vstack([X, [[np.nan], [-1], [n_levels], [-0.0]]])
+    X = np.vstack([X, [[np.nan], [-1], [n_categories], [-0.0]]])
     check_all(model, X)
     # Small whole numbers are their own codes, so the runtimes take the array as it is.
     expected = model.predict_proba(X)
@@ -76,27 +76,31 @@ def test_any_number_of_levels(n_levels):
 
 
 @pytest.mark.parametrize("odd", [-1, 0.5, 100_000, np.inf, Decimal("0.1")])
-def test_numeric_levels_that_are_not_their_own_codes_are_refused(odd):
+def test_numeric_categories_that_are_not_their_own_codes_are_refused(odd):
     X = pd.DataFrame({"floor": [odd, 1, 2]})
     model = ge.DecisionTreeRegressor(categorical_features=[0]).fit(X, [1, 2, 3])
     for exporter in (export.to_treelite, export.to_xgboost):
-        with pytest.raises(ValueError, match=f"'floor' has levels such as {odd}.*use_codes=True"):
+        with pytest.raises(
+            ValueError, match=f"'floor' has categories such as {odd}.*use_codes=True"
+        ):
             exporter(model)
     check_all(model, X)
 
 
 @pytest.mark.parametrize("kind", [Regressor, ge.RandomForestRegressor])
-def test_many_levels_that_share_their_codes(kind, tmp_path):
+def test_many_categories_that_share_their_codes(kind, tmp_path):
     rng = np.random.default_rng(0)
     group = rng.integers(8, size=2000)
-    X = pd.DataFrame({"id": [f"id{level}" for level in group]}).mask(rng.random((2000, 1)) < 0.1)
+    X = pd.DataFrame({"id": [f"id{category}" for category in group]}).mask(
+        rng.random((2000, 1)) < 0.1
+    )
     model = small(kind).fit(X, rng.normal(size=8)[group])
-    levels = model._encoding.categories[0]
-    assert levels.is_native
+    categories = model._encoding.categories[0]
+    assert categories.is_native
     twins = rng.integers(9, size=5000)  # the last stands for the missing values
     names = [f"other{i}" for i in range(len(twins))]
-    expected = model.predict(pd.DataFrame({"id": np.array([*levels.names, "new"])[twins]}))
-    shared = replace(levels, names=names, numbers=levels.numbers[[*twins, -1]])
+    expected = model.predict(pd.DataFrame({"id": np.array([*categories.names, "new"])[twins]}))
+    shared = replace(categories, names=names, numbers=categories.numbers[[*twins, -1]])
     model._encoding = replace(model._encoding, categories={0: shared})
     X = pd.DataFrame({"id": [*names, "new", None]})
     assert_array_equal(model.predict(X)[:-2], expected)
@@ -133,7 +137,7 @@ def test_codes():
 
 def test_onnx_takes_columns_as_they_are():
     model, X = fitted(ge.RandomForestRegressor, "values", max_depth=None), mixed(1)[0]
-    text = X[["few", "many"]].fillna("no level")
+    text = X[["few", "many"]].fillna("no category")
     inputs = {
         name: text[name].to_numpy(object) if name in text else X[name].to_numpy(np.float64)
         for name in X

@@ -377,7 +377,7 @@ def test_what_cannot_be_explained_says_why():
     model = booster().fit(X, y)
     with pytest.raises(NotFittedError, match="not fitted"):
         shap_values(booster(), X)
-    with pytest.raises(TypeError, match=r"got sklearn.*Pipeline.*estimator inside"):
+    with pytest.raises(TypeError, match=r"got sklearn.*Pipeline.*estimators inside"):
         shap_values(make_pipeline(model), X)
     with pytest.raises(TypeError, match="not made of gpuensemble's decision trees"):
         shap_values(ge.BaggingRegressor(Ridge(), 2).fit(*numbers), numbers[0])
