@@ -355,7 +355,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             for name, values in result.evals.get("validation", {}).items():
                 if len(before.get(name, [])) >= earlier.n_rounds:
                     values[:0] = before[name][: earlier.n_rounds]
-        self.state_ = replace(model, keeps_axis=np.ndim(getattr(self, "quantile", None)) == 1)
+        self.state_ = replace(model, keeps_axis=np.ndim(getattr(self, "quantile", 0)) == 1)
         self._encoding = result.encoding or self._encoding
         self.evals_result_, self.search_learning_rate_ = result.evals, result.search_rate
         names = [*auto.PLAIN, *["quantile_shift"] * (settings.quantile_shift is not None)]

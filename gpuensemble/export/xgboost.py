@@ -110,7 +110,8 @@ def to_xgboost(
         float32.check_rows(columns, trees, decimals, rows := read_dense(model, X), model.n_jobs)
         may_be_infinite = np.asarray((rows < float32.SINGLE.min).any(axis=0))
     may_be_infinite[list(columns.encoding.categories)] = False
-    trees = Trees(trees.nodes, *map(_within_range, trees.cover_and_gain()))
+    cover, gain = map(_within_range, trees.cover_and_gain())
+    trees = Trees(trees.nodes, cover, gain)
     ensemble = replace(ensemble, trees=with_infinity_splits(trees, np.flatnonzero(may_be_infinite)))
     learner = _learner(ensemble, float32.cuts_of(columns, ensemble.trees.nodes, decimals))
     learner |= {"attributes": {"gpuensemble": _escaped(describe(model))}, "feature_names": names}

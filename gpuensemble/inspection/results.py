@@ -37,6 +37,8 @@ class Importances:
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from gpuensemble.inspection import Importances
     >>> Importances("gain", ["age", "size"], np.array([0.25, 0.75])).ranking()
     [('size', 0.75), ('age', 0.25)]
     """
@@ -81,6 +83,8 @@ class ShapValues:
         The names of the outputs.
     levels : dict of lists
         The categories of each categorical feature, by its index.
+    has_interactions : bool
+        Whether these are the values of `shap_interaction_values`.
 
     Examples
     --------

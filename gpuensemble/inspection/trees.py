@@ -45,7 +45,7 @@ def tree_table(model: EstimatorLike, index: int = 0) -> NodeTable:
     >>> X, y = [[0, 5], [1, 5]], [1, 3]
     >>> model = DecisionTreeRegressor().fit(X, y)
     >>> inspection.tree_table(model).condition
-    ['x0 <= 0.5', None, None]
+    ['x0 <= 0.5 or missing', None, None]
     """
     ensemble, trees, index, nodes = _one_tree(model, index)
     own, (weight_unit, impurity_unit) = slice(*trees.nodes.start[index:][:2]), trees.units[index]
@@ -92,7 +92,7 @@ def tree_text(model: EstimatorLike, index: int = 0, *, max_depth: int | None = N
     >>> X, y = [[0, 5], [1, 5]], [1, 3]
     >>> model = DecisionTreeRegressor().fit(X, y)
     >>> print(inspection.tree_text(model))
-    x0 <= 0.5
+    x0 <= 0.5 or missing
         yes: [y: 1]
         no:  [y: 3]
     """

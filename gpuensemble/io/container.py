@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def _replace(path: Path, pieces: list[bytes | memoryview]) -> None:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     folder = path.resolve().parent.resolve(strict=True)
     temporary = folder / f".{path.name[:48]}.{os.urandom(6).hex()}.tmp"
-    with safer.open(path, "wb", temp_file=temporary) as file:
+    with cast(BinaryIO, safer.open(path, "wb", temp_file=temporary)) as file:
         if old and os.name == "posix":
             temporary.chmod(0o600)  # until it gets the old file's mode
             # Only a group's members may choose it, and only root may give a file away.

@@ -132,4 +132,6 @@ class Fields:
 
 
 def unpacked(array: Packed | np.ndarray) -> np.ndarray:
-    return array.unpacked() if isinstance(array, Packed) else np.require(array, None, "CWE")
+    return (
+        array.unpacked() if isinstance(array, Packed) else np.require(array, None, ["C", "W", "E"])
+    )

@@ -128,7 +128,7 @@ def _replaced(thing: Value, replace: Callable[[Value], Value], seen: dict[int, V
         result = getattr(thing, "_make", tuple)(after.values())
     else:
         result = copy.copy(thing)
-        holder = result if isinstance(thing, dict | list | np.ndarray) else vars(result)
+        holder: Value = result if isinstance(thing, dict | list | np.ndarray) else vars(result)
         for key, part in changed.items():
             holder[key] = part
     seen[id(thing)] = thing, result

@@ -88,7 +88,7 @@ def contents(tag: str, state: Record) -> Record:
     state = dict(state)
     parameters = {name: state.pop(name) for name in parameters_of(KINDS[tag]) if name in state}
     encoding, names = state.pop("_encoding", None), state.get("feature_names_in_")
-    levels, clocks = (vars(encoding)[k] if encoding else {} for k in ("levels", "clocks"))
+    levels, clocks = (getattr(encoding, name, {}) for name in ("levels", "clocks"))
     fitted = {
         "n_features": state.get("n_features_in_"),
         "feature_names": None if names is None else list(names),

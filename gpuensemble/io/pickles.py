@@ -41,7 +41,7 @@ def restore(target: EstimatorLike, contents: Record) -> object:
     if isinstance(target, str) and target in legacy.HELPERS:
         return legacy.HELPERS[target](**contents)
     if isinstance(target, str | type):
-        kind = estimators.KINDS[target] if isinstance(target, str) else target
+        kind: EstimatorLike = estimators.KINDS[target] if isinstance(target, str) else target
         return kind.__new__(kind)
     target.__setstate__(_attributes(contents) if "record" in contents else contents["attributes"])
     return target
@@ -51,12 +51,12 @@ def _attributes(contents: Record) -> Record:
     record = contents["record"]
     try:
         versions.upgraded({"objects": [record]}, versions.checked(contents["version"]))
-        return vars(estimators.read(Fields(record, Reader(), "record"), contents["attributes"]))
+        return estimators.read(Fields(record, Reader(), "record"), contents["attributes"]).__dict__
     except RefusedError as error:
         raise ValueError(f"The pickle {error}") from None
 
 
-def _public_base(kind: type) -> type[Estimator] | None:
+def _public_base(kind: type) -> EstimatorLike | None:
     return next((base for base in kind.__mro__ if base in estimators.KINDS.values()), None)
 
 

@@ -65,8 +65,8 @@ def read(fields: Fields) -> object:
     # NumPy indexes with these two as it gets them.
     is_within = 0 <= state["state"].get("pos", 0) <= TWISTER_WORDS
     fields.require(is_within and 0 <= state.get("buffer_pos", 0) <= PHILOX_WORDS, "state is bad")
-    generator = _GENERATORS[tag](getattr(np.random, state["bit_generator"])(0))
-    if tag == "RandomState":
+    generator: Any = _GENERATORS[tag](getattr(np.random, state["bit_generator"])(0))
+    if isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
         generator.bit_generator.state = state

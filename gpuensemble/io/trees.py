@@ -26,7 +26,8 @@ BLOCK_NODES = 1 << 18
 BITSET_BYTES = 8 * BITSET_WORDS
 LARGEST_COVER = 2**62
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def _each(

@@ -121,7 +121,7 @@ class TreeArrays:
         entries = np.ones_like(path), path, np.concatenate([[0], ends])
         return csr_array(entries, shape=(len(leaves), self.node_count))
 
-    def mean_given(self, features: np.ndarray, values: np.ndarray) -> float:
+    def mean_given(self, features: list[int] | np.ndarray, values: np.ndarray) -> float:
         """The mean prediction with some features fixed, and the others spread as in training."""
         nodes, cover = self.trees.nodes, self.trees.cover
         given, is_given = np.zeros(self.n_features), np.zeros(self.n_features, dtype=bool)

@@ -132,7 +132,7 @@ class Trees:
         first, n_shared = tables[0], tables[0].outputs.n_shared
         sizes = np.concatenate([np.diff(table.nodes.start) for table in tables])
         parts = ((*t.nodes[1:6], t.nodes.sets, t.cover, t.gain, t.n_rows, t.units) for t in tables)
-        *fields, left, bitsets, cover, gain, n_rows, units = map(
+        output, feature, threshold, missing_left, left, bitsets, cover, gain, n_rows, units = map(
             np.concatenate, zip(*parts, strict=True)
         )
         own_leaves, n_nodes, n_values = [first.leaves], len(first.cover), len(first.leaves.value)
@@ -145,7 +145,7 @@ class Trees:
             n_nodes, n_values = n_nodes + len(table.cover), n_values + len(value) - n_shared
         leaves = Leaves(*map(np.concatenate, zip(*own_leaves, strict=True)))
         start = np.cumulative_sum(sizes, include_initial=True)
-        nodes = Nodes(start, *fields, left, leaves.value)
+        nodes = Nodes(start, output, feature, threshold, missing_left, left, leaves.value)
         nodes = with_bitsets(nodes, first.nodes.is_categorical, bitsets)
         return cls(nodes, cover, gain, n_rows, leaves, units, first.outputs)
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from matplotlib import font_manager, pyplot
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.container import BarContainer
 from matplotlib.text import Text
 from sklearn.utils.validation import check_is_fitted
 
@@ -68,7 +67,7 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     as_written(*ax.get_yticklabels())
 
 
-def add_legend(ax: Axes, handles: Iterable[Artist | BarContainer], **options: object) -> None:
+def add_legend(ax: Axes, handles: Iterable[Any], **options: Any) -> None:
     """A legend of the handles' labels."""
     handles = list(handles)
     # matplotlib hides a label that starts with an underscore, so the texts are set afterwards.
