@@ -1,6 +1,5 @@
 """The base classes of all estimators: input validation and `score`."""
 
-import copy
 import inspect
 from collections.abc import Callable, Hashable
 from functools import wraps
@@ -51,7 +50,8 @@ def all_or_nothing(fit: Fit) -> Fit:
         for name, own in {"X": given, "X_val": for_validation}.items():
             if not isinstance(own.get(name), np.ndarray | None):
                 warn_if_misaligned(own[name], own, name)
-        draft = copy.copy(self)
+        draft = object.__new__(type(self))  # `copy.copy` would go by the methods of pickling
+        draft.__dict__.update(self.__dict__)
         with np.errstate(under="ignore"):  # as in the kernels, should the fit run on NumPy
             fit(draft, *args, **kwargs)
         self.__dict__ = draft.__dict__

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import category_bin, value_goes_left
-from gpuensemble.data.columns import MISSING
+from gpuensemble.data.columns import MISSING, Cell
 from gpuensemble.data.text.format import TextFormat
 
 
@@ -17,49 +17,49 @@ class DatetimeEncoding(NamedTuple):
     """A column of times, which trees see as seconds after `origin`."""
 
     kind: str  # MOMENTS or DURATIONS
-    origin: int  # in seconds; moments count from 1970 in UTC
+    origin: int  # in seconds; datetimes count from 1970 in UTC
 
 
 @dataclass(frozen=True, eq=False)
 class CategoryEncoding:
     """A categorical column."""
 
-    names: list[Any]  # in order of first appearance, unless `is_ordered`
-    # What trees see for each level, and last for a missing or unseen one. None while fitting.
+    names: list[Cell]  # in order of first appearance, unless `is_ordered`
+    # What trees see for each category, and last for a missing or unseen one. None while fitting.
     numbers: np.ndarray | None = None
-    is_native: bool = False  # whether they split on sets of levels, rather than at thresholds
+    is_native: bool = False  # whether they split on sets of categories, or at thresholds
     is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
 
     @classmethod
-    def ordered(cls, names: list[Any]) -> "CategoryEncoding":
+    def ordered(cls, names: list[Cell]) -> "CategoryEncoding":
         ranks = np.append(np.arange(len(names)), np.nan).astype(np.float32)
         return cls(names, ranks, is_ordered=True)
 
     @cached_property
-    def _places(self) -> dict[Any, int]:
+    def _places(self) -> dict[Cell, int]:
         return {name: place for place, name in enumerate(self.names)}
 
     @cached_property
     def types(self) -> set[type]:
         return set(map(type, self.names))
 
-    def places(self, values: list[Any]) -> np.ndarray:
-        """Where each value stands among the names, or MISSING; then one more MISSING."""
+    def places(self, values: list[Cell]) -> np.ndarray:
+        """Return each value's index among the names, or MISSING; then one more MISSING."""
         find = self._places.get
         return np.array([*(find(value, MISSING) for value in values), MISSING])
 
 
 class Sides(NamedTuple):
-    """A split on a categorical column. Unseen levels go with the missing values."""
+    """A split on a categorical column. Unseen categories go with the missing values."""
 
-    left: list[Any]
-    right: list[Any]
+    left: list[Cell]
+    right: list[Cell]
     missing_left: bool
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """By feature. Those that have neither levels nor a clock hold numbers."""
+    """By feature. Those that are neither categorical nor times hold numbers."""
 
     categories: Mapping[int, CategoryEncoding] = field(default_factory=dict)
     datetimes: Mapping[int, DatetimeEncoding] = field(default_factory=dict)
@@ -73,13 +73,11 @@ class Encoding:
     def is_native(self, n_features: int) -> np.ndarray:
         """By feature, whether a model's splits on it are sets."""
         is_native = np.zeros(n_features, dtype=np.bool_)
-        is_native[[feature for feature, levels in self.categories.items() if levels.is_native]] = (
-            True
-        )
+        is_native[[feature for feature, one in self.categories.items() if one.is_native]] = True
         return is_native
 
     def of_columns(self, columns: Sequence[int]) -> "Encoding":
-        """For a table that has only those features."""
+        """Return the encoding of a table that has only those features."""
         return Encoding(
             {i: self.categories[c] for i, c in enumerate(columns) if c in self.categories},
             {i: self.datetimes[c] for i, c in enumerate(columns) if c in self.datetimes},
@@ -87,16 +85,16 @@ class Encoding:
         )
 
     def sides(self, nodes: Nodes, node: int) -> Sides:
-        """Where the levels go at a node that splits on a feature of `levels`."""
-        levels = self.categories[int(nodes.feature[node])]
-        numbers = np.asarray(levels.numbers, dtype=np.float64)
-        if levels.is_native:
+        """Return where the categories go at a node that splits on a categorical feature."""
+        column = self.categories[int(nodes.feature[node])]
+        numbers = np.asarray(column.numbers, dtype=np.float64)
+        if column.is_native:
             code = category_bin(numbers)
             is_left = (nodes.sets[int(nodes.threshold[node]), code // 64] >> code % 64) & 1 == 1
         else:
             is_left = value_goes_left(numbers, nodes.threshold[node], nodes.missing_left[node])
         left, right = (np.flatnonzero(side[:-1]).tolist() for side in (is_left, ~is_left))
-        names = levels.names
+        names = column.names
         return Sides([names[i] for i in left], [names[i] for i in right], bool(is_left[-1]))
 
 

@@ -76,7 +76,7 @@ print(*sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    unwanted = r"dask|distributed|gpuensemble.*\.(distributed|streams|paged)"
+    unwanted = r"dask|distributed|gpuensemble.*\.(distributed|streams|spill|paged)"
     assert [name for name in done.stdout.split() if re.match(unwanted, name)] == []
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends import spill
 from gpuensemble.backends.cpu.binning import columns, encode
 from gpuensemble.backends.cpu.binning.columns import BLOCK
 from gpuensemble.backends.cpu.runtime import buffers
@@ -116,6 +115,8 @@ def bin_matrix(
         return by_column(encode.encode_columns(thread_pool, X, edges, in_file).columns)
     allocate: Callable[..., np.ndarray] = buffers.empty
     if isinstance(X, Pages) and in_file:
+        from gpuensemble.backends import spill
+
         allocate = partial(spill.mapped, folder=X.budget.folder)
     matrix = empty_matrix((n_rows, n_features), dtype, plan, allocate)
     stage = columns.make_stage(n_features, n_rows, dtype, columns.STAGE_BYTES)
