@@ -113,7 +113,7 @@ class ForestGrower:
         nodes = averaged_nodes(*grown[:5], leaves.value)
         is_categorical = self.plan.is_categorical
         nodes = with_bitsets(
-            nodes, is_categorical, grown.sets[bitset_splits(grown.feature, is_categorical)]
+            nodes, is_categorical, grown.bitsets[bitset_splits(grown.feature, is_categorical)]
         )
         units = np.array([(statistics.weight_unit, statistics.impurity_unit)]).repeat(len(trees), 0)
         gain = grown.gain.astype(np.float32)

@@ -119,7 +119,7 @@ def test_a_stump_finds_the_best_set(place, n_rows, kind, seed):
         workspace.init_root(RowStatistics(*map(place.put, parts)), trees)
         grow(workspace, 1)
         nodes = workspace.nodes()
-    in_set = np.unpackbits(nodes.sets[0].view(np.uint8), bitorder="little").astype(bool)
+    in_set = np.unpackbits(nodes.bitsets[0].view(np.uint8), bitorder="little").astype(bool)
     codes = np.nan_to_num(levels + 1).astype(int)[index]
     subsets = itertools.product([False, True], repeat=len(levels))
     assert loss(in_set[codes]) == pytest.approx(min(loss(np.array(s)[index]) for s in subsets))

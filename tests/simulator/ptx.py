@@ -216,15 +216,15 @@ class _Kernel:
 
 def _number_registers(code: list[Instruction], labelled: set[int]) -> dict[str, int]:
     """Registers that live between two labels share numbers, so that a warp's stay in the cache."""
-    stretch, stretches, last_uses = 0, {}, {}
+    stretch, row_ranges, last_uses = 0, {}, {}
     lasting = dict.fromkeys(SPECIAL_REGISTERS)
     for position, instruction in enumerate(code):
         stretch += position in labelled
         results, sources = _results_and_sources(instruction)
         # What is read before it is written may come from an earlier turn of a loop.
-        lasting.update((name, None) for name in sources if name not in stretches)
+        lasting.update((name, None) for name in sources if name not in row_ranges)
         for name in results + sources:
-            if stretches.setdefault(name, stretch) != stretch:
+            if row_ranges.setdefault(name, stretch) != stretch:
                 lasting[name] = None
             last_uses[name] = position
 

@@ -73,7 +73,7 @@ class CpuBackend(startup.NumpyBackend):
             from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 
             return ShardBoosting(shard, self.thread_pool, codes, raw, objective, params, validation)
-        kind = SparseBoosting if isinstance(codes, sparse.SparseCodes) else DenseBoosting
+        kind = SparseBoosting if isinstance(codes, sparse.SparseBins) else DenseBoosting
         return kind(self.thread_pool, codes, raw, objective, params, validation)
 
     def count_draws(self, sampler: BootstrapSampler, keys: np.ndarray) -> np.ndarray:

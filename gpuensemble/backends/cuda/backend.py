@@ -81,7 +81,7 @@ class CudaBackend(PortableBackend):
         if isinstance(X, Sparse):
             return encode_sparse(self.gpu, X, edges)
         if isinstance(X, Pages):
-            return streamed.StreamedCodes(self.gpu, X, edges)
+            return streamed.StreamedBins(self.gpu, X, edges)
         return encode.encode(self.gpu, X, edges)
 
     def least_memory(self, shape: tuple[int, int], n_outputs: int, use: Use) -> int:

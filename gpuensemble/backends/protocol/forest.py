@@ -123,7 +123,7 @@ class GrownNodes(NamedTuple):
     weight: np.ndarray
     gain: np.ndarray
     constant: np.ndarray  # the first target at a pure node above the depth limit; NaN elsewhere
-    sets: np.ndarray  # int64 (n_nodes, bitset_words): the bins that go left at a categorical split
+    bitsets: np.ndarray  # int64 (n_nodes, bitset_words): the categories' bins that go left
 
 
 NODE_DTYPES = {

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends import backend_of
-from gpuensemble.backends.cpu.binning.streamed import Sieve
+from gpuensemble.backends.cpu.binning.streamed import CellCounter
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Cuts
 from gpuensemble.data.streams.stream import Stream
@@ -126,7 +126,7 @@ def _join_tallies(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 class _Pass(NamedTuple):
-    """The arguments of a `Sieve`, which is made where the rows are."""
+    """The arguments of a `CellCounter`, which is made where the rows are."""
 
     n_jobs: int | None
     features: np.ndarray
@@ -136,10 +136,10 @@ class _Pass(NamedTuple):
 
     def tally(self, blocks: Iterable[np.ndarray], weights: np.ndarray | None) -> np.ndarray:
         with ThreadPool(self.n_jobs) as thread_pool:
-            return Sieve(thread_pool, *self[1:]).tally(blocks, weights)
+            return CellCounter(thread_pool, *self[1:]).tally(blocks, weights)
 
     def pick(
         self, expected: np.ndarray, blocks: Iterable[np.ndarray], weights: np.ndarray | None
     ) -> list[tuple[np.ndarray, np.ndarray | None]]:
         with ThreadPool(self.n_jobs) as thread_pool:
-            return Sieve(thread_pool, *self[1:]).pick(blocks, weights, expected)
+            return CellCounter(thread_pool, *self[1:]).pick(blocks, weights, expected)

@@ -37,7 +37,7 @@ def test_a_matrix_that_spans_more_than_2_to_the_31_cells(cupy, vast_gpu):
 
 
 def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
-    from gpuensemble.backends.cuda.binning.encode import ColumnCodes
+    from gpuensemble.backends.cuda.binning.encode import ColumnBins
 
     n_rows, n_features = 1024, (1 << 22) + 2
     bins = cupy.empty((n_features, n_rows), np.uint8)
@@ -51,7 +51,7 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
     last = np.array([n_features - 1])
     backend = cuda.backend_on(None)
     with backend.active():
-        codes = ColumnCodes(bins, n_rows, n_features)
+        codes = ColumnBins(bins, n_rows, n_features)
         workspace = backend.boosting_workspace(codes, raw, objective, params, None)
         workspace.take_gradients()
         workspace.init_root(0, Sample(0, 0, last, last))

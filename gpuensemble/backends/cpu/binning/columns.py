@@ -26,7 +26,7 @@ UNLIMITED_BYTES = 2 << 30
 Binner = Callable[[np.ndarray, np.ndarray, int], None]
 
 
-class Stretch(NamedTuple):
+class RowRange(NamedTuple):
     """Where the rows from `begin` to `end` of some columns can be read, in whole blocks."""
 
     columns: np.ndarray
@@ -92,8 +92,8 @@ class BinnedMatrix:
         other.columns, other.n_bins = columns, n_bins
         return other
 
-    def whole(self) -> Stretch:
-        return Stretch(self.columns, np.arange(len(self.columns)), 0, 0, self.n_rows)
+    def whole(self) -> RowRange:
+        return RowRange(self.columns, np.arange(len(self.columns)), 0, 0, self.n_rows)
 
     # `PagedBins` documents these, which have nothing to do for rows in memory.
 
@@ -104,5 +104,5 @@ class BinnedMatrix:
     def groups(self, used: np.ndarray) -> Iterator[np.ndarray]:
         yield used
 
-    def stretches(self, used: np.ndarray) -> Iterator[Stretch]:
+    def row_ranges(self, used: np.ndarray) -> Iterator[RowRange]:
         yield self.whole()

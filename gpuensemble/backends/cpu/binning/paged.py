@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu.binning.columns import (
     BLOCK,
     BinnedMatrix,
     Binner,
-    Stretch,
+    RowRange,
     make_stage,
     mapping_bytes,
 )
@@ -60,11 +60,11 @@ class PagedBins(BinnedMatrix):
         if self.window is not None:
             spill.release(self.columns)
 
-    def stretches(self, used: np.ndarray) -> Iterator[Stretch]:
+    def row_ranges(self, used: np.ndarray) -> Iterator[RowRange]:
         """All rows of the ascending columns `used`, as many at a time as may be read."""
-        stretch, length = self.whole(), self.n_rows
+        whole, length = self.whole(), self.n_rows
         if self.window is None:
-            yield stretch
+            yield whole
             return
         if self._count_fitting(used) < len(used):
             length = (self.window // len(used) - mapping_bytes(0)) // BLOCK * BLOCK
@@ -73,10 +73,10 @@ class PagedBins(BinnedMatrix):
                 yield from self._copied(used)
                 return
         for begin in range(0, self.n_rows, length):
-            yield stretch._replace(offset=begin, begin=begin, end=min(begin + length, self.n_rows))
+            yield whole._replace(offset=begin, begin=begin, end=min(begin + length, self.n_rows))
             spill.release(self.columns)
 
-    def _copied(self, used: np.ndarray) -> Iterator[Stretch]:
+    def _copied(self, used: np.ndarray) -> Iterator[RowRange]:
         stage = make_stage(len(used), self.n_rows, self.columns.dtype, storage.STAGE_BYTES)
         places = np.zeros(len(self.columns), dtype=np.int64)
         places[used] = np.arange(len(used))
@@ -84,7 +84,7 @@ class PagedBins(BinnedMatrix):
         for begin in range(0, self.n_rows, length):
             lines = self.columns[:, begin : begin + length]
             spill.read(lines, used, stage[:, : lines.shape[1]])
-            yield Stretch(stage, places, 0, begin, min(begin + length, self.n_rows))
+            yield RowRange(stage, places, 0, begin, min(begin + length, self.n_rows))
 
     def _count_fitting(self, used: np.ndarray) -> int:
         """How many of the first columns lie in no more pieces than the window holds."""

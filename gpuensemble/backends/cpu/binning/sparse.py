@@ -27,13 +27,13 @@ class SortedColumns(NamedTuple):
     values: np.ndarray
 
 
-class SparseCodes(NamedTuple):
+class SparseBins(NamedTuple):
     """The entries of each column that are not in the bin of 0.0, by bin but the missing last."""
 
     start: np.ndarray
     rows: np.ndarray  # uint32
-    codes: np.ndarray  # uint8
-    zero_code: np.ndarray  # by column
+    bins: np.ndarray  # uint8
+    zero_bins: np.ndarray  # by column
     n_rows: int
 
 
@@ -58,7 +58,7 @@ class CutJob(NamedTuple):
 class EncodeJob(NamedTuple):
     columns: SortedColumns
     edges: Edges
-    out: SparseCodes
+    out: SparseBins
 
 
 def pack(X: Sparse) -> Record:
@@ -151,7 +151,7 @@ def encode_columns(job: EncodeJob, task: int, thread: int) -> int:
         n_below = 0
         while n_below < len(edges) and edges[n_below] < 0:
             n_below += 1
-        out.zero_code[column] = n_below + 1
+        out.zero_bins[column] = n_below + 1
         feature = job.edges.features[column]
         n_below = 0
         for entry in range(columns.start[feature], columns.start[feature + 1]):
@@ -159,17 +159,17 @@ def encode_columns(job: EncodeJob, task: int, thread: int) -> int:
             while n_below < len(edges) and edges[n_below] < value:
                 n_below += 1
             index = n_below + 1 if value == value else MISSING_BIN
-            out.rows[n], out.codes[n] = columns.rows[entry], index
-            n += index != out.zero_code[column]
+            out.rows[n], out.bins[n] = columns.rows[entry], index
+            n += index != out.zero_bins[column]
         out.start[column + 1] = n
     return 0
 
 
-def encode(X: Sparse, edges: Edges) -> SparseCodes:
+def encode(X: Sparse, edges: Edges) -> SparseBins:
     columns, n_columns = by_column(X), len(edges.features)
     size = np.diff(columns.start)[edges.features].sum()
-    start, zero_code = np.zeros(n_columns + 1, dtype=np.int64), np.empty(n_columns, dtype=np.int64)
+    start, zero_bins = np.zeros(n_columns + 1, dtype=np.int64), np.empty(n_columns, dtype=np.int64)
     rows, indices = np.empty(size, np.uint32), np.empty(size, np.uint8)
-    binned = SparseCodes(start, rows, indices, zero_code, X.shape[0])
+    binned = SparseBins(start, rows, indices, zero_bins, X.shape[0])
     encode_columns(EncodeJob(columns, edges, binned))()
     return binned

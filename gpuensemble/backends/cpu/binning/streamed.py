@@ -87,7 +87,7 @@ def pick_rows(job: PickJob, column: int, thread: int) -> int:
     return 0
 
 
-class Sieve:
+class CellCounter:
     """Some features of a run of blocks, each with ascending float64 edges."""
 
     def __init__(

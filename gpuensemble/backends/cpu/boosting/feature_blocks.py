@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, Stretch
+from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, RowRange
 from gpuensemble.backends.cpu.boosting.state import LANES, MAX_GROUPS, FeatureBlocks
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
@@ -19,7 +19,7 @@ ROWS_PER_TASK = 16 * BLOCK
 
 class FillJob(NamedTuple):
     blocks: FeatureBlocks
-    source: Stretch
+    source: RowRange
     first_block: int
     out: np.ndarray  # like `words`, from that block and the first row of the source on
     starts: np.ndarray  # int64 (n_threads, LANES), scratch
@@ -110,6 +110,6 @@ class BlockStore:
     def _fill(self) -> None:
         self._thread_pool.run(*self._fill_all, self._n_threads)
 
-    def _fill_job(self, source: Stretch, first_block: int, out: np.ndarray) -> tuple[Job, int]:
+    def _fill_job(self, source: RowRange, first_block: int, out: np.ndarray) -> tuple[Job, int]:
         job = fill_blocks(FillJob(self.packed, source, first_block, out, self._starts))
         return job, len(out) * -(-out.shape[1] // ROWS_PER_TASK)

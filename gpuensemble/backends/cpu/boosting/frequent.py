@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.binning.sparse import SparseCodes
+from gpuensemble.backends.cpu.binning.sparse import SparseBins
 from gpuensemble.backends.cpu.boosting.histogram import read_bin, subtract
 from gpuensemble.backends.cpu.boosting.scan import Group, Scanner, scan_group, select_lanes
 from gpuensemble.backends.cpu.boosting.split import is_heavy_enough
@@ -41,7 +41,7 @@ LINE_ENTRIES = buffers.CACHE_LINE // 4
 
 class FrequentJob(NamedTuple):
     scanner: Scanner
-    binned: SparseCodes
+    binned: SparseBins
     node_of_row: np.ndarray
     # Groups are numbered block by block.
     first_group: np.ndarray  # (n_blocks + 1,)
@@ -67,7 +67,7 @@ def list_cells(job: FrequentJob, block: int, thread: int) -> int:
             for entry in range(binned.start[column], binned.start[column + 1]):
                 place = get(next_place, get(binned.rows, entry))
                 put(next_place, get(binned.rows, entry), place + 1)
-                put(job.cells, place, first + get(binned.codes, entry) * LANES)
+                put(job.cells, place, first + get(binned.bins, entry) * LANES)
     return 0
 
 
@@ -199,14 +199,14 @@ def search_siblings(job: FrequentJob, task: int, thread: int) -> int:
 
 class FrequentColumns:
     def __init__(
-        self, thread_pool: ThreadPool, scanner: Record, binned: SparseCodes, node_of_row: np.ndarray
+        self, thread_pool: ThreadPool, scanner: Record, binned: SparseBins, node_of_row: np.ndarray
     ) -> None:
         tree = scanner.fields.tree.fields
         self._thread_pool, self._n_threads = thread_pool, tree.n_threads
         n_needed = max(len(tree.scores) // 2, 1)
         most_bins = POOL_BYTES // (WIDE * 8 * (min(n_needed, LEAST_SLOTS) + self._n_threads))
         columns, n_bins = _choose(binned, most_bins * LANES)
-        self.is_frequent = np.zeros(len(binned.zero_code), np.bool_)
+        self.is_frequent = np.zeros(len(binned.zero_bins), np.bool_)
         self.is_frequent[columns] = True
         self._n_blocks = min(self._n_threads, tree.scores.shape[1], -(-len(columns) // LANES))
         if self._n_blocks == 0:
@@ -226,7 +226,7 @@ class FrequentColumns:
             first_group=np.cumulative_sum(np.bincount(blocks), include_initial=True),
             first_bin=first_bin,
             columns=self._columns.copy(),
-            zeros=binned.zero_code[self._columns],
+            zeros=binned.zero_bins[self._columns],
             start=np.zeros(self._n_blocks * n_rows + 2, np.int64),
             cells=np.empty(np.diff(binned.start)[columns].sum(), np.uint32),
             n_slots=n_slots,
@@ -254,13 +254,13 @@ class FrequentColumns:
         return True
 
 
-def _choose(binned: SparseCodes, most_cells: int) -> tuple[np.ndarray, np.ndarray]:
+def _choose(binned: SparseBins, most_cells: int) -> tuple[np.ndarray, np.ndarray]:
     """The columns with the most entries for each bin, from the most bins down, and their bins."""
     stored = np.flatnonzero(lengths := np.diff(binned.start))
     if binned.start[-1] < MIN_ENTRIES:
         return stored[:0], stored[:0]
-    n_bins = binned.zero_code + 1
-    highest = np.maximum.reduceat(binned.codes[: binned.start[-1]], binned.start[stored])
+    n_bins = binned.zero_bins + 1
+    highest = np.maximum.reduceat(binned.bins[: binned.start[-1]], binned.start[stored])
     n_bins[stored] = np.maximum(n_bins[stored], highest.astype(np.int64) + 1)
     columns = np.flatnonzero(lengths >= ENTRIES_PER_BIN * n_bins)
     columns = columns[np.argsort(-lengths[columns] / n_bins[columns], stable=True)]

@@ -47,7 +47,7 @@ class PagedBlockStore(BlockStore):
             length = max(columns.STAGE_BYTES // (BLOCK * words.strides[1]), 1) * BLOCK
             stage = buffers.empty(words[:, :length].shape, np.int64)
             used = np.unique(self.blocks.columns[block * width : (block + 1) * width])
-            for source in self._binned.stretches(used):
+            for source in self._binned.row_ranges(used):
                 for begin in range(source.begin, source.end, length):
                     end = min(begin + length, -(-source.end // BLOCK) * BLOCK)
                     part = source._replace(offset=source.offset + begin - source.begin)

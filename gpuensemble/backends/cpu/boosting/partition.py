@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Int
-from gpuensemble.backends.cpu.binning.columns import Stretch
+from gpuensemble.backends.cpu.binning.columns import RowRange
 from gpuensemble.backends.cpu.boosting.state import (
     PARTITION_ROWS,
     PREFETCH_ROWS,
@@ -129,7 +129,7 @@ class LeafJob(NamedTuple):
 
     tree: GrowingTree
     layout: binned.BinnedTrees
-    source: Stretch
+    source: RowRange
     raw: np.ndarray
     leaves: np.ndarray
     scratch: binned.Scratch

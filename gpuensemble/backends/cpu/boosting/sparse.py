@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.binning.sparse import SparseCodes
+from gpuensemble.backends.cpu.binning.sparse import SparseBins
 from gpuensemble.backends.cpu.boosting.frequent import FrequentColumns
 from gpuensemble.backends.cpu.boosting.scan import Group, Scanner, make_scanner, scan_group
 from gpuensemble.backends.cpu.boosting.split import is_heavy_enough
@@ -35,7 +35,7 @@ class SparseSearch(NamedTuple):
     """The scratch arrays have a line for each thread."""
 
     scanner: Scanner
-    binned: SparseCodes
+    binned: SparseBins
     columns: np.ndarray  # the tree's, with the frequent ones last
     n_columns: np.ndarray  # (1,): that are searched on this level
     node_of_row: np.ndarray
@@ -48,7 +48,7 @@ class SparseSearch(NamedTuple):
 
 class Descent(NamedTuple):
     tree: GrowingTree
-    binned: SparseCodes
+    binned: SparseBins
     node_of_row: np.ndarray
     zero_child: np.ndarray  # by node: where a row without an entry goes, or the node itself
     is_pending: np.ndarray  # by column: all False between uses
@@ -70,7 +70,7 @@ def list_entries(job: SparseSearch, columns: np.ndarray, thread: int) -> int:
             place = where(place < 0, n_nodes, place)
             word = get(statistics, row)
             put(items, at + NEXT, get(heads, place))
-            put(items, at + CELL, i * N_BINS + get(binned.codes, entry))
+            put(items, at + CELL, i * N_BINS + get(binned.bins, entry))
             put(items, at + ITEM_GRADIENT, word >> 32 if packed else word)
             put(items, at + ITEM_HESSIAN, word & LOW_HALF if packed else get(tree.hessians, row))
             put(touched, n_touched, place)
@@ -124,7 +124,7 @@ def search_block(job: SparseSearch, block: int, thread: int) -> int:
     for begin in range(block * LANES, job.n_columns[0], n_blocks * LANES):
         columns = job.columns[begin : minimum(begin + LANES, job.n_columns[0])]
         for i in range(len(columns)):
-            job.zeros[thread, i] = job.binned.zero_code[columns[i]]
+            job.zeros[thread, i] = job.binned.zero_bins[columns[i]]
         for k in range(list_entries(job, columns, thread)):
             place = job.touched[thread, k]
             head, node = heads[place], first + place
@@ -155,7 +155,7 @@ def descend(job: Descent, first: int, stop: int) -> int:
         column = nodes[node].feature
         job.zero_child[node] = node
         if column != LEAF:
-            job.zero_child[node] = child_for(nodes[node], binned.zero_code[column])
+            job.zero_child[node] = child_for(nodes[node], binned.zero_bins[column])
             job.zero_child[end], job.zero_child[end + 1] = end, end + 1
             job.is_pending[column] = True
             end += 2
@@ -166,7 +166,7 @@ def descend(job: Descent, first: int, stop: int) -> int:
             for entry in range(binned.start[column], binned.start[column + 1]):
                 own = to_int(node_of_row[binned.rows[entry]])
                 if own < stop and nodes[own].feature == column:
-                    node_of_row[binned.rows[entry]] = child_for(nodes[own], binned.codes[entry])
+                    node_of_row[binned.rows[entry]] = child_for(nodes[own], binned.bins[entry])
     for row in range(len(node_of_row)):
         put(node_of_row, row, get(job.zero_child, get(node_of_row, row)))
     return end
@@ -191,11 +191,11 @@ class SparseBoosting(CpuBoosting):
     def __init__(
         self,
         thread_pool: ThreadPool,
-        binned: SparseCodes,
+        binned: SparseBins,
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[SparseCodes, np.ndarray] | None,
+        validation: tuple[SparseBins, np.ndarray] | None,
     ) -> None:
         self._lengths = np.diff(binned.start)
         self._n_blocks = min(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, Stretch
+from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, RowRange
 from gpuensemble.backends.cpu.boosting import bundles, gradients, partition, scan, split, state
 from gpuensemble.backends.cpu.boosting.feature_blocks import BlockStore, blocks_shape
 from gpuensemble.backends.cpu.boosting.memory import MemoryPlan, plan_memory
@@ -331,13 +331,13 @@ class DenseBoosting(CpuBoosting):
         if rows.window is not None:
             features = self._tree.nodes["feature"][: self._n_nodes]
             # Rows that walk on from a leaf read the first column.
-            sources = rows.stretches(np.unique(np.append(features[features != LEAF], 0)))
+            sources = rows.row_ranges(np.unique(np.append(features[features != LEAF], 0)))
             parts = (self._leaf_steps(source, raw) for source in sources)
         for lay_out, add in parts:
             lay_out.job()
             yield add
 
-    def _leaf_steps(self, source: Stretch, raw: np.ndarray) -> list[Step]:
+    def _leaf_steps(self, source: RowRange, raw: np.ndarray) -> list[Step]:
         tree, layout, scratch = self._record.nested, self._layout.nested, self._scratch.nested
         job = Record(partition.LeafJob(tree, layout, source, raw, self._leaves, scratch))
         n_tasks = -(-(source.end - source.begin) // self._tree.rows_per_task)

@@ -71,7 +71,7 @@ def collect_tree(job: CollectJob, tree: int, thread: int) -> int:
         grown.missing_left[k], grown.left[k] = nodes.missing_left[i], nodes.left[i]
         grown.n_rows[k], grown.weight[k] = nodes.n_rows[i], nodes.weight[i]
         grown.gain[k], grown.constant[k] = nodes.gain[i], nodes.constant[i]
-        may_have_bitset = grown.sets.shape[1] > 0 and nodes.feature[i] != LEAF
+        may_have_bitset = grown.bitsets.shape[1] > 0 and nodes.feature[i] != LEAF
         if may_have_bitset and job.forest.plan.is_categorical[nodes.feature[i]]:
-            put(grown.sets[k], 0, load(nodes.bitsets[i], 0, BITSET_WORDS))
+            put(grown.bitsets[k], 0, load(nodes.bitsets[i], 0, BITSET_WORDS))
     return 0

@@ -38,7 +38,7 @@ class EdgeTable(NamedTuple):
     n_columns: int
 
 
-class ColumnCodes(NamedTuple):
+class ColumnBins(NamedTuple):
     """The `BinnedMatrix` of a dense matrix."""
 
     bins: IntPointer  # uint8 (n_columns, n_rows)
@@ -65,11 +65,11 @@ class FeatureBlocks(NamedTuple):
     n_blocks: int
 
 
-def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnCodes:
+def encode(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> ColumnBins:
     n_rows, n_columns = X.shape[0], len(edges.features)
     bins = allocate(gpu, (n_columns, n_rows), "uint8", is_pinned)
     _write_bins(gpu, X, edges, StridedBins(bins, 1, n_rows, 1))
-    return ColumnCodes(bins, n_rows, n_columns)
+    return ColumnBins(bins, n_rows, n_columns)
 
 
 def encode_for_gathers(gpu: Gpu, X: Array, edges: Edges, is_pinned: bool = False) -> StridedBins:
@@ -136,7 +136,7 @@ def find_bins(
 
 
 @kernel(threads=256)
-def fill_blocks(binned: ColumnCodes, blocks: FeatureBlocks) -> None:
+def fill_blocks(binned: ColumnBins, blocks: FeatureBlocks) -> None:
     for item in range(grid_index(), blocks.n_blocks * binned.n_rows, grid_size()):
         row = item % binned.n_rows
         first = item // binned.n_rows * BLOCK_COLUMNS

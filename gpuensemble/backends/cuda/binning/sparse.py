@@ -15,7 +15,7 @@ from gpuensemble.backends.cuda.runtime.threads import first_above, grid_index, g
 from gpuensemble.backends.protocol.matrices import Edges, Sparse
 
 
-class SparseCodes(NamedTuple):
+class SparseBins(NamedTuple):
     """A binned sparse matrix: an entry for each cell outside its column's bin of 0.0."""
 
     start: IntPointer  # int64 (n_rows + 1,): where each row's entries start
@@ -35,7 +35,7 @@ class Binning(NamedTuple):
     zero_bins: IntPointer
 
 
-def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
+def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseBins:
     (n_rows, n_features), n_stored = X.shape, X.data.shape[0]
     first_column = gpu.upload(np.searchsorted(edges.features, np.arange(n_features + 1)))
     table = edge_table(gpu, edges, dtype_of(X))
@@ -46,7 +46,7 @@ def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
     launch_over(gpu, count_entries, n_stored, binning, n_stored, before)()
     before = gpu.xp.cumulative_sum(before)
     n_entries = int(gpu.download(before[-1:])[0])
-    binned = SparseCodes(
+    binned = SparseBins(
         start=gpu.xp.take(before, X.indptr),
         rows=empty(gpu, n_entries, "int32"),
         columns=empty(gpu, n_entries, "int32"),
@@ -59,7 +59,7 @@ def encode_sparse(gpu: Gpu, X: Sparse, edges: Edges) -> SparseCodes:
     return binned
 
 
-def sparse_code(binned: SparseCodes, row: int, column: int) -> int:
+def sparse_bin(binned: SparseBins, row: int, column: int) -> int:
     entry = entry_at(binned.start, binned.columns, row, column)
     return binned.bins[entry] if entry >= 0 else binned.zero_bins[column]
 
@@ -83,7 +83,7 @@ def count_entries(binning: Binning, n_stored: int, counts: IntPointer) -> None:
 
 
 @kernel(threads=256)
-def write_entries(binning: Binning, n_stored: int, before: IntPointer, binned: SparseCodes) -> None:
+def write_entries(binning: Binning, n_stored: int, before: IntPointer, binned: SparseBins) -> None:
     for stored in range(grid_index(), n_stored, grid_size()):
         row = first_above(binning.X.indptr, 0, binned.n_rows, stored) - 1
         own = binning.first_column + binning.X.indices[stored]

@@ -6,7 +6,7 @@ Feature blocks are read at every level and columns only where a tree splits, so 
 import sys
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, ColumnCodes, encode
+from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, ColumnBins, encode
 from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, MAX_DIGITS
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.protocol.matrices import Edges
@@ -46,7 +46,7 @@ def usable_bytes(gpu: Gpu, budget: MemoryBudget) -> int:
     return free if budget.limit is None else min(budget.limit, free)
 
 
-class StreamedCodes:
+class StreamedBins:
     """The `BinnedMatrix` of `Pages`."""
 
     def __init__(self, gpu: Gpu, X: Pages, edges: Edges) -> None:
@@ -55,7 +55,7 @@ class StreamedCodes:
         X.budget.require(FIXED_BYTES)
         # Training rows will need as much again for their feature blocks.
         self._is_pinned = 2 * n_rows * n_columns > self._usable - FIXED_BYTES
-        self.codes: ColumnCodes = encode(gpu, X, edges, self._is_pinned)
+        self.columns: ColumnBins = encode(gpu, X, edges, self._is_pinned)
 
     def plan_memory(self, n_outputs: int, n_tree_columns: int) -> MemoryPlan:
         """Share out the budget of training rows. That may move their bins to the host."""
@@ -68,8 +68,8 @@ class StreamedCodes:
         on_device = 0 if pins_blocks else blocks
         if not self._is_pinned and on_device + n_rows * n_columns > for_bins:
             bins = self._gpu.pinned((n_columns, n_rows), "uint8")
-            bins[...] = self.codes.bins
-            self.codes, self._is_pinned = self.codes._replace(bins=bins), True
+            bins[...] = self.columns.bins
+            self.columns, self._is_pinned = self.columns._replace(bins=bins), True
         if not self._is_pinned:
             on_device += n_rows * n_columns
         return MemoryPlan(pins_blocks, max(free - on_device, 0))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.encode import ColumnCodes
-from gpuensemble.backends.cuda.binning.sparse import sparse_code
+from gpuensemble.backends.cuda.binning.encode import ColumnBins
+from gpuensemble.backends.cuda.binning.sparse import sparse_bin
 from gpuensemble.backends.cuda.boosting.gradients import number_of
 from gpuensemble.backends.cuda.boosting.state import (
     RowBuffers,
@@ -147,7 +147,7 @@ def move_rows(
 
 @kernel(threads=256, registers=128)
 def partition_rows(
-    tree: Tree, rows: RowBuffers, binned: ColumnCodes, has_categories: bool, level: int
+    tree: Tree, rows: RowBuffers, binned: ColumnBins, has_categories: bool, level: int
 ) -> None:
     """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
     source = computed(row_order(rows, level - 1))
@@ -179,7 +179,7 @@ def pack_test(node: Node) -> int:
 
 def bin_of(binned: BinnedMatrix, row: int, column: int) -> int:
     if binned.is_sparse:
-        return sparse_code(binned, row, column)
+        return sparse_bin(binned, row, column)
     return binned.bins[column * binned.n_rows + row]
 
 

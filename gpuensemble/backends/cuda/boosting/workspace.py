@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.cuda.binning.streamed import MemoryPlan, StreamedCodes
+from gpuensemble.backends.cuda.binning.streamed import MemoryPlan, StreamedBins
 from gpuensemble.backends.cuda.boosting import partition, split
 from gpuensemble.backends.cuda.boosting.dense import DenseSearch
 from gpuensemble.backends.cuda.boosting.gradients import (
@@ -45,11 +45,11 @@ class CudaBoosting:
         shard: Shard | None,
     ) -> None:
         memory = MemoryPlan()
-        if isinstance(binned, StreamedCodes):
+        if isinstance(binned, StreamedBins):
             memory = binned.plan_memory(raw.shape[0], params.n_tree_columns)
-            binned = binned.codes
-        if validation is not None and isinstance(validation[0], StreamedCodes):
-            validation = validation[0].codes, validation[1]
+            binned = binned.columns
+        if validation is not None and isinstance(validation[0], StreamedBins):
+            validation = validation[0].columns, validation[1]
         if binned.n_columns > partition.MAX_COLUMNS:
             raise ValueError(
                 f"X has {binned.n_columns:,} columns of bins; "

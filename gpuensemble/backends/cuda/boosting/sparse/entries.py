@@ -6,7 +6,7 @@ them. That keeps both orders, and drops the entries of leaves.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.sparse import SparseCodes, sparse_code
+from gpuensemble.backends.cuda.binning.sparse import SparseBins, sparse_bin
 from gpuensemble.backends.cuda.boosting.gradients import Statistics, repeats_of, rounded, units_of
 from gpuensemble.backends.cuda.boosting.state import Sums, Tree, plus, sends_left
 from gpuensemble.backends.cuda.runtime.language import (
@@ -60,7 +60,7 @@ class Move(NamedTuple):
 
 
 @kernel(threads=256)
-def write_entry_keys(binned: SparseCodes, keys: Pointer) -> None:
+def write_entry_keys(binned: SparseBins, keys: Pointer) -> None:
     for entry in range(grid_index(), binned.start[binned.n_rows], grid_size()):
         cell = (binned.columns[entry] << COLUMN_SHIFT) + (binned.bins[entry] << BIN_SHIFT)
         keys[entry] = cell + binned.rows[entry]
@@ -89,14 +89,14 @@ def round_rows(
 
 
 @kernel(threads=256)
-def step_rows(tree: Tree, rows: RowStates, binned: SparseCodes) -> None:
+def step_rows(tree: Tree, rows: RowStates, binned: SparseBins) -> None:
     """Move each row to its node's child."""
     for row in range(grid_index(), binned.n_rows, grid_size()):
         if rows.node[row] != NOWHERE:
             node = tree.nodes[rows.node[row]]
             child = NOWHERE
             if node.feature != LEAF:
-                bin_ = sparse_code(binned, row, node.feature)
+                bin_ = sparse_bin(binned, row, node.feature)
                 child = node.left + (not sends_left(node, bin_, False))
             rows.node[row] = child
 

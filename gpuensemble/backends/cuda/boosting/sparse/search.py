@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.sparse import SparseCodes
+from gpuensemble.backends.cuda.binning.sparse import SparseBins
 from gpuensemble.backends.cuda.boosting.gradients import Statistics
 from gpuensemble.backends.cuda.boosting.screen import SCREEN_FIELDS
 from gpuensemble.backends.cuda.boosting.sparse import entries, scan
@@ -25,7 +25,7 @@ class SparseSearch:
     n_kept = 0
 
     def __init__(
-        self, gpu: Gpu, binned: SparseCodes, statistics: Statistics, shape: TreeShape
+        self, gpu: Gpu, binned: SparseBins, statistics: Statistics, shape: TreeShape
     ) -> None:
         self._gpu, self._binned, self._statistics, self._shape = gpu, binned, statistics, shape
         self._n_entries = n_entries = binned.bins.shape[0]
