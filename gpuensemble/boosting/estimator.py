@@ -204,6 +204,17 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         return n_rounds * loss.n_outputs * (1 + n_validation // VALIDATION_ROWS_PER_TREE)
 
     @property
+    def state_(self) -> Checkpoint:
+        """The trees, and what a warm start needs. `gpuensemble.io` reads and sets it."""
+        self._check_fitted()
+        return self._model
+
+    @state_.setter
+    def state_(self, model: Checkpoint) -> None:
+        self._model, self.train_score_ = model, model.train_score
+        self.n_estimators_, self.best_iteration_ = model.n_rounds, model.n_rounds - 1
+
+    @property
     def _is_auto(self) -> bool:
         return isinstance(self.n_estimators, str)
 

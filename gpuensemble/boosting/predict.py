@@ -33,17 +33,6 @@ class BoostedTrees(Estimator):
     _model: Checkpoint
 
     @property
-    def state_(self) -> Checkpoint:
-        """The trees, and what a warm start needs. `gpuensemble.io` reads and sets it."""
-        self._check_fitted()
-        return self._model
-
-    @state_.setter
-    def state_(self, model: Checkpoint) -> None:
-        self._model, self.train_score_ = model, model.train_score
-        self.n_estimators_, self.best_iteration_ = model.n_rounds, model.n_rounds - 1
-
-    @property
     def tree_ensemble_(self) -> TreeEnsemble:
         """The fitted trees, with their baseline and link."""
         columns, model, loss = self.columns_, self._model, self._model.loss
@@ -63,6 +52,7 @@ class BoostedTrees(Estimator):
 
     @property
     def feature_importances_(self) -> np.ndarray:
+        """Each feature's fraction of the total gain."""
         self._check_fitted()
         return self._trees.importances(self.n_features_in_)
 
