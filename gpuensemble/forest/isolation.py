@@ -191,7 +191,7 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
             warnings.warn(message, stacklevel=2)
         return min(int(self.max_samples), n_rows)
 
-    def _describe(self, n_outputs: int, classes: list[np.ndarray]) -> None:
+    def _describe(self, n_outputs: int, classes: object) -> None:
         """There is no target."""
 
     @property

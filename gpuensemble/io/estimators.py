@@ -26,7 +26,7 @@ from gpuensemble.stacking.combiners.base import Combiner
 from gpuensemble.stacking.stack import Stack
 
 # By their names, which belong to the format as they do to the API.
-KINDS: dict[str, type[Estimator]] = {
+KINDS: dict[str, EstimatorLike] = {
     name: kind
     for package in (adaboost, bagging, boosting, forest, stacking)
     for name in package.__all__
@@ -94,19 +94,19 @@ _IN_USE = {
 
 
 @cache
-def parameters_of(kind: type) -> Mapping[str, inspect.Parameter]:
+def parameters_of(kind: EstimatorLike) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(kind).parameters
 
 
 @cache
-def defaults_of(kind: type) -> Record:
+def defaults_of(kind: EstimatorLike) -> Record:
     parameters = parameters_of(kind).values()
     return {one.name: one.default for one in parameters if one.default is not one.empty}
 
 
-def with_attributes(kind: type[Estimator], attributes: Record) -> EstimatorLike:
+def with_attributes(kind: EstimatorLike, attributes: Record) -> EstimatorLike:
     model = kind.__new__(kind)
-    vars(model).update(defaults_of(kind), **attributes)
+    model.__dict__.update(defaults_of(kind), **attributes)
     return model
 
 
@@ -120,24 +120,25 @@ def _check_in_use(model: Estimator) -> None:
 
 def write(model: EstimatorLike, writer: Writer) -> tuple[Record, Record]:
     """The record of one of the `KINDS`, and the attributes that it does not hold."""
-    tag, family, others = type(model).__name__, _family(model), dict(vars(model))
-    names = sorted(parameters_of(type(model)).keys() & others.keys())
+    kind: EstimatorLike = type(model)
+    tag, family, others = kind.__name__, _family(model), dict(vars(model))
+    names = sorted(parameters_of(kind).keys() & others.keys())
     parameters = {name: writer.parameter(others.pop(name), f"{tag}.{name}") for name in names}
     record = {"type": tag, "parameters": parameters, "fitted": None}
     if not ensembles.is_fitted(model):
         return record, others
     record["fitted"] = fitted = write_columns(model.columns_, writer) | family.write(model, writer)
     # Setting the two on a blank estimator shows which attributes they stand for.
-    blank = type(model).__new__(type(model))
+    blank = kind.__new__(kind)
     blank.columns_ = model.columns_
     covered = set(vars(blank))
     blank.state_ = model.state_
     if writer.is_file:
         _check_in_use(model)
         covered |= vars(blank).keys()
-        for name, (field, kind) in family.attributes.items():
+        for name, (field, of_type) in family.attributes.items():
             if (value := others.pop(name, None)) is not None:
-                is_array = isinstance(kind, tuple | None)
+                is_array = isinstance(of_type, tuple | None)
                 fitted[field.rstrip("?")] = value if is_array else writer.value(value)
     else:  # pickle takes the public attributes as they are, since users may have changed them
         covered |= {name for name in vars(blank) if name[0] == "_"} | {"state_", "tree_"}
@@ -173,5 +174,5 @@ def read(fields: Fields, attributes: Record) -> EstimatorLike:
             else:
                 setattr(model, name, fitted.value(field, of_type))
     family.read(model, fitted)
-    vars(model).update(attributes)
+    model.__dict__.update(attributes)
     return model
