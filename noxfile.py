@@ -31,6 +31,25 @@ QUICK_SIMULATION = [
         "counts",
     )
 ]
+# Something of every package, and little that needs further kernels compiled.
+QUICK = [
+    "tests/test_docstrings.py",
+    "tests/adaboost",
+    "tests/backends/test_devices.py",
+    "tests/base/test_progress.py",
+    "tests/bagging",
+    "tests/boosting/test_reference.py",
+    "tests/data/test_text.py",
+    "tests/distributed/test_predict.py",
+    "tests/export/test_values.py",
+    "tests/forest/test_isolation.py",
+    "tests/inspection/test_quadrature.py",
+    "tests/io/test_pickles.py",
+    "tests/model",
+    "tests/objectives/test_registry.py",
+    "tests/plot/test_plot.py::test_training_curves",
+    "tests/stacking/test_results.py",
+]
 
 
 def groups(*names):
@@ -70,6 +89,14 @@ def tests(session, backend):
     peers = ["peers"] if backend == "numpy" else []
     session.install("-e", f".{extras}", *groups("test", *peers))
     session.run("pytest", "--backend", backend, *session.posargs)
+
+
+@nox.session
+def quick(session):
+    """Run a few tests of every package. As for users, small fits do not wait for the compiler."""
+    session.install("-e", ".[dask,onnx,skops,treelite]", *groups("test", "peers"))
+    env = {"GPUENSEMBLE_COMPILE_FIRST": "0"}
+    session.run("pytest", "--backend", "numpy", *QUICK, *session.posargs, env=env)
 
 
 @nox.session

@@ -323,4 +323,4 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
 
     def _partial_dependence(self, grid: np.ndarray, features: list[int]) -> np.ndarray:
         rows = read_features(grid, "The grid", self._encoding.of_columns(features))
-        return np.array([self.tree_.mean_given(features, values) for values in rows])
+        return np.array([self.tree_.mean_given(np.array(features), values) for values in rows])
