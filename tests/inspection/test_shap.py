@@ -379,7 +379,7 @@ def test_what_cannot_be_explained_says_why():
         shap_values(booster(), X)
     with pytest.raises(TypeError, match=r"got sklearn.*Pipeline.*estimators inside"):
         shap_values(make_pipeline(model), X)
-    with pytest.raises(TypeError, match="not made of gpuensemble's decision trees"):
+    with pytest.raises(TypeError, match="Ridge, not of gpuensemble's decision trees"):
         shap_values(ge.BaggingRegressor(Ridge(), 2).fit(*numbers), numbers[0])
     with pytest.raises(TypeError, match="median"):
         shap_values(ge.AdaBoostRegressor(n_estimators=2).fit(*numbers), numbers[0])
