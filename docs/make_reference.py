@@ -96,7 +96,7 @@ def group_name(names, things):
 def page():
     by_package = {package: {} for package in SECTIONS}
     for name, thing in public_names().items():
-        by_package[thing.__module__.split(".")[1]][name] = thing
+        by_package[thing.__module__.split(".")[1].replace("objectives", "boosting")][name] = thing
     parts = [part for package, things in by_package.items() for part in section(package, things)]
     return "\n\n".join([INTRODUCTION, *parts]) + "\n"
 
