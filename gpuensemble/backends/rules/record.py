@@ -76,7 +76,8 @@ class TreeParameters(NamedTuple):
 
     def for_rules(self, place: Callable[[np.ndarray], Array]) -> "TreeParameters":
         """A copy whose arrays are flat, and lie where `place` puts them."""
-        return self._make(place(x.ravel()) if isinstance(x, np.ndarray) else x for x in self)
+        arrays = {name: x for name, x in self._asdict().items() if isinstance(x, np.ndarray)}
+        return self._replace(**{name: place(x.ravel()) for name, x in arrays.items()})
 
 
 class Node(Struct):

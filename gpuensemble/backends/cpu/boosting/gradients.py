@@ -115,8 +115,7 @@ def write_statistics(
     for i in range(len(scores)):
         y = to_float(get(target, i))
         put(predictions, i, job.value(get(predictions, i), y, parameter, job.loss_factor))
-    loss_high = 0
-    loss_low = 0
+    loss_high = loss_low = 0
     for i in range(len(scores)):
         weight = get(job.weights, begin + i) if weighted else 1.0
         loss = fixed_point.fixed_loss(get(predictions, i), weight)

@@ -105,9 +105,8 @@ def constrained_score(tree: GrowingTree, parent: Parent, gradient: Int, hessian:
         score = splits.split_score(left, left_hessian, total, total_hessian, tree.penalties)
     if params.count_bits == 0:
         return score
-    return splits.with_enough_rows(
-        score, hessian, parent.hessian, params.count_bits, params.min_rows
-    )
+    count_bits, min_rows = params.count_bits, params.min_rows
+    return splits.with_enough_rows(score, hessian, parent.hessian, count_bits, min_rows)
 
 
 def make_scanner(tree: Record[GrowingTree], n_bins: np.ndarray) -> Record[Scanner]:
@@ -218,13 +217,11 @@ def copy_lane(group: Group, i: int, n_bins: int, out: np.ndarray) -> None:
 @inlined
 def has_evidence(tree: GrowingTree, node: record.Node, sums: np.ndarray, n_bins: int) -> bool:
     """Whether a node ranks the categories that have these sums. Empty bins add nothing."""
-    evidence = splat(0, LANES)
+    evidence, penalties = splat(0, LANES), tree.penalties
     for bin_ in range(0, n_bins, LANES):
         gradient, hessian = load(sums, bin_, LANES), load(sums, N_BINS + bin_, LANES)
-        terms = splits.category_evidence(
-            gradient, hessian, node.gradient, node.hessian, tree.penalties
-        )
-        evidence = evidence + terms
+        own = splits.category_evidence(gradient, hessian, node.gradient, node.hessian, penalties)
+        evidence = evidence + own
     total = 0
     for i in range(LANES):
         total += lane(evidence, i)
@@ -237,7 +234,8 @@ def scan_with_categories(scanner: Scanner, group: Group, thread: int) -> int:
     tree, node = scanner.tree, scanner.tree.nodes[group.node]
     histogram, keys, ranks = scanner.histogram[thread], scanner.keys[thread], scanner.ranks[thread]
     own, tried = scanner.lane_sums[thread], scanner.columns[thread][: len(group.columns)]
-    smoothing, ranked_lanes = tree.penalties.category_smoothing, 0
+    total, weight, smoothing = node.gradient, node.hessian, tree.penalties.category_smoothing
+    ranked_lanes = 0
     for i in range(len(tried)):
         tried[i] = column = group.columns[i]
         if column == NO_COLUMN or not record.metadata(tree, column, record.IS_CATEGORICAL):
@@ -256,10 +254,7 @@ def scan_with_categories(scanner: Scanner, group: Group, thread: int) -> int:
         ranked_lanes |= 1 << i
         for bin_ in range(0, n_own, LANES):
             gradient, hessian = load(own, bin_, LANES), load(own, N_BINS + bin_, LANES)
-            key = splits.category_key(
-                gradient, hessian, node.gradient, node.hessian, smoothing, 1.0
-            )
-            put(keys, bin_, key)
+            put(keys, bin_, splits.category_key(gradient, hessian, total, weight, smoothing, 1.0))
         rank_categories(scanner, i, n_own, thread)
         for bin_ in range(n_own):
             put(histogram, bin_ * WIDE + i, 0)

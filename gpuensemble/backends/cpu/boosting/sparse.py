@@ -25,9 +25,8 @@ from gpuensemble.backends.rules.record import SOURCE, Node
 from gpuensemble.backends.rules.splits import LEAF, MISSING_BIN, N_BINS, goes_left
 
 BLOCKS_PER_THREAD = 8
-# An item of a list: the next item, its lane and bin_, and the row's statistics.
-NEXT, CELL, ITEM_GRADIENT, ITEM_HESSIAN = range(4)
-ITEM_WORDS = 4
+# An item of a list: the next item, its lane and bin, and the row's statistics.
+NEXT, CELL, ITEM_GRADIENT, ITEM_HESSIAN, ITEM_WORDS = range(5)
 END = -1
 
 
@@ -56,13 +55,12 @@ class Descent(NamedTuple):
 
 @inlined
 def list_entries(job: SparseSearch, columns: np.ndarray, thread: int) -> int:
-    """Make the lists of a group, each by lane and bin_, and return how many nodes have one."""
+    """Make the lists of a group, each by lane and bin, and return how many nodes have one."""
     tree, binned = job.scanner.tree, job.binned
     items, heads, touched = job.items[thread], job.heads[thread], job.touched[thread]
     first, n_nodes = tree.state.first, tree.state.stop - tree.state.first
     statistics, packed = tree.statistics[tree.state.output], tree.state.is_packed == 1
-    n_touched = 0
-    at = 0
+    n_touched = at = 0
     for i in range(len(columns) - 1, -1, -1):
         for entry in range(binned.start[columns[i] + 1] - 1, binned.start[columns[i]] - 1, -1):
             row = get(binned.rows, entry)
@@ -87,9 +85,7 @@ def fill_slots(job: SparseSearch, node: int, at: int, columns: np.ndarray, threa
     bin_of_slot, zeros = job.bin_of_slot[thread], job.zeros[thread]
     for i in range(LANES):
         put(zeros, LANES + i, 1)
-    n_slots = 2
-    n_bins = 0
-    previous = -1
+    n_slots, n_bins, previous = 2, 0, -1
     while at != END:
         cell = get(items, at + CELL)
         i, bin_ = cell >> 8, cell & (N_BINS - 1)
@@ -198,9 +194,8 @@ class SparseBoosting(CpuBoosting):
         validation: tuple[SparseBins, np.ndarray] | None,
     ) -> None:
         self._lengths = np.diff(binned.start)
-        self._n_blocks = min(
-            thread_pool.size * BLOCKS_PER_THREAD, -(-params.n_tree_columns // LANES)
-        )
+        n_groups = -(-params.n_tree_columns // LANES)
+        self._n_blocks = min(thread_pool.size * BLOCKS_PER_THREAD, n_groups)
         super().__init__(thread_pool, objective, params, 8 * int(binned.start[-1]), self._n_blocks)
         n_threads, n_searched = self._n_threads, len(self._tree.scores)
         scratch = np.empty(len(self._tree.nodes), np.int32), np.zeros(len(self._lengths), np.bool_)

@@ -175,9 +175,8 @@ def search_chunk(job: DenseSearch, task: int, thread: int) -> int:
     columns = blocks.columns[first_group * LANES :]
     for i in range(len(group_bins) if can_split(tree, chunk.node) else 0):
         sums, lanes = own[i * group_words :], columns[i * LANES :]
-        job.scan(
-            job.scanner, Group(chunk.node, block, lanes, sums, bin_words, group_bins[i]), thread
-        )
+        group = Group(chunk.node, block, lanes, sums, bin_words, group_bins[i])
+        job.scan(job.scanner, group, thread)
     if chunk.sibling != NOWHERE:
         parent = dense.pool[tree.places[chunk.sibling].slot][start:]
         # On the last level nothing is kept, and the thread's own buffer is nearer at hand.

@@ -7,7 +7,6 @@ so does any other whose bound reaches that score. That is mostly none.
 from typing import NamedTuple
 
 from gpuensemble.backends.cuda.binning.encode import FeatureBlocks
-from gpuensemble.backends.cuda.boosting.argmax import Choice, better
 from gpuensemble.backends.cuda.boosting.screen import (
     SCREEN_FIELDS,
     Screen,
@@ -25,6 +24,7 @@ from gpuensemble.backends.cuda.boosting.split import (
     write_candidate,
 )
 from gpuensemble.backends.cuda.boosting.state import Candidates, Options, Pool, Tree, minus
+from gpuensemble.backends.cuda.runtime.argmax import Choice, better
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     atomic_max,

@@ -6,6 +6,7 @@ All sums fit an int32 here. A lane holds a column, and a warp a segment of the b
 import numpy as np
 
 from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, BLOCK_WORDS
+from gpuensemble.backends.cuda.boosting import state
 from gpuensemble.backends.cuda.boosting.candidates import (
     SCRATCH_CELLS,
     Layout,
@@ -16,22 +17,7 @@ from gpuensemble.backends.cuda.boosting.candidates import (
 from gpuensemble.backends.cuda.boosting.histogram import THREADS, Pass, add_rows, clear_cells
 from gpuensemble.backends.cuda.boosting.scan import derive, keep, place_of
 from gpuensemble.backends.cuda.boosting.segments import GROUP_COLUMNS, SEGMENT_BINS, Segment
-from gpuensemble.backends.cuda.boosting.state import (
-    BIN_CELLS,
-    COLUMN_RANKS,
-    RowBuffers,
-    Sums,
-    count_rows,
-    count_summed,
-    is_fused,
-    is_resummed,
-    ordered_digits,
-    parent_of,
-    row_order,
-    sibling_of,
-    summed_node,
-    total_of,
-)
+from gpuensemble.backends.cuda.boosting.state import BIN_CELLS, COLUMN_RANKS, RowBuffers, Sums
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
@@ -94,10 +80,10 @@ def as_int32(sums: Sums) -> Sums:
 def sum_block(scan: Scan, rows: RowBuffers, level: int, node: int, block: int) -> None:
     begin = scan.tree.begin[node]
     job = Pass(
-        row_order(rows, level) + begin,
-        count_rows(scan.tree, node),
+        state.row_order(rows, level) + begin,
+        state.count_rows(scan.tree, node),
         scan.blocks.words + block * rows.n_rows * BLOCK_WORDS,
-        ordered_digits(rows, level) + begin,
+        state.ordered_digits(rows, level) + begin,
         True,
         None,
         0,
@@ -112,10 +98,10 @@ def sum_and_scan(scan: Scan, rows: RowBuffers, level: int, first_summed: int) ->
     tree = scan.tree
     pool = scan.pool
     slot = quotient(block_index(), scan.blocks.n_blocks)
-    if slot >= count_summed(tree, pool, first_summed):
+    if slot >= state.count_summed(tree, pool, first_summed):
         return
-    node = int32(summed_node(tree, pool, first_summed + slot))
-    if not is_fused(tree, pool, node):
+    node = int32(state.summed_node(tree, pool, first_summed + slot))
+    if not state.is_fused(tree, pool, node):
         return
     block = int32(block_index() - slot * scan.blocks.n_blocks)
     position = int32(block * BLOCK_COLUMNS + lane_index())
@@ -128,13 +114,13 @@ def sum_and_scan(scan: Scan, rows: RowBuffers, level: int, first_summed: int) ->
     missing = as_int32(Sums(0, 0))
     for sibling in range(int32(2 if first_summed + slot < tree.state.n_derived else 1)):
         place = place_of(scan, level, position, first_bin)
-        if sibling == 0 or is_resummed(tree, pool, parent_of(tree, node)):
+        if sibling == 0 or state.is_resummed(tree, pool, state.parent_of(tree, node)):
             sum_block(scan, rows, level, node, block)
             missing = as_int32(accumulate(cells, gradients, hessians))
         else:
             summed = Segment(gradients, hessians, missing, missing, False)
             missing = as_int32(derive(scan, level, node, place, summed, True))
-        segment = Segment(gradients, hessians, missing, as_int32(total_of(tree, node)), False)
+        segment = Segment(gradients, hessians, missing, as_int32(state.total_of(tree, node)), False)
         keep(scan, level, node, place, segment, True)
         # The feature block's best candidate stands for its first group.
         at = block * BLOCK_GROUPS * scan.candidates.width + node - tree.state.first
@@ -143,4 +129,4 @@ def sum_and_scan(scan: Scan, rows: RowBuffers, level: int, first_summed: int) ->
             scan.candidates.scores[at + thread_index() * scan.candidates.width] = NO_SPLIT
         column = open_column(scan, node, position) if place.is_used else -1
         propose(scan, node, column, at, segment, layout)
-        node = int32(sibling_of(node))
+        node = int32(state.sibling_of(node))

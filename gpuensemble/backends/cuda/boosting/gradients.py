@@ -4,15 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.boosting.state import (
-    DIGIT_BITS,
-    LOW_HALF,
-    MAX_DIGITS,
-    RowBuffers,
-    Sums,
-    Tree,
-    pair_of,
-)
+from gpuensemble.backends.cuda.boosting import state
+from gpuensemble.backends.cuda.boosting.state import DIGIT_BITS, RowBuffers, Sums, Tree
 from gpuensemble.backends.cuda.pointwise import Scores, probability
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
@@ -137,7 +130,7 @@ def take_statistics(
             low_loss += (fixed & LOSS_LOW_MASK) * repeats
         sync_block()
         # Read as unsigned, since the repeats may sum to 2**31.
-        count = counts[thread_index()] & LOW_HALF
+        count = counts[thread_index()] & state.LOW_HALF
         if count != 0:
             atomic_add(statistics.counts, output * N_COUNTS + thread_index(), count)
     add_over_block(losses + entry, high_loss)
@@ -183,7 +176,7 @@ def start_tree(
         tree.state.stop = 1
         tree.state.n_derived = 0
         n_digits = (most_bits[0] + repeat_bits + DIGIT_BITS - 1) // DIGIT_BITS
-        tree.state.n_digits = min(n_digits, MAX_DIGITS)
+        tree.state.n_digits = min(n_digits, state.MAX_DIGITS)
 
 
 def units_of(tree: Tree) -> Units:
@@ -205,15 +198,15 @@ def lowest_digit(value: int) -> int:
 
 
 def write_digits(rows: RowBuffers, row: int, n_digits: int, gradient: int, hessian: int) -> None:
-    for digit in unrolled(MAX_DIGITS - 1):
+    for digit in unrolled(state.MAX_DIGITS - 1):
         if digit == n_digits - 1:
             break
         gradient_digit = lowest_digit(gradient)
         hessian_digit = lowest_digit(hessian)
-        rows.digits[digit * rows.n_rows + row] = pair_of(gradient_digit, hessian_digit)
+        rows.digits[digit * rows.n_rows + row] = state.pair_of(gradient_digit, hessian_digit)
         gradient = (gradient - gradient_digit) >> DIGIT_BITS
         hessian = (hessian - hessian_digit) >> DIGIT_BITS
-    rows.digits[(n_digits - 1) * rows.n_rows + row] = pair_of(gradient, hessian)
+    rows.digits[(n_digits - 1) * rows.n_rows + row] = state.pair_of(gradient, hessian)
 
 
 @kernel(threads=256, registers=128)

@@ -15,21 +15,8 @@ from gpuensemble.backends.cuda.binning.encode import (
     WORD_COLUMNS,
     FeatureBlocks,
 )
-from gpuensemble.backends.cuda.boosting.state import (
-    BIN_CELLS,
-    BLOCK_CELLS,
-    DIGIT_BITS,
-    Pool,
-    RowBuffers,
-    Tree,
-    count_rows,
-    count_summed,
-    digits_move,
-    is_fused,
-    ordered_digits,
-    row_order,
-    summed_node,
-)
+from gpuensemble.backends.cuda.boosting import state
+from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, Pool, RowBuffers, Tree
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     atomic_add,
@@ -86,7 +73,7 @@ def overflow(before: int, term: int) -> int:
 def add_small_word(word: int, digits: int, columns: Pointer, cells: Pointer) -> None:
     """`add_word` where no cell can overflow."""
     for byte in unrolled(WORD_COLUMNS):
-        place = int32(byte_of(word, byte) * BIN_CELLS + columns[byte])
+        place = int32(byte_of(word, byte) * state.BIN_CELLS + columns[byte])
         atomic_add(cells, place, int32(digits))
         atomic_add(cells + BLOCK_COLUMNS, place, int32(digits >> 32))
 
@@ -96,21 +83,21 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
     cells = dynamic_shared(job.words)
     places = register_array(np.int32, WORD_COLUMNS)
     overflows = register_array(np.int32, 2 * WORD_COLUMNS)
-    terms = register_array(np.int32, 2)
-    terms[0] = digits
-    terms[1] = digits >> 32
+    addends = register_array(np.int32, 2)
+    addends[0] = digits
+    addends[1] = digits >> 32
     any_overflow = int32(0)
     for byte in unrolled(WORD_COLUMNS):
-        places[byte] = byte_of(word, byte) * BIN_CELLS + columns[byte]
+        places[byte] = byte_of(word, byte) * state.BIN_CELLS + columns[byte]
         for k in unrolled(2):
-            before = atomic_add(cells + k * BLOCK_COLUMNS, places[byte], terms[k])
-            overflows[2 * byte + k] = overflow(before, int32(terms[k]))
+            before = atomic_add(cells + k * BLOCK_COLUMNS, places[byte], addends[k])
+            overflows[2 * byte + k] = overflow(before, int32(addends[k]))
             any_overflow |= overflows[2 * byte + k]
     if any_overflow < 0:
         for byte in unrolled(WORD_COLUMNS):
             for k in unrolled(2):
                 if overflows[2 * byte + k] < 0:
-                    sign = (terms[k] >> 31) | 1
+                    sign = (addends[k] >> 31) | 1
                     carry = sign * (1 << 32) << job.shift
                     atomic_add(job.histogram + k * BLOCK_COLUMNS, places[byte], carry)
 
@@ -167,7 +154,7 @@ def flush_cells(job: Pass) -> None:
 
 
 def length_of(tree: Tree, pool: Pool, node: int) -> int:
-    return 0 if is_fused(tree, pool, node) else FLUSH_ROWS + count_rows(tree, node)
+    return 0 if state.is_fused(tree, pool, node) else FLUSH_ROWS + state.count_rows(tree, node)
 
 
 @kernel(threads=THREADS)
@@ -179,13 +166,13 @@ def sum_histograms(
     The passes lie end to end on a line, each FLUSH_ROWS longer than its rows, and thread blocks
     take equal parts of that line. Fused nodes have none.
     """
-    n_summed = count_summed(tree, pool, first_summed)
+    n_summed = state.count_summed(tree, pool, first_summed)
     if n_summed <= 0:
         return
     n_passes = blocks.n_blocks * tree.state.n_digits
     length = 0
     if thread_index() < n_summed:
-        length = length_of(tree, pool, summed_node(tree, pool, first_summed + thread_index()))
+        length = length_of(tree, pool, state.summed_node(tree, pool, first_summed + thread_index()))
     # The plan borrows the histogram's shared memory: some GPUs have none to spare.
     scratch = dynamic_shared(pool.summed)
     line = block_prefix(n_passes * length, scratch)
@@ -210,7 +197,7 @@ def sum_histograms(
         digit = index - histogram * n_digits
         slot = quotient(histogram, blocks.n_blocks)
         block = histogram - slot * blocks.n_blocks
-        node = summed_node(tree, pool, first_summed + slot)
+        node = state.summed_node(tree, pool, first_summed + slot)
         length = length_of(tree, pool, node)
         if length == 0:
             index += blocks.n_blocks * n_digits
@@ -218,18 +205,18 @@ def sum_histograms(
         taken = min(length - done, remaining)
         skipped = max(done - FLUSH_ROWS, 0)
         begin = tree.begin[node] + skipped
-        are_ordered = level > 0 and digits_move(tree, rows)
+        are_ordered = level > 0 and state.digits_move(tree, rows)
         digits = rows.digits + digit * rows.n_rows
         if are_ordered:
-            digits = ordered_digits(rows, level) + begin
+            digits = state.ordered_digits(rows, level) + begin
         job = Pass(
-            row_order(rows, level) + begin,
+            state.row_order(rows, level) + begin,
             done + taken - FLUSH_ROWS - skipped,
             blocks.words + block * rows.n_rows * BLOCK_WORDS,
             digits,
             are_ordered,
             pool.summed + histogram * BLOCK_CELLS,
-            int32(digit * DIGIT_BITS),
+            int32(digit * state.DIGIT_BITS),
         )
         remaining -= taken
         done = 0

@@ -6,16 +6,9 @@ import numpy as np
 
 from gpuensemble.backends.cuda.binning.encode import ColumnBins
 from gpuensemble.backends.cuda.binning.sparse import sparse_bin
+from gpuensemble.backends.cuda.boosting import state
 from gpuensemble.backends.cuda.boosting.gradients import number_of
-from gpuensemble.backends.cuda.boosting.state import (
-    RowBuffers,
-    Tree,
-    digits_move,
-    ordered_digits,
-    parent_of,
-    row_order,
-    sends_left,
-)
+from gpuensemble.backends.cuda.boosting.state import RowBuffers, Tree
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
@@ -91,10 +84,10 @@ def find_lefts(
     lefts = int32(0)
     if has_categories and node.high == BY_BITSET:
         for k in unrolled(ROWS_PER_LANE):
-            lefts |= int32(sends_left(node, bins[k], True) << k)
+            lefts |= int32(state.sends_left(node, bins[k], True) << k)
     else:
         for k in unrolled(ROWS_PER_LANE):
-            lefts |= int32(sends_left(node, bins[k], False) << k)
+            lefts |= int32(state.sends_left(node, bins[k], False) << k)
     return lefts
 
 
@@ -104,11 +97,11 @@ def move_rows(
     """`lefts` and `rights` have a bit for each of the lane's rows that goes to that child."""
     own_rows = register_array(np.int32, BATCH_ROWS)
     digits = register_array(np.int64, BATCH_ROWS)
-    source = computed(row_order(rows, level - 1))
-    target = computed(row_order(rows, level))
-    old_digits = computed(ordered_digits(rows, level - 1))
-    new_digits = computed(ordered_digits(rows, level))
-    moves_digits = digits_move(tree, rows)
+    source = computed(state.row_order(rows, level - 1))
+    target = computed(state.row_order(rows, level))
+    old_digits = computed(state.ordered_digits(rows, level - 1))
+    new_digits = computed(state.ordered_digits(rows, level))
+    moves_digits = state.digits_move(tree, rows)
     lower_lanes = int32((1 << lane_index()) - 1)
     left_place = reserve_rows(lefts, tree.end + left, 1)
     right_place = reserve_rows(rights, tree.begin + left + 1, -1)
@@ -150,11 +143,11 @@ def partition_rows(
     tree: Tree, rows: RowBuffers, binned: ColumnBins, has_categories: bool, level: int
 ) -> None:
     """A warp per chunk moves rows to the order of `level`. Exact sums make any order as good."""
-    source = computed(row_order(rows, level - 1))
+    source = computed(state.row_order(rows, level - 1))
     n_pairs = (tree.state.stop - tree.state.first) >> 1
     for index in range(warp_index(), tree.state.n_chunks, warp_count()):
         pair = first_above(tree.first_chunk, 0, n_pairs, index) - 1
-        parent = parent_of(tree, tree.state.first + 2 * pair)
+        parent = state.parent_of(tree, tree.state.first + 2 * pair)
         node = tree.nodes[parent]
         column = computed(binned.bins + node.feature * binned.n_rows)
         first = tree.begin[parent] + (index - tree.first_chunk[pair]) * CHUNK_ROWS + lane_index()
@@ -193,7 +186,7 @@ def leaf_of(packed: PackedTree, nodes: Pointer | None, binned: BinnedMatrix, row
         is_left = goes_left(bin_, test & 1, high)
         if nodes is not None:  # noqa: SIM102 - this test is made at compile time
             if high == 0:
-                is_left = sends_left(nodes[node], bin_, True)
+                is_left = state.sends_left(nodes[node], bin_, True)
         node = ((test >> LEFT_SHIFT) & LEFT_MASK) + (not is_left)
         test = packed.tests[node]
     return node

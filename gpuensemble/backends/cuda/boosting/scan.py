@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS
-from gpuensemble.backends.cuda.boosting import categorical
+from gpuensemble.backends.cuda.boosting import categorical, state
 from gpuensemble.backends.cuda.boosting.candidates import (
     SCRATCH_CELLS,
     Layout,
@@ -28,23 +28,7 @@ from gpuensemble.backends.cuda.boosting.segments import (
     first_bin,
     take_sums,
 )
-from gpuensemble.backends.cuda.boosting.state import (
-    BIN_CELLS,
-    BLOCK_CELLS,
-    COLUMN_RANKS,
-    Pool,
-    Sums,
-    count_summed,
-    is_fused,
-    is_narrow,
-    is_resummed,
-    minus,
-    pair_of,
-    parent_of,
-    sibling_of,
-    summed_node,
-    total_of,
-)
+from gpuensemble.backends.cuda.boosting.state import BIN_CELLS, Pool, Sums
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     ballot,
@@ -92,7 +76,7 @@ def note_usage(pool: Pool, place: Place, root: Segment) -> None:
 def kept_column(scan: Scan, level: int, index: int, position: int) -> Pointer:
     slot = (level & 1) * scan.pool.n_kept + index
     block = slot * scan.blocks.n_blocks + quotient(position, BLOCK_COLUMNS)
-    return scan.pool.kept + block * BLOCK_CELLS + (position & (BLOCK_COLUMNS - 1))
+    return scan.pool.kept + block * state.BLOCK_CELLS + (position & (BLOCK_COLUMNS - 1))
 
 
 def keep(
@@ -101,13 +85,13 @@ def keep(
     """Store a segment, if the next level will want it."""
     index = node - scan.tree.state.first
     has_slot = level < scan.last_level and index < scan.pool.n_kept
-    if not (has_slot and place.is_used) or is_resummed(scan.tree, scan.pool, node):
+    if not (has_slot and place.is_used) or state.is_resummed(scan.tree, scan.pool, node):
         return
     cells = kept_column(scan, level, index, place.position) + place.first_bin * BIN_CELLS
-    is_packed = fits_int32 or is_narrow(scan.tree, scan.pool, node)
+    is_packed = fits_int32 or state.is_narrow(scan.tree, scan.pool, node)
     for k in unrolled(SEGMENT_BINS):
         if is_packed:
-            cells[k * BIN_CELLS] = pair_of(segment.gradients[k], segment.hessians[k])
+            cells[k * BIN_CELLS] = state.pair_of(segment.gradients[k], segment.hessians[k])
         else:
             cells[k * BIN_CELLS] = segment.gradients[k]
             cells[k * BIN_CELLS + BLOCK_COLUMNS] = segment.hessians[k]
@@ -125,10 +109,10 @@ def derive(
 ) -> Sums:
     """Turn a sibling's sums into the node's, by way of their parent's. Returns its `missing`."""
     tree = scan.tree
-    parent = parent_of(tree, node)
+    parent = state.parent_of(tree, node)
     cells = kept_column(scan, level - 1, parent - tree.state.first_parent, place.position)
-    is_packed = fits_int32 or is_narrow(tree, scan.pool, parent)
-    both = total_of(tree, parent)
+    is_packed = fits_int32 or state.is_narrow(tree, scan.pool, parent)
+    both = state.total_of(tree, parent)
     for k in unrolled(SEGMENT_BINS):
         if place.is_used:
             both = kept_sums(cells, place.first_bin + k, is_packed)
@@ -136,7 +120,7 @@ def derive(
         sibling.hessians[k] = both.hessian - sibling.hessians[k]
     if place.position >= scan.blocks.n_columns:
         return Sums(0, 0)
-    return minus(kept_sums(cells, 0, is_packed), sibling.missing)
+    return state.minus(kept_sums(cells, 0, is_packed), sibling.missing)
 
 
 def propose_with_categories(
@@ -159,7 +143,7 @@ def propose_with_categories(
     best = propose(scan, node, column, at, by_rank, layout)
     if has_categories:
         out = scan.candidates.bitsets + at * CANDIDATE_BITSETS
-        categorical.write_bitsets(ranks, best // COLUMN_RANKS, best % N_BINS, out)
+        categorical.write_bitsets(ranks, best // state.COLUMN_RANKS, best % N_BINS, out)
 
 
 def scan_batch(scan: Scan, level: int, first_summed: int) -> None:
@@ -167,19 +151,21 @@ def scan_batch(scan: Scan, level: int, first_summed: int) -> None:
     pool = scan.pool
     gradients = register_array(np.int64, SEGMENT_BINS)
     hessians = register_array(np.int64, SEGMENT_BINS)
-    first_rank = int32(thread_index() % GROUP_COLUMNS * COLUMN_RANKS + first_bin())
+    first_rank = int32(thread_index() % GROUP_COLUMNS * state.COLUMN_RANKS + first_bin())
     layout = Layout(first_rank, shared_array(np.int32, SCRATCH_CELLS))
-    n_items = count_summed(tree, pool, first_summed) * scan.candidates.n_groups
+    n_items = state.count_summed(tree, pool, first_summed) * scan.candidates.n_groups
     for item in range(block_index(), n_items, block_count()):
         slot = item // scan.candidates.n_groups
         group = item - slot * scan.candidates.n_groups
         position = int32(group * GROUP_COLUMNS + thread_index() % GROUP_COLUMNS)
-        node = summed_node(tree, pool, first_summed + slot)
-        if is_fused(tree, pool, node):
+        node = state.summed_node(tree, pool, first_summed + slot)
+        if state.is_fused(tree, pool, node):
             continue
         place = place_of(scan, level, position, int32(first_bin()))
         block = slot * scan.blocks.n_blocks + position // BLOCK_COLUMNS
-        summed = Column(pool.summed + block * BLOCK_CELLS + position % BLOCK_COLUMNS, BLOCK_COLUMNS)
+        summed = Column(
+            pool.summed + block * state.BLOCK_CELLS + position % BLOCK_COLUMNS, BLOCK_COLUMNS
+        )
         segment = take_sums(summed, place.is_used, gradients, hessians)
         if level == 0:
             note_usage(pool, place, segment)
@@ -188,9 +174,9 @@ def scan_batch(scan: Scan, level: int, first_summed: int) -> None:
                 tree.nodes[0].hessian = segment.total.hessian
         for sibling in range(2 if first_summed + slot < tree.state.n_derived else 1):
             if sibling == 1:
-                node = sibling_of(node)
+                node = state.sibling_of(node)
                 missing = derive(scan, level, node, place, segment, False)
-                segment = Segment(gradients, hessians, missing, total_of(tree, node), True)
+                segment = Segment(gradients, hessians, missing, state.total_of(tree, node), True)
             keep(scan, level, node, place, segment, False)
             column = open_column(scan, node, position)
             at = group * scan.candidates.width + node - tree.state.first

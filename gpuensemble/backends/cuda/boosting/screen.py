@@ -44,13 +44,7 @@ TWO_TO_32 = to_single(2.0**32)
 INFINITY_BITS = 0x7F800000
 
 # Fields of a `Screen` in memory, as int32.
-LAMBDA = 0
-ALPHA = 1
-MIN_HESSIAN = 2
-UNSPLIT = 3
-LOWER = 4
-UPPER = 5
-SCREEN_FIELDS = 6
+LAMBDA, ALPHA, MIN_HESSIAN, UNSPLIT, LOWER, UPPER, SCREEN_FIELDS = range(7)
 
 
 class Screen(NamedTuple):

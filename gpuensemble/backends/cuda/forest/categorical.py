@@ -3,12 +3,12 @@
 import numpy as np
 
 from gpuensemble.aliases import IntPointer
-from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_block, better
 from gpuensemble.backends.cuda.forest import state
 from gpuensemble.backends.cuda.forest.histogram import THREADS, Histogram, Slots, bin_of_slot
 from gpuensemble.backends.cuda.forest.split import NodeColumn, Sums, order_of
 from gpuensemble.backends.cuda.forest.state import ForestState, NodeTable
 from gpuensemble.backends.cuda.runtime import language, threads
+from gpuensemble.backends.cuda.runtime.argmax import Choice, best_in_block, better
 from gpuensemble.backends.cuda.runtime.language import int32, sync_block, thread_index, uint8
 from gpuensemble.backends.cuda.runtime.threads import WARP_BITS
 from gpuensemble.backends.rules.impurity import lead_score

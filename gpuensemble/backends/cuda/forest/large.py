@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import IntPointer
-from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_block, better
 from gpuensemble.backends.cuda.forest import categorical, histogram, sparse, split, state
 from gpuensemble.backends.cuda.forest.histogram import THREADS, Histogram, HistogramShape, Pool
 from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, NodeColumn, Sums
 from gpuensemble.backends.cuda.forest.state import ROWS, WEIGHT, ForestState, Frontier, Queue
 from gpuensemble.backends.cuda.runtime import language, threads
+from gpuensemble.backends.cuda.runtime.argmax import Choice, best_in_block, better
 from gpuensemble.backends.cuda.runtime.language import int32, kernel, shared_array, thread_index
 from gpuensemble.backends.rules.impurity import Criterion
 from gpuensemble.backends.rules.splits import BITSET_WORDS, MISSING_BIN, N_BINS, NO_SPLIT

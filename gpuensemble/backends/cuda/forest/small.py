@@ -6,11 +6,11 @@ of lanes, so the work follows the rows and the channels that the node has.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.boosting.argmax import Choice, best_in_warp, better
 from gpuensemble.backends.cuda.forest import split, state
 from gpuensemble.backends.cuda.forest.split import HIGH_MASK, LOW_SHIFT, Gap, NodeColumn, Sums
 from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable
 from gpuensemble.backends.cuda.runtime import language, threads
+from gpuensemble.backends.cuda.runtime.argmax import Choice, best_in_warp, better
 from gpuensemble.backends.cuda.runtime.language import WARP, ballot, int32, lowest_bit, shuffle
 from gpuensemble.backends.cuda.runtime.threads import lane_index, warp_minimum, warp_prefix
 from gpuensemble.backends.rules.impurity import Criterion, lead_score

@@ -68,10 +68,8 @@ class SplitFinder:
         rank = xp.argsort(xp.argsort(key, axis=2, stable=True), axis=2) + 1
         rank = xp.where(key == UNRANKED, MISSING_BIN, rank)
         cells = xp.reshape(xp.arange(math.prod(key.shape), device=backend.device), key.shape)
-        places = xp.where(
-            backend.from_host(self.is_categorical[:, None]), cells[..., :1] + rank, cells
-        )
-        places = xp.reshape(places, (-1,))
+        is_categorical = backend.from_host(self.is_categorical[:, None])
+        places = xp.reshape(xp.where(is_categorical, cells[..., :1] + rank, cells), (-1,))
         moved = sum_by_key(places, xp.reshape(histograms, (-1, 2)), places.shape[0])
         return xp.reshape(moved, histograms.shape), rank
 

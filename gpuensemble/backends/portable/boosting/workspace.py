@@ -113,9 +113,7 @@ class PortableBoosting:
         elif not self.rows_are_at_leaves:
             self.partition()
         nodes = tree.node_array()
-        all_nodes = Node(
-            **{name: nodes[name] for name in ("gradient", "hessian", "lower", "upper")}
-        )
+        all_nodes = Node(**{name: nodes[name] for name in Node.dtype.names or ()})
         values = step_of(all_nodes, penalties) * penalties.learning_rate
         self.finished = GrownTree.of(nodes, values, penalties.gradient_unit, penalties.hessian_unit)
 

@@ -6,7 +6,6 @@ run's. Candidates that end at any other bin without entries repeat an earlier on
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.boosting.argmax import Choice, better
 from gpuensemble.backends.cuda.boosting.screen import (
     SCREEN_FIELDS,
     bound_of,
@@ -33,6 +32,7 @@ from gpuensemble.backends.cuda.boosting.state import (
     plus,
     total_of,
 )
+from gpuensemble.backends.cuda.runtime.argmax import Choice, better
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,
@@ -80,7 +80,7 @@ class Running(NamedTuple):
     n_chunks: int
 
 
-class Level(NamedTuple):
+class LevelScan(NamedTuple):
     tree: Tree
     candidates: Candidates
     rows: RowStates
@@ -99,18 +99,18 @@ class Run(NamedTuple):
     end: int
 
 
-def node_at(level: Level, entry: int) -> int:
+def node_at(level: LevelScan, entry: int) -> int:
     if entry < 0 or entry >= level.entries.size[0]:
         return NOWHERE
     return level.rows.node[level.entries.keys[entry] & ROW_MASK]
 
 
-def screen_of(level: Level, node: int) -> Pointer:
+def screen_of(level: LevelScan, node: int) -> Pointer:
     return level.screens + (node - level.tree.state.first) * SCREEN_FIELDS
 
 
 @kernel(threads=256)
-def sum_entries(level: Level, options: Options) -> None:
+def sum_entries(level: LevelScan, options: Options) -> None:
     """A warp per chunk accumulates its entries, and notes where nodes begin and end."""
     tree = level.tree
     for node in range(tree.state.first + grid_index(), tree.state.stop, grid_size()):
@@ -152,7 +152,7 @@ def sums_before(running: Running, entry: int) -> Sums:
     return plus(Sums(chunk[0], chunk[running.n_chunks]), in_chunk)
 
 
-def sums_between(level: Level, begin: int, end: int) -> Sums:
+def sums_between(level: LevelScan, begin: int, end: int) -> Sums:
     return minus(sums_before(level.running, end), sums_before(level.running, begin))
 
 
@@ -162,7 +162,7 @@ def run_within(keys: Pointer, node: int, column: int, low: int, high: int) -> Ru
     return Run(node, column, begin, end)
 
 
-def run_around(level: Level, node: int, entry: int) -> Run:
+def run_around(level: LevelScan, node: int, entry: int) -> Run:
     """Runs are mostly short, so the search widens from the entry."""
     keys = level.entries.keys
     column = keys[entry] >> COLUMN_SHIFT
@@ -180,26 +180,26 @@ def run_around(level: Level, node: int, entry: int) -> Run:
     return run_within(keys, node, column, low, high + 1)
 
 
-def end_of_bin(level: Level, run: Run, bin_: int) -> int:
+def end_of_bin(level: LevelScan, run: Run, bin_: int) -> int:
     key = (run.column << COLUMN_SHIFT) + (bin_ << BIN_SHIFT) + ROW_MASK
     if level.entries.keys[run.begin] > key:
         return run.begin
     return first_above(level.entries.keys, run.begin, run.end, key)
 
 
-def sums_through(level: Level, run: Run, high: int, end: int) -> Sums:
+def sums_through(level: LevelScan, run: Run, high: int, end: int) -> Sums:
     """The node's sums in the bins up to `high`, whose entries end at `end`."""
     if high < level.zero_bins[run.column]:
         return sums_between(level, run.begin, end)
     return minus(total_of(level.tree, run.node), sums_between(level, end, run.end))
 
 
-def missing_of(level: Level, run: Run) -> Sums:
+def missing_of(level: LevelScan, run: Run) -> Sums:
     return sums_between(level, run.begin, end_of_bin(level, run, MISSING_BIN))
 
 
 def try_candidate(
-    level: Level, options: Options, run: Run, left: Sums, rank: int, floor: int, best: Choice
+    level: LevelScan, options: Options, run: Run, left: Sums, rank: int, floor: int, best: Choice
 ) -> Choice:
     """The better of two. One that cannot reach `floor`, the bits of a float32, is not scored."""
     total = total_of(level.tree, run.node)
@@ -212,7 +212,7 @@ def try_candidate(
 
 
 def try_bin(
-    level: Level, options: Options, run: Run, high: int, end: int, floor: int, best: Choice
+    level: LevelScan, options: Options, run: Run, high: int, end: int, floor: int, best: Choice
 ) -> Choice:
     left = sums_through(level, run, high, end)
     rank = run.column * COLUMN_RANKS + high
@@ -223,7 +223,7 @@ def try_bin(
     return best
 
 
-def best_of_entry(level: Level, options: Options, node: int, entry: int, floor: int) -> Choice:
+def best_of_entry(level: LevelScan, options: Options, node: int, entry: int, floor: int) -> Choice:
     """The last entry of a bin answers for that bin, and the last of a run also for that of 0.0."""
     keys = level.entries.keys
     cell = keys[entry] >> BIN_SHIFT
@@ -240,7 +240,7 @@ def best_of_entry(level: Level, options: Options, node: int, entry: int, floor: 
     return best
 
 
-def best_of_node(level: Level, node: int) -> BestSoFar:
+def best_of_node(level: LevelScan, node: int) -> BestSoFar:
     return level.best[node - level.tree.state.first]
 
 
@@ -250,7 +250,7 @@ def floor_of(score_bits: int) -> int:
 
 
 @kernel(threads=256, registers=128)
-def score_entries(level: Level, options: Options) -> None:
+def score_entries(level: LevelScan, options: Options) -> None:
     """Find each node's best score. A warp takes adjacent entries, screened by its best so far."""
     size = level.entries.size[0]
     length = (size // grid_size() + 1) * WARP
@@ -282,7 +282,7 @@ def raise_to(greatest: Pointer, value: int) -> None:
 
 
 @kernel(threads=256, registers=128)
-def break_ties(level: Level, options: Options) -> None:
+def break_ties(level: LevelScan, options: Options) -> None:
     """Find the first candidate that has its node's best score."""
     for entry in range(grid_index(), level.entries.size[0], grid_size()):
         bits = level.score_bits[entry]
@@ -295,7 +295,7 @@ def break_ties(level: Level, options: Options) -> None:
 
 
 @kernel(threads=256)
-def write_candidates(level: Level) -> None:
+def write_candidates(level: LevelScan) -> None:
     tree = level.tree
     start = tree.state.first
     for node in range(start + grid_index(), tree.state.stop, grid_size()):

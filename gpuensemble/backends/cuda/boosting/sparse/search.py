@@ -73,7 +73,7 @@ class SparseSearch:
         best = StructArray(zeros(gpu, 2 * candidates.width, "int64"), scan.BestSoFar.dtype)
         screens = empty(gpu, candidates.width * SCREEN_FIELDS, "int32")
         buffers = binned.zero_bins, self._running, self._score_bits, best, screens
-        levels = [scan.Level(tree, candidates, rows, own, *buffers) for own in self._lists]
+        levels = [scan.LevelScan(tree, candidates, rows, own, *buffers) for own in self._lists]
         self._searches = [
             [
                 launch_over(gpu, scan.sum_entries, n_lanes, level, options),
