@@ -101,8 +101,9 @@ def test_frequent_sparse_columns(place, case, monkeypatch):
     assert any(levels)
 
 
-def test_a_deep_tree_is_added_by_its_lists_of_rows(place):
-    assert_as_portable(place, n_rows=6_000, n_columns=4, loss="HUBER", max_depth=11)
+@pytest.mark.parametrize(("n_rows", "max_depth"), [(6_000, 11), (900, 900)], ids=["cut", "whole"])
+def test_a_deep_tree_is_added_by_its_lists_of_rows(place, n_rows, max_depth):
+    assert_as_portable(place, n_rows=n_rows, n_columns=4, loss="HUBER", max_depth=max_depth)
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -298,12 +298,14 @@ class DenseBoosting(CpuBoosting):
 
     def _move_rows(self) -> None:
         """Partition by as many columns at a time as may be read."""
-        self._plan_partition()
+        n_chunks = self._plan_partition()
+        if self._binned.window is None:
+            self._run(self._partition, n_chunks)
+            return
         bounds = np.append(0, self._dense.fields.by_column[:-1])
         for columns in self._binned.groups(np.flatnonzero(np.diff(bounds))):
             self._dense.fields.first_chunk[0] = first = bounds[columns[0]]
             self._run(self._partition, int(bounds[columns[-1] + 1] - first))
-        self._dense.fields.first_chunk[0] = 0
 
     def _find_leaves(self) -> np.ndarray:
         self._has_lists = False
