@@ -100,6 +100,7 @@ class ShapValues:
 
     @property
     def has_interactions(self) -> bool:
+        """Whether `values` has an entry for each pair of features."""
         return bool(self.values.ndim - self.base_values.ndim == 2)
 
     def importances(self) -> Importances:

@@ -30,12 +30,12 @@ def best_first(nodes: GrownNodes, max_leaves: int) -> np.ndarray:
 
 def cost_complexity(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) -> np.ndarray:
     """Of the chosen splits, those that maximise the gain less each tree's `cost` of a leaf."""
-    levels = layers_of(nodes)
+    layers = layers_of(nodes)
     profit = np.where(chosen, nodes.gain - by_node(nodes.start, cost), 0.0)
-    for parents, children in reversed(levels):
+    for parents, children in reversed(layers):
         profit[parents] = np.maximum(profit[parents] + profit[children] + profit[children + 1], 0.0)
     chosen = profit > 0.0
-    for parents, children in levels:
+    for parents, children in layers:
         for side in (0, 1):
             chosen[children + side] &= chosen[parents]
     return chosen
@@ -53,18 +53,18 @@ def keep_splits(nodes: GrownNodes, chosen: np.ndarray) -> tuple[GrownNodes, np.n
     return kept._replace(left=left_children(start, is_split)), indices
 
 
-def weakest_links(levels: Layers, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def weakest_links(layers: Layers, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Breiman's pruning sequence of one tree, whose nodes would have that loss as leaves.
 
     It gives each cost of a leaf at which a branch is cut, from 0, and the leaves' loss then.
     """
     parent, left = np.full((2, len(loss)), -1)
     gain, n_splits = np.zeros((2, len(loss)))
-    for parents, children in levels:
+    for parents, children in layers:
         parent[children] = parent[children + 1] = parents
         left[parents], n_splits[parents] = children, 1
         gain[parents] = np.maximum(loss[parents] - loss[children] - loss[children + 1], 0.0)
-    gain, n_splits = add_up(levels, gain), add_up(levels, n_splits)
+    gain, n_splits = add_up(layers, gain), add_up(layers, n_splits)
     ratio = np.where(left >= 0, gain / np.maximum(n_splits, 1), np.inf)
     costs, losses = [0.0], [loss[left < 0].sum()]
     while n_splits[0] > 0:
