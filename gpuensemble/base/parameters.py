@@ -67,7 +67,7 @@ NONE = Valid("None", lambda x: x is None)
 BOOLEAN = Valid("True or False", lambda x: isinstance(x, bool | np.bool_))
 NON_NEGATIVE = number("[)", 0, math.inf)
 POSITIVE = number("()", 0, math.inf)
-SHARE = number("(]", 0, 1)
+PROPORTION = number("(]", 0, 1)
 N_JOBS = NONE | Valid("an integer other than 0", lambda x: is_integer(x) and x != 0)
 RANDOM_STATE = (
     NONE

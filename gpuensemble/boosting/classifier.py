@@ -1,7 +1,6 @@
 """Gradient boosting for classes and labels."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -31,7 +30,7 @@ def _are_dicts(x: object) -> bool:
 
 
 @document(parameters.DOC)
-@dataclass(kw_only=True, eq=False, repr=False)
+@parameters.constructor
 class GradientBoostingClassifier(Classifier, GradientBoosting):
     """Histogram gradient boosting for two or more classes, or for several labels.
 

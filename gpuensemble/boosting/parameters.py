@@ -1,9 +1,11 @@
 """The parameters that all boosters have: their defaults, valid values and descriptions."""
 
+import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import make_dataclass
 from os import PathLike
+from typing import TypeVar, dataclass_transform
 
 from sklearn.model_selection import BaseCrossValidator
 
@@ -29,10 +31,27 @@ SHIFTS = FINITE | valid.Valid(
     "a list of those", lambda x: isinstance(x, list | tuple) and all(map(FINITE.holds, x))
 )
 
+Kind = TypeVar("Kind", bound=type)
 
-@dataclass(kw_only=True, eq=False, repr=False)
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def constructor(kind: Kind) -> Kind:
+    """Write `__init__` from the annotated attributes of a class and of its bases so decorated.
+
+    The class itself must not become a dataclass. Dask would take two with the same parameters for
+    one model, and rebuild them without their fitted state.
+    """
+    hints = inspect.get_annotations(kind).items()
+    own = {name: (name, hint, vars(kind).get(name)) for name, hint in hints if name[0] != "_"}
+    fields = getattr(kind, "_declared", {}) | own
+    twin = make_dataclass(kind.__name__, fields.values(), kw_only=True, eq=False, repr=False)
+    kind._declared, kind.__init__ = fields, twin.__init__  # type: ignore[attr-defined, misc]
+    return kind
+
+
+@constructor
 class BoostingParameters:
-    """The constructor of the boosters. scikit-learn compares and prints them itself."""
+    """The parameters that both boosters take."""
 
     loss: str | CustomLoss
     n_estimators: int | str = "auto"
@@ -79,10 +98,10 @@ VALID = {
     "reg_lambda": valid.NON_NEGATIVE | AUTO,
     "reg_alpha": valid.NON_NEGATIVE,
     "gamma": valid.NON_NEGATIVE,
-    "subsample": valid.SHARE | AUTO,
-    "colsample_bytree": valid.SHARE,
-    "colsample_bylevel": valid.SHARE,
-    "colsample_bynode": valid.SHARE | AUTO,
+    "subsample": valid.PROPORTION | AUTO,
+    "colsample_bytree": valid.PROPORTION,
+    "colsample_bylevel": valid.PROPORTION,
+    "colsample_bynode": valid.PROPORTION | AUTO,
     "max_bins": valid.integer(2, MAX_BINS) | valid.one_of("staggered", "auto"),
     "early_stopping_rounds": valid.integer(1) | valid.NONE,
     "validation_fraction": valid.number("()", 0, 1) | AUTO,

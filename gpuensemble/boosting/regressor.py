@@ -1,7 +1,6 @@
 """Gradient boosting for quantities."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -22,7 +21,7 @@ from gpuensemble.objectives.custom import CustomLoss
 
 
 @document(parameters.DOC)
-@dataclass(kw_only=True, eq=False, repr=False)
+@parameters.constructor
 class GradientBoostingRegressor(Regressor, GradientBoosting):
     """Histogram gradient boosting for one or several numeric targets.
 

@@ -137,3 +137,11 @@ def test_dask_is_not_imported_without_a_collection():
         "assert not {'dask', 'distributed'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_dask_tells_apart_models_that_differ_only_in_their_fit(kind):
+    one, other = small(kind).fit(X, Y > 0), small(kind).fit(-X, Y > 0)
+    assert dask.base.tokenize(one) != dask.base.tokenize(other)
+    passed_on, _ = dask.compute(one, dask.delayed(0))
+    assert_array_equal(passed_on.predict(X), one.predict(X))
