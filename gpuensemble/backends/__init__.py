@@ -51,7 +51,8 @@ def few_rows(predictor_for: Callable[[Backend], Predictor]) -> "FewRows":
     """The `FewRows` of the trees for which that function gives a backend's `Predictor`."""
     from gpuensemble.backends.cpu.predict.few_rows import FewRows
 
-    return FewRows(cast("CpuPredictor", predictor_for(FewRows.backend)))
+    backend = _cpu_backend()(1)
+    return FewRows(backend, cast("CpuPredictor", predictor_for(backend)))
 
 
 def check_device(device: str) -> None:

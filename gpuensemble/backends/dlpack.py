@@ -4,30 +4,33 @@ No library is imported here before one of its arrays has been seen.
 """
 
 import sys
-from typing import Any
 
 import numpy as np
 from array_api_compat import is_jax_array, is_torch_array
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import (
+    Array,
+    ArrayLike,
+    TableLike,
+)
 from gpuensemble.backends import cuda
 
 
-def is_cupy_sparse(x: Any) -> bool:
+def is_cupy_sparse(x: object) -> bool:
     module = sys.modules.get("cupyx.scipy.sparse")
     return module is not None and module.issparse(x)
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     return is_torch_array(x) or ("jax" in sys.modules and is_jax_array(x))
 
 
-def adopt(x: Any, name: str) -> Array:
+def adopt(x: Array, name: str) -> Array:
     """A tensor's memory as an array of NumPy's or CuPy's, if they have its dtype and device."""
     return _adopt_torch(x, name) if is_torch_array(x) else _adopt_jax(x, name)
 
 
-def _adopt_torch(x: Any, name: str) -> Array:
+def _adopt_torch(x: Array, name: str) -> Array:
     import torch
 
     if x.layout != torch.strided:
@@ -38,7 +41,7 @@ def _adopt_torch(x: Any, name: str) -> Array:
     return _from_cuda(x, x.device.index) if x.is_cuda else np.from_dlpack(x.cpu())
 
 
-def _adopt_jax(x: Any, name: str) -> Array:
+def _adopt_jax(x: Array, name: str) -> Array:
     import jax
 
     if isinstance(x, jax.core.Tracer):
@@ -53,14 +56,14 @@ def _adopt_jax(x: Any, name: str) -> Array:
     )
 
 
-def _from_cuda(x: Any, index: int) -> Array:
+def _from_cuda(x: Array, index: int) -> Array:
     backend = cuda.backend_on(int(index))
     # DLPack orders the producer's work before the current stream of the current device.
     with backend.active():
         return backend.xp.from_dlpack(x)
 
 
-def like(answer: Any, X: Any) -> Any:
+def like(answer: ArrayLike, X: TableLike) -> ArrayLike:
     """An array, or a list of them, in the library and on the device of X if that is a tensor."""
     if type(X) is np.ndarray or not is_tensor(X):
         return answer
@@ -71,7 +74,7 @@ def like(answer: Any, X: Any) -> Any:
     return _as_torch(answer, X) if is_torch_array(X) else _as_jax(answer, X)
 
 
-def _as_torch(answer: Array, X: Any) -> Any:
+def _as_torch(answer: Array, X: Array) -> Array:
     import torch
 
     # Apple's GPUs have no float64.
@@ -79,7 +82,7 @@ def _as_torch(answer: Array, X: Any) -> Any:
     return torch.from_dlpack(answer).to(X.device, torch.float32 if is_narrow else None)
 
 
-def _as_jax(answer: Array, X: Any) -> Any:
+def _as_jax(answer: Array, X: Array) -> Array:
     import jax
 
     dtype = jax.dtypes.canonicalize_dtype(answer.dtype)

@@ -73,17 +73,17 @@ def group_quantiles(
     values: Array,
     weights: Array | None,
     n_groups: int,
-    level: float,
+    quantile: float,
 ) -> Array:
     """As `Backend.group_quantiles` says."""
     if shard is None:
-        return backend.group_quantiles(groups, values, weights, n_groups, level)
+        return backend.group_quantiles(groups, values, weights, n_groups, quantile)
     xp = backend.xp
     weights = xp.ones_like(groups, dtype=xp.int64) if weights is None else weights
     totals = group_sums(backend, shard, groups, weights, n_groups)
     filled, quantiles = np.flatnonzero(totals), np.zeros(n_groups)
     if len(filled) > 0:
-        wanted = level * totals[filled]
+        wanted = quantile * totals[filled]
         needed = np.concatenate([np.ceil(wanted), np.minimum(wanted // 1 + 1, totals[filled])])
         searches = np.tile(filled, 2), needed.astype(np.int64)
         keys = _select(backend, shard, groups, _as_keys(values), weights, n_groups, *searches)

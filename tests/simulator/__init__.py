@@ -105,7 +105,7 @@ def _set_device(chosen: Device) -> None:
 def _forget_device() -> None:
     import cupy
 
-    from gpuensemble.backends.cuda.runtime import device as runtime
+    from gpuensemble.backends.cuda.runtime.device import open_gpu
 
     cupy.clear_memo()
-    runtime.open_gpu.cache_clear()
+    open_gpu.cache_clear()

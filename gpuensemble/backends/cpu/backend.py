@@ -62,7 +62,7 @@ class CpuBackend(startup.NumpyBackend):
 
     def boosting_workspace(
         self,
-        codes: BinnedMatrix,
+        binned: BinnedMatrix,
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
@@ -72,9 +72,11 @@ class CpuBackend(startup.NumpyBackend):
         if shard is not None:
             from gpuensemble.backends.cpu.boosting.shard import ShardBoosting
 
-            return ShardBoosting(shard, self.thread_pool, codes, raw, objective, params, validation)
-        kind = SparseBoosting if isinstance(codes, sparse.SparseBins) else DenseBoosting
-        return kind(self.thread_pool, codes, raw, objective, params, validation)
+            return ShardBoosting(
+                shard, self.thread_pool, binned, raw, objective, params, validation
+            )
+        kind = SparseBoosting if isinstance(binned, sparse.SparseBins) else DenseBoosting
+        return kind(self.thread_pool, binned, raw, objective, params, validation)
 
     def count_draws(self, sampler: BootstrapSampler, keys: np.ndarray) -> np.ndarray:
         return bootstrap.count_draws(self.thread_pool, sampler.with_known_end(), keys)

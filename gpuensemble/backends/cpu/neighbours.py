@@ -9,7 +9,7 @@ from gpuensemble.aliases import (
 )
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.protocol.backend import References
 from gpuensemble.backends.rules.ops import minimum
@@ -32,7 +32,6 @@ class NeighbourSearch(NamedTuple):
     heaps: np.ndarray  # of references, with the farthest on top
 
 
-@inlined
 def measure(job: NeighbourSearch, point: int, distances: np.ndarray) -> None:
     for at in range(0, len(distances), LANES):
         total = splat(0.0, LANES)
@@ -42,7 +41,6 @@ def measure(job: NeighbourSearch, point: int, distances: np.ndarray) -> None:
         put(distances, at, total)
 
 
-@inlined
 def push(heap: np.ndarray, size: int, reference: int, distances: np.ndarray) -> None:
     hole = size
     while hole > 0 and get(distances, get(heap, (hole - 1) >> 1)) < get(distances, reference):
@@ -51,7 +49,6 @@ def push(heap: np.ndarray, size: int, reference: int, distances: np.ndarray) -> 
     put(heap, hole, reference)
 
 
-@inlined
 def pop(heap: np.ndarray, size: int, distances: np.ndarray) -> None:
     """Farther children move up all the way, and the last entry fills the hole that is left."""
     hole = 0
@@ -63,7 +60,6 @@ def pop(heap: np.ndarray, size: int, distances: np.ndarray) -> None:
     push(heap, hole, get(heap, size - 1), distances)
 
 
-@inlined
 def find_radius(job: NeighbourSearch, distances: np.ndarray, heap: np.ndarray) -> float:
     """The heap holds the nearest references so far, and no more of them than are needed."""
     radius = np.inf

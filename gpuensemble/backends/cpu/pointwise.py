@@ -27,12 +27,7 @@ VALUES_PER_THREAD = 1 << 18
 
 class Mapping(NamedTuple):
     rule: Rule
-    x: FloatPointer  # borrowed and C-contiguous, like all arrays here
-    out: FloatPointer
-
-
-class Softmax(NamedTuple):
-    raw: FloatPointer
+    x: FloatPointer  # borrowed and C-contiguous, like `out`
     out: FloatPointer
 
 
@@ -75,52 +70,38 @@ def softmax_rows(raw: np.ndarray, begin: int, n: int, out: np.ndarray, offset: i
 
 
 @Kernel
-def softmax_task(job: Softmax, task: int, thread: int) -> int:
+def softmax_task(job: Mapping, task: int, thread: int) -> int:
     begin = task * SOFTMAX_ROWS
-    n = minimum(SOFTMAX_ROWS, job.raw.shape[1] - begin)
-    softmax_rows(job.raw, begin, n, job.out, begin)
+    softmax_rows(job.x, begin, minimum(SOFTMAX_ROWS, job.x.shape[1] - begin), job.out, begin)
     return 0
 
 
 @cache
-def _direct_mapping(kernel: Kernel, rule: Rule, ndim: int) -> Direct:
-    array = Borrowed(np.empty((0,) * ndim))
-    return kernel.direct(Mapping(rule, array, array))
+def _direct(kernel: Kernel, rule: Rule, ndim: int) -> Direct:
+    return kernel.direct(Mapping(rule, *[Borrowed(np.empty((0,) * ndim))] * 2))
 
 
-@cache
-def _direct_softmax() -> Direct:
-    array = Borrowed(np.empty((0, 0)))
-    return softmax_task.direct(Softmax(array, array))
-
-
-def _apply(backend: Threaded, kernel: Kernel, rule: Rule, x: Array, out: Array) -> np.ndarray:
-    x, n = np.ascontiguousarray(x, np.float64), len(out)
-    if n <= VALUES_PER_TASK:
-        run, pack = _direct_mapping(kernel, rule, out.ndim)
+def _apply(backend: Threaded, kernel: Kernel, rule: Rule, x: Array, out: Array, last: int) -> Array:
+    """Run the tasks from 0 to `last`."""
+    x = np.ascontiguousarray(x, np.float64)
+    if last <= 0:
+        run, pack = _direct(kernel, rule, out.ndim)
         run(pack(id(x), id(out)), None, None)
     else:
         job = kernel(Mapping(rule, Borrowed(x), Borrowed(out)))
-        backend.thread_pool.run(job, -(-n // VALUES_PER_TASK), max(n // VALUES_PER_THREAD, 1))
+        backend.thread_pool.run(job, last + 1, max(x.size // VALUES_PER_THREAD, 1))
     return out
 
 
-def map_rule(backend: Threaded, rule: Rule, x: np.ndarray) -> np.ndarray:
-    return _apply(backend, map_task, rule, x, np.empty(len(x)))
+def map_rule(backend: Threaded, rule: Rule, x: Array) -> Array:
+    return _apply(backend, map_task, rule, x, np.empty(len(x)), (len(x) - 1) // VALUES_PER_TASK)
 
 
-def complements(backend: Threaded, rule: Rule, raw: np.ndarray) -> np.ndarray:
-    return _apply(backend, complement_task, rule, raw, np.empty((raw.size, 2)))
+def complements(backend: Threaded, rule: Rule, raw: Array) -> Array:
+    out = np.empty((raw.size, 2))
+    return _apply(backend, complement_task, rule, raw, out, (raw.size - 1) // VALUES_PER_TASK)
 
 
-def softmax(backend: Threaded, raw: np.ndarray) -> np.ndarray:
-    raw, out = np.ascontiguousarray(raw, np.float64), np.empty(raw.shape)
-    if (n_rows := raw.shape[1]) <= SOFTMAX_ROWS:
-        run, pack = _direct_softmax()
-        run(pack(id(raw), id(out)), None, None)
-    else:
-        job = softmax_task(Softmax(Borrowed(raw), Borrowed(out)))
-        backend.thread_pool.run(
-            job, -(-n_rows // SOFTMAX_ROWS), max(raw.size // VALUES_PER_THREAD, 1)
-        )
-    return out
+def softmax(backend: Threaded, raw: Array) -> Array:
+    last_task = (raw.shape[1] - 1) // SOFTMAX_ROWS
+    return _apply(backend, softmax_task, exp, raw, np.empty(raw.shape), last_task)

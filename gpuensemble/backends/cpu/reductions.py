@@ -8,7 +8,7 @@ from gpuensemble.aliases import (
     Array,
 )
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.protocol.backend import Clipping
@@ -55,7 +55,6 @@ def sum_groups(job: Summing, task: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def rows_of_part(n_rows: int, part: int, n_parts: int) -> range:
     return range(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)
 
@@ -92,7 +91,6 @@ def scatter_part(job: Selecting, part: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def move_forward(
     job: Selecting, begin: int, end: int, pivot: float, or_equal: bool
 ) -> tuple[int, int]:

@@ -57,7 +57,7 @@ def offloading_backend(cpu: Backend, index: int | None) -> Backend:
     except (RuntimeError, ValueError):
         return cpu
     from gpuensemble.backends.cuda.backend import CudaBackend
-    from gpuensemble.backends.cuda.predict.offloading import OffloadingBackend
+    from gpuensemble.backends.cuda.offloading import OffloadingBackend
 
     return cast(Backend, OffloadingBackend(cpu, CudaBackend(gpu)))
 

@@ -7,14 +7,14 @@ from typing import cast
 import numpy as np
 
 from gpuensemble.aliases import Array, Float
-from gpuensemble.backends.cuda import neighbours, pointwise, reductions
+from gpuensemble.backends.cuda import namespace, neighbours, pointwise, reductions
 from gpuensemble.backends.cuda.binning import cuts, encode, ragged_cuts, streamed
 from gpuensemble.backends.cuda.binning.sparse import encode_sparse
 from gpuensemble.backends.cuda.boosting.workspace import CudaBoosting
 from gpuensemble.backends.cuda.forest.bootstrap import count_draws
 from gpuensemble.backends.cuda.forest.workspace import CudaForest
 from gpuensemble.backends.cuda.predict.predictor import CudaPredictor
-from gpuensemble.backends.cuda.runtime import namespace, transfers
+from gpuensemble.backends.cuda.runtime import transfers
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.shap.explainer import CudaExplainer
 from gpuensemble.backends.portable.backend import PortableBackend
@@ -96,14 +96,14 @@ class CudaBackend(PortableBackend):
 
     def boosting_workspace(
         self,
-        codes: BinnedMatrix,
+        binned: BinnedMatrix,
         raw: Array,
         objective: Objective,
         params: TreeParameters,
         validation: tuple[BinnedMatrix, Array] | None,
         shard: Shard | None = None,
     ) -> CudaBoosting:
-        return CudaBoosting(self.gpu, codes, raw, objective, params, validation, shard)
+        return CudaBoosting(self.gpu, binned, raw, objective, params, validation, shard)
 
     def node_weights(self, workspace: BoostingWorkspace) -> Array:
         return cast(CudaBoosting, workspace).node_weights()

@@ -88,7 +88,7 @@ class PortableBackend:
 
     def boosting_workspace(
         self,
-        codes: BinnedMatrix,
+        binned: BinnedMatrix,
         raw: Array,
         objective: Objective,
         params: TreeParameters,
@@ -96,8 +96,8 @@ class PortableBackend:
         shard: Shard | None = None,
     ) -> BoostingWorkspace:
         if shard is not None:
-            return PortableShard(shard, self, codes, raw, objective, params, validation)
-        return PortableBoosting(self, codes, raw, objective, params, validation)
+            return PortableShard(shard, self, binned, raw, objective, params, validation)
+        return PortableBoosting(self, binned, raw, objective, params, validation)
 
     def forest_workspace(self, X: Array, bins: Bins, plan: ForestPlan) -> ForestWorkspace:
         return PortableForest(self, X, bins, plan)

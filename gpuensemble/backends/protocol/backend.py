@@ -141,7 +141,7 @@ class Backend(Protocol):
 
     def boosting_workspace(
         self,
-        codes: BinnedMatrix,
+        binned: BinnedMatrix,
         raw: Array,
         objective: Objective,
         params: TreeParameters,

@@ -11,12 +11,10 @@ from array_api_compat import array_namespace
 
 from gpuensemble.aliases import (
     Array,
-    Float,
-    FloatPointer,
-    IntPointer,
 )
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules import shap, shap_background
+from gpuensemble.backends.rules.shap import Walk
 
 
 class PreorderLayout(NamedTuple):
@@ -79,63 +77,6 @@ class Explainer(Protocol):
         """
 
 
-class LaneOps(NamedTuple):
-    """What a backend does to a vector with a number for each row of a block. A slot holds one."""
-
-    read: Callable[..., Float]  # (array, slot)
-    write: Callable[..., None]  # (array, slot, numbers)
-    add: Callable[..., None]  # (contributions, slot, numbers): `to_int` of them
-    peek: Callable[..., Float]  # (array, slot): the one number that all the rows have there
-    fill: Callable[..., Float]  # (block, number)
-    any: Callable[..., bool]  # (booleans)
-    goes_left: Callable[..., Float]  # (walk, block, split): `one_goes_left`, as 1.0 or 0.0
-
-
-class RowBlock(NamedTuple):
-    """The slots of the rows that are walked together."""
-
-    columns: FloatPointer
-    scratch: FloatPointer
-    contributions: IntPointer
-
-
-class Walk(NamedTuple):
-    """The `LaneOps`, the steps of the walk, a flat `ShapProblem`, and a batch of its trees."""
-
-    read: Callable[..., Float]
-    write: Callable[..., None]
-    add: Callable[..., None]
-    peek: Callable[..., Float]
-    fill: Callable[..., Float]
-    any: Callable[..., bool]
-    goes_left: Callable[..., Float]
-    start_walk: Callable[..., None]
-    enter: Callable[..., bool]
-    leave: Callable[..., None]
-    start: IntPointer
-    output: IntPointer
-    nodes: IntPointer
-    threshold: FloatPointer
-    value: FloatPointer
-    sets: IntPointer
-    weights: FloatPointer
-    scales: FloatPointer
-    background: FloatPointer
-    width: int
-    n_points: int
-    n_columns: int
-    n_outputs: int
-    n_background: int
-    pairs: bool
-    first_tree: int
-    n_trees: int
-    n_items: int
-    first_node: int
-    n_terms: int
-    fractions: FloatPointer  # (n_terms,): of the parent's cover
-    terms: FloatPointer  # (4, n_points, n_terms): `edge_terms`
-
-
 def all_terms(before: Array, fractions: Array, points: Array) -> Array:
     """`Walk.terms` by whole arrays."""
     xp = array_namespace(fractions)
@@ -145,7 +86,7 @@ def all_terms(before: Array, fractions: Array, points: Array) -> Array:
 
 def walks(
     problem: ShapProblem,
-    lanes: LaneOps,
+    lane_ops: tuple[Callable, ...],
     put: Callable[[np.ndarray], Array],
     max_terms: int,
     make_terms: Callable[[Array, Array, Array], Array] = all_terms,
@@ -169,5 +110,5 @@ def walks(
         terms = make_terms(before, fractions, points)
         n_items = (stop - first) * width * max(n_background, 1)
         batch = first, stop - first, n_items, root, fractions.shape[0], fractions, terms
-        yield Walk._make((*lanes, *steps, *flat, *sizes, *batch))
+        yield Walk._make((*lane_ops, *steps, *flat, *sizes, *batch))
         first = stop

@@ -14,16 +14,18 @@ One walk serves all the leaves. Going down an edge multiplies the *reach* by the
 feature's f. Coming back, the *total* of value * reach below it, times the change in g, is the
 edge's contribution.
 
-The walk is a table rule over a `protocol.shap.Walk`. Its course depends on the tree alone, so it
+The walk is a table rule over a `Walk`. Its course depends on the tree alone, so it
 takes many rows at once: what `walk.read` returns is a backend's own form of a number for each row.
 Against background rows, it takes the steps of `rules.shap_background` instead of those here.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpuensemble.aliases import (
     Bool,
     Float,
+    FloatPointer,
     IntPointer,
 )
 from gpuensemble.backends.rules.ops import where
@@ -34,9 +36,6 @@ from gpuensemble.backends.rules.splits import (
     is_in_bitset,
     value_goes_left,
 )
-
-if TYPE_CHECKING:
-    from gpuensemble.backends.protocol.shap import RowBlock, Walk
 
 LANES = 32
 
@@ -58,6 +57,52 @@ FACTORS, GAINS = 0, 2
 # Slots of scratch for each depth. The reach at each point follows, then the total at each.
 STATE = 0
 HEAD_SLOTS = 1
+
+
+class RowBlock(NamedTuple):
+    """The slots of the rows that are walked together."""
+
+    columns: FloatPointer
+    scratch: FloatPointer
+    contributions: IntPointer
+
+
+class Walk(NamedTuple):
+    """A backend's operations, the steps of the walk, a flat `ShapProblem`, and a batch of trees."""
+
+    # The operations work on vectors with a number for each row of a block. A slot holds one.
+    read: Callable[..., Float]  # (array, slot)
+    write: Callable[..., None]  # (array, slot, numbers)
+    add: Callable[..., None]  # (contributions, slot, numbers): `to_int` of them
+    peek: Callable[..., Float]  # (array, slot): the one number that all the rows have there
+    fill: Callable[..., Float]  # (block, number)
+    any: Callable[..., bool]  # (booleans)
+    goes_left: Callable[..., Float]  # (walk, block, split): `one_goes_left`, as 1.0 or 0.0
+    start_walk: Callable[..., None]
+    enter: Callable[..., bool]
+    leave: Callable[..., None]
+    start: IntPointer
+    output: IntPointer
+    nodes: IntPointer
+    threshold: FloatPointer
+    value: FloatPointer
+    sets: IntPointer
+    weights: FloatPointer
+    scales: FloatPointer
+    background: FloatPointer
+    width: int
+    n_points: int
+    n_columns: int
+    n_outputs: int
+    n_background: int
+    pairs: bool
+    first_tree: int
+    n_trees: int
+    n_items: int
+    first_node: int
+    n_terms: int
+    fractions: FloatPointer  # (n_terms,): of the parent's cover
+    terms: FloatPointer  # (4, n_points, n_terms): `edge_terms`
 
 
 def passing_factor(fraction: Float, known: Float, unknown: Float) -> Float:
@@ -88,21 +133,21 @@ def passes_test(
     return is_in_bitset(sets[set_row * BITSET_WORDS + (bin_index >> 6)], bin_index)
 
 
-def field(walk: "Walk", node: int, name: int) -> int:
+def field(walk: Walk, node: int, name: int) -> int:
     return walk.nodes[node * NODE_FIELDS + name]
 
 
-def one_goes_left(walk: "Walk", split: int, value: float) -> Bool:
+def one_goes_left(walk: Walk, split: int, value: float) -> Bool:
     missing_left = field(walk, split, MISSING_LEFT) == 1
     set_row = field(walk, split, ROW)
     return passes_test(value, walk.threshold[split], missing_left, walk.sets, set_row)
 
 
-def slots_at(walk: "Walk", depth: int) -> int:
+def slots_at(walk: Walk, depth: int) -> int:
     return depth * (HEAD_SLOTS + 2 * walk.n_points)
 
 
-def term(walk: "Walk", kind: int, edge: int, point: int, state: Float, if_failed: Float) -> Float:
+def term(walk: Walk, kind: int, edge: int, point: int, state: Float, if_failed: Float) -> Float:
     at = (kind * walk.n_points + point) * walk.n_terms + edge - walk.first_node
     if_passes = walk.terms[at + walk.n_points * walk.n_terms]
     if field(walk, edge, EARLIER) == 0:  # as for most edges, so no row has FAILED
@@ -110,7 +155,7 @@ def term(walk: "Walk", kind: int, edge: int, point: int, state: Float, if_failed
     return where(state == PASSES, if_passes, where(state == FAILS, walk.terms[at], if_failed))
 
 
-def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
+def enter(walk: Walk, block: RowBlock, edge: int, background: int) -> Bool:
     """Go down an edge, and say whether anything below it can matter."""
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
@@ -127,7 +172,7 @@ def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
     return True
 
 
-def descend(walk: "Walk", block: "RowBlock", edge: int) -> None:
+def descend(walk: Walk, block: RowBlock, edge: int) -> None:
     own = slots_at(walk, field(walk, edge, DEPTH))
     above = own - slots_at(walk, 1)
     state = walk.read(block.scratch, own + STATE)
@@ -138,9 +183,7 @@ def descend(walk: "Walk", block: "RowBlock", edge: int) -> None:
         walk.write(block.scratch, own + HEAD_SLOTS + point, reach)
 
 
-def leave(
-    walk: "Walk", block: "RowBlock", edge: int, output: int, is_end: bool, value: float
-) -> None:
+def leave(walk: Walk, block: RowBlock, edge: int, output: int, is_end: bool, value: float) -> None:
     """Add an edge's contribution, and hand its total up. An end of the walk has `value` instead."""
     split = field(walk, edge, PARENT)
     own = slots_at(walk, field(walk, edge, DEPTH))
@@ -172,7 +215,7 @@ def leave(
     walk.add(block.contributions, column * walk.n_outputs + output, contribution)
 
 
-def add_interactions(walk: "Walk", block: "RowBlock", edge: int, output: int) -> None:
+def add_interactions(walk: Walk, block: RowBlock, edge: int, output: int) -> None:
     """Add the interactions of an edge's feature with that of each edge above it."""
     parts = slots_at(walk, field(walk, edge, DEPTH)) + HEAD_SLOTS
     zero = walk.fill(block, 0.0)
@@ -192,14 +235,14 @@ def add_interactions(walk: "Walk", block: "RowBlock", edge: int, output: int) ->
         upper = split
 
 
-def start_walk(walk: "Walk", block: "RowBlock") -> None:
+def start_walk(walk: Walk, block: RowBlock) -> None:
     """Fill the root's slots. The weights of the quadrature start the reach."""
     walk.write(block.scratch, STATE, walk.fill(block, PASSES))
     for point in range(walk.n_points):
         walk.write(block.scratch, HEAD_SLOTS + point, walk.fill(block, walk.weights[point]))
 
 
-def walk_tree(walk: "Walk", block: "RowBlock", item: int) -> None:
+def walk_tree(walk: Walk, block: RowBlock, item: int) -> None:
     """Add one of `walk.n_items` to the contributions: a tree, an output and a background row."""
     background = item // (walk.n_trees * walk.width)
     channel = item // walk.n_trees - background * walk.width

@@ -7,17 +7,21 @@ from each of the b. Every path below an edge shares what that edge newly needs, 
 contributes the *total* of those amounts.
 """
 
-from typing import TYPE_CHECKING
-
 from gpuensemble.aliases import (
     Bool,
     Float,
 )
 from gpuensemble.backends.rules.ops import where
-from gpuensemble.backends.rules.shap import COLUMN, DEPTH, EARLIER, PARENT, field, one_goes_left
-
-if TYPE_CHECKING:
-    from gpuensemble.backends.protocol.shap import RowBlock, Walk
+from gpuensemble.backends.rules.shap import (
+    COLUMN,
+    DEPTH,
+    EARLIER,
+    PARENT,
+    RowBlock,
+    Walk,
+    field,
+    one_goes_left,
+)
 
 # Slots of scratch for each depth. The first two are 1.0 if all tests so far on the edge's feature
 # are passed, and else 0.0.
@@ -36,13 +40,13 @@ def at_least_one(count: Float) -> Float:
     return where(count > 1.0, count, 1.0)
 
 
-def start_walk(walk: "Walk", block: "RowBlock") -> None:
+def start_walk(walk: Walk, block: RowBlock) -> None:
     for slot in range(REACH + 1):
         is_one = (slot <= BACKGROUND_PASSES) | (slot == REACH)
         walk.write(block.scratch, slot, walk.fill(block, 1.0 if is_one else 0.0))
 
 
-def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
+def enter(walk: Walk, block: RowBlock, edge: int, background: int) -> Bool:
     """Go down an edge, and say whether any mix of the rows gets there."""
     split = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS
@@ -71,7 +75,7 @@ def enter(walk: "Walk", block: "RowBlock", edge: int, background: int) -> Bool:
     return walk.any(reach > 0.0)
 
 
-def write_totals(walk: "Walk", block: "RowBlock", own: int, value: float) -> None:
+def write_totals(walk: Walk, block: RowBlock, own: int, value: float) -> None:
     """Those of an end of the walk. A total that no feature of the path can claim means nothing."""
     n_own = walk.read(block.scratch, own + N_OWN)
     n_other = walk.read(block.scratch, own + N_OTHER)
@@ -87,7 +91,7 @@ def write_totals(walk: "Walk", block: "RowBlock", own: int, value: float) -> Non
         walk.write(block.scratch, own + NO_OWN, mixed * a / at_least_one(b - 1.0))
 
 
-def hand_up(walk: "Walk", block: "RowBlock", slot: int, is_first: bool) -> Float:
+def hand_up(walk: Walk, block: RowBlock, slot: int, is_first: bool) -> Float:
     """Add a total to its parent's, and return it."""
     total = walk.read(block.scratch, slot)
     so_far = total
@@ -97,9 +101,7 @@ def hand_up(walk: "Walk", block: "RowBlock", slot: int, is_first: bool) -> Float
     return total
 
 
-def leave(
-    walk: "Walk", block: "RowBlock", edge: int, output: int, is_end: bool, value: float
-) -> None:
+def leave(walk: Walk, block: RowBlock, edge: int, output: int, is_end: bool, value: float) -> None:
     """Add an edge's contribution, and hand its totals up. The walk's end has `value` instead."""
     split = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS
@@ -116,7 +118,7 @@ def leave(
     walk.add(block.contributions, column * walk.n_outputs + output, contribution)
 
 
-def add_interactions(walk: "Walk", block: "RowBlock", edge: int, output: int) -> None:
+def add_interactions(walk: Walk, block: RowBlock, edge: int, output: int) -> None:
     """Add the interactions of an edge's feature with that of each edge above it."""
     upper = field(walk, edge, PARENT)
     own = field(walk, edge, DEPTH) * SLOTS

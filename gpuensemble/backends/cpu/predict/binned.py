@@ -15,7 +15,7 @@ from gpuensemble.backends.cpu.predict import bitvectors
 from gpuensemble.backends.cpu.predict.bitvectors import BITMAP_ROWS, MAX_TOP_LEAVES
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import is_in_bitset
@@ -84,23 +84,19 @@ def make_scratch(n_threads: int, n_rows: int, n_trees: int = 1, n_indexed: int =
     return Record(scratch)
 
 
-@inlined
 def pack_leaf(value_row: Int) -> Int:
     return (value_row << 32) | LEAF_BIT
 
 
-@inlined
 def pack_split(column: Int, low: Int, high: Int, left: Int) -> Int:
     return (left << 32) | (column << 9) | (low << 8) | (high - low)
 
 
-@inlined
 def unpack_split(split: int) -> tuple[int, int, int, int]:
     """Column, low, high - low, and left. At a leaf, three zeros and its row of values."""
     return (split & (LEAF_BIT - 1)) >> 9, (split >> 8) & 1, split & 0xFF, split >> 32
 
 
-@inlined
 def n_top_splits(trees: BinnedTrees, tree: int) -> int:
     return minimum((trees.start[tree + 1] - trees.start[tree]) // 2, MAX_TOP_LEAVES - 1)
 
@@ -138,6 +134,7 @@ def find_top_leaves(trees: BinnedTrees, first: int, stop: int, task: BinnedRows)
     """Evaluate the tops of a batch of trees. The functions below take any of them, and `first`."""
     columns, scratch = task.columns.view(np.int8), task.scratch
     index, bitmaps = scratch.indexes[task.thread], scratch.bitmaps[task.thread]
+    outside, bitsets = trees.outside_bitset, trees.bitsets
     for row in range(0, task.n_rows, BITMAP_ROWS):
         # A last block that has no second half reads its first twice.
         halves = task.offset + row, task.offset + row + where(row + BLOCK < task.n_rows, BLOCK, 0)
@@ -145,10 +142,9 @@ def find_top_leaves(trees: BinnedTrees, first: int, stop: int, task: BinnedRows)
         for tree in range(first, stop):
             out = scratch.top_leaves[task.thread, tree - first][row:].view(np.int8)
             steps = trees.steps[tree][: n_top_splits(trees, tree)]
-            bitvectors.evaluate_top(trees, steps, columns, halves, index, bitmaps, out)
+            bitvectors.evaluate_top(outside, bitsets, steps, columns, halves, index, bitmaps, out)
 
 
-@inlined
 def descend(trees: BinnedTrees, tree: tuple, node: int, columns: np.ndarray, row: int) -> int:
     """The child that a row goes to, or the node itself if it is a leaf."""
     splits, bitset_at = tree
@@ -195,7 +191,6 @@ def find_leaves(trees: BinnedTrees, first: int, tree: int, task: BinnedRows) -> 
             n_left += get(splits, node) & LEAF_BIT == 0
 
 
-@inlined
 def write_leaves(
     trees: BinnedTrees, first: int, tree: int, task: BinnedRows, out: np.ndarray, begin: int
 ) -> None:

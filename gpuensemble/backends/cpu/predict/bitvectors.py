@@ -11,7 +11,7 @@ A split compares all eight vectors, unless many trees share a bitmap *index*. Fo
 each k, that has the rows whose high hexadecimal digit is at least k, and likewise the low digit.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,11 +26,8 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     put,
     splat,
 )
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.ops import minimum, where
-
-if TYPE_CHECKING:
-    from gpuensemble.backends.cpu.predict.binned import BinnedTrees
 
 MAX_TOP_LEAVES = 256
 BITMAP_ROWS = 2 * BLOCK
@@ -54,7 +51,6 @@ STEP_FIELDS = 7
 BIT_OF_BYTE = (1 << np.arange(SHUFFLE_BYTES) % 8).astype(np.int8)
 
 
-@inlined
 def write_step(step: np.ndarray, source: int, column: int, low: int, high: int) -> None:
     """A step whose rows go left if their bins are from `low`, which is 0 or 1, to `high`."""
     step[SOURCE] = source * BITMAP
@@ -66,19 +62,16 @@ def write_step(step: np.ndarray, source: int, column: int, low: int, high: int) 
     step[MISSING_AT] = column * INDEX_BYTES + where(low == 0, NO_ROWS, MISSING)
 
 
-@inlined
 def filled(byte: int) -> Int:
     return splat(np.int8(byte), BITMAP)
 
 
-@inlined
 def bins_of(columns: np.ndarray, halves: tuple[int, int], column: int, j: int) -> Int:
     """Vector j of a block, whose two halves start at those rows."""
     first = column * columns.shape[1] + where(j < 4, halves[0], halves[1])
     return load(columns, first + (j & 3) * BITMAP, BITMAP)
 
 
-@inlined
 def swap_bits(vectors: np.ndarray, at: int, distance: int, mask: int) -> None:
     for j in range(8):
         if j & distance == 0:
@@ -97,7 +90,6 @@ def transpose_bits(vectors: np.ndarray, at: int) -> None:
     swap_bits(vectors, at, 1, 0x55)
 
 
-@inlined
 def index_digit(bits: np.ndarray, first_bit: int, index: np.ndarray, at: int) -> None:
     """From the bitmaps of a digit's four bits, those of the rows where it is at least k."""
     put(index, at, filled(-1))
@@ -125,7 +117,6 @@ def fill_index(
         put(index, column * INDEX_BYTES + MISSING, is_present ^ -1)
 
 
-@inlined
 def outside_bitset(
     bitsets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
 ) -> Int:
@@ -141,7 +132,6 @@ def outside_bitset(
     return outside
 
 
-@inlined
 def without_bitsets(
     bitsets: np.ndarray, at: int, columns: np.ndarray, halves: tuple[int, int], column: int
 ) -> Int:
@@ -151,7 +141,8 @@ def without_bitsets(
 
 @routine
 def evaluate_top(
-    trees: "BinnedTrees",
+    outside: Callable[..., Int],
+    bitsets: np.ndarray,
     steps: np.ndarray,
     columns: np.ndarray,
     halves: tuple[int, int],
@@ -166,7 +157,7 @@ def evaluate_top(
         column, offset = get(steps, at + COLUMN), get(steps, at + OFFSET)
         # No boolean vector may leave its branch: without AVX-512, it would do so lane by lane.
         if offset < 0:
-            right = trees.outside_bitset(trees.bitsets, -1 - offset, columns, halves, column)
+            right = outside(bitsets, -1 - offset, columns, halves, column)
         elif len(index) > 0:
             high = get(steps, at + HIGH_AT)
             right = load(index, high, BITMAP) & load(index, get(steps, at + LOW_AT), BITMAP)

@@ -8,16 +8,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuensemble.backends.cpu.backend import CpuBackend
 from gpuensemble.backends.cpu.pointwise import softmax_rows
 from gpuensemble.backends.cpu.predict.predictor import CpuPredictor
 from gpuensemble.backends.cpu.predict.traversal import add_values, no_link, traverse_rows
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Direct, inlined
+from gpuensemble.backends.cpu.runtime.jit import Direct
+from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.elementary import sigmoid
 
 
-@inlined
 def binary_probabilities(raw: np.ndarray) -> None:
     n_rows = raw.shape[1]
     for row in range(n_rows):
@@ -26,7 +25,6 @@ def binary_probabilities(raw: np.ndarray) -> None:
         put(raw, n_rows + row, positive)
 
 
-@inlined
 def multiclass_probabilities(raw: np.ndarray) -> None:
     softmax_rows(raw, 0, raw.shape[1], raw, 0)
 
@@ -34,10 +32,8 @@ def multiclass_probabilities(raw: np.ndarray) -> None:
 class FewRows:
     """X is a NumPy matrix of 1 to `FEW_ROWS` rows, and `baseline` has a float64 for each output."""
 
-    # So few rows never start a thread, which lets all callers share a backend.
-    backend = CpuBackend(1)
-
-    def __init__(self, predictor: CpuPredictor) -> None:
+    def __init__(self, backend: Backend, predictor: CpuPredictor) -> None:
+        self.backend = backend  # so few rows never start a thread, which lets callers share it
         self._predictor, self._trees, self._n_trees = predictor, predictor.trees, predictor.n_trees
         self._raw: dict[np.dtype, Direct] = {}
         self._linked: dict[np.dtype, Direct] = {}

@@ -7,7 +7,7 @@ import numpy as np
 from gpuensemble.backends.cpu.predict import binned
 from gpuensemble.backends.cpu.predict.binned import BITSET_HIGH, BITSET_LOW, BinnedTrees, pack_split
 from gpuensemble.backends.cpu.runtime.intrinsics import bits_of
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.predict import Nodes
@@ -40,7 +40,6 @@ class Packing(NamedTuple):
     high: np.ndarray
 
 
-@inlined
 def is_categorical(nodes: Nodes, feature: int) -> bool:
     return len(nodes.is_categorical) > 0 and nodes.is_categorical[feature]
 

@@ -13,7 +13,7 @@ from gpuensemble.aliases import FloatPointer
 from gpuensemble.backends.cpu.predict.thresholds import is_categorical
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, keep_scalar, on_stack, prefetch, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
@@ -77,24 +77,20 @@ def pack_trees(nodes: Nodes) -> Record[PackedTrees]:
     return trees
 
 
-@inlined
 def part_of(trees: PackedTrees, node: int, part: int) -> int:
     return to_int(get(trees.packed.view(np.uint32), 4 * node + part))
 
 
-@inlined
 def by_threshold(trees: PackedTrees, node: int, value: float) -> bool:
     missing_left = part_of(trees, node, TEST) & 1 == 1
     return value_goes_left(value, get(trees.packed, 2 * node + 1), missing_left)
 
 
-@inlined
 def has_bitset(trees: PackedTrees, node: int) -> bool:
     feature = part_of(trees, node, TEST) >> 1
     return is_categorical(trees.nodes, feature) and part_of(trees, node, JUMP) > 0
 
 
-@inlined
 def by_any_split(trees: PackedTrees, node: int, value: float) -> bool:
     if has_bitset(trees, node):
         bin_index, bitset = category_bin(to_float(value)), to_int(get(trees.packed, 2 * node + 1))
@@ -102,12 +98,10 @@ def by_any_split(trees: PackedTrees, node: int, value: float) -> bool:
     return by_threshold(trees, node, value)
 
 
-@inlined
 def dense_value(X: np.ndarray, row: int, feature: int) -> float:
     return X[np.uint64(row), np.uint64(feature)]
 
 
-@inlined
 def fetch_dense_row(X: np.ndarray, row: int, n_reads: int) -> None:
     """Prefetch a contiguous row, if it has fewer cache lines than will be read from it."""
     per_line = buffers.CACHE_LINE // X.itemsize
@@ -116,12 +110,10 @@ def fetch_dense_row(X: np.ndarray, row: int, n_reads: int) -> None:
             prefetch(X[row], column)
 
 
-@inlined
 def fetch_nothing(X: object, row: int, n_reads: int) -> None:
     pass
 
 
-@inlined
 def step(job: Traversal, node: int, row: int) -> int:
     keep_scalar()
     trees = job.trees
@@ -129,7 +121,6 @@ def step(job: Traversal, node: int, row: int) -> int:
     return node + part_of(trees, node, JUMP) + 1 - trees.goes_left(trees, node, value)
 
 
-@inlined
 def find_leaves(
     job: Traversal, first: int, stop: int, begin: int, end: int, at: np.ndarray
 ) -> None:
@@ -162,7 +153,6 @@ def find_leaves(
             n_left += part_of(job.trees, get(at, path), JUMP) > 0
 
 
-@inlined
 def add_values(job: Traversal, tree: int, row: int, leaf: int) -> None:
     nodes, n_rows = job.trees.nodes, job.out.shape[1]
     width, at = nodes.value.shape[1], get(nodes.output, tree) * n_rows + row
@@ -175,13 +165,11 @@ def add_values(job: Traversal, tree: int, row: int, leaf: int) -> None:
         channel += 1
 
 
-@inlined
 def write_leaves(job: Traversal, tree: int, row: int, leaf: int) -> None:
     node = leaf - get(job.trees.nodes.start, tree)
     put(job.out, (tree - job.first) * job.out.shape[1] + row, node)
 
 
-@inlined
 def no_link(raw: np.ndarray) -> None:
     pass
 

@@ -1,7 +1,7 @@
 """The adapter to Numba's compiler and cache. No other module touches their private parts.
 
 Numba would optimise every function that a kernel calls and emit machine code for it, once for each
-set of its callers' options, only to inline it afterwards. Here such a *helper* is translated once,
+set of its callers' options, only to inline it afterwards. Here such a callee is translated once,
 and optimised as a part of the kernel.
 """
 
@@ -60,7 +60,7 @@ class _Pipeline(compiler.CompilerBase):
         return [manager]
 
 
-class _HelperLibrary(JITCodeLibrary):
+class _CalleeLibrary(JITCodeLibrary):
     """LLVM code that is only ever linked into a kernel."""
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
@@ -78,7 +78,7 @@ class _HelperLibrary(JITCodeLibrary):
 
 @global_compiler_lock
 @cache
-def register_helper(function: FunctionType, inline: bool) -> None:
+def register_callee(function: FunctionType, inline: bool) -> None:
     """Let kernels call a Python function, with positional arguments."""
 
     @cache
@@ -89,7 +89,7 @@ def register_helper(function: FunctionType, inline: bool) -> None:
         )
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
         typing, target = cpu_target.typing_context, cpu_target.target_context
-        library = _HelperLibrary(target.codegen(), function.__name__)
+        library = _CalleeLibrary(target.codegen(), function.__name__)
         pipeline = _Pipeline(typing, target, library, argument_types, None, flags, {})
         return pipeline.compile_extra(function)
 
@@ -103,9 +103,9 @@ def register_helper(function: FunctionType, inline: bool) -> None:
 
     @lower_builtin(function, types.VarArg(types.Any))
     def call(context: Context, builder: ir.IRBuilder, signature: Signature, args: list) -> ir.Value:
-        helper = translate(tuple(signature.args))
-        context.add_linking_libs([helper.library])
-        return context.call_internal(builder, helper.fndesc, signature, args)
+        callee = translate(tuple(signature.args))
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, signature, args)
 
 
 @contextmanager

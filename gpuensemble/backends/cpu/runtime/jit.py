@@ -78,8 +78,8 @@ class Kernel(Generic[Fields]):
 @compile_time.counted()
 def _compile(body: FunctionType, record_type: RecordType) -> tuple[compiler.CFunc, Callable]:
     functions = dependencies.reachable([body, *record_type.functions])
-    for helper in functions[1:]:
-        compiler.register_helper(helper, inline="is_routine" not in vars(helper))
+    for callee in functions[1:]:
+        compiler.register_callee(callee, inline="is_routine" not in vars(callee))
     # Numba's cache files are named after the function, so this copy is never stale.
     named = FunctionType(body.__code__, body.__globals__)
     digest = dependencies.digest(functions, record_type.name, numba.config.BOUNDSCHECK)

@@ -16,7 +16,7 @@ from gpuensemble.backends.cpu.predict import traversal
 from gpuensemble.backends.cpu.predict.traversal import JUMP, TEST, PackedTrees, part_of
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import as_bits, get, load, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shap import Swaps
@@ -62,7 +62,6 @@ class Permuting(NamedTuple):
     ends: np.ndarray
 
 
-@inlined
 def donors_by_threshold(trees: PackedTrees, node: int, values: np.ndarray, at: int) -> int:
     """Which of a cell's donors go left, as bits. Both comparisons are false of NaN."""
     donated, threshold = load(values, at, REPEATS), get(trees.packed, 2 * node + 1)
@@ -70,7 +69,6 @@ def donors_by_threshold(trees: PackedTrees, node: int, values: np.ndarray, at: i
     return as_bits(donated <= threshold) | (is_not_above & -(part_of(trees, node, TEST) & 1))
 
 
-@inlined
 def donors_by_any_split(trees: PackedTrees, node: int, values: np.ndarray, at: int) -> int:
     if not traversal.has_bitset(trees, node):
         return donors_by_threshold(trees, node, values, at)
@@ -80,7 +78,6 @@ def donors_by_any_split(trees: PackedTrees, node: int, values: np.ndarray, at: i
     return bits
 
 
-@inlined
 def note(entries: np.ndarray, at: int, node: int, origin: int, cell: int, which: int) -> None:
     put(entries, at + NODE, node)
     put(entries, at + ORIGIN, origin)
@@ -88,7 +85,6 @@ def note(entries: np.ndarray, at: int, node: int, origin: int, cell: int, which:
     put(entries, at + WHICH, which)
 
 
-@inlined
 def list_rows(job: Permuting, thread: int, tree: int, begin: int, n_rows: int) -> int:
     """Put the rows that count at the root. Lengths of lists are in int32, not in entries."""
     rows, root, end = job.rows[thread], job.trees.nodes.start[tree], 0
@@ -99,7 +95,6 @@ def list_rows(job: Permuting, thread: int, tree: int, begin: int, n_rows: int) -
     return end
 
 
-@inlined
 def step_rows(
     job: Permuting, thread: int, X: np.ndarray, stamp: int, rows_end: int, end: int
 ) -> tuple[int, int]:
@@ -127,7 +122,6 @@ def step_rows(
     return kept, end
 
 
-@inlined
 def step_detours(job: Permuting, thread: int, X: np.ndarray, end: int) -> int:
     """Take the detours down a level. Those on their own column are put right afterwards."""
     trees, detours, forks, n_forks = job.trees, job.detours[thread], job.forks[thread], 0
@@ -150,7 +144,6 @@ def step_detours(job: Permuting, thread: int, X: np.ndarray, end: int) -> int:
     return end
 
 
-@inlined
 def set_aside(job: Permuting, thread: int, end: int, ends_end: int) -> tuple[int, int]:
     """Move the detours that have reached a leaf to the ends."""
     detours, ends, kept = job.detours[thread], job.ends[thread], 0
@@ -164,7 +157,6 @@ def set_aside(job: Permuting, thread: int, end: int, ends_end: int) -> tuple[int
     return kept, ends_end
 
 
-@inlined
 def add_ends(job: Permuting, thread: int, tree: int, end: int) -> None:
     ends, changes, own_leaves = job.ends[thread], job.changes[thread], job.own_leaves[thread]
     nodes, width = job.trees.nodes, job.trees.nodes.value.shape[1]
@@ -192,7 +184,6 @@ def swap_in_tree(job: Permuting, thread: int, tree: int, begin: int, n_rows: int
     add_ends(job, thread, tree, ends_end)
 
 
-@inlined
 def take_donors(job: Permuting, thread: int, begin: int, n_rows: int) -> None:
     """A repeat that is not in use has the row itself as its donor, and so never turns away."""
     X, donors, donated = job.swaps.X, job.swaps.donors, job.donated[thread]

@@ -1,5 +1,6 @@
 """The walk of `rules.shap`, with a block's rows as the lanes of SIMD vectors."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,19 +8,21 @@ import numpy as np
 from gpuensemble.aliases import Bool, Float
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.lowering import has_avx512
 from gpuensemble.backends.cpu.runtime.records import Pointer
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
-from gpuensemble.backends.protocol.shap import LaneOps, RowBlock, ShapProblem, Walk, walks
+from gpuensemble.backends.protocol.shap import ShapProblem, walks
 from gpuensemble.backends.rules import shap
-from gpuensemble.backends.rules.ops import to_float, to_int, where
-from gpuensemble.backends.rules.shap import LANES, field
+from gpuensemble.backends.rules.ops import minimum, to_float, to_int, where
+from gpuensemble.backends.rules.shap import LANES, RowBlock, Walk, field
 
 # A batch's terms take 2 MiB, so they are still in the cache for the next block.
 BATCH_TERMS = 1 << 16
 # Pairs of a block and an edge that are worth starting a thread for.
 EDGES_PER_THREAD = 20_000
+# Up to this many vectors of rows walk a tree in turn, so that the processor learns its branches.
+MAX_GROUPS = 32
 # The rows of narrower vectors. Beyond the depth DEEP, a background's walks are better for one.
 NARROWEST, NARROW, DEEP = 4, 8, 10
 # With fewer or shorter registers, a vector of a whole block would not stay in them.
@@ -31,6 +34,8 @@ class BlockWalk(NamedTuple):
     blocks: np.ndarray  # (n_blocks, n_columns * LANES)
     scratch: np.ndarray  # (n_threads, n_slots + 1, rows of a vector)
     contributions: np.ndarray  # (n_parts, n_blocks, ...): few blocks split their items into parts
+    n_groups: int  # of a vector's rows
+    groups_per_task: int
 
 
 class EdgeTerms(NamedTuple):
@@ -40,12 +45,11 @@ class EdgeTerms(NamedTuple):
     terms: np.ndarray
 
 
-@inlined
 def any_lane(booleans: Bool) -> bool:
     return count(booleans) > 0
 
 
-def lanes_of(width: int) -> LaneOps:
+def lanes_of(width: int) -> tuple[Callable, ...]:
     """For vectors of that many rows. Only the slots of the scratch are that narrow."""
 
     def read(scratch: np.ndarray, slot: int) -> Float:
@@ -80,7 +84,7 @@ def lanes_of(width: int) -> LaneOps:
     for function in (read, write, add, peek, fill, goes_left):
         # A kernel is known by the names of its functions.
         function.__name__ = function.__qualname__ = f"{function.__name__}_{width}"
-    return LaneOps(read, write, add, peek, fill, any_lane, goes_left)
+    return read, write, add, peek, fill, any_lane, goes_left
 
 
 WIDTHS = {width: lanes_of(width) for width in (NARROWEST, NARROW, WIDE)}
@@ -89,11 +93,13 @@ WIDTHS = {width: lanes_of(width) for width in (NARROWEST, NARROW, WIDE)}
 @Kernel
 def walk_block(job: BlockWalk, task: int, thread: int) -> int:
     n_parts, walk, scratch = len(job.contributions), job.walk, job.scratch[thread]
-    first_row, part = task // n_parts * scratch.shape[1], task % n_parts
-    number, lane = first_row // LANES, first_row % LANES
-    block = RowBlock(job.blocks[number][lane:], scratch, job.contributions[part, number][lane:])
+    first = task // n_parts * job.groups_per_task
+    part, stop = task % n_parts, minimum(first + job.groups_per_task, job.n_groups)
     for item in range(part, walk.n_items, n_parts):
-        shap.walk_tree(walk, block, item)
+        for group in range(first, stop):
+            number, lane = group * scratch.shape[1] // LANES, group * scratch.shape[1] % LANES
+            sums = job.contributions[part, number][lane:]
+            shap.walk_tree(walk, RowBlock(job.blocks[number][lane:], scratch, sums), item)
     return 0
 
 
@@ -122,6 +128,7 @@ def contributions(
     n_edges = n_groups * len(preorder.nodes) * preorder.value.shape[1] * max(n_background, 1)
     n_threads = pool.at_most(n_edges // EDGES_PER_THREAD + 1)
     n_parts = -(-n_threads // n_groups)
+    per_task = -(-n_groups // (-(-n_groups // (MAX_GROUPS * n_threads)) * n_threads))
     sums = buffers.zeros((n_parts, len(blocks), problem.n_contributions * LANES), np.int64)
     scratch = buffers.empty((n_threads, problem.n_slots + 1, width), np.float64)
     blocks = blocks.reshape(len(blocks), -1)
@@ -133,6 +140,6 @@ def contributions(
 
     for walk in walks(problem, WIDTHS[width], np.asarray, BATCH_TERMS * n_parts, all_terms):
         flat = Walk._make(Pointer(x) if isinstance(x, np.ndarray) else x for x in walk)
-        job = walk_block(BlockWalk(flat, blocks, scratch, sums))
-        pool.run(job, n_groups * n_parts, n_threads)
+        job = walk_block(BlockWalk(flat, blocks, scratch, sums, n_groups, per_task))
+        pool.run(job, -(-n_groups // per_task) * n_parts, n_threads)
     return (sums[0] if n_parts == 1 else sums.sum(axis=0)).reshape(len(blocks), -1, LANES)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
+from gpuensemble.backends.cuda.namespace import astype
 from gpuensemble.backends.cuda.reductions import sum_groups
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.namespace import astype
 from gpuensemble.backends.portable.reductions import sum_by_key
 from gpuensemble.backends.protocol.matrices import Cuts, Sparse
 from gpuensemble.backends.rules.cuts import CAP_ROUNDS, quantile_weight, weight_cap

@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import (
+    Array,
+    Device,
+    Namespace,
+)
 
 # Queues a kernel, given its blocks, threads per block, dynamic shared bytes and argument record.
 Launcher = Callable[[int, int, int, np.ndarray], None]
@@ -20,11 +24,11 @@ SMALL_BYTES = 1 << 20
 # A larger one goes in chunks of this size, or of this part of the free memory. CuPy's pool rounds
 # pinned memory up to a power of two, so the size is just below one.
 CHUNK_BYTES = 16_000_000
-CHUNK_SHARE = 1 / 32
+CHUNK_FRACTION = 1 / 32
 
 
 class Capacity(NamedTuple):
-    """What grids, tiles and buffers are sized from."""
+    """What grids and buffers are sized from."""
 
     processors: int
     threads_per_processor: int
@@ -41,8 +45,8 @@ class Gpu:
 
         self._cupy = cupy
         self.index = index
-        self.xp: Any = array_api_compat.cupy
-        self.device: Any = cupy.cuda.Device(index)
+        self.xp: Namespace = array_api_compat.cupy
+        self.device: Device = cupy.cuda.Device(index)
         self._architecture = int(self.device.compute_capability)
         if self._architecture not in cupy.cuda.nvrtc.getSupportedArchs():
             raise RuntimeError(f"the installed NVRTC does not know sm_{self._architecture}")
@@ -75,7 +79,7 @@ class Gpu:
 
     def chunk_bytes(self) -> int:
         """How much of a large array to send at a time."""
-        return min(CHUNK_BYTES, int(self.free_bytes() * CHUNK_SHARE))
+        return min(CHUNK_BYTES, int(self.free_bytes() * CHUNK_FRACTION))
 
     def record(self) -> Callable[[], None]:
         """A function that makes its caller's stream wait for what this one has queued so far."""

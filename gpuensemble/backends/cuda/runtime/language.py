@@ -14,12 +14,14 @@ Kernels are Python functions that `transpiler` turns into CUDA C++. In them
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from gpuensemble.aliases import Array
+
 # A device array on the host, and the address of its first element in a kernel.
-Pointer = Any
+Pointer: TypeAlias = Array
 
 WARP = 32
 
@@ -55,7 +57,7 @@ class Intrinsic:
     result: type[np.generic] | int | None = None
     points: bool = False
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Array:
         raise TypeError(f"{self.template} exists only inside a kernel.")
 
 

@@ -2,7 +2,6 @@
 
 import threading
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class Launch:
     """
 
     def __init__(
-        self, gpu: Gpu, kernel: Kernel, blocks: int, *arguments: Any, shared_bytes: int = 0
+        self, gpu: Gpu, kernel: Kernel, blocks: int, *arguments: object, shared_bytes: int = 0
     ) -> None:
         n_open = kernel.body.__code__.co_argcount - len(arguments)
         words: list[int] = []
@@ -41,7 +40,7 @@ class Launch:
         self._launcher(*self._grid, self._record)
 
 
-def launch_over(gpu: Gpu, kernel: Kernel, n_threads: int, *arguments: Any) -> Launch:
+def launch_over(gpu: Gpu, kernel: Kernel, n_threads: int, *arguments: object) -> Launch:
     """For a kernel that strides over its work: a grid of `n_threads`, or one that fills the GPU."""
     per_processor = max(gpu.capacity.threads_per_processor // kernel.threads, 1)
     blocks = min(-(-n_threads // kernel.threads), gpu.capacity.processors * per_processor)

@@ -1,24 +1,23 @@
 """A user's matrix as kernels read it: in place, whatever its strides."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Array
+from gpuensemble.aliases import Array, FloatPointer, IntPointer
 from gpuensemble.backends.cuda.runtime.device import Gpu
-from gpuensemble.backends.cuda.runtime.language import Pointer
 from gpuensemble.backends.cuda.runtime.threads import first_above
 from gpuensemble.backends.protocol.matrices import Sparse
 
 
 class Matrix(NamedTuple):
-    origin: Pointer  # the first cell, or the stored values
+    origin: FloatPointer  # the first cell, or the stored values
     n_rows: int
     n_columns: int
     row_step: int  # in elements, like `column_step`
     column_step: int
-    indices: Pointer  # as in `Sparse`, like `indptr`; None for a dense matrix
-    indptr: Pointer | None
+    indices: IntPointer  # as in `Sparse`, like `indptr`; None for a dense matrix
+    indptr: IntPointer | None
 
 
 def matrix_of(gpu: Gpu, X: Array | Sparse) -> Matrix:
@@ -28,11 +27,11 @@ def matrix_of(gpu: Gpu, X: Array | Sparse) -> Matrix:
     return Matrix(X[:1, :1], X.shape[0], X.shape[1], row_step, column_step, None, None)
 
 
-def dtype_of(X: Array | Sparse) -> np.dtype[Any]:
+def dtype_of(X: Array | Sparse) -> np.dtype:
     return (X.data if isinstance(X, Sparse) else X).dtype
 
 
-def entry_at(indptr: Pointer, indices: Pointer, row: int, column: int) -> int:
+def entry_at(indptr: IntPointer, indices: IntPointer, row: int, column: int) -> int:
     """Where a CSR matrix stores a cell, or -1."""
     entry = first_above(indices, indptr[row], indptr[row + 1], column) - 1
     return entry if entry >= indptr[row] and indices[entry] == column else -1
@@ -45,7 +44,7 @@ def cell(X: Matrix, row: int, column: int) -> float:
     return X.origin[entry] if entry >= 0 else 0.0
 
 
-def round_down(bounds: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def round_down(bounds: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Bounds of `dtype`, such that `value <= bound` is unchanged for every value of that dtype.
 
     Most GPUs compare float64 many times slower than float32.

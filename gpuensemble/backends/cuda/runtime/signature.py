@@ -27,14 +27,14 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Scalar:
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)
 class Address:
     """A pointer to elements of one dtype."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ _INTEGER = Scalar(np.dtype(np.int64))
 _REAL = Scalar(np.dtype(np.float64))
 
 
-def describe(arguments: Iterable[Any], words: list[int]) -> tuple[Kind, ...]:
+def describe(arguments: Iterable[object], words: list[int]) -> tuple[Kind, ...]:
     """The kinds of `arguments`. Their run-time values are appended to `words`, an int64 each."""
     return tuple(_describe(argument, words) for argument in arguments)
 
@@ -68,7 +68,7 @@ def _describe(value: Any, words: list[int]) -> Kind:
     if hasattr(value, "_fields"):
         kinds = describe(value, words)
         if all(isinstance(kind, Fixed) for kind in kinds):
-            # As an empty struct it would still take up room among the words.
+            # As an empty struct it would still take up space among the words.
             return Fixed(value)
         return Record(type(value).__name__, tuple(zip(value._fields, kinds, strict=True)))
     if isinstance(value, StructArray):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import IntPointer
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
-    Pointer,
     atomic_add,
     ballot,
     block_count,
@@ -61,7 +61,7 @@ def ordered_bits(bits: int) -> int:
     return -(bits & SIGNLESS) if bits < 0 else bits
 
 
-def first_above(keys: Pointer, low: int, high: int, key: int) -> int:
+def first_above(keys: IntPointer, low: int, high: int, key: int) -> int:
     """The first position from `low` whose key is greater, or `high` if none before it is."""
     while low < high:
         middle = (low + high) >> 1
@@ -89,7 +89,7 @@ def warp_minimum(value: int) -> int:
     return least
 
 
-def block_prefix(value: int, scratch: Pointer) -> Prefix:
+def block_prefix(value: int, scratch: IntPointer) -> Prefix:
     """Sum a value over the threads of a block. `scratch` is WARP shared int64, free on return."""
     warp = thread_index() >> WARP_BITS
     in_warp = warp_prefix(value)
@@ -104,14 +104,14 @@ def block_prefix(value: int, scratch: Pointer) -> Prefix:
     return Prefix(shuffle(of_warps.before, warp) + in_warp.before, of_warps.total)
 
 
-def add_over_block(total: Pointer, value: int) -> None:
+def add_over_block(total: IntPointer, value: int) -> None:
     """Add the values of a block's threads to an int64 in global memory."""
     in_block = block_prefix(value, shared_array(np.int64, WARP)).total
     if thread_index() == 0:
         atomic_add(total, 0, in_block)
 
 
-def reserve_rows(chosen: int, cursor: Pointer, direction: int) -> int:
+def reserve_rows(chosen: int, cursor: IntPointer, direction: int) -> int:
     """The first place for some of a warp's chunk, at a cursor that moves up (1) or down (-1).
 
     Each lane passes a bit for each of its ROWS_PER_LANE rows, which says whether it is chosen.
@@ -123,7 +123,9 @@ def reserve_rows(chosen: int, cursor: Pointer, direction: int) -> int:
     return int32(shuffle(place, 0) + min(direction * count, 0))
 
 
-def append_rows(rows: Pointer, chosen: int, out: Pointer, cursor: Pointer, direction: int) -> None:
+def append_rows(
+    rows: IntPointer, chosen: int, out: IntPointer, cursor: IntPointer, direction: int
+) -> None:
     """Write the chosen rows to `out`, at the places of `reserve_rows`."""
     place = reserve_rows(chosen, cursor, direction)
     lower_lanes = (1 << lane_index()) - 1

@@ -1,7 +1,7 @@
 """Turn a kernel and the functions that it calls into CUDA C++ that needs no headers.
 
 This is the only module that touches the private transpiler of `cupyx.jit`. That translates
-statements and expressions; calls, records and the shim of the rules are resolved here.
+statements and expressions; calls, records and the functions of `rules.ops` are resolved here.
 """
 
 import ast
@@ -13,16 +13,20 @@ import textwrap
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from cupyx.jit import _compile, _cuda_types
 from cupyx.jit import range as jit_range
+from cupyx.jit._compile import Environment
+from cupyx.jit._cuda_types import TypeBase
 from cupyx.jit._internal_types import BuiltinFunc, Constant, Data
 
 from gpuensemble.backends.cuda.runtime.language import Declaration, Intrinsic, Kernel, unrolled
 from gpuensemble.backends.cuda.runtime.signature import Address, Fixed, Kind, Record, Scalar
 from gpuensemble.backends.rules import ops
+
+Value: TypeAlias = Constant | Data  # known at compile time, or an expression in C++
 
 REGISTERS_PER_PROCESSOR = 1 << 16
 
@@ -65,7 +69,7 @@ INLINE double _magnitude(double a) { return fabs(a); }
 """
 
 # The operands of these are first promoted to one type, as NumPy would.
-_SELECTIONS: dict[Any, str] = {
+_SELECTIONS: dict[object, str] = {
     ops.where: "_pick",
     ops.minimum: "_least",
     ops.maximum: "_greatest",
@@ -73,7 +77,7 @@ _SELECTIONS: dict[Any, str] = {
     max: "_greatest",
 }
 
-_SHIM: dict[Any, Intrinsic] = {
+_OPERATIONS: dict[object, Intrinsic] = {
     abs: Intrinsic("_magnitude({0})", 0),
     ops.to_float: Intrinsic("((double)({0}))", np.float64),
     ops.to_single: Intrinsic("((float)({0}))", np.float32),
@@ -118,8 +122,8 @@ class _Pointer(_cuda_types.Ptr):
         return MethodType(lambda _, at: struct.member(name, Data(f"(*{at.code})", struct)), self)
 
 
-class _Array(_cuda_types.TypeBase):
-    def __init__(self, storage: str, element: Any, length: int) -> None:
+class _Array(TypeBase):
+    def __init__(self, storage: str, element: TypeBase, length: int) -> None:
         self.storage, self.element, self.length = storage, element, length
 
     def __str__(self) -> str:
@@ -129,8 +133,10 @@ class _Array(_cuda_types.TypeBase):
         return f"{self.storage} {self.element} {name}[{self.length}]"
 
 
-class _Struct(_cuda_types.TypeBase):
-    def __init__(self, name: str, members: dict[str, Any], dtype: np.dtype | None = None) -> None:
+class _Struct(TypeBase):
+    def __init__(
+        self, name: str, members: dict[str, TypeBase], dtype: np.dtype | None = None
+    ) -> None:
         self._name, self._members, self.dtype = name, members, dtype
 
     def __str__(self) -> str:
@@ -142,7 +148,7 @@ class _Struct(_cuda_types.TypeBase):
             raise AttributeError(name)
         return MethodType(lambda struct, value: struct.member(name, value), self)
 
-    def member(self, name: str, value: Data) -> Any:
+    def member(self, name: str, value: Data) -> Value:
         member = self._members[name]
         if isinstance(member, Constant):
             return member
@@ -150,10 +156,10 @@ class _Struct(_cuda_types.TypeBase):
 
 
 class _Callable(BuiltinFunc):
-    def __init__(self, emit: Callable[[Any, Sequence[Any]], Any]) -> None:
+    def __init__(self, emit: Callable[[Environment, Sequence[Value]], Value]) -> None:
         self.emit = emit
 
-    def call(self, env: Any, *arguments: Any) -> Any:
+    def call(self, env: Environment, *arguments: Value) -> Value:
         return self.emit(env, arguments)
 
 
@@ -165,14 +171,14 @@ class _Unit(_compile.Generated):
         self._numbers = itertools.count()
         self._structs: dict[Record | np.dtype, _Struct] = {}
         self._records: dict[_Struct, Record] = {}
-        self._functions: dict[tuple[Any, tuple[Kind, ...]], tuple[str, Any]] = {}
+        self._functions: dict[tuple[Callable, tuple[Kind, ...]], tuple[str, TypeBase]] = {}
 
     def add_code(self, code: str) -> None:
         # Without CuPy's limit of 100 pieces.
         if code not in self.codes:
             self.codes.append(code)
 
-    def type_of(self, kind: Kind) -> Any:
+    def type_of(self, kind: Kind) -> TypeBase:
         match kind:
             case Fixed(value):
                 return Constant(value)
@@ -200,20 +206,20 @@ class _Unit(_compile.Generated):
             self.add_code(f"struct {struct} {{ {' '.join(fields)} }};")
         return self._structs[dtype]
 
-    def call(self, function: Any, arguments: Sequence[Any]) -> Data:
+    def call(self, function: Callable, arguments: Sequence[Value]) -> Data:
         kinds, codes = self._split(arguments)
         if (function, kinds) not in self._functions:
             self._functions[function, kinds] = self._define(function, kinds)
         name, result = self._functions[function, kinds]
         return Data(f"{name}({codes})", result)
 
-    def _construct(self, record: Any, arguments: Sequence[Any]) -> Data:
+    def _construct(self, record: type[NamedTuple], arguments: Sequence[Value]) -> Data:
         kinds, codes = self._split(arguments)
         fields = tuple(zip(record._fields, kinds, strict=True))
         struct = self.type_of(Record(record.__name__, fields))
         return Data(f"{struct}{{{codes}}}", struct)
 
-    def _split(self, arguments: Sequence[Any]) -> tuple[tuple[Kind, ...], str]:
+    def _split(self, arguments: Sequence[Value]) -> tuple[tuple[Kind, ...], str]:
         """The kinds of the arguments, and the C++ list of those passed at run time."""
         kinds: list[Kind] = []
         codes = []
@@ -231,7 +237,7 @@ class _Unit(_compile.Generated):
                 kinds.append(Scalar(value.ctype.dtype))
         return tuple(kinds), ", ".join(codes)
 
-    def _define(self, function: FunctionType, kinds: tuple[Kind, ...]) -> tuple[str, Any]:
+    def _define(self, function: Callable, kinds: tuple[Kind, ...]) -> tuple[str, TypeBase]:
         parsed, source = _parse(function)
         scope = {**vars(builtins), **function.__globals__}
         for hook in (self._callee, _address, _widen, _invert, _is_none):
@@ -257,10 +263,10 @@ class _Unit(_compile.Generated):
         self.add_code(code)
         return name, env.ret_type
 
-    def _callee(self, env: Any, arguments: Sequence[Any]) -> Any:
+    def _callee(self, env: Environment, arguments: Sequence[Value]) -> Value:
         """Decide what calling an object means."""
         target = arguments[0].obj
-        target = _SHIM.get(target, target)
+        target = _OPERATIONS.get(target, target)
         if target in _SELECTIONS:
             return _Callable(partial(_select, _SELECTIONS[target]))
         if target is unrolled:
@@ -280,14 +286,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _data(value: Any) -> Data:
+def _data(value: Value) -> Data:
     if isinstance(value, Data):
         return value
     ctype = _cuda_types.Scalar(np.asarray(value.obj).dtype)
     return Data(_cuda_types.get_cuda_code_from_constant(value.obj, ctype), ctype)
 
 
-def _expand(intrinsic: Intrinsic, env: Any, arguments: Sequence[Any]) -> Data:
+def _expand(intrinsic: Intrinsic, env: Environment, arguments: Sequence[Value]) -> Data:
     values = [_data(argument) for argument in arguments]
     code = intrinsic.template.format(*(value.code for value in values))
     if intrinsic.result is None:
@@ -300,24 +306,24 @@ def _expand(intrinsic: Intrinsic, env: Any, arguments: Sequence[Any]) -> Data:
     return Data(code, _Pointer(result) if intrinsic.points else result)
 
 
-def _select(name: str, env: Any, arguments: Sequence[Any]) -> Data:
+def _select(name: str, env: Environment, arguments: Sequence[Value]) -> Data:
     values = [_data(argument) for argument in arguments]
     result = _cuda_types.Scalar(np.result_type(*(value.ctype.dtype for value in values[-2:])))
     return Data(f"{name}<{result}>({', '.join(value.code for value in values)})", result)
 
 
-def _declare(declaration: Declaration, env: Any, arguments: Sequence[Any]) -> Data:
+def _declare(declaration: Declaration, env: Environment, arguments: Sequence[Value]) -> Data:
     element = _cuda_types.Scalar(arguments[0].obj)
     name = env.get_fresh_variable_name("_array")
     env.decls[name] = Data(name, _Array(declaration.storage, element, arguments[1].obj))
     return Data(name, _Pointer(element))
 
 
-def _address(env: Any, arguments: Sequence[Any]) -> Data:
+def _address(env: Environment, arguments: Sequence[Value]) -> Data:
     return Data(f"(&{arguments[0].code})", _Pointer(arguments[0].ctype))
 
 
-def _widen(env: Any, arguments: Sequence[Any]) -> Any:
+def _widen(env: Environment, arguments: Sequence[Value]) -> Value:
     (value,) = arguments
     if isinstance(value, Data) and value.ctype.dtype.names:
         return _address(env, arguments)
@@ -326,13 +332,13 @@ def _widen(env: Any, arguments: Sequence[Any]) -> Any:
     return value
 
 
-def _invert(env: Any, arguments: Sequence[Any]) -> Data:
+def _invert(env: Environment, arguments: Sequence[Value]) -> Data:
     # The transpiler would emit `~` for a bool too, and in C++ that is always true.
     value = _data(arguments[0])
     return Data(f"({'!' if value.ctype.dtype.kind == 'b' else '~'}{value.code})", value.ctype)
 
 
-def _is_none(env: Any, arguments: Sequence[Any]) -> Constant:
+def _is_none(env: Environment, arguments: Sequence[Value]) -> Constant:
     (value,) = arguments
     return Constant(isinstance(value, Constant) and value.obj is None)
 
@@ -389,7 +395,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 @cache
-def _parse(function: FunctionType) -> tuple[ast.FunctionDef, str]:
+def _parse(function: Callable) -> tuple[ast.FunctionDef, str]:
     source = textwrap.dedent(inspect.getsource(function))
     definition = _Rewriter().visit(ast.parse(source).body[0])
     definition.decorator_list = []

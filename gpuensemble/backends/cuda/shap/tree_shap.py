@@ -22,9 +22,17 @@ from gpuensemble.backends.cuda.runtime.language import (
     thread_index,
 )
 from gpuensemble.backends.cuda.runtime.launch import Launch
-from gpuensemble.backends.protocol.shap import LaneOps, RowBlock, ShapProblem, Walk, walks
+from gpuensemble.backends.protocol.shap import ShapProblem, walks
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.backends.rules.shap import COLUMN, LANES, field, one_goes_left, walk_tree
+from gpuensemble.backends.rules.shap import (
+    COLUMN,
+    LANES,
+    RowBlock,
+    Walk,
+    field,
+    one_goes_left,
+    walk_tree,
+)
 
 # A batch's terms take at most one part in this many of the free memory, or two while made.
 TERMS_DIVISOR = 8
@@ -99,7 +107,7 @@ def contributions(gpu: Gpu, problem: ShapProblem, blocks: Array) -> Array:
     rows = RowBlocks(
         gpu.contiguous(blocks), sums, scratch, n_blocks, problem.n_contributions, n_slots
     )
-    lanes = LaneOps(read, write, add, read, fill, any_lane, goes_left)
+    lanes = read, write, add, read, fill, any_lane, goes_left
     for walk in walks(problem, lanes, gpu.upload, budget // TERM_BYTES):
         grid = min(n_warps, n_blocks * walk.n_items)
         Launch(gpu, walk_blocks, grid, walk, rows, shared_bytes=shared_bytes)()

@@ -5,9 +5,10 @@ from array_api_compat import array_namespace, device
 
 from gpuensemble.aliases import Array, DType
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.shap import LaneOps, RowBlock, ShapProblem, Walk, walks
+from gpuensemble.backends.protocol.shap import ShapProblem, walks
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.ops import to_float, to_int
+from gpuensemble.backends.rules.shap import RowBlock, Walk
 from gpuensemble.backends.rules.splits import (
     BITSET_WORDS,
     category_bin,
@@ -61,7 +62,7 @@ def contributions(backend: Backend, problem: ShapProblem, blocks: Array) -> Arra
 
     scratch = slots(problem.n_slots, backend.xp.float64)
     block = RowBlock(blocks, scratch, slots(problem.n_contributions, backend.xp.int64))
-    lanes = LaneOps(read, write, add, peek, fill, any_lane, goes_left)
+    lanes = read, write, add, peek, fill, any_lane, goes_left
     for batch in walks(problem, lanes, np.asarray, BATCH_TERMS):
         # Only Python's own numbers mix with the arrays of every library.
         walk = Walk._make(x.tolist() if isinstance(x, np.ndarray) else x for x in batch)

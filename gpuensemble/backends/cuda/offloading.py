@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class OffloadingBackend:
     def __init__(self, cpu: Backend, cuda: CudaBackend) -> None:
         self.cpu, self.cuda, self.name = cpu, cuda, f"{cpu.name}+{cuda.name}"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.cpu, name)
 
     def free_bytes(self) -> int:
