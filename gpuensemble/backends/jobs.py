@@ -9,15 +9,16 @@ MOST_JOBS_PER_CORE = 8
 
 
 def count_threads(n_jobs: int | None, n_cores: int | None = None) -> int:
-    """Return the threads to use, at most one per core. None and -1 mean all, and -2 all but one.
+    """Return the threads to use. None and -1 mean one for each core, and -2 all but one.
 
-    `n_cores` defaults to the cores that this process may use.
+    `n_cores` is what a Dask worker has been given. By default the cores are those that this process
+    may use, and no `n_jobs` gets more threads than those.
     """
     if n_jobs == 1:
         return 1
     cores = n_cores or joblib.cpu_count()  # respects affinity and a container's quota
     if n_jobs is not None and n_jobs > 0:
-        return min(int(n_jobs), cores)
+        return int(n_jobs if n_cores else min(n_jobs, cores))
     # joblib and Dask tell each of their workers its share of the cores this way.
     share = os.environ.get("OMP_NUM_THREADS", "")
     if n_cores is None and share.isdecimal() and int(share) > 0:

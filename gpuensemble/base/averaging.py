@@ -1,7 +1,7 @@
 """Estimators that predict from the mean of their members' scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -65,7 +65,7 @@ class Averager(Estimator):
         self._describe(data.y.shape[1], data.classes)
         return data
 
-    def _describe(self, n_outputs: int, classes: Sequence[np.ndarray]) -> None:
+    def _describe(self, n_outputs: int, classes: list[np.ndarray]) -> None:
         """Set `n_outputs_`, `classes_` and `n_classes_`."""
         self._outputs = Outputs(n_outputs, tuple(map(len, classes)))
         self.n_outputs_ = n_outputs

@@ -101,7 +101,7 @@ def test_a_budget_leaves_the_bins_what_no_stage_holds():
 
 
 @pytest.mark.parametrize(
-    ("n_jobs", "expected"), [(None, 8), (-1, 8), (-3, 6), (-9, 1), (3, 3), (99, 8)]
+    ("n_jobs", "expected"), [(None, 8), (-1, 8), (-3, 6), (-9, 1), (3, 3), (12, 12)]
 )
-def test_n_jobs(n_jobs, expected):
+def test_n_jobs_on_a_worker(n_jobs, expected):
     assert count_threads(n_jobs, n_cores=8) == expected

@@ -10,7 +10,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.data.categories import slopes
 from gpuensemble.data.categories.random_effects import RandomEffect
 from gpuensemble.data.categories.responses import Response, Responses, standardised
-from gpuensemble.data.categories.sums import Categories, RowWeights
+from gpuensemble.data.categories.sums import Categories, NormalizedWeights
 from gpuensemble.data.matrix import Features
 from gpuensemble.data.weights import Weights
 
@@ -51,10 +51,10 @@ class EffectEstimator:
         self._covariates: dict[int, Array] = {}
         self._trends: dict[tuple[int, int], slopes.Trend] = {}  # by feature and response
 
-    def weights(self, is_training: Array | None = None) -> RowWeights:
+    def weights(self, is_training: Array | None = None) -> NormalizedWeights:
         xp, cells = self._backend.xp, next(iter(self._columns.values())).cells
         ones = xp.ones_like(cells, dtype=xp.float64)
-        return RowWeights(self._backend, self._given.times(ones), is_training)
+        return NormalizedWeights(self._backend, self._given.times(ones), is_training)
 
     def means(self, features: list[int]) -> dict[int, Effects]:
         every = list(map(Statistic, range(len(self._responses))))

@@ -43,7 +43,7 @@ LEAST_GROUPS = 16
 LEAST_RELIABILITY = 0.4
 
 
-class Plan(NamedTuple):
+class ColumnPlan(NamedTuple):
     """What all the training rows decide for a column, and the codes of each hold-out share."""
 
     statistics: list[Statistic]  # the first orders the codes; with none, they are as they came
@@ -137,7 +137,7 @@ class CategoryEncoder:
                 self._columns[feature] = Categories(backend, categories, n_categories, data.groups)
         self._encoding = replace(encoding, categories=fitted)
         self._estimator = EffectEstimator(backend, self._columns, responses, data.weights)
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, ColumnPlan] = {}
         self._effects: dict[int, Effects] = {}
         self._codes: dict[int, CategoryCodes] = {}
         self._plan(data, purpose)
@@ -167,12 +167,12 @@ class CategoryEncoder:
         for feature, column in columns.items():
             effects = found.get(feature, {})
             if not effects:
-                plan = Plan([], is_native=column.n > 0)
+                plan = ColumnPlan([], is_native=column.n > 0)
             elif feature in sizes:
                 plan = _pooling_plan(effects, sizes[feature], purpose)
             else:
                 strongest = max(effects, key=lambda one: np.float32(effects[one].explained))
-                plan = Plan([strongest], is_native=column.n <= LAST_BIN)
+                plan = ColumnPlan([strongest], is_native=column.n <= LAST_BIN)
             self._effects[feature], self._codes[feature] = effects, plan.codes(effects, column.n)
             self._plans[feature] = plan._replace(most_pools=self._codes[feature].n_pools)
 
@@ -211,7 +211,7 @@ def _share(sizes: np.ndarray, factors: np.ndarray) -> float:
     return total(sizes * factors) / (total(sizes) or 1.0)
 
 
-def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan:
+def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> ColumnPlan:
     effects = significant(effects, LEAST_VARIANCE[purpose])
     first, *others = effects.values()
     only_sets = purpose == "forest" and bool(others)
@@ -223,7 +223,7 @@ def _pooling_plan(effects: Effects, sizes: np.ndarray, purpose: Purpose) -> Plan
     most_pools = LAST_BIN - n_own
     if only_sets:
         most_pools = min(max(int(total(sizes[is_pooled]) / least_rows), LEAST_POOLS), most_pools)
-    return Plan(list(effects), needs_sets or bool(others), has_order, is_pooled, most_pools)
+    return ColumnPlan(list(effects), needs_sets or bool(others), has_order, is_pooled, most_pools)
 
 
 def _read_column(

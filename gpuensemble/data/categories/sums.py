@@ -44,7 +44,7 @@ class Categories:
     def counts(self) -> np.ndarray:
         return self.totals(self.backend.xp.ones_like(self.cells, dtype=self.backend.xp.int64))
 
-    def effective_sizes(self, weights: "RowWeights", groups: Array | None) -> np.ndarray:
+    def effective_sizes(self, weights: "NormalizedWeights", groups: Array | None) -> np.ndarray:
         """Kish's effective number of rows, or the number of groups if that is less."""
         xp, each = self.backend.xp, weights.each
         total, squares = (
@@ -60,7 +60,7 @@ class Categories:
         return np.minimum(sizes, self.backend.group_sums(categories, xp.ones_like(pairs), self.n))
 
 
-class RowWeights:
+class NormalizedWeights:
     """Weights with a mean of 1 over the rows that count, and 0 for the others."""
 
     def __init__(self, backend: Backend, weights: Array, counts: Array | None) -> None:

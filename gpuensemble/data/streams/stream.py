@@ -30,7 +30,7 @@ class Stream(Features):
     budget: MemoryBudget
 
     @property
-    def _matrix(self) -> np.ndarray:  # type: ignore[override]
+    def _matrix(self) -> np.ndarray:
         """The `placeholder`. As an attribute, it would be pickled at full size."""
         shape = self.starts[-1], self.parts[0].schema.n_features
         return np.broadcast_to(self.common_dtype.type(0), shape)
