@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuensemble.aliases import Namespace
 from gpuensemble.backends.cpu import neighbours, pointwise, reductions, startup
 from gpuensemble.backends.cpu.binning import columns, cuts, encode, sparse
 from gpuensemble.backends.cpu.boosting import memory as boosting_memory
@@ -13,6 +14,7 @@ from gpuensemble.backends.cpu.forest.workspace import CpuForest
 from gpuensemble.backends.cpu.predict.predictor import CpuPredictor
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.cpu.shap.explainer import CpuExplainer
+from gpuensemble.backends.portable.backend import PortableBackend
 from gpuensemble.backends.protocol.backend import Backend, BinnedMatrix, Work
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestPlan
@@ -22,7 +24,22 @@ from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.shards import Shard
 
 
-class CpuBackend(startup.NumpyBackend):
+class NumpyBackend(PortableBackend):
+    """The portable backend on host arrays, for the calls that `startup.py` spares the compiler."""
+
+    xp: Namespace = np
+    device, name = "cpu", "cpu"
+
+    def __init__(self) -> None:
+        pass
+
+    def from_host(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    to_host = from_host_for_cuts = from_host
+
+
+class CpuBackend(NumpyBackend):
     map = pointwise.map_rule
     complements = pointwise.complements
     softmax = pointwise.softmax
@@ -39,7 +56,7 @@ class CpuBackend(startup.NumpyBackend):
 
     def for_work(self, work: Work, X: Matrix, n_trees: int) -> Backend:
         is_new = startup.spent.get(work, 0) < startup.ALLOWANCE
-        return startup.NUMPY if is_new and startup.runs_uncompiled(work, X, n_trees) else self
+        return NumpyBackend() if is_new and startup.runs_uncompiled(work, X, n_trees) else self
 
     def find_cuts(self, X: Matrix, weights: np.ndarray | None, n_bins: int) -> Cuts:
         if isinstance(X, Sparse):

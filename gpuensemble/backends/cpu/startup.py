@@ -15,7 +15,6 @@ import numba
 import numpy as np
 
 from gpuensemble.backends.cpu.runtime.compiler import cache_folder
-from gpuensemble.backends.portable.backend import PortableBackend
 from gpuensemble.backends.protocol.backend import Work
 from gpuensemble.backends.protocol.matrices import Matrix
 
@@ -28,24 +27,6 @@ MAX_CALL_COST, ALLOWANCE = 3_000_000, 10_000_000
 
 # The cost so far of each kind of work that this process has met.
 spent: dict[Work, int] = {}
-
-
-class NumpyBackend(PortableBackend):
-    """The portable backend on host arrays."""
-
-    xp, device, name = np, "cpu", "cpu"
-
-    def __init__(self) -> None:
-        pass
-
-    def from_host(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def to_host(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-
-NUMPY = NumpyBackend()
 
 
 def runs_uncompiled(work: Work, X: Matrix, n_trees: int) -> bool:

@@ -60,7 +60,8 @@ class Nodes(NamedTuple):
         """A view of consecutive trees, which shares all the values and bitsets."""
         start = self.start[trees.start : trees.stop + 1]
         by_node = (part[start[0] : start[-1]] for part in self[2:6])
-        return Nodes(start - start[0], self.output[trees.start : trees.stop], *by_node, *self[6:])
+        output = self.output[trees.start : trees.stop]
+        return Nodes._make((start - start[0], output, *by_node, *self[6:]))
 
 
 class Predictor(Protocol[BackendT]):

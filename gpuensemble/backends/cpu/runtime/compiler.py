@@ -6,11 +6,12 @@ and optimised as a part of the kernel.
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
+from typing import TypeAlias
 
 import numba
 from llvmlite import binding, ir
@@ -28,8 +29,8 @@ from numba.extending import lower_builtin
 
 from gpuensemble.backends import kernel_cache
 
-Context = BaseContext
-AttributeTemplate = templates.AttributeTemplate
+Context: TypeAlias = BaseContext
+AttributeTemplate: TypeAlias = templates.AttributeTemplate
 
 # Kernels allocate nothing, so they need no reference counts.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -139,7 +140,7 @@ def compile_kernel(function: FunctionType, signature: Signature) -> CFunc:
     return kernel
 
 
-def cache_folder(function: FunctionType) -> Path:
+def cache_folder(function: Callable) -> Path:
     """Where Numba caches the function. Raises a `RuntimeError` if no folder is writable."""
     return Path(FunctionCache(function).cache_path)
 

@@ -46,7 +46,7 @@ def _on_values(signature: Signature, emit: Callable[..., Value]) -> Typed:
 def _on_element(signature: Signature, emit: Callable[..., Value], extent: int = 1) -> Typed:
     """An intrinsic of `(array, index, *more)` whose code is `emit(builder, pointer, *more)`."""
     return signature, lambda context, builder, _, args: emit(
-        builder, address(context, builder, signature.args[0], *args[:2], extent), *args[2:]
+        builder, address(context, builder, signature.args[0], args[0], args[1], extent), *args[2:]
     )
 
 

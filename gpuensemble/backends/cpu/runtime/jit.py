@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar
 
 import numba
 
@@ -85,4 +85,4 @@ def _compile(body: FunctionType, record_type: RecordType) -> tuple[compiler.CFun
     digest = dependencies.digest(functions, record_type.name, numba.config.BOUNDSCHECK)
     named.__qualname__ = f"{body.__name__}_{digest}"
     compiled = compiler.compile_kernel(named, numba.int64(record_type, numba.int64, numba.int64))
-    return compiled, _PROTOTYPE(cast(int, compiled.address))
+    return compiled, _PROTOTYPE(compiled.address)

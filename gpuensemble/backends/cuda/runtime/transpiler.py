@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FunctionType, MethodType
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from cupyx.jit import _compile, _cuda_types
@@ -116,7 +116,7 @@ class _Pointer(_cuda_types.Ptr):
 
     def __getattr__(self, name: str) -> MethodType:
         """A field of the struct that it points to."""
-        struct = self.child_type
+        struct = cast(TypeBase, self.child_type)
         if name not in (struct.dtype.names or ()):
             raise AttributeError(name)
         return MethodType(lambda _, at: struct.member(name, Data(f"(*{at.code})", struct)), self)
@@ -213,7 +213,7 @@ class _Unit(_compile.Generated):
         name, result = self._functions[function, kinds]
         return Data(f"{name}({codes})", result)
 
-    def _construct(self, record: type[NamedTuple], arguments: Sequence[Value]) -> Data:
+    def _construct(self, record: Any, arguments: Sequence[Value]) -> Data:
         kinds, codes = self._split(arguments)
         fields = tuple(zip(record._fields, kinds, strict=True))
         struct = self.type_of(Record(record.__name__, fields))
