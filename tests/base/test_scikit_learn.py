@@ -43,7 +43,7 @@ def expected_failures(estimator):
     draws_rows |= getattr(estimator, "n_estimators", None) == "auto"
     if not draws_rows and not getattr(estimator, "bootstrap", False):
         return {}
-    reason = "weights are chances of being drawn, so they equal repeats only in distribution"
+    reason = "weights set the probabilities of a draw, so they equal repeats only in distribution"
     return {
         f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
     }
@@ -88,7 +88,7 @@ def test_every_estimator_has_its_metadata_routing(is_enabled):
             for kind in (ge.StackingRegressor, ge.StackingClassifier):
                 routing = kind([*members, ("inner", inner)], final).get_metadata_routing()
                 assert routing.consumes("fit", ["groups", "other"]) == {"groups"}
-        for name, (kind, _) in KINDS.items():
+        for name, kind in KINDS.items():
             if "Stacking" not in name:
                 assert "sample_weight" in kind().get_metadata_routing().fit.requests
 
