@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
+from gpuensemble.backends.cuda.binning.encode import BLOCK_CELLS
 from gpuensemble.backends.portable.backend import PortableBackend
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
@@ -244,10 +245,10 @@ def test_repeats_that_sum_to_the_limit(place):
 
 
 def limit_pool(monkeypatch, n_kept, n_blocks):
-    from gpuensemble.backends.cuda.boosting import dense, state
+    from gpuensemble.backends.cuda.boosting import dense
     from gpuensemble.backends.cuda.runtime import device
 
-    free = (3 * n_kept + 1) * n_blocks * 8 * state.BLOCK_CELLS
+    free = (3 * n_kept + 1) * n_blocks * 8 * BLOCK_CELLS
     monkeypatch.setattr(device.Gpu, "free_bytes", lambda gpu: free / dense.POOL_FRACTION)
 
 

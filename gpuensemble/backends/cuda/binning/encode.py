@@ -16,6 +16,7 @@ from gpuensemble.backends.cuda.runtime.transfers import Uploads
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.pages import Pages, blocks_of
 from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules.splits import N_BINS
 
 BIN_BITS = 8
 # A thread bins this many neighbouring columns, so that it uses all it fetches of a row-major X.
@@ -27,6 +28,11 @@ SHORT_ROW_BYTES = 64
 BLOCK_COLUMNS = WARP
 WORD_COLUMNS = 4
 BLOCK_WORDS = BLOCK_COLUMNS // WORD_COLUMNS
+# Its histogram in boosting is indexed [bin][gradient or Hessian][column], on chip and off.
+BIN_CELLS = 2 * BLOCK_COLUMNS
+BLOCK_CELLS = N_BINS * BIN_CELLS
+# The most signed digits in which boosting stores a row's int64 statistic.
+MAX_DIGITS = 3
 
 
 class EdgeTable(NamedTuple):

@@ -6,8 +6,13 @@ Feature blocks are read at every level and columns only where a tree splits, so 
 import sys
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, ColumnBins, encode
-from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, MAX_DIGITS
+from gpuensemble.backends.cuda.binning.encode import (
+    BLOCK_CELLS,
+    BLOCK_COLUMNS,
+    MAX_DIGITS,
+    ColumnBins,
+    encode,
+)
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.protocol.memory import MemoryBudget

@@ -3,8 +3,10 @@
 import numpy as np
 
 from gpuensemble.backends.cuda.binning.encode import (
+    BLOCK_CELLS,
     BLOCK_COLUMNS,
     BLOCK_WORDS,
+    MAX_DIGITS,
     FeatureBlocks,
     fill_blocks,
 )
@@ -13,15 +15,7 @@ from gpuensemble.backends.cuda.boosting import fused, histogram, scan, segments
 from gpuensemble.backends.cuda.boosting.candidates import Scan
 from gpuensemble.backends.cuda.boosting.gradients import Statistics, round_statistics
 from gpuensemble.backends.cuda.boosting.partition import partition_rows
-from gpuensemble.backends.cuda.boosting.state import (
-    BLOCK_CELLS,
-    MAX_DIGITS,
-    Candidates,
-    Pool,
-    RowBuffers,
-    Tree,
-    TreeShape,
-)
+from gpuensemble.backends.cuda.boosting.state import Candidates, Pool, RowBuffers, Tree, TreeShape
 from gpuensemble.backends.cuda.runtime.buffers import allocate, empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import WARP

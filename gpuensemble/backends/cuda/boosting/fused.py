@@ -5,7 +5,7 @@ All sums fit an int32 here. A lane holds a column, and a warp a segment of the b
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS, BLOCK_WORDS
+from gpuensemble.backends.cuda.binning.encode import BIN_CELLS, BLOCK_COLUMNS, BLOCK_WORDS
 from gpuensemble.backends.cuda.boosting import state
 from gpuensemble.backends.cuda.boosting.candidates import (
     SCRATCH_CELLS,
@@ -17,7 +17,7 @@ from gpuensemble.backends.cuda.boosting.candidates import (
 from gpuensemble.backends.cuda.boosting.histogram import THREADS, Pass, add_rows, clear_cells
 from gpuensemble.backends.cuda.boosting.scan import derive, keep, place_of
 from gpuensemble.backends.cuda.boosting.segments import GROUP_COLUMNS, SEGMENT_BINS, Segment
-from gpuensemble.backends.cuda.boosting.state import BIN_CELLS, COLUMN_RANKS, RowBuffers, Sums
+from gpuensemble.backends.cuda.boosting.state import COLUMN_RANKS, RowBuffers, Sums
 from gpuensemble.backends.cuda.runtime.language import (
     WARP,
     Pointer,

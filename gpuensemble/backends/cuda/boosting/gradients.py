@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.backends.cuda.binning.encode import MAX_DIGITS
 from gpuensemble.backends.cuda.boosting import state
 from gpuensemble.backends.cuda.boosting.state import DIGIT_BITS, RowBuffers, Sums, Tree
 from gpuensemble.backends.cuda.pointwise import Scores, probability
@@ -176,7 +177,7 @@ def start_tree(
         tree.state.stop = 1
         tree.state.n_derived = 0
         n_digits = (most_bits[0] + repeat_bits + DIGIT_BITS - 1) // DIGIT_BITS
-        tree.state.n_digits = min(n_digits, state.MAX_DIGITS)
+        tree.state.n_digits = min(n_digits, MAX_DIGITS)
 
 
 def units_of(tree: Tree) -> Units:
@@ -198,7 +199,7 @@ def lowest_digit(value: int) -> int:
 
 
 def write_digits(rows: RowBuffers, row: int, n_digits: int, gradient: int, hessian: int) -> None:
-    for digit in unrolled(state.MAX_DIGITS - 1):
+    for digit in unrolled(MAX_DIGITS - 1):
         if digit == n_digits - 1:
             break
         gradient_digit = lowest_digit(gradient)

@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.cuda.binning.encode import (
+    BIN_CELLS,
+    BLOCK_CELLS,
     BLOCK_COLUMNS,
     BLOCK_WORDS,
     WORD_COLUMNS,
     FeatureBlocks,
 )
 from gpuensemble.backends.cuda.boosting import state
-from gpuensemble.backends.cuda.boosting.state import BLOCK_CELLS, Pool, RowBuffers, Tree
+from gpuensemble.backends.cuda.boosting.state import Pool, RowBuffers, Tree
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     atomic_add,
@@ -73,7 +75,7 @@ def overflow(before: int, term: int) -> int:
 def add_small_word(word: int, digits: int, columns: Pointer, cells: Pointer) -> None:
     """`add_word` where no cell can overflow."""
     for byte in unrolled(WORD_COLUMNS):
-        place = int32(byte_of(word, byte) * state.BIN_CELLS + columns[byte])
+        place = int32(byte_of(word, byte) * BIN_CELLS + columns[byte])
         atomic_add(cells, place, int32(digits))
         atomic_add(cells + BLOCK_COLUMNS, place, int32(digits >> 32))
 
@@ -88,7 +90,7 @@ def add_word(word: int, digits: int, columns: Pointer, job: Pass) -> None:
     addends[1] = digits >> 32
     any_overflow = int32(0)
     for byte in unrolled(WORD_COLUMNS):
-        places[byte] = byte_of(word, byte) * state.BIN_CELLS + columns[byte]
+        places[byte] = byte_of(word, byte) * BIN_CELLS + columns[byte]
         for k in unrolled(2):
             before = atomic_add(cells + k * BLOCK_COLUMNS, places[byte], addends[k])
             overflows[2 * byte + k] = overflow(before, int32(addends[k]))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS
+from gpuensemble.backends.cuda.binning.encode import BIN_CELLS, BLOCK_CELLS, BLOCK_COLUMNS
 from gpuensemble.backends.cuda.boosting import categorical, state
 from gpuensemble.backends.cuda.boosting.candidates import (
     SCRATCH_CELLS,
@@ -28,7 +28,7 @@ from gpuensemble.backends.cuda.boosting.segments import (
     first_bin,
     take_sums,
 )
-from gpuensemble.backends.cuda.boosting.state import BIN_CELLS, Pool, Sums
+from gpuensemble.backends.cuda.boosting.state import Pool, Sums
 from gpuensemble.backends.cuda.runtime.language import (
     Pointer,
     ballot,
@@ -76,7 +76,7 @@ def note_usage(pool: Pool, place: Place, root: Segment) -> None:
 def kept_column(scan: Scan, level: int, index: int, position: int) -> Pointer:
     slot = (level & 1) * scan.pool.n_kept + index
     block = slot * scan.blocks.n_blocks + quotient(position, BLOCK_COLUMNS)
-    return scan.pool.kept + block * state.BLOCK_CELLS + (position & (BLOCK_COLUMNS - 1))
+    return scan.pool.kept + block * BLOCK_CELLS + (position & (BLOCK_COLUMNS - 1))
 
 
 def keep(
@@ -163,9 +163,7 @@ def scan_batch(scan: Scan, level: int, first_summed: int) -> None:
             continue
         place = place_of(scan, level, position, int32(first_bin()))
         block = slot * scan.blocks.n_blocks + position // BLOCK_COLUMNS
-        summed = Column(
-            pool.summed + block * state.BLOCK_CELLS + position % BLOCK_COLUMNS, BLOCK_COLUMNS
-        )
+        summed = Column(pool.summed + block * BLOCK_CELLS + position % BLOCK_COLUMNS, BLOCK_COLUMNS)
         segment = take_sums(summed, place.is_used, gradients, hessians)
         if level == 0:
             note_usage(pool, place, segment)

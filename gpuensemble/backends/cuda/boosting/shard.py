@@ -6,16 +6,9 @@ The host waits at each level, since the sums travel through its memory.
 import numpy as np
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS
+from gpuensemble.backends.cuda.binning.encode import BIN_CELLS, BLOCK_CELLS, BLOCK_COLUMNS
 from gpuensemble.backends.cuda.boosting.dense import DenseSearch
-from gpuensemble.backends.cuda.boosting.state import (
-    BIN_CELLS,
-    BLOCK_CELLS,
-    Candidates,
-    Pool,
-    State,
-    Tree,
-)
+from gpuensemble.backends.cuda.boosting.state import Candidates, Pool, State, Tree
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.splits import N_BINS
 

@@ -11,19 +11,13 @@ parent is *fused*: one kernel sums and searches it, and its sibling too.
 
 from typing import NamedTuple
 
-from gpuensemble.backends.cuda.binning.encode import BLOCK_COLUMNS
 from gpuensemble.backends.cuda.runtime.language import Pointer
 from gpuensemble.backends.rules.record import BY_BITSET, Node, TreeParameters
 from gpuensemble.backends.rules.splits import N_BINS, goes_left, is_in_bitset
 from gpuensemble.backends.rules.structs import Struct
 
-# A feature block's histogram is indexed [bin][gradient or Hessian][column], on chip and off.
-BIN_CELLS = 2 * BLOCK_COLUMNS
-BLOCK_CELLS = N_BINS * BIN_CELLS
-
 # An int64 statistic is stored as the signed digits that the tree's largest one needs: mostly one.
 DIGIT_BITS = 26
-MAX_DIGITS = 3
 LOW_HALF = (1 << 32) - 1
 INT32_RANGE = 1 << 31
 # A candidate's rank is (column * 2 + low) * N_BINS + high, and the lowest wins a tie.
