@@ -262,12 +262,16 @@ def split_node(tree: Tree, parent: int, left: int, best: Candidate, bitsets: Int
         write_bitset(node, bitsets)
     init_child(tree.nodes[left], node, 0, left_gradient, left_hessian)
     init_child(tree.nodes[left + 1], node, 1, right_gradient, right_hessian)
+    level_key = node.level_key
+    if tree.params.n_level_features < tree.params.n_tree_features:
+        level_key = child_key(level_key, NEXT_LEVEL)
+    tree.nodes[left].level_key = level_key
+    tree.nodes[left + 1].level_key = level_key
     constrain_children(tree, parent, left, best.column)
 
 
 def init_child(child: Node, parent: Node, side: int, gradient: int, hessian: int) -> None:
     init_node(child, gradient, hessian, child_key(parent.key, side), parent.lower, parent.upper)
-    child.level_key = child_key(parent.level_key, NEXT_LEVEL)
 
 
 def write_bitset(node: Node, bitsets: IntPointer) -> None:

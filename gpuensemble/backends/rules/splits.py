@@ -78,19 +78,17 @@ def split_score(
 
 
 def children_score(
-    left_gradient: Float,
-    left_hessian: Float,
-    right_gradient: Float,
-    right_hessian: Float,
-    penalties: Penalties,
+    left: Float, left_hessian: Float, right: Float, right_hessian: Float, penalties: Penalties
 ) -> Float:
-    """GL**2 / (HL + lambda) + GR**2 / (HR + lambda), or NO_SPLIT if a child is too light."""
+    """GL**2 / (HL + lambda) + GR**2 / (HR + lambda), or NO_SPLIT if a child is too light.
+
+    `left` and `right` are GL and GR, after any L1 penalty and with either sign.
+    """
     left_divisor = left_hessian + penalties.reg_lambda
     right_divisor = right_hessian + penalties.reg_lambda
     # Over one denominator, since division is the slowest step of a scan.
-    left = left_gradient * left_gradient * right_divisor
-    right = right_gradient * right_gradient * left_divisor
-    score = (left + right) / maximum(left_divisor * right_divisor, 1.0)
+    numerator = left * left * right_divisor + right * right * left_divisor
+    score = numerator / maximum(left_divisor * right_divisor, 1.0)
     return where(minimum(left_hessian, right_hessian) >= penalties.min_hessian, score, NO_SPLIT)
 
 

@@ -36,14 +36,15 @@ class SplitFinder:
             histograms, ranks = self._by_rank(histograms)
         running = xp.cumulative_sum(histograms, axis=2)
         # Axes: node, column, low, high, statistic. Their order is the order of the tie-break.
-        without_missing = running - histograms[:, :, :1, :]
-        left = xp.concat([running[:, :, None, ...], without_missing[:, :, None, ...]], axis=2)
+        left = running[:, :, None, ...]
+        if xp.any(histograms[:, :, MISSING_BIN, 1]):  # or else low = 1 repeats low = 0
+            left = xp.concat([left, left - histograms[:, :, None, :1, :]], axis=2)
         scores = self._scores(nodes, left, running[:, :1, None, -1:, :])
         best = backend.to_host(xp.argmax(xp.reshape(scores, (len(nodes), -1)), axis=1))
         found = []
         for i, place in enumerate(best.tolist()):
             side, high = divmod(place, n_bins)
-            position, low = divmod(side, 2)
+            position, low = divmod(side, left.shape[2])
             candidate = Candidate(column=int(self.sample.columns[position]), low=low, high=high)
             candidate.left_gradient = int(left[i, position, low, high, 0])
             candidate.left_hessian = int(left[i, position, low, high, 1])
