@@ -33,7 +33,7 @@ PREDICTION: tuple[Work, int] = "predict", 100
 def _cpu_backend() -> Callable[[int | None], Backend]:
     from gpuensemble.backends.cpu.backend import CpuBackend
 
-    return CpuBackend
+    return cast(Callable[..., Backend], CpuBackend)  # its predictors take no other backend
 
 
 def backend_of(x: Matrix, n_jobs: int | None = None) -> Backend:

@@ -36,7 +36,10 @@ class NumpyBackend(PortableBackend):
     def from_host(self, x: np.ndarray) -> np.ndarray:
         return x
 
-    to_host = from_host_for_cuts = from_host
+    to_host = from_host
+
+    def from_host_for_cuts(self, X: np.ndarray) -> np.ndarray:
+        return X
 
 
 class CpuBackend(NumpyBackend):
