@@ -43,6 +43,9 @@ CASES = st.fixed_dictionaries(
 LEVELS = st.fixed_dictionaries(
     {"n_levels": st.sampled_from([1, 2, 7, 70, 255])}, optional={"light_levels": st.just(True)}
 )
+OPTIONS = st.sampled_from(
+    [{"is_monotonic": True}, {"uses_medians": True}, {"is_monotonic": True, "uses_medians": True}]
+)
 DENSITIES = st.sampled_from([0.0, 0.02, 0.3, 1.0])
 
 
@@ -78,6 +81,8 @@ def grow_case(
     light_levels=False,
     density=None,
     is_sparse=False,
+    is_monotonic=False,
+    uses_medians=False,
     n_jobs=None,
     as_pages=None,
 ):
@@ -87,6 +92,10 @@ def grow_case(
     and the others are mostly 0. `as_pages(X, "forest")` turns the host's rows into `Pages`.
     """
     rng = np.random.default_rng(seed)
+    if uses_medians:
+        n_classes, least_exponent, criterion = 0, 0, "VARIANCE"
+    if is_monotonic:
+        n_classes, n_outputs = min(n_classes, 2), 1
     X, y = table(n_rows, n_columns, n_classes, missing, seed)
     X[rng.random(X.shape) < 0.01] = np.inf
     is_categorical = (np.arange(n_columns) % 2 == 0) & (n_levels > 0)
@@ -121,7 +130,11 @@ def grow_case(
         n_tree_columns=n_columns,
         n_node_columns=max(int(column_share * n_columns), 1),
         is_categorical=is_categorical,
+        uses_medians=uses_medians,
     )
+    if is_monotonic:
+        directions = np.resize([1, -1, 0, 1], n_columns) * ~is_categorical
+        plan = plan._replace(monotonic_cst=directions)
     keys, columns = (
         rng.integers(2**32, size=n_trees),
         rng.integers(n_columns, size=(n_trees, n_columns)),
@@ -150,7 +163,8 @@ def grow_case(
             places = np.flatnonzero(nodes.feature < 0)
             leaves = workspace.summarise(places, rows.weights, 2)
             roots = workspace.summarise(nodes.start[:-1], None, 1)
-            if rows.exponents is not None:
+            medians = workspace.medians()._asdict() if uses_medians else {}
+            if rows.exponents is not None or uses_medians:
                 leaves, roots = (x._replace(sums=0 * x.sums) for x in (leaves, roots))
             for tree, drawn in enumerate(backend.to_host(counts)):
                 begin, end = nodes.start[tree : tree + 2]
@@ -158,6 +172,7 @@ def grow_case(
                 results.append(
                     {"counts": drawn}
                     | {name: getattr(nodes, name)[begin:end] for name in nodes._fields[1:]}
+                    | {name: part[begin:end] for name, part in medians.items() if drawn.any()}
                     | {f"leaf {name}": part[own] for name, part in leaves._asdict().items()}
                     | {f"root {name}": part[tree] for name, part in roots._asdict().items()}
                 )

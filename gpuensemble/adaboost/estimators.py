@@ -33,7 +33,7 @@ from gpuensemble.data.matrix import row_chunks
 from gpuensemble.forest import parameters
 from gpuensemble.forest.members import TreeMembers
 from gpuensemble.forest.meta import ESTIMATOR, ESTIMATOR_DOC, MetaEnsemble
-from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
+from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor, constraints_of
 from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.model.links import IDENTITY, SIGMOID, SOFTMAX
 
@@ -117,7 +117,9 @@ class _AdaBoost(MetaEnsemble):
         with progress, backend.active():
             data = self._read(backend, X, y, sample_weight)
             backend = self._for_trees(backend, data, self.n_estimators)
-            data = self._encode_categories(backend, data)
+            data = self._encode_categories(
+                backend, data, monotonic_cst=constraints_of(self.estimator_)
+            )
             learner, variant = self._learner(backend, data), self._variant(backend, data)
             settings = self.n_estimators, float(self.learning_rate), self.keep_sample_weights
             rounds = boost(backend, data, learner, variant, progress, *settings)

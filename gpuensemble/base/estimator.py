@@ -16,6 +16,7 @@ from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, pr
 from gpuensemble.backends.dlpack import adopt, is_tensor, like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.base.constraints import MonotonicConstraints, check_directions, read_directions
 from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import accuracy, r_squared
@@ -157,9 +158,19 @@ class Estimator(BaseEstimator):
         data: Dataset,
         purpose: Purpose = "forest",
         copies: Callable[[], Copies | None] | None = None,
+        monotonic_cst: MonotonicConstraints = None,
     ) -> Dataset:
-        """The training rows as trees take them."""
-        encoding = settle_orders(backend, data, self._encoding)
+        """The training rows as trees take them, with the directions of any constraints."""
+        names, directions = list(getattr(self, "feature_names_in_", [])), np.zeros(0, np.int64)
+        if monotonic_cst is not None:
+            directions = read_directions(monotonic_cst, names, self.n_features_in_)
+        encoding = settle_orders(backend, data, self._encoding, np.flatnonzero(directions).tolist())
+        if directions.any():
+            if data.target.shape[0] > 1:
+                raise ValueError("monotonic_cst needs y to have a single output.")
+            n_classes = len(data.classes[0]) if data.classes else 0
+            check_directions(directions, names, encoding, n_classes > 2)
+            data = data._replace(monotonic_cst=None if n_classes == 1 else directions)
         data, self._encoding = encode_categories(backend, data, encoding, purpose, copies)
         return data
 

@@ -11,13 +11,13 @@ import numpy as np
 from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.constraints import check_directions, read_directions, read_groups
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming, as_table, home_of, takes_dask
 from gpuensemble.boosting import auto, parameters
 from gpuensemble.boosting.categories import Orders
-from gpuensemble.boosting.constraints import check_directions, read_directions, read_groups
 from gpuensemble.boosting.hold_out import HoldOut, split_by
 from gpuensemble.boosting.loop import Plan
 from gpuensemble.boosting.memory import within_limit

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import make_dataclass
 from os import PathLike
 from typing import TypeVar, dataclass_transform
@@ -11,13 +11,13 @@ from sklearn.model_selection import BaseCrossValidator
 
 from gpuensemble.aliases import Seed
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.constraints import MonotonicConstraints
 from gpuensemble.base.progress import Report
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.objectives.custom import CustomLoss, CustomMetric
 
 Callbacks = Sequence[Callable[[Report], bool | None]] | None
 EvalMetric = str | CustomMetric | Sequence[str | CustomMetric] | None
-MonotonicConstraints = Collection[int] | Mapping[int | str, int] | None
 InteractionConstraints = Collection[Collection[int | str]] | str | None
 
 AUTO = valid.one_of("auto")

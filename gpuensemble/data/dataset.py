@@ -45,6 +45,7 @@ class Dataset(NamedTuple):
     n_dropped: int = 0
     # By feature, whether trees split it on sets of categories; empty if they do so for none.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+    monotonic_cst: np.ndarray | None = None  # a forest's: int64 by feature
 
     @property
     def X(self) -> Matrix:

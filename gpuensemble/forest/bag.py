@@ -29,6 +29,7 @@ from gpuensemble.forest.bootstrap import Duplicates, find_duplicates, row_sample
 from gpuensemble.forest.ensemble import BaseEnsemble
 from gpuensemble.forest.members import MemberBatch
 from gpuensemble.forest.memory import within_limit
+from gpuensemble.forest.trees import constraints_of
 from gpuensemble.model.trees import Trees
 from gpuensemble.tree.sampling import ColumnSample, RowSampler
 from gpuensemble.tree.statistics import RowWeights
@@ -79,7 +80,7 @@ class BaseBagging(BaseEnsemble):
                 by_class = isinstance(self.bootstrap, str) or self._balances_each_tree
                 steps = bool(self.oob_score), self._merges_copies, self.max_bins == "auto"
                 data = within_limit(backend, data, self._encoding, self._outputs, by_class, *steps)
-                data, duplicates = self._encode_and_deduplicate(backend, data)
+                data, duplicates = self._encode_and_deduplicate(backend, data, template)
                 rows = row_sample(backend, data, duplicates, seed, self.bootstrap, self.max_samples)
                 columns = self._column_sample(seed)
                 if numbers:
@@ -91,12 +92,13 @@ class BaseBagging(BaseEnsemble):
         return self
 
     def _encode_and_deduplicate(
-        self, backend: Backend, data: Dataset
+        self, backend: Backend, data: Dataset, template: EstimatorLike
     ) -> tuple[Dataset, Duplicates | None]:
         """Both may need the copies among the rows, which are searched for once."""
         copies = cache(partial(copies_in, data))
         duplicates = find_duplicates(backend, data, copies()) if self._merges_copies else None
-        return self._encode_categories(backend, data, copies=copies), duplicates
+        data = self._encode_categories(backend, data, "forest", copies, constraints_of(template))
+        return data, duplicates
 
     def _read_as_before(
         self, backend: Backend, X: Features, y: ArrayLike, sample_weight: ArrayLike

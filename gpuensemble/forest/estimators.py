@@ -11,6 +11,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.constraints import MonotonicConstraints
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.parameters import CategoricalFeatures, ClassWeight, OobScore
 from gpuensemble.base.progress import Callbacks
@@ -171,7 +172,7 @@ class RandomForestClassifier(AveragingClassifier, BaseForest):
         class_weight: ClassWeight = None,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         voting: str = "soft",
         max_bins: int | str = "auto",
@@ -221,7 +222,7 @@ class ExtraTreesClassifier(AveragingClassifier, BaseForest):
         class_weight: ClassWeight = None,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         voting: str = "soft",
         max_bins: int | str = "auto",
@@ -268,7 +269,7 @@ class RandomForestRegressor(QuantileForest):
         warm_start: bool = False,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",
@@ -316,7 +317,7 @@ class ExtraTreesRegressor(QuantileForest):
         warm_start: bool = False,
         ccp_alpha: float = 0.0,
         max_samples: float | None = None,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         max_bins: int | str = "auto",
         device: str = "auto",

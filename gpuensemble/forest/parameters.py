@@ -1,7 +1,7 @@
 """The parameters that trees and their ensembles share: valid values and numpydoc entries."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gpuensemble.base import parameters as valid
 from gpuensemble.data.binning import MAX_BINS
@@ -12,11 +12,10 @@ def _is_dicts(x: object) -> bool:
     return all(isinstance(item, Mapping) for item in (x if isinstance(x, list) else [x]))
 
 
-UNSUPPORTED = valid.Valid("None, as it is not supported", lambda x: x is None)
 BINS = valid.integer(2, MAX_BINS) | valid.one_of("auto")
 COUNT_OR_FRACTION = valid.integer(1) | valid.fraction("(]", 0, 1)
 CLASS_CRITERION = valid.one_of(*CLASS_CRITERIA)
-VALUE_CRITERION = valid.one_of(*VALUE_CRITERIA)
+VALUE_CRITERION = valid.one_of(*VALUE_CRITERIA, "absolute_error")
 CLASS_WEIGHT = (
     valid.NONE | valid.one_of("balanced") | valid.Valid("a dict, or a list of dicts", _is_dicts)
 )
@@ -29,7 +28,8 @@ TREE = {
     "max_leaf_nodes": valid.integer(2) | valid.NONE,
     "min_impurity_decrease": valid.NON_NEGATIVE,
     "ccp_alpha": valid.NON_NEGATIVE,
-    "monotonic_cst": UNSUPPORTED,
+    "monotonic_cst": valid.NONE
+    | valid.Valid("a list or a dict", lambda x: isinstance(x, Collection)),
     "max_bins": BINS,
 }
 ENSEMBLE = {
@@ -52,8 +52,9 @@ BAGGING_CLASSIFIER = BAGGING | {
 TREE_DOC = """
 Parameters
 ----------
-criterion : {"squared_error", "friedman_mse", "poisson"}
-    The impurity that splits reduce. The first two give the same trees.
+criterion : {"squared_error", "friedman_mse", "poisson", "absolute_error"}
+    The impurity that splits reduce. The first two give the same trees. With "absolute_error",
+    leaves hold weighted medians, and splits are searched on clipped residuals about the median.
 splitter : {"best", "random"}
     Whether each feature tries all its thresholds, or one random threshold.
 max_depth : int
@@ -72,8 +73,10 @@ min_impurity_decrease : float
     The smallest fall in the tree's weighted impurity for which a node is split.
 ccp_alpha : float
     The cost of a leaf in minimal cost-complexity pruning. 0 does not prune.
-monotonic_cst : None
-    Not supported; any other value is refused.
+monotonic_cst : list, dict or None
+    For each feature, whether the prediction may only rise with it (1), only fall (-1), or do
+    either (0). A dict names features by position or column name. It needs a single output, and
+    holds for the probability of the second of two classes.
 max_bins : int or "auto"
     Bins per feature, from 2 to 65,535. A feature with no more values is split exactly. "auto"
     gives 65,535 to the features in which pilot trees find them useful, and 256 to the rest.

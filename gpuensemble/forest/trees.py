@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 from sklearn.base import clone
 from sklearn.utils import Bunch
 
-from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends import choose_backend
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
@@ -15,6 +15,7 @@ from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.averaging import Averager, AveragingClassifier, AveragingRegressor
 from gpuensemble.base.by_rows import by_rows
+from gpuensemble.base.constraints import MonotonicConstraints
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import all_or_nothing
 from gpuensemble.base.parameters import CategoricalFeatures, ClassWeight
@@ -30,6 +31,7 @@ from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.tree_arrays import TreeArrays
 from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters, count_features
+from gpuensemble.tree.medians import MedianStatistics
 from gpuensemble.tree.pruning import weakest_links
 from gpuensemble.tree.sampling import ColumnSample, RowSample, RowSampler
 from gpuensemble.tree.statistics import (
@@ -61,6 +63,7 @@ class BaseDecisionTree(Averager):
 
     criterion: str
     max_features: float | str | None
+    monotonic_cst: MonotonicConstraints
     max_bins: int | str
     random_state: Seed
     device: str
@@ -94,7 +97,7 @@ class BaseDecisionTree(Averager):
             data = self._read(backend, X, y, sample_weight)
             backend = self._for_trees(backend, data, 1)
             data = weigh_classes(backend, data, self.class_weight)
-            data = self._encode_categories(backend, data, "tree")
+            data = self._encode_categories(backend, data, "tree", None, self.monotonic_cst)
             n_rows, n_features = data.features.shape
             weights = RowWeights.of(backend, data.weights, n_rows)
             statistics = self._statistics(backend, data, weights)
@@ -114,6 +117,8 @@ class BaseDecisionTree(Averager):
         n_samples: int = 0,
     ) -> TargetStatistics:
         """The last two arguments are those of `ValueStatistics`."""
+        if self.criterion == "absolute_error":
+            return MedianStatistics(backend, data.y, weights, n_samples)
         if not data.classes:
             return ValueStatistics(backend, data.y, self.criterion, weights, n_draws, n_samples)
         outputs = Outputs(len(data.classes), tuple(map(len, data.classes)))
@@ -130,8 +135,9 @@ class BaseDecisionTree(Averager):
     ) -> ForestGrower:
         """Bin the rows, for growing trees with this one's parameters."""
         bins, params = bins or self._bins(backend, data), self._parameters()
+        by_feature = data.is_categorical, data.monotonic_cst
         return ForestGrower(
-            backend, data.X, bins, statistics, params, columns, n_trees, data.is_categorical
+            backend, data.X, bins, statistics, params, columns, n_trees, *by_feature
         )
 
     def _bins(self, backend: Backend, data: Dataset) -> Bins:
@@ -242,6 +248,11 @@ class BaseDecisionTree(Averager):
         return Bunch(ccp_alphas=alphas, impurities=impurities)
 
 
+def constraints_of(template: EstimatorLike) -> MonotonicConstraints:
+    """An ensemble's trees name the columns of its X. Other estimators see to their own."""
+    return template.monotonic_cst if isinstance(template, BaseDecisionTree) else None
+
+
 @document(*_DOCS, parameters.CLASSIFIER_DOC)
 class DecisionTreeClassifier(AveragingClassifier, BaseDecisionTree):
     """A classification tree.
@@ -276,7 +287,7 @@ class DecisionTreeClassifier(AveragingClassifier, BaseDecisionTree):
         min_impurity_decrease: float = 0.0,
         class_weight: ClassWeight = None,
         ccp_alpha: float = 0.0,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         max_bins: int | str = MAX_BINS,
         device: str = "auto",
@@ -314,7 +325,7 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
         max_leaf_nodes: int | None = None,
         min_impurity_decrease: float = 0.0,
         ccp_alpha: float = 0.0,
-        monotonic_cst: None = None,
+        monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
         max_bins: int | str = MAX_BINS,
         device: str = "auto",

@@ -88,7 +88,7 @@ def _block_arrays(trees: Trees, numbers: range) -> dict[str, np.ndarray]:
     arrays["n_rows"], arrays["value"] = narrowed(trees.n_rows[own].take(leaves)), value[own_rows]
     if n_shared:
         arrays["pure_class"] = narrowed(np.minimum(rows, n_shared))
-    if not trees.outputs.n_classes:
+    if not trees.outputs.n_classes or len(loss) > 0:  # clipped probabilities hide their losses
         first = np.count_nonzero(is_mixed[: own_rows.start])
         mixed = slice(first, first + np.count_nonzero(is_mixed[own_rows]))
         arrays |= {"is_mixed": is_mixed[own_rows], "loss": loss[mixed], "samples": samples[mixed]}
@@ -170,9 +170,10 @@ def read_trees(fields: Fields, model: EstimatorLike, outputs: Outputs | int) -> 
     if is_boosted:
         return Trees(nodes, cover, gain)
     leaves = Leaves.of(value)
-    if not outputs.n_classes:
+    if not outputs.n_classes or blocks[0].has("loss"):
         parts = [_read_mixed(b, part.shape[0]) for b, part in zip(blocks, values, strict=True)]
-        leaves = Leaves(value, *map(np.concatenate, zip(*parts, strict=True)))
+        is_mixed, loss, samples = map(np.concatenate, zip(*parts, strict=True))
+        leaves = Leaves(value, np.pad(is_mixed, (n_shared, 0)), loss, samples)
     units = fields.array("units", "f8", (len(output), 2))
     return Trees(nodes, cover, gain, n_rows, leaves, units, outputs)
 

@@ -93,14 +93,15 @@ class TreeArrays:
     @cached_property
     def impurity(self) -> np.ndarray:
         trees = self.trees
-        if trees.outputs.n_classes:
+        if trees.outputs.n_classes and len(trees.leaves.loss) == 0:
             p = self.value
             if self.criterion == "gini":
                 return (p * (1.0 - p)).sum(axis=2).mean(axis=1)
             logs = np.log2(p, out=np.zeros_like(p), where=p > 0.0)
             return 0.0 - (p * logs).sum(axis=2).mean(axis=1)
         loss = trees.gain.astype(np.float64)
-        loss[np.flatnonzero(self.trees.nodes.is_leaf)[trees.leaves.is_mixed]] = trees.leaves.loss
+        is_mixed = trees.leaves.is_mixed[trees.outputs.n_shared :]
+        loss[np.flatnonzero(trees.nodes.is_leaf)[is_mixed]] = trees.leaves.loss
         impurity = add_up(self.layers, loss) / trees.cover
         with np.errstate(over="ignore"):
             return np.multiply(impurity, trees.units[0, 1], out=impurity, where=impurity > 0.0)

@@ -34,7 +34,16 @@ def cost_complexity(nodes: GrownNodes, chosen: np.ndarray, cost: np.ndarray) -> 
     profit = np.where(chosen, nodes.gain - by_node(nodes.start, cost), 0.0)
     for parents, children in reversed(layers):
         profit[parents] = np.maximum(profit[parents] + profit[children] + profit[children + 1], 0.0)
-    chosen = profit > 0.0
+    return _reachable(layers, profit > 0.0)
+
+
+def stop_below(nodes: GrownNodes, min_gain: np.ndarray) -> np.ndarray:
+    """The splits that a tree would have if it stopped at those that gain less than its minimum."""
+    gains_enough = (nodes.feature != LEAF) & (nodes.gain >= by_node(nodes.start, min_gain))
+    return _reachable(layers_of(nodes), gains_enough)
+
+
+def _reachable(layers: Layers, chosen: np.ndarray) -> np.ndarray:
     for parents, children in layers:
         for side in (0, 1):
             chosen[children + side] &= chosen[parents]

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.forest import ForestWorkspace, RowStatistics
+from gpuensemble.backends.protocol.forest import ForestWorkspace, NodeMedians, RowStatistics
 from gpuensemble.backends.reductions import exact_sum
 from gpuensemble.backends.rules import impurity
 from gpuensemble.backends.rules.elementary import log
@@ -62,6 +62,7 @@ class GrownLeaves(NamedTuple):
     nodes: np.ndarray  # their indices in the workspace
     weight: np.ndarray
     constant: np.ndarray
+    medians: NodeMedians  # of all the workspace's nodes, if it has them
 
 
 class TargetStatistics(Protocol):
@@ -113,6 +114,16 @@ class ClassStatistics:
             np.divide(sums, grown.weight[own, None], out=value[len(shared) :])
         grown.constant[own] = np.arange(len(shared), len(value))
         return grown.constant.astype(np.int32), Leaves.of(value)
+
+    def binary_losses(self, fraction: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Of leaves with that fraction of the second class: the gain of parting the classes."""
+        (term, finish), second = self.criterion, np.rint(fraction * weight)
+        first = weight - second
+        sides = np.maximum(first, 1.0), np.maximum(second, 1.0)
+        terms = term(0.0 * first, second, *sides)
+        if self.n_channels == 2:
+            terms += term(first, 0.0 * first, *sides)
+        return np.where(first * second > 0.0, finish(terms, *sides), 0.0)
 
 
 class ValueStatistics:
@@ -233,7 +244,7 @@ class ValueStatistics:
         nodes, weight, mixed = grown.nodes[summed], grown.weight[summed], is_mixed[summed]
         summary = workspace.summarise(nodes, self.extra, n_samples)
         mean = np.ldexp(summary.sums / weight[:, None], -self.bits)
-        samples = self._targets_at(summary.samples)
+        samples = targets_at(self.backend, self.target, summary.samples)
         value[summed] = np.ldexp(mean, self.exponent) + self.offset
         for k in self.summed_apart:
             centred = self.target[:, k] - float(self.offset[k])
@@ -249,7 +260,8 @@ class ValueStatistics:
         kept = samples[mixed, : self.n_samples, 0]
         return rows, Leaves(value, is_mixed, loss.astype(np.float32), kept)
 
-    def _targets_at(self, rows: np.ndarray) -> np.ndarray:
-        backend = self.backend
-        targets = backend.xp.take(self.target, backend.from_host(rows.ravel()), axis=0)
-        return backend.to_host(targets).reshape(*rows.shape, self.outputs.n_outputs)
+
+def targets_at(backend: Backend, target: Array, rows: np.ndarray) -> np.ndarray:
+    """On the host, with the outputs on a further axis."""
+    targets = backend.xp.take(target, backend.from_host(rows.ravel()), axis=0)
+    return backend.to_host(targets).reshape(*rows.shape, target.shape[1])

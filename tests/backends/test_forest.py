@@ -6,6 +6,7 @@ import array_api_strict
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuensemble.backends import backend_of
@@ -21,7 +22,7 @@ from gpuensemble.backends.rules import impurity
 from gpuensemble.data.binning import find_bins
 from gpuensemble.data.weights import Weights
 from gpuensemble.tree.grower import grow
-from tests.forest_cases import CASES, DENSITIES, LEVELS, grow_case
+from tests.forest_cases import CASES, DENSITIES, LEVELS, OPTIONS, grow_case
 from tests.support import table
 
 PORTABLE = PortableBackend(array_api_strict, array_api_strict.Device("device1"))
@@ -61,6 +62,27 @@ def test_large_nodes(place, is_random, max_bins, n_classes):
 @given(case=CASES, levels=LEVELS)
 def test_any_problem_with_levels(place, case, levels):
     assert_as_portable(place, **case | ONE_CRITERION, **levels)
+
+
+@settings(max_examples=40)
+@given(case=CASES, options=OPTIONS, levels=st.just({}) | LEVELS)
+def test_any_problem_with_constraints_or_medians(place, case, options, levels):
+    assert_as_portable(place, **case | ONE_CRITERION, **options, **levels)
+
+
+@WITH_SPARSE
+@settings(max_examples=20)
+@given(case=CASES, options=OPTIONS, density=DENSITIES)
+def test_any_sparse_problem_with_constraints_or_medians(place, case, options, density):
+    assert_as_portable(place, **case | ONE_CRITERION, **options, density=density, is_sparse=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{"uses_medians": True}, {"n_classes": 2, "criterion": "ENTROPY"}]
+)
+def test_constraints_in_large_nodes_of_many_bins(place, options):
+    sizes = {"n_rows": 5000, "n_columns": 4, "n_trees": 1, "max_depth": 5, "max_bins": 3000}
+    assert_as_portable(place, **sizes, **options, missing=0.05, is_monotonic=True)
 
 
 @WITH_SPARSE

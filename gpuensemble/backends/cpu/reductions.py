@@ -8,7 +8,7 @@ from gpuensemble.aliases import (
     Array,
 )
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.protocol.backend import Clipping
@@ -92,10 +92,9 @@ def scatter_part(job: Selecting, part: int, thread: int) -> int:
 
 
 def move_forward(
-    job: Selecting, begin: int, end: int, pivot: float, or_equal: bool
+    values: np.ndarray, weights: np.ndarray, begin: int, end: int, pivot: float, or_equal: bool
 ) -> tuple[int, int]:
     """Move the values below the pivot to the front, and return their end and weight."""
-    values, weights = job.grouped_values, job.grouped_weights
     middle = begin
     moved = 0
     for i in range(begin, end):
@@ -113,29 +112,31 @@ def move_forward(
     return middle, moved
 
 
-@Kernel
-def select_quantile(job: Selecting, group: int, thread: int) -> int:
-    values, begin, end = job.grouped_values, job.start[group + 1], job.start[group + 2]
+@routine
+def select_quantile(
+    values: np.ndarray, weights: np.ndarray, begin: int, end: int, q: float
+) -> float:
+    """Of the values from `begin` to `end`, which it reorders. Empty weights stand for ones."""
     if begin == end:
-        return 0
+        return 0.0
     stop = end
     total = end - begin
-    if len(job.weights) > 0:
+    if len(weights) > 0:
         total = 0
         for i in range(begin, end):
-            total += get(job.grouped_weights, i)
-    wanted = job.quantile * to_float(total)
+            total += get(weights, i)
+    wanted = q * to_float(total)
     passed = 0
     while True:
         a = get(values, begin + draw(begin, end) % (end - begin))
         b, c = get(values, begin), get(values, end - 1)
         pivot = maximum(minimum(a, b), minimum(maximum(a, b), c))
-        middle, weight = move_forward(job, begin, end, pivot, False)
+        middle, weight = move_forward(values, weights, begin, end, pivot, False)
         if to_float(passed + weight) >= wanted:
             end = middle
             continue
         if middle == begin:  # the pivot is the least value left: take all its copies
-            middle, weight = move_forward(job, begin, end, pivot, True)
+            middle, weight = move_forward(values, weights, begin, end, pivot, True)
         passed += weight
         begin = middle
         if to_float(passed) >= wanted:
@@ -145,7 +146,13 @@ def select_quantile(job: Selecting, group: int, thread: int) -> int:
         following = np.inf
         for i in range(begin, stop):
             following = minimum(following, get(values, i))
-    job.quantiles[group] = pivot / 2 + following / 2 + 0.0
+    return pivot / 2 + following / 2 + 0.0
+
+
+@Kernel
+def select_group(job: Selecting, group: int, thread: int) -> int:
+    values, begin, end = job.grouped_values, job.start[group + 1], job.start[group + 2]
+    job.quantiles[group] = select_quantile(values, job.grouped_weights, begin, end, job.quantile)
     return 0
 
 
@@ -187,5 +194,5 @@ def group_quantiles(
     start[1:] = places.sum(axis=0).cumsum()
     places[:] = start[:-1] + places.cumsum(axis=0) - places
     backend.thread_pool.run(scatter_part(record), n_parts, n_parts)
-    backend.thread_pool.run(select_quantile(record), n_groups, n_parts)
+    backend.thread_pool.run(select_group(record), n_groups, n_parts)
     return job.quantiles

@@ -71,17 +71,27 @@ class ForestPlan(NamedTuple):
     n_node_columns: int
     # By feature; empty if none is. Those have the bins of `category_bin`, and X is then dense.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+    # int64 by feature: 1, -1 or 0; empty if all are 0. It holds for the mean of the last channel,
+    # as `rules.monotonic` says, and there is then one output.
+    monotonic_cst: np.ndarray = np.zeros(0, dtype=np.int64)
+    # Whether each node replaces its rows' amounts by their weight times `clipped_residual`. Each
+    # output then has a channel, and there are no exponents.
+    uses_medians: int = False
 
     @property
     def bitset_words(self) -> int:
         return BITSET_WORDS if self.is_categorical.any() else 0
+
+    @property
+    def is_monotonic(self) -> bool:
+        return len(self.monotonic_cst) > 0
 
     def max_leaves(self, n_rows: int) -> int:
         return min(max(n_rows // self.min_rows_leaf, 1), 1 << min(self.max_depth, 62))
 
 
 class RowStatistics(NamedTuple):
-    """What a row adds to its node, once for each time it was drawn. All are C-contiguous.
+    """What a row adds to its node, once for each time it was drawn.
 
     Over any tree, the weights and the absolute amounts of a channel each sum to less than 2**62.
 
@@ -138,10 +148,22 @@ NODE_DTYPES = {
 }
 
 
+class NodeMedians(NamedTuple):
+    """Each is float64 (n_nodes, n_outputs). See `rules.medians`."""
+
+    median: Array  # as `Backend.group_quantiles` has it
+    loss: Array  # the mean absolute deviation from it
+    saved: Array  # the mean `error_saved`; a root's parent counts as having a median of 0
+    radius: Array
+    # `fixed_point_scale` times the square root of the radius over the node's widest. An output's
+    # gains then grow in proportion to its spread, as its absolute error does.
+    scale: Array
+
+
 class Summary(NamedTuple):
     """Sums over the rows of some nodes, on the host."""
 
-    sums: np.ndarray  # int64 (n_nodes, n_channels); undefined if the rows have exponents
+    sums: np.ndarray  # int64 (n_nodes, n_channels); undefined with exponents or medians
     extra: np.ndarray  # int64 (n_nodes,): the sum of the extra amounts; 0 if there are none
     # int64 (n_nodes, n_samples). Sample s is the row of least `arrival(draw(key, s), row, weight)`
     # under the node's key and the row's weight in the tree; of equals, the lowest row.
@@ -181,6 +203,9 @@ class ForestWorkspace(Workspace, Protocol):
 
     def nodes(self) -> GrownNodes:
         """The finished batch."""
+
+    def medians(self) -> NodeMedians:
+        """Those of all the finished batch's nodes, on the host, if the plan uses medians."""
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         """Sum over nodes of the finished batch, given by their ascending int64 indices in it.

@@ -91,6 +91,10 @@ def use_every_specialisation(cupy):
         grow_case(cupy.asarray, 60, 2, n_trees=1, criterion=criterion, **kind)
     for kind in kinds:
         grow_case(cupy.asarray, 60, 2, n_trees=1, least_exponent=-3, **kind)
+    # Constraints and medians each add their code to any layout's, so both together need the most.
+    for kind in kinds:
+        grow_case(cupy.asarray, 60, 2, n_trees=1, is_monotonic=True, uses_medians=True, **kind)
+    grow_case(cupy.asarray, 60, 2, n_trees=1, is_monotonic=True, criterion="ENTROPY")
     grow_case(cupy.asarray, 5000, 1, n_trees=1, max_depth=1)
     use_every_explainer(cupy)
 
@@ -120,7 +124,7 @@ def test_the_sources_cover_every_kernel(sources):
     assert names.count("add_leaf_values") == names.count("write_leaves") == 16
     assert names.count("take_statistics") == 3 * len(LOSSES) + 2
     assert names.count("scan_histograms") + names.count("scan_with_options") == 10
-    assert names.count("search_small") == names.count("search_large") == 12
+    assert names.count("search_small") == names.count("search_large") == 16
 
 
 def opcodes(cubin):

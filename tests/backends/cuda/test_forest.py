@@ -28,6 +28,7 @@ ON_CUDA = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 HUGE = {"n_rows": 7000, "n_trees": 2, "max_depth": 3}
 LARGE = {"n_rows": 900, "n_trees": 2, "max_depth": 7}
 SPARSE = {"density": 0.2, "is_sparse": True}
+MONOTONIC = {"n_columns": 4, "is_monotonic": True}
 ROUTES = {
     "huge, several groups": {**HUGE, "n_columns": 8},
     "huge, carries between halves": {**HUGE, "n_columns": 2, "largest_weight": 2**33},
@@ -39,7 +40,13 @@ ROUTES = {
     "many classes": {**LARGE, "n_columns": 2, "n_classes": 120, "criterion": "ENTROPY"},
     "many outputs": {**LARGE, "n_columns": 2, "n_classes": 3, "n_outputs": 7},
     "huge, exponents": {**HUGE, "n_columns": 2, "n_outputs": 2, "least_exponent": -3},
-    "blind, exponents": {**LARGE, **SPARSE, "n_trees": 1, "n_columns": 2, "least_exponent": -40},
+    "preallocated, exponents": {
+        **LARGE,
+        **SPARSE,
+        "n_trees": 1,
+        "n_columns": 2,
+        "least_exponent": -40,
+    },
     "long rows": {"n_rows": 90, "n_columns": 70, "n_trees": 1, "max_depth": 4},
     "long rows of 16 bits": {**LARGE, "n_columns": 40, "max_bins": 400, "column_share": 0.05},
     "many columns": {"n_rows": 60, "n_columns": 5000, "n_trees": 1, "column_share": 0.001},
@@ -47,9 +54,13 @@ ROUTES = {
     "levels, huge, 16 bits": {**HUGE, "n_columns": 3, "n_levels": 40, "max_bins": 3000},
     "levels in groups of 16 bits": {**LARGE, "n_columns": 5, "n_levels": 99, "max_bins": 400},
     "levels, many classes": {**LARGE, "n_columns": 2, "n_levels": 255, "n_classes": 150},
-    "blind, huge": {**HUGE, "n_trees": 1, "n_columns": 3, "n_levels": 9},
-    "blind, unused slots": {"n_rows": 90, "n_columns": 2, "n_trees": 1, "max_depth": 7},
-    "blind, sparse": {**LARGE, **SPARSE, "n_trees": 1, "n_columns": 3},
+    "preallocated, huge": {**HUGE, "n_trees": 1, "n_columns": 3, "n_levels": 9},
+    "preallocated, unused slots": {"n_rows": 90, "n_columns": 2, "n_trees": 1, "max_depth": 7},
+    "preallocated, sparse": {**LARGE, **SPARSE, "n_trees": 1, "n_columns": 3},
+    "monotonic, huge": {**HUGE, "n_columns": 3, "is_monotonic": True, "least_exponent": -3},
+    "monotonic, preallocated": {**LARGE, **MONOTONIC, "n_trees": 1, "n_classes": 2, "n_levels": 9},
+    "monotonic, medians, sparse": {**LARGE, **MONOTONIC, **SPARSE, "uses_medians": True},
+    "medians, two outputs": {**LARGE, "n_columns": 2, "n_outputs": 2, "uses_medians": True},
     "sparse": {**HUGE, **SPARSE, "n_columns": 8},
     "sparse, ranked": {**LARGE, **SPARSE, "n_columns": 3, "max_bins": 65_535, "n_classes": 9},
     "sparse, many outputs": {**LARGE, **SPARSE, "n_columns": 3, "n_classes": 9, "n_outputs": 7},

@@ -102,7 +102,8 @@ class BinnedMatrix:
     def release(self) -> None: ...
 
     def groups(self, used: np.ndarray) -> Iterator[np.ndarray]:
-        yield used
+        if len(used) > 0:
+            yield used
 
     def row_ranges(self, used: np.ndarray) -> Iterator[RowRange]:
         yield self.whole()

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record, Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Cuts
@@ -66,7 +66,6 @@ class KeyJob(NamedTuple):
     keys: np.ndarray  # afterwards, the weights in the order of the values
 
 
-@inlined
 def in_order(bits: int) -> int:
     """Between a float32's bits and an integer that sorts as it does, in either direction."""
     return bits ^ where(bits < 0, MAGNITUDE_BITS, 0)
@@ -101,7 +100,6 @@ def copy_columns(job: CopyJob, task: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def has_third_value(column: np.ndarray, begin: int, end: int, pair: np.ndarray) -> bool:
     """Whether those rows have a value beside the pair, once that is filled up from them."""
     one, other = pair[0], pair[1]

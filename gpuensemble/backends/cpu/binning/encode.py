@@ -11,7 +11,7 @@ from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, Binner
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime import intrinsics as simd
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record, Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.matrices import Edges
@@ -74,7 +74,6 @@ def make_encoder(edges: Edges, dtype: DType) -> Record:
     return Record(Encoder(features.astype(np.int64), first_column, tables))
 
 
-@inlined
 def bin_after(tables: np.ndarray, table: int, skipped: int, value: float) -> int:
     """The second step of a search."""
     below = skipped + count(load(tables, table + FAN + skipped, FAN) < value)
@@ -82,13 +81,11 @@ def bin_after(tables: np.ndarray, table: int, skipped: int, value: float) -> int
     return below + (value == value)
 
 
-@inlined
 def find_bin(tables: np.ndarray, column: int, value: float) -> int:
     table = column * TABLE_SIZE
     return bin_after(tables, table, FAN * count(load(tables, table, FAN) < value), value)
 
 
-@inlined
 def bins_among_few(tables: np.ndarray, table: int, values: Float) -> Int:
     """The bin indices of ROW_BATCH values in a column with fewer than FAN edges."""
     indices, edge = splat(np.uint8(0), ROW_BATCH), table + FAN

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu.binning.cuts import cut_values
 from gpuensemble.backends.cpu.runtime.intrinsics import get
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Sparse
 from gpuensemble.backends.rules.ops import where
@@ -65,7 +65,6 @@ def pack(X: Sparse) -> Record:
     return Record(CsrArrays(X.data, X.indices, X.indptr))
 
 
-@inlined
 def value_at(X: CsrArrays, row: int, feature: int) -> float:
     entry, length = get(X.indptr, row), get(X.indptr, row + 1) - get(X.indptr, row)
     if length == 0:

@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu.binning.cuts import CopyJob, copy_columns
 from gpuensemble.backends.cpu.binning.encode import FAN
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Strided
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float
@@ -44,7 +44,6 @@ class PickJob(NamedTuple):
     n_picked: np.ndarray  # by column
 
 
-@inlined
 def find_cells(cells: Cells, column: int, begin: int, thread: int) -> int:
     """Leave the cells of a block in the thread's scratch, and return how many rows it has."""
     values, tree, found = cells.columns[column], cells.trees[column], cells.scratch[thread]

@@ -9,7 +9,7 @@ from gpuensemble.backends.cpu.forest.matrix import DenseMatrix
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.impurity import category_order, lead_score
 from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.splits import BITSET_WORDS, MISSING_BIN, N_BINS
@@ -32,12 +32,10 @@ def with_categories(matrix: DenseMatrix, n_threads: int) -> CategoricalMatrix:
     return CategoricalMatrix(matrix, tables[0].view(np.float64), *tables[1:])
 
 
-@inlined
 def prefetch_row(matrix: CategoricalMatrix, row: int) -> None:
     dense.prefetch_row(matrix.dense, row)
 
 
-@inlined
 def sum_categories(
     forest: ForestState, matrix: CategoricalMatrix, node: OpenNode, j: int, channel: int
 ) -> int:
@@ -111,7 +109,6 @@ def rank_categories(
     return n_present
 
 
-@inlined
 def try_columns(splitter: Splitter, node: OpenNode) -> None:
     forest, scratch, matrix = splitter.forest, splitter.forest.scratch, splitter.matrix
     while split.goes_on(forest, node):
@@ -123,7 +120,6 @@ def try_columns(splitter: Splitter, node: OpenNode) -> None:
         dense.search_group(splitter, node, n_lanes)
 
 
-@inlined
 def apply_split(forest: ForestState, matrix: CategoricalMatrix, node: OpenNode) -> None:
     best, nodes, first_lane = node.progress.best, forest.nodes, to_int(0)
     dense.gather_winner(forest, matrix.dense, node)

@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, 
 from gpuensemble.backends.cpu.forest.wide import search_wide_group
 from gpuensemble.backends.cpu.runtime import intrinsics as simd
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import N_BINS, goes_left
@@ -25,12 +25,10 @@ PREFETCHED_STEPS = 3
 LANE_BYTES = 2 * LANES
 
 
-@inlined
 def prefetch_row(matrix: DenseMatrix, row: int) -> None:
     prefetch(matrix.data, row * matrix.row_step * matrix.itemsize)
 
 
-@inlined
 def gather_group(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> int:
     """Gather the bin indices of the node's next feature group, and return its size.
 
@@ -70,7 +68,6 @@ def gather_group(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> in
     return n_lanes
 
 
-@inlined
 def add_to_left(cells: np.ndarray, n_planes: int, plane: int, amounts: Int) -> None:
     cell = (split.LEFT_SLOT * n_planes + plane) * LANES
     put(cells, cell, load(cells, cell, LANES) + amounts)
@@ -114,7 +111,6 @@ def cut_at_random(forest: ForestState, node: OpenNode) -> None:
     add_to_left(cells, n_planes, n_planes - 1, n_rows)
 
 
-@inlined
 def search_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
     forest, scratch, n = splitter.forest, splitter.forest.scratch, node.n_rows
     bins, slots = scratch.bins[node.thread], scratch.slots[node.thread]
@@ -132,19 +128,18 @@ def search_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
             search_wide_group(splitter, node, n_lanes)
             return
         histogram.fill_histogram(forest, node, slots if is_ranked else bins, (1 << n_lanes) - 1)
-    gains, choices = split.scan(splitter, node, n_slots)
+    features = load(scratch.features[node.thread], 0, LANES)
+    gains, choices = split.scan(splitter, node, features, n_slots)
     winner = split.take_best(forest, node, n_lanes, gains, choices)
     if winner >= 0 and is_ranked:
         split.restore_high(forest, node, winner, n)
 
 
-@inlined
 def try_columns(splitter: Splitter, node: OpenNode) -> None:
     while split.goes_on(splitter.forest, node):
         search_group(splitter, node, gather_group(splitter.forest, splitter.matrix, node))
 
 
-@inlined
 def gather_winner(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> None:
     """Put the best column's bin indices in the first lane."""
     out, offset = forest.scratch.bins[node.thread], node.progress.best.feature * matrix.column_step
@@ -153,7 +148,6 @@ def gather_winner(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> N
         put(out, i * LANES, bin_at(matrix, node.items[i].row * matrix.row_step + offset))
 
 
-@inlined
 def apply_split(forest: ForestState, matrix: DenseMatrix, node: OpenNode) -> None:
     # The last feature group's bin indices are still at hand.
     j = node.progress.best.position - forest.scratch.positions[node.thread, 0]

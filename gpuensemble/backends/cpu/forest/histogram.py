@@ -7,7 +7,7 @@ from gpuensemble.backends.cpu.forest import state
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode
 from gpuensemble.backends.cpu.runtime import intrinsics as simd
 from gpuensemble.backends.cpu.runtime.intrinsics import get, keep_scalar, load, put
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.impurity import in_node_unit
 from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.backends.rules.splits import MISSING_BIN
@@ -17,23 +17,19 @@ RANKED_ITEMS = 4
 RANKED_LANES = RANKED_ITEMS * LANES
 
 
-@inlined
 def add(histogram: np.ndarray, cell: int, amount: int) -> None:
     put(histogram, cell, get(histogram, cell) + amount)
 
 
-@inlined
 def amount_of(forest: ForestState, tree: int, exponent: int, row: int, output: int) -> int:
     """What all of a row's draws add to a node that has that exponent."""
-    amount = forest.rows.amounts[row, output]
+    amount = forest.rows.amounts[tree * forest.amount_rows + row, output]
     if len(forest.rows.exponents) > 0:
         amount = in_node_unit(amount, get(forest.rows.exponents, row), exponent)
     return amount * forest.trees.counts[tree, row]
 
 
-@inlined
-def rescale_items(forest: ForestState, tree: int, items: np.ndarray, n: int) -> int:
-    """Bring the items' amounts to their node's unit, and return its exponent."""
+def node_exponent(forest: ForestState, items: np.ndarray, n: int) -> int:
     exponents = forest.rows.exponents
     if len(exponents) == 0:
         return 0
@@ -41,13 +37,18 @@ def rescale_items(forest: ForestState, tree: int, items: np.ndarray, n: int) -> 
     for i in range(n):
         keep_scalar()
         exponent = maximum(exponent, get(exponents, items[i].row))
-    for i in range(n):
+    return exponent
+
+
+def rescale_items(forest: ForestState, tree: int, items: np.ndarray, n: int) -> int:
+    """Bring the items' amounts to their node's unit, and return its exponent."""
+    exponent = node_exponent(forest, items, n)
+    for i in range(n if len(forest.rows.exponents) > 0 else 0):
         keep_scalar()
         items[i].amount = amount_of(forest, tree, exponent, items[i].row, 0)
     return exponent
 
 
-@inlined
 def assign_planes(
     forest: ForestState, tree: int, number: int, items: np.ndarray, exponent: int, thread: int
 ) -> int:
@@ -70,8 +71,9 @@ def assign_planes(
         add(totals, channel, amount)
         put(plane_of, channel, get(plane_of, channel) | amount)
         for output in range(1, plan.n_outputs):
-            totals[rows.channels[row, output]] += amount_of(forest, tree, exponent, row, output)
-            plane_of[rows.channels[row, output]] |= rows.amounts[row, output]
+            amount = amount_of(forest, tree, exponent, row, output)
+            totals[rows.channels[row, output]] += amount
+            plane_of[rows.channels[row, output]] |= amount
     n_planes = 1
     for channel in range(plan.n_channels):
         is_present = plane_of[channel] != 0
@@ -83,7 +85,6 @@ def assign_planes(
     return n_planes + (plan.min_rows_leaf > 1)
 
 
-@inlined
 def add_item(forest: ForestState, node: OpenNode, cell: int, item: np.record) -> None:
     """Add an item to all planes of one lane's slot, whose first plane has that cell."""
     histogram, plane_of = (
@@ -99,7 +100,6 @@ def add_item(forest: ForestState, node: OpenNode, cell: int, item: np.record) ->
         add(histogram, cell + get(plane_of, forest.rows.channels[item.row, output]) * LANES, amount)
 
 
-@inlined
 def fill_histogram(forest: ForestState, node: OpenNode, slots: np.ndarray, lanes: int) -> None:
     """Add all items to the lanes whose bits are set. `slots` is [item][lane]."""
     histogram, plane_of = (
@@ -132,7 +132,6 @@ def fill_histogram(forest: ForestState, node: OpenNode, slots: np.ndarray, lanes
                     )
 
 
-@inlined
 def value_range(bins: np.ndarray, n: int) -> tuple[Int, Int]:
     """By lane, the bin before the first that holds a value, and the last."""
     before = simd.splat(np.uint16(state.LARGEST_UINT16), LANES)
@@ -144,7 +143,6 @@ def value_range(bins: np.ndarray, n: int) -> tuple[Int, Int]:
     return before, last
 
 
-@inlined
 def rank_by_comparing(bins: np.ndarray, n: int, slots: np.ndarray) -> None:
     """Give each bin index the slot 1 + the number of smaller ones: n * n steps, but no branch."""
     for i in range(0, n * LANES, RANKED_LANES):

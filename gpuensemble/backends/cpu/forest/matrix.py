@@ -10,7 +10,7 @@ from gpuensemble.backends.cpu.binning import columns, encode
 from gpuensemble.backends.cpu.binning.columns import BLOCK
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.forest import ForestPlan
 from gpuensemble.backends.protocol.matrices import Edges
@@ -50,7 +50,6 @@ class CopyJob(NamedTuple):
     first_task: int = 0
 
 
-@inlined
 def bin_at(matrix: DenseMatrix, cell: int) -> int:
     return to_int(get(matrix.data, cell) if matrix.itemsize == 1 else get(matrix.wide_data, cell))
 

@@ -23,6 +23,10 @@ from gpuensemble.backends.rules.splits import N_BINS
 ROW_BYTES = 32 + 4 + 18
 # A node's record, in the workspace and as it is handed over.
 NODE_BYTES = 100
+# With medians: what selection takes for each row, and for each output a row's and a node's part.
+SELECTED_BYTES, RESIDUAL_BYTES, MEDIAN_BYTES = 16, 8, 120
+# A node's bounds, and what clipping its value takes on the host.
+BOUNDS_BYTES = 100
 # A thread's other scratch, with a histogram of up to this many bytes.
 THREAD_BYTES = 2 << 20
 HISTOGRAM_BYTES = 1 << 19
@@ -65,16 +69,19 @@ def plan_memory(X: Matrix, bins: Bins, plan: ForestPlan, thread_pool: ThreadPool
     if limit is None:
         return MemoryPlan(in_file=n_rows * row_bytes > columns.UNLIMITED_BYTES)
 
-    slots = _slot_bytes(n_rows, itemsize)
-    extra = n_threads * _excess_bytes(int(np.diff(bins.start).max()), plan.n_channels) + slots
+    per_tree = _slot_bytes(n_rows, itemsize)
+    per_tree += plan.uses_medians * n_rows * (SELECTED_BYTES + RESIDUAL_BYTES * plan.n_outputs)
+    extra = n_threads * _excess_bytes(int(np.diff(bins.start).max()), plan.n_channels) + per_tree
     least = least_memory(X.shape, plan.n_outputs, n_threads, itemsize) + extra
     X.budget.require(least)
     free = limit - _state_bytes(X.shape, n_threads) - extra
-    all_nodes = 2 * plan.max_leaves(n_rows) * (NODE_BYTES + 2 * 8 * plan.bitset_words)
+    node_bytes = NODE_BYTES + 2 * 8 * plan.bitset_words + plan.is_monotonic * BOUNDS_BYTES
+    node_bytes += plan.uses_medians * plan.n_outputs * MEDIAN_BYTES
+    all_nodes = 2 * plan.max_leaves(n_rows) * node_bytes
     # The first tree's nodes get what can be spared. Few trees come near their greatest size.
     free -= min(all_nodes, (limit - least) // 3)
     if (rest := free - n_rows * row_bytes) >= 0:
-        return MemoryPlan(1 + rest // (n_rows * ROW_BYTES + slots + all_nodes))
+        return MemoryPlan(1 + rest // (n_rows * ROW_BYTES + per_tree + all_nodes))
     window = _least_window(X.shape, itemsize) + (limit - least) // 8
     return MemoryPlan(1, True, window, (free - window) // _loaded_bytes(row_bytes, plan.n_outputs))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuensemble.backends.cpu.forest.state import ForestState, NodeTable
 from gpuensemble.backends.cpu.runtime.intrinsics import get, load, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.protocol.forest import GrownNodes
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.sampling import child_key
@@ -18,7 +18,6 @@ class CollectJob(NamedTuple):
     grown: GrownNodes
 
 
-@inlined
 def write_leaf(nodes: NodeTable, node: int, begin: int, n_rows: int, weight: int, key: int) -> None:
     i = np.uint64(node)
     nodes.begin[i], nodes.n_rows[i], nodes.weight[i], nodes.key[i] = begin, n_rows, weight, key
@@ -58,6 +57,7 @@ def write_children(forest: ForestState, tree: int, thread: int) -> int:
         put(nodes.left, node, left - tree * forest.max_nodes)
         put(nodes.constant, node, np.nan)
         left += 2
+    frontier.last_first, frontier.last_stop = frontier.first, frontier.stop
     frontier.first, frontier.stop, frontier.end = frontier.end, left, left
     return 0
 

@@ -5,20 +5,17 @@ import numpy as np
 from gpuensemble.backends.cpu.forest import state
 from gpuensemble.backends.cpu.forest.state import ITEM_WORDS, LANES, ForestState, OpenNode
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import inlined
 from gpuensemble.backends.rules import thresholds
 from gpuensemble.backends.rules.ops import minimum, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, goes_left
 
 
-@inlined
 def swap_items(words: np.ndarray, one: int, other: int) -> None:
     item = load(words, one * ITEM_WORDS, ITEM_WORDS)
     put(words, one * ITEM_WORDS, load(words, other * ITEM_WORDS, ITEM_WORDS))
     put(words, other * ITEM_WORDS, item)
 
 
-@inlined
 def partition_by_lane(forest: ForestState, node: OpenNode, j: int) -> None:
     """Move the items that go left by lane j's bin indices to the front, and record the split."""
     bins, words = forest.scratch.bins[node.thread], forest.item_words[node.tree]
@@ -37,7 +34,6 @@ def partition_by_lane(forest: ForestState, node: OpenNode, j: int) -> None:
     record_split(forest, node, n_left, left_weight, lane(least, j), high + 1 + lane(gap, j))
 
 
-@inlined
 def record_split(
     forest: ForestState, node: OpenNode, n_left: int, left_weight: int, least: int, following: int
 ) -> None:
@@ -65,7 +61,6 @@ def record_split(
     forest.left_rows[number], forest.left_weight[number] = n_left, left_weight
 
 
-@inlined
 def write_pending_threshold(forest: ForestState, thread: int) -> None:
     own, bins, nodes = forest.scratch.threads[thread], forest.bins, forest.nodes
     if own.is_pending:

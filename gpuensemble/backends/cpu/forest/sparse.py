@@ -13,7 +13,7 @@ from gpuensemble.backends.cpu.forest import histogram, partition, split
 from gpuensemble.backends.cpu.forest.state import ABOVE_ALL, LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.forest import Bins, ForestPlan
 from gpuensemble.backends.protocol.matrices import Sparse
@@ -106,12 +106,10 @@ def index_rows(splitter: Splitter, tree: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def prefetch_row(matrix: SparseMatrix, row: int) -> None:
     prefetch(matrix.row_start, row)
 
 
-@inlined
 def find_entries(forest: ForestState, matrix: SparseMatrix, node: OpenNode, feature: int) -> int:
     """List the node's entries in a column, and return their number."""
     found, n_found, n = matrix.entries[node.thread], 0, node.n_rows
@@ -149,7 +147,6 @@ def cut_at_random(forest: ForestState, node: OpenNode, j: int, length: int) -> N
         put(scratch.slots[thread], i, where(is_left, split.LEFT_SLOT, split.RIGHT_SLOT))
 
 
-@inlined
 def fill_lane(forest: ForestState, matrix: SparseMatrix, node: OpenNode, j: int, n: int) -> int:
     """Sum the n entries just found, and count the slots. The lane has their bins, then zero's."""
     scratch, thread = forest.scratch, node.thread
@@ -182,13 +179,12 @@ def search_group(splitter: Splitter, node: OpenNode, n_lanes: int, n_slots: int)
         for j in range(n_lanes):
             slot = get(scratch.slots[thread], (lengths[j] - 1) * LANES + j)
             histogram.add(cells, (slot * node.n_planes + plane) * LANES + j, lane(rest, j))
-    gains, choices = split.scan(splitter, node, n_slots)
+    gains, choices = split.scan(splitter, node, load(scratch.features[thread], 0, LANES), n_slots)
     winner = split.take_best(forest, node, n_lanes, gains, choices)
     if winner >= 0 and not forest.plan.is_random:
         split.restore_high(forest, node, winner, lengths[winner])
 
 
-@inlined
 def draw_columns(forest: ForestState, matrix: SparseMatrix, node: OpenNode) -> int:
     """Go on by some positions, list those where the node may have entries, and count them."""
     plan, drawn, marks = forest.plan, matrix.drawn[node.thread], matrix.marks[node.thread]
@@ -212,7 +208,6 @@ def draw_columns(forest: ForestState, matrix: SparseMatrix, node: OpenNode) -> i
     return n_listed
 
 
-@inlined
 def try_columns(splitter: Splitter, node: OpenNode) -> None:
     forest, scratch, matrix = splitter.forest, splitter.forest.scratch, splitter.matrix
     drawn, marks = matrix.drawn[node.thread], matrix.marks[node.thread]
@@ -239,7 +234,6 @@ def try_columns(splitter: Splitter, node: OpenNode) -> None:
             n_lanes = n_slots = 0
 
 
-@inlined
 def apply_split(forest: ForestState, matrix: SparseMatrix, node: OpenNode) -> None:
     """Move the items that do not go where zero does to their end, and record the split."""
     best, items, n = node.progress.best, forest.items[node.tree], node.n_rows

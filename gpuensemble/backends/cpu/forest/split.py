@@ -12,7 +12,7 @@ from gpuensemble.backends.cpu.forest.histogram import assign_planes, rescale_ite
 from gpuensemble.backends.cpu.forest.partition import write_pending_threshold
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, lane, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.rules.impurity import allowed_gain, in_common_unit
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT
@@ -25,14 +25,12 @@ PREFETCHED_ROWS = 8
 NODES_AHEAD = 2
 
 
-@inlined
 def count_tried(forest: ForestState, n_rows: int) -> int:
     """The positions that are all tried. Past them, the first that has a candidate wins."""
     # With two rows, every candidate has the same gain.
     return where(n_rows > 2, forest.plan.n_node_columns, 0)
 
 
-@inlined
 def positions_left(forest: ForestState, n_rows: int, progress: np.record) -> int:
     """How many of those positions are to come, or else of the further ones that may be needed."""
     if progress.position < count_tried(forest, n_rows):
@@ -40,23 +38,19 @@ def positions_left(forest: ForestState, n_rows: int, progress: np.record) -> int
     return where(progress.best.gain >= 0, 0, forest.plan.n_tree_columns - progress.position)
 
 
-@inlined
 def goes_on(forest: ForestState, node: OpenNode) -> bool:
     has_budget = forest.scratch.threads[node.thread].budget > 0
     return has_budget and positions_left(forest, node.n_rows, node.progress) > 0
 
 
-@inlined
 def spend(forest: ForestState, thread: int, work: int) -> None:
     forest.scratch.threads[thread].budget -= work
 
 
-@inlined
 def count_bins(forest: ForestState, feature: int) -> int:
     return get(forest.bins.start, feature + 1) - get(forest.bins.start, feature) + 2
 
 
-@inlined
 def draw_cuts(
     forest: ForestState, node: OpenNode, j: int, position: Int, at: Int, first: Int, last: Int
 ) -> tuple[Int, Int]:
@@ -74,8 +68,7 @@ def draw_cuts(
     return where(has_range, random_low(node.key, position), MISSING_BIN), high
 
 
-@inlined
-def scan(splitter: Splitter, node: OpenNode, n_slots: int) -> tuple[Float, Int]:
+def scan(splitter: Splitter, node: OpenNode, features: Int, n_slots: int) -> tuple[Float, Int]:
     """Each lane's best gain, and its slot times two plus its `low`. Clears the histogram."""
     forest, scratch, n_planes = splitter.forest, splitter.forest.scratch, node.n_planes
     histogram, running = scratch.histogram[node.thread], scratch.running[node.thread]
@@ -109,6 +102,7 @@ def scan(splitter: Splitter, node: OpenNode, n_slots: int) -> tuple[Float, Int]:
             gain = allowed_gain(
                 gain, minimum(left_weight, right_weight), fewer, min_weight, min_rows
             )
+            gain = splitter.constrain(forest, node, features, left_weight, gain)
             best_choice = where(gain > best, 2 * slot + low, best_choice)
             best = maximum(gain, best)
     for cell in range(0, n_slots * slot_words, LANES):
@@ -117,7 +111,6 @@ def scan(splitter: Splitter, node: OpenNode, n_slots: int) -> tuple[Float, Int]:
     return best, best_choice
 
 
-@inlined
 def take_best(forest: ForestState, node: OpenNode, n_lanes: int, gains: Float, choices: Int) -> int:
     """Keep the best of a scan's candidates if it beats the node's. Returns its lane, or else -1.
 
@@ -140,7 +133,6 @@ def take_best(forest: ForestState, node: OpenNode, n_lanes: int, gains: Float, c
     return winner
 
 
-@inlined
 def restore_high(forest: ForestState, node: OpenNode, j: int, n: int) -> None:
     """Turn the best `high` from a slot into the bin that has it among the n of lane j."""
     bins, slots = forest.scratch.bins[node.thread], forest.scratch.slots[node.thread]
@@ -150,7 +142,6 @@ def restore_high(forest: ForestState, node: OpenNode, j: int, n: int) -> None:
     node.progress.best.high = high
 
 
-@inlined
 def look_ahead(splitter: Splitter, items: np.ndarray, number: int, last: int) -> None:
     """A small node would spend much of its time waiting for its items and then for their rows."""
     begin, target = splitter.forest.nodes.begin, splitter.forest.rows.target
@@ -163,7 +154,6 @@ def look_ahead(splitter: Splitter, items: np.ndarray, number: int, last: int) ->
         splitter.prefetch_row(splitter.matrix, row)
 
 
-@inlined
 def is_open(forest: ForestState, number: int, items: np.ndarray, n: int) -> bool:
     """Whether a node is to be searched. A pure one gets its constant."""
     plan, target = forest.plan, forest.rows.target

@@ -13,7 +13,13 @@ import numpy as np
 
 from gpuensemble.aliases import Array, Float
 from gpuensemble.backends.cpu.runtime.buffers import CACHE_LINE
-from gpuensemble.backends.protocol.forest import Bins, ForestPlan, RowStatistics, TreeBatch
+from gpuensemble.backends.protocol.forest import (
+    Bins,
+    ForestPlan,
+    NodeMedians,
+    RowStatistics,
+    TreeBatch,
+)
 
 LANES = 8
 LANE_NUMBERS = np.arange(LANES)
@@ -32,7 +38,9 @@ ITEM = np.dtype([(name, "i8") for name in ("row", "weight", "channel", "amount")
 ITEM_WORDS = 4
 PREFETCH_ITEMS = 16
 # A tree's frontier is the nodes from `first` to `stop`. Its next new node will be `end`.
-FRONTIER = _cache_line("first", "stop", "end")
+FRONTIER = _cache_line("first", "stop", "end", "last_first", "last_stop")
+BOUNDS = np.dtype([("lower", "f8"), ("upper", "f8")], align=True)
+MEDIANS = np.dtype([(name, "f8") for name in NodeMedians._fields], align=True)
 # The bins from `low` to `high` go left. `point` is a random splitter's.
 CANDIDATE = np.dtype(
     [("gain", "f8"), ("point", "f8")] + [(x, "i8") for x in ("feature", "position", "low", "high")]
@@ -45,7 +53,7 @@ THREAD = _cache_line("budget", "is_pending", "node", "first", "last")
 
 
 class NodeTable(NamedTuple):
-    """The fields of `GrownNodes` and two more. Tree t's root is at t * `ForestState.max_nodes`."""
+    """The fields of `GrownNodes` and more. Tree t's root is at t * `ForestState.max_nodes`."""
 
     feature: np.ndarray
     threshold: np.ndarray
@@ -58,6 +66,8 @@ class NodeTable(NamedTuple):
     bitsets: np.ndarray
     begin: np.ndarray  # among its tree's items
     key: np.ndarray
+    bounds: np.ndarray  # BOUNDS (n_nodes, 1), or 0 without monotonic constraints
+    medians: np.ndarray  # MEDIANS (n_nodes, n_outputs), or 0 without medians
 
 
 class Scratch(NamedTuple):
@@ -97,6 +107,7 @@ class ForestState(NamedTuple):
     progress: np.ndarray  # PROGRESS by task
     max_nodes: int
     n_parts: int  # tasks for a tree's frontier
+    amount_rows: int  # from one tree's `rows.amounts` to the next's; 0 if they share them
 
 
 class Splitter(NamedTuple):
@@ -105,6 +116,7 @@ class Splitter(NamedTuple):
     forest: ForestState
     term: Callable[..., Float]
     finish: Callable[..., Float]
+    constrain: Callable[..., Float]  # one of the two in `monotonic`
     matrix: Array
     prefetch_row: Callable[..., None]
     try_columns: Callable[..., None]

@@ -10,7 +10,7 @@ from gpuensemble.aliases import Float, Int
 from gpuensemble.backends.cpu.forest import histogram, split, state
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.ops import maximum, to_int, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS, NO_SPLIT
 
@@ -47,7 +47,6 @@ def fill_segments(forest: ForestState, node: OpenNode, j: int, last_slot: int) -
     return length
 
 
-@inlined
 def best_of_segments(gains: Float, choices: Int, length: int) -> tuple[float, int]:
     """What `scan` would have given for their column in one lane."""
     own_slots = load(state.LANE_NUMBERS, 0, LANES) * length + (choices >> 1) - EARLIER_SLOT
@@ -63,7 +62,10 @@ def best_of_segments(gains: Float, choices: Int, length: int) -> tuple[float, in
 
 @routine
 def search_wide_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
-    forest = splitter.forest
+    forest, features = (
+        splitter.forest,
+        load(splitter.forest.scratch.features[node.thread], 0, LANES),
+    )
     bins, slots = forest.scratch.bins[node.thread], forest.scratch.slots[node.thread]
     before, last = histogram.value_range(bins, node.n_rows)
     for i in range(0, node.n_rows * LANES, LANES):
@@ -77,11 +79,12 @@ def search_wide_group(splitter: Splitter, node: OpenNode, n_lanes: int) -> None:
     gains, choices = splat(NO_SPLIT, LANES), splat(0, LANES)
     if shared_lanes != 0:
         histogram.fill_histogram(forest, node, slots, shared_lanes)
-        gains, choices = split.scan(splitter, node, n_slots)
+        gains, choices = split.scan(splitter, node, features, n_slots)
     for j in range(n_lanes):
         if lane(last_slots, j) >= N_BINS:
             length = fill_segments(forest, node, j, lane(last_slots, j))
-            by_segment = split.scan(splitter, node, FIRST_OWN_SLOT + length + 1)
+            feature = splat(lane(features, j), LANES)
+            by_segment = split.scan(splitter, node, feature, FIRST_OWN_SLOT + length + 1)
             gain, choice = best_of_segments(by_segment[0], by_segment[1], length)
             is_own = load(state.LANE_NUMBERS, 0, LANES) == j
             gains, choices = where(is_own, gain, gains), where(is_own, choice, choices)

@@ -5,7 +5,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from gpuensemble.backends.cpu.forest import categorical, dense, nodes, sparse, state, summary
+from gpuensemble.backends.cpu.forest import (
+    categorical,
+    dense,
+    medians,
+    monotonic,
+    nodes,
+    sparse,
+    state,
+    summary,
+)
 from gpuensemble.backends.cpu.forest.histogram import RANKED_ITEMS
 from gpuensemble.backends.cpu.forest.matrix import DenseMatrix, bin_matrix
 from gpuensemble.backends.cpu.forest.memory import MemoryPlan, count_slots
@@ -20,6 +29,7 @@ from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,
     GrownNodes,
+    NodeMedians,
     RowStatistics,
     Summary,
     TreeBatch,
@@ -66,8 +76,14 @@ class CpuForest:
         self._max_nodes = 2 * plan.max_leaves(n_rows)
         size = self.batch_size * self._max_nodes
         begin, key = np.empty(size, np.int32), np.empty(size, np.uint32)
-        self._nodes = Record(NodeTable._make((*self._node_fields(size), begin, key)))
+        bounds = np.empty((size, int(plan.is_monotonic)), state.BOUNDS)
+        by_output = np.empty((size, plan.n_outputs * plan.uses_medians), state.MEDIANS)
+        self._nodes = Record(
+            NodeTable._make((*self._node_fields(size), begin, key, bounds, by_output))
+        )
         self._items = buffers.empty((self.batch_size, n_rows + state.PREFETCH_ITEMS), state.ITEM)
+        if plan.uses_medians:
+            self._selected = np.empty(self._items.shape), np.empty(self._items.shape, np.int64)
         self._frontiers = buffers.empty((self.batch_size,), state.FRONTIER)
         # Under a limit, the threads together may have scratch for only a few trees' rows.
         self._shares_scratch = memory.n_trees < n_threads
@@ -99,18 +115,31 @@ class CpuForest:
         rows = rows._replace(exponents=ABSENT) if rows.exponents is None else rows
         rows = RowStatistics._make((*map(np.ascontiguousarray, rows[:-1]), rows.gain_power))
         trees = TreeBatch._make(map(np.ascontiguousarray, trees._replace(extra=ABSENT)))
+        plan, table, self._amount_rows = self._plan, self._nodes.fields, 0
+        if plan.is_monotonic:
+            table.bounds[:: self._max_nodes] = -np.inf, np.inf
+        if plan.uses_medians:
+            table.medians["median"][:: self._max_nodes] = 0.0
+            if plan.n_outputs > 1:  # items carry the first output only
+                self._amount_rows = len(rows.amounts)
+                rows = rows._replace(amounts=np.tile(rows.amounts, (n_trees, 1)))
         self._bind(rows, trees, self._matrix)
-        self._by_tree(nodes.write_root(self._forest))()
+        jobs = [nodes.write_root(self._forest)]
         if self._routines is sparse:
-            self._by_tree(sparse.index_rows(self._splitter))()
+            jobs.append(sparse.index_rows(self._splitter))
+        self._new_level(jobs)()
 
-    def _by_tree(self, job: Job) -> Callable[[], int]:
-        """A function that runs the job with a task for each tree."""
-        return self._thread_pool.chain(self._n_threads, Step(job, self._n_trees))
+    def _new_level(self, jobs: list[Job]) -> Callable[[], int]:
+        """A function that runs the jobs with a task for each tree, and then finds any medians."""
+        steps = [Step(job, self._n_trees) for job in jobs]
+        if self._plan.uses_medians:
+            job = medians.find_medians(medians.MedianJob(self._forest.nested, *self._selected))
+            steps.append(Step(job, len(self._progress)))
+        return self._thread_pool.chain(self._n_threads, *steps)
 
     def _bind(self, rows: RowStatistics, trees: TreeBatch, matrix: Record) -> None:
         """Make the kernels' arguments for those rows."""
-        self._rows, self._trees, self._matrix = rows, trees, matrix
+        self._rows, self._trees, self._matrix, plan = rows, trees, matrix, self._plan
         table, own, threads = self._nodes.fields, self._routines, self._scratch.fields.threads
         forest = ForestState(
             plan=self._packed_plan.nested,
@@ -127,15 +156,17 @@ class CpuForest:
             progress=self._progress,
             max_nodes=self._max_nodes,
             n_parts=self._n_parts,
+            amount_rows=self._amount_rows,
         )
-        self._forest, routines = (
-            Record(forest),
-            (own.prefetch_row, own.try_columns, own.apply_split),
-        )
-        self._splitter = Splitter(self._forest.nested, *self._plan.criterion, matrix, *routines)
+        self._forest = Record(forest)
+        constrain = monotonic.constrain if plan.is_monotonic else monotonic.allow_all
+        routines = constrain, matrix, own.prefetch_row, own.try_columns, own.apply_split
+        self._splitter = Splitter(self._forest.nested, *plan.criterion, *routines)
         search = Step(search_part(self._splitter), len(self._progress))
         self._search = self._thread_pool.chain(len(self._scratch.fields.bins), search)
-        self._write_children = self._by_tree(nodes.write_children(self._forest))
+        kernels = [nodes.write_children] + [monotonic.bound_children] * plan.is_monotonic
+        kernels += [medians.pass_down_medians] * plan.uses_medians
+        self._write_children = self._new_level([kernel(self._forest) for kernel in kernels])
         self._budgets, self._progress_words = threads["budget"], self._progress.view(np.int64)
         self._firsts, self._stops = (self._frontiers[x][: self._n_trees] for x in ("first", "stop"))
 
@@ -183,8 +214,14 @@ class CpuForest:
     def nodes(self) -> GrownNodes:
         start = self._starts()
         grown = GrownNodes(start, *self._node_fields(start[-1]))
-        self._by_tree(nodes.collect_tree(nodes.CollectJob(self._forest.nested, grown)))()
+        job = nodes.collect_tree(nodes.CollectJob(self._forest.nested, grown))
+        self._thread_pool.run(job, self._n_trees, self._n_threads)
         return grown
+
+    def medians(self) -> NodeMedians:
+        table, ends = self._nodes.fields.medians, self._frontiers["end"][: self._n_trees].tolist()
+        used = np.concatenate([table[end - end % self._max_nodes : end] for end in ends])
+        return NodeMedians(*(used[name] for name in NodeMedians._fields))
 
     def summarise(self, nodes: np.ndarray, extra: np.ndarray | None, n_samples: int) -> Summary:
         start, n = self._starts(), len(nodes)

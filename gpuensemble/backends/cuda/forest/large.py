@@ -77,6 +77,9 @@ def evaluate(forest: ForestState, criterion: Criterion, sums: GroupSums, rank: i
             terms += split.channel_term(criterion, channel, weight)
     rows = sides_of(sums, rank, ROWS)
     gain = split.finish_gain(forest, criterion, sums.group.tree, terms, rows, weight)
+    if forest.bounds is not None:
+        last = sides_of(sums, rank, sums.n_planes - 1)
+        gain = split.constrain(forest, column_of(sums, rank >> COLUMN_SHIFT), gain, last, weight)
     return Choice(gain, int32(rank))
 
 
@@ -141,6 +144,9 @@ def record_choice(
     weight = sides_of(sums, choice.rank, WEIGHT)
     best = split.Candidate(column, choice.score, low, gap, rows[MISSING_BIN] > 0, n_rows, weight)
     split.record_split(forest, frontier, best)
+    if forest.bounds is not None:
+        last = sides_of(sums, choice.rank, sums.n_planes - 1)
+        split.record_middle(forest, column.node, last, weight)
     if frontier.nodes.bitsets is not None:  # noqa: SIM102  (this one is decided at compile time)
         if state.is_categorical(forest, column.feature):
             bitset = frontier.nodes.bitsets + column.node * BITSET_WORDS
@@ -213,5 +219,5 @@ def search_large(
             position += group.n_columns
 
 
-# For categorical or sparse columns, whose code would spill out of fewer registers.
+# The code for categories, sparse columns, constraints or medians would spill from fewer registers.
 search_large_with_options = replace(search_large, registers=168)

@@ -2,10 +2,10 @@
 
 from gpuensemble.aliases import IntPointer
 from gpuensemble.backends.cuda.forest import state
-from gpuensemble.backends.cuda.forest.state import ABOVE_ALL, ForestState, Frontier, NodeTable
+from gpuensemble.backends.cuda.forest.state import Bounds, ForestState, Frontier, NodeTable
 from gpuensemble.backends.cuda.runtime.language import float_of_bits, kernel
 from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
-from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules import monotonic, thresholds
 from gpuensemble.backends.rules.sampling import child_key
 from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
 
@@ -44,8 +44,8 @@ def find_threshold(forest: ForestState, frontier: Frontier, node: int) -> float:
     first = splits.first[i]
     last = splits.last[i]
     at = forest.bins.start[frontier.nodes.feature[node]]
-    if last == ABOVE_ALL:
-        splits.high[i] = ABOVE_ALL
+    if last == state.ABOVE_ALL:
+        splits.high[i] = state.ABOVE_ALL
         return float_of_bits(INFINITY_BITS)
     if forest.plan.is_random == 0:
         splits.high[i] = first
@@ -66,9 +66,26 @@ def finish_bitset(forest: ForestState, nodes: NodeTable, node: int) -> None:
         nodes.bitsets[word] = bits if has_bitset else 0
 
 
+def bound_children(
+    forest: ForestState, nodes: NodeTable, node: int, out: Bounds, left: int
+) -> None:
+    i = node - forest.first_node
+    own = forest.bounds
+    constraint = forest.plan.monotonic_cst[nodes.feature[node]]
+    direction = monotonic.split_direction(constraint, nodes.threshold[node])
+    for side in range(2):
+        out.lower[left + side] = monotonic.child_lower(own.lower[i], own.middle[i], direction, side)
+        out.upper[left + side] = monotonic.child_upper(own.upper[i], own.middle[i], direction, side)
+
+
 @kernel(threads=256)
-def write_children(forest: ForestState, frontier: Frontier, splits_through: IntPointer) -> None:
-    """`splits_through` counts the frontier's splits up to and including each node's."""
+def write_children(
+    forest: ForestState, frontier: Frontier, splits_through: IntPointer, bounds: Bounds
+) -> None:
+    """`splits_through` counts the frontier's splits up to and including each node's.
+
+    `bounds` are the children's, or None.
+    """
     nodes = frontier.nodes
     for node in range(frontier.first + grid_index(), frontier.stop, grid_size()):
         if nodes.feature[node] == LEAF:
@@ -84,6 +101,8 @@ def write_children(forest: ForestState, frontier: Frontier, splits_through: IntP
             finish_bitset(forest, nodes, node)
         left = frontier.stop + 2 * (splits_through[i] - 1)
         nodes.left[node] = left
+        if bounds is not None:
+            bound_children(forest, nodes, node, bounds, left - frontier.stop)
         tree = nodes.tree[node]
         begin = nodes.begin[node]
         write_leaf(nodes, left, tree, child_key(nodes.key[node], 0), begin, n_rows, weight)

@@ -15,10 +15,10 @@ MAX_SUMS = 1 << 19
 
 
 def count_nodes(plan: ForestPlan) -> int:
-    """Those to preallocate; 0 if the plan's trees are too many or too large for that."""
+    """Those to preallocate; 0 if the plan's trees are too many or too large, or need medians."""
     n_nodes = (2 << min(plan.max_depth, MAX_DEPTH)) - 1
     is_small = plan.max_depth <= MAX_DEPTH and n_nodes * plan.n_channels <= MAX_SUMS
-    return n_nodes if plan.n_trees == 1 and is_small else 0
+    return n_nodes if plan.n_trees == 1 and is_small and not plan.uses_medians else 0
 
 
 def compact(nodes: GrownNodes, of_leaves: Summary) -> tuple[GrownNodes, Summary, np.ndarray]:

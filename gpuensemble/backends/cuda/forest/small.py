@@ -70,7 +70,9 @@ def entry_after(forest: ForestState, own: Lane, channel: int) -> Entry:
     return Entry(int32(found), amount)
 
 
-def gain_of(forest: ForestState, criterion: Criterion, tree: int, own: Lane, side: int) -> float:
+def gain_of(
+    forest: ForestState, criterion: Criterion, tree: int, column: NodeColumn, own: Lane, side: int
+) -> float:
     weight = sum_lanes(own.weight, present_lanes(own), side)
     terms = 0.0
     entry = entry_after(forest, own, -1)
@@ -82,7 +84,17 @@ def gain_of(forest: ForestState, criterion: Criterion, tree: int, own: Lane, sid
             entry = entry_after(forest, own, channel)
         channel = warp_minimum(entry.channel)
     rows = Sums(language.count_bits(side), own.n_rows)
-    return split.finish_gain(forest, criterion, tree, terms, rows, weight)
+    gain = split.finish_gain(forest, criterion, tree, terms, rows, weight)
+    if forest.bounds is None:
+        return gain
+    return split.constrain(forest, column, gain, last_channel(forest, own, side), weight)
+
+
+def last_channel(forest: ForestState, own: Lane, side: int) -> Sums:
+    """Where there is one output."""
+    entry = entry_after(forest, own, -1)
+    amount = entry.amount if entry.channel == forest.plan.n_channels - 1 else 0
+    return sum_lanes(amount, present_lanes(own), side)
 
 
 def leading_amount(forest: ForestState, own: Lane, weight: int) -> int:
@@ -166,7 +178,8 @@ def try_column(
     through = lanes_within(own, int32(index), MISSING_BIN, high)
     choice = Choice(NO_SPLIT, int32(0))
     for low in range(first_low, last_low + 1):
-        gain = gain_of(forest, criterion, nodes.tree[own.node], own, through & ~(missing * low))
+        side = through & ~(missing * low)
+        gain = gain_of(forest, criterion, nodes.tree[own.node], column, own, side)
         choice = better(choice, Choice(gain, int32((low << LOW_SHIFT) + high)))
     if ballot(choice.score > best_gain) == 0:
         return best_gain
@@ -184,6 +197,10 @@ def try_column(
     best = split.Candidate(column, choice.score, low, gap, missing != 0, rows, weight)
     if lane_index() == 0:
         split.record_split(forest, frontier, best)
+    if forest.bounds is not None:
+        sums = last_channel(forest, own, side)
+        if lane_index() == 0:
+            split.record_middle(forest, own.node, sums, weight)
     if nodes.bitsets is not None:
         write_bitset(nodes, own.node, own_bin, is_first and split.leaves_missing(best, index, high))
     return choice.score

@@ -4,8 +4,13 @@ from typing import NamedTuple
 
 from gpuensemble.backends.cuda.forest import state
 from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable, row_of
-from gpuensemble.backends.rules import thresholds
-from gpuensemble.backends.rules.impurity import Criterion, allowed_gain, category_order
+from gpuensemble.backends.rules import monotonic, thresholds
+from gpuensemble.backends.rules.impurity import (
+    Criterion,
+    allowed_gain,
+    category_order,
+    in_common_unit,
+)
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN
@@ -117,6 +122,34 @@ def finish_gain(
     return allowed_gain(
         gain, lighter, fewer, forest.trees.min_weight[tree], forest.plan.min_rows_leaf
     )
+
+
+def side_value(forest: ForestState, node: int, total: int, weight: int) -> float:
+    i = node - forest.first_node
+    if forest.medians is not None:
+        unit = forest.medians.radius[i] / forest.medians.scale[i]
+        return monotonic.side_value(total, weight, forest.medians.median[i], unit)
+    if forest.exponents is not None:
+        return monotonic.side_value(total, weight, 0.0, in_common_unit(1.0, forest.exponents[i], 1))
+    return monotonic.side_value(total, weight, 0.0, 1.0)
+
+
+def constrain(
+    forest: ForestState, column: NodeColumn, gain: float, sums: Sums, weight: Sums
+) -> float:
+    """A candidate's gain under monotonic constraints. `sums` are of the last channel."""
+    left = side_value(forest, column.node, sums.left, weight.left)
+    right = side_value(forest, column.node, sums.total - sums.left, weight.total - weight.left)
+    lower = forest.bounds.lower[column.node - forest.first_node]
+    upper = forest.bounds.upper[column.node - forest.first_node]
+    direction = forest.plan.monotonic_cst[column.feature]
+    return monotonic.constrained_gain(gain, left, right, direction, lower, upper)
+
+
+def record_middle(forest: ForestState, node: int, sums: Sums, weight: Sums) -> None:
+    left = side_value(forest, node, sums.left, weight.left)
+    right = side_value(forest, node, sums.total - sums.left, weight.total - weight.left)
+    forest.bounds.middle[node - forest.first_node] = monotonic.middle_of(left, right)
 
 
 def random_rank(forest: ForestState, nodes: NodeTable, column: NodeColumn, extremes: Gap) -> int:

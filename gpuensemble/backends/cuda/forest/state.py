@@ -11,8 +11,15 @@ from gpuensemble.backends.cuda.binning.encode import StridedBins, strided_bin
 from gpuensemble.backends.cuda.runtime.language import WARP, atomic_add
 from gpuensemble.backends.cuda.runtime.matrix import entry_at
 from gpuensemble.backends.cuda.runtime.threads import first_above
-from gpuensemble.backends.protocol.forest import Bins, ForestPlan, RowStatistics, TreeBatch
+from gpuensemble.backends.protocol.forest import (
+    Bins,
+    ForestPlan,
+    NodeMedians,
+    RowStatistics,
+    TreeBatch,
+)
 from gpuensemble.backends.rules.impurity import in_common_unit, in_node_unit
+from gpuensemble.backends.rules.medians import clipped_residual
 
 HALF_BITS = 32
 HALF_MASK = (1 << HALF_BITS) - 1
@@ -57,11 +64,12 @@ class SparseColumns(NamedTuple):
     totals: IntPointer = None  # int64 (blocks, planes): of the node that a block is searching
 
 
-class NodeExponents(NamedTuple):
-    """Those of the frontier's nodes, as in `RowStatistics`."""
+class Bounds(NamedTuple):
+    """For monotonic constraints. `middle` is that of the best split so far."""
 
-    by_node: IntPointer
-    first_node: int
+    lower: FloatPointer
+    upper: FloatPointer
+    middle: FloatPointer
 
 
 class ForestState(NamedTuple):
@@ -74,7 +82,11 @@ class ForestState(NamedTuple):
     n_features: int
     rows: RowStatistics
     trees: TreeBatch
-    exponents: NodeExponents | None = None
+    # The rest are by frontier node, from this one on; None where the fit has none.
+    first_node: int = 0
+    exponents: IntPointer = None
+    medians: NodeMedians = None  # type: ignore[assignment]
+    bounds: Bounds = None  # type: ignore[assignment]
 
 
 class Splits(NamedTuple):
@@ -158,9 +170,15 @@ def weight_of(forest: ForestState, item: int) -> int:
 
 def amount_of(forest: ForestState, node: int, item: int, entry: int) -> int:
     """What an item adds to its node for one of its row's entries in `amounts`."""
+    if forest.medians is not None:
+        at = entry + (node - forest.first_node - row_of(item)) * forest.plan.n_outputs
+        own = forest.medians
+        target = forest.rows.target[entry]
+        residual = clipped_residual(target, own.median[at], own.radius[at], own.scale[at])
+        return residual * weight_of(forest, item)
     if forest.exponents is None:
         return forest.rows.amounts[entry] * count_of(item)
-    exponent = forest.exponents.by_node[node - forest.exponents.first_node]
+    exponent = forest.exponents[node - forest.first_node]
     amount = in_node_unit(forest.rows.amounts[entry], forest.rows.exponents[row_of(item)], exponent)
     return amount * count_of(item)
 
@@ -168,7 +186,7 @@ def amount_of(forest: ForestState, node: int, item: int, entry: int) -> int:
 def recorded_gain(forest: ForestState, node: int, gain: float) -> float:
     if forest.exponents is None:
         return gain
-    exponent = forest.exponents.by_node[node - forest.exponents.first_node]
+    exponent = forest.exponents[node - forest.first_node]
     return in_common_unit(gain, exponent, forest.rows.gain_power)
 
 

@@ -16,9 +16,17 @@ from gpuensemble.backends.cuda.forest import (
     state,
     summary,
 )
+from gpuensemble.backends.cuda.forest.medians import frontier_medians
 from gpuensemble.backends.cuda.forest.small import search_small
 from gpuensemble.backends.cuda.forest.sparse import encode_columns
-from gpuensemble.backends.cuda.forest.state import ForestState, Frontier, NodeTable, Queue, Splits
+from gpuensemble.backends.cuda.forest.state import (
+    Bounds,
+    ForestState,
+    Frontier,
+    NodeTable,
+    Queue,
+    Splits,
+)
 from gpuensemble.backends.cuda.runtime.buffers import empty, zeros
 from gpuensemble.backends.cuda.runtime.device import Gpu
 from gpuensemble.backends.cuda.runtime.language import WARP, Kernel
@@ -31,6 +39,7 @@ from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,
     GrownNodes,
+    NodeMedians,
     RowStatistics,
     Summary,
     TreeBatch,
@@ -47,6 +56,8 @@ HISTOGRAM_FRACTION = 1 / 16
 # A count and two items; for a sparse matrix, the row's node too.
 ROW_BYTES = 20
 SPARSE_ROW_BYTES = 28
+# With medians, for each row while they are found, and for each output of a row or a node.
+SORTED_BYTES, MEDIAN_BYTES = 160, 80
 # A node's record, as much again while the table grows or is sorted, and its part of a level's.
 NODE_BYTES = 160
 # A level is cut into about this many tasks for each processor, of at least so many rows.
@@ -75,6 +86,7 @@ class CudaForest:
         self._device_plan = plan._replace(
             criterion=None,  # type: ignore[arg-type]
             is_random=int(plan.is_random),
+            monotonic_cst=self._upload(plan.monotonic_cst if plan.is_monotonic else None),
             is_categorical=self._upload(plan.is_categorical if plan.bitset_words else None),
         )
         self._shape = histogram.choose_shape(plan.n_channels, int(edges.n_bins().max()), X.shape[0])
@@ -102,6 +114,9 @@ class CudaForest:
         plan, n_rows = self._plan, self._n_rows
         leaf_bytes = 2 * (NODE_BYTES + 2 * 8 * plan.bitset_words) + 8 * plan.n_channels
         row_bytes = SPARSE_ROW_BYTES if self._is_sparse else ROW_BYTES
+        if plan.uses_medians:
+            row_bytes += SORTED_BYTES + MEDIAN_BYTES * plan.n_outputs
+            leaf_bytes += 2 * MEDIAN_BYTES * plan.n_outputs
         return n_rows * row_bytes + plan.max_leaves(n_rows) * leaf_bytes + 8 * plan.n_tree_columns
 
     def _make_table(self, n_nodes: int) -> NodeTable:
@@ -114,6 +129,7 @@ class CudaForest:
 
     def init_root(self, rows: RowStatistics, trees: TreeBatch) -> None:
         n_trees, n_rows, sparse = len(trees.keys), self._n_rows, self._sparse
+        rows = RowStatistics._make((*map(self._gpu.contiguous, rows[:4]), *rows[4:]))
         if sparse is not None:
             sparse = sparse._replace(
                 node_of_row=zeros(self._gpu, n_trees * n_rows, "int64"),
@@ -133,15 +149,31 @@ class CudaForest:
         self._launch(nodes.write_roots, size, self._table, keys, n_trees, n_rows, size)
         roots = forest, self._table, self._items, n_trees, n_rows
         self._launch(partition.fill_roots, n_chunks * WARP, *roots)
+        if self._plan.is_monotonic:
+            unbounded = np.repeat([[-np.inf], [np.inf], [0.0]], n_trees, axis=1)
+            self._forest = forest._replace(bounds=Bounds(*self._upload(unbounded)))
+        self._medians: list[NodeMedians] = []
+        if self._plan.uses_medians:
+            self._find_medians(self._upload(np.zeros((n_trees, self._plan.n_outputs))))
+
+    def _select_frontier(self) -> summary.Selection:
+        first, stop = self._first, self._stop
+        return self._select(self._gpu.xp.arange(first, stop), self._table.n_rows[first:stop])
+
+    def _find_medians(self, of_parents: Array) -> None:
+        found = frontier_medians(self._forest.rows, self._select_frontier(), of_parents)
+        self._medians.append(found)
+        self._forest = self._forest._replace(medians=found)
 
     def find_splits(self) -> None:
         first, stop, n_fields = self._first, self._stop, len(Splits._fields)
         splits = empty(self._gpu, n_fields * (stop - first), "int64").reshape(n_fields, -1)
         self._frontier = frontier = Frontier(self._table, first, stop, self._items, Splits(*splits))
         if self._forest.rows.exponents is not None:
-            level = self._select(self._gpu.xp.arange(first, stop), self._table.n_rows[first:stop])
-            exponents = summary.node_exponents(self._gpu, self._forest.rows, level)
-            self._forest = self._forest._replace(exponents=state.NodeExponents(exponents, first))
+            exponents = summary.node_exponents(
+                self._gpu, self._forest.rows, self._select_frontier()
+            )
+            self._forest = self._forest._replace(exponents=exponents)
         forest, criterion, shape = self._forest, self._plan.criterion, self._shape
         pool, n_large, n_pieces = self._queue_nodes()
         if n_pieces > 0:
@@ -154,7 +186,8 @@ class CudaForest:
                 affordable = max(self._histogram_cells // shape.spill_cells, 1)
                 n_blocks = min(n_blocks, self._n_tasks, affordable)
             spill = empty(self._gpu, n_blocks * shape.spill_cells, "int64")
-            is_plain = not self._is_sparse and self._table.bitsets is None
+            options = forest.sparse, forest.bounds, forest.medians, self._table.bitsets
+            is_plain = all(option is None for option in options)
             kernel = large.search_large if is_plain else large.search_large_with_options
             inputs = forest, criterion, shape, frontier, self._large, pool
             self._launch_blocks(kernel, n_blocks, *inputs, spill)
@@ -208,13 +241,18 @@ class CudaForest:
                 if old is not None:
                     new[:stop] = old[:stop]
         frontier, moved = self._frontier._replace(nodes=self._table), self._moved
-        self._launch(nodes.write_children, stop - first, forest, frontier, splits_through)
+        bounds = forest.bounds and Bounds(*empty(self._gpu, 6 * n_splits, "float64").reshape(3, -1))
+        self._launch(nodes.write_children, stop - first, forest, frontier, splits_through, bounds)
         # The items move at once, since a summary needs them after the last level too.
         if self._has_small:
             self._launch(partition.move_small, (stop - first) * WARP, forest, frontier, moved)
         if n_threads := self._n_chunks * WARP:
             self._launch(partition.move_large, n_threads, forest, frontier, self._large, moved)
         self._items, self._moved, self._first, self._stop = moved, self._items, stop, n_nodes
+        self._forest = forest._replace(first_node=stop, bounds=bounds)
+        if self._plan.uses_medians:
+            parents = xp.searchsorted(splits_through, xp.arange(2 * n_splits) // 2, side="right")
+            self._find_medians(xp.take(forest.medians.median, parents, axis=0))
         return True
 
     def partition(self) -> None:
@@ -249,6 +287,12 @@ class CudaForest:
         if self._n_preallocated:
             grown, self._early_sums, self._used = preallocated.compact(grown, sums())
         return grown
+
+    def medians(self) -> NodeMedians:
+        xp, fields, order = self._gpu.xp, zip(*self._medians, strict=True), self._table_order()
+        return NodeMedians(
+            *(self._gpu.download(xp.take(xp.concat(x), order, axis=0)) for x in fields)
+        )
 
     def summarise(self, nodes: np.ndarray, extra: Array | None, n_samples: int) -> Summary:
         if len(nodes) == 0:

@@ -5,10 +5,24 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.aliases import Array
+from gpuensemble.backends.portable.forest.medians import find_medians
 from gpuensemble.backends.portable.reductions import first_of_largest, sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.forest import Bins, ForestPlan, RowStatistics, TreeBatch
-from gpuensemble.backends.rules.impurity import category_order, in_node_unit, lead_score
+from gpuensemble.backends.protocol.forest import (
+    Bins,
+    ForestPlan,
+    NodeMedians,
+    RowStatistics,
+    TreeBatch,
+)
+from gpuensemble.backends.rules.impurity import (
+    category_order,
+    in_common_unit,
+    in_node_unit,
+    lead_score,
+)
+from gpuensemble.backends.rules.medians import clipped_residual
+from gpuensemble.backends.rules.monotonic import side_value
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS
 
@@ -34,16 +48,27 @@ class Items(NamedTuple):
 class Frontier:
     """A level's nodes, on the host, and their items, which number the nodes from 0."""
 
-    def __init__(self, forest: ForestState, nodes: np.ndarray, items: Items) -> None:
+    def __init__(
+        self, forest: ForestState, nodes: np.ndarray, items: Items, parent_medians: Array
+    ) -> None:
         xp, rows = forest.backend.xp, forest.rows
         self.forest, self.backend, self.nodes, self.items = forest, forest.backend, nodes, items
         amounts = xp.take(rows.amounts, items.row, axis=0)
+        weights = xp.take(rows.weights, items.row)[:, None]
         self.exponents = np.zeros(len(nodes), dtype=np.int64)
+        self.medians = NodeMedians(*[parent_medians] * len(NodeMedians._fields))
         if rows.exponents is not None and items.row.shape[0] > 0:
             own = xp.take(rows.exponents, items.row)
             self.exponents = self.largest(own)
             amounts = in_node_unit(amounts, own[:, None], self.by_item(self.exponents)[:, None])
-        weights = xp.take(rows.weights, items.row)[:, None]
+        if forest.plan.uses_medians and items.row.shape[0] > 0:
+            targets, in_tree = (
+                xp.take(rows.target, items.row, axis=0),
+                weights[:, 0] * items.n_draws,
+            )
+            self.medians = own = find_medians(items.node, targets, in_tree, parent_medians)
+            clipping = (xp.take(x, items.node, axis=0) for x in (own.median, own.radius, own.scale))
+            amounts = clipped_residual(targets, *clipping) * weights
         drawn = xp.concat([weights, amounts], axis=1) * items.n_draws[:, None]
         self.statistics = xp.concat([xp.ones_like(weights), drawn], axis=1)
         self.totals = sum_by_key(items.node, self.statistics, len(nodes))
@@ -61,6 +86,18 @@ class Frontier:
         """By node, the statistics of those of its items."""
         keys = self.backend.xp.where(is_summed, self.items.node, -1)
         return sum_by_key(keys, self.statistics, len(self.nodes))
+
+    def side_values(self, node: Array, left: Array) -> tuple[Array, Array]:
+        """For monotonic constraints, the values of both sides of candidates of those nodes."""
+        xp, own = self.backend.xp, self.medians
+        unit = self.backend.from_host(in_common_unit(1.0, self.exponents, 1))
+        offset = xp.zeros_like(unit)
+        if self.forest.plan.uses_medians:
+            offset, unit = own.median[:, 0], own.radius[:, 0] / own.scale[:, 0]
+        terms = xp.take(offset, node), xp.take(unit, node)
+        right = xp.take(self.totals, node, axis=0) - left
+        of_left, of_right = (side_value(x[:, -1], x[:, WEIGHT], *terms) for x in (left, right))
+        return of_left, of_right
 
     def bins_in(self, features: np.ndarray, positions: np.ndarray) -> tuple[Array, np.ndarray]:
         """Each item's bin or category rank in its node's feature, and each node's ranks by bin."""

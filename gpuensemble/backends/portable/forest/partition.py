@@ -5,7 +5,7 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.forest.histogram import WEIGHT, Frontier
 from gpuensemble.backends.portable.forest.split import ABOVE_ALL
-from gpuensemble.backends.rules import thresholds
+from gpuensemble.backends.rules import monotonic, thresholds
 from gpuensemble.backends.rules.splits import MISSING_BIN, goes_left
 
 
@@ -38,3 +38,17 @@ def apply_splits(frontier: Frontier, best: np.ndarray, parents: np.ndarray) -> A
             with np.errstate(invalid="ignore", over="ignore", under="ignore"):
                 node["threshold"] = thresholds.threshold_between(bins, at, high, int(following[i]))
     return is_left
+
+
+def bound_children(
+    frontier: Frontier, is_left: Array, parents: np.ndarray, children: np.ndarray
+) -> None:
+    """Write the bounds of the children of the nodes that were split."""
+    backend, nodes, sides = frontier.backend, frontier.nodes[parents, None], np.arange(2)
+    every_node = backend.xp.arange(len(frontier.nodes), device=backend.device)
+    values = frontier.side_values(every_node, frontier.sums_where(is_left))
+    middle = backend.to_host(monotonic.middle_of(*values))[parents, None]
+    constraint = frontier.forest.plan.monotonic_cst[nodes["feature"]]
+    direction = monotonic.split_direction(constraint, nodes["threshold"])
+    children["lower"] = monotonic.child_lower(nodes["lower"], middle, direction, sides).ravel()
+    children["upper"] = monotonic.child_upper(nodes["upper"], middle, direction, sides).ravel()

@@ -9,6 +9,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.forest.histogram import FIRST_CHANNEL, N_ROWS, WEIGHT, Frontier
 from gpuensemble.backends.portable.reductions import first_of_largest
 from gpuensemble.backends.rules.impurity import allowed_gain, in_common_unit
+from gpuensemble.backends.rules.monotonic import constrained_gain
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.backends.rules.sampling import column_at
 from gpuensemble.backends.rules.splits import MISSING_BIN, NO_SPLIT, goes_left
@@ -63,7 +64,7 @@ def _try_all(frontier: Frontier, indices: Array, found: np.ndarray) -> None:
     running = xp.cumulative_sum(in_order, axis=0, include_initial=True)
     through = xp.take(running, xp.searchsorted(keys, keys, side="right"), axis=0)
     before = (xp.take(running, xp.searchsorted(keys, node * ABOVE_ALL + x), axis=0) for x in (0, 1))
-    gains = xp.concat([_gains(frontier, node, through - skipped) for skipped in before])
+    gains = xp.concat([_gains(frontier, found, node, through - skipped) for skipped in before])
     best = first_of_largest(xp.concat([node, node]), gains, len(found))
     parts = xp.take(gains, best), best // n_items, xp.take(keys, best % n_items) % ABOVE_ALL
     found["gain"], found["low"], found["high"] = map(frontier.backend.to_host, parts)
@@ -83,10 +84,11 @@ def _try_random(frontier: Frontier, indices: Array, found: np.ndarray) -> None:
     found["low"][cut] = random_low(*draws)
     is_left = goes_left(indices, frontier.by_item(found["low"]), frontier.by_item(found["high"]))
     node = xp.arange(len(found), device=frontier.backend.device)
-    found["gain"] = frontier.backend.to_host(_gains(frontier, node, frontier.sums_where(is_left)))
+    gains = _gains(frontier, found, node, frontier.sums_where(is_left))
+    found["gain"] = frontier.backend.to_host(gains)
 
 
-def _gains(frontier: Frontier, node: Array, left: Array) -> Array:
+def _gains(frontier: Frontier, found: np.ndarray, node: Array, left: Array) -> Array:
     """Of candidates of those nodes, given the sums of their left sides."""
     backend, forest, xp = frontier.backend, frontier.forest, frontier.backend.xp
     term, finish = forest.plan.criterion
@@ -95,6 +97,11 @@ def _gains(frontier: Frontier, node: Array, left: Array) -> Array:
     channels = [to_float(side[:, FIRST_CHANNEL:]) for side in (left, right)]
     terms = term(*channels, *(weight[:, None] for weight in weights))
     gain = finish(sum(xp.unstack(terms, axis=1), start=0.0), *weights)
+    if forest.plan.is_monotonic:
+        direction, nodes = forest.plan.monotonic_cst[found["feature"]], frontier.nodes
+        limits = (backend.from_host(x.copy()) for x in (direction, nodes["lower"], nodes["upper"]))
+        values = frontier.side_values(node, left)
+        gain = constrained_gain(gain, *values, *(xp.take(x, node) for x in limits))
     least = xp.minimum(left[:, :FIRST_CHANNEL], right[:, :FIRST_CHANNEL])
     min_weight = xp.take(backend.from_host(forest.trees.min_weight[frontier.nodes["tree"]]), node)
     min_rows = forest.plan.min_rows_leaf

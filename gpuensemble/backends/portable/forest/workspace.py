@@ -5,7 +5,7 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.binning.encode import encode
 from gpuensemble.backends.portable.forest.histogram import ForestState, Frontier, Items
-from gpuensemble.backends.portable.forest.partition import apply_splits
+from gpuensemble.backends.portable.forest.partition import apply_splits, bound_children
 from gpuensemble.backends.portable.forest.split import find_best_splits
 from gpuensemble.backends.portable.reductions import first_of_largest, sum_by_key
 from gpuensemble.backends.protocol.backend import Backend
@@ -14,6 +14,7 @@ from gpuensemble.backends.protocol.forest import (
     Bins,
     ForestPlan,
     GrownNodes,
+    NodeMedians,
     RowStatistics,
     Summary,
     TreeBatch,
@@ -27,7 +28,15 @@ BATCH_CELLS = 1 << 20
 # Here `left` counts through the batch's nodes, level by level.
 NODE = np.dtype(
     [*NODE_DTYPES.items(), ("bitset", "i8", BITSET_WORDS), ("tree", "i8"), ("key", "i8")]
+    + [(bound, "f8") for bound in ("lower", "upper")]
 )
+
+
+def _leaves(trees: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    nodes = np.zeros(len(keys), NODE)
+    nodes["tree"], nodes["key"], nodes["feature"], nodes["constant"] = trees, keys, LEAF, np.nan
+    nodes["lower"], nodes["upper"] = -np.inf, np.inf
+    return nodes
 
 
 class PortableForest:
@@ -49,15 +58,17 @@ class PortableForest:
         tree, row = map(to_int, xp.nonzero(trees.counts))
         self._items = Items(tree, row, to_int(trees.counts[trees.counts != 0]))
         self._levels: list[np.ndarray] = []
-        self._add_level(np.arange(len(trees.keys)), trees.keys)
+        self._medians: list[NodeMedians] = []
+        roots = _leaves(np.arange(len(trees.keys)), trees.keys)
+        self._add_level(roots, backend.from_host(np.zeros((len(roots), self._plan.n_outputs))))
 
-    def _add_level(self, trees: np.ndarray, keys: np.ndarray) -> None:
-        nodes = np.zeros(len(keys), NODE)
-        nodes["tree"], nodes["key"], nodes["feature"], nodes["constant"] = trees, keys, LEAF, np.nan
+    def _add_level(self, nodes: np.ndarray, parent_medians: Array) -> None:
         self._first = sum(map(len, self._levels))
         self._levels.append(nodes)
         node, row, n_draws = (part[self._items.node >= self._first] for part in self._items)
-        self._frontier = Frontier(self._forest, nodes, Items(node - self._first, row, n_draws))
+        items = Items(node - self._first, row, n_draws)
+        self._frontier = Frontier(self._forest, nodes, items, parent_medians)
+        self._medians.append(self._frontier.medians)
 
     def find_splits(self) -> None:
         self._best = find_best_splits(self._frontier)
@@ -75,7 +86,11 @@ class PortableForest:
         )
         self._items.node[self._items.node >= first] = moved
         keys = child_key(nodes["key"][parents, None], np.arange(2))
-        self._add_level(nodes["tree"][parents].repeat(2), keys.ravel())
+        children = _leaves(nodes["tree"][parents].repeat(2), keys.ravel())
+        if self._plan.is_monotonic:
+            bound_children(frontier, is_left, parents, children)
+        twice = self._backend.from_host(parents.repeat(2))
+        self._add_level(children, self._backend.xp.take(frontier.medians.median, twice, axis=0))
         return True
 
     def partition(self) -> None:
@@ -94,6 +109,10 @@ class PortableForest:
         table["left"] = np.where(table["feature"] == LEAF, 0, from_root)
         fields = [*(table[x] for x in NODE_DTYPES), table["bitset"][:, : self._plan.bitset_words]]
         return GrownNodes(start, *(field.copy() for field in fields))
+
+    def medians(self) -> NodeMedians:
+        backend, order, fields = self._backend, self._table()[1], zip(*self._medians, strict=True)
+        return NodeMedians(*(backend.to_host(backend.xp.concat(x))[order] for x in fields))
 
     def _select(self, nodes: np.ndarray) -> tuple[np.ndarray, Array]:
         """Those nodes, and for each item the number of the one that holds it, or -1."""

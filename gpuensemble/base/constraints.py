@@ -1,6 +1,6 @@
 """Monotonic and interaction constraints, as metadata of the features."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from numbers import Real
 
@@ -9,6 +9,8 @@ import numpy as np
 from gpuensemble.aliases import ArrayLike
 from gpuensemble.base.parameters import is_integer
 from gpuensemble.data.encoding import Encoding
+
+MonotonicConstraints = Collection[int] | Mapping[int | str, int] | None
 
 # Each node and feature carries a bit for every group.
 MAX_GROUPS = 32_768
@@ -35,9 +37,9 @@ def read_directions(given: ArrayLike, names: list[str], n_features: int) -> np.n
 
 
 def check_directions(
-    directions: np.ndarray, names: list[str], encoding: Encoding, is_softmax: bool
+    directions: np.ndarray, names: list[str], encoding: Encoding, is_multiclass: bool
 ) -> None:
-    if is_softmax and directions.any():
+    if is_multiclass and directions.any():
         raise ValueError(
             "monotonic_cst has no meaning for more than two classes, whose probabilities "
             "cannot all rise together."

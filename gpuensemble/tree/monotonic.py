@@ -1,0 +1,48 @@
+"""Clipping the leaves of trees that were grown under monotonic constraints.
+
+The search has only rejected the splits that break a constraint. The bounds are worked out again
+here, from the values that the model really has, so that it is monotonic whatever was rounded.
+"""
+
+import numpy as np
+
+from gpuensemble.backends.protocol.predict import Nodes
+from gpuensemble.backends.rules import monotonic
+from gpuensemble.model.structure import Layers
+from gpuensemble.model.trees import Leaves
+
+
+def clip_values(
+    nodes: Nodes, layers: Layers, values: np.ndarray, monotonic_cst: np.ndarray
+) -> np.ndarray:
+    """Each node's value, held within the bounds that the splits above it set."""
+    lower, upper = np.full(len(values), -np.inf), np.full(len(values), np.inf)
+    directions = monotonic.split_direction(monotonic_cst[nodes.feature], nodes.threshold)
+    for parents, left in layers:
+        low, high, direction = lower[parents], upper[parents], directions[parents]
+        sides = (values[left + side].clip(low, high) for side in (0, 1))
+        with np.errstate(under="ignore"):
+            middle = monotonic.middle_of(*sides).clip(low, high)
+        for side in (0, 1):
+            lower[left + side] = monotonic.child_lower(low, middle, direction, side)
+            upper[left + side] = monotonic.child_upper(high, middle, direction, side)
+    return values.clip(lower, upper)
+
+
+def with_values(leaves: Leaves, clipped: np.ndarray) -> Leaves:
+    """Regression leaves with those values. One that moves keeps its target among its samples."""
+    is_mixed = leaves.is_mixed | (clipped != leaves.value[:, 0])
+    loss = np.zeros(np.count_nonzero(is_mixed), np.float32)
+    samples = leaves.value[is_mixed].repeat(leaves.samples.shape[1], axis=1)
+    loss[leaves.is_mixed[is_mixed]], samples[leaves.is_mixed[is_mixed]] = (
+        leaves.loss,
+        leaves.samples,
+    )
+    return Leaves(clipped[:, None], is_mixed, loss, samples)
+
+
+def with_probabilities(shared: np.ndarray, clipped: np.ndarray, loss: np.ndarray) -> Leaves:
+    """Leaves of two classes, each with a row of its own and the loss that it no longer shows."""
+    value = np.concatenate([shared, clipped[:, None]])
+    is_mixed = np.arange(len(value)) >= len(shared)
+    return Leaves(value, is_mixed, loss.astype(np.float32), np.empty((len(loss), 0)))
