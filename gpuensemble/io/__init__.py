@@ -1,12 +1,12 @@
 """Saving, loading and pickling models, in the format that docs/saving.md describes."""
 
-import os
 import warnings
 from collections.abc import Iterable
 
 from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base import parameters as valid
 from gpuensemble.io import container, legacy, pickles
+from gpuensemble.io.container import File
 from gpuensemble.io.document import FileReader, FileWriter
 from gpuensemble.io.foreign import type_names
 from gpuensemble.io.versions import upgraded
@@ -14,9 +14,7 @@ from gpuensemble.io.versions import upgraded
 __all__ = ["load", "save"]
 
 
-def save(
-    model: EstimatorLike, path: str | os.PathLike[str], *, trusted: Iterable[str | type] = ()
-) -> None:
+def save(model: EstimatorLike, path: File, *, trusted: Iterable[str | type] = ()) -> None:
     """Write a fitted model to one file. If that fails, an older file at `path` stays whole.
 
     A file holds no code. A warning names each function that is left out, such as a callback; a
@@ -26,8 +24,8 @@ def save(
     ----------
     model : estimator
         A fitted estimator of gpuensemble. Members from other libraries need the "skops" extra.
-    path : str or path-like
-        The file to write or replace.
+    path : str, path-like or binary file object
+        The file to write or replace. An object is written from its position, and left open.
     trusted : list of types or their names, default=()
         What `load` will be given. A warning names any other type that it will need.
 
@@ -39,11 +37,11 @@ def save(
     tensors = writer.tensors_of(model)
     for message in writer.warnings():
         warnings.warn(message, stacklevel=2)
-    container.write(os.fsdecode(path), tensors)
+    container.write(path, tensors)
 
 
 def load(
-    path: str | os.PathLike[str], *, trusted: Iterable[str | type] = (), allow_skops: bool = True
+    path: File, *, trusted: Iterable[str | type] = (), allow_skops: bool = True
 ) -> EstimatorLike:
     """Read a model that `save` wrote, in this release or an earlier one.
 
@@ -51,8 +49,8 @@ def load(
 
     Parameters
     ----------
-    path : str or path-like
-        The file to read.
+    path : str, path-like or binary file object
+        The file to read. An object is read from its position to its end, and left open.
     trusted : list of types or their names, default=()
         Types that members from other libraries may hold, beyond those that skops trusts. Loading
         imports them and does not check their state, so name them only if you trust the source.
@@ -70,9 +68,9 @@ def load(
     >>> model = load("model.gem")  # doctest: +SKIP
     """
     valid.check_argument("allow_skops", allow_skops, valid.BOOLEAN)
-    path, names = os.fsdecode(path), type_names(trusted)
+    names = type_names(trusted)
     version, document, tensors = container.read(path)
-    with container.refusing(path):
+    with container.refusing(container.name_of_file(path)):
         return FileReader(tensors, names, allow_skops).model_of(upgraded(document, version))
 
 

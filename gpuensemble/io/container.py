@@ -1,6 +1,7 @@
 """The bytes of a file: flat tensors in a safetensors file, of which the last is a checksum."""
 
 import errno
+import io
 import json
 import os
 import re
@@ -25,6 +26,8 @@ SIGNATURE = b'{"__metadata__":{"format":"gpuensemble","version":"'
 NEAR_MISS = 4
 HEAD_BYTES = 80
 
+File = str | os.PathLike[str] | BinaryIO
+
 _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a pickle or a joblib dump",
     rb"PK\x03\x04": "a zip archive",
@@ -39,17 +42,35 @@ _MALFORMED = (
 )
 
 
-def write(path: str, tensors: Tensors) -> None:
+def name_of_file(file: File) -> str:
+    """What messages call it."""
+    if isinstance(file, str | bytes | os.PathLike):
+        return os.fsdecode(file)
+    if isinstance(file, io.TextIOBase) or not (hasattr(file, "read") or hasattr(file, "write")):
+        raise TypeError(
+            f"path must be a path or a file object in binary mode; got {type(file).__name__}."
+        )
+    return name if isinstance(name := getattr(file, "name", None), str) else "The file object"
+
+
+def write(file: File, tensors: Tensors) -> None:
     from safetensors.numpy import save
 
-    version = str(versions.newest())
+    name, version = name_of_file(file), str(versions.newest())
     tensors = tensors | {CHECKSUM: np.zeros(CHECKSUM_BYTES, np.uint8)}
     data = memoryview(save(tensors, {"format": "gpuensemble", "version": version}))
     # safetensors writes the two keys in either order.
     head = bytes(data[:LENGTH_BYTES]) + SIGNATURE + f'{version}"'.encode()
     body = data[len(head) : -CHECKSUM_BYTES]
     checksum = zlib.crc32(body, zlib.crc32(head)).to_bytes(CHECKSUM_BYTES, "little")
-    _replace(Path(path), [head, body, checksum])
+    if isinstance(file, str | bytes | os.PathLike):
+        _replace(Path(name), [head, body, checksum])
+    elif isinstance(file, io.RawIOBase):  # which may take only part of what it is given
+        buffered = io.BufferedWriter(file)
+        buffered.writelines([head, body, checksum])
+        buffered.detach()
+    else:
+        file.write(b"".join([head, body, checksum]))
 
 
 def _replace(path: Path, pieces: list[bytes | memoryview]) -> None:
@@ -84,15 +105,28 @@ def _replace(path: Path, pieces: list[bytes | memoryview]) -> None:
             raise PermissionError(error.errno, message, str(path)) from error
 
 
-def read(path: str) -> tuple[int, Record, Tensors]:
+def _contents(file: File, name: str) -> bytes:
+    """All its bytes. A foreign file is refused by its head, however long it is."""
+    if isinstance(file, str | bytes | os.PathLike):
+        with open(file, "rb", buffering=0) as opened:
+            _check_signature(name, opened.read(HEAD_BYTES))
+            opened.seek(0)  # which saves a copy
+            return opened.read()
+    head = b""
+    while len(head) < HEAD_BYTES and (more := file.read(HEAD_BYTES - len(head))):
+        head += more
+    if not head and getattr(file, "seekable", bool)() and file.tell():
+        raise ValueError(f"{name} is at its end. Rewind it with seek(0).")
+    _check_signature(name, head)
+    return head + file.read()
+
+
+def read(file: File) -> tuple[int, Record, Tensors]:
     """A file's version, document and other tensors, once its checksum holds."""
     from safetensors import SafetensorError
     from safetensors.numpy import load
 
-    with open(path, "rb", buffering=0) as file:
-        _check_signature(path, file.read(HEAD_BYTES))
-        file.seek(0)
-        data = file.read()
+    data = _contents(file, path := name_of_file(file))
     body, checksum = memoryview(data)[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
     if zlib.crc32(body) != int.from_bytes(checksum, "little"):
         if (size := _declared_size(data)) > len(data):
