@@ -192,7 +192,7 @@ def boost_case(
             validation_rows = as_pages(X[::-2], "validation")
         validation = backend.encode(validation_rows, edges), validation_raw
         codes = backend.encode(training_rows, edges)
-        workspace = backend.boosting_workspace(codes, raw, objective, params, validation, shard)
+        workspace = backend.boosting_workspace(codes, raw, objective, params, [validation], shard)
         for tree in range(2 * n_outputs):
             if tree % n_outputs == 0:
                 workspace.take_gradients()

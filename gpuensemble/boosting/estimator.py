@@ -25,8 +25,9 @@ from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.predict import BoostedTrees, _read_offset
 from gpuensemble.boosting.search import search_and_refit, search_on_validation
 from gpuensemble.boosting.settings import Settings
-from gpuensemble.boosting.stopping import StoppingRule
+from gpuensemble.boosting.stopping import Sets, StoppingRule
 from gpuensemble.boosting.training import FitResult, boost, boost_with_hold_out, fill_in, make_plans
+from gpuensemble.boosting.validation import EvalSet, ValidationSet, gather_sets
 from gpuensemble.data.categories.encoder import CategoryEncoder
 from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.copies import copies_in
@@ -37,7 +38,7 @@ from gpuensemble.data.groups import read_group_ids, with_groups
 from gpuensemble.data.matrix import Features, Source
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.custom import CustomLoss, CustomLossAdapter
-from gpuensemble.objectives.metrics import choose_metrics
+from gpuensemble.objectives.eval_metric import choose_metrics
 
 # A search takes about as long as this many rounds, and scoring this many rows as long as a tree.
 AUTO_ROUNDS, VALIDATION_ROWS_PER_TREE = 150, 5_000
@@ -50,6 +51,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     __metadata_request__fit: ClassVar = {"groups": True}
 
     auto_parameters_: auto.Choices
+    best_score_: float | None
     evals_result_: dict[str, dict[str, list[float]]]
     search_learning_rate_: float | None
 
@@ -77,6 +79,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         y_val: ArrayLike = None,
         sample_weight_val: ArrayLike = None,
         offset_val: ArrayLike = None,
+        eval_set: EvalSet = None,
     ) -> Self:
         """Fit the model. If that fails or is interrupted, the estimator stays as it was.
 
@@ -98,6 +101,10 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             Their weights.
         offset_val : array-like of shape (n_val,) or (n_val, n_outputs)
             Their offsets, which they need if the training rows have some.
+        eval_set : list or dict of tuples
+            Several validation sets, each ``(X, y)``, perhaps followed by `sample_weight` and
+            `offset`. A dict names them; a list's are "validation_0" and so on. `X_val` counts as
+            the last. The last that is not the training `X` itself decides when to stop.
 
         Returns
         -------
@@ -105,9 +112,10 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             The fitted estimator.
         """
         self._check_parameters()
-        self._check_validation_arguments(X_val, y_val, sample_weight_val, offset, offset_val)
+        last = ValidationSet(X_val, y_val, sample_weight_val, offset_val)
+        sets, training_sets = self._validation_sets(X, offset, eval_set, last)
         earlier = self._earlier_model()
-        is_warm, holds_out = earlier is not None, self._stops and X_val is None
+        is_warm, holds_out = earlier is not None, self._stops and not sets
         with Progress(self) as progress:
             features, y, sample_weight = self._read_training_rows(X, y, sample_weight, is_warm)
             backend, home = features.choose_backend(self.device, self.n_jobs), home_of(X, features)
@@ -117,27 +125,27 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
                 )
                 given = self._read(backend, placed, y, sample_weight, is_warm)
                 loss = self._choose_loss(given, earlier)
-                n_trees = self._cost(loss, X_val, y_val)
+                n_trees = self._cost(loss, sets)
                 backend = given.features.for_work(backend, "boosting", n_trees)
-                metrics = choose_metrics(self, loss, home) if holds_out or X_val is not None else {}
+                metrics = choose_metrics(self, loss, home) if holds_out or sets else {}
                 data = self._weigh(backend, given, given)
                 data, groups = self._group(backend, data, groups, holds_out)
                 as_given = as_table(X, features), y, groups
                 hold_out = self._hold_out(backend, loss, data, *as_given) if holds_out else None
                 candidates = self._candidates(loss, data, earlier)
-                data = self._within_limit(backend, loss, data, hold_out, y_val, candidates)
+                data = self._within_limit(backend, loss, data, hold_out, sets, candidates)
                 data = _for_loss(backend, loss, data, offset, "")
                 orders, encoder = self._encode_categories_for(backend, loss, data)
                 hold_out = hold_out and hold_out._replace(encoder=encoder)
-                validation = self._read_validation(
-                    backend, loss, given, X_val, y_val, sample_weight_val, offset_val
-                )
+                validation = self._read_sets(backend, loss, given, sets)
                 del y, sample_weight, groups, features, placed, given, as_given
                 metadata = self._feature_metadata(loss)
                 seed = valid.draw_seed(self.random_state) if earlier is None else earlier.seed
                 plans = make_plans(backend, loss, data, candidates, orders, metadata, seed, earlier)
                 n_rounds = None if self._is_auto else int(self.n_estimators)
-                stopping = StoppingRule(n_rounds, self.early_stopping_rounds, metrics, progress)
+                stopping = StoppingRule(
+                    n_rounds, self.early_stopping_rounds, metrics, progress, training_sets
+                )
                 self._keep(self._train(plans, stopping, data, validation, hold_out), earlier)
         self.device_ = data.features.device_name(backend)
         return self
@@ -162,34 +170,47 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         loss: BaseLoss,
         data: Dataset,
         hold_out: HoldOut | None,
-        y_val: ArrayLike,
+        sets: dict[str, ValidationSet],
         candidates: list[Settings],
     ) -> Dataset:
         if self.memory_limit is None:
             return data
-        sizes = 0 if y_val is None else len(y_val), candidates[0].max_bins  # it has most columns
+        # The first candidate has most columns.
+        sizes = sum(len(rows.y) for rows in sets.values()), candidates[0].max_bins
         return within_limit(backend, data, self._encoding, loss, hold_out, *sizes)
 
+    def _read_sets(
+        self, backend: Backend, loss: BaseLoss, training: Dataset, sets: dict[str, ValidationSet]
+    ) -> Sets:
+        read = {}
+        for name, rows in sets.items():
+            try:
+                read[name] = self._read_validation(backend, loss, training, rows)
+            except (TypeError, ValueError) as error:
+                if name != "validation":
+                    error.add_note(f"X_val, y_val and the like stand for eval_set[{name!r}].")
+                raise
+        return read
+
     def _read_validation(
-        self, backend: Backend, loss: BaseLoss, training: Dataset, *arguments: ArrayLike
-    ) -> Dataset | None:
-        X, y, sample_weight, offset = arguments
-        if X is None:
-            return None
-        features = training.features.conform(backend, self._read_validation_features(X))
-        data = read_dataset(backend, features, y, sample_weight, like=training)
-        return _for_loss(backend, loss, self._weigh(backend, data, training), offset, "_val")
+        self, backend: Backend, loss: BaseLoss, training: Dataset, rows: ValidationSet
+    ) -> Dataset:
+        if rows.groups is not None:
+            raise ValueError(f"The validation rows of {type(self).__name__} take no groups.")
+        features = training.features.conform(backend, self._read_validation_features(rows.X))
+        data = read_dataset(backend, features, rows.y, rows.sample_weight, like=training)
+        return _for_loss(backend, loss, self._weigh(backend, data, training), rows.offset, "_val")
 
     def _train(
         self,
         plans: list[Plan],
         stopping: StoppingRule,
         data: Dataset,
-        validation: Dataset | None,
+        validation: Sets,
         hold_out: HoldOut | None,
     ) -> FitResult:
         sets_rate = self.learning_rate == "auto"
-        if self._is_auto and validation is not None:
+        if self._is_auto and validation:
             return search_on_validation(plans, stopping, data, validation, sets_rate)
         if hold_out is None:
             return boost(plans[0], stopping, data, validation)
@@ -197,10 +218,12 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             return search_and_refit(plans, stopping, data, hold_out, sets_rate)
         return boost_with_hold_out(plans[0], stopping, data, hold_out)
 
-    def _cost(self, loss: BaseLoss, X_val: TableLike, y_val: ArrayLike) -> int:
+    def _cost(self, loss: BaseLoss, sets: dict[str, ValidationSet]) -> int:
         """The trees that a fit counts as, for `Backend.for_work`."""
         n_rounds = AUTO_ROUNDS if self._is_auto else int(self.n_estimators)
-        n_validation = sys.maxsize if isinstance(X_val, Source) else length_hint(y_val)
+        n_validation = sum(
+            sys.maxsize if isinstance(X, Source) else length_hint(y) for X, y, *_ in sets.values()
+        )
         return n_rounds * loss.n_outputs * (1 + n_validation // VALIDATION_ROWS_PER_TREE)
 
     @property
@@ -239,18 +262,22 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
                 if self.loss != loss.name:
                     raise ValueError(f"{name} is for loss={loss.name!r}; got loss={self.loss!r}.")
 
-    def _check_validation_arguments(
-        self, X: TableLike, y: ArrayLike, weights: ArrayLike, offset: ArrayLike, own: ArrayLike
-    ) -> None:
-        """All are of the validation rows but `offset`, beside which they need their `own`."""
-        has_rows = X is not None
-        if has_rows != (y is not None):
-            raise ValueError("X_val and y_val must be passed together.")
-        for name, value in {"sample_weight_val": weights, "offset_val": own}.items():
-            if value is not None and not has_rows:
-                raise ValueError(f"{name} needs validation rows: pass X_val and y_val to fit.")
-        if has_rows and (offset is None) != (own is None):
-            raise ValueError("With X_val, offset and offset_val must be passed together.")
+    def _validation_sets(
+        self, X: TableLike, offset: ArrayLike, eval_set: EvalSet, last: ValidationSet
+    ) -> tuple[dict[str, ValidationSet], list[str]]:
+        """The sets by name, and the names of those in `eval_set` that are the training rows."""
+        is_given = eval_set is not None or any(x is not None for x in last)
+        sets = gather_sets(eval_set, last, offset is not None) if is_given else {}
+        self._check_validation_parameters(has_rows=bool(sets))
+        training = [name for name, rows in sets.items() if rows.X is X and rows is not last]
+        if self._is_auto and 0 < len(training) == len(sets):
+            raise ValueError(
+                "eval_set has only the training rows, which cannot tell when to stop. Add other "
+                "rows, or set n_estimators to a number."
+            )
+        return sets, training
+
+    def _check_validation_parameters(self, has_rows: bool) -> None:
         if self.eval_metric is not None and not (self._stops or has_rows):
             raise ValueError(
                 "eval_metric needs validation rows: pass X_val and y_val to fit, set "
@@ -261,7 +288,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             if is_set and (has_rows or not self._stops):
                 raise ValueError(
                     f"{name} needs rows to be held out, which takes early_stopping_rounds or "
-                    "n_estimators='auto', and no X_val."
+                    "n_estimators='auto', and no X_val or eval_set."
                 )
         if not isinstance(self.validation_split, str) and self.validation_fraction != "auto":
             raise ValueError("validation_fraction has no effect on a splitter. Leave it at 'auto'.")
@@ -361,14 +388,15 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         model, settings, given = result.model, result.plan.settings, self._given
         if earlier is None and settings.quantile_shift is not None:
             model = replace(model, baseline=model.baseline + np.asarray(settings.quantile_shift))
-        if earlier is not None:
-            before = self.evals_result_.get("validation", {})
-            for name, values in result.evals.get("validation", {}).items():
-                if len(before.get(name, [])) >= earlier.n_rounds:
+        for own, history in result.evals.items():
+            before = {} if earlier is None else self.evals_result_.get(own, {})
+            for name, values in history.items():
+                if earlier is not None and len(before.get(name, [])) >= earlier.n_rounds:
                     values[:0] = before[name][: earlier.n_rounds]
         self.state_ = replace(model, keeps_axis=np.ndim(getattr(self, "quantile", 0)) == 1)
         self._encoding = result.encoding or self._encoding
         self.evals_result_, self.search_learning_rate_ = result.evals, result.search_rate
+        self.best_score_ = result.best_score
         names = [*auto.PLAIN, *["quantile_shift"] * (settings.quantile_shift is not None)]
         self.auto_parameters_ = {k: getattr(settings, k) for k in names if k not in given}
 

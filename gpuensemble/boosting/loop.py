@@ -60,7 +60,7 @@ class DerivedParameters(NamedTuple):
     loss_unit: float  # what 1 in the workspace's log of losses stands for
 
 
-def make_booster(plan: Plan, data: Dataset, validation: Dataset | None) -> "Booster":
+def make_booster(plan: Plan, data: Dataset, *validation: Dataset) -> "Booster":
     """Start a booster where the training rows are."""
     loss, weights = plan.loss, data.weights
     initial = loss.initial_scores(plan.backend, data)
@@ -73,28 +73,27 @@ def make_booster(plan: Plan, data: Dataset, validation: Dataset | None) -> "Boos
     total_weight = weights.total(data.n_rows) / weights.scale
     loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * initial.loss_unit
     derived = DerivedParameters(initial, tree, extra_bits, loss_unit)
-    return data.features.make_trainer(Booster, plan, derived, data, validation)
+    return data.features.make_trainer(Booster, plan, derived, data, *validation)
 
 
 class Booster:
-    """A model in the making. It keeps the raw scores of its validation rows up to date.
+    """A model in the making. It keeps the raw scores of its validation sets up to date.
 
     If its training rows are a shard, the boosters of all shards take each step side by side.
     """
 
     def __init__(
-        self, plan: Plan, derived: DerivedParameters, data: Dataset, validation: Dataset | None
+        self, plan: Plan, derived: DerivedParameters, data: Dataset, *validation: Dataset
     ) -> None:
         backend, loss, initial, earlier = plan.backend, plan.loss, derived.initial, plan.earlier
         self.plan, self.baseline, self.loss_unit = plan, initial.baseline, derived.loss_unit
         self.n_rounds = 0 if earlier is None else earlier.n_rounds
-        self.params, self.grids, scored = derived.tree, None, None
+        self.params, self.grids = derived.tree, None
         if plan.settings.max_bins == "staggered":
             self.grids = GridSampler(plan.edges, plan.is_categorical, draw(plan.seed, GRIDS_INDEX))
             self.params = self.grids.adapt(self.params)
-        if validation is not None:
-            self.validation_raw = self._raw_scores(validation)
-            scored = plan.bin(validation), self.validation_raw
+        self.validation_raws = [self._raw_scores(own) for own in validation]
+        scored = list(zip(map(plan.bin, validation), self.validation_raws, strict=True))
         raw = self._raw_scores(data)
         parameters = loss.parameters if earlier is None else earlier.loss_parameters
         objective = Objective(

@@ -184,13 +184,17 @@ n_estimators_ : int
     The rounds that the model keeps.
 best_iteration_ : int
     The last of them, counted from 0.
+best_score_ : float or None
+    The last metric on the deciding validation rows, at `best_iteration_`; after a search, on
+    the held-out rows at its best round. None if there were no such rows.
 auto_parameters_ : dict
     The value that each parameter at "auto" took. With these, the same `random_state` and
     ``n_estimators=n_estimators_``, a fit repeats the final stage exactly.
 train_score_ : ndarray of shape (n_estimators_,)
     The mean loss of the training rows after each round.
 evals_result_ : dict
-    ``{"validation": {metric: [value after each round]}}``, if there were validation rows.
+    ``{"validation": {metric: [value after each round]}}``, if there were validation rows,
+    and likewise under each name of `eval_set`.
     After a search for the number of rounds, the key is "search", with every fifth round.
 search_learning_rate_ : float or None
     The learning rate of that search; None if there was none.

@@ -16,7 +16,7 @@ from gpuensemble.boosting import auto
 from gpuensemble.boosting.hold_out import Folds, HoldOut
 from gpuensemble.boosting.loop import Plan, make_booster
 from gpuensemble.boosting.model import Checkpoint, start_scores
-from gpuensemble.boosting.stopping import StoppingRule, ValidationMonitor
+from gpuensemble.boosting.stopping import Sets, StoppingRule, ValidationMonitor
 from gpuensemble.boosting.training import FitResult, boost
 from gpuensemble.data.dataset import Dataset
 
@@ -31,12 +31,13 @@ LEAST_GAIN = 0.01
 
 
 def search_on_validation(
-    plans: list[Plan], stopping: StoppingRule, data: Dataset, validation: Dataset, sets_rate: bool
+    plans: list[Plan], stopping: StoppingRule, data: Dataset, validation: Sets, sets_rate: bool
 ) -> FitResult:
     """The user's validation rows make the search and the final fit one."""
     plans = [plan.at_rate(plan.settings.learning_rate / (1 + sets_rate)) for plan in plans]
     run = partial(boost, data=data, validation=validation)
-    return _choose(plans, stopping, run, lambda plan: (plan, data, validation))
+    held_out = validation[stopping.deciding_set(validation)]
+    return _choose(plans, stopping, run, lambda plan: (plan, data, held_out))
 
 
 def search_and_refit(
@@ -61,7 +62,9 @@ def search_and_refit(
     refit = boost(plan, stopping._replace(n_rounds=n_rounds, patience=None), data)
     if refit.model.n_rounds < n_rounds and not stopping.progress.is_cancelled:  # out of time
         return found
-    return refit._replace(evals=found.evals, search_rate=found.search_rate)
+    return refit._replace(
+        evals=found.evals, search_rate=found.search_rate, best_score=found.best_score
+    )
 
 
 def _choose(
@@ -143,8 +146,8 @@ def _probe(
     depth = min(filter(None, (deep.settings.start_depth, deep.settings.max_depth)), default=None)
     settings = deep.settings._replace(learning_rate=PROBE_RATE, start_depth=None, max_depth=depth)
     booster = make_booster(deep._replace(settings=settings, earlier=model), data, held)
-    monitor = ValidationMonitor(deep, held, stopping._replace(metrics={}))
-    monitor.record(booster.validation_raw, model.n_rounds)
+    monitor = ValidationMonitor(deep, {"probe": held}, stopping._replace(metrics={}))
+    monitor.record(booster.validation_raws, model.n_rounds)
     # Where next to nothing is left, a fraction of that is no gain to speak of.
     left, whole = monitor.lowest, _loss_of_baseline(model, monitor)
     wanted = left - max(_noise(held) * abs(left), LEAST_GAIN * abs(whole))
@@ -153,7 +156,7 @@ def _probe(
         if monitor.lowest < wanted or has_stalled or stopping.progress.is_late:
             break
         booster.add_round()
-        monitor.record(booster.validation_raw, booster.n_rounds)
+        monitor.record(booster.validation_raws, booster.n_rounds)
     booster.discard()
     return monitor.lowest < wanted
 
@@ -169,15 +172,15 @@ def _cross_validate(
         encodings.append(encoding)
         del parts
     held_out = data.without_features().take(plan.backend, xp.concat([held for _, held in folds]))
-    monitor = ValidationMonitor(plan, held_out, stopping)
+    monitor = ValidationMonitor(plan, {"search": held_out}, stopping)
     stopping.progress.start(None, "round", "search")
     for n_rounds in range(1, plan.most_rounds(data) + 1):
         for booster in boosters:
             booster.add_round()
         if n_rounds % SEARCH_STRIDE == 0:
-            monitor.record(xp.concat([b.validation_raw for b in boosters], axis=1), n_rounds)
+            monitor.record([xp.concat([b.validation_raws[0] for b in boosters], axis=1)], n_rounds)
         if stopping.progress.advance(1, monitor.latest) or monitor.has_stalled(n_rounds):
             break
     model = boosters[0].finish(monitor.best_rounds or n_rounds)
-    evals, rate = {"search": monitor.history}, float(plan.settings.learning_rate)
-    return FitResult(model, plan, evals, monitor, encodings[0], rate)
+    rate = float(plan.settings.learning_rate)
+    return FitResult(model, plan, monitor.history, monitor, encodings[0], rate, monitor.best_score)

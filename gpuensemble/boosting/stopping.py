@@ -1,7 +1,7 @@
 """When a fit ends: after a given number of rounds, or once its validation rows stop improving."""
 
 import math
-from functools import partial
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gpuensemble.aliases import Array
@@ -10,8 +10,11 @@ from gpuensemble.base.progress import Progress
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.loop import Plan
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.objectives.metrics import Metric, default_metric
+from gpuensemble.objectives.metrics import Measure, Metric, default_metric
 from gpuensemble.objectives.outliers import ClippedTargets
+
+# The validation sets, by their names in `evals_result_`.
+Sets = dict[str, Dataset]
 
 
 class StoppingRule(NamedTuple):
@@ -19,7 +22,12 @@ class StoppingRule(NamedTuple):
     patience: int | None
     metrics: dict[str, Metric]  # the last one decides which round is best
     progress: Progress  # whose callbacks and time limit can end the fit too
+    training_sets: Collection[str] = ()  # the validation sets that are the training rows
     least_distance: float = 0.0  # before which "auto" rounds do not stall
+
+    def deciding_set(self, sets: Sets) -> str:
+        """The last that is not the training rows, or else the last."""
+        return [*sets, *(name for name in sets if name not in self.training_sets)][-1]
 
 
 class ValidationMonitor:
@@ -28,40 +36,69 @@ class ValidationMonitor:
     For a search it also keeps the default metric in `losses`, and the best scores of quantiles.
     """
 
-    def __init__(self, plan: Plan, data: Dataset, stopping: StoppingRule) -> None:
-        self.backend, self.loss, self.data = plan.backend, plan.loss, data.without_features()
-        self.stopping, self.learning_rate = stopping, plan.settings.learning_rate
-        self.history: dict[str, list[float]] = {name: [] for name in stopping.metrics}
-        self.losses: dict[int, float] = {}  # by the number of rounds
+    def __init__(self, plan: Plan, sets: Sets, stopping: StoppingRule) -> None:
+        self.backend, self.loss, self.stopping = plan.backend, plan.loss, stopping
+        self.learning_rate, self._name = plan.settings.learning_rate, stopping.deciding_set(sets)
+        self.data = sets[self._name].without_features()
+        self.losses: dict[int, float] = {}  # by the number of rounds; lower is better
         self.best_rounds = 0  # how many rounds the best model so far has
-        self.lowest = math.inf  # its metric, negated if greater is better
+        self.lowest = math.inf  # its metric without outliers, negated if greater is better
+        self.best_score: float | None = None  # its metric as in `history`
+        self.last_score: float | None = None
         self.best_raw: Array | None = None
         self._default = default_metric(self.loss)
         self._deciding = [self._default, *stopping.metrics.values()][-1]
+        self._steering = {self._deciding, self._default if self._is_search else self._deciding}
         self._clipped = ClippedTargets.of(self.backend, self.data) if self.loss.is_robust else None
+        self._measures = {name: self._prepare(name, data) for name, data in sets.items()}
+        self.clear_history()
 
-    def record(self, raw: Array, n_rounds: int) -> None:
-        metrics, is_search = self.stopping.metrics, self.stopping.n_rounds is None
-        results = {m: m.measure(self.backend, self.loss, raw, self.data) for m in metrics.values()}
-        steering = {self._deciding, self._default} if is_search else {self._deciding}
-        robust = {m: self._without_outliers(m, raw, results.get(m)) for m in steering}
-        values = {metric: result() for metric, result in results.items()}
-        for name, metric in metrics.items():
-            if math.isnan(values[metric]):
-                raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
-            self.history[name].append(values[metric])
-        values |= {m: result() for m, result in robust.items() if result is not results.get(m)}
-        if is_search:
-            self.losses[n_rounds] = values[self._default]
-        badness = values[self._deciding] * (-1.0 if self._deciding.greater_is_better else 1.0)
+    @property
+    def _is_search(self) -> bool:
+        return self.stopping.n_rounds is None
+
+    def _prepare(self, name: str, data: Dataset) -> dict[Metric, Measure]:
+        metrics = [*self.stopping.metrics.values(), *(self._steering if name == self._name else ())]
+        try:
+            at = self.backend, self.loss, data.without_features()
+            return {metric: metric.prepare(*at) for metric in dict.fromkeys(metrics)}
+        except ValueError as error:
+            error.add_note(f"The rows are those of evals_result_[{name!r}].")
+            raise
+
+    def clear_history(self) -> None:
+        self.history: dict[str, dict[str, list[float]]] = {
+            own: {name: [] for name in self.stopping.metrics} for own in self._measures
+        }
+
+    def record(self, raws: list[Array], n_rounds: int) -> None:
+        """Take each set's raw scores. All metrics are launched before any is waited for."""
+        by_set = dict(zip(self._measures, raws, strict=True))
+        raw, results = by_set[self._name], {}
+        robust = {m: self._without_outliers(m, raw) for m in self._steering if self._clips(m)}
+        for own, measures in self._measures.items():
+            results |= {(own, metric): measure(by_set[own]) for metric, measure in measures.items()}
+        values = {key: result() for key, result in results.items()}
+        for own, history in self.history.items():
+            for name, metric in self.stopping.metrics.items():
+                if math.isnan(values[own, metric]):
+                    raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
+                history[name].append(values[own, metric])
+        steering = {
+            m: robust[m]() if m in robust else values[self._name, m] for m in self._steering
+        }
+        if self._is_search:
+            self.losses[n_rounds] = steering[self._default] * self._default.sign
+        self.last_score = values[self._name, self._deciding]
+        badness = steering[self._deciding] * self._deciding.sign
         if badness < self.lowest or self.best_rounds == 0:
-            self.lowest, self.best_rounds = badness, n_rounds
-            if is_search and self.loss.predicts_quantiles:
+            self.lowest, self.best_rounds, self.best_score = badness, n_rounds, self.last_score
+            if self._is_search and self.loss.predicts_quantiles:
                 self.best_raw = self.backend.xp.asarray(raw, copy=True)
 
     def has_stalled(self, n_rounds: int) -> bool:
         patience = self.stopping.patience
-        if patience is None and self.stopping.n_rounds is None:
+        if patience is None and self._is_search:
             if n_rounds * self.learning_rate < self.stopping.least_distance:
                 return False
             patience = auto.patience(self.best_rounds, self.learning_rate)
@@ -69,16 +106,24 @@ class ValidationMonitor:
 
     def loss_at(self, raw: Array) -> float:
         """As it would stand in `losses`."""
-        return self._without_outliers(self._default, raw, None)()
+        if self._clips(self._default):
+            return self._without_outliers(self._default, raw)() * self._default.sign
+        return self._measures[self._name][self._default](raw)() * self._default.sign
 
-    def _without_outliers(
-        self, metric: Metric, raw: Array, plain: Deferred[float] | None
-    ) -> Deferred[float]:
+    def _clips(self, metric: Metric) -> bool:
+        return self._clipped is not None and metric.is_linear
+
+    def _without_outliers(self, metric: Metric, raw: Array) -> Deferred[float]:
         """The metric, less what outliers add to it whatever the model."""
-        measure = partial(metric.measure, self.backend, self.loss)
-        if self._clipped is not None and metric.is_linear:
-            return self._clipped.measure(self.backend, raw, measure)
-        return plain or measure(raw, self.data)
+        assert self._clipped is not None
+        at = self.backend, self.loss
+        return self._clipped.measure(self.backend, raw, lambda x, on: metric.prepare(*at, on)(x))
 
     def latest(self) -> dict[str, float]:
-        return {name: values[-1] for name, values in self.history.items() if values}
+        """The sets of `eval_set` put their names first, as in XGBoost's log."""
+        return {
+            name if own in ("validation", "search") else f"{own}-{name}": values[-1]
+            for own, history in self.history.items()
+            for name, values in history.items()
+            if values
+        }

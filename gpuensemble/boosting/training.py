@@ -13,7 +13,7 @@ from gpuensemble.boosting.hold_out import HoldOut
 from gpuensemble.boosting.loop import Plan, make_booster
 from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.settings import Settings
-from gpuensemble.boosting.stopping import StoppingRule, ValidationMonitor
+from gpuensemble.boosting.stopping import Sets, StoppingRule, ValidationMonitor
 from gpuensemble.data.binning import byte_columns, find_bins
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import Encoding
@@ -27,6 +27,7 @@ class FitResult(NamedTuple):
     monitor: ValidationMonitor | None = None
     encoding: Encoding | None = None  # if the model's categories were coded without held-out rows
     search_rate: float | None = None  # the learning rate behind evals["search"]
+    best_score: float | None = None  # the deciding metric, at the last round that is kept
 
 
 def fill_in(given: Choices, defaults: list[Choices]) -> list[Settings]:
@@ -75,19 +76,20 @@ def boost_with_hold_out(
 ) -> FitResult:
     (fold,) = hold_out.folds(plan, data)
     plan, training, held_out, encoding = hold_out.divide(plan, data, *fold)
-    return boost(plan, stopping, training, held_out)._replace(encoding=encoding)
+    return boost(plan, stopping, training, {"validation": held_out})._replace(encoding=encoding)
 
 
 def boost(
-    plan: Plan, stopping: StoppingRule, data: Dataset, validation: Dataset | None = None
+    plan: Plan, stopping: StoppingRule, data: Dataset, validation: Sets | None = None
 ) -> FitResult:
     """Add rounds until there are enough, or the validation rows stop improving."""
-    booster, monitor, progress = make_booster(plan, data, validation), None, stopping.progress
-    if validation is not None:
+    booster = make_booster(plan, data, *(validation or {}).values())
+    monitor, progress = None, stopping.progress
+    if validation:
         monitor = ValidationMonitor(plan, validation, stopping)
         if plan.earlier is not None:  # it stays the best unless a new round beats it
-            monitor.record(booster.validation_raw, booster.n_rounds)
-            monitor.history = {name: [] for name in monitor.history}
+            monitor.record(booster.validation_raws, booster.n_rounds)
+            monitor.clear_history()
 
     def metrics() -> dict[str, float]:
         return {"train_loss": booster.train_scores()[-1], **(monitor.latest() if monitor else {})}
@@ -97,9 +99,12 @@ def boost(
     while booster.n_rounds < n_rounds:
         booster.add_round()
         if monitor:
-            monitor.record(booster.validation_raw, booster.n_rounds)
+            monitor.record(booster.validation_raws, booster.n_rounds)
         if progress.advance(1, metrics) or (monitor and monitor.has_stalled(booster.n_rounds)):
             break
-    keeps_all = stopping.n_rounds is not None and stopping.patience is None
-    model = booster.finish(booster.n_rounds if keeps_all or not monitor else monitor.best_rounds)
-    return FitResult(model, plan, {"validation": monitor.history} if monitor else {}, monitor)
+    if monitor is None:
+        return FitResult(booster.finish(booster.n_rounds), plan, {})
+    n_rounds, score = monitor.best_rounds, monitor.best_score
+    if stopping.n_rounds is not None and stopping.patience is None:
+        n_rounds, score = booster.n_rounds, monitor.last_score
+    return FitResult(booster.finish(n_rounds), plan, monitor.history, monitor, best_score=score)

@@ -8,7 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -42,10 +42,10 @@ class RemoteBooster:
         plan: Plan,
         derived: DerivedParameters,
         train: Dataset,
-        validation: Dataset | None,
+        *validation: Dataset,
     ) -> None:
         self._source, self._trainer, self._plan, self._derived = source, trainer, plan, derived
-        self._datasets = [train] if validation is None else [train, validation]
+        self._datasets = [train, *validation]
         self.n_rounds = self._first_round = 0 if plan.earlier is None else plan.earlier.n_rounds
         self._scores: list[float] = []  # of the rounds that the workers have done
         self._workers: WorkerGroup | None = None
@@ -62,13 +62,14 @@ class RemoteBooster:
         return self._scores
 
     @property
-    def validation_raw(self) -> np.ndarray:
+    def validation_raws(self) -> list[np.ndarray]:
         by_worker = self._flush(with_validation=True)
-        raw = np.empty((self._plan.loss.n_outputs, self._datasets[1].n_rows))
-        for spans, own in zip(self._validation_spans, by_worker, strict=True):
-            if spans:
-                raw[:, _indices(spans)] = own
-        return raw
+        raws = [np.empty((self._plan.loss.n_outputs, data.n_rows)) for data in self._datasets[1:]]
+        for by_set, parts in zip(self._validation_spans, by_worker, strict=True):
+            held = [(raw, spans) for raw, spans in zip(raws, by_set, strict=True) if spans]
+            for (raw, spans), part in zip(held, parts, strict=True):
+                raw[:, _indices(spans)] = part
+        return raws
 
     def finish(self, n_rounds: int) -> Checkpoint:
         model = self._call("finish", self.n_rounds, n_rounds)[0]
@@ -84,7 +85,7 @@ class RemoteBooster:
     def _n_pending(self) -> int:
         return self.n_rounds - self._first_round - len(self._scores)
 
-    def _flush(self, with_validation: bool = False) -> list[np.ndarray | None]:
+    def _flush(self, with_validation: bool = False) -> list[list[np.ndarray]]:
         """Run the pending rounds, and return each worker's raw validation scores if asked."""
         n_pending, began = self._n_pending, time.perf_counter()
         results = self._call("advance", self.n_rounds, len(self._scores), with_validation)
@@ -128,7 +129,7 @@ class RemoteBooster:
                     spans = [(begin, end)] * (begin < end)
                     shard = _ShardData(data.take(backend, _indices(spans)), spans, 0)
                 shards.append(shard)
-            self._validation_spans.append(shards[-1].spans)
+            self._validation_spans.append([shard.spans for shard in shards[1:]])
             specs[address] = WorkerSpec(futures, _WorkerBooster, (*common_arguments, *shards))
         return specs
 
@@ -196,7 +197,7 @@ class _WorkerBooster:
         derived: DerivedParameters,
         n_rows: int,
         train: _ShardData,
-        validation: _ShardData | None = None,
+        *validation: _ShardData,
     ) -> None:
         self._plan = plan._replace(backend=placement.backend(like=batches[0].X))
         self._trainer, self._derived, self._n_rows, self._spans = (
@@ -205,11 +206,11 @@ class _WorkerBooster:
             n_rows,
             train.spans,
         )
-        self._datasets = [train.with_batches(batches[: train.n_batches], placement.n_threads())]
-        self._validates = validation is not None and len(validation.spans) > 0
-        if validation is not None and self._validates:
-            own = batches[train.n_batches :]
-            self._datasets.append(validation.with_batches(own, placement.n_threads()))
+        rest = iter(batches)
+        self._datasets = [
+            shard.with_batches(list(islice(rest, shard.n_batches)), placement.n_threads())
+            for shard in (train, *(own for own in validation if own.spans))
+        ]
 
     def join(self, communicator: Communicator) -> str:
         """Bin the rows, and return the name of the device."""
@@ -222,20 +223,19 @@ class _WorkerBooster:
                 for i, data in enumerate(self._datasets)
             )
             del self._datasets  # Dask may now spill the partitions
-            self._booster = self._trainer(plan, self._derived, train, next(iter(validation), None))
+            self._booster = self._trainer(plan, self._derived, train, *validation)
         return backend.name
 
     def advance(
         self, n_rounds: int, n_known: int, with_validation: bool
-    ) -> tuple[list[float], np.ndarray | None]:
+    ) -> tuple[list[float], list[np.ndarray]]:
         """Boost up to `n_rounds`. Return the new training losses, and the validation scores."""
         booster, backend = self._booster, self._plan.backend
         with backend.active():
             while booster.n_rounds < n_rounds:
                 booster.add_round()
-            is_asked = with_validation and self._validates
-            raw = backend.to_host(booster.validation_raw) if is_asked else None
-            return booster.train_scores()[n_known:], raw
+            raws = booster.validation_raws if with_validation else []
+            return booster.train_scores()[n_known:], list(map(backend.to_host, raws))
 
     def finish(self, n_rounds: int, n_kept: int) -> Checkpoint | None:
         """All workers have the same model, and the first sends it."""

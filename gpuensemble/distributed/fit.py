@@ -14,6 +14,7 @@ from gpuensemble.backends import check_device, choose_backend
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.forest import Bins
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.boosting.validation import ValidationSet, read_eval_set
 from gpuensemble.data.frames import is_dask
 from gpuensemble.data.matrix import MakeGrower, Result
 from gpuensemble.data.streams.features import StreamedFeatures
@@ -87,9 +88,18 @@ def on_cluster(arguments: dict[str, TableLike]) -> Iterator[dict[str, TableLike]
 
     All are computed in one go, so that they stem from the same results of the tasks they share.
     """
+    eval_set = arguments.get("eval_set")
+    sets = {} if eval_set is None else read_eval_set(eval_set)
+    # The fields of each set go by as arguments with a suffix of their own.
+    suffixes = {name: f" of eval_set[{name!r}]" for name in sets}
+    arguments = arguments | {
+        field + suffixes[name]: value
+        for name, rows in sets.items()
+        for field, value in rows._asdict().items()
+    }
     with Session() as session:
         pieces, with_vectors = {}, set()
-        for table in filter(lambda name: is_dask(arguments.get(name)), ["X", "X_val"]):
+        for table in [name for name in arguments if name[0] == "X" and is_dask(arguments[name])]:
             X = arguments[table]
             vectors = [name + table[1:] for name in BY_ROW]
             vectors = [name for name in vectors if is_dask(arguments.get(name))]
@@ -108,7 +118,10 @@ def on_cluster(arguments: dict[str, TableLike]) -> Iterator[dict[str, TableLike]
             else:
                 given[name] = partitions.join(list(map(session.result, parts)))
         del futures, parts
-        yield given
+        for name, rows in sets.items():
+            own = ValidationSet(*(given.pop(field + suffixes[name]) for field in rows._fields))
+            sets[name] = own._replace(X=given["X"]) if rows.X is arguments["X"] else own
+        yield given | ({"eval_set": sets} if sets else {})
 
 
 def _as_batch(table: TableLike, label: Opaque[str]) -> RowBatch:

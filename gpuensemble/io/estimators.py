@@ -47,6 +47,7 @@ class Family(NamedTuple):
 _DEVICE: Attributes = {"device_": ("device", str)}
 _BOOSTER: Attributes = _DEVICE | {
     "auto_parameters_": ("auto_parameters", dict),
+    "best_score_": ("best_score?", float | None),
     "evals_result_": ("evals_result", dict),
     "search_learning_rate_": ("search_learning_rate?", float | None),
 }

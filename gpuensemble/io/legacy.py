@@ -131,7 +131,7 @@ def _booster(state: Record) -> Record:
         "cover": table.cover,
         "value": nodes.value[nodes.left[~is_split]],
     }
-    state["search_learning_rate_"] = None
+    state["search_learning_rate_"] = state["best_score_"] = None
     return fitted | {
         "loss": own | {"kind": _LOSSES[type(loss).__name__]},
         "trees": {"is_categorical": nodes.is_categorical, "blocks": [block]},

@@ -3,50 +3,74 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
 
-from gpuensemble.aliases import Array, EstimatorLike
-from gpuensemble.backends import move
+from gpuensemble.aliases import Array
 from gpuensemble.backends.portable.reductions import bounds_of_runs
 from gpuensemble.backends.protocol.backend import Backend, Deferred
 from gpuensemble.backends.reductions import largest_or_one
 from gpuensemble.backends.rules.elementary import log, softplus
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.base import parameters as valid
 from gpuensemble.base.metrics import SMALLEST_PROBABILITY
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.links import pointwise
-from gpuensemble.objectives.base import BaseLoss, by_row, deferred_average
-from gpuensemble.objectives.custom import CustomMetric
+from gpuensemble.objectives.base import BaseLoss, deferred_average
 
-# It takes the raw scores. The result is deferred, so that a round's metrics share one wait.
-Measure = Callable[[Backend, BaseLoss, Array, Dataset], Deferred[float]]
+# Of one set's raw scores. The result is deferred, so that a round's metrics share one wait.
+Measure = Callable[[Array], Deferred[float]]
+# Of (backend, loss, data). It does what is the same in every round, and refuses unfit rows.
+Prepare = Callable[..., Measure]
+Function = TypeVar("Function", bound=Callable[..., Deferred[float]])
 
 
 class Metric(NamedTuple):
-    measure: Measure
+    prepare: Prepare
     greater_is_better: bool = False
     # Whether, under a robust loss, an outlier adds the same to it whatever the model.
     is_linear: bool = False
+    takes_cutoff: bool = False  # whether "name@10" passes it k=10
+
+    @property
+    def sign(self) -> float:
+        """The factor that makes lower better."""
+        return -1.0 if self.greater_is_better else 1.0
 
 
 # By task, and then by the name that `eval_metric` takes.
 METRICS: dict[str, dict[str, Metric]] = defaultdict(dict)
 
 
-def metric(*tasks: str, **properties: bool) -> Callable[[Measure], Measure]:
-    """Register a function, under its own name, as a `Metric` of those tasks."""
+def prepared_metric(*tasks: str, **properties: bool) -> Callable[[Prepare], Prepare]:
+    """Register a `Prepare`, under its own name, as a `Metric` of those tasks."""
 
-    def register(measure: Measure) -> Measure:
+    def register(prepare: Prepare) -> Prepare:
         for task in tasks:
-            METRICS[task][measure.__name__] = Metric(measure, **properties)
-        return measure
+            METRICS[task][prepare.__name__] = Metric(prepare, **properties)
+        return prepare
 
     return register
 
 
-MEAN_LOSS = Metric(lambda backend, loss, *at: loss.deferred_mean(backend, *at), is_linear=True)
+def metric(*tasks: str, **properties: bool) -> Callable[[Function], Function]:
+    """Likewise, a function of (backend, loss, raw, data) that has nothing to prepare."""
+
+    def register(function: Function) -> Function:
+        def prepare(backend: Backend, loss: BaseLoss, data: Dataset, **options: int) -> Measure:
+            return lambda raw: function(backend, loss, raw, data, **options)
+
+        prepare.__name__ = function.__name__
+        prepared_metric(*tasks, **properties)(prepare)
+        return function
+
+    return register
+
+
+def _mean_loss(backend: Backend, loss: BaseLoss, data: Dataset) -> Measure:
+    return lambda raw: loss.deferred_mean(backend, raw, data)
+
+
+MEAN_LOSS = Metric(_mean_loss, is_linear=True)
 
 
 @metric("regression")
@@ -140,49 +164,17 @@ def _area_under_roc(
     return result
 
 
-def _custom(
-    function: Callable[..., float],
-    home: Backend,
-    backend: Backend,
-    loss: BaseLoss,
-    raw: Array,
-    data: Dataset,
-) -> Deferred[float]:
-    xp, weights = backend.xp, data.weights
-    y = to_int(data.target) if data.target.dtype == xp.float32 else data.target
-    # Copies, since the function may keep or change them.
-    y, prediction = (
-        move(xp.asarray(by_row(x), copy=True), home) for x in (y, loss.link(backend, raw))
-    )
-    keywords = {}
-    if weights.values is not None or weights.repeats is not None:
-        keywords["sample_weight"] = move(weights.times(xp.ones_like(raw[0, :])), home)
-    return lambda: float(function(y, prediction, **keywords))
-
-
 def default_metric(loss: BaseLoss) -> Metric:
-    return METRICS[loss.task].get(loss.metric, MEAN_LOSS)
+    return named_metric(loss.task, loss.metric) or MEAN_LOSS
 
 
-def choose_metrics(estimator: EstimatorLike, loss: BaseLoss, home: Backend) -> dict[str, Metric]:
-    """Those of `eval_metric`, by name. `home` is where the user's arrays live."""
-    named = METRICS[loss.task] | {loss.metric: default_metric(loss)}
-    one = valid.one_of(*named) | valid.Valid(
-        "CustomMetric(function, greater_is_better=...)", lambda x: isinstance(x, CustomMetric)
-    )
-    several = valid.Valid(
-        "a list of those",
-        lambda x: isinstance(x, list | tuple) and len(x) > 0 and all(map(one.holds, x)),
-    )
-    valid.check_parameters(estimator, {"eval_metric": one | several | valid.NONE})
-    chosen, metrics = estimator.eval_metric or loss.metric, {}
-    for given in chosen if isinstance(chosen, list | tuple) else [chosen]:
-        if isinstance(given, str):
-            name, found = given, named[given]
-        else:
-            name = given.name or getattr(given.function, "__name__", "custom")
-            found = Metric(partial(_custom, given.function, home), given.greater_is_better)
-        if name in metrics:
-            raise ValueError(f"eval_metric has two metrics named {name!r}.")
-        metrics[name] = found
-    return metrics
+@cache
+def named_metric(task: str, name: str) -> Metric | None:
+    """A registered metric, perhaps with a cutoff."""
+    stem, at, k = name.partition("@")
+    found = METRICS[task].get(stem)
+    if found is None or not at:
+        return found
+    if found.takes_cutoff and k.isdecimal() and int(k) > 0:
+        return found._replace(prepare=partial(found.prepare, k=int(k)))
+    return None

@@ -86,7 +86,7 @@ class CpuBackend(NumpyBackend):
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, np.ndarray] | None,
+        validation: list[tuple[BinnedMatrix, np.ndarray]],
         shard: Shard | None = None,
     ) -> DenseBoosting | SparseBoosting:
         if shard is not None:

@@ -100,7 +100,7 @@ class CudaBackend(PortableBackend):
         raw: Array,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, Array] | None,
+        validation: list[tuple[BinnedMatrix, Array]],
         shard: Shard | None = None,
     ) -> CudaBoosting:
         return CudaBoosting(self.gpu, binned, raw, objective, params, validation, shard)

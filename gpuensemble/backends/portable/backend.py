@@ -92,7 +92,7 @@ class PortableBackend:
         raw: Array,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, Array] | None,
+        validation: list[tuple[BinnedMatrix, Array]],
         shard: Shard | None = None,
     ) -> BoostingWorkspace:
         if shard is not None:

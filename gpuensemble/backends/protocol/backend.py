@@ -145,10 +145,10 @@ class Backend(Protocol):
         raw: Array,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, Array] | None,
+        validation: list[tuple[BinnedMatrix, Array]],
         shard: Shard | None = None,
     ) -> BoostingWorkspace:
-        """A workspace that updates `raw`, and the validation rows' raw scores, in place.
+        """A workspace that updates `raw`, and each validation set's raw scores, in place.
 
         Those of the shards of a fit are made and used side by side, and wait for each other.
         """

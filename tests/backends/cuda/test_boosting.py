@@ -102,7 +102,7 @@ def start(backend, case):
     objective = Objective(RULES[case.loss], raw, *inputs, 0.75, 1.0, 1.0, extra_bits)
     validation = encode(-case.X[: n_rows // 2]), validation_raw
     workspace = backend.boosting_workspace(
-        encode(case.X), raw, objective, parameters_of(case), validation
+        encode(case.X), raw, objective, parameters_of(case), [validation]
     )
     return workspace, raw, validation_raw
 
@@ -470,7 +470,7 @@ def test_a_million_mostly_empty_columns(place):
         codes = backend.encode(rows, byte_columns(find_bins(backend, rows, Weights(), 256)))
         raw, *inputs = map(backend.from_host, (np.zeros((1, 300)), target[None, :], np.zeros(1)))
         objective = Objective(narrow.loss, raw, *inputs, None, None, 0.75, 1.0, 1.0, MAX_SUM_BITS)
-        workspace = backend.boosting_workspace(codes, raw, objective, parameters_of(wide), None)
+        workspace = backend.boosting_workspace(codes, raw, objective, parameters_of(wide), [])
         workspace.take_gradients()
         grow_tree(workspace, wide, 0)
         tree = workspace.current_tree()

@@ -52,7 +52,7 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
     backend = cuda.backend_on(None)
     with backend.active():
         codes = ColumnBins(bins, n_rows, n_features)
-        workspace = backend.boosting_workspace(codes, raw, objective, params, None)
+        workspace = backend.boosting_workspace(codes, raw, objective, params, [])
         workspace.take_gradients()
         workspace.init_root(0, Sample(0, 0, last, last))
         grow(workspace, 2)
@@ -62,7 +62,7 @@ def test_bins_beyond_2_to_the_32_cells(cupy, vast_gpu):
         assert_array_equal(cupy.asnumpy(raw)[0], level)
         with pytest.raises(ValueError, match="at most 8,388,608"):
             backend.boosting_workspace(
-                codes._replace(n_columns=2**23 + 1), raw, objective, params, None
+                codes._replace(n_columns=2**23 + 1), raw, objective, params, []
             )
 
 

@@ -191,7 +191,7 @@ class SparseBoosting(CpuBoosting):
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[SparseBins, np.ndarray] | None,
+        validation: list[tuple[SparseBins, np.ndarray]],
     ) -> None:
         self._lengths = np.diff(binned.start)
         n_groups = -(-params.n_tree_columns // LANES)
@@ -200,7 +200,7 @@ class SparseBoosting(CpuBoosting):
         n_threads, n_searched = self._n_threads, len(self._tree.scores)
         scratch = np.empty(len(self._tree.nodes), np.int32), np.zeros(len(self._lengths), np.bool_)
         self._scorings = []
-        for rows, scores in [(binned, raw)] if validation is None else [(binned, raw), validation]:
+        for rows, scores in [(binned, raw), *validation]:
             descent = Descent(self._record.nested, rows, np.empty(rows.n_rows, np.int32), *scratch)
             self._scorings.append((descend_tree(descent), scores))
         training = self._scorings[0][0].record

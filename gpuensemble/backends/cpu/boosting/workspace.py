@@ -196,7 +196,7 @@ class DenseBoosting(CpuBoosting):
         raw: np.ndarray,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, np.ndarray] | None,
+        validation: list[tuple[BinnedMatrix, np.ndarray]],
     ) -> None:
         self._binned, n_columns, plan = binned, params.n_tree_columns, MemoryPlan()
         pool_bytes = max(POOL_BYTES, 2 * binned.n_rows * n_columns)
@@ -236,7 +236,7 @@ class DenseBoosting(CpuBoosting):
         self._partition = partition.partition_chunk(dense)
         moving = Step(self._plan_partition), Step(self._partition, planned=True)
         self._partition_all = self._chain(*moving, Step(self._open_frontier))
-        self._bind_scoring([(binned, raw)] if validation is None else [(binned, raw), validation])
+        self._bind_scoring([(binned, raw), *validation])
 
     def _allocate_dense(self) -> state.DenseTree:
         n_threads, n_searched, binned = self._n_threads, len(self._tree.scores), self._binned

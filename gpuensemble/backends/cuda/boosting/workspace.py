@@ -41,15 +41,14 @@ class CudaBoosting:
         raw: Array,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[BinnedMatrix, Array] | None,
+        validation: list[tuple[BinnedMatrix, Array]],
         shard: Shard | None,
     ) -> None:
         memory = MemoryPlan()
         if isinstance(binned, StreamedBins):
             memory = binned.plan_memory(raw.shape[0], params.n_tree_columns)
             binned = binned.columns
-        if validation is not None and isinstance(validation[0], StreamedBins):
-            validation = validation[0].columns, validation[1]
+        validation = [(x.columns if isinstance(x, StreamedBins) else x, y) for x, y in validation]
         if binned.n_columns > partition.MAX_COLUMNS:
             raise ValueError(
                 f"X has {binned.n_columns:,} columns of bins; "
@@ -76,7 +75,7 @@ class CudaBoosting:
         self._tree_features = empty(gpu, params.n_tree_features * self._draws_features, "int64")
         self._features = np.empty(0, dtype=np.int64)
         self._binned, self._shard = binned, shard
-        self._scored = [(binned, raw)] if validation is None else [(binned, raw), validation]
+        self._scored = [(binned, raw), *validation]
         self._extra_bits, self._repeat_bits = objective.extra_bits, 0
         if objective.repeats is not None and n_rows > 0:
             self._repeat_bits = (int(gpu.download(gpu.xp.max(objective.repeats))) - 1).bit_length()

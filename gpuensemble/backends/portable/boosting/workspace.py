@@ -42,7 +42,7 @@ class PortableBoosting:
         raw: Array,
         objective: Objective,
         params: TreeParameters,
-        validation: tuple[Array, Array] | None,
+        validation: list[tuple[Array, Array]],
     ) -> None:
         self.backend, self.xp = backend, (xp := backend.xp)
         self.binned, self.objective, self.params = binned, objective, params
@@ -50,10 +50,9 @@ class PortableBoosting:
         self.n_rows = binned.shape[0]
         self.n_bins = int(xp.max(binned)) + 1 if self.n_rows else 1
         self.rows = xp.arange(self.n_rows, device=backend.device)
-        self.raws = [raw]
-        if validation is not None:  # they move through the tree behind the training rows
-            self.binned = xp.concat([binned, validation[0]])
-            self.raws.append(validation[1])
+        self.raws = [raw, *(own for _, own in validation)]
+        if validation:  # they move through the tree behind the training rows
+            self.binned = xp.concat([binned, *(rows for rows, _ in validation)])
         self.at_root = xp.zeros(self.binned.shape[0], dtype=xp.int64, device=backend.device)
         self.repeats = xp.ones_like(self.rows) if objective.repeats is None else objective.repeats
         self.kept: list[GrownTree] = []
