@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.boosting.scan import Group, Scanner, select_lanes
 from gpuensemble.backends.cpu.boosting.state import LANES, NO_COLUMN, WIDE
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import as_bits, count_bits, get, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.backends.rules.splits import MISSING_BIN, N_BINS
@@ -76,7 +76,6 @@ class Unbundling(NamedTuple):
     histograms: np.ndarray  # [group][MAX_MEMBER_BINS][WIDE]: all zero between uses
 
 
-@inlined
 def common_bin(column: np.ndarray, n_rows: int, tally: np.ndarray) -> int:
     """Of a sample. Any bin would give the same sums."""
     for code in range(MAX_MEMBER_BINS):
@@ -208,7 +207,6 @@ def select_columns(job: Unbundling, bundles: Bundles, columns: np.ndarray) -> No
     job.drawn.singles[:], job.drawn.members[:] = kept[bundles.singles], kept[bundles.members]
 
 
-@inlined
 def unbundle(job: Unbundling, group: Group, lane: int, thread: int) -> None:
     """Fill the histograms of a bundle's columns from its own, but for their common bins."""
     own, histograms, bin_words = job.sums[thread], job.histograms[thread], group.bin_words

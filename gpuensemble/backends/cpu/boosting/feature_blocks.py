@@ -9,7 +9,7 @@ from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, RowRan
 from gpuensemble.backends.cpu.boosting.state import LANES, MAX_GROUPS, FeatureBlocks
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Job, Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
 from gpuensemble.backends.rules.ops import minimum, to_int
@@ -33,7 +33,6 @@ def blocks_shape(n_rows: int, n_columns: int, max_groups: int = MAX_GROUPS) -> t
     return n_blocks, -(-n_rows // BLOCK) * BLOCK, row_words
 
 
-@inlined
 def chunk_and_block(blocks: FeatureBlocks, task: int) -> tuple[int, int]:
     """There is a task for each chunk of rows and each of the blocks being searched."""
     return task // blocks.searched[1], blocks.searched[0] + task % blocks.searched[1]

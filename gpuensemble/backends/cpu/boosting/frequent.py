@@ -22,7 +22,7 @@ from gpuensemble.backends.cpu.boosting.state import (
 )
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, load, prefetch, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.rules.ops import to_int, where
@@ -127,7 +127,6 @@ def plan_sums(job: FrequentJob, task: int, thread: int) -> int:
     return (stop - first) // 2
 
 
-@inlined
 def sum_entries(job: FrequentJob, node: int, block: int, out: np.ndarray) -> None:
     tree, rows, cells = job.scanner.tree, job.rows[0], job.cells
     start = job.start[block * len(job.node_of_row) :]

@@ -24,7 +24,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     low_float,
     put,
 )
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, routine
 from gpuensemble.backends.cpu.runtime.lowering import SMALL_INTEGER
 from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import fixed_point
@@ -214,7 +214,6 @@ def choose_units(tree: GrowingTree, task: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def is_in_sample(tree: GrowingTree, row_key: int, row: int) -> bool:
     number = get(tree.row_numbers, row) if len(tree.row_numbers) > 0 else row
     return is_sampled(row_key, number, tree.params.row_threshold)

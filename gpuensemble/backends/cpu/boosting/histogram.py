@@ -33,7 +33,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     put,
     splat,
 )
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.splits import N_BINS
 
@@ -67,7 +67,6 @@ def add_row(typing: object, sums: Array, words: Array, at: Type, width: Type, te
     return void(sums, words, int64, int64, int64), emit
 
 
-@inlined
 def read_bin(histogram: np.ndarray, bin_: int, bin_words: int) -> tuple[Int, Int]:
     """The gradient and Hessian sums of a bin, in all lanes of a feature group."""
     first = load(histogram, bin_ * bin_words, LANES)
@@ -76,7 +75,6 @@ def read_bin(histogram: np.ndarray, bin_: int, bin_words: int) -> tuple[Int, Int
     return first, load(histogram, bin_ * bin_words + LANES, LANES)
 
 
-@inlined
 def read_cell(histogram: np.ndarray, cell: int, bin_words: int) -> tuple[int, int]:
     """The same in one lane."""
     first, is_packed = get(histogram, cell), bin_words == LANES
@@ -84,7 +82,6 @@ def read_cell(histogram: np.ndarray, cell: int, bin_words: int) -> tuple[int, in
     return first >> 32 if is_packed else first, hessian
 
 
-@inlined
 def subtract(parent: np.ndarray, child: np.ndarray, out: np.ndarray, begin: int, end: int) -> None:
     for cell in range(begin, end, LANES):
         put(out, cell, load(parent, cell, LANES) - load(child, cell, LANES))

@@ -25,7 +25,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     prefetch,
     put,
 )
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.rules.ops import maximum, minimum
 from gpuensemble.backends.rules.record import BITSET, BY_BITSET, Node
 from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_bitset
@@ -42,7 +42,6 @@ NODES_PER_TASK = 32
 NODE_WORDS = Node.dtype.itemsize // 8
 
 
-@inlined
 def append_chosen(out: np.ndarray, n_out: int, rows: Int, chosen: int) -> None:
     """Write those of four rows whose bits are set to out[n_out:], and the others after them."""
     shuffle = load(CHOSEN_FIRST, chosen * SHUFFLE_BYTES, SHUFFLE_BYTES)
@@ -156,7 +155,6 @@ def lay_out_tree(job: LeafJob, task: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def swept_rows(job: LeafJob, task: int, thread: int) -> tuple[binned.BinnedRows, int]:
     """A task's rows, with their leaves in the top of the tree found, and the first of them."""
     source, skipped = job.source, task * job.tree.rows_per_task

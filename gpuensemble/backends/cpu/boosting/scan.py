@@ -32,7 +32,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     put,
     splat,
 )
-from gpuensemble.backends.cpu.runtime.jit import inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import routine
 from gpuensemble.backends.cpu.runtime.lowering import small_to_float
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.rules import record, splits
@@ -77,14 +77,12 @@ class Parent(NamedTuple):
     has_small_sums: bool
 
 
-@inlined
 def as_floats(parent: Parent, gradient: Int, hessian: Int) -> tuple[Float, Float]:
     if parent.has_small_sums:
         return small_to_float(gradient), small_to_float(hessian)
     return to_float(gradient), to_float(hessian)
 
 
-@inlined
 def plain_score(tree: GrowingTree, parent: Parent, gradient: Int, hessian: Int) -> Float:
     """Without constraints or an L1 penalty."""
     left, left_hessian = as_floats(parent, gradient, hessian)
@@ -92,7 +90,6 @@ def plain_score(tree: GrowingTree, parent: Parent, gradient: Int, hessian: Int) 
     return splits.children_score(left, left_hessian, right, right_hessian, tree.penalties)
 
 
-@inlined
 def constrained_score(tree: GrowingTree, parent: Parent, gradient: Int, hessian: Int) -> Float:
     params, (left, left_hessian) = tree.params, as_floats(parent, gradient, hessian)
     total, total_hessian = to_float(parent.gradient), to_float(parent.hessian)
@@ -174,7 +171,6 @@ def scan_group(scanner: Scanner, group: Group, thread: int) -> int:
     return winner
 
 
-@inlined
 def rank_categories(scanner: Scanner, i: int, n_bins: int, thread: int) -> None:
     """Rank a lane's bins by their keys. Comparing all pairs is quick, since it never branches."""
     keys, ranks, bins = scanner.keys[thread], scanner.ranks[thread, i], scanner.categories[thread]
@@ -201,7 +197,6 @@ def rank_categories(scanner: Scanner, i: int, n_bins: int, thread: int) -> None:
             put(ranks, get(bins, first + j), lane(rank, j) + earlier)
 
 
-@inlined
 def copy_lane(group: Group, i: int, n_bins: int, out: np.ndarray) -> None:
     """Copy a lane's sums, and fill their last vector with empty bins."""
     last = (n_bins - 1) // LANES * LANES
@@ -214,7 +209,6 @@ def copy_lane(group: Group, i: int, n_bins: int, out: np.ndarray) -> None:
         put(out, N_BINS + bin_, hessian)
 
 
-@inlined
 def has_evidence(tree: GrowingTree, node: record.Node, sums: np.ndarray, n_bins: int) -> bool:
     """Whether a node ranks the categories that have these sums. Empty bins add nothing."""
     evidence, penalties = splat(0, LANES), tree.penalties

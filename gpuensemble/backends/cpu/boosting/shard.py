@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.boosting.state import GROUP_WORDS, LANES, WIDE, Fe
 from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined
+from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.protocol.boosting import Sample
 from gpuensemble.backends.protocol.shards import NO_NODE, Shard, nodes_to_sum
@@ -60,7 +60,6 @@ def plan_batch(job: Exchange, task: int, thread: int) -> int:
     return n_chunks
 
 
-@inlined
 def lanes_of(blocks: FeatureBlocks, block: int) -> tuple[int, int]:
     first = block * blocks.groups_per_block * LANES
     return first, minimum(first + blocks.groups_per_block * LANES, len(blocks.columns))

@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.boosting.state import LANES, LOW_HALF, WIDE, Growi
 from gpuensemble.backends.cpu.boosting.workspace import CpuBoosting
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 from gpuensemble.backends.protocol.boosting import Objective, Sample, TreeParameters
 from gpuensemble.backends.rules.ops import maximum, minimum, to_int, where
@@ -53,7 +53,6 @@ class Descent(NamedTuple):
     is_pending: np.ndarray  # by column: all False between uses
 
 
-@inlined
 def list_entries(job: SparseSearch, columns: np.ndarray, thread: int) -> int:
     """Make the lists of a group, each by lane and bin, and return how many nodes have one."""
     tree, binned = job.scanner.tree, job.binned
@@ -78,7 +77,6 @@ def list_entries(job: SparseSearch, columns: np.ndarray, thread: int) -> int:
     return n_touched
 
 
-@inlined
 def fill_slots(job: SparseSearch, node: int, at: int, columns: np.ndarray, thread: int) -> int:
     """Make a histogram of the list that starts at `at`, and return its number of slots."""
     items, histogram = job.items[thread], job.scanner.histogram[thread]
@@ -137,7 +135,6 @@ def search_block(job: SparseSearch, block: int, thread: int) -> int:
     return 0
 
 
-@inlined
 def child_for(node: Node, bin_: int) -> int:
     return node.left + 1 - goes_left(bin_, node.low, node.high)
 

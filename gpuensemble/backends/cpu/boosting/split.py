@@ -15,7 +15,7 @@ from gpuensemble.backends.cpu.boosting.histogram import subtract, sum_rows
 from gpuensemble.backends.cpu.boosting.scan import Group
 from gpuensemble.backends.cpu.boosting.state import LANES, NOWHERE, DenseTree, GrowingTree
 from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Kernel, inlined, routine
+from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.rules import best_first, record
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float
 from gpuensemble.backends.rules.sampling import DRAW_MASK, draw
@@ -34,7 +34,6 @@ class DenseSearch(NamedTuple):
     scan: Callable[..., object]  # `scan_group`, `scan_with_categories` or `scan_bundles`
 
 
-@inlined
 def is_heavy_enough(tree: GrowingTree, node: int) -> bool:
     return to_float(tree.nodes[node].hessian) >= 2.0 * tree.penalties.min_hessian
 
@@ -44,7 +43,6 @@ def can_split(tree: GrowingTree, node: int) -> bool:
     return is_heavy_enough(tree, node) and tree.places[node].end - tree.places[node].begin > 1
 
 
-@inlined
 def sample_features(tree: GrowingTree, node: record.Node, stage: int) -> None:
     """Set the cutoff of a stage that drops features, bit by bit."""
     features, draws, key = tree.features, tree.draws, record.stage_key(node, stage)
@@ -127,7 +125,6 @@ def plan_level(dense: DenseTree, task: int, thread: int) -> int:
     return n_chunks
 
 
-@inlined
 def add_up_chunks(
     dense: DenseTree, first: int, n: int, position: int, group_bins: np.ndarray, own: np.ndarray
 ) -> bool:

@@ -1,7 +1,7 @@
 """Kernels: Python functions that Numba compiles, and that threads call by their address.
 
-A kernel may call any plain function of the package, such as a rule, and `inlined` and `routine`
-ones. Annotations mean nothing to the compiler.
+A kernel may call any plain function of the package, such as a rule, which then becomes part of it.
+Annotations mean nothing to the compiler.
 """
 
 import ctypes
@@ -23,13 +23,8 @@ _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, c
 _DIRECT = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
-def inlined(function: Function) -> Function:
-    """Marks a function that only kernels call. Like a rule, it becomes part of its caller."""
-    return function
-
-
 def routine(function: Function) -> Function:
-    """Marks a function that only kernels call, and that LLVM need not inline."""
+    """Marks a function that kernels call, and that LLVM need not inline."""
     vars(function)["is_routine"] = True
     return function
 
