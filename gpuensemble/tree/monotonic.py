@@ -11,6 +11,8 @@ from gpuensemble.backends.rules import monotonic
 from gpuensemble.model.structure import Layers
 from gpuensemble.model.trees import Leaves
 
+SIDES = np.array([[0], [1]])
+
 
 def clip_values(
     nodes: Nodes, layers: Layers, values: np.ndarray, monotonic_cst: np.ndarray
@@ -18,14 +20,13 @@ def clip_values(
     """Each node's value, held within the bounds that the splits above it set."""
     lower, upper = np.full(len(values), -np.inf), np.full(len(values), np.inf)
     directions = monotonic.split_direction(monotonic_cst[nodes.feature], nodes.threshold)
-    for parents, left in layers:
-        low, high, direction = lower[parents], upper[parents], directions[parents]
-        sides = (values[left + side].clip(low, high) for side in (0, 1))
-        with np.errstate(under="ignore"):
-            middle = monotonic.middle_of(*sides).clip(low, high)
-        for side in (0, 1):
-            lower[left + side] = monotonic.child_lower(low, middle, direction, side)
-            upper[left + side] = monotonic.child_upper(high, middle, direction, side)
+    with np.errstate(under="ignore"):
+        for parents, left in layers:
+            low, high, children = lower[parents], upper[parents], left + SIDES
+            of_left, of_right = np.minimum(np.maximum(values[children], low), high)
+            middle = np.minimum(np.maximum(monotonic.middle_of(of_left, of_right), low), high)
+            lower[children] = monotonic.child_lower(low, middle, directions[parents], SIDES)
+            upper[children] = monotonic.child_upper(high, middle, directions[parents], SIDES)
     return values.clip(lower, upper)
 
 

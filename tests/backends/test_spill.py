@@ -127,6 +127,12 @@ def test_growing_any_problem_in_blocks(place, miniature, case, spare):
     assert_grows_alike(place.put, spare, **case | {"criterion": "VARIANCE", "n_trees": 2})
 
 
+@pytest.mark.parametrize("options", [{"is_monotonic": True}, {"n_outputs": 2}])
+def test_growing_with_medians_in_blocks(place, miniature, options):
+    case = {"n_rows": 1500, "n_columns": 60, "n_trees": 1, "max_depth": 7, "column_share": 0.1}
+    assert_grows_alike(place.put, 0.5, **case, **options, uses_medians=True)
+
+
 @pytest.mark.parametrize("spare", [0, 0.2, 0.6, 1.3, 1.8, 3, None])
 @pytest.mark.parametrize(
     "case",

@@ -12,9 +12,10 @@ from gpuensemble.backends.rules.impurity import in_node_unit
 from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.backends.rules.splits import MISSING_BIN
 
-# Items whose ranks are counted at once.
-RANKED_ITEMS = 4
-RANKED_LANES = RANKED_ITEMS * LANES
+# Items whose ranks are counted at once, in two vectors.
+VECTOR_ITEMS = 4
+RANKED_ITEMS = 2 * VECTOR_ITEMS
+RANKED_LANES = VECTOR_ITEMS * LANES
 
 
 def add(histogram: np.ndarray, cell: int, amount: int) -> None:
@@ -145,12 +146,15 @@ def value_range(bins: np.ndarray, n: int) -> tuple[Int, Int]:
 
 def rank_by_comparing(bins: np.ndarray, n: int, slots: np.ndarray) -> None:
     """Give each bin index the slot 1 + the number of smaller ones: n * n steps, but no branch."""
-    for i in range(0, n * LANES, RANKED_LANES):
-        own, rank = load(bins, i, RANKED_LANES), simd.splat(np.uint16(1), RANKED_LANES)
+    for i in range(0, n * LANES, 2 * RANKED_LANES):
+        one, other = load(bins, i, RANKED_LANES), load(bins, i + RANKED_LANES, RANKED_LANES)
+        rank = other_rank = simd.splat(np.uint16(1), RANKED_LANES)
         for j in range(n):
-            is_above = simd.repeat(load(bins, j * LANES, LANES), RANKED_ITEMS) < own
-            rank = where(is_above, rank + 1, rank)
-        put(slots, i, where(own == MISSING_BIN, own, rank))
+            compared = simd.repeat(load(bins, j * LANES, LANES), VECTOR_ITEMS)
+            rank = where(compared < one, rank + 1, rank)
+            other_rank = where(compared < other, other_rank + 1, other_rank)
+        put(slots, i, where(one == MISSING_BIN, one, rank))
+        put(slots, i + RANKED_LANES, where(other == MISSING_BIN, other, other_rank))
 
 
 @routine
@@ -170,9 +174,11 @@ def rank_by_marking(
         index = get(bins, i * LANES + j)
         put(occupied, index >> 6, get(occupied, index >> 6) | (1 << (index & 63)))
     for word in range(n_words):
+        keep_scalar()
         put(n_before, word, n_occupied)
         n_occupied += simd.count_bits(get(occupied, word))
     for i in range(n):
+        keep_scalar()
         index = get(bins, i * LANES + j)
         within = simd.count_bits(get(occupied, index >> 6) & ((1 << (index & 63)) - 1))
         put(slots, i * LANES + j, get(n_before, index >> 6) + within)

@@ -12,6 +12,7 @@ from gpuensemble.backends.cpu.forest.histogram import assign_planes, rescale_ite
 from gpuensemble.backends.cpu.forest.partition import write_pending_threshold
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
 from gpuensemble.backends.cpu.runtime.intrinsics import count, get, lane, load, prefetch, put, splat
+from gpuensemble.backends.cpu.runtime import intrinsics
 from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.rules.impurity import allowed_gain, in_common_unit
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
@@ -138,6 +139,7 @@ def restore_high(forest: ForestState, node: OpenNode, j: int, n: int) -> None:
     bins, slots = forest.scratch.bins[node.thread], forest.scratch.slots[node.thread]
     slot = high = node.progress.best.high
     for i in range(j, n * LANES, LANES):
+        intrinsics.keep_scalar()
         high = where(get(slots, i) == slot, get(bins, i), high)
     node.progress.best.high = high
 

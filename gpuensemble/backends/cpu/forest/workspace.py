@@ -72,25 +72,36 @@ class CpuForest:
         self._packed_plan = Record(plan._replace(criterion=VARIANCE))
         self._packed_bins = Record(bins)
 
-        # For the largest trees possible. Pages that no node reaches are never touched.
-        self._max_nodes = 2 * plan.max_leaves(n_rows)
-        size = self.batch_size * self._max_nodes
-        begin, key = np.empty(size, np.int32), np.empty(size, np.uint32)
-        bounds = np.empty((size, int(plan.is_monotonic)), state.BOUNDS)
-        by_output = np.empty((size, plan.n_outputs * plan.uses_medians), state.MEDIANS)
-        self._nodes = Record(
-            NodeTable._make((*self._node_fields(size), begin, key, bounds, by_output))
-        )
-        self._items = buffers.empty((self.batch_size, n_rows + state.PREFETCH_ITEMS), state.ITEM)
-        if plan.uses_medians:
-            self._selected = np.empty(self._items.shape), np.empty(self._items.shape, np.int64)
-        self._frontiers = buffers.empty((self.batch_size,), state.FRONTIER)
+        self._allocate_trees(n_rows)
         # Under a limit, the threads together may have scratch for only a few trees' rows.
         self._shares_scratch = memory.n_trees < n_threads
         self._thread_rows = -(-n_rows * min(memory.n_trees, n_threads) // n_threads)
         n_bins = int(bins.as_edges().n_bins().max())
         self._all_scratch = _make_scratch(n_threads, self._thread_rows, is_sparse, n_bins, plan)
-        self._scratch = Record(self._all_scratch)
+        self._scratch, self._budgets = (
+            Record(self._all_scratch),
+            self._all_scratch.threads["budget"],
+        )
+
+    def _allocate_trees(self, n_rows: int) -> None:
+        """For the largest trees possible. Pages that no node reaches are never touched."""
+        plan, n_trees = self._plan, self.batch_size
+        self._max_nodes = 2 * plan.max_leaves(n_rows)
+        size = n_trees * self._max_nodes
+        begin, key = np.empty(size, np.int32), np.empty(size, np.uint32)
+        bounds = np.empty((size, int(plan.is_monotonic)), state.BOUNDS)
+        by_output = np.empty((size, plan.n_outputs * plan.uses_medians), state.MEDIANS)
+        fields = *self._node_fields(size), begin, key, bounds, by_output
+        self._nodes = Record(NodeTable._make(fields))
+        self._items = buffers.empty((n_trees, n_rows + state.PREFETCH_ITEMS), state.ITEM)
+        if plan.uses_medians:
+            self._selected = np.empty(self._items.shape), np.empty(self._items.shape, np.int64)
+        self._frontiers = buffers.empty((n_trees,), state.FRONTIER)
+        self._least_tasks = 1 if self._n_threads == 1 else self._n_threads * TASKS_PER_THREAD
+        self._progress = buffers.empty((n_trees + self._least_tasks,), state.PROGRESS)
+        self._item_words, self._progress_words = (
+            x.view("i8") for x in (self._items, self._progress)
+        )
 
     def _encode(self, X: Matrix, bins: Bins) -> Record:
         pool, plan = self._thread_pool, self._plan
@@ -109,12 +120,12 @@ class CpuForest:
 
     def init_root(self, rows: RowStatistics, trees: TreeBatch) -> None:
         self._n_trees = n_trees = len(trees.keys)
-        n_tasks = 1 if self._n_threads == 1 else self._n_threads * TASKS_PER_THREAD
-        self._n_parts = -(-n_tasks // n_trees)
-        self._progress = buffers.empty((n_trees * self._n_parts,), state.PROGRESS)
-        rows = rows._replace(exponents=ABSENT) if rows.exponents is None else rows
-        rows = RowStatistics._make((*map(np.ascontiguousarray, rows[:-1]), rows.gain_power))
-        trees = TreeBatch._make(map(np.ascontiguousarray, trees._replace(extra=ABSENT)))
+        self._n_parts = -(-self._least_tasks // n_trees)
+        self._firsts, self._stops = (self._frontiers[x][:n_trees] for x in ("first", "stop"))
+        exponents = ABSENT if rows.exponents is None else rows.exponents
+        by_row = map(np.ascontiguousarray, (*rows[:4], exponents))
+        rows = RowStatistics._make((*by_row, rows.gain_power))
+        trees = TreeBatch._make((*map(np.ascontiguousarray, trees[:-1]), 0))  # without `extra`
         plan, table, self._amount_rows = self._plan, self._nodes.fields, 0
         if plan.is_monotonic:
             table.bounds[:: self._max_nodes] = -np.inf, np.inf
@@ -134,13 +145,13 @@ class CpuForest:
         steps = [Step(job, self._n_trees) for job in jobs]
         if self._plan.uses_medians:
             job = medians.find_medians(medians.MedianJob(self._forest.nested, *self._selected))
-            steps.append(Step(job, len(self._progress)))
+            steps.append(Step(job, self._n_trees * self._n_parts))
         return self._thread_pool.chain(self._n_threads, *steps)
 
     def _bind(self, rows: RowStatistics, trees: TreeBatch, matrix: Record) -> None:
         """Make the kernels' arguments for those rows."""
         self._rows, self._trees, self._matrix, plan = rows, trees, matrix, self._plan
-        table, own, threads = self._nodes.fields, self._routines, self._scratch.fields.threads
+        table, own = self._nodes.fields, self._routines
         forest = ForestState(
             plan=self._packed_plan.nested,
             bins=self._packed_bins.nested,
@@ -151,7 +162,7 @@ class CpuForest:
             left_rows=table.left,
             left_weight=table.constant.view(np.int64),
             items=self._items,
-            item_words=self._items.view(np.int64),
+            item_words=self._item_words,
             frontiers=self._frontiers,
             progress=self._progress,
             max_nodes=self._max_nodes,
@@ -162,13 +173,11 @@ class CpuForest:
         constrain = monotonic.constrain if plan.is_monotonic else monotonic.allow_all
         routines = constrain, matrix, own.prefetch_row, own.try_columns, own.apply_split
         self._splitter = Splitter(self._forest.nested, *plan.criterion, *routines)
-        search = Step(search_part(self._splitter), len(self._progress))
+        search = Step(search_part(self._splitter), self._n_trees * self._n_parts)
         self._search = self._thread_pool.chain(len(self._scratch.fields.bins), search)
         kernels = [nodes.write_children] + [monotonic.bound_children] * plan.is_monotonic
         kernels += [medians.pass_down_medians] * plan.uses_medians
         self._write_children = self._new_level([kernel(self._forest) for kernel in kernels])
-        self._budgets, self._progress_words = threads["budget"], self._progress.view(np.int64)
-        self._firsts, self._stops = (self._frontiers[x][: self._n_trees] for x in ("first", "stop"))
 
     def find_splits(self) -> None:
         for _ in self._search_in_runs(BUDGET):
