@@ -235,6 +235,51 @@ def run_wild_targets():
         report(what, 100 * (ours / theirs - 1), at_most=3, unit="%")
 
 
+def compare(name, estimator, X, y, n_trees, **parameters):
+    """The mean absolute error or Brier score on the second half, and the time to fit the first."""
+    n, outcomes = len(y) // 2, []
+    for library in (OURS, SKLEARN):
+        model = make(library, estimator, n_estimators=2, **parameters).fit(X[:n], y[:n])
+        taken = seconds(partial(model.set_params(n_estimators=n_trees).fit, X[:n], y[:n]))
+        if y.dtype.kind == "f":
+            outcomes.append(Outcome(np.abs(model.predict(X[n:]) - y[n:]).mean(), taken))
+        else:
+            outcomes.append(Outcome(brier_score_loss(y[n:], model.predict_proba(X[n:])), taken))
+    ours, theirs = outcomes
+    what = f"{name}, {estimator}, {ours.error:.4g} against {theirs.error:.4g}"
+    report(what, 100 * (ours.error / theirs.error - 1), at_most=1, unit="%")
+    report(f"  fit against {SKLEARN}", theirs.seconds / ours.seconds, 10)
+
+
+def run_monotonic():
+    print("\nmonotonic: 50,000 x 28, constrained where a column's correlation exceeds 0.1")
+    X, y = tables.synthetic(100_000, 28, 0)
+    correlation = np.corrcoef(X.T, y)[-1, :-1]
+    directions = np.where(np.abs(correlation) > 0.1, np.sign(correlation), 0).astype(int)
+    for estimator, target in [
+        ("RandomForestRegressor", y),
+        ("RandomForestClassifier", (y > 0).astype(int)),
+        ("ExtraTreesRegressor", y),
+    ]:
+        compare("synthetic", estimator, X, target, 30, monotonic_cst=directions)
+
+
+def run_absolute_error():
+    print("\nabsolute-error: 20,000 x 12, with leaves of at least 5 rows")
+    (X, y), rng = tables.synthetic(40_000, 12, 0), np.random.default_rng(0)
+    is_wild = (rng.random(len(y)) < 0.05) & (np.arange(len(y)) < len(y) // 2)
+    targets = {
+        "normal noise": y,
+        "heavy tails": y + 0.5 * rng.standard_t(2, len(y)),
+        "skewed": np.exp(y),
+        "5% wild in training": y + is_wild * rng.normal(0, 100, len(y)),
+    }
+    settings = {"criterion": "absolute_error", "min_samples_leaf": 5}
+    for name, target in targets.items():
+        for estimator in ("RandomForestRegressor", "ExtraTreesRegressor"):
+            compare(name, estimator, X, target, 20, **settings)
+
+
 def run_accuracy():
     print(f"\naccuracy: default forests' test RMSE or Brier score, on up to {MOST_ROWS:,} rows")
     ratios = []
@@ -264,6 +309,7 @@ def main():
     if args.device == "cpu":
         runs |= {"grid-search": run_grid_search, "accuracy": run_accuracy}
         runs |= {"thresholds": run_thresholds, "wild-targets": run_wild_targets}
+        runs |= {"monotonic": run_monotonic, "absolute-error": run_absolute_error}
     if unknown := set(args.cases) - set(runs):
         parser.error(f"unknown cases {sorted(unknown)}; choose from {list(runs)}")
     warnings.simplefilter("ignore")

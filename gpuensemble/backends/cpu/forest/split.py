@@ -11,8 +11,8 @@ from gpuensemble.backends.cpu.forest import state
 from gpuensemble.backends.cpu.forest.histogram import assign_planes, rescale_items
 from gpuensemble.backends.cpu.forest.partition import write_pending_threshold
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, OpenNode, Splitter
-from gpuensemble.backends.cpu.runtime.intrinsics import count, get, lane, load, prefetch, put, splat
 from gpuensemble.backends.cpu.runtime import intrinsics
+from gpuensemble.backends.cpu.runtime.intrinsics import count, get, lane, load, prefetch, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.rules.impurity import allowed_gain, in_common_unit
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
