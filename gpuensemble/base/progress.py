@@ -74,7 +74,9 @@ class Progress:
                 f"n_estimators must be at most {MOST_STEPS:,}, unless something else can end the "
                 f"fit, such as time_limit; got {n_steps:,}."
             )
-        self._began, self._compiling = time.perf_counter(), compile_time.Stopwatch()
+        self._began = time.perf_counter()
+        if self._time_limit is not None:
+            self._compiling = compile_time.Stopwatch()
         self._bar: Any = None
         self.is_cancelled = False  # whether a callback has ended the fit
         self.is_over = False  # whether that or the time limit has

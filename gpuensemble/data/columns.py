@@ -13,7 +13,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.rules.ops import to_float
 
-NUMBERS, MOMENTS, DURATIONS, CATEGORIES = "numbers", "dates", "durations", "categories"
+NUMBERS, DATETIMES, DURATIONS, CATEGORIES = "numbers", "dates", "durations", "categories"
 MISSING = -1
 FLOATS = frozenset(map(np.dtype, ("float32", "float64")))  # what kernels read
 Cell: TypeAlias = Any  # a value of a table as a Python object: a number, a text or a time
@@ -61,7 +61,7 @@ def code_objects(values: np.ndarray, label: str) -> DictionaryColumn:
 def kind_of(column: Column, label: str) -> str | None:
     """Return what a column holds; None if it has no type and no value."""
     if not isinstance(column, DictionaryColumn):
-        return {"M": MOMENTS, "m": DURATIONS}.get(getattr(column.dtype, "kind", ""), NUMBERS)
+        return {"M": DATETIMES, "m": DURATIONS}.get(getattr(column.dtype, "kind", ""), NUMBERS)
     return CATEGORIES if column.is_declared else kind_of_values(column.values, label)
 
 
@@ -69,7 +69,7 @@ def kind_of_values(values: list[Cell], label: str) -> str | None:
     types = {type(value) for value in values if type(value) is str or not is_missing(value)}
     if not types:
         return None
-    for kind, members in ((DURATIONS, _DURATION), (MOMENTS, _MOMENT), (NUMBERS, _NUMBER)):
+    for kind, members in ((DURATIONS, _DURATION), (DATETIMES, _MOMENT), (NUMBERS, _NUMBER)):
         if all(issubclass(one, members) for one in types):
             return kind
     if all(issubclass(one, (str, bytes, *_NUMBER)) for one in types):

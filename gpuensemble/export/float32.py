@@ -8,7 +8,7 @@ from gpuensemble.aliases import ArrayLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
-from gpuensemble.data.columns import MOMENTS
+from gpuensemble.data.columns import DATETIMES
 from gpuensemble.data.features import EXACT_IN_SINGLE
 from gpuensemble.data.matrix import row_chunks
 from gpuensemble.model.ensemble import Columns
@@ -92,7 +92,7 @@ def check_thresholds(columns: Columns, nodes: Nodes, decimals: bool) -> None:
     splits = _numeric_splits(columns, nodes)
     splits = splits[np.isfinite(nodes.threshold[splits])]
     feature, size = nodes.feature[splits], np.abs(nodes.threshold[splits])
-    dates = [column for column, one in columns.encoding.datetimes.items() if one.kind == MOMENTS]
+    dates = [column for column, one in columns.encoding.datetimes.items() if one.kind == DATETIMES]
     merged = _merged(nodes, splits, decimals)
     causes = {
         "on dates, of which float32 keeps only minutes": feature[np.isin(feature, dates)],

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from gpuensemble.aliases import EstimatorLike, TableLike
 from gpuensemble.backends.rules.splits import N_BINS, category_bin
-from gpuensemble.data.columns import MOMENTS
+from gpuensemble.data.columns import DATETIMES
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.export.codes import are_whole, codes_of, read_dense
 from gpuensemble.inspection.models import ensemble_of
@@ -64,7 +64,9 @@ def add_inputs(graph: "Graph", columns: Columns, dtype: np.dtype) -> str:
         if feature in encoding.categories:
             column = _encode(graph, name, encoding.categories[feature])
         elif datetime := encoding.datetimes.get(feature):
-            origin = f"{np.datetime64(datetime.origin, 's')}Z" if datetime.kind == MOMENTS else None
+            origin = (
+                f"{np.datetime64(datetime.origin, 's')}Z" if datetime.kind == DATETIMES else None
+            )
             column = graph.input(name, np.float64, doc=f"Seconds after {origin or datetime.origin}")
         else:
             column = graph.cast(graph.input(name, dtype), np.float64)

@@ -10,7 +10,7 @@ from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.parameters import check_argument
-from gpuensemble.data.columns import MOMENTS
+from gpuensemble.data.columns import DATETIMES
 from gpuensemble.data.encoding import DatetimeEncoding
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.inspection.results import NodeTable
@@ -163,7 +163,7 @@ def _bound(threshold: float, datetime: DatetimeEncoding | None) -> str:
         # Large numbers are often stamps or keys, of which the last digit matters.
         whole_digits = len(str(int(abs(threshold))))
         return f"{threshold:.{min(max(DIGITS, whole_digits + 1), 17)}g}"
-    if datetime.kind != MOMENTS:
+    if datetime.kind != DATETIMES:
         return f"{_bound(datetime.origin + threshold, None)} s"
     seconds, fraction = divmod(threshold, 1.0)
     decimals = f"{min(fraction, 1 - 1e-9):.9f}".strip("0").rstrip(".")

@@ -3,14 +3,14 @@
 import numpy as np
 
 from gpuensemble.backends.rules.splits import LAST_BIN
-from gpuensemble.data.columns import DURATIONS, MOMENTS
+from gpuensemble.data.columns import DATETIMES, DURATIONS
 from gpuensemble.data.encoding import CategoryEncoding, DatetimeEncoding, Encoding
 from gpuensemble.data.text.format import TextFormat
 from gpuensemble.io.fields import Fields, Record, Writer
 from gpuensemble.io.values import as_set
 from gpuensemble.model.ensemble import Columns
 
-_TIME_KINDS = {"dates": MOMENTS, "durations": DURATIONS}
+_TIME_KINDS = {"dates": DATETIMES, "durations": DURATIONS}
 _TIME_TAGS = {kind: tag for tag, kind in _TIME_KINDS.items()}
 
 

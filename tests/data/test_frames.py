@@ -29,7 +29,7 @@ libraries = pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES
 families = pytest.mark.parametrize("kind", FAMILIES)
 
 NOON = dt.datetime(2024, 3, 1, 12)
-MOMENTS = [NOON + dt.timedelta(seconds=s) for s in (0, 1, 86400)]
+DATETIMES = [NOON + dt.timedelta(seconds=s) for s in (0, 1, 86400)]
 SECONDS = [1709294400, 1709294401, 1709380800]
 TYPED = {
     "int": (pa.array([1700000000, 1700000001, -3]), [1700000000, 1700000001, -3]),
@@ -40,9 +40,9 @@ TYPED = {
     "date": (pa.array([dt.date(1970, 1, d) for d in (1, 2, 11)]), [0, 86400, 864000]),
     "time": (pa.array([dt.time(0, 0, 1), dt.time(1), dt.time(0, 1)]), [1, 3600, 60]),
     "duration": (pa.array([dt.timedelta(seconds=s) for s in (1.5, -0.25, 9)]), [1.5, -0.25, 9]),
-    "seconds": (pa.array(MOMENTS, pa.timestamp("s")), SECONDS),
-    "nanoseconds": (pa.array(MOMENTS, pa.timestamp("ns")), SECONDS),
-    "zoned": (pa.array(MOMENTS, pa.timestamp("ms", "Asia/Kolkata")), SECONDS),
+    "seconds": (pa.array(DATETIMES, pa.timestamp("s")), SECONDS),
+    "nanoseconds": (pa.array(DATETIMES, pa.timestamp("ns")), SECONDS),
+    "zoned": (pa.array(DATETIMES, pa.timestamp("ms", "Asia/Kolkata")), SECONDS),
 }
 
 
@@ -110,7 +110,7 @@ def test_long_columns_of_shared_and_unshared_objects(dtype):
 
 def test_categories_of_any_type():
     y = [1, 2, 3]
-    for levels in ([30, 10, 20], pd.to_datetime(MOMENTS), pd.cut([1, 5, 9], 3), ["a", 1, 2.5]):
+    for levels in ([30, 10, 20], pd.to_datetime(DATETIMES), pd.cut([1, 5, 9], 3), ["a", 1, 2.5]):
         plain = pd.DataFrame({"c": list(levels)})
         model = ge.DecisionTreeRegressor().fit(plain.astype("category"), y)
         assert len(model.categories_[0]) == 3
@@ -137,7 +137,7 @@ def test_a_column_that_cannot_be_used_is_named(library):
         ge.DecisionTreeRegressor().fit(library(pa.table({"x": [1, 2], "bad": [[1], [2]]})), [0, 1])
     with pytest.raises(ValueError, match=r"Column 'id' of X has integers beyond 2\*\*53"):
         ge.DecisionTreeRegressor().fit(library(pa.table({"id": [2**60, 2**60 + 1]})), [0, 1])
-    good = {"x": [1.0, 2.0], "c": ["a", "b"], "t": MOMENTS[:2]}
+    good = {"x": [1.0, 2.0], "c": ["a", "b"], "t": DATETIMES[:2]}
     model = ge.DecisionTreeRegressor().fit(library(pa.table(good)), [0, 1])
     for name, other in ("xc", "xt", "cx", "tx", "tc"):
         with pytest.raises(ValueError, match=f"Column '{name}' of X"):

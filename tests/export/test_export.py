@@ -133,7 +133,7 @@ def test_what_xgboost_lacks_before_3_4(monkeypatch):
     X, y = pd.DataFrame({"city": ["Oslo", "Bogotá"]}), [1.0, 2.0]
     with pytest.raises(ValueError, match=r"XGBoost 3\.3\.0 cannot sort"):
         export.to_xgboost(small(Regressor, loss="quantile", quantile=[0.1, 0.9]).fit(X, y))
-    with pytest.warns(UserWarning, match="Bogotá"):
+    with pytest.warns(UserWarning, match="not ASCII"):
         export.to_xgboost(small(Regressor).fit(X, y))
 
 
@@ -181,7 +181,7 @@ def test_xgboost_explains_as_the_model(kind, target):
     contributions = booster.predict(xgboost.DMatrix(X, enable_categorical=True), pred_contribs=True)
     assert_close(np.moveaxis(contributions[..., :-1], -1, 1), shap_values(model, X).values, 1e-4)
     trees = [ge.inspection.tree_table(model, index) for index in range(3)]
-    gains = pd.concat(pd.Series(t.gain, t.feature) for t in trees).groupby(category=0).sum()
+    gains = pd.concat(pd.Series(t.gain, t.feature) for t in trees).groupby(level=0).sum()
     assert booster.get_score(importance_type="total_gain") == pytest.approx(dict(gains), rel=1e-5)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from gpuensemble.data.columns import (
     CATEGORIES,
+    DATETIMES,
     DURATIONS,
     MISSING,
-    MOMENTS,
     NUMBERS,
     Cell,
     DictionaryColumn,
@@ -49,7 +49,7 @@ PROSE_REPEATS = 2.5
 # Decimal fractions amid at most this many different texts are amounts.
 MAX_WORDINGS = 4
 
-_PARSERS = {NUMBERS: parse_numbers, MOMENTS: parse_dates, DURATIONS: parse_durations}
+_PARSERS = {NUMBERS: parse_numbers, DATETIMES: parse_dates, DURATIONS: parse_durations}
 # East Asian keyboards type digits and punctuation in these forms.
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 # Punctuation alone, a spreadsheet's error in any language, or a usual word.
@@ -195,7 +195,7 @@ def _check_can_be_dropped(texts: list[str], label: str) -> None:
     wordings = {text.translate(_NO_DIGITS) for text in sample}
     are_numbers = len(wordings) <= MAX_WORDINGS and all(map(_AMOUNT.match, sample))
     if sample and (are_numbers or all(map(_TIMESTAMP.fullmatch, sample))):
-        kind = NUMBERS if are_numbers else MOMENTS
+        kind = NUMBERS if are_numbers else DATETIMES
         raise ValueError(
             f"{label} seems to hold {kind}, but {min(texts)!r} cannot be read as one. Convert the "
             f"column or drop it. {_AS_CATEGORIES}"

@@ -134,8 +134,6 @@ class _Lane(NamedTuple):
 def find_bundles(binned: BinnedMatrix, n_tree_columns: int, n_nodes: int) -> Bundled | None:
     """None if they would not pay, in trees that search that many columns and nodes."""
     most_lanes = MAX_FRACTION * n_tree_columns
-    if binned.n_rows < MIN_ROWS or n_tree_columns <= LANES:
-        return None
     is_wide = binned.n_bins > MAX_MEMBER_BINS
     if np.count_nonzero(is_wide) + 1 > most_lanes:
         return None

@@ -9,7 +9,7 @@ from gpuensemble.backends.cpu.binning.columns import BLOCK, BinnedMatrix, RowRan
 from gpuensemble.backends.cpu.boosting.state import LANES, MAX_GROUPS, FeatureBlocks
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, lane, load, put, splat
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel, Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
 from gpuensemble.backends.rules.ops import minimum, to_int
@@ -97,11 +97,11 @@ class BlockStore:
             self._fill()
             self._has_all_columns = np.array_equal(columns, np.arange(len(n_bins)))
 
-    def search(self, job: Job, n_chunks: int) -> None:
+    def search(self, job: BoundKernel, n_chunks: int) -> None:
         """Run a task for each chunk and each block, as `chunk_and_block` numbers them."""
         self._thread_pool.run(job, n_chunks * len(self.blocks.words), self._n_threads)
 
-    def planned_search(self, plan: Job, job: Job) -> Callable[[], object]:
+    def planned_search(self, plan: BoundKernel, job: BoundKernel) -> Callable[[], object]:
         """A function that does `search` for as many chunks as the plan returns."""
         every_block = Step(job, len(self.blocks.words), planned=True)
         return self._thread_pool.chain(self._n_threads, Step(plan), every_block)
@@ -109,6 +109,8 @@ class BlockStore:
     def _fill(self) -> None:
         self._thread_pool.run(*self._fill_all, self._n_threads)
 
-    def _fill_job(self, source: RowRange, first_block: int, out: np.ndarray) -> tuple[Job, int]:
+    def _fill_job(
+        self, source: RowRange, first_block: int, out: np.ndarray
+    ) -> tuple[BoundKernel, int]:
         job = fill_blocks(FillJob(self.packed, source, first_block, out, self._starts))
         return job, len(out) * -(-out.shape[1] // ROWS_PER_TASK)

@@ -24,7 +24,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     low_float,
     put,
 )
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel, routine
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel, Kernel, routine
 from gpuensemble.backends.cpu.runtime.lowering import SMALL_INTEGER
 from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import fixed_point
@@ -155,7 +155,7 @@ def softmax_gradients(job: GradientJob, task: int, thread: int) -> int:
     return 0
 
 
-def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Job:
+def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> BoundKernel:
     loss, n_outputs = objective.loss, len(objective.scores)
     job = GradientJob(
         inverse_link=loss.inverse_link or identity,

@@ -11,7 +11,7 @@ from gpuensemble.backends.cpu.boosting.feature_blocks import BlockStore, blocks_
 from gpuensemble.backends.cpu.boosting.memory import MemoryPlan
 from gpuensemble.backends.cpu.boosting.state import LANES
 from gpuensemble.backends.cpu.runtime import buffers
-from gpuensemble.backends.cpu.runtime.jit import Job
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 
 
@@ -29,7 +29,7 @@ class PagedBlockStore(BlockStore):
             words, at_once, self._n_resident = buffers.empty(shape, np.int64), n_blocks, n_blocks
         super().__init__(pool, n_threads, binned, width, words, at_once)
 
-    def search(self, job: Job, n_chunks: int) -> None:
+    def search(self, job: BoundKernel, n_chunks: int) -> None:
         blocks = self.blocks
         for first in range(0, len(blocks.words), blocks.blocks_at_once):
             stop = min(first + blocks.blocks_at_once, len(blocks.words))
@@ -37,7 +37,7 @@ class PagedBlockStore(BlockStore):
             self._thread_pool.run(job, n_chunks * (stop - first), self._n_threads)
             spill.release(blocks.words[max(first, self._n_resident) : stop])
 
-    def planned_search(self, plan: Job, job: Job) -> Callable[[], object]:
+    def planned_search(self, plan: BoundKernel, job: BoundKernel) -> Callable[[], object]:
         return lambda: self.search(job, plan())
 
     def _fill(self) -> None:

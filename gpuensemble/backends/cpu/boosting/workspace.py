@@ -13,7 +13,7 @@ from gpuensemble.backends.cpu.boosting.state import GROUP_WORDS, LANES, MAX_GROU
 from gpuensemble.backends.cpu.predict.binned import MAX_TOP_LEAVES, make_scratch, make_trees
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel, Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
 from gpuensemble.backends.protocol.boosting import GrownTree, Objective, Sample, TreeParameters
@@ -126,7 +126,7 @@ class CpuBoosting:
     def _chain(self, *steps: Step) -> Callable[[], int]:
         return self._thread_pool.chain(self._n_threads, *steps)
 
-    def _run(self, job: Job, n_tasks: int) -> None:
+    def _run(self, job: BoundKernel, n_tasks: int) -> None:
         self._thread_pool.run(job, n_tasks, self._n_threads)
 
     def take_gradients(self) -> None:
@@ -209,7 +209,8 @@ class DenseBoosting(CpuBoosting):
         is_paged = binned.window is not None or plan.in_file
         self._bundles, searched = None, binned
         has_space = not is_paged and plan.pool_bytes >= pool_bytes + binned.columns.nbytes
-        may_bundle, n_nodes = self._MAY_BUNDLE and has_space, max(2 * n_kept, 1)
+        is_large = binned.n_rows >= bundles.MIN_ROWS and n_columns > LANES
+        may_bundle, n_nodes = self._MAY_BUNDLE and has_space and is_large, max(2 * n_kept, 1)
         if may_bundle and (found := bundles.find_bundles(binned, n_columns, n_nodes)):
             (searched, self._bundles), n_columns = found, len(found[0].n_bins)
         shape = blocks_shape(binned.n_rows, n_columns, plan.max_groups)

@@ -21,7 +21,7 @@ from gpuensemble.backends.cpu.forest.memory import MemoryPlan, count_slots
 from gpuensemble.backends.cpu.forest.split import search_part
 from gpuensemble.backends.cpu.forest.state import LANES, ForestState, NodeTable, Scratch, Splitter
 from gpuensemble.backends.cpu.runtime import buffers
-from gpuensemble.backends.cpu.runtime.jit import Job
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.cpu.runtime.thread_pool import Step, ThreadPool
 from gpuensemble.backends.protocol.forest import (
@@ -140,7 +140,7 @@ class CpuForest:
             jobs.append(sparse.index_rows(self._splitter))
         self._new_level(jobs)()
 
-    def _new_level(self, jobs: list[Job]) -> Callable[[], int]:
+    def _new_level(self, jobs: list[BoundKernel]) -> Callable[[], int]:
         """A function that runs the jobs with a task for each tree, and then finds any medians."""
         steps = [Step(job, self._n_trees) for job in jobs]
         if self._plan.uses_medians:

@@ -37,7 +37,7 @@ def digest(functions: Iterable[FunctionType], *more: object) -> str:
 def _scan(function: FunctionType) -> tuple[str, list[FunctionType]]:
     """A description of the function, and its callees, but for libraries' and those of `ops`."""
     code, values = function.__code__, list(_named_values(function))
-    constants = [constant for constant in code.co_consts if not isinstance(constant, str)]
+    constants = [constant for constant in code.co_consts if constant is not function.__doc__]
     description = code.co_code, code.co_names, vars(function), _describe((*constants, *values))
     packages = "gpuensemble", function.__module__.partition(".")[0]
     callees = [
@@ -66,7 +66,7 @@ def _describe(value: object) -> object:
         return [_describe(item) for item in value]
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, int | float | np.generic | None):
+    if isinstance(value, int | float | str | np.generic | None):
         return value
     if type(value).__name__ == "_Intrinsic":
         return _file_digest(Path(inspect.getfile(vars(value)["__wrapped__"])))

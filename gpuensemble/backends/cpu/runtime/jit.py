@@ -29,7 +29,7 @@ def routine(function: Function) -> Function:
     return function
 
 
-class Job(NamedTuple):
+class BoundKernel(NamedTuple):
     """A compiled kernel with its arguments."""
 
     function: Callable[[int, int, int], int]
@@ -59,10 +59,10 @@ class Kernel(Generic[Fields]):
     def __init__(self, body: Callable[[Fields, int, int], int]) -> None:
         self._body = body
 
-    def __call__(self, arguments: Record | Fields) -> Job:
+    def __call__(self, arguments: Record | Fields) -> BoundKernel:
         record = arguments if isinstance(arguments, Record) else Record(arguments)
         compiled, function = _compile(self._body, record.type)
-        return Job(function, compiled.address, record)
+        return BoundKernel(function, compiled.address, record)
 
     def direct(self, like: Record | Fields) -> Direct:
         _, address, record = self(like)

@@ -23,7 +23,7 @@ from gpuensemble.backends.cpu.runtime.intrinsics import (
     pause,
     swap_if,
 )
-from gpuensemble.backends.cpu.runtime.jit import Job, Kernel
+from gpuensemble.backends.cpu.runtime.jit import BoundKernel, Kernel
 from gpuensemble.backends.cpu.runtime.records import Borrowed
 from gpuensemble.backends.jobs import count_threads
 
@@ -80,7 +80,7 @@ def poll_tasks(shared: TaskQueue, posting: int, thread: int) -> int:
 class Step(NamedTuple):
     """A job in a chain. If `planned`, its `n_tasks` are times what the last step returned."""
 
-    job: Job
+    job: BoundKernel
     n_tasks: int = 1
     planned: bool = False
 
@@ -117,10 +117,10 @@ class ThreadPool:
         return 1 if n_threads <= 1 else min(n_threads, self.size)
 
     @cached_property
-    def _poll(self) -> Job:
+    def _poll(self) -> BoundKernel:
         return poll_tasks(TaskQueue(buffers.zeros((QUEUE_WORDS,), np.int64)))
 
-    def run(self, job: Job, n_tasks: int, n_threads: int | None = None) -> None:
+    def run(self, job: BoundKernel, n_tasks: int, n_threads: int | None = None) -> None:
         """Run all of a job's tasks, on threads numbered below `n_threads` and below `size`."""
         if n_tasks <= 1 or n_threads == 1 or self.size == 1:
             for task in range(n_tasks):
