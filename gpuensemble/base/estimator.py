@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -21,6 +21,7 @@ from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import accuracy, r_squared
 from gpuensemble.base.parameters import CategoricalFeatures
+from gpuensemble.base.peer_names import HINTS, refuse_peer_names
 from gpuensemble.data import column_labels
 from gpuensemble.data.arrays import as_finite, as_matrix, target_columns
 from gpuensemble.data.categories.encoder import Purpose, encode_categories
@@ -46,6 +47,8 @@ def all_or_nothing(fit: Fit) -> Fit:
 
     @wraps(fit)
     def fit_a_copy(self: object, *args: object, **kwargs: object) -> object:
+        if not HINTS.keys().isdisjoint(kwargs):
+            refuse_peer_names(TypeError, type(self), kwargs, fit)
         given = dict(zip(names, args, strict=False)) | kwargs
         for_validation = {name: given.pop(name) for name in list(given) if name.endswith("_val")}
         for name, own in {"X": given, "X_val": for_validation}.items():
@@ -70,6 +73,17 @@ class Estimator(BaseEstimator):
     _encoding: Encoding = PLAIN
     _categorical_mask: list[int | str | bool] | None = None  # the categorical_features of the fit
     _frame_labels: list[Label] | None = None  # of the columns, if they are not all text
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        if not HINTS.keys().isdisjoint(kwargs):
+            refuse_peer_names(TypeError, cls, kwargs)
+        return super().__new__(cls)
+
+    @wraps(BaseEstimator.set_params)
+    def set_params(self, **params: object) -> Self:
+        if not HINTS.keys().isdisjoint(params):
+            refuse_peer_names(ValueError, type(self), params)
+        return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

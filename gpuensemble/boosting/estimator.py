@@ -125,6 +125,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
                 )
                 given = self._read(backend, placed, y, sample_weight, is_warm)
                 loss = self._choose_loss(given, earlier)
+                self._set_initial_score(loss)
                 n_trees = self._cost(loss, sets)
                 backend = given.features.for_work(backend, "boosting", n_trees)
                 metrics = choose_metrics(self, loss, home) if holds_out or sets else {}
@@ -310,6 +311,16 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     def _learn_table(self, X: TableLike) -> tuple[TableLike, Encoding]:
         dummies = DummyFeatures.of(X) if self._categorical_features is None else None
         return super()._learn_table(X) if dummies is None else (dummies, PLAIN)
+
+    def _set_initial_score(self, loss: BaseLoss) -> None:
+        if self.initial_score is None:
+            return
+        if np.size(self.initial_score) not in (1, loss.n_outputs):
+            raise ValueError(
+                f"initial_score has {np.size(self.initial_score)} entries, but the model has "
+                f"{loss.n_outputs} raw score(s)."
+            )
+        loss.initial_score = np.full(loss.n_outputs, self.initial_score, dtype=np.float64)
 
     def _choose_loss(self, data: Dataset, earlier: Checkpoint | None) -> BaseLoss:
         task = task_of(data.classes)

@@ -1,5 +1,6 @@
 """Friedman's algorithm, one round at a time."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from gpuensemble.boosting.settings import Settings, tree_parameters
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.model.trees import Trees
 from gpuensemble.objectives.base import BaseLoss, InitialScores
-from gpuensemble.tree.grower import draw_sample, grow
+from gpuensemble.tree.grower import draw_sample, grow, row_key_of
 
 
 class Plan(NamedTuple):
@@ -58,6 +59,7 @@ class DerivedParameters(NamedTuple):
     tree: TreeParameters
     extra_bits: int  # as in `Objective`
     loss_unit: float  # what 1 in the workspace's log of losses stands for
+    units: tuple[float, float]  # of the trees, as in `Trees`
 
 
 def make_booster(plan: Plan, data: Dataset, *validation: Dataset) -> "Booster":
@@ -66,13 +68,16 @@ def make_booster(plan: Plan, data: Dataset, *validation: Dataset) -> "Booster":
     initial = loss.initial_scores(plan.backend, data)
     if plan.earlier is not None:
         initial = initial._replace(baseline=plan.earlier.baseline)
+    elif loss.initial_score is not None:
+        initial = initial._replace(baseline=loss.initial_score)
     metadata = plan.feature_metadata[plan.edges.features]
     metadata[:, record.IS_CATEGORICAL] = plan.categories.by_set if plan.categories else False
     tree = tree_parameters(plan.settings, metadata, loss, initial, data)
     extra_bits = MAX_SUM_BITS if loss.is_scale_free else weights.spread_bits()
     total_weight = weights.total(data.n_rows) / weights.scale
     loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * initial.loss_unit
-    derived = DerivedParameters(initial, tree, extra_bits, loss_unit)
+    units = weights.scale * initial.divisor, initial.gradient_scale * initial.gradient_scale
+    derived = DerivedParameters(initial, tree, extra_bits, loss_unit, units)
     return data.features.make_trainer(Booster, plan, derived, data, *validation)
 
 
@@ -87,6 +92,7 @@ class Booster:
     ) -> None:
         backend, loss, initial, earlier = plan.backend, plan.loss, derived.initial, plan.earlier
         self.plan, self.baseline, self.loss_unit = plan, initial.baseline, derived.loss_unit
+        self.units = derived.units
         self.n_rounds = 0 if earlier is None else earlier.n_rounds
         self.params, self.grids = derived.tree, None
         if plan.settings.max_bins == "staggered":
@@ -134,10 +140,14 @@ class Booster:
         for output in range(n_outputs):
             tree = self.n_rounds * n_outputs + output
             sample = draw_sample(plan.seed, tree, plan.edges.features, params)
+            if age := self.n_rounds % plan.settings.subsample_freq:
+                sample = sample._replace(row_key=row_key_of(plan.seed, tree - age * n_outputs))
             workspace.init_root(output, self.grids.narrow(sample, tree) if self.grids else sample)
             grow(workspace, depth)
             workspace.finish_tree()
             steps = self.steps.line_search(workspace, output, params)
+            if steps is not None and (most := plan.settings.max_delta_step or math.inf) < math.inf:
+                steps = plan.backend.xp.clip(steps, -float(most), float(most))
             workspace.keep_tree(None if steps is None else steps * rate)
         self.n_rounds += 1
         self._take_gradients()
@@ -162,6 +172,7 @@ class Booster:
         self.discard()  # the table's temporaries should not add to the peak
         ranks = plan.categories.ranks if plan.categories else {}
         table = Trees.from_grown(trees, plan.edges, plan.is_categorical, n_outputs, ranks)
+        table.units[:] = self.units
         model = Checkpoint(
             table,
             self.baseline,

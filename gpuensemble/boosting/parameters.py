@@ -60,15 +60,19 @@ class BoostingParameters:
     start_depth: int | str | None = "auto"
     max_leaf_nodes: int | None = None
     min_samples_leaf: int = 1
+    count_by_hessian: bool = False
     min_child_weight: float | str = "auto"
     reg_lambda: float | str = "auto"
     reg_alpha: float = 0.0
     gamma: float = 0.0
+    max_delta_step: float | None = None
     subsample: float | str = "auto"
+    subsample_freq: int = 1
     colsample_bytree: float = 1.0
     colsample_bylevel: float = 1.0
     colsample_bynode: float | str = "auto"
     max_bins: int | str = "auto"
+    initial_score: float | Sequence[float] | None = None
     categorical_features: valid.CategoricalFeatures = None
     monotonic_cst: MonotonicConstraints = None
     interaction_cst: InteractionConstraints = None
@@ -94,10 +98,14 @@ VALID = {
     "start_depth": valid.integer(1) | valid.NONE | AUTO,
     "max_leaf_nodes": valid.integer(2) | valid.NONE,
     "min_samples_leaf": valid.integer(1),
+    "count_by_hessian": valid.BOOLEAN,
     "min_child_weight": valid.NON_NEGATIVE | AUTO,
     "reg_lambda": valid.NON_NEGATIVE | AUTO,
     "reg_alpha": valid.NON_NEGATIVE,
     "gamma": valid.NON_NEGATIVE,
+    "max_delta_step": valid.NONE | valid.number("(]", 0, math.inf),
+    "subsample_freq": valid.integer(1),
+    "initial_score": valid.NONE | SHIFTS,
     "subsample": valid.PROPORTION | AUTO,
     "colsample_bytree": valid.PROPORTION,
     "colsample_bylevel": valid.PROPORTION,
@@ -132,6 +140,9 @@ max_leaf_nodes : int or None
     Grow each tree best split first, up to this many leaves.
 min_samples_leaf : int
     The least rows in a leaf. Whole weights count as repeated rows.
+count_by_hessian : bool
+    Whether `min_samples_leaf` shares a node's rows out in proportion to its children's Hessians,
+    as LightGBM does. A few rows that are still in doubt can then have a leaf.
 min_child_weight : float or "auto"
     The least sum of Hessians in a leaf. Plain: 1.
 reg_lambda : float or "auto"
@@ -140,6 +151,13 @@ reg_alpha : float
     The L1 penalty on leaf values.
 gamma : float
     The least gain for which a node is split, on XGBoost's scale.
+max_delta_step : float or None
+    The largest size of a leaf's step, before `learning_rate`. None means no limit, or under a log
+    link 2, and 1 for Poisson.
+subsample_freq : int
+    The rounds for which a sample of the rows is kept.
+initial_score : float, list of floats or None
+    The raw score that boosting starts from, or one for each output. None finds the best constant.
 subsample : float or "auto"
     Each row's probability of being used for a tree. Plain: 1.
 colsample_bytree : float

@@ -1,6 +1,8 @@
 """A fitted booster's predictions."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from gpuensemble.backends import backend_of
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import FEW_ROWS, Backend
 from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
@@ -72,6 +75,31 @@ class BoostedTrees(Estimator):
             if self._model.loss.n_outputs > 1:
                 leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
             return like(leaves, X)
+
+    def slice_rounds(self, start: int, stop: int) -> Self:
+        """Make a model of only some of the rounds. It starts from the same constant.
+
+        Parameters
+        ----------
+        start : int
+            The first round to keep, counted from 0.
+        stop : int
+            The round after the last to keep.
+
+        Returns
+        -------
+        estimator
+            A fitted copy.
+        """
+        model = self.state_
+        valid.check_argument("start", start, valid.integer(0, model.n_rounds - 1))
+        valid.check_argument("stop", stop, valid.integer(start + 1, model.n_rounds))
+        numbers = range(start * model.n_outputs, stop * model.n_outputs)
+        trees = model.trees.slice(numbers, np.arange(self.n_features_in_))
+        part = object.__new__(type(self))
+        vars(part).update(vars(self))
+        part.state_ = replace(model, trees=trees, train_score=model.train_score[start:stop])
+        return part
 
     def _raw_scores(self, backend: Backend, X: Matrix, offset: ArrayLike = None) -> Array:
         offset = _read_offset(backend, self._model.loss, offset, X.shape[0])

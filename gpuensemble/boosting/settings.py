@@ -36,6 +36,9 @@ class Settings(NamedTuple):
     colsample_bynode: float
     start_depth: int | None
     max_bins: int | str
+    max_delta_step: float | None = None
+    subsample_freq: int = 1
+    count_by_hessian: bool = False
     quantile_shift: float | list[float] | None = None  # None for none, or one still to be found
 
 
@@ -70,6 +73,8 @@ def tree_parameters(
     n_tree_features = _fraction_of(len(n_columns), settings.colsample_bytree)
     n_level_features = _fraction_of(n_tree_features, settings.colsample_bylevel)
     max_leaves = int(min(settings.max_leaf_nodes or 0, max(rows.n_rows, 2)))
+    max_step = settings.max_delta_step
+    is_bounded = (max_step or math.inf) < math.inf  # then gains are those of the bounded steps
     most_splits = max_leaves - 1 if max_leaves else math.inf
     return TreeParameters(
         feature_metadata=feature_metadata,
@@ -77,18 +82,19 @@ def tree_parameters(
         max_leaves=max_leaves,
         min_rows=min_rows,
         count_bits=count_bits,
+        count_by_hessian=int(settings.count_by_hessian),
         row_threshold=math.ceil(float(settings.subsample) * DRAW_RANGE),
         n_tree_columns=int(np.sort(n_columns)[-n_tree_features:].sum()),
         n_tree_features=n_tree_features,
         n_level_features=n_level_features,
         n_node_features=_fraction_of(n_level_features, settings.colsample_bynode),
-        is_monotone=int(feature_metadata[:, record.DIRECTION].any()),
+        is_monotone=int(is_bounded or feature_metadata[:, record.DIRECTION].any()),
         reg_lambda=float(settings.reg_lambda) / weight,
         reg_alpha=float(settings.reg_alpha) / weight / gradient,
         min_hessian=float(min_hessian),
         min_gain=float(settings.gamma) / weight / gradient / gradient,
         learning_rate=float(settings.learning_rate) * gradient,
-        max_step=float(loss.max_step),
+        max_step=float(loss.max_step if max_step is None else max_step / gradient),
         category_smoothing=smoothing,
         category_noise=noise,
     )

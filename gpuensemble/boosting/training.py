@@ -44,6 +44,8 @@ def fill_in(given: Choices, defaults: list[Choices]) -> list[Settings]:
         max_depth = default["max_depth"] and max(default["max_depth"], start_depth)
         if (settings := Settings(**{**default, "max_depth": max_depth, **given})) not in distinct:
             distinct.append(settings)
+    if distinct[0].subsample_freq > 1 and distinct[0].subsample == 1:
+        raise ValueError("subsample_freq has no effect unless subsample is below 1.")
     return distinct
 
 

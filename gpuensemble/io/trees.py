@@ -54,10 +54,10 @@ def write_trees(trees: Trees, writer: Writer, n_jobs: int | None) -> Record:
     nodes = trees.nodes
     firsts = np.flatnonzero(np.diff(nodes.start[:-1] // BLOCK_NODES, prepend=-1)).tolist()
     blocks = _each(write_block, [range(*pair) for pair in pairwise([*firsts, len(trees)])], n_jobs)
-    record = {"is_categorical": nodes.is_categorical, "blocks": blocks}
+    record = {"is_categorical": nodes.is_categorical, "blocks": blocks, "units": trees.units}
     if trees.is_boosted:
         return record
-    return record | {"units": trees.units, "pure_value": nodes.value[: trees.outputs.n_shared]}
+    return record | {"pure_value": nodes.value[: trees.outputs.n_shared]}
 
 
 def _block_arrays(trees: Trees, numbers: range) -> dict[str, np.ndarray]:
@@ -167,14 +167,15 @@ def read_trees(fields: Fields, model: EstimatorLike, outputs: Outputs | int) -> 
     output = np.arange(len(start) - 1, dtype=np.int32) % n_turns
     nodes = Nodes(start, output, feature, threshold, missing_left, left, value)
     nodes = with_bitsets(nodes, is_categorical, bitsets)
+    units = fields.array("units", "f8", (len(output), 2)) if fields.has("units") else None
     if is_boosted:
-        return Trees(nodes, cover, gain)
+        return Trees(nodes, cover, gain, units=units)
+    fields.require(units is not None, "units is missing")
     leaves = Leaves.of(value)
     if not outputs.n_classes or blocks[0].has("loss"):
         parts = [_read_mixed(b, part.shape[0]) for b, part in zip(blocks, values, strict=True)]
         is_mixed, loss, samples = map(np.concatenate, zip(*parts, strict=True))
         leaves = Leaves(value, np.pad(is_mixed, (n_shared, 0)), loss, samples)
-    units = fields.array("units", "f8", (len(output), 2))
     return Trees(nodes, cover, gain, n_rows, leaves, units, outputs)
 
 

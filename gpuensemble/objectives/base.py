@@ -113,6 +113,7 @@ class BaseLoss:
     output_names: list[str] | None = None  # None for those of the targets or classes
     xgboost_objective: dict[str, object] | None = None  # None for the usual one of its link
     custom: Any = None  # the user's `CustomLoss` that it runs, if any
+    initial_score: np.ndarray | None = None  # the baseline of a fit, if the user has given it
 
     def __init_subclass__(cls) -> None:
         if "rules" in vars(cls) and "link" not in vars(cls):
@@ -204,6 +205,8 @@ class BaseLoss:
         """The constants at which the mean gradients are 0, and the raw scores that they give."""
         xp, target, baseline = backend.xp, to_float(data.target), np.zeros(self.n_outputs)
         offset = xp.zeros_like(target) if data.offset is None else data.offset
+        if self.initial_score is not None:
+            return self.initial_score, backend.from_host(self.initial_score[:, None]) + offset
         reach = LARGEST_LOGIT + 2 * float(xp.max(abs(target) + abs(offset)))
 
         def slope(output: int, constant: float) -> float:

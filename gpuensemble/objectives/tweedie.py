@@ -105,11 +105,10 @@ class Tweedie(BaseLoss):
             observed = data.target * EXP(backend, (1.0 - self.power) * data.offset)
             expected = EXP(backend, (2.0 - self.power) * data.offset)
             ratio = data.means(observed) / data.means(expected)
-        # A row at the mean gets a Hessian of 1, unless the penalties would drown small targets.
         lows = [_low_target(backend, data, output) for output in range(self.n_outputs)]
-        sizes, low_sizes = exp((2.0 - self.power) * safe_log(np.array([means, lows]))).tolist()
-        divisor = min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
-        return InitialScores(safe_log(ratio), 1.0, divisor, 1 / max(sizes), 2 * max(sizes))
+        size = float(exp((2.0 - self.power) * safe_log(means)).max())
+        divisor = loss_divisor(means, np.array(lows), self.power)
+        return InitialScores(safe_log(ratio), 1.0, divisor, 1 / size, 2 * size)
 
     def deferred_mean(self, backend: Backend, raw: Array, data: Dataset) -> Deferred[float]:
         half = super().deferred_mean(backend, raw, data)
@@ -140,6 +139,12 @@ class Poisson(Tweedie):
 class Gamma(Tweedie):
     name, power = "gamma", 2.0
     options: ClassVar = {}
+
+
+def loss_divisor(means: np.ndarray, lows: np.ndarray, power: float) -> float:
+    """What gives a row at the mean a Hessian of 1, unless the penalties would drown low targets."""
+    sizes, low_sizes = exp((2.0 - power) * safe_log(np.array([means, lows]))).tolist()
+    return min(*sizes, max(min(low_sizes) / LEAST_HESSIAN, min(sizes) / MOST_UPSCALING))
 
 
 def _low_target(backend: Backend, data: Dataset, output: int) -> float:

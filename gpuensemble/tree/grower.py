@@ -36,6 +36,10 @@ def draw_sample(seed: int, tree: int, sources: np.ndarray, params: TreeParameter
     return Sample(row_key, root_key, features, columns)
 
 
+def row_key_of(seed: int, tree: int) -> int:
+    return _keys(seed, tree // KEY_BATCH)[tree % KEY_BATCH][0]
+
+
 @lru_cache(maxsize=8)
 def _keys(seed: int, batch: int) -> list[list[int]]:
     trees = np.arange(batch * KEY_BATCH, (batch + 1) * KEY_BATCH)

@@ -54,6 +54,7 @@ class TreeParameters(NamedTuple):
     # the Hessians' `choose_unit`, and `write_penalties` gets their `counting_unit`.
     min_rows: int = 1
     count_bits: int = 0
+    count_by_hessian: int = 0
     row_threshold: int = DRAW_RANGE  # for `is_sampled`
     is_monotone: int = 0  # 1 if candidates are scored by `monotone_gain`, 0 if by `split_score`
     # The `Penalties` for units of 1.

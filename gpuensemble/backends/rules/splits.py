@@ -122,10 +122,17 @@ def monotone_gain(
 
 
 def with_enough_rows(
-    score: Float, left_hessian: Int, hessian: Int, count_bits: int, min_rows: int
+    score: Float, left_hessian: Int, hessian: Int, count_bits: int, min_rows: int, by_hessian: int
 ) -> Float:
-    """The score, or NO_SPLIT if a side has too few rows. The integer Hessians carry the counts."""
+    """The score, or NO_SPLIT if a side has too few rows. The integer Hessians carry the counts.
+
+    `by_hessian` shares the node's rows out in proportion to the sides' Hessians, as LightGBM does.
+    """
     mask = (1 << count_bits) - 1
+    if by_hessian != 0:
+        lighter = to_float(minimum(left_hessian, hessian - left_hessian))
+        least = to_float(hessian) * (min_rows - 0.5)
+        return where(lighter * to_float(hessian & mask) >= least, score, NO_SPLIT)
     fewer = minimum(left_hessian & mask, (hessian - left_hessian) & mask)
     return where(fewer >= min_rows, score, NO_SPLIT)
 

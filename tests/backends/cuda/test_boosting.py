@@ -45,6 +45,7 @@ class Case:
     penalties: list[float] = field(default_factory=lambda: [1.0, 0.0, 1e-3, 0.0, 0.3])
     max_leaves: int = 0
     min_rows: int = 1
+    count_by_hessian: int = 0
     categorical: tuple[int, ...] = ()
     category_noise: float = 0.0
     directions: np.ndarray | None = None
@@ -74,6 +75,7 @@ def parameters_of(case):
         max_depth=case.max_depth,
         max_leaves=case.max_leaves,
         min_rows=case.min_rows,
+        count_by_hessian=case.count_by_hessian,
         count_bits=len(case.X).bit_length() if case.min_rows > 1 else 0,
         row_threshold=int(case.row_share * DRAW_RANGE),
         n_tree_columns=n_columns,
@@ -449,6 +451,7 @@ def test_categories_with_equal_keys_keep_their_order(place):
 def test_row_counts_beside_large_hessians(place, as_sparse):
     weights = np.exp(6 * np.random.default_rng(0).normal(size=700))
     check(Case(*table(700, 3), weights=weights / weights.max(), min_rows=25, as_sparse=as_sparse))
+    check(Case(*table(700, 3), weights=weights / weights.max(), min_rows=25, count_by_hessian=1))
 
 
 @pytest.mark.parametrize("n_stored", [0, 1, 511, 512, 1024])

@@ -102,8 +102,8 @@ def constrained_score(tree: GrowingTree, parent: Parent, gradient: Int, hessian:
         score = splits.split_score(left, left_hessian, total, total_hessian, tree.penalties)
     if params.count_bits == 0:
         return score
-    count_bits, min_rows = params.count_bits, params.min_rows
-    return splits.with_enough_rows(score, hessian, parent.hessian, count_bits, min_rows)
+    count_bits, min_rows, by_hessian = params.count_bits, params.min_rows, params.count_by_hessian
+    return splits.with_enough_rows(score, hessian, parent.hessian, count_bits, min_rows, by_hessian)
 
 
 def make_scanner(tree: Record[GrowingTree], n_bins: np.ndarray) -> Record[Scanner]:

@@ -56,7 +56,9 @@ def with_enough_rows(scoring: Scoring, options: Options, left: Sums, score: floa
         return score
     params = scoring.params
     hessian = scoring.total.hessian
-    return splits.with_enough_rows(score, left.hessian, hessian, params.count_bits, params.min_rows)
+    return splits.with_enough_rows(
+        score, left.hessian, hessian, params.count_bits, params.min_rows, params.count_by_hessian
+    )
 
 
 def score_of(scoring: Scoring, options: Options, left: Sums) -> float:

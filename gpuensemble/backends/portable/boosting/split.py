@@ -85,7 +85,7 @@ class SplitFinder:
         else:
             scores = splits.split_score(*(*sums, tree.penalties))
         if params.count_bits:
-            counting = params.count_bits, params.min_rows
+            counting = params.count_bits, params.min_rows, params.count_by_hessian
             scores = splits.with_enough_rows(scores, left[..., 1], total[..., 1], *counting)
         allowed = from_host(self._allowed_columns(nodes))
         return self.backend.xp.where(allowed[:, :, None, None], scores, splits.NO_SPLIT)
