@@ -47,6 +47,7 @@ def state_of(thing):
         state = {
             "_categorical_mask": None,
             "_frame_labels": None,
+            "_target_names": None,
             "_encoding": Estimator._encoding,
         } | state
     return dict(sorted(state.items()))

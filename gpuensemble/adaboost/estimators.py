@@ -200,6 +200,7 @@ class AdaBoostClassifier(AveragingClassifier, _AdaBoost):
         callbacks: Callbacks = None,
         time_limit: float | None = None,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
@@ -358,6 +359,7 @@ class AdaBoostRegressor(AveragingRegressor, _AdaBoost):
         callbacks: Callbacks = None,
         time_limit: float | None = None,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:

@@ -123,6 +123,7 @@ class BaggingClassifier(AveragingClassifier, _Bagging):
         time_limit: float | None = None,
         voting: str = "soft",
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:
@@ -185,6 +186,7 @@ class BaggingRegressor(AveragingRegressor, _Bagging):
         callbacks: Callbacks = None,
         time_limit: float | None = None,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = "auto",
         device: str = "auto",
     ) -> None:

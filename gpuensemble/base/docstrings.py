@@ -12,7 +12,8 @@ COMMON = """
 Parameters
 ----------
 X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
-    The features, on the host or a GPU. NaN is missing; infinity is a value.
+    The features, on the host or a GPU. NaN is missing; infinity is a value. A fitted model also
+    takes a dict as one row, or a list of dicts.
 y : array-like of shape (n_samples,) or (n_samples, n_outputs)
     The class labels or numeric targets.
 sample_weight : array-like of shape (n_samples,)
@@ -20,6 +21,9 @@ sample_weight : array-like of shape (n_samples,)
 categorical_features : list of int, of str or of bool
     The columns whose values are unordered categories. A frame's category columns are
     categorical anyway, and so is text that does not spell numbers or times.
+handle_unknown : {"missing", "error"}
+    Whether prediction takes a category that `fit` did not see for a missing value, or raises a
+    ValueError. It may be set on a fitted model.
 random_state : int, RandomState or Generator
     Seeds every random draw. An integer gives the same model on every device.
 n_jobs : int

@@ -1,11 +1,13 @@
 """The base classes of all estimators: input validation and `score`."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
+from array_api_compat import is_array_api_obj
+from narwhals.dependencies import is_pandas_dataframe
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
@@ -13,25 +15,33 @@ from sklearn.utils.validation import validate_data
 
 from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
-from gpuensemble.backends.dlpack import adopt, is_tensor, like
+from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor, like
+from gpuensemble.backends.portable.empty import EmptyBackend
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.constraints import MonotonicConstraints, check_directions, read_directions
 from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import accuracy, r_squared
-from gpuensemble.base.parameters import CategoricalFeatures
+from gpuensemble.base.parameters import HANDLE_UNKNOWN, CategoricalFeatures, check_argument
 from gpuensemble.base.peer_names import HINTS, refuse_peer_names
-from gpuensemble.data import column_labels
-from gpuensemble.data.arrays import as_finite, as_matrix, target_columns
+from gpuensemble.data import column_labels, records
+from gpuensemble.data.arrays import (
+    as_finite,
+    as_matrix,
+    check_shape,
+    has_no_rows,
+    target_columns,
+    target_names,
+)
 from gpuensemble.data.categories.encoder import Purpose, encode_categories
 from gpuensemble.data.categories.order import settle_orders
 from gpuensemble.data.column_labels import Label
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.copies import Copies
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.data.encoding import PLAIN, Encoding
-from gpuensemble.data.features import learn_features, read_features
+from gpuensemble.data.encoding import PLAIN, CategoryEncoding, Encoding
+from gpuensemble.data.features import check_all_seen, learn_features, read_features
 from gpuensemble.data.frames import column_names, is_dask, is_frame, unbatched, warn_if_misaligned
 from gpuensemble.data.labels import positions_among, read_labels
 from gpuensemble.data.matrix import take_rows
@@ -70,7 +80,9 @@ class Estimator(BaseEstimator):
     n_features_in_: int
     n_jobs: int | None = None
     categorical_features: CategoricalFeatures = None
+    handle_unknown: str = "missing"
     _encoding: Encoding = PLAIN
+    _target_names: list[str] | None = None
     _categorical_mask: list[int | str | bool] | None = None  # the categorical_features of the fit
     _frame_labels: list[Label] | None = None  # of the columns, if they are not all text
 
@@ -100,6 +112,12 @@ class Estimator(BaseEstimator):
     @property
     def _categorical_features(self) -> CategoricalFeatures:
         return self.categorical_features
+
+    @property
+    def _refuses_unseen(self) -> bool:
+        if self.handle_unknown != "missing":
+            check_argument("handle_unknown", self.handle_unknown, HANDLE_UNKNOWN)
+        return self.handle_unknown == "error"
 
     @property
     def _device(self) -> str:
@@ -157,6 +175,8 @@ class Estimator(BaseEstimator):
     def _note_labels(self, X: TableLike, y: ArrayLike) -> None:
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.pop("_frame_labels", None)
+        check_argument("handle_unknown", self.handle_unknown, HANDLE_UNKNOWN)
+        self._target_names = target_names(y)
         names = column_names(X) if type(X) is not np.ndarray and is_frame(X) else []
         # Only then has scikit-learn something to refuse, and asking it slows a tiny fit.
         if y is None or len(set(names)) < len(names):
@@ -207,11 +227,13 @@ class Estimator(BaseEstimator):
             self._categorical_mask,
             self._encoding,
             classes if isinstance(classes, list) else [classes],
+            self._target_names,
         )
 
     @columns_.setter
     def columns_(self, columns: Columns) -> None:
-        n_features, names, self._frame_labels, self._categorical_mask, self._encoding, y = columns
+        n_features, names, self._frame_labels, self._categorical_mask, self._encoding = columns[:5]
+        y, self._target_names = columns.classes, columns.target_names
         if n_features:
             self.n_features_in_ = n_features
         if names is not None:
@@ -226,14 +248,71 @@ class Estimator(BaseEstimator):
     def _read_features(self, X: TableLike, name: str = "X", fitting: bool = False) -> Matrix:
         """X as a matrix whose columns are those of the fit."""
         self._check_fitted()
+        if not fitting and (rows := self._read_cells(X, name)) is not None:
+            return rows
         self._refuse_dask(X, name, "this method")
         X = self._match_columns(X, name)
         # Columns that are read one by one would be blamed for standing in the wrong place.
         if not self._encoding.is_plain and len(getattr(X, "shape", ())) == 2:
             self._check_width(X.shape[1], name)
-        matrix = self._as_table(X, name, fitting)
-        self._check_width(matrix.shape[1], name)
+        try:
+            matrix = self._as_table(X, name, fitting)
+            self._check_width(matrix.shape[1], name)
+            if name == "X" and not fitting:
+                self._check_all_seen(X)
+        except ValueError:
+            if fitting or not self._is_probe(X):
+                raise
+            matrix = np.zeros((1, self.n_features_in_))
+            matrix[0, [*self._encoding.categories, *self._encoding.datetimes]] = np.nan
+            return self._as_table(matrix, name, fitting)
         return matrix
+
+    def _is_probe(self, X: TableLike) -> bool:
+        """Whether X is the bare row of zeros by which MAPIE and others ask if a model is fitted.
+
+        Where the fit had a frame with text or times, a zero there is then a missing value.
+        """
+        is_row = type(X) is np.ndarray and X.dtype in FLOATS and X.shape == (1, self.n_features_in_)
+        is_categorical = self._column_labels is not None or not self._refuses_unseen
+        return is_row and is_categorical and not X.any()
+
+    def _read_cells(self, X: TableLike, name: str = "X") -> np.ndarray | None:
+        """The matrix of dicts or of a small pandas frame, if `records.read_cells` can tell it."""
+        if type(X) is np.ndarray:
+            return None
+        if records.is_records(X):
+            rows = records.match(X, self._column_labels, self.n_features_in_, name).rows
+        elif is_pandas_dataframe(X) and 0 < len(X) <= records.FEW_ROWS:
+            if self._encoding.is_plain and X.size > records.FEW_CELLS:
+                return None
+            if column_names(X) != self._column_labels:
+                return None
+            rows = X.to_numpy(dtype=object).tolist()
+        else:
+            return None
+        return records.read_cells(rows, self._encoding, not self._refuses_unseen) if rows else None
+
+    def _encodings(self) -> Iterator[tuple[Encoding, np.ndarray | None]]:
+        """Its own or its members', each with the columns of X that it is for; None for all."""
+        yield self._encoding, None
+
+    def _check_all_seen(self, X: TableLike) -> None:
+        """Under handle_unknown="error", refuse a category that no member has seen."""
+        if not self._refuses_unseen:
+            return
+        by_feature: dict[int, list[CategoryEncoding]] = {}
+        identifiers = set()
+        for encoding, columns in self._encodings():
+            for own, known in encoding.categories.items():
+                feature = own if columns is None else int(columns[own])
+                by_feature.setdefault(feature, []).append(known)
+                if own in encoding.identifiers:
+                    identifiers.add(feature)
+        if seen := {
+            f: CategoryEncoding.union(by_feature[f]) for f in by_feature.keys() - identifiers
+        }:
+            check_all_seen(X, "X", seen)
 
     def _check_width(self, n_features: int, name: str) -> None:
         if n_features != self.n_features_in_:
@@ -249,7 +328,9 @@ class Estimator(BaseEstimator):
         return self._frame_labels if names is None else names.tolist()
 
     def _match_columns(self, X: TableLike, name: str) -> TableLike:
-        """A frame with just the columns of the fit, in their order; anything else as it is."""
+        """A frame or dicts with just the columns of the fit, in their order; all else as it is."""
+        if records.is_records(X):
+            return records.match(X, self._column_labels, self.n_features_in_, name)
         wanted, given = self._column_labels, column_names(X) if is_frame(X) else None
         # scikit-learn's check takes as long as predicting a row.
         if given == wanted or (given is None and self._frame_labels is not None):
@@ -267,8 +348,30 @@ class Estimator(BaseEstimator):
 
     def _prepare(self, X: TableLike) -> tuple[Backend, Array]:
         """The backend that predicts for X, whose arrays are where X is, and X as a matrix."""
+        self._check_fitted()
+        if self._is_empty(X):
+            backend = EmptyBackend(self._home(X))
+            with backend.active():
+                return backend, backend.from_host(np.empty((0, self.n_features_in_)))
         matrix = self._read_features(X)
-        return prediction_backend(self._device, matrix, self.n_jobs), matrix
+        return self._predicting_backend(X, matrix), matrix
+
+    def _predicting_backend(self, X: TableLike, matrix: Matrix) -> Backend:
+        return prediction_backend(self._device, matrix, self.n_jobs)
+
+    def _home(self, X: TableLike) -> Backend:
+        """The backend on which X lives, whatever it is."""
+        X = adopt(X, "X") if is_tensor(X) else X
+        home = X.data if is_cupy_sparse(X) else X if is_array_api_obj(X) else np.empty(0)
+        return backend_of(home, self.n_jobs)
+
+    def _is_empty(self, X: TableLike) -> bool:
+        """Whether X has no rows. If it has columns then, they must be those of the fit."""
+        if not has_no_rows(X):
+            return False
+        if any(getattr(X, "shape", ())[1:]) and hasattr(self, "n_features_in_"):
+            self._check_width(self._match_columns(X, "X").shape[1], "X")
+        return True
 
     def _compute(self, X: TableLike, function: Callable[[Backend, Array], Array]) -> Array:
         """`function` of the backend and the matrix of X, as an array of the library of X."""
@@ -359,7 +462,7 @@ def _scoring_inputs(
     backend: Backend, predicted: Array, y: ArrayLike, sample_weight: ArrayLike
 ) -> tuple[Array, list[Array], Weights, Array | None]:
     """The predictions with a column an output, y's outputs, and what `read_weights` gives."""
-    n_rows = predicted.shape[0]
+    check_shape((n_rows := predicted.shape[0], 1), "X", fitting=False)
     predicted, columns = backend.xp.reshape(predicted, (n_rows, -1)), target_columns(y)
     if len(columns) != predicted.shape[1]:
         raise ValueError(f"y has {len(columns)} outputs, but the model has {predicted.shape[1]}.")

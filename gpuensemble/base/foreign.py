@@ -10,7 +10,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.data.arrays import as_host_table
+from gpuensemble.data.arrays import as_host_table, has_no_rows
 from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.labels import positions_among
 from gpuensemble.data.matrix import host_rows
@@ -32,6 +32,15 @@ def fit_to_repeats(member: EstimatorLike, X: TableLike, y: np.ndarray, counts: n
     """Fit a member to a table that has each row that many times."""
     rows = np.repeat(np.arange(len(counts)), counts)
     member.fit(host_rows(X, rows), y[rows])
+
+
+def empty_answer(method: str, classes: list[np.ndarray], n_outputs: int) -> np.ndarray:
+    """What a method gives for no rows, which scikit-learn refuses. Labels are class indices."""
+    width = n_outputs
+    if len(classes) == 1 and method != "predict":
+        width = 1 if method == "decision_function" and len(classes[0]) == 2 else len(classes[0])
+    dtype = np.int64 if classes and method == "predict" else np.float64
+    return np.empty((0, width) if width > 1 or method == "predict_proba" else 0, dtype)
 
 
 def take_columns(X: TableLike, columns: np.ndarray | None) -> TableLike:
@@ -63,7 +72,7 @@ class ForeignMembers:
         return len(self.estimators)
 
     def add(self, backend: Backend, X: Array, raw: Array, first: int, stop: int) -> None:
-        members = range(first, stop)
+        members = range(first, first if has_no_rows(X) else stop)
         method = "predict" if self.labels is None or self.votes else "predict_proba"
         for member, prediction in zip(members, self.call(method, X, members), strict=True):
             scores = self._as_scores(self.estimators[member], np.asarray(prediction))
@@ -72,6 +81,9 @@ class ForeignMembers:
 
     def call(self, method: str, X: Array, members: range) -> Iterator[ArrayLike]:
         """What a method of each member returns for its columns of X, in order."""
+        if has_no_rows(X):
+            classes = [] if self.labels is None else [self.labels]
+            return (empty_answer(method, classes, self.outputs.n_outputs) for _ in members)
         X = as_host_table(X)
 
         def call_one(member: int) -> ArrayLike:

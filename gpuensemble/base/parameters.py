@@ -68,6 +68,7 @@ BOOLEAN = Valid("True or False", lambda x: isinstance(x, bool | np.bool_))
 NON_NEGATIVE = number("[)", 0, math.inf)
 POSITIVE = number("()", 0, math.inf)
 PROPORTION = number("(]", 0, 1)
+HANDLE_UNKNOWN = one_of("missing", "error")
 N_JOBS = NONE | Valid("an integer other than 0", lambda x: is_integer(x) and x != 0)
 RANDOM_STATE = (
     NONE

@@ -74,6 +74,7 @@ class BoostingParameters:
     max_bins: int | str = "auto"
     initial_score: float | Sequence[float] | None = None
     categorical_features: valid.CategoricalFeatures = None
+    handle_unknown: str = "missing"
     monotonic_cst: MonotonicConstraints = None
     interaction_cst: InteractionConstraints = None
     early_stopping_rounds: int | None = None

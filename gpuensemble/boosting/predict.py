@@ -17,6 +17,7 @@ from gpuensemble.base.dask import predict_for_score
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.boosting.model import Checkpoint, start_scores
+from gpuensemble.data.arrays import check_shape
 from gpuensemble.data.columns import FLOATS
 from gpuensemble.data.dataset import read_offset
 from gpuensemble.data.frames import warn_if_misaligned
@@ -73,7 +74,8 @@ class BoostedTrees(Estimator):
         with backend.active():
             leaves = self._trees.predictor(backend).leaves(backend, matrix, 0, self._trees.n_trees)
             if self._model.loss.n_outputs > 1:
-                leaves = backend.xp.reshape(leaves, (matrix.shape[0], self.n_estimators_, -1))
+                shape = matrix.shape[0], self.n_estimators_, self._model.loss.n_outputs
+                leaves = backend.xp.reshape(leaves, shape)
             return like(leaves, X)
 
     def slice_rounds(self, start: int, stop: int) -> Self:
@@ -106,7 +108,10 @@ class BoostedTrees(Estimator):
         return self._model.raw_scores(backend, X, offset)
 
     def _as_few_rows(self, X: TableLike) -> np.ndarray | None:
-        """X for `FewRows`, if it is a few bare rows in which `_prepare` would find no fault."""
+        """X for `FewRows`, if it is a few rows in which `_prepare` would find no fault."""
+        if type(X) is dict and hasattr(self, "n_features_in_"):
+            rows = self._read_cells(X)
+            return rows if rows is not None and len(rows) <= FEW_ROWS else None
         if type(X) is not np.ndarray and (X := small_as_dense(X)) is None:
             return None
         is_few = (
@@ -139,6 +144,7 @@ class BoostedTrees(Estimator):
         """`measure(backend, raw scores, y, sample_weight)`."""
         warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "offset": offset})
         raw, y, sample_weight = predict_for_score(self, "_raw_columns", X, y, sample_weight, offset)
+        check_shape(raw.shape, "X", fitting=False)
         with (backend := backend_of(raw, self.n_jobs)).active():
             return measure(backend, raw.T, y, sample_weight)
 

@@ -1,6 +1,7 @@
 """Input validation for arrays, in whatever form users hold them."""
 
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 from array_api_compat import is_array_api_obj
@@ -25,6 +26,10 @@ EXACT_INTEGERS = 2**53
 
 class Columns(list[np.ndarray]):
     """A target of several outputs, each with a dtype of its own."""
+
+    def __init__(self, columns: Iterable[np.ndarray] = (), names: list[str] | None = None) -> None:
+        super().__init__(columns)
+        self.names = names
 
 
 def as_array(x: ArrayLike, name: str) -> Array:
@@ -92,6 +97,22 @@ def target_columns(y: ArrayLike) -> list[Array]:
     return [y[:, i] for i in range(y.shape[1])] if y.ndim == 2 and y.shape[1] > 0 else [y]
 
 
+def target_names(y: ArrayLike) -> list[str] | None:
+    """Those of a frame of several targets, unless they are only pandas' positions."""
+    if isinstance(y, Columns):
+        return y.names
+    names = frames.column_names(y) if y is not None and frames.is_frame(y) else []
+    return list(map(str, names)) if names[1:] and names != list(range(len(names))) else None
+
+
+def has_no_rows(X: TableLike) -> bool:
+    if type(X) in (list, tuple):
+        return not X
+    if type(X) is dict:  # a row, unless it has columns
+        return bool(X) and all(type(value) is list and not value for value in X.values())
+    return not frames.is_dask(X) and getattr(X, "shape", ())[:1] == (0,)
+
+
 def on_host(x: Array) -> np.ndarray:
     if isinstance(x, np.ndarray):
         return x
@@ -100,12 +121,13 @@ def on_host(x: Array) -> np.ndarray:
 
 
 def host_columns(y: ArrayLike) -> list[np.ndarray]:
-    return [on_host(column) for column in target_columns(y)]
+    return Columns(map(on_host, target_columns(y)), target_names(y))
 
 
 def join_columns(parts: list[list[np.ndarray]]) -> ArrayLike:
     """Concatenate the `host_columns` of consecutive rows. None if they have no column."""
     columns = Columns(map(np.concatenate, zip(*parts, strict=True)))
+    columns.names = getattr(parts[0], "names", None) if parts else None
     return columns if len(columns) > 1 else columns[0] if columns else None
 
 

@@ -20,6 +20,7 @@ Cell: TypeAlias = Any  # a value of a table as a Python object: a number, a text
 _NUMBER = Real, Decimal, np.bool_
 _MOMENT = datetime.date, np.datetime64
 _DURATION = datetime.timedelta, datetime.time, np.timedelta64
+TIMES: dict[str, tuple[type, ...]] = {DATETIMES: _MOMENT, DURATIONS: _DURATION}
 
 
 class DictionaryColumn(NamedTuple):
@@ -175,7 +176,7 @@ def has_nanoseconds(fraction: np.ndarray) -> np.ndarray:
 def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Whole seconds, and what is left over; that is NaN for a missing time."""
     if isinstance(column, DictionaryColumn):
-        seconds, rest = zip(*map(_split_object, [*column.values, None]), strict=True)
+        seconds, rest = zip(*map(split_time, [*column.values, None]), strict=True)
         return column.spread(np.array(seconds)), column.spread(np.array(rest))
     unit = np.datetime_data(column.dtype)[0]
     per_second = {"ms": 10**3, "us": 10**6, "ns": 10**9, "ps": 10**12}.get(unit, 1)
@@ -186,7 +187,8 @@ def _split_seconds(column: Column) -> tuple[np.ndarray, np.ndarray]:
     return whole, np.where(is_absent, np.nan, (ticks - whole * per_second) / per_second)
 
 
-def _split_object(value: Cell) -> tuple[int, float]:
+def split_time(value: Cell) -> tuple[int, float]:
+    """The whole seconds of one time, and what is left over."""
     if is_missing(value):
         return 0, math.nan
     if isinstance(value, np.generic):

@@ -35,9 +35,20 @@ class CategoryEncoding:
         ranks = np.append(np.arange(len(names)), np.nan).astype(np.float32)
         return cls(names, ranks, is_ordered=True)
 
+    @classmethod
+    def union(cls, parts: list["CategoryEncoding"]) -> "CategoryEncoding":
+        """All their names."""
+        names = (name for part in parts for name in part.names)
+        return cls(list(dict.fromkeys(names))) if parts[1:] else parts[0]
+
     @cached_property
     def _places(self) -> dict[Cell, int]:
         return {name: place for place, name in enumerate(self.names)}
+
+    @cached_property
+    def number_of(self) -> dict[Cell, float]:
+        """`numbers` by name, and under None the last."""
+        return dict(zip([*self.names, None], np.asarray(self.numbers).tolist(), strict=True))
 
     @cached_property
     def types(self) -> set[type]:
@@ -65,6 +76,8 @@ class Encoding:
     datetimes: Mapping[int, DatetimeEncoding] = field(default_factory=dict)
     # Of the numbers and times that came as text.
     formats: Mapping[int, TextFormat] = field(default_factory=dict)
+    # The categorical columns of identifiers or free text, whose rare values were not kept.
+    identifiers: frozenset[int] = frozenset()
 
     @property
     def is_plain(self) -> bool:
@@ -82,6 +95,7 @@ class Encoding:
             {i: self.categories[c] for i, c in enumerate(columns) if c in self.categories},
             {i: self.datetimes[c] for i, c in enumerate(columns) if c in self.datetimes},
             {i: self.formats[c] for i, c in enumerate(columns) if c in self.formats},
+            frozenset(i for i, c in enumerate(columns) if c in self.identifiers),
         )
 
     def sides(self, nodes: Nodes, node: int) -> Sides:

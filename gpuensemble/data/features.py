@@ -4,7 +4,7 @@ For a fit, a categorical column first holds each row's index among its categorie
 `CategoryEncoder` turns those into what the trees see, once the targets and weights are known.
 """
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator, Mapping
 from numbers import Integral
 
 import numpy as np
@@ -16,6 +16,7 @@ from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.data import arrays, columns, frames
 from gpuensemble.data.columns import CATEGORIES, NUMBERS, Cell, Column, DictionaryColumn
 from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
+from gpuensemble.data.records import Records
 from gpuensemble.data.sparse import as_sparse, is_sparse
 from gpuensemble.data.text import inference
 from gpuensemble.data.text.format import TextFormat
@@ -41,7 +42,7 @@ def learn_features(
         raise ValueError("categorical_features cannot be used with a sparse X.")
     if not declared and not _has_typed_columns(X):
         return _as_plain(X, "X", fitting=True), PLAIN
-    categories, datetimes, formats, parts = {}, {}, {}, []
+    categories, datetimes, formats, parts, identifiers = {}, {}, {}, [], frozenset[int]()
     series = frames.series_of(X) if frames.is_frame(X) else None
     with _home(X).active():
         read = _columns(X, names, "X", range(X.shape[1]), series)
@@ -69,10 +70,12 @@ def learn_features(
                 coded = columns.as_categories(column, label)
                 order = None if given else series and frames.category_order(series[feature])
                 categories[feature] = _learn_categories(coded, order, counts, label)
+                if counts and inference.drops_texts(counts, categories[feature].names):
+                    identifiers |= {feature}
                 parts.append(coded.spread(_places(coded, categories[feature], label)))
             else:
                 raise ValueError(f"{label} {NOT_NUMBERS}")
-        return _assemble(parts), Encoding(categories, datetimes, formats)
+        return _assemble(parts), Encoding(categories, datetimes, formats, identifiers)
 
 
 def plain_columns(frame: frames.Frame) -> list[np.ndarray]:
@@ -114,11 +117,35 @@ def read_features(X: TableLike, name: str, encoding: Encoding, *, fitting: bool 
                 parts.append(_read_categories(column, label, encoding.categories[feature], fitting))
                 continue
             datetime = encoding.datetimes.get(feature)
-            if isinstance(column, DictionaryColumn) or (by_column and frames.is_frame(X)):
+            if isinstance(column, DictionaryColumn) or (by_column and names is not None):
                 known = formats.get(feature, TextFormat())
                 column = _parsed(column, datetime.kind if datetime else NUMBERS, known, label)
             parts.append(_read_quantity(column, label, datetime, fitting))
         return _assemble(parts)
+
+
+def check_all_seen(X: TableLike, name: str, categories: Mapping[int, CategoryEncoding]) -> None:
+    """Refuse a value that is neither missing nor among its column's categories."""
+    X, names = _open(X, name, fitting=False)
+    with (home := _home(X)).active():
+        for feature, (column, label) in enumerate(_columns(X, names, name, categories)):
+            if (known := categories.get(feature)) is None:
+                continue
+            coded = columns.as_categories(column, label)
+            # Among numbers, a text such as "?" is missing.
+            has_texts = any(issubclass(one, str) for one in known.types)
+            is_unseen = _places(coded, known, label) < 0
+            for i in np.flatnonzero(is_unseen[:-1]).tolist():
+                value = coded.values[i]
+                is_mark = isinstance(value, str) and not has_texts and inference.is_na(value)
+                is_unseen[i] = not (is_mark or columns.is_missing(value))
+            is_unseen[-1] = False
+            if len(rows := np.flatnonzero(home.to_host(coded.spread(is_unseen)))):
+                raise ValueError(
+                    f"{label} has the category {coded.values[int(coded.codes[int(rows[0])])]!r} in "
+                    f"row {rows[0]}, which fit did not see. With handle_unknown='missing', it "
+                    "would count as missing."
+                )
 
 
 def _open(
@@ -129,8 +156,10 @@ def _open(
     Where the encoding `is_plain`, there is no use for the names of what becomes an array. A frame
     that must be read `by_column` never does.
     """
-    names = None
-    if frames.is_frame(X):
+    names: list[Cell] | None = None
+    if isinstance(X, Records):
+        X, names = X.as_objects(), X.names
+    elif frames.is_frame(X):
         block = None if by_column else frames.as_one_block(X)
         names = None if is_plain and block is not None else frames.column_names(X)
         X = X if block is None else block

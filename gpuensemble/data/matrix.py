@@ -231,5 +231,5 @@ def row_chunks(backend: Backend, X: TableLike, n_values: int) -> Iterator[TableL
     """Yield X in chunks that are small enough for work that takes `n_values` values a row."""
     most_values = min(CHUNK_VALUES, backend.free_bytes() // FREE_BYTES_PER_VALUE)
     n_rows, size = X.shape[0], max(most_values // n_values, 1)
-    for begin in range(0, n_rows, size):
+    for begin in range(0, max(n_rows, 1), size):
         yield take_rows(backend, X, slice(begin, min(begin + size, n_rows)))

@@ -113,6 +113,7 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
         time_limit: float | None = None,
         warm_start: bool = False,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int = MAX_BINS,
         device: str = "auto",
         memory_limit: float | str | None = None,

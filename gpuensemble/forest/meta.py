@@ -1,25 +1,25 @@
 """Ensembles over an `estimator`. Our trees are grown on any device, and others fit on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
-from array_api_compat import is_array_api_obj
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import Tags, get_tags
 
 from gpuensemble.aliases import Array, EstimatorLike, TableLike
-from gpuensemble.backends import backend_of
-from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.parameters import CategoricalFeatures
 from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.matrix import Features, as_features
+from gpuensemble.data.records import Records
 from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.forest.trees import DecisionTreeClassifier, DecisionTreeRegressor
 
@@ -106,6 +106,12 @@ class MetaEnsemble(MemberEnsemble):
         return self.categorical_features
 
     @property
+    def _refuses_unseen(self) -> bool:
+        return super()._refuses_unseen or (
+            is_grown(self.estimator) and self.estimator._refuses_unseen
+        )
+
+    @property
     def _device(self) -> str:
         is_left_open = self.device == "auto" and is_grown(self.estimator)
         return self.estimator.device if is_left_open else self.device
@@ -118,12 +124,19 @@ class MetaEnsemble(MemberEnsemble):
         return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)
 
     def _as_table(self, X: TableLike, name: str, fitting: bool) -> Array:
-        return as_host_table(X) if self._is_foreign else super()._as_table(X, name, fitting)
-
-    def _prepare(self, X: TableLike) -> tuple[Backend, Array]:
-        self._check_fitted()
         if not self._is_foreign:
-            return super()._prepare(X)
-        X = adopt(X, "X") if is_tensor(X) else X
-        home = X.data if is_cupy_sparse(X) else X if is_array_api_obj(X) else np.empty(0)
-        return backend_of(home, self.n_jobs), self._read_features(X)
+            return super()._as_table(X, name, fitting)
+        return as_host_table(X.as_table() if isinstance(X, Records) else X)
+
+    def _read_cells(self, X: TableLike, name: str = "X") -> np.ndarray | None:
+        return None if self._is_foreign else super()._read_cells(X, name)
+
+    def _encodings(self) -> Iterator[tuple[Encoding, np.ndarray | None]]:
+        yield from super()._encodings()
+        for number, member in enumerate(self._members.estimators if self._is_foreign else ()):
+            drawn = self._members.columns and self._members.columns[number]
+            for encoding, own in member._encodings() if isinstance(member, Estimator) else ():
+                yield encoding, own if drawn is None else drawn if own is None else drawn[own]
+
+    def _predicting_backend(self, X: TableLike, matrix: Matrix) -> Backend:
+        return self._home(X) if self._is_foreign else super()._predicting_backend(X, matrix)

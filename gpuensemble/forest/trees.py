@@ -289,6 +289,7 @@ class DecisionTreeClassifier(AveragingClassifier, BaseDecisionTree):
         ccp_alpha: float = 0.0,
         monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:
@@ -327,6 +328,7 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
         ccp_alpha: float = 0.0,
         monotonic_cst: MonotonicConstraints = None,
         categorical_features: CategoricalFeatures = None,
+        handle_unknown: str = "missing",
         max_bins: int | str = MAX_BINS,
         device: str = "auto",
     ) -> None:

@@ -24,6 +24,7 @@ def write_columns(columns: Columns, writer: Writer) -> Record:
         "categories": [
             {"feature": feature, "names": writer.value(one.names), "numbers": one.numbers}
             | {"is_native": one.is_native, "ordered": one.is_ordered}
+            | {"identifiers": feature in encoding.identifiers}
             for feature, one in encoding.categories.items()
         ],
         "datetimes": [
@@ -35,6 +36,7 @@ def write_columns(columns: Columns, writer: Writer) -> Record:
             for feature, one in encoding.formats.items()
         ],
         "classes": writer.value(classes[0] if len(classes) == 1 else classes or None),
+        "target_names": columns.target_names,
     }
 
 
@@ -63,13 +65,20 @@ def read_columns(fields: Fields) -> Columns:
     for one in classes if fields.reader.is_file else ():
         is_vector = isinstance(one, np.ndarray) and one.ndim == 1 and len(one) > 0
         fields.require(is_vector and len(as_set(one.tolist())) == len(one), "classes is bad")
+    flagged = by_feature("categories").items()
+    identifiers = frozenset(
+        f for f, one in flagged if one.has("identifiers") and one.flag("identifiers")
+    )
+    targets = fields.raw("target_names", list) if fields.has("target_names") else None
+    fields.require(set(map(type, targets or ())) <= {str}, "target_names are not texts")
     return Columns(
         n_features,
         labels("feature_names", {str}),
         labels("labels", {str, int}),
         fields.value("categorical_features", list | None),
-        Encoding(categories, datetimes, formats),
+        Encoding(categories, datetimes, formats, identifiers),
         classes,
+        targets,
     )
 
 

@@ -87,6 +87,7 @@ FAMILIES: dict[type, Family] = {
 
 # The parameters that a fitted model reads. The others are judged by the next fit.
 _IN_USE = {
+    "handle_unknown": valid.HANDLE_UNKNOWN,
     "n_jobs": valid.N_JOBS,
     "n_members": valid.NONE | valid.integer(1),
     "n_neighbors": valid.integer(1),
@@ -175,5 +176,11 @@ def read(fields: Fields, attributes: Record) -> EstimatorLike:
             else:
                 setattr(model, name, fitted.value(field, of_type))
     family.read(model, fitted)
+    if columns.target_names is not None:
+        n_targets = len(columns.classes) or getattr(model, "n_outputs_", 0)
+        n_targets = n_targets or getattr(model.state_, "n_outputs", len(columns.target_names))
+        fitted.require(
+            len(columns.target_names) == n_targets, "target_names do not fit the outputs"
+        )
     model.__dict__.update(attributes)
     return model

@@ -24,6 +24,7 @@ class Columns(NamedTuple):
     categorical_features: list[int | str | bool] | None = None  # as the fit was given them
     encoding: Encoding = PLAIN
     classes: Sequence[np.ndarray] = ()  # of each output, for a classifier
+    target_names: list[str] | None = None  # if y was a frame of several columns
 
     @property
     def feature_names(self) -> list[str]:
@@ -59,11 +60,15 @@ class TreeEnsemble:
         """Of the raw scores. Where every target has two classes, only the second has one."""
         if self.names is not None:
             return list(self.names)
-        if not (targets := self.columns.classes):
-            return [f"y{k}" for k in range(self.n_outputs)] if self.n_outputs > 1 else ["y"]
+        targets = self.columns.classes
+        names = self.columns.target_names or [
+            f"y{k}" for k in range(len(targets) or self.n_outputs)
+        ]
+        if not targets:
+            return list(names) if self.n_outputs > 1 else ["y"]
         skipped = int(all(len(classes) == 2 for classes in targets))
         return [
-            f"y{target}={label}" if len(targets) > 1 else str(label)
+            f"{names[target]}={label}" if len(targets) > 1 else str(label)
             for target, classes in enumerate(targets)
             for label in classes.tolist()[skipped:]
         ]

@@ -114,7 +114,7 @@ class TreeArrays:
         """For each of the leaves, a row that marks the nodes from the root to it."""
         parent = parents_of(self.trees.nodes)
         ends = np.cumsum(self.compute_node_depths()[leaves])
-        path = np.zeros(ends[-1], dtype=np.intp)
+        path = np.zeros(ends.max(initial=0), dtype=np.intp)
         node, position = leaves, ends - 1
         while len(node):
             path[position] = node

@@ -207,7 +207,7 @@ class Trees:
         """
         xp, nodes, value_row = backend.xp, self.nodes, self.nodes.value_row
         n_leaves = min(LEAVES_AT_ONCE, backend.free_bytes() // FREE_BYTES_PER_VALUE)
-        size = min(max(n_leaves // X.shape[0], 1), TREES_AT_ONCE)
+        size = min(max(n_leaves // max(X.shape[0], 1), 1), TREES_AT_ONCE)
         for tree, output in enumerate(nodes.output.tolist()):
             if tree % size == 0:
                 stop = min(tree + size, self.n_trees)

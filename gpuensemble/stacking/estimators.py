@@ -145,6 +145,7 @@ class StackingClassifier(Classifier, Stack):
         passthrough: Passthrough = False,
         verbose: int = 0,
         refit: bool = True,
+        handle_unknown: str = "missing",
         callbacks: Callbacks = None,
         time_limit: float | None = None,
     ) -> None:
@@ -309,6 +310,7 @@ class StackingRegressor(Regressor, Stack):
         passthrough: Passthrough = False,
         verbose: int = 0,
         refit: bool = True,
+        handle_unknown: str = "missing",
         callbacks: Callbacks = None,
         time_limit: float | None = None,
     ) -> None:

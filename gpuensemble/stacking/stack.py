@@ -1,6 +1,6 @@
 """What the two stacking estimators share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,11 +15,14 @@ from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.docstrings import document
-from gpuensemble.base.estimator import all_or_nothing
+from gpuensemble.base.estimator import Estimator, all_or_nothing
+from gpuensemble.base.foreign import empty_answer
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.sklearn_private import LayeredDiagram
 from gpuensemble.data.arrays import as_vector
+from gpuensemble.data.encoding import Encoding
 from gpuensemble.data.frames import is_frame
+from gpuensemble.data.records import is_records
 from gpuensemble.data.weights import read_weights
 from gpuensemble.stacking import tables
 from gpuensemble.stacking.combiners.base import Combiner, row_weights
@@ -300,15 +303,29 @@ class Stack(LayeredDiagram, TransformerMixin, OutOfFoldResults, NamedMembers):
         return tables.join(predictions, X, self._passed, names, self._needs_dense, as_numbers)
 
     def _read_for_prediction(self, X: TableLike) -> TableLike:
-        self._check_fitted()
         self._refuse_dask(X, "X", "prediction")
+        if is_records(X) and hasattr(self, "n_features_in_"):
+            X = self._match_columns(X, "X").as_table()
+        elif is_records(X) and not isinstance(X, list | tuple):  # the members read dicts
+            X = [X]
         X = as_table(X)
         if hasattr(self, "n_features_in_"):
             if len(X.shape) == 1:
                 raise ValueError(f"X should be a 2D array; got shape {X.shape}. Reshape your data.")
             X = self._match_columns(X, "X")
             self._check_width(X.shape[1], "X")
+            if not self._is_probe(X):
+                self._check_all_seen(X)
         return X
+
+    def _encodings(self) -> Iterator[tuple[Encoding, np.ndarray | None]]:
+        for member in self._members.values():
+            for estimator, _ in member.models:
+                yield from estimator._encodings() if isinstance(estimator, Estimator) else ()
+
+    def _no_rows(self, X: TableLike, answer: np.ndarray) -> tuple[Backend, Array]:
+        with (backend := self._home(X)).active():
+            return backend, backend.from_host(answer)
 
     def _meta_features(self, X: TableLike) -> TableLike:
         source = HostCache(X)
@@ -323,10 +340,17 @@ class Stack(LayeredDiagram, TransformerMixin, OutOfFoldResults, NamedMembers):
         X_meta : array, data frame or sparse matrix with n_samples rows
             The members' predictions, then the columns that are passed through.
         """
+        self._check_fitted()
+        if self._is_empty(X):
+            return like(self._no_rows(X, np.empty((0, len(self.get_feature_names_out()))))[1], X)
         return like(self._meta_features(self._read_for_prediction(X)), X)
 
     def _call_final(self, method: str, X: TableLike, **arguments: object) -> tuple[Backend, Array]:
         """Where X lives, and the output of the final estimator, wherever that is."""
+        self._check_fitted()
+        if self._is_empty(X):
+            classes = list(self.columns_.classes)
+            return self._no_rows(X, empty_answer(method, classes, len(classes) or 1))
         X, final = self._read_for_prediction(X), self.final_estimator_
         meta = HostCache(self._meta_features(X)).read_by(final)
         return table_backend(X), getattr(final, method)(meta, **arguments)

@@ -71,7 +71,7 @@ def test_few_rows_are_checked():
     for rows, message in [
         (X[:1, :4], "expecting 5 features"),
         (X[0], "2D array"),
-        (X[:0], "0 sample"),
+        (X[:0, :4], "expecting 5 features"),
         (outside, "outside its 5 columns"),
     ]:
         with pytest.raises(ValueError, match=message):

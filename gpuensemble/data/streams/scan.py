@@ -12,7 +12,7 @@ from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.protocol.memory import MemoryBudget
 from gpuensemble.backends.spill import mapped, release
 from gpuensemble.data import frames
-from gpuensemble.data.arrays import check_shape, join_columns
+from gpuensemble.data.arrays import Columns, check_shape, join_columns, target_names
 from gpuensemble.data.columns import Cell
 from gpuensemble.data.features import EXACT_IN_SINGLE, count_columns
 from gpuensemble.data.streams.features import StreamedFeatures
@@ -101,7 +101,7 @@ def _first_pass(
         scan.add(matrix, Fingerprint.of(matrix, targets + weights))
         frames.warn_if_misaligned(batch.X, {"y": batch.y, "sample_weight": batch.sample_weight})
         # Copies, as the next batch may come in the same memory.
-        scan.targets.append((batch.label, [column.copy() for column in targets]))
+        scan.targets.append((batch.label, Columns(map(np.copy, targets), target_names(batch.y))))
         scan.weights.append((batch.label, [column.copy() for column in weights]))
         if scan.header is None and frames.is_frame(batch.X):
             scan.header = frames.frame_rows(batch.X, np.zeros(1, dtype=np.int64))

@@ -145,7 +145,7 @@ class SchemaLearner:
         kinds = self.guesses | {feature: kind for feature, (kind, _) in self.kinds.items()}
         for feature, integers in self.integers.items():
             check_objects_told_apart(list(integers), self._label(feature))
-        categories, datetimes, formats = {}, {}, {}
+        categories, datetimes, formats, identifiers = {}, {}, {}, frozenset[int]()
         for feature, column in sorted(self.texts.items()):
             if self.kinds.get(feature, "?")[0] == CATEGORIES:  # a category dtype in some batch
                 self.categories[feature].update(dict.fromkeys(column.counts))
@@ -160,6 +160,8 @@ class SchemaLearner:
             else:
                 names = inference.categories_of(column.counts, self._label(feature))
                 self.categories[feature] = dict.fromkeys(names)
+                if inference.drops_texts(column.counts, names):
+                    identifiers |= {feature}
                 self._note_order(feature, None)
         for feature, kind in sorted(kinds.items()):
             if kind == CATEGORIES and (order := common_order(self.orders.get(feature, []))):
@@ -168,7 +170,7 @@ class SchemaLearner:
                 categories[feature] = CategoryEncoding(list(self.categories[feature]))
             elif kind != NUMBERS:
                 datetimes[feature] = DatetimeEncoding(kind, self.origins.get(feature, 0))
-        return self.first._replace(encoding=Encoding(categories, datetimes, formats))
+        return self.first._replace(encoding=Encoding(categories, datetimes, formats, identifiers))
 
     def _in_order(self, batch: RowBatch, names: list[Cell] | None) -> TableLike:
         """Return the batch's X, with its columns in the order of the first batch's."""

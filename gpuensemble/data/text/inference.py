@@ -173,6 +173,11 @@ def categories_of(counts: Counts, label: str) -> list[Cell]:
     return names
 
 
+def drops_texts(counts: Counts, names: list[Cell]) -> bool:
+    """Whether those, its `categories_of`, took a column for identifiers or free text."""
+    return len(names) < len(counts) and any(isinstance(v, str) for v in counts.keys() - names)
+
+
 def representatives(counts: Counts) -> dict[Cell, int]:
     """A few values of a column of numbers or times, with every way in which it writes them."""
     texts = [value for value in counts if isinstance(value, str)]

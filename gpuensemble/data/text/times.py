@@ -35,6 +35,12 @@ _DURATION = re.compile(r"(?:(-?\d{1,6}) days?,? \+?)?(\d{1,6}):([0-5]\d)(?::([0-
 _LONGEST = 64
 
 
+def iso_date(text: str) -> datetime | None:
+    """None for another form than ISO 8601. A day that does not exist raises ValueError."""
+    is_iso = _ISO.match(text) and not text.endswith(("C", "T", "M", "m"))
+    return datetime.fromisoformat(text) if is_iso else None
+
+
 def parse_dates(texts: list[str], known: TextFormat | None) -> Parsed:
     """`known` is None while a fit is finding the format."""
     values: dict[str, Value] = {}
@@ -42,8 +48,8 @@ def parse_dates(texts: list[str], known: TextFormat | None) -> Parsed:
     for text in texts:
         stripped = text.strip().lstrip("'")
         try:
-            if _ISO.match(stripped) and not stripped.endswith(("C", "T", "M", "m")):
-                values[text] = datetime.fromisoformat(stripped)
+            if moment := iso_date(stripped):
+                values[text] = moment
             elif len(stripped) <= _LONGEST:
                 day, of_day = _split_time(_CTIME.sub(r"\2 \1", stripped.lower()))
                 by_day.setdefault(day, []).append((text, of_day))
