@@ -12,6 +12,7 @@ from sklearn.datasets import make_friedman1
 import gpuensemble as ge
 from gpuensemble.inspection import shap_values
 from tests.export_cases import check_all
+from tests.support import assert_same_model
 
 ABSOLUTE = {"criterion": "absolute_error", "random_state": 0}
 
@@ -117,3 +118,13 @@ def test_a_forest_on_a_frame_is_stored_explained_and_exported(tmp_path):
     explained = shap_values(model, X[:20])
     assert_allclose(explained.values.sum(axis=1) + explained.base_values, model.predict(X[:20]))
     check_all(model, X[:50])
+
+
+@pytest.mark.parametrize("constraints", [None, [1, 1, 0, 1, 0, -1]])
+def test_every_device_and_batches_give_the_same_forest(place, constraints):
+    X, y = friedman(150)
+    y, weights = y if constraints else np.c_[y, y[::-1]], np.linspace(0.1, 2, 150)
+    settings = {"max_depth": 4, "bootstrap": False, "monotonic_cst": constraints} | ABSOLUTE
+    expected, model = (ge.RandomForestRegressor(2, **settings) for _ in range(2))
+    expected.fit_batches(lambda: zip(*(np.split(x, 3) for x in (X, y, weights)), strict=True))
+    assert_same_model(model.fit(place.put(X), place.put(y), place.put(weights)), expected)

@@ -171,8 +171,9 @@ class CpuForest:
         )
         self._forest = Record(forest)
         constrain = monotonic.constrain if plan.is_monotonic else monotonic.allow_all
-        routines = constrain, matrix, own.prefetch_row, own.try_columns, own.apply_split
-        self._splitter = Splitter(self._forest.nested, *plan.criterion, *routines)
+        term, finish = plan.criterion
+        routines = own.prefetch_row, own.try_columns, own.apply_split
+        self._splitter = Splitter(self._forest.nested, term, finish, constrain, matrix, *routines)
         search = Step(search_part(self._splitter), self._n_trees * self._n_parts)
         self._search = self._thread_pool.chain(len(self._scratch.fields.bins), search)
         kernels = [nodes.write_children] + [monotonic.bound_children] * plan.is_monotonic
