@@ -10,6 +10,7 @@ from gpuensemble.boosting import (
     CustomLoss,
     CustomMetric,
     GradientBoostingClassifier,
+    GradientBoostingRanker,
     GradientBoostingRegressor,
 )
 from gpuensemble.forest import (
@@ -49,6 +50,7 @@ __all__ = [
     "FeatureWeightedClassifier",
     "FeatureWeightedRegressor",
     "GradientBoostingClassifier",
+    "GradientBoostingRanker",
     "GradientBoostingRegressor",
     "IsolationForest",
     "RandomForestClassifier",

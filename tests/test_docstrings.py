@@ -99,7 +99,10 @@ def fitted(kind):
     options |= {"bootstrap": True, "oob_score": True, "early_stopping_rounds": 2}
     model.set_params(**{name: options[name] for name in options.keys() & model.get_params()})
     X, y = table(60, 2, n_classes=2 * is_classifier(model))
-    return model.fit(pytest.importorskip("pandas").DataFrame(abs(X) % 1, columns=["a", "b"]), y)
+    frame = pytest.importorskip("pandas").DataFrame(abs(X) % 1, columns=["a", "b"])
+    if kind is ge.GradientBoostingRanker:
+        return model.fit(frame, abs(y), groups=[0] * len(y))
+    return model.fit(frame, y)
 
 
 @each(ESTIMATORS)

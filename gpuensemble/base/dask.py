@@ -21,9 +21,11 @@ def predict_for_score(
     y: ArrayLike,
     sample_weight: ArrayLike,
     offset: ArrayLike = None,
-) -> tuple[Array, ArrayLike, ArrayLike]:
-    """Call a method that answers row by row. Return its result, y and the weights in memory."""
+    **more: ArrayLike,
+) -> tuple[Array, ...]:
+    """Call a method that answers row by row. Return its result and the vectors, in memory."""
+    vectors = {"y": y, "sample_weight": sample_weight, **more}
     if is_dask(X):
-        return dask_module("predict").collect(model, method, X, y, sample_weight, offset)
+        return dask_module("predict").collect(model, method, X, offset, vectors)
     keywords = {} if offset is None else {"offset": offset}
-    return getattr(model, method)(X, **keywords), y, sample_weight
+    return getattr(model, method)(X, **keywords), *vectors.values()

@@ -1,4 +1,4 @@
-"""What the two boosting estimators share."""
+"""What the boosting estimators share."""
 
 import sys
 import warnings
@@ -45,7 +45,7 @@ AUTO_ROUNDS, VALIDATION_ROWS_PER_TREE = 150, 5_000
 
 
 class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
-    _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that only one of the two has
+    _valid: ClassVar[dict[str, valid.Valid]]  # of the parameters that not all boosters have
     _tasks: ClassVar[tuple[str, ...]]  # whose losses it takes
     # As for scikit-learn's splitters of groups: a fit is never worse for knowing them.
     __metadata_request__fit: ClassVar = {"groups": True}
@@ -196,11 +196,16 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     def _read_validation(
         self, backend: Backend, loss: BaseLoss, training: Dataset, rows: ValidationSet
     ) -> Dataset:
-        if rows.groups is not None:
-            raise ValueError(f"The validation rows of {type(self).__name__} take no groups.")
         features = training.features.conform(backend, self._read_validation_features(rows.X))
         data = read_dataset(backend, features, rows.y, rows.sample_weight, like=training)
+        if rows.groups is not None:
+            data = self._with_queries(backend, data, rows.groups, "groups_val")
         return _for_loss(backend, loss, self._weigh(backend, data, training), rows.offset, "_val")
+
+    def _with_queries(
+        self, backend: Backend, data: Dataset, groups: ArrayLike, name: str
+    ) -> Dataset:
+        raise ValueError(f"The validation rows of {type(self).__name__} take no groups.")
 
     def _train(
         self,
@@ -270,7 +275,7 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         is_given = eval_set is not None or any(x is not None for x in last)
         sets = gather_sets(eval_set, last, offset is not None) if is_given else {}
         self._check_validation_parameters(has_rows=bool(sets))
-        training = [name for name, rows in sets.items() if rows.X is X and rows is not last]
+        training = [name for name, rows in sets.items() if rows.X is X and name != "validation"]
         if self._is_auto and 0 < len(training) == len(sets):
             raise ValueError(
                 "eval_set has only the training rows, which cannot tell when to stop. Add other "
@@ -357,11 +362,14 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         self, loss: BaseLoss, data: Dataset, earlier: Checkpoint | None
     ) -> list[Settings]:
         """The settings that the fit may try. A whole number of rounds has just one."""
-        defaults = [auto.PLAIN | ({} if earlier is None else self.auto_parameters_)]
-        if self._is_auto:
-            weight = data.weights.total(data.n_rows) / data.n_rows
-            defaults = auto.candidates(*data.features.shape, loss, data.n_copies, weight)
-        return fill_in(self._given, defaults)
+        kept = {} if earlier is None else self.auto_parameters_
+        return fill_in(self._given, [one | kept for one in self._defaults(loss, data)])
+
+    def _defaults(self, loss: BaseLoss, data: Dataset) -> list[auto.Choices]:
+        if not self._is_auto:
+            return [auto.PLAIN]
+        weight = data.weights.total(data.n_rows) / data.n_rows
+        return auto.candidates(*data.features.shape, loss, data.n_copies, weight)
 
     def _encode_categories_for(
         self, backend: Backend, loss: BaseLoss, data: Dataset

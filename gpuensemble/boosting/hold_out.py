@@ -33,6 +33,7 @@ class HoldOut(NamedTuple):
     chosen: list[Fold] | None = None  # by the user's splitter
     is_required: bool = False  # whether the user has asked for it
     encoder: CategoryEncoder | None = None  # of the categorical columns, if there are any
+    strata: Array | None = None  # by row, float32 classes to stratify by instead of the target
 
     @classmethod
     def drawn(
@@ -66,7 +67,8 @@ class HoldOut(NamedTuple):
             masks = [_last(backend, data, self.fraction)]
         else:
             key = draw(plan.seed, HOLD_OUT_INDEX)
-            masks = _stratified(backend, data, self.fraction, self.n_folds, key)
+            strata = data.target[0, :] if self.strata is None else self.strata
+            masks = _stratified(backend, data, strata, self.fraction, self.n_folds, key)
         pairs = [(xp.nonzero(~is_held)[0], xp.nonzero(is_held)[0]) for is_held in masks]
         folds = [pair for pair in pairs if all(side.shape[0] for side in pair)]
         if not folds and data.groups is not None:
@@ -130,10 +132,10 @@ def _last(backend: Backend, data: Dataset, fraction: float) -> Array:
 
 
 def _stratified(
-    backend: Backend, data: Dataset, fraction: float, n_folds: int, key: int
+    backend: Backend, data: Dataset, target: Array, fraction: float, n_folds: int, key: int
 ) -> list[Array]:
     """For each fold, whether each row is held out."""
-    xp, target, groups = backend.xp, data.target[0, :], data.groups
+    xp, groups = backend.xp, data.groups
     if groups is not None:  # each stands for its rows, with the target of the first
         by_group = xp.argsort(groups, stable=True)
         numbers = xp.arange(int(xp.max(groups)) + 1, device=backend.device)

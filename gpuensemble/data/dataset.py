@@ -45,6 +45,7 @@ class Dataset(NamedTuple):
     n_dropped: int = 0
     # By feature, whether trees split it on sets of categories; empty if they do so for none.
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)
+    queries: Array | None = None  # for ranking: an int64 id from 0 up
     monotonic_cst: np.ndarray | None = None  # a forest's: int64 by feature
 
     @property
@@ -78,21 +79,25 @@ class Dataset(NamedTuple):
 
     def take(self, backend: Backend, rows: Array) -> "Dataset":
         """Select rows as a dataset of their own. With features, the indices must ascend."""
-        by_row = self.target, self.weights.values, self.weights.repeats, self.offset, self.groups
-        target, values, repeats, offset, groups = (
-            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1) for x in by_row
+        by_row = self.target, self.offset, self.groups, self.queries
+        values, repeats, target, offset, groups, queries = (
+            None if x is None else backend.xp.take(x, rows, axis=x.ndim - 1)
+            for x in (self.weights.values, self.weights.repeats, *by_row)
         )
         features = self.features.take(backend, rows)
         weights = Weights(values, repeats, self.weights.scale)
-        return Dataset(features, target, weights, offset, groups, self.n_copies, self.classes)
+        return Dataset(
+            features, target, weights, offset, groups, self.n_copies, self.classes, queries=queries
+        )
 
     def on(self, backend: Backend, shard: Shard | None = None) -> "Dataset":
         """Move all but the features to a backend's device, perhaps as one shard of a fit."""
-        target, offset, groups = (
-            None if x is None else move(x, backend) for x in (self.target, self.offset, self.groups)
-        )
+        by_row = self.target, self.offset, self.groups, self.queries
+        target, offset, groups, queries = (None if x is None else move(x, backend) for x in by_row)
         weights = self.weights.on(backend, shard)
-        return self._replace(target=target, weights=weights, offset=offset, groups=groups)
+        return self._replace(
+            target=target, weights=weights, offset=offset, groups=groups, queries=queries
+        )
 
     def means(self, x: Array) -> np.ndarray:
         """Return the weighted means of float64 values (n_outputs, n_rows)."""

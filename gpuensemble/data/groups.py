@@ -12,11 +12,13 @@ from gpuensemble.data.copies import Copies, Partition
 from gpuensemble.data.dataset import Dataset
 
 
-def read_group_ids(groups: ArrayLike, n_rows: int, kept: np.ndarray | None) -> np.ndarray | None:
+def read_group_ids(
+    groups: ArrayLike, n_rows: int, kept: np.ndarray | None, name: str = "groups"
+) -> np.ndarray | None:
     """Validate the `groups` of a fit, and number them `by_first_appearance` in the kept rows."""
     if groups is None:
         return None
-    labels = on_host(as_vector(groups, "groups", n_rows))
+    labels = on_host(as_vector(groups, name, n_rows))
     labels = labels if kept is None else labels[kept]
     if labels.dtype.kind == "O":
         numbers: dict[object, int] = {}
@@ -25,7 +27,7 @@ def read_group_ids(groups: ArrayLike, n_rows: int, kept: np.ndarray | None) -> n
     else:
         has_missing = bool((labels != labels).any())
     if has_missing:
-        raise ValueError("groups has missing values. Give each such row a group of its own.")
+        raise ValueError(f"{name} has missing values. Give each such row a group of its own.")
     return by_first_appearance(labels)
 
 

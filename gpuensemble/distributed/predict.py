@@ -128,13 +128,11 @@ def collect(
     model: EstimatorLike,
     method: str,
     X: TableLike,
-    y: ArrayLike,
-    sample_weight: ArrayLike,
     offset: ArrayLike,
-) -> tuple[np.ndarray, ArrayLike, ArrayLike]:
-    """Compute a method's result, y and the weights in one go, and bring them here."""
-    vectors = {"y": y, "sample_weight": sample_weight}
-    is_alone = not any(map(is_dask, [y, sample_weight, offset]))
+    vectors: dict[str, ArrayLike],
+) -> tuple[ArrayLike, ...]:
+    """Compute a method's result and vectors such as y in one go, and bring them here."""
+    is_alone = not any(map(is_dask, [*vectors.values(), offset]))
     tables = partitions.of_table(X, "X", is_alone)
     _, answers = _Request(model, method, (), {}).tasks(X, tables, offset)
     pieces = {
@@ -147,4 +145,4 @@ def collect(
     if (answer := np.concatenate(answers)).shape[0] == 0:
         raise ValueError("X has 0 sample(s) in all its partitions, while 1 is required.")
     vectors |= {name: partitions.join(own) for name, own in pieces.items()}
-    return np.asfortranarray(answer), vectors["y"], vectors["sample_weight"]
+    return np.asfortranarray(answer), *vectors.values()

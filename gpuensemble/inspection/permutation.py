@@ -44,6 +44,7 @@ def permutation_importance(
     scoring: Scoring = None,
     n_repeats: int = 5,
     sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     out_of_bag: bool = False,
     random_state: Seed = None,
 ) -> Importances:
@@ -61,10 +62,13 @@ def permutation_importance(
         Their targets.
     scoring : str or callable, default=None
         A scikit-learn scorer, which gets the predictions on the host. By default `model.score`.
+        For a ranker, one of its metrics, such as "ndcg@5".
     n_repeats : int, default=5
         The number of shuffles.
     sample_weight : array-like of shape (n_samples,), default=None
         The rows' weights in the score.
+    groups : array-like of shape (n_samples,), default=None
+        The rows' query ids, which a ranker needs.
     out_of_bag : bool, default=False
         Whether each row is predicted only by the members that did not draw it.
     random_state : int, RandomState, Generator or None, default=None
@@ -91,7 +95,7 @@ def permutation_importance(
         isinstance(model, BaseBagging) and any(batch.rows.replace for batch in model.state_[1])
     ):
         raise ValueError("out_of_bag needs a forest or bagging fitted with bootstrap=True.")
-    warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight})
+    warn_if_misaligned(X, {"y": y, "sample_weight": sample_weight, "groups": groups})
     matrix = prediction.read(model, X)
     backend = backend_of(matrix, model.n_jobs)
     seed = valid.draw_seed(random_state)
@@ -105,7 +109,7 @@ def permutation_importance(
             source = _Median(backend, model, matrix)
         else:
             source = _Sum(backend, ensemble, matrix)
-        measure = choose_measure(backend, model, source.scores, y, sample_weight, scoring)
+        measure = choose_measure(backend, model, source.scores, y, sample_weight, scoring, groups)
         unshuffled = measure(source.scores)
         for feature, repeat, scores in source.shuffled(seed, range(n_repeats)):
             falls[feature, repeat] = unshuffled - measure(scores)

@@ -12,12 +12,14 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import prediction
 from gpuensemble.base.metrics import accuracy, root_mean_square
+from gpuensemble.boosting import GradientBoostingRanker
 from gpuensemble.data.arrays import as_array
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import positions_among
 from gpuensemble.data.matrix import take_rows
 from gpuensemble.inspection.results import on_host
 from gpuensemble.objectives.metrics import best_classes
+from gpuensemble.objectives.ranking_metrics import ranking_score
 
 # Takes a booster's raw scores or the members' mean scores: (n_outputs, n_rows).
 Measure = Callable[[Array], float]
@@ -31,8 +33,13 @@ def choose_measure(
     y: ArrayLike,
     weights: ArrayLike,
     scoring: Scoring,
+    groups: ArrayLike = None,
 ) -> Measure:
     """`scoring` as a function of scores. The given ones serve to check y and the weights."""
+    if isinstance(model, GradientBoostingRanker) and (groups is not None or not callable(scoring)):
+        return ranking_score(backend, model.state_.loss, scoring, scores, y, weights, groups)
+    if groups is not None:
+        raise ValueError(f"groups is for a ranker; got a {type(model).__name__}.")
     if scoring is not None:
         return _by_scorer(backend, model, y, weights, scoring)
     if not hasattr(model, "score"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting import auto
+from gpuensemble.boosting import GradientBoostingRanker, auto
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.parameters import SHIFTS, VALID
@@ -14,6 +14,8 @@ from gpuensemble.objectives import BaseLoss, load_loss, task_of
 from gpuensemble.objectives.custom import has_inverse_link
 
 _CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {"quantile_shift": SHIFTS}
+# Of the boosters whose task does not follow from their classes.
+_TASKS = {GradientBoostingRanker: "ranking"}
 
 
 def write(model: GradientBoosting, writer: Writer) -> Record:
@@ -80,4 +82,5 @@ def _read_loss(model: GradientBoosting, fields: Fields) -> BaseLoss:
     custom = AbsentLoss(fields.raw("name", str)) if fields.has("name") else None
     if not fields.reader.is_file and fields.has("custom"):
         custom = fields.raw("custom")
-    return load_loss(task_of(classes), fields.plain() | {"parameters": parameters}, custom)
+    task = next((x for kind, x in _TASKS.items() if isinstance(model, kind)), task_of(classes))
+    return load_loss(task, fields.plain() | {"parameters": parameters}, custom)

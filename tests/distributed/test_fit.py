@@ -67,6 +67,24 @@ def assert_as_in_memory(client, model, X, y, n_workers=3, **more):
     return actual
 
 
+@pytest.mark.parametrize(("loss", "span"), [("ndcg", 20), ("map", 7), ("pairwise", None)])
+def test_a_ranker_sees_whole_queries(client, loss, span):
+    """Partitions cut no query, a few, or all."""
+    groups = np.arange(N_ROWS) // span if span else np.arange(N_ROWS) % 40
+    model = ge.GradientBoostingRanker(loss=loss, n_estimators=3, subsample=0.8, random_state=0)
+    more = {
+        "sample_weight": SPREAD,
+        "X_val": X[:99],
+        "y_val": LABELS[:99],
+        "groups_val": groups[:99],
+    }
+    if span == 7:
+        model.early_stopping_rounds, more = 2, {"sample_weight": WHOLE}
+    fitted = assert_as_in_memory(client, model, X, LABELS, groups=groups, **more)
+    lazy = {name: spread(client, x) for name, x in {"X": X, "y": LABELS, "groups": groups}.items()}
+    assert fitted.score(**lazy) == fitted.score(X, LABELS, groups=groups)
+
+
 class Squares(ge.CustomLoss):
     def value(self, xp, y, raw):
         return (raw - y) ** 2 / 2

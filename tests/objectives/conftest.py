@@ -6,7 +6,8 @@ from gpuensemble.objectives import LOSSES
 from tests.objectives.new_losses import Cloglog, SoftplusPoisson
 
 NEW_LOSSES = [LOSSES[loss.task].pop(loss.name) for loss in (SoftplusPoisson, Cloglog)]
-ALL_LOSSES = [loss for by_name in LOSSES.values() for loss in by_name.values()] + NEW_LOSSES
+POINTWISE = "regression", "binary", "multiclass"
+ALL_LOSSES = [loss for task in POINTWISE for loss in LOSSES[task].values()] + NEW_LOSSES
 
 
 @pytest.fixture(autouse=True)

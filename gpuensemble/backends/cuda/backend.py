@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from gpuensemble.aliases import Array, Float
-from gpuensemble.backends.cuda import namespace, neighbours, pointwise, reductions
+from gpuensemble.backends.cuda import namespace, neighbours, pointwise, ranking, reductions
 from gpuensemble.backends.cuda.binning import cuts, encode, ragged_cuts, streamed
 from gpuensemble.backends.cuda.binning.sparse import encode_sparse
 from gpuensemble.backends.cuda.boosting.workspace import CudaBoosting
@@ -32,6 +32,7 @@ from gpuensemble.backends.protocol.matrices import (
 )
 from gpuensemble.backends.protocol.pages import Pages, Use
 from gpuensemble.backends.protocol.predict import Nodes
+from gpuensemble.backends.protocol.ranking import PairWeights, QueryLayout
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.splits import LAST_BIN
 
@@ -93,6 +94,19 @@ class CudaBackend(PortableBackend):
     def clipped_sums(self, groups: Array, values: Array, clipping: Clipping) -> Array:
         amounts = clipped_amounts(groups, values, clipping)
         return reductions.sum_groups(self.gpu, groups, amounts, len(clipping.centres))
+
+    def sort_queries(self, layout: QueryLayout, scores: Array) -> Array:
+        return ranking.sort_queries(self.gpu, layout, scores)
+
+    def lambdas(
+        self,
+        ranked: QueryLayout,
+        scores: Array,
+        weights: PairWeights,
+        gradients: Array,
+        hessians: Array,
+    ) -> Array:
+        return ranking.lambdas(self.gpu, ranked, scores, weights, gradients, hessians)
 
     def boosting_workspace(
         self,

@@ -38,6 +38,13 @@ def _scatter(keys: np.ndarray, values: np.ndarray, n_keys: int) -> np.ndarray:
     return sums[:, :n_keys].T.copy()
 
 
+def sum_spans(amounts: Array, starts: Array) -> Array:
+    """The sum of the int64 amounts from each start to the next. Only these sums need to fit."""
+    xp = array_namespace(amounts)
+    at_starts = xp.take(xp.cumulative_sum(amounts, include_initial=True), starts)
+    return at_starts[1:] - at_starts[:-1]
+
+
 def bounds_of_runs(ordered: Array) -> tuple[Array, Array]:
     """For each entry of a sorted vector, where its run of equals begins and where it ends."""
     xp = array_namespace(ordered)

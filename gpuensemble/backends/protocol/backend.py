@@ -17,6 +17,7 @@ from gpuensemble.backends.protocol.forest import Bins, BootstrapSampler, ForestP
 from gpuensemble.backends.protocol.matrices import Cuts, Edges, Matrix
 from gpuensemble.backends.protocol.pages import Use
 from gpuensemble.backends.protocol.predict import Nodes, Predictor
+from gpuensemble.backends.protocol.ranking import PairWeights, QueryLayout
 from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
 
@@ -137,6 +138,22 @@ class Backend(Protocol):
 
         Squared gaps are added axis by axis. The radius is the least within which the counts reach
         `wanted`, or else takes in all references.
+        """
+
+    def sort_queries(self, layout: QueryLayout, scores: Array) -> Array:
+        """The layout's rows, each query's by descending `sort_key`. Equals keep their order."""
+
+    def lambdas(
+        self,
+        ranked: QueryLayout,
+        scores: Array,
+        weights: PairWeights,
+        gradients: Array,
+        hessians: Array,
+    ) -> Array:
+        """Write the derivatives of `rules.ranking`, as (1, n_rows). `ranked` is in score order.
+
+        Return the sum over the positions of `to_int(gain * credit)`, as int64 (1,).
         """
 
     def boosting_workspace(

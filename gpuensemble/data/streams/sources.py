@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from gpuensemble.aliases import TableLike
+from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.protocol import memory
 from gpuensemble.backends.spill import release
-from gpuensemble.data.arrays import as_host_table
+from gpuensemble.data.arrays import as_host_table, host_columns, join_columns
 from gpuensemble.data.matrix import Result, Source, host_rows
 from gpuensemble.data.streams.reading import Argument, RowBatch, check_is_dense
 
@@ -60,6 +60,30 @@ def of_batches(make_batches: Callable[[], Iterable[TableLike]], needs_y: bool) -
             yield RowBatch(f"batch {number}", *parts)
 
     return BatchSource(batches)
+
+
+def groups_of_batches(batches: Iterable[TableLike]) -> ArrayLike:
+    """Join the query ids of a ranker's batches."""
+    pieces = []
+    for number, item in enumerate(batches):
+        if (
+            not isinstance(item, tuple | list)
+            or len(item) != 4
+            or item[1] is None
+            or item[3] is None
+        ):
+            raise TypeError(
+                f"A ranker's batch must be (X, y, sample_weight, groups), and batch {number} is "
+                "not. The weights may be None. Or pass groups, with the query ids of all rows."
+            )
+        columns, n_rows = host_columns(item[3]), len(host_columns(item[1])[0])
+        if len(columns[0]) != n_rows:
+            raise ValueError(
+                f"groups has {len(columns[0])} entries in batch {number}, but y has {n_rows}."
+            )
+        if n_rows:  # copies, as the next batch may come in the same memory
+            pieces.append([column.copy() for column in columns])
+    return join_columns(pieces) if pieces else np.empty(0)
 
 
 def of_table(X: TableLike, budget: memory.MemoryBudget) -> BatchSource:
