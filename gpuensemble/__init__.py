@@ -12,6 +12,8 @@ from gpuensemble.boosting import (
     GradientBoostingClassifier,
     GradientBoostingRanker,
     GradientBoostingRegressor,
+    GradientBoostingSurvival,
+    concordance_index,
 )
 from gpuensemble.forest import (
     DecisionTreeClassifier,
@@ -52,6 +54,7 @@ __all__ = [
     "GradientBoostingClassifier",
     "GradientBoostingRanker",
     "GradientBoostingRegressor",
+    "GradientBoostingSurvival",
     "IsolationForest",
     "RandomForestClassifier",
     "RandomForestRegressor",
@@ -60,6 +63,7 @@ __all__ = [
     "StackingRegressor",
     "SuperLearnerClassifier",
     "SuperLearnerRegressor",
+    "concordance_index",
     "load",
     "save",
 ]

@@ -102,7 +102,7 @@ def fitted(kind):
     frame = pytest.importorskip("pandas").DataFrame(abs(X) % 1, columns=["a", "b"])
     if kind is ge.GradientBoostingRanker:
         return model.fit(frame, abs(y), groups=[0] * len(y))
-    return model.fit(frame, y)
+    return model.fit(frame, [(x > 0, abs(x)) for x in y] if hasattr(model, "y_format") else y)
 
 
 @each(ESTIMATORS)

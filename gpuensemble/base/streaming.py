@@ -50,6 +50,8 @@ def takes_dask(fit: Fit) -> Fit:
     def dispatch(self: EstimatorLike, X: TableLike, *args: object, **kwargs: object) -> object:
         if type(X) is np.ndarray or not is_dask(X):
             return fit(self, X, *args, **kwargs)
+        if not self._fits_on_dask:
+            self._refuse_dask(X, "X", "fit")
         if self.memory_limit is not None or self.temp_folder is not None:
             raise ValueError(
                 "memory_limit and temp_folder do not apply to a Dask collection, whose workers "
@@ -68,6 +70,7 @@ class Streaming(Estimator):
     # An estimator without these parameters has their defaults.
     memory_limit: float | str | None = None
     temp_folder: str | os.PathLike[str] | None = None
+    _fits_on_dask = True
 
     @document()
     def fit_batches(

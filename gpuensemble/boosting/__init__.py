@@ -3,6 +3,8 @@
 from gpuensemble.boosting.classifier import GradientBoostingClassifier
 from gpuensemble.boosting.ranker import GradientBoostingRanker
 from gpuensemble.boosting.regressor import GradientBoostingRegressor
+from gpuensemble.boosting.survival import GradientBoostingSurvival
+from gpuensemble.objectives.concordance import concordance_index
 from gpuensemble.objectives.custom import CustomLoss, CustomMetric
 
 __all__ = [
@@ -11,4 +13,6 @@ __all__ = [
     "GradientBoostingClassifier",
     "GradientBoostingRanker",
     "GradientBoostingRegressor",
+    "GradientBoostingSurvival",
+    "concordance_index",
 ]

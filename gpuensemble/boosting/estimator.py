@@ -363,7 +363,10 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
     ) -> list[Settings]:
         """The settings that the fit may try. A whole number of rounds has just one."""
         kept = {} if earlier is None else self.auto_parameters_
-        return fill_in(self._given, [one | kept for one in self._defaults(loss, data)])
+        return fill_in(
+            self._given,
+            [one | {k: kept[k] for k in one if k in kept} for one in self._defaults(loss, data)],
+        )
 
     def _defaults(self, loss: BaseLoss, data: Dataset) -> list[auto.Choices]:
         if not self._is_auto:

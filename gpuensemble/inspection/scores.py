@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import check_scoring
 
 from gpuensemble.aliases import Array, ArrayLike, EstimatorLike
@@ -49,7 +49,7 @@ def choose_measure(
         return prediction.with_scores(model, backend, scores).score(scores.T, y, weights)
 
     own_score(scores)
-    if model.tree_ensemble_.keeps_axis:
+    if model.tree_ensemble_.keeps_axis or not (is_classifier(model) or is_regressor(model)):
         return own_score
     # The same, but reading y only once.
     data = read_dataset(

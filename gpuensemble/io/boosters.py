@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuensemble.backends.rules.sampling import DRAW_RANGE
-from gpuensemble.boosting import GradientBoostingRanker, auto
+from gpuensemble.boosting import GradientBoostingRanker, GradientBoostingSurvival, auto
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.boosting.parameters import SHIFTS, VALID
@@ -11,11 +11,16 @@ from gpuensemble.io.code import AbsentLoss, name_of
 from gpuensemble.io.fields import Fields, Record, Writer
 from gpuensemble.io.trees import read_trees, write_trees
 from gpuensemble.objectives import BaseLoss, load_loss, task_of
+from gpuensemble.objectives.aft import SCALES
 from gpuensemble.objectives.custom import has_inverse_link
 
-_CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {"quantile_shift": SHIFTS}
+_CHOSEN = {name: VALID[name] for name in auto.PLAIN} | {
+    "quantile_shift": SHIFTS,
+    "aft_scale": SCALES,
+}
 # Of the boosters whose task does not follow from their classes.
-_TASKS = {GradientBoostingRanker: "ranking"}
+_TASKS = {GradientBoostingRanker: "ranking", GradientBoostingSurvival: "survival"}
+_VECTORS = "times", "hazards"  # that a loss may have beside its parameters
 
 
 def write(model: GradientBoosting, writer: Writer) -> Record:
@@ -83,4 +88,5 @@ def _read_loss(model: GradientBoosting, fields: Fields) -> BaseLoss:
     if not fields.reader.is_file and fields.has("custom"):
         custom = fields.raw("custom")
     task = next((x for kind, x in _TASKS.items() if isinstance(model, kind)), task_of(classes))
-    return load_loss(task, fields.plain() | {"parameters": parameters}, custom)
+    vectors = {name: fields.array(name, "f8", (None,)) for name in _VECTORS if fields.has(name)}
+    return load_loss(task, fields.plain() | vectors | {"parameters": parameters}, custom)

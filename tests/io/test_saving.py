@@ -44,7 +44,7 @@ def test_every_public_estimator_has_a_tag_and_a_file_of_version_1():
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, BaseEstimator)}
     assert kinds == set(estimators.KINDS.values())
     documents = [take_apart(path.read_bytes())[0] for path in make.FOLDER.glob("*.gem")]
-    newer = {"GradientBoostingRanker"}
+    newer = {"GradientBoostingRanker", "GradientBoostingSurvival"}
     assert {one["type"] for d in documents for one in d["objects"]} | newer >= set(estimators.KINDS)
 
 

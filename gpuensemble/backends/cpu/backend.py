@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuensemble.aliases import Namespace
-from gpuensemble.backends.cpu import neighbours, pointwise, ranking, reductions, startup
+from gpuensemble.backends.cpu import neighbours, pointwise, ranking, reductions, startup, survival
 from gpuensemble.backends.cpu.binning import columns, cuts, encode, sparse
 from gpuensemble.backends.cpu.boosting import memory as boosting_memory
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
@@ -50,6 +50,9 @@ class CpuBackend(NumpyBackend):
     clipped_sums = reductions.clipped_sums
     group_quantiles = reductions.group_quantiles
     neighbour_sums = neighbours.neighbour_sums
+    accumulate = survival.accumulate
+    interval_terms = survival.interval_terms
+    dominance_sums = survival.dominance_sums
     sort_queries = ranking.sort_queries
     lambdas = ranking.lambdas
 

@@ -7,7 +7,14 @@ from typing import cast
 import numpy as np
 
 from gpuensemble.aliases import Array, Float
-from gpuensemble.backends.cuda import namespace, neighbours, pointwise, ranking, reductions
+from gpuensemble.backends.cuda import (
+    namespace,
+    neighbours,
+    pointwise,
+    ranking,
+    reductions,
+    survival,
+)
 from gpuensemble.backends.cuda.binning import cuts, encode, ragged_cuts, streamed
 from gpuensemble.backends.cuda.binning.sparse import encode_sparse
 from gpuensemble.backends.cuda.boosting.workspace import CudaBoosting
@@ -35,6 +42,7 @@ from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.protocol.ranking import PairWeights, QueryLayout
 from gpuensemble.backends.protocol.shards import Shard
 from gpuensemble.backends.rules.splits import LAST_BIN
+from gpuensemble.backends.rules.survival import IntervalLoss, Terms
 
 
 class CudaBackend(PortableBackend):
@@ -107,6 +115,12 @@ class CudaBackend(PortableBackend):
         hessians: Array,
     ) -> Array:
         return ranking.lambdas(self.gpu, ranked, scores, weights, gradients, hessians)
+
+    def accumulate(self, x: Array) -> None:
+        survival.accumulate(self.gpu, x)
+
+    def interval_terms(self, loss: IntervalLoss, raw: Array, out: Terms) -> None:
+        survival.interval_terms(self.gpu, loss, raw, out)
 
     def boosting_workspace(
         self,

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from gpuensemble.aliases import Array, Device, Namespace
-from gpuensemble.backends.portable import neighbours, pointwise, ranking, reductions
+from gpuensemble.backends.portable import neighbours, pointwise, ranking, reductions, survival
 from gpuensemble.backends.portable.binning import cuts, encode
 from gpuensemble.backends.portable.boosting.shard import PortableShard
 from gpuensemble.backends.portable.boosting.workspace import PortableBoosting
@@ -39,6 +39,9 @@ class PortableBackend:
     clipped_sums = reductions.clipped_sums
     group_quantiles = reductions.group_quantiles
     neighbour_sums = neighbours.neighbour_sums
+    accumulate = survival.accumulate
+    interval_terms = survival.interval_terms
+    dominance_sums = survival.dominance_sums
     sort_queries = ranking.sort_queries
     lambdas = ranking.lambdas
     count_draws = bootstrap.count_draws

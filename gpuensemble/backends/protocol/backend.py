@@ -20,6 +20,7 @@ from gpuensemble.backends.protocol.predict import Nodes, Predictor
 from gpuensemble.backends.protocol.ranking import PairWeights, QueryLayout
 from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
+from gpuensemble.backends.rules.survival import IntervalLoss, Terms
 
 # Binned rows, in a layout that only their backend knows.
 BinnedMatrix: TypeAlias = Array
@@ -154,6 +155,18 @@ class Backend(Protocol):
         """Write the derivatives of `rules.ranking`, as (1, n_rows). `ranked` is in score order.
 
         Return the sum over the positions of `to_int(gain * credit)`, as int64 (1,).
+        """
+
+    def accumulate(self, x: Array) -> None:
+        """Turn a contiguous float64 vector into its running sums, as `rules.survival` adds them."""
+
+    def interval_terms(self, loss: IntervalLoss, raw: Array, out: Terms) -> None:
+        """Write each row's terms of the loss. All arrays have the shape (1, n_rows)."""
+
+    def dominance_sums(self, ranks: Array, weights: Array, stops: Array, bounds: Array) -> Array:
+        """By query, the weight of the items that come before its stop and rank below its bound.
+
+        All are int64. The stops ascend. No stop or bound exceeds the number of items.
         """
 
     def boosting_workspace(

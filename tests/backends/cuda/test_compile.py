@@ -24,6 +24,7 @@ from tests.backends.cuda.test_shap import use_every_explainer
 from tests.boosting_cases import LOSSES, boost_case, to_sparse
 from tests.forest_cases import grow_case
 from tests.objectives.test_ranking import derivatives, make_loss
+from tests.objectives.test_survival import use_survival_kernels
 
 compiler = pytest.importorskip("gpuensemble.backends.cuda.runtime.compiler", exc_type=ImportError)
 
@@ -98,6 +99,7 @@ def use_every_specialisation(cupy):
     grow_case(cupy.asarray, 60, 2, n_trees=1, is_monotonic=True, criterion="ENTROPY")
     grow_case(cupy.asarray, 5000, 1, n_trees=1, max_depth=1)
     use_every_explainer(cupy)
+    use_survival_kernels(cupy)
     derivatives(
         cupy.asarray, cupy.asnumpy, make_loss(), np.arange(2.0), np.zeros(2), np.zeros(2, int)
     )
