@@ -110,7 +110,7 @@ def move(x: Matrix, backend: Backend) -> Matrix:
         return backend.from_host(x)
     if isinstance(x, Sparse):
         data, indices, indptr = (move(part, backend) for part in x[:3])
-        return Sparse(data, indices, indptr, x.shape)
+        return Sparse(data, indices, indptr, x.shape, x.unstored)
     if isinstance(x, PendingMatrix):
         return arrived(x)
     home = backend_of(x)

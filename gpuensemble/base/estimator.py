@@ -1,7 +1,7 @@
 """The base classes of all estimators: input validation and `score`."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
@@ -281,12 +281,18 @@ class Estimator(BaseEstimator):
         """The matrix of dicts or of a small pandas frame, if `records.read_cells` can tell it."""
         if type(X) is np.ndarray:
             return None
+        if (conventions := self._encoding.conventions) and not self._encoding.has_plain_cells:
+            return None
         if records.is_records(X):
-            rows = records.match(X, self._column_labels, self.n_features_in_, name).rows
+            labels = self._column_labels
+            if conventions:
+                labels = self._labels_among(X[0] if isinstance(X, list | tuple) else X)
+            rows = records.match(X, labels, self.n_features_in_, name).rows
         elif is_pandas_dataframe(X) and 0 < len(X) <= records.FEW_ROWS:
             if self._encoding.is_plain and X.size > records.FEW_CELLS:
                 return None
-            if column_names(X) != self._column_labels:
+            has_lists = conventions and conventions.frame_categories
+            if has_lists or column_names(X) != self._column_labels:
                 return None
             rows = X.to_numpy(dtype=object).tolist()
         else:
@@ -301,6 +307,8 @@ class Estimator(BaseEstimator):
         """Under handle_unknown="error", refuse a category that no member has seen."""
         if not self._refuses_unseen:
             return
+        if self._encoding.conventions and not (is_frame(X) or isinstance(X, records.Records)):
+            return  # an array holds codes, of which the original takes any
         by_feature: dict[int, list[CategoryEncoding]] = {}
         identifiers = set()
         for encoding, columns in self._encodings():
@@ -327,14 +335,24 @@ class Estimator(BaseEstimator):
         names = self.__dict__.get("feature_names_in_")
         return self._frame_labels if names is None else names.tolist()
 
+    def _labels_among(self, given: Iterable[Hashable]) -> list[Label] | None:
+        """`_column_labels`, with the given ones' spaces where LightGBM saved underscores."""
+        wanted, conventions = self._column_labels, self._encoding.conventions
+        if not wanted or conventions is None or conventions.library != "LightGBM":
+            return wanted
+        spaced = {x.replace(" ", "_"): x for x in given if isinstance(x, str) and " " in x}
+        return [spaced.get(str(label), label) for label in wanted]
+
     def _match_columns(self, X: TableLike, name: str) -> TableLike:
         """A frame or dicts with just the columns of the fit, in their order; all else as it is."""
         if records.is_records(X):
-            return records.match(X, self._column_labels, self.n_features_in_, name)
+            wanted = self._labels_among(X[0] if isinstance(X, list | tuple) else X)
+            return records.match(X, wanted, self.n_features_in_, name)
         wanted, given = self._column_labels, column_names(X) if is_frame(X) else None
         # scikit-learn's check takes as long as predicting a row.
         if given == wanted or (given is None and self._frame_labels is not None):
             return X
+        wanted = self._labels_among(given or ())
         if given and wanted and column_labels.are_comparable(column_labels.labels_of(X), wanted):
             return column_labels.match(X, wanted, name)
         # It warns if only one side has names.

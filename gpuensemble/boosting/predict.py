@@ -112,7 +112,9 @@ class BoostedTrees(Estimator):
         if type(X) is dict and hasattr(self, "n_features_in_"):
             rows = self._read_cells(X)
             return rows if rows is not None and len(rows) <= FEW_ROWS else None
-        if type(X) is not np.ndarray and (X := small_as_dense(X)) is None:
+        if type(X) is not np.ndarray and (
+            self._encoding.conventions or (X := small_as_dense(X)) is None
+        ):
             return None
         is_few = (
             X.dtype in FLOATS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.rules.splits import category_bin, value_goes_left
+from gpuensemble.backends.rules.splits import bitset_bin, value_goes_left
 from gpuensemble.data.columns import MISSING, Cell
 from gpuensemble.data.text.format import TextFormat
 
@@ -29,6 +29,7 @@ class CategoryEncoding:
     numbers: np.ndarray | None = None
     is_native: bool = False  # whether they split on sets of categories, or at thresholds
     is_ordered: bool = False  # whether the column's type orders the names; `numbers` are then ranks
+    unseen: float = np.nan  # the number of a code beyond the names, in a model from XGBoost
 
     @classmethod
     def ordered(cls, names: list[Cell]) -> "CategoryEncoding":
@@ -68,6 +69,17 @@ class Sides(NamedTuple):
     missing_left: bool
 
 
+class Conventions(NamedTuple):
+    """How the library that a model was imported from reads X. `data.conventions` applies them."""
+
+    library: str  # "XGBoost" or "LightGBM"
+    missing: tuple[float, float] | None = None  # the range of the values that count as missing
+    marked: tuple[int, ...] | None = None  # the features in which they do; None for all
+    unnamed: tuple[int, ...] = ()  # the categorical features whose names are only their codes
+    # The categories of the categorical columns of LightGBM's training frame, in their order.
+    frame_categories: list[list[Cell]] | None = None
+
+
 @dataclass(frozen=True)
 class Encoding:
     """By feature. Those that are neither categorical nor times hold numbers."""
@@ -78,10 +90,21 @@ class Encoding:
     formats: Mapping[int, TextFormat] = field(default_factory=dict)
     # The categorical columns of identifiers or free text, whose rare values were not kept.
     identifiers: frozenset[int] = frozenset()
+    conventions: Conventions | None = None
 
     @property
     def is_plain(self) -> bool:
-        return not self.categories and not self.datetimes
+        """Whether the trees take a dense matrix of floats as it is."""
+        has_marker = self.conventions is not None and self.conventions.missing is not None
+        return not self.categories and not self.datetimes and not has_marker
+
+    @property
+    def has_plain_cells(self) -> bool:
+        """Whether a value means what it would to a model of our own, given its column's name."""
+        if (own := self.conventions) is None:
+            return True
+        n_lists = len(own.frame_categories or self.categories)
+        return not (own.missing or own.unnamed) and n_lists == len(self.categories)
 
     def is_native(self, n_features: int) -> np.ndarray:
         """By feature, whether a model's splits on it are sets."""
@@ -103,7 +126,7 @@ class Encoding:
         column = self.categories[int(nodes.feature[node])]
         numbers = np.asarray(column.numbers, dtype=np.float64)
         if column.is_native:
-            code = category_bin(numbers)
+            code = bitset_bin(numbers, nodes.sets.shape[1])
             is_left = (nodes.sets[int(nodes.threshold[node]), code // 64] >> code % 64) & 1 == 1
         else:
             is_left = value_goes_left(numbers, nodes.threshold[node], nodes.missing_left[node])

@@ -12,10 +12,16 @@ import numpy as np
 from gpuensemble.aliases import Array, ArrayLike, DType, Namespace, TableLike
 from gpuensemble.backends import backend_of
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.protocol.matrices import Matrix
+from gpuensemble.backends.protocol.matrices import Matrix, Sparse
 from gpuensemble.data import arrays, columns, frames
 from gpuensemble.data.columns import CATEGORIES, NUMBERS, Cell, Column, DictionaryColumn
-from gpuensemble.data.encoding import PLAIN, CategoryEncoding, DatetimeEncoding, Encoding
+from gpuensemble.data.encoding import (
+    PLAIN,
+    CategoryEncoding,
+    Conventions,
+    DatetimeEncoding,
+    Encoding,
+)
 from gpuensemble.data.records import Records
 from gpuensemble.data.sparse import as_sparse, is_sparse
 from gpuensemble.data.text import inference
@@ -103,6 +109,8 @@ def read_features(X: TableLike, name: str, encoding: Encoding, *, fitting: bool 
     """Return the matrix that fitted trees take, or with `fitting` the one to grow more on."""
     if encoding.is_plain and type(X) is np.ndarray and X.dtype.kind == "f":
         return arrays.as_matrix(X, name, fitting=fitting)
+    if encoding.conventions is not None:
+        return _read_for_imported(X, name, encoding, encoding.conventions, fitting)
     formats = encoding.formats
     by_column = bool(formats) and any(is_scale(one.unit) for one in formats.values())
     X, names = _open(X, name, fitting, encoding.is_plain, by_column)
@@ -146,6 +154,37 @@ def check_all_seen(X: TableLike, name: str, categories: Mapping[int, CategoryEnc
                     f"row {rows[0]}, which fit did not see. With handle_unknown='missing', it "
                     "would count as missing."
                 )
+
+
+def _read_for_imported(
+    X: TableLike, name: str, encoding: Encoding, conventions: Conventions, fitting: bool
+) -> Matrix:
+    from gpuensemble.data.conventions import as_codes, read_codes, read_sparse, with_missing
+
+    is_frame, known = frames.is_frame(X) or isinstance(X, Records), encoding.categories
+    X, names = _open(X, name, fitting, not known)
+    if is_sparse(X):
+        X = read_sparse(conventions, encoding, as_sparse(X, name, fitting), not is_frame, fitting)
+        if isinstance(X, Sparse):
+            return X
+    if not known and not _has_typed_columns(X):
+        return with_missing(conventions, _as_plain(X, name, fitting))
+    parts = []
+    with _home(X).active():
+        read = as_codes(conventions, encoding, X, is_frame, _columns(X, names, name, known))
+        for feature, (column, label, are_codes) in enumerate(read):
+            if are_codes:
+                parts.append(
+                    read_codes(conventions, known[feature], feature, column, label, fitting)
+                )
+            elif feature in known:
+                parts.append(_read_categories(column, label, known[feature], fitting))
+            else:
+                if isinstance(column, DictionaryColumn):
+                    column = _parsed(column, NUMBERS, TextFormat(), label)
+                numbers = _read_quantity(column, label, None, fitting)
+                parts.append(with_missing(conventions, numbers, feature))
+        return _assemble(parts)
 
 
 def _open(

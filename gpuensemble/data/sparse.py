@@ -80,7 +80,7 @@ def take_rows(backend: Backend, X: Sparse, rows: Array | slice) -> Sparse:
     row = xp.searchsorted(indptr[1:], entries, side="right")
     entries += xp.take(first - indptr[:-1], row)
     shape = rows.shape[0], X.shape[1]
-    return Sparse(xp.take(X.data, entries), xp.take(X.indices, entries), indptr, shape)
+    return Sparse(xp.take(X.data, entries), xp.take(X.indices, entries), indptr, shape, X.unstored)
 
 
 def from_dense(backend: Backend, X: Array) -> Sparse:

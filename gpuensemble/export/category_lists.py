@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.rules.splits import N_BINS, category_bin, value_goes_left
+from gpuensemble.backends.rules.splits import bitset_bin, value_goes_left
 from gpuensemble.data.encoding import CategoryEncoding
 from gpuensemble.model.ensemble import Columns
 from gpuensemble.model.structure import unpack_bitsets
@@ -80,14 +80,12 @@ def _sides(
     """Batches of a feature's splits, and whether each category and last NaN goes left."""
     numbers = np.asarray(categories.numbers, dtype=np.float64)[np.append(order, -1)]
     every = np.flatnonzero(nodes.feature == feature)
-    size = BATCH_SIZE // max(len(numbers), N_BINS) + 1
+    size = BATCH_SIZE // max(len(numbers), 64 * nodes.sets.shape[1]) + 1
     for first in range(0, len(every), size):
         splits = every[first : first + size]
         threshold, missing_left = nodes.threshold[splits], nodes.missing_left[splits]
         if categories.is_native:
-            yield (
-                splits,
-                unpack_bitsets(nodes.sets[threshold.astype(np.intp)])[:, category_bin(numbers)],
-            )
+            bins = bitset_bin(numbers, nodes.sets.shape[1])
+            yield splits, unpack_bitsets(nodes.sets[threshold.astype(np.intp)])[:, bins]
         else:
             yield splits, value_goes_left(numbers, threshold[:, None], missing_left[:, None])

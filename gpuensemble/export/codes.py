@@ -8,7 +8,6 @@ from dataclasses import replace
 from numbers import Number, Real
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from gpuensemble.aliases import EstimatorLike, TableLike
 from gpuensemble.backends import backend_of
@@ -42,6 +41,14 @@ def codes_by_feature(columns: Columns) -> dict[int, np.ndarray]:
 def check_numeric_categories(columns: Columns, use_codes: bool, target: str) -> None:
     """A runtime would take numbers that are not their own codes for codes, without a word."""
     valid.check_argument("use_codes", use_codes, valid.BOOLEAN)
+    if not use_codes and (conventions := columns.encoding.conventions):
+        is_xgboost = conventions.library == "XGBoost"
+        if conventions.missing or (is_xgboost and conventions.unnamed):
+            raise ValueError(
+                f"The model reads {'missing values' if conventions.missing else 'unseen codes'} as "
+                f"{conventions.library} does, which the export cannot tell {target}. Use to_onnx, "
+                "or pass use_codes=True and predict on as_matrix(model, X)."
+            )
     for feature, categories in {} if use_codes else columns.encoding.categories.items():
         are_numbers = all(isinstance(name, Number | np.bool_) for name in categories.names)
         if are_numbers and not are_whole(categories.names, 0, OWN_CODES):
@@ -115,17 +122,24 @@ def read_dense(
     """X on the host in float64: as the trees see it, or with that number for each category."""
     if numbers:
         columns, encoding, model = model.columns_, model.columns_.encoding, copy.copy(model)
-        categories = {
-            feature: replace(one, numbers=np.append(numbers[feature], np.nan))
-            for feature, one in encoding.categories.items()
-        }
+        categories = {f: _renumbered(one, numbers[f]) for f, one in encoding.categories.items()}
         model.columns_ = columns._replace(encoding=replace(encoding, categories=categories))
     matrix = prediction.read(model, X)
     to_host = backend_of(matrix).to_host
     if isinstance(matrix, Sparse):
-        parts = tuple(map(to_host, (matrix.data, matrix.indices, matrix.indptr)))
-        return csr_array(parts, shape=matrix.shape, dtype=np.float64).toarray()
+        data, indices, indptr = map(to_host, matrix[:3])
+        dense = np.full(matrix.shape, matrix.unstored)
+        dense[np.repeat(np.arange(len(dense)), np.diff(indptr)), indices] = data
+        return dense
     return np.ascontiguousarray(to_host(matrix), dtype=np.float64)
+
+
+def _renumbered(categories: CategoryEncoding, numbers: np.ndarray) -> CategoryEncoding:
+    """An unseen code gets the number of a category that the trees treat alike, or else NaN."""
+    numbers = np.append(numbers, np.nan)
+    is_alike = np.asarray(categories.numbers) == categories.unseen
+    is_alike[-1] = True
+    return replace(categories, numbers=numbers, unseen=numbers[is_alike.argmax()])
 
 
 def describe(model: EstimatorLike) -> str:

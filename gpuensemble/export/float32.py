@@ -91,6 +91,11 @@ def check_thresholds(columns: Columns, nodes: Nodes, decimals: bool) -> None:
     """Without rows to try: refuse what shows a need for float64, and warn of what may have one."""
     splits = _numeric_splits(columns, nodes)
     splits = splits[np.isfinite(nodes.threshold[splits])]
+    if not decimals:  # rounding moves no value across the thresholds of an imported model
+        with np.errstate(over="ignore", under="ignore"):
+            bounds = nodes.threshold[splits]
+            below, above = (x.astype(np.float32) for x in (bounds, np.nextafter(bounds, np.inf)))
+        splits = splits[below == above]
     feature, size = nodes.feature[splits], np.abs(nodes.threshold[splits])
     dates = [column for column, one in columns.encoding.datetimes.items() if one.kind == DATETIMES]
     merged = _merged(nodes, splits, decimals)

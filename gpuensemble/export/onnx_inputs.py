@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuensemble.aliases import EstimatorLike, TableLike
-from gpuensemble.backends.rules.splits import N_BINS, category_bin
+from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.data.columns import DATETIMES
-from gpuensemble.data.encoding import CategoryEncoding
+from gpuensemble.data.encoding import CategoryEncoding, Conventions
 from gpuensemble.export.codes import are_whole, codes_of, read_dense
 from gpuensemble.inspection.models import ensemble_of
 from gpuensemble.model.ensemble import Columns
@@ -23,7 +23,7 @@ MATRIX = "X"
 
 def input_names(columns: Columns) -> list[str]:
     """One matrix if all the columns hold numbers, and otherwise each column."""
-    if columns.encoding.is_plain:
+    if _is_matrix(columns):
         return [MATRIX]
     names = columns.feature_names
     if refused := [name for name in names if not name or "\0" in name]:
@@ -33,13 +33,21 @@ def input_names(columns: Columns) -> list[str]:
     return names
 
 
+def _is_matrix(columns: Columns) -> bool:
+    return not columns.encoding.categories and not columns.encoding.datetimes
+
+
 def set_members(categories: CategoryEncoding) -> np.ndarray:
     """What stands in the trees' lists for each category, and last for a missing one.
 
     onnxruntime folds tests for members up to 64 into bit masks, and takes leaves of equal weight
     for the same leaf there, even if their targets differ. These members are too large for that.
     """
-    return N_BINS + category_bin(np.asarray(categories.numbers, dtype=np.float64))
+    return _members(np.asarray(categories.numbers, dtype=np.float64))
+
+
+def _members(numbers: np.ndarray) -> np.ndarray:
+    return N_BINS + np.nan_to_num(numbers + 1.0).astype(np.int64)
 
 
 def _keys(categories: CategoryEncoding) -> np.ndarray:
@@ -58,23 +66,36 @@ def _keys(categories: CategoryEncoding) -> np.ndarray:
 def add_inputs(graph: "Graph", columns: Columns, dtype: np.dtype) -> str:
     """Declare the inputs, and give the float64 matrix."""
     encoding, parts = columns.encoding, []
-    if encoding.is_plain:
-        return graph.cast(graph.input(MATRIX, dtype, columns.n_features), np.float64)
+    conventions = encoding.conventions or Conventions("")
+    if _is_matrix(columns):
+        matrix = graph.cast(graph.input(MATRIX, dtype, columns.n_features), np.float64)
+        return _with_nan(graph, conventions, matrix)
     for feature, name in enumerate(input_names(columns)):
         if feature in encoding.categories:
-            column = _encode(graph, name, encoding.categories[feature])
+            column = _encode(graph, name, encoding.categories[feature], conventions, feature)
         elif datetime := encoding.datetimes.get(feature):
             origin = (
                 f"{np.datetime64(datetime.origin, 's')}Z" if datetime.kind == DATETIMES else None
             )
             column = graph.input(name, np.float64, doc=f"Seconds after {origin or datetime.origin}")
         else:
-            column = graph.cast(graph.input(name, dtype), np.float64)
+            column = _with_nan(graph, conventions, graph.cast(graph.input(name, dtype), np.float64))
         parts.append(graph.apply("Unsqueeze", column, [1]))
     return graph.apply("Concat", *parts, axis=1)
 
 
-def _encode(graph: "Graph", name: str, categories: CategoryEncoding) -> str:
+def _with_nan(graph: "Graph", conventions: Conventions, x: str) -> str:
+    """LightGBM's unmarked features send NaN with 0, so all numeric ones are treated alike."""
+    if conventions.missing is None:
+        return x
+    low, high = conventions.missing
+    sides = graph.apply("GreaterOrEqual", x, low), graph.apply("LessOrEqual", x, high)
+    return graph.apply("Where", graph.apply("And", *sides), np.nan, x)
+
+
+def _encode(
+    graph: "Graph", name: str, categories: CategoryEncoding, conventions: Conventions, feature: int
+) -> str:
     keys = _keys(categories)
     numbers = np.asarray(
         set_members(categories) if categories.is_native else categories.numbers, np.float64
@@ -82,13 +103,13 @@ def _encode(graph: "Graph", name: str, categories: CategoryEncoding) -> str:
     column = graph.input(name, keys.dtype)
     if not len(keys):
         return column  # no tree splits on a column that had no value
-    return graph.apply(
-        "LabelEncoder",
-        column,
-        keys_tensor=keys,
-        values_tensor=numbers[:-1],
-        default_tensor=numbers[-1:],
-    )
+    tables = {"keys_tensor": keys, "values_tensor": numbers[:-1]}
+    if feature not in conventions.unnamed or np.isnan(categories.unseen):
+        return graph.apply("LabelEncoder", column, **tables, default_tensor=numbers[-1:])
+    unseen = _members(np.array([categories.unseen])).astype(np.float64)
+    members = graph.apply("LabelEncoder", column, **tables, default_tensor=unseen)
+    is_missing = graph.apply("IsNaN", _with_nan(graph, conventions, column))
+    return graph.apply("Where", is_missing, numbers[-1:], members)
 
 
 def check_dtype(dtype: DTypeLike) -> np.dtype:
@@ -128,7 +149,7 @@ def onnx_inputs(
     encoding, dtype = columns.encoding, check_dtype(dtype)
     indices = {feature: np.arange(len(one.names)) for feature, one in encoding.categories.items()}
     matrix = read_dense(model, X, indices)
-    if encoding.is_plain:
+    if _is_matrix(columns):
         return {MATRIX: matrix.astype(dtype, copy=False)}
     inputs = {}
     for feature, (name, column) in enumerate(zip(input_names(columns), matrix.T, strict=True)):

@@ -10,7 +10,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.base.progress import Progress
 from gpuensemble.base.streaming import Streaming
-from gpuensemble.forest.members import MemberBatch, MemberEnsemble, TreeMembers
+from gpuensemble.forest.members import IMPORTED, MemberBatch, MemberEnsemble, TreeMembers
 from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import count_features
 from gpuensemble.tree.sampling import ColumnSample, RowSampler
@@ -95,6 +95,8 @@ class BaseEnsemble(MemberEnsemble, Streaming):
     def estimators_samples_(self) -> list[np.ndarray]:
         """The rows that each member drew, ascending. They are drawn again at each access."""
         self._check_fitted()
+        if self._member_batches[0].device == IMPORTED:
+            raise AttributeError("An imported model does not know the rows that its members drew.")
         backend = backend_of(np.empty(0), self.n_jobs)
         with backend.active():
             return [

@@ -155,7 +155,7 @@ class IsolationForest(OutlierMixin, BaseEnsemble):
             X, self._encoding = data.features, encode_frequencies(backend, data, encoding)
             if numbers:
                 batch = self._plan(backend, data, numbers, seed)
-                grown = map(_with_path_lengths, _grow(backend, X, data.weights, batch, progress))
+                grown = map(with_path_lengths, _grow(backend, X, data.weights, batch, progress))
                 self._keep_trees(grown, batch, progress, [])
                 self._note_device(X.device_name(backend))
                 self.max_samples_ = batch.rows.n_draws
@@ -314,7 +314,7 @@ def _grow_group(
     return list(grower.batches(group, counts_of))
 
 
-def _with_path_lengths(table: Trees) -> Trees:
+def with_path_lengths(table: Trees) -> Trees:
     is_leaf = table.nodes.feature == LEAF
     depth = depths(layers_of(table.nodes), len(is_leaf))[is_leaf]
     n_rows = table.n_rows[is_leaf]

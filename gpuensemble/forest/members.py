@@ -19,6 +19,9 @@ from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.trees import Trees
 from gpuensemble.tree.sampling import ColumnSample, RowSample, member_seed
 
+# The `device` of members that another library fitted, on rows that it drew in its own way.
+IMPORTED = "imported"
+
 
 class MemberBatch(NamedTuple):
     """The members that one call of `fit` added."""

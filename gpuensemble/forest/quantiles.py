@@ -19,6 +19,10 @@ _on_devices: WeakKeyDictionary[Trees, dict[str, list[Array]]] = WeakKeyDictionar
 def predict_quantiles(backend: Backend, table: Trees, X: Array, quantiles: ArrayLike) -> Array:
     """Every tree has the same weight, divided equally among the targets of the row's leaf."""
     xp, q = backend.xp, _read_quantiles(quantiles)
+    if len(table.leaves.samples) and not table.leaves.samples.size:
+        raise ValueError(
+            "predict_quantiles needs the leaves' targets, which an imported model lacks."
+        )
     n_samples = LEAF_SAMPLES if len(table.leaves.samples) else 1
     n_targets = table.n_trees * n_samples
     ranks = np.maximum(np.ceil(q.ravel() * JUST_BELOW * n_targets).astype(np.int64) - 1, 0)

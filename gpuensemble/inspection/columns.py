@@ -29,7 +29,7 @@ def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:
         values = xp.astype(xp.take(X, wanted, axis=1), xp.float64)
         return xp.reshape(xp.reshape(values, (-1,)), shape)
     if X.data.shape[0] == 0:
-        return xp.zeros(shape, dtype=xp.float64, device=backend.device)
+        return xp.full(shape, X.unstored, dtype=xp.float64, device=backend.device)
     # Cells are numbered row by row, which is the order of the entries.
     entries = xp.arange(X.data.shape[0], device=backend.device)
     stored = xp.searchsorted(X.indptr[1:], entries, side="right") * X.shape[1] + to_int(X.indices)
@@ -37,5 +37,5 @@ def dense_columns(backend: Backend, X: Matrix, features: np.ndarray) -> Array:
     cells = xp.reshape(rows[:, None] * X.shape[1] + wanted, (-1,))
     found = xp.minimum(xp.searchsorted(stored, cells), stored.shape[0] - 1)
     values = xp.astype(xp.take(X.data, found), xp.float64)
-    values = xp.where(xp.take(stored, found) == cells, values, 0.0)
+    values = xp.where(xp.take(stored, found) == cells, values, X.unstored)
     return xp.reshape(values, shape)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from gpuensemble.backends.rules.splits import LAST_BIN
 from gpuensemble.data.columns import DATETIMES, DURATIONS
-from gpuensemble.data.encoding import CategoryEncoding, DatetimeEncoding, Encoding
+from gpuensemble.data.encoding import CategoryEncoding, Conventions, DatetimeEncoding, Encoding
 from gpuensemble.data.text.format import TextFormat
 from gpuensemble.io.fields import Fields, Record, Writer
 from gpuensemble.io.values import as_set
@@ -24,6 +23,7 @@ def write_columns(columns: Columns, writer: Writer) -> Record:
         "categories": [
             {"feature": feature, "names": writer.value(one.names), "numbers": one.numbers}
             | {"is_native": one.is_native, "ordered": one.is_ordered}
+            | ({} if np.isnan(one.unseen) else {"unseen": int(one.unseen)})
             | {"identifiers": feature in encoding.identifiers}
             for feature, one in encoding.categories.items()
         ],
@@ -37,7 +37,36 @@ def write_columns(columns: Columns, writer: Writer) -> Record:
         ],
         "classes": writer.value(classes[0] if len(classes) == 1 else classes or None),
         "target_names": columns.target_names,
+    } | _write_conventions(encoding.conventions, writer)
+
+
+def _write_conventions(conventions: Conventions | None, writer: Writer) -> Record:
+    if conventions is None:
+        return {}
+    library, missing, marked, unnamed, lists = conventions
+    record = {
+        "library": library,
+        "missing": missing and np.array(missing),
+        "marked": None if marked is None else np.array(marked, dtype=np.int64),
+        "unnamed": np.array(unnamed, dtype=np.int64),
+        "frame_categories": writer.value(lists),
     }
+    return {"conventions": record}
+
+
+def _read_conventions(fields: Fields, n_features: int) -> Conventions:
+    def features(name: str) -> tuple[int, ...]:
+        return tuple(fields.indices(name, (None,), n_features - 1).tolist())
+
+    lists = fields.value("frame_categories", list | None)
+    fields.require(all(type(one) is list for one in lists or ()), "frame_categories is bad")
+    return Conventions(
+        fields.choice("library", ("XGBoost", "LightGBM")),
+        tuple(fields.array("missing", "f8", (2,)).tolist()) if fields.has("missing") else None,
+        features("marked") if fields.has("marked") else None,
+        features("unnamed"),
+        lists,
+    )
 
 
 def read_columns(fields: Fields) -> Columns:
@@ -71,12 +100,15 @@ def read_columns(fields: Fields) -> Columns:
     )
     targets = fields.raw("target_names", list) if fields.has("target_names") else None
     fields.require(set(map(type, targets or ())) <= {str}, "target_names are not texts")
+    conventions = None
+    if fields.has("conventions"):
+        conventions = _read_conventions(fields.record("conventions"), n_features)
     return Columns(
         n_features,
         labels("feature_names", {str}),
         labels("labels", {str, int}),
         fields.value("categorical_features", list | None),
-        Encoding(categories, datetimes, formats, identifiers),
+        Encoding(categories, datetimes, formats, identifiers, conventions),
         classes,
         targets,
     )
@@ -87,10 +119,11 @@ def _read_categories(fields: Fields) -> CategoryEncoding:
     numbers = fields.array("numbers", "f4", (len(names) + 1,))
     if fields.reader.is_file:
         fields.require(len(as_set(names)) == len(names), "names repeat")
-        are_bins = np.isnan(numbers) | np.isin(numbers, np.arange(LAST_BIN))
+        are_bins = np.isnan(numbers) | ((numbers >= 0.0) & (numbers == np.floor(numbers)))
         fields.require(are_bins.all() or not is_native, "numbers cannot index a bitset")
     is_ordered = fields.has("ordered") and fields.flag("ordered")
-    return CategoryEncoding(names, numbers, is_native, is_ordered=is_ordered)
+    unseen = float(fields.integer("unseen", 0)) if fields.has("unseen") else np.nan
+    return CategoryEncoding(names, numbers, is_native, is_ordered, unseen)
 
 
 def _read_datetimes(fields: Fields) -> DatetimeEncoding:

@@ -13,7 +13,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.base.foreign import ForeignMembers
 from gpuensemble.forest import IsolationForest, parameters
-from gpuensemble.forest.members import MemberBatch, TreeMembers
+from gpuensemble.forest.members import IMPORTED, MemberBatch, TreeMembers
 from gpuensemble.forest.meta import MetaEnsemble, is_grown
 from gpuensemble.forest.trees import BaseDecisionTree
 from gpuensemble.io.fields import LARGEST, Fields, Record, Writer
@@ -90,7 +90,8 @@ def read_bagging(model: EstimatorLike, fields: Fields) -> None:
     fields.require(batches and getattr(model, "max_samples_", 1) > 0, "there are no samples")
     if hasattr(model, "predict_quantiles") and members.outputs.n_outputs == 1:
         n_samples = model.tree_ensemble_.trees.leaves.samples.shape[1]
-        fields.require(n_samples == LEAF_SAMPLES, "the leaves lack their samples")
+        is_imported = batches[0].device == IMPORTED
+        fields.require(n_samples == LEAF_SAMPLES or is_imported, "the leaves lack their samples")
 
 
 def read_adaboost(model: EstimatorLike, fields: Fields) -> None:

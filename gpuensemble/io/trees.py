@@ -14,16 +14,15 @@ import numpy as np
 from gpuensemble.aliases import EstimatorLike
 from gpuensemble.backends.jobs import count_threads
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
+from gpuensemble.backends.rules.splits import LEAF
 from gpuensemble.base import parameters as valid
 from gpuensemble.io.arrays import narrowed
 from gpuensemble.io.fields import LARGEST, Fields, Record, Writer, unpacked
 from gpuensemble.model.outputs import Outputs
-from gpuensemble.model.structure import bitset_splits, with_bitsets
+from gpuensemble.model.structure import bitset_splits, count_words, with_bitsets
 from gpuensemble.model.trees import LEAF_SAMPLES, Leaves, Trees
 
 BLOCK_NODES = 1 << 18
-BITSET_BYTES = 8 * BITSET_WORDS
 LARGEST_COVER = 2**62
 
 Item = TypeVar("Item")
@@ -107,7 +106,7 @@ def read_trees(fields: Fields, model: EstimatorLike, outputs: Outputs | int) -> 
     is_sound = len(is_categorical) == (columns.n_features if native else 0)
     is_sound = is_sound and np.flatnonzero(is_categorical).tolist() == native
     fields.require(is_sound, "is_categorical does not match the categories")
-    blocks = fields.records("blocks", least=1)
+    blocks, n_words = fields.records("blocks", least=1), count_words(columns.encoding.categories)
     n_splits = [block.indices("n_splits", (None,), LARGEST // 2) for block in blocks]
     fields.require(all(map(len, n_splits)), "a block has no tree")
     sizes = [2 * int(counts.sum()) + len(counts) for counts in n_splits]
@@ -158,7 +157,7 @@ def read_trees(fields: Fields, model: EstimatorLike, outputs: Outputs | int) -> 
         bounds = block.array("threshold", "f8", (len(splits) - len(by_bitset),))
         block.require(not np.isnan(bounds).any(), "a threshold is NaN")
         threshold[own][np.delete(splits, by_bitset) if len(by_bitset) else splits] = bounds
-        bitsets = block.array("bitsets", "u1", (len(by_bitset), BITSET_BYTES))
+        bitsets = block.array("bitsets", "u1", (len(by_bitset), 8 * n_words))
         block.require(not (bitsets[:, 0] & 1).any(), "a bitset contradicts missing_left")
         return bitsets.view("<i8") ^ _flips(goes_left[by_bitset])
 

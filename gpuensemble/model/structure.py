@@ -1,10 +1,13 @@
 """Walking a table of trees on the host, one depth of all of them at a time."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from gpuensemble.backends.protocol.forest import GrownNodes
 from gpuensemble.backends.protocol.predict import Nodes
-from gpuensemble.backends.rules.splits import LEAF
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LEAF
+from gpuensemble.data.encoding import CategoryEncoding
 
 # For each depth, the indices of the splits and of their left children.
 Layers = list[tuple[np.ndarray, np.ndarray]]
@@ -71,6 +74,13 @@ def bitset_splits(feature: np.ndarray, is_categorical: np.ndarray) -> np.ndarray
     return np.flatnonzero(np.append(is_categorical, False)[feature])  # LEAF indexes the last
 
 
+def count_words(categories: Mapping[int, CategoryEncoding]) -> int:
+    """The length of the bitsets of a model with those categorical features."""
+    native = (one for one in categories.values() if one.is_native)
+    largest = (np.nanmax(np.append(np.asarray(one.numbers), [one.unseen, 0.0])) for one in native)
+    return max(int(max(largest, default=0) + 1) // 64 + 1, BITSET_WORDS)
+
+
 def with_bitsets(nodes: Nodes, is_categorical: np.ndarray, bitsets: np.ndarray) -> Nodes:
     """The nodes with a bitset for each categorical split. `threshold` is changed in place."""
     if not is_categorical.any():
@@ -80,5 +90,5 @@ def with_bitsets(nodes: Nodes, is_categorical: np.ndarray, bitsets: np.ndarray) 
 
 
 def unpack_bitsets(bitsets: np.ndarray) -> np.ndarray:
-    """Whether each bin goes left: bool (n_bitsets, N_BINS)."""
+    """Whether each bin goes left: bool (n_bitsets, n_bins)."""
     return np.unpackbits(bitsets.astype("<i8").view(np.uint8), axis=1, bitorder="little") == 1

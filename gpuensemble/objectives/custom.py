@@ -15,6 +15,7 @@ from gpuensemble.data.categories.responses import Responses
 from gpuensemble.data.dataset import LARGEST_TARGET, Dataset
 from gpuensemble.model.links import IDENTITY, Link
 from gpuensemble.objectives.base import LOSSES, BaseLoss, ByName, InitialScores, by_row
+from gpuensemble.objectives.imported import ImportedLoss
 from gpuensemble.objectives.nonpointwise import ArrayLoss, Derivatives
 
 _ARGUMENTS = """
@@ -213,6 +214,8 @@ def load_loss(task: str, state: ByName, custom: CustomLoss | None = None) -> Bas
         raise ValueError("parameters does not have one for each output")
     if state["kind"] == CustomLossAdapter.saved_name() and custom is not None:
         return CustomLossAdapter(custom, task, len(state["parameters"]))
+    if state["kind"] == ImportedLoss.saved_name():
+        return ImportedLoss.restored(task, state)
     for loss in LOSSES[task].values():
         if loss.saved_name() == state["kind"]:
             return loss.from_state(state)

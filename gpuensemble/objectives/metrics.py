@@ -113,10 +113,10 @@ def log_loss(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Def
 
 def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
     """The index of the likeliest class, with a row for each label."""
-    if loss.link.name == "sigmoid":
-        return to_int(raw > 0.0)
     if loss.is_softmax:
         return backend.xp.argmax(raw, axis=0)[None, :]
+    if loss.link.name == "sigmoid":
+        return to_int(raw > 0.0)
     return to_int(loss.link(backend, raw) > 0.5)
 
 

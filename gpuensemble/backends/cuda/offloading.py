@@ -54,7 +54,7 @@ class OffloadingBackend:
         def work_on_parts(*parts: Array) -> Array:
             own = parts[0]
             if isinstance(X, Sparse):
-                own = Sparse(own, parts[1], parts[2], (len(parts[2]) - 1, X.shape[1]))
+                own = Sparse(own, parts[1], parts[2], (len(parts[2]) - 1, X.shape[1]), X.unstored)
             return work(own, *parts[n_parts:])
 
         with self.cuda.active():

@@ -11,7 +11,7 @@ from gpuensemble.backends.rules.splits import N_BINS
 
 
 class Sparse(NamedTuple):
-    """A CSR matrix on a backend's device. An entry that is not stored is 0.
+    """A CSR matrix on a backend's device.
 
     A row's entries have ascending, distinct columns. They may be 0 or NaN.
     """
@@ -20,6 +20,7 @@ class Sparse(NamedTuple):
     indices: Array  # int32
     indptr: Array  # int64
     shape: tuple[int, int]
+    unstored: float = 0.0  # the value of the other cells. Only predictions take NaN instead.
 
     @property
     def dtype(self) -> DType:
@@ -64,7 +65,7 @@ def slice_rows(X: Matrix, rows: slice) -> Matrix:
     indptr = X.indptr[rows.start : rows.stop + 1]
     own = slice(int(indptr[0]), int(indptr[-1]))
     shape = indptr.shape[0] - 1, X.shape[1]
-    return Sparse(X.data[own], X.indices[own], indptr - own.start, shape)
+    return Sparse(X.data[own], X.indices[own], indptr - own.start, shape, X.unstored)
 
 
 class Cuts(NamedTuple):

@@ -26,7 +26,8 @@ class Nodes(NamedTuple):
     left: np.ndarray  # int32: a split's left child, counted from its root, or a leaf's `value_row`
     value: np.ndarray  # (n_values, width), float64: what a leaf adds to `width` raw scores
     is_categorical: np.ndarray = np.zeros(0, dtype=np.bool_)  # by feature; empty if none is
-    # A row goes left if its `category_bin` is in the bitset, whose first bit is `missing_left`.
+    # A row goes left if its `bitset_bin` is in the bitset, whose first bit is `missing_left`. Only
+    # an imported model can have longer bitsets than this.
     sets: np.ndarray = np.zeros((0, BITSET_WORDS), dtype=np.int64)
 
     @property

@@ -110,5 +110,5 @@ def walks(
         terms = make_terms(before, fractions, points)
         n_items = (stop - first) * width * max(n_background, 1)
         batch = first, stop - first, n_items, root, fractions.shape[0], fractions, terms
-        yield Walk._make((*lane_ops, *steps, *flat, *sizes, *batch))
+        yield Walk._make((*lane_ops, *steps, *flat, preorder.sets.shape[1], *sizes, *batch))
         first = stop

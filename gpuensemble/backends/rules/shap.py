@@ -29,13 +29,7 @@ from gpuensemble.aliases import (
     IntPointer,
 )
 from gpuensemble.backends.rules.ops import where
-from gpuensemble.backends.rules.splits import (
-    BITSET_WORDS,
-    LEAF,
-    category_bin,
-    is_in_bitset,
-    value_goes_left,
-)
+from gpuensemble.backends.rules.splits import LEAF, bitset_bin, is_in_bitset, value_goes_left
 
 LANES = 32
 
@@ -90,6 +84,7 @@ class Walk(NamedTuple):
     weights: FloatPointer
     scales: FloatPointer
     background: FloatPointer
+    n_words: int  # of a bitset
     width: int
     n_points: int
     n_columns: int
@@ -124,13 +119,13 @@ def edge_terms(before: Float, after: Float, known: Float, unknown: Float) -> tup
 
 
 def passes_test(
-    value: float, threshold: float, missing_left: Bool, sets: IntPointer, set_row: int
+    value: float, threshold: float, missing_left: Bool, sets: IntPointer, set_row: int, n_words: int
 ) -> Bool:
     """Whether one value goes left. `set_row` is the split's row of the flat bitsets, or -1."""
     if set_row < 0:
         return value_goes_left(value, threshold, missing_left)
-    bin_index = category_bin(value)
-    return is_in_bitset(sets[set_row * BITSET_WORDS + (bin_index >> 6)], bin_index)
+    bin_index = bitset_bin(value, n_words)
+    return is_in_bitset(sets[set_row * n_words + (bin_index >> 6)], bin_index)
 
 
 def field(walk: Walk, node: int, name: int) -> int:
@@ -140,7 +135,7 @@ def field(walk: Walk, node: int, name: int) -> int:
 def one_goes_left(walk: Walk, split: int, value: float) -> Bool:
     missing_left = field(walk, split, MISSING_LEFT) == 1
     set_row = field(walk, split, ROW)
-    return passes_test(value, walk.threshold[split], missing_left, walk.sets, set_row)
+    return passes_test(value, walk.threshold[split], missing_left, walk.sets, set_row, walk.n_words)
 
 
 def slots_at(walk: Walk, depth: int) -> int:

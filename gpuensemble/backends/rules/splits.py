@@ -192,6 +192,11 @@ def value_goes_left(value: Float, threshold: Float, missing_left: Bool) -> Bool:
     return (value <= threshold) | ((value != value) & missing_left)
 
 
+def bitset_bin(value: Float, n_words: Int) -> Int:
+    """The bit of a float64 in a categorical column, which holds whole numbers from 0, or NaN."""
+    return to_int(where((value >= 0.0) & (value < 64.0 * n_words - 1.0), value + 1.0, 0.0))
+
+
 def category_bin(value: Float) -> Int:
-    """The bin of a float64 in a categorical column, which holds 0.0 to LAST_BIN - 1, or NaN."""
-    return to_int(where((value >= 0.0) & (value < 255.0), value + 1.0, 0.0))
+    """Its bin in a fit, where the numbers are below LAST_BIN."""
+    return bitset_bin(value, BITSET_WORDS)

@@ -102,9 +102,9 @@ def encode_sparse_rows(
 ) -> None:
     """As `encode_rows`, for a packed Sparse."""
     for column in range(len(encoder.features)):
-        zero = find_bin(encoder.tables, column, 0.0)
+        unstored = find_bin(encoder.tables, column, X.unstored)
         for i in range(end - begin):
-            put(columns, column * columns.shape[1] + offset + i, zero)
+            put(columns, column * columns.shape[1] + offset + i, unstored)
     for row in range(begin, end):
         for entry in range(X.indptr[row], X.indptr[row + 1]):
             feature = X.indices[entry]

@@ -17,6 +17,7 @@ class CsrArrays(NamedTuple):
     data: np.ndarray
     indices: np.ndarray
     indptr: np.ndarray
+    unstored: float
 
 
 class SortedColumns(NamedTuple):
@@ -62,18 +63,18 @@ class EncodeJob(NamedTuple):
 
 
 def pack(X: Sparse) -> Record:
-    return Record(CsrArrays(X.data, X.indices, X.indptr))
+    return Record(CsrArrays(X.data, X.indices, X.indptr, X.unstored))
 
 
 def value_at(X: CsrArrays, row: int, feature: int) -> float:
     entry, length = get(X.indptr, row), get(X.indptr, row + 1) - get(X.indptr, row)
     if length == 0:
-        return 0.0
+        return X.unstored
     while length > 1:
         half = length >> 1
         entry += where(get(X.indices, entry + half) <= feature, half, 0)
         length -= half
-    return where(get(X.indices, entry) == feature, get(X.data, entry), 0.0)
+    return where(get(X.indices, entry) == feature, get(X.data, entry), X.unstored)
 
 
 @Kernel

@@ -92,7 +92,9 @@ def pack_tree(job: Packing, tree: int, thread: int) -> int:
 
 
 def bin_model(nodes: Nodes, max_thresholds: int) -> BinnedModel | None:
-    """None if the model has more distinct thresholds than that."""
+    """None if the model has more distinct thresholds than that, or more categories than bins."""
+    if nodes.sets.shape[1] > BITSET_WORDS:
+        return None
     limit = min(max_thresholds, len(nodes.feature))
     table_bits = limit.bit_length() + 1
     first_node = np.full(1 << table_bits, EMPTY, dtype=np.int64)

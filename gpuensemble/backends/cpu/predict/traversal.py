@@ -17,7 +17,7 @@ from gpuensemble.backends.cpu.runtime.jit import Kernel
 from gpuensemble.backends.cpu.runtime.records import Record
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import maximum, minimum, to_float, to_int, where
-from gpuensemble.backends.rules.splits import LEAF, category_bin, is_in_bitset, value_goes_left
+from gpuensemble.backends.rules.splits import LEAF, bitset_bin, is_in_bitset, value_goes_left
 
 PATHS = 256
 # Levels between two checks for paths that have reached a leaf.
@@ -93,7 +93,8 @@ def has_bitset(trees: PackedTrees, node: int) -> bool:
 
 def by_any_split(trees: PackedTrees, node: int, value: float) -> bool:
     if has_bitset(trees, node):
-        bin_index, bitset = category_bin(to_float(value)), to_int(get(trees.packed, 2 * node + 1))
+        bin_index = bitset_bin(to_float(value), trees.nodes.sets.shape[1])
+        bitset = to_int(get(trees.packed, 2 * node + 1))
         return is_in_bitset(trees.nodes.sets[bitset, bin_index >> 6], bin_index)
     return by_threshold(trees, node, value)
 

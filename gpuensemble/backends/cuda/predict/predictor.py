@@ -23,12 +23,7 @@ from gpuensemble.backends.cuda.runtime.threads import grid_index, grid_size
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import to_float
-from gpuensemble.backends.rules.splits import (
-    BITSET_WORDS,
-    category_bin,
-    is_in_bitset,
-    value_goes_left,
-)
+from gpuensemble.backends.rules.splits import bitset_bin, is_in_bitset, value_goes_left
 
 THREADS = 256
 # A node's link is one int64, negative at a leaf. From the top: column, `left`, missing left.
@@ -52,6 +47,7 @@ class DeviceTrees(NamedTuple):
     n_staged: int
     sets: IntPointer | None  # as in `Nodes`; None if no split has a bitset, like the next
     bitset_row: IntPointer
+    n_words: int  # of a bitset
 
 
 class CudaPredictor:
@@ -113,6 +109,7 @@ class CudaPredictor:
             n_staged=len(used) if fits else 0,
             sets=upload(np.ascontiguousarray(nodes.sets)) if len(nodes.sets) else None,
             bitset_row=upload(nodes.bitset_row) if len(nodes.sets) else None,
+            n_words=nodes.sets.shape[1],
         )
 
 
@@ -121,8 +118,10 @@ def take_row(trees: DeviceTrees, X: Matrix, row: int) -> Matrix:
     if trees.staged is not None:
         return stage_row(trees.staged, trees.n_staged, X, row)
     if X.indptr is None:
-        return Matrix(X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step, None, None)
-    return Matrix(X.origin, 1, X.n_columns, 0, 0, X.indices, X.indptr + row)
+        return Matrix(
+            X.origin + row * X.row_step, 1, X.n_columns, 0, X.column_step, None, None, None
+        )
+    return Matrix(X.origin, 1, X.n_columns, 0, 0, X.indices, X.indptr + row, X.unstored)
 
 
 def stage_row(features: IntPointer, n_features: int, X: Matrix, row: int) -> Matrix:
@@ -130,7 +129,7 @@ def stage_row(features: IntPointer, n_features: int, X: Matrix, row: int) -> Mat
     own = dynamic_shared(X.origin) + thread_index()
     for position in range(n_features):
         own[position * THREADS] = cell(X, row, features[position])
-    return Matrix(own, 1, n_features, 0, THREADS, None, None)
+    return Matrix(own, 1, n_features, 0, THREADS, None, None, None)
 
 
 def find_leaf(trees: DeviceTrees, root: int, values: Matrix) -> int:
@@ -145,9 +144,9 @@ def find_leaf(trees: DeviceTrees, root: int, values: Matrix) -> int:
         if trees.sets is not None:
             bitset = trees.bitset_row[root + node]
             if bitset >= 0:
-                bin_index = category_bin(to_float(value))
+                bin_index = bitset_bin(to_float(value), trees.n_words)
                 is_left = is_in_bitset(
-                    trees.sets[bitset * BITSET_WORDS + (bin_index >> 6)], bin_index
+                    trees.sets[bitset * trees.n_words + (bin_index >> 6)], bin_index
                 )
         node = ((link >> 1) & LEFT_MASK) + (not is_left)
         link = links[node]

@@ -18,13 +18,15 @@ class Matrix(NamedTuple):
     column_step: int
     indices: IntPointer  # as in `Sparse`, like `indptr`; None for a dense matrix
     indptr: IntPointer | None
+    unstored: FloatPointer | None  # to a sparse matrix's other cells' value, unless that is 0
 
 
 def matrix_of(gpu: Gpu, X: Array | Sparse) -> Matrix:
     if isinstance(X, Sparse):
-        return Matrix(X.data, *X.shape, 0, 0, gpu.contiguous(X.indices), gpu.contiguous(X.indptr))
+        unstored = gpu.upload(np.full(1, X.unstored, X.dtype)) if X.unstored else None
+        return Matrix(X.data, *X.shape, 0, 0, *map(gpu.contiguous, X[1:3]), unstored)
     row_step, column_step = (stride // X.itemsize for stride in X.strides)
-    return Matrix(X[:1, :1], X.shape[0], X.shape[1], row_step, column_step, None, None)
+    return Matrix(X[:1, :1], X.shape[0], X.shape[1], row_step, column_step, None, None, None)
 
 
 def dtype_of(X: Array | Sparse) -> np.dtype:
@@ -41,6 +43,8 @@ def cell(X: Matrix, row: int, column: int) -> float:
     if X.indptr is None:
         return X.origin[row * X.row_step + column * X.column_step]
     entry = entry_at(X.indptr, X.indices, row, column)
+    if X.unstored is not None:
+        return X.origin[entry] if entry >= 0 else X.unstored[0]
     return X.origin[entry] if entry >= 0 else 0.0
 
 

@@ -37,6 +37,7 @@ class DeviceNodes(NamedTuple):
     value: FloatPointer
     sets: IntPointer
     bitset_row: IntPointer
+    n_words: int  # of a bitset
     width: int
     n_trees: int
 
@@ -56,7 +57,9 @@ class SwappedRows(NamedTuple):
 def child(trees: DeviceNodes, root: int, node: int, value: float) -> int:
     missing_left = trees.missing_left[node]
     set_row = trees.bitset_row[node]
-    is_left = passes_test(value, trees.threshold[node], missing_left, trees.sets, set_row)
+    is_left = passes_test(
+        value, trees.threshold[node], missing_left, trees.sets, set_row, trees.n_words
+    )
     return root + trees.left[node] + (not is_left)
 
 
@@ -107,7 +110,8 @@ def swap_rows(trees: DeviceNodes, rows: SwappedRows) -> None:
 
 def add_changes(gpu: Gpu, nodes: Nodes, swaps: Swaps, counts: Array | None) -> None:
     tables = (gpu.upload(table.ravel()) for table in (*nodes[:7], nodes.sets, nodes.bitset_row))
-    on_device = DeviceNodes._make((*tables, nodes.value.shape[1], len(nodes.output)))
+    sizes = nodes.sets.shape[1], nodes.value.shape[1], len(nodes.output)
+    on_device = DeviceNodes._make((*tables, *sizes))
     n_repeats, n_columns, _, n_rows = swaps.changes.shape
     stamps = buffers.zeros(gpu, n_repeats * n_columns * n_rows, "int32")
     rows = SwappedRows(*swaps, counts, stamps, *swaps.changes.shape)

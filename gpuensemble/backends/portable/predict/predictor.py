@@ -6,7 +6,7 @@ from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.predict import Nodes
 from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.backends.rules.splits import LEAF, category_bin, is_in_bitset, value_goes_left
+from gpuensemble.backends.rules.splits import LEAF, bitset_bin, is_in_bitset, value_goes_left
 
 # Pairs of row and tree that are stepped together.
 BATCH_SIZE = 1 << 20
@@ -43,7 +43,7 @@ class PortablePredictor:
                 left = value_goes_left(value, nodes.threshold[node], nodes.missing_left[node])
                 if nodes.sets.shape[0] > 0:
                     by_bitset = inner & nodes.is_categorical[feature]
-                    bin_index = category_bin(value)
+                    bin_index = bitset_bin(value, nodes.sets.shape[1])
                     word = nodes.sets[
                         to_int(xp.where(by_bitset, nodes.threshold[node], 0.0)), bin_index >> 6
                     ]

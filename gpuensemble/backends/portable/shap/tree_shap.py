@@ -9,12 +9,7 @@ from gpuensemble.backends.protocol.shap import ShapProblem, walks
 from gpuensemble.backends.rules import shap
 from gpuensemble.backends.rules.ops import to_float, to_int
 from gpuensemble.backends.rules.shap import RowBlock, Walk
-from gpuensemble.backends.rules.splits import (
-    BITSET_WORDS,
-    category_bin,
-    is_in_bitset,
-    value_goes_left,
-)
+from gpuensemble.backends.rules.splits import bitset_bin, is_in_bitset, value_goes_left
 
 BATCH_TERMS = 1 << 18
 
@@ -45,12 +40,12 @@ def any_lane(booleans: Array) -> bool:
 
 def goes_left(walk: Walk, block: RowBlock, split: int) -> Array:
     values = read(block.columns, shap.field(walk, split, shap.COLUMN))
-    first_word = shap.field(walk, split, shap.ROW) * BITSET_WORDS
+    first_word = shap.field(walk, split, shap.ROW) * walk.n_words
     if first_word < 0:
         missing_left = shap.field(walk, split, shap.MISSING_LEFT) == 1
         return to_float(value_goes_left(values, walk.threshold[split], missing_left))
-    xp, bins = array_namespace(values), category_bin(values)
-    words = walk.sets[first_word : first_word + BITSET_WORDS]
+    xp, bins = array_namespace(values), bitset_bin(values, walk.n_words)
+    words = walk.sets[first_word : first_word + walk.n_words]
     words = xp.asarray(words, dtype=xp.int64, device=device(values))
     return to_float(is_in_bitset(words[bins >> 6], bins))
 
