@@ -24,6 +24,7 @@ from gpuensemble.forest import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from gpuensemble.importing import import_model
 from gpuensemble.io import load, save
 from gpuensemble.stacking import (
     DynamicSelectionClassifier,
@@ -64,6 +65,7 @@ __all__ = [
     "SuperLearnerClassifier",
     "SuperLearnerRegressor",
     "concordance_index",
+    "import_model",
     "load",
     "save",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.backends.rules.splits import BITSET_WORDS, LAST_BIN
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.constraints import check_directions, read_directions, read_groups
 from gpuensemble.base.docstrings import document
@@ -304,6 +305,11 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             raise ValueError("warm_start needs a whole number for n_estimators; got 'auto'.")
         if not self.warm_start or not hasattr(self, "_model"):
             return None
+        if self._trees.nodes.sets.shape[1] > BITSET_WORDS:
+            raise ValueError(
+                "warm_start cannot go on from an imported model whose splits tell more than "
+                f"{LAST_BIN - 1} categories of a feature apart."
+            )
         if int(self.n_estimators) < self._model.n_rounds:
             raise ValueError(
                 f"n_estimators must be at least the {self._model.n_rounds} rounds that the model "

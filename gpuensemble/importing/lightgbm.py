@@ -127,6 +127,7 @@ def _tree(section: Section) -> tuple[SourceTree, list[set[int]]]:
         numbers(name, int, n_splits)
         for name in ("left_child", "right_child", "split_feature", "decision_type")
     )
+    require((np.maximum(left, right) < n_splits).all(), "a child is out of range")
     left, right = (np.where(child < 0, n_splits + ~child, child) for child in (left, right))
     threshold, gain = (numbers(name, float, n_splits) for name in ("threshold", "split_gain"))
     # Its SHAP values go by counts of rows.
