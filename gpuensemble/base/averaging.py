@@ -1,6 +1,5 @@
 """Estimators that predict from the mean of their members' scores."""
 
-import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,11 +11,10 @@ from gpuensemble.aliases import Array, ArrayLike, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
-from gpuensemble.backends.rules.elementary import log
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor
-from gpuensemble.base.metrics import SMALLEST_PROBABILITY
+from gpuensemble.base.log_probabilities import logarithm
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.matrix import Features
@@ -111,14 +109,10 @@ class AveragingClassifier(Classifier, Averager):
         return by_output if len(by_output) > 1 else by_output[0]
 
     def _log_probabilities(self, backend: Backend, scores: Array) -> Array | list[Array]:
-        xp = backend.xp
-
-        def logarithm(proba: Array) -> Array:
-            logs = backend.map(log, xp.maximum(xp.reshape(proba, (-1,)), SMALLEST_PROBABILITY))
-            return xp.where(proba > 0.0, xp.reshape(logs, proba.shape), -math.inf)
-
         proba = self._probabilities(backend, scores)
-        return list(map(logarithm, proba)) if isinstance(proba, list) else logarithm(proba)
+        if isinstance(proba, list):
+            return [logarithm(backend, own) for own in proba]
+        return logarithm(backend, proba)
 
     @document()
     @by_rows

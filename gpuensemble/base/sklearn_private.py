@@ -1,15 +1,24 @@
 """Every hook into scikit-learn that is not public. pyproject.toml bounds its version for these."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from sklearn import config_context
+from sklearn.metrics import get_scorer
 
 from gpuensemble.aliases import ArrayLike, EstimatorLike
 
 # What `set_output` and `set_fit_request` and its like leave on an estimator.
 SETTINGS = _OUTPUT, _REQUESTS = "_sklearn_output_config", "_metadata_request"
-_ROUTED = "fit", "predict", "predict_proba", "decision_function", "score"
+_ROUTED = "fit", "predict", "predict_proba", "predict_log_proba", "decision_function", "score"
+Scorer = type(get_scorer("r2"))  # what `make_scorer` returns
+
+
+def scorer_parts(scorer: EstimatorLike) -> tuple[Callable[..., float], dict[str, object]]:
+    """The arguments of `make_scorer`."""
+    own = {"greater_is_better": scorer._sign > 0, "response_method": scorer._response_method}
+    return scorer._score_func, own | scorer._kwargs
 
 
 def get_settings(model: EstimatorLike) -> dict[str, object]:

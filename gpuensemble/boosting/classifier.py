@@ -12,6 +12,7 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.base.by_rows import by_rows
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier
+from gpuensemble.base.log_probabilities import log_probabilities
 from gpuensemble.boosting import parameters
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import target_columns
@@ -34,7 +35,8 @@ def _are_dicts(x: object) -> bool:
 class GradientBoostingClassifier(Classifier, GradientBoosting):
     """Histogram gradient boosting for two or more classes, or for several labels.
 
-    The metrics are "log_loss", "error", "auc" and, where it is not the log loss, "loss".
+    The metrics are "log_loss", "error", "accuracy", "balanced_accuracy", "f1", "auc",
+    "average_precision" and, where it is not the log loss, "loss".
 
     Parameters
     ----------
@@ -144,6 +146,18 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         if rows is not None and self._model.loss.is_log_odds:
             return self._model.trees.few_rows.probabilities(rows, self._model.baseline)
         return self._answer(X, offset, self._probabilities)
+
+    @document(parameters.DOC)
+    @by_rows
+    def predict_log_proba(self, X: TableLike, *, offset: ArrayLike = None) -> Array:
+        """Predict the logarithms of the probabilities, accurately also near 0 and 1.
+
+        Returns
+        -------
+        array of shape (n_samples, n_classes) or (n_samples, n_labels)
+            The columns are those of `predict_proba`.
+        """
+        return self._answer(X, offset, lambda on, raw: log_probabilities(on, self._model.link, raw))
 
     @document(parameters.DOC)
     @by_rows

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import make_dataclass
 from os import PathLike
 from typing import TypeVar, dataclass_transform
@@ -17,7 +17,8 @@ from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.objectives.custom import CustomLoss, CustomMetric
 
 Callbacks = Sequence[Callable[[Report], bool | None]] | None
-EvalMetric = str | CustomMetric | Sequence[str | CustomMetric] | None
+OneMetric = str | CustomMetric | Callable[..., float]
+EvalMetric = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric] | None
 InteractionConstraints = Collection[Collection[int | str]] | str | None
 
 AUTO = valid.one_of("auto")
@@ -180,9 +181,10 @@ interaction_cst : list of lists, "pairwise", "no_interactions" or None
 early_stopping_rounds : int or None
     Stop after this many rounds without improvement, and keep the best round. Without `X_val`,
     some of the training rows are held out.
-eval_metric : str, CustomMetric, list of those or None
+eval_metric : str, scorer, callable, CustomMetric, list or dict of those, or None
     What to measure on the validation rows; by default it follows the loss. The last one
-    decides when to stop.
+    decides when to stop. Classifiers and regressors also take scikit-learn's scorers, their
+    names, and functions ``f(y_true, y_pred)``, whose direction is found by trying them.
 validation_fraction : float or "auto"
     The fraction of the rows to hold out.
 validation_split : "stratified", "last" or a scikit-learn splitter

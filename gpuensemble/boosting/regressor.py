@@ -25,7 +25,8 @@ from gpuensemble.objectives.custom import CustomLoss
 class GradientBoostingRegressor(Regressor, GradientBoosting):
     """Histogram gradient boosting for one or several numeric targets.
 
-    The metrics are "rmse", "mae" and, where it is neither of those nor Huber's, "loss".
+    The metrics are "rmse", "mse", "mae", "mape", "rmsle", "r2" and, where it is none of those nor
+    Huber's, "loss".
 
     Parameters
     ----------

@@ -37,15 +37,17 @@ class ValidationMonitor:
     """
 
     def __init__(self, plan: Plan, sets: Sets, stopping: StoppingRule) -> None:
-        self.backend, self.loss, self.stopping = plan.backend, plan.loss, stopping
+        self.backend, self.loss = plan.backend, plan.loss
         self.learning_rate, self._name = plan.settings.learning_rate, stopping.deciding_set(sets)
         self.data = sets[self._name].without_features()
+        self.stopping = stopping = stopping._replace(metrics=self._resolve(stopping))
         self.losses: dict[int, float] = {}  # by the number of rounds; lower is better
         self.best_rounds = 0  # how many rounds the best model so far has
         self.lowest = math.inf  # its metric without outliers, negated if greater is better
         self.best_score: float | None = None  # its metric as in `history`
         self.last_score: float | None = None
         self.best_raw: Array | None = None
+        self._has_moved = False  # whether the deciding metric has left its first value
         self._default = default_metric(self.loss)
         self._deciding = [self._default, *stopping.metrics.values()][-1]
         self._steering = {self._deciding, self._default if self._is_search else self._deciding}
@@ -56,6 +58,15 @@ class ValidationMonitor:
     @property
     def _is_search(self) -> bool:
         return self.stopping.n_rounds is None
+
+    def _resolve(self, stopping: StoppingRule) -> dict[str, Metric]:
+        """The metrics, once the plain functions among them have been tried."""
+        stops = stopping.n_rounds is None or stopping.patience is not None
+        last, at = next(reversed(stopping.metrics), None), (self.backend, self.loss, self.data)
+        return {
+            name: metric.resolve(*at, stops and name == last) if metric.resolve else metric
+            for name, metric in stopping.metrics.items()
+        }
 
     def _prepare(self, name: str, data: Dataset) -> dict[Metric, Measure]:
         metrics = [*self.stopping.metrics.values(), *(self._steering if name == self._name else ())]
@@ -82,7 +93,10 @@ class ValidationMonitor:
         for own, history in self.history.items():
             for name, metric in self.stopping.metrics.items():
                 if math.isnan(values[own, metric]):
-                    raise ValueError(f"eval_metric {name!r} is NaN after {n_rounds} round(s).")
+                    raise ValueError(
+                        f"eval_metric {name!r} is NaN after {n_rounds} round(s), for the set "
+                        f"{own!r}. It may be undefined on those rows, as for a single class."
+                    )
                 history[name].append(values[own, metric])
         steering = {
             m: robust[m]() if m in robust else values[self._name, m] for m in self._steering
@@ -91,7 +105,11 @@ class ValidationMonitor:
             self.losses[n_rounds] = steering[self._default] * self._default.sign
         self.last_score = values[self._name, self._deciding]
         badness = steering[self._deciding] * self._deciding.sign
-        if badness < self.lowest or self.best_rounds == 0:
+        self._has_moved |= self.best_rounds > 0 and badness != self.lowest
+        # The F1 of a rare class may be slow to move. Until then, a search goes by the loss.
+        is_learning = not self._has_moved and self._is_search
+        is_learning = is_learning and self.losses[n_rounds] < self.losses.get(self.best_rounds, 0.0)
+        if badness < self.lowest or self.best_rounds == 0 or is_learning:
             self.lowest, self.best_rounds, self.best_score = badness, n_rounds, self.last_score
             if self._is_search and self.loss.predicts_quantiles:
                 self.best_raw = self.backend.xp.asarray(raw, copy=True)

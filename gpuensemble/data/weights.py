@@ -34,12 +34,12 @@ class Weights:
         )
         return Weights(values, repeats, self.scale, shard)
 
-    def as_integers(self) -> Array | None:
-        """Positive int64 weights in proportion, summing to less than 2**WEIGHT_BITS."""
+    def as_integers(self, bits: int = WEIGHT_BITS) -> Array | None:
+        """Positive int64 weights in proportion, summing to less than 2**bits."""
         if self.values is None:
             return self.repeats
         xp = array_namespace(self.values)
-        factor = 2.0 ** (WEIGHT_BITS - 1) / exact_sum(self.values, self.shard)
+        factor = 2.0 ** (bits - 1) / exact_sum(self.values, self.shard)
         return xp.maximum(xp.astype(self.values * factor, xp.int64), 1)
 
     @cached_property

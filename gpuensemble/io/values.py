@@ -18,7 +18,9 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import numpy as np
+from sklearn.metrics import make_scorer
 
+from gpuensemble.base.sklearn_private import Scorer, scorer_parts
 from gpuensemble.io import arrays
 from gpuensemble.io.fields import Reader
 from gpuensemble.objectives.custom import CustomMetric
@@ -187,6 +189,7 @@ NOTATIONS = {
         lambda x: [x.function, x.greater_is_better, x.name],
         lambda p: CustomMetric(p[0], greater_is_better=p[1], name=p[2]),
     ),
+    "scorer": Notation(Scorer, [object, dict], scorer_parts, lambda p: make_scorer(p[0], **p[1])),
     "pandas.Interval": Notation(
         "Interval",
         [_END, _END, str],

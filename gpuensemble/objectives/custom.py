@@ -103,7 +103,8 @@ class CustomMetric:
     function : callable
         Called as ``function(y, prediction)``, and with ``sample_weight=`` if rows have weights.
         The arrays live where the fit's `X` does. For a classifier they are indices into `classes_`
-        and probabilities, of the second class alone if there are two.
+        and probabilities, of the second class alone if there are two. A ranker passes the number of
+        each row's query as ``groups=``, if the function has that parameter.
     greater_is_better : bool
         Whether early stopping looks for its highest value rather than its lowest.
     name : str, default=None

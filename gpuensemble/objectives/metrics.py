@@ -1,21 +1,15 @@
 """The registry of validation metrics. Each of ours gives the same bits on every backend."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpuensemble.aliases import Array
-from gpuensemble.backends.portable.reductions import bounds_of_runs
 from gpuensemble.backends.protocol.backend import Backend, Deferred
-from gpuensemble.backends.reductions import largest_or_one
-from gpuensemble.backends.rules.elementary import log, softplus
-from gpuensemble.backends.rules.ops import to_float, to_int
-from gpuensemble.base.metrics import SMALLEST_PROBABILITY
+from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.model.links import pointwise
-from gpuensemble.objectives.base import BaseLoss, deferred_average
+from gpuensemble.objectives.base import BaseLoss
 
 # Of one set's raw scores. The result is deferred, so that a round's metrics share one wait.
 Measure = Callable[[Array], Deferred[float]]
@@ -30,6 +24,9 @@ class Metric(NamedTuple):
     # Whether, under a robust loss, an outlier adds the same to it whatever the model.
     is_linear: bool = False
     takes_cutoff: bool = False  # whether "name@10" passes it k=10
+    # For a function that has to be tried first. Given (backend, loss, the deciding rows, whether
+    # its direction matters), it returns the metric to use.
+    resolve: Callable[[Backend, BaseLoss, Dataset, bool], "Metric"] | None = None
 
     @property
     def sign(self) -> float:
@@ -41,7 +38,7 @@ class Metric(NamedTuple):
 METRICS: dict[str, dict[str, Metric]] = defaultdict(dict)
 
 
-def prepared_metric(*tasks: str, **properties: bool) -> Callable[[Prepare], Prepare]:
+def prepared_metric(*tasks: str, **properties: Any) -> Callable[[Prepare], Prepare]:
     """Register a `Prepare`, under its own name, as a `Metric` of those tasks."""
 
     def register(prepare: Prepare) -> Prepare:
@@ -52,7 +49,7 @@ def prepared_metric(*tasks: str, **properties: bool) -> Callable[[Prepare], Prep
     return register
 
 
-def metric(*tasks: str, **properties: bool) -> Callable[[Function], Function]:
+def metric(*tasks: str, **properties: Any) -> Callable[[Function], Function]:
     """Likewise, a function of (backend, loss, raw, data) that has nothing to prepare."""
 
     def register(function: Function) -> Function:
@@ -73,44 +70,6 @@ def _mean_loss(backend: Backend, loss: BaseLoss, data: Dataset) -> Measure:
 MEAN_LOSS = Metric(_mean_loss, is_linear=True)
 
 
-@metric("regression")
-def rmse(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
-    errors = loss.link(backend, raw) - data.target
-    # Scaled first, so that the squares neither overflow nor vanish.
-    largest = largest_or_one(abs(errors), axis=1)
-    errors /= largest[:, None]
-    errors *= errors
-    scales = backend.deferred_to_host(largest)
-    means = data.weights.deferred_means(backend, errors)
-
-    def result() -> float:
-        sizes = [a * math.sqrt(b) for a, b in zip(scales().tolist(), means(), strict=True)]
-        return math.hypot(*sizes) / math.sqrt(len(sizes))
-
-    return result
-
-
-@metric("regression", is_linear=True)
-def mae(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
-    return deferred_average(backend, data, abs(loss.link(backend, raw) - data.target))
-
-
-@metric("binary", "multiclass")
-def log_loss(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
-    xp, link, target = backend.xp, loss.link, data.target
-    if link.name == "sigmoid":
-        wrong_way = link.scaled(raw) * (1.0 - 2.0 * target)
-        return deferred_average(backend, data, pointwise(backend, softplus, wrong_way))
-    p = link(backend, raw)
-    if loss.is_softmax:
-        own = xp.take_along_axis(p, to_int(target), axis=0)
-    else:
-        own = xp.where(target == 1.0, p, 1.0 - p)
-    logs = pointwise(backend, log, xp.maximum(own, SMALLEST_PROBABILITY))
-    mean = deferred_average(backend, data, logs)
-    return lambda: -mean()
-
-
 def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
     """The index of the likeliest class, with a row for each label."""
     if loss.is_softmax:
@@ -118,50 +77,6 @@ def best_classes(backend: Backend, loss: BaseLoss, raw: Array) -> Array:
     if loss.link.name == "sigmoid":
         return to_int(raw > 0.0)
     return to_int(loss.link(backend, raw) > 0.5)
-
-
-@metric("binary", "multiclass")
-def error(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
-    is_wrong = best_classes(backend, loss, raw) != to_int(data.target)
-    return deferred_average(backend, data, to_float(is_wrong))
-
-
-@metric("binary", "multiclass", greater_is_better=True)
-def auc(backend: Backend, loss: BaseLoss, raw: Array, data: Dataset) -> Deferred[float]:
-    """The mean over the labels, or over each class against the rest, where it is defined."""
-    scores, target, areas = backend.softmax(raw) if loss.is_softmax else raw, data.target, []
-    for k in range(raw.shape[0]):
-        positive = target[0, :] == k if loss.is_softmax else target[k, :] == 1.0
-        areas.append(_area_under_roc(backend, scores[k, :], positive, data.weights.integers))
-
-    def result() -> float:
-        defined = [value for area in areas if (value := area()) is not None]
-        if not defined:
-            raise ValueError("eval_metric='auc' needs at least two classes in the validation rows.")
-        return math.fsum(defined) / len(defined)
-
-    return result
-
-
-def _area_under_roc(
-    backend: Backend, score: Array, positive: Array, weights: Array | None
-) -> Deferred[float | None]:
-    """The probability that a positive row outranks a negative one, ties counting half."""
-    xp = backend.xp
-    order = xp.argsort(score, stable=False)
-    weight = 1 if weights is None else xp.take(weights, order)
-    score, positives = xp.take(score, order), to_int(xp.take(positive, order)) * weight
-    negatives = xp.cumulative_sum(weight - positives, include_initial=True)
-    totals = backend.deferred_to_host(xp.stack([negatives[-1], xp.sum(positives)]))
-    # A run of equal scores wins half a pair for each negative before either of its bounds.
-    before, through = (xp.take(negatives, bound) for bound in bounds_of_runs(score))
-    halves = backend.deferred_sum(to_float(before + through) * to_float(positives))
-
-    def result() -> float | None:
-        n_pairs = math.prod(totals().tolist())
-        return halves() / (2 * n_pairs) if n_pairs else None
-
-    return result
 
 
 def default_metric(loss: BaseLoss) -> Metric:

@@ -36,7 +36,7 @@ def _curve(
 def training_curves(
     model: EstimatorLike, *, metric: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Plot a booster's training loss and a validation metric.
+    """Plot a booster's training loss, and a metric on each of its validation sets.
 
     A metric that is not the loss has its own scale, on the right. A search takes longer steps than
     the final fit, so both are then drawn against rounds times learning rate.
@@ -60,7 +60,7 @@ def training_curves(
     >>> plot.training_curves(model)  # doctest: +SKIP
     """
     results = attribute(model, "evals_result_", "a gradient boosting model")
-    kind = next(iter(results), None)
+    kind = next(reversed(results), None)
     history = results.get(kind, {})
     check_argument("metric", metric, valid.NONE | valid.one_of(*history) if history else valid.NONE)
     step, search_step = 1.0, model.search_learning_rate_
@@ -82,15 +82,18 @@ def training_curves(
             top = ax.twinx()
             top.spines["top"].set_visible(False)
             ax.yaxis.label.set_color("C0")
-            as_written(top.set_ylabel(f"validation {metric}", color="C1"))
-        values = history[metric]
+            as_written(
+                top.set_ylabel(
+                    f"validation {metric}", **({"color": "C1"} if len(results) == 1 else {})
+                )
+            )
         if search_step is not None:
             label, stride = "held out in the search", SEARCH_STRIDE * search_step
-            lines.append(_curve(top, values, stride, stride, color="C1", label=label))
-        else:
+            lines.append(_curve(top, history[metric], stride, stride, color="C1", label=label))
+        for i, (name, own) in enumerate(results.items() if search_step is None else (), 1):
             # After a warm start, only the later rounds may have been measured.
-            first = max(model.n_estimators_ - len(values), 0) + 1
-            lines.append(_curve(top, values, first, color="C1", label="validation"))
+            first = max(model.n_estimators_ - len(own[metric]), 0) + 1
+            lines.append(_curve(top, own[metric], first, color=f"C{i}", label=name))
         label = f"{model.n_estimators_} rounds kept"
         lines.append(ax.axvline(model.n_estimators_ * step, color=GREY, linestyle=":", label=label))
     # The search for the best place sees the lines of only one of two twins.

@@ -3,7 +3,15 @@
 import numpy as np
 
 from gpuensemble.aliases import Namespace
-from gpuensemble.backends.cpu import neighbours, pointwise, ranking, reductions, startup, survival
+from gpuensemble.backends.cpu import (
+    metrics,
+    neighbours,
+    pointwise,
+    ranking,
+    reductions,
+    startup,
+    survival,
+)
 from gpuensemble.backends.cpu.binning import columns, cuts, encode, sparse
 from gpuensemble.backends.cpu.boosting import memory as boosting_memory
 from gpuensemble.backends.cpu.boosting.sparse import SparseBoosting
@@ -49,6 +57,8 @@ class CpuBackend(NumpyBackend):
     group_sums = reductions.group_sums
     clipped_sums = reductions.clipped_sums
     group_quantiles = reductions.group_quantiles
+    curve_areas = metrics.curve_areas
+    deferred_sum = metrics.deferred_sum
     neighbour_sums = neighbours.neighbour_sums
     accumulate = survival.accumulate
     interval_terms = survival.interval_terms

@@ -38,6 +38,7 @@ class PortableBackend:
     group_sums = reductions.group_sums
     clipped_sums = reductions.clipped_sums
     group_quantiles = reductions.group_quantiles
+    curve_areas = reductions.curve_areas
     neighbour_sums = neighbours.neighbour_sums
     accumulate = survival.accumulate
     interval_terms = survival.interval_terms

@@ -7,6 +7,7 @@ from array_api_compat import array_namespace, device
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend, Clipping
+from gpuensemble.backends.rules.curves import AreaRule
 from gpuensemble.backends.rules.fixed_point import clipped_amount
 from gpuensemble.backends.rules.ops import to_int
 
@@ -54,6 +55,17 @@ def bounds_of_runs(ordered: Array) -> tuple[Array, Array]:
     bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
     sizes = np.diff(bounds)
     return bounds[:-1].repeat(sizes), bounds[1:].repeat(sizes)
+
+
+def curve_areas(backend: Backend, rule: AreaRule, scores: Array, weights: Array) -> Array:
+    xp, negated = backend.xp, -scores
+    order = xp.argsort(negated, stable=False)
+    weights, (begins, ends) = xp.take(weights, order), bounds_of_runs(xp.take(negated, order))
+    true, false = (
+        xp.cumulative_sum(xp.maximum(x, 0), include_initial=True) for x in (weights, -weights)
+    )
+    areas = rule(xp.take(true, begins), xp.take(false, begins), true[1:], false[1:])
+    return xp.where(ends == xp.arange(1, order.shape[0] + 1, device=backend.device), areas, 0.0)
 
 
 def first_of_largest(keys: Array, values: Array, n_keys: int) -> Array:

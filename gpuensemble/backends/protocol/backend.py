@@ -134,6 +134,12 @@ class Backend(Protocol):
         `q * total` and b the first whose weight exceeds it, or the last if none does.
         """
 
+    def curve_areas(self, rule: Callable[..., Float], scores: Array, weights: Array) -> Array:
+        """By descending float64 score: a rule of `rules.curves` where a run of equals ends, else 0.
+
+        `weights` are int64, negated for negative rows. Their sizes sum to less than 2**62.
+        """
+
     def neighbour_sums(self, points: Array, references: References, wanted: int) -> Array:
         """The amounts near each of the points (n_axes, n_points), summed: (n_kinds, n_points).
 

@@ -49,9 +49,20 @@ def log(x: Float) -> Float:
     return to_float(twos) * LN2_HIGH + (series + to_float(twos) * LN2_LOW)
 
 
+def log1p(x: Float) -> Float:
+    """log(1 + x), without losing a small x, for -1 < x < 1e300."""
+    rounded = 1.0 + x
+    return log(rounded) + (x - (rounded - 1.0)) / rounded
+
+
 def sigmoid(x: Float) -> Float:
     """1 / (1 + e ** -x)."""
     return 1.0 / (1.0 + exp(-x))
+
+
+def log_sigmoid(x: Float) -> Float:
+    """The logarithm of `sigmoid`, accurate at both ends."""
+    return minimum(x, 0.0) - log1p(exp(-abs(x)))
 
 
 def softplus(x: Float) -> Float:

@@ -14,6 +14,7 @@ from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
+from gpuensemble.base.log_probabilities import logarithm
 from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.dataset import read_dataset
 from gpuensemble.data.labels import labels_at
@@ -197,6 +198,17 @@ class CombiningClassifier(Classifier, Combiner):
             In the order of `classes_`, on the device of X.
         """
         return self._compute(X, self._probabilities)
+
+    @document(DOC)
+    def predict_log_proba(self, X: TableLike) -> Array:
+        """Compute the logarithms of the combined probabilities.
+
+        Returns
+        -------
+        log_proba : array of shape (n_samples, n_classes)
+            In the order of `classes_`, on the device of X.
+        """
+        return self._compute(X, lambda on, X: logarithm(on, self._probabilities(on, X)))
 
     @document(DOC)
     def predict(self, X: TableLike) -> Array:
