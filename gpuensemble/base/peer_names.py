@@ -25,6 +25,8 @@ XGBOOST = {
     "interaction_cst": "interaction_constraints",
     "quantile": "quantile_alpha",
     "tweedie_power": "tweedie_variance_power",
+    "aft_distribution": "aft_loss_distribution",
+    "aft_scale": "aft_loss_distribution_scale",
     "eval_metric": "eval_metric",
     "verbose": "verbosity",
     "random_state": "seed random_state",

@@ -99,7 +99,7 @@ class BoostedTrees(Estimator):
         numbers = range(start * model.n_outputs, stop * model.n_outputs)
         trees = model.trees.slice(numbers, np.arange(self.n_features_in_))
         part = object.__new__(type(self))
-        vars(part).update(vars(self))
+        part.__dict__.update(vars(self))
         part.state_ = replace(model, trees=trees, train_score=model.train_score[start:stop])
         return part
 

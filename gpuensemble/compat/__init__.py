@@ -1,0 +1,1 @@
+"""What `gpuensemble.xgboost` and `gpuensemble.lightgbm` share."""
