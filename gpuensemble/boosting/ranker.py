@@ -37,9 +37,9 @@ Parameters
 y : array-like of shape (n_samples,)
     Each row's relevance to its query: 0 for none, and higher for more.
 sample_weight : array-like of shape (n_samples,) or (n_queries,), or dict
-    The weights of the queries: a dict by id, one for each in ascending order, or one for each
-    row. A row's weight scales its gradient, and a metric weighs a query by the mean of its
-    rows'. A row of weight 0 is dropped.
+    The weights of the queries: a dict or series by id, one for each in ascending order, or one
+    for each row. A row's weight scales its gradient, and a metric weighs a query by the mean of
+    its rows'. A row of weight 0 is dropped.
 groups : array-like of shape (n_samples,)
     Each row's query id, of any type and in any order. It is required.
 offset : array-like of shape (n_samples,)

@@ -52,6 +52,8 @@ def weights_by_row(weights: ArrayLike, groups: ArrayLike, suffix: str = "") -> A
     labels = on_host(labels)
     ids = read_group_ids(labels, len(labels), None, f"groups{suffix}")
     distinct = list(labels[np.unique(ids, return_index=True)[1]])
+    if hasattr(weights, "to_dict") and set(distinct) == set(weights.to_dict()):
+        given = weights.to_dict()  # a pandas series by id
     if isinstance(given, Mapping):
         if absent := [label for label in distinct if label not in given]:
             raise ValueError(f"{name} has no weight for the query {absent[0]}.")

@@ -104,7 +104,7 @@ def test_a_weight_repeats_its_query():
     model = ranker(max_depth=3, reg_lambda=1.0)
     expected = model.fit(X[rows], Y[rows], groups=ids, offset=offset[rows]).predict(X)
     score = model.score(X[rows], Y[rows], groups=ids)
-    for weights in (counts[IDS], counts, dict(enumerate(counts))):
+    for weights in (counts[IDS], counts, dict(enumerate(counts)), pd.Series(counts)[::-1]):
         assert_allclose(model.fit(X, Y, weights, groups=IDS, offset=offset).predict(X), expected)
         assert model.score(X, Y, weights, groups=IDS) == pytest.approx(score)
 

@@ -154,3 +154,13 @@ def test_options_add_no_wait_between_rounds(simulated, options):
             boost(cuda.backend_on(None), Case(abs(X * 4).round(), Y, n_rounds=n_rounds, **options))
         waits.append(measured.waits)
     assert waits[0] == waits[1]
+
+
+@pytest.mark.parametrize(("loss", "metrics"), [("ndcg", None), ("map", ["ndcg@3", "map", "mrr"])])
+def test_a_ranker_waits_only_for_its_metrics(cost, loss, metrics):
+    y, arguments = 1.0 * (Y > 0), {"groups": np.arange(300) % 50}
+    if metrics:
+        arguments |= {"X_val": X[:60], "y_val": y[:60], "groups_val": np.arange(60) % 9}
+    model = ge.GradientBoostingRanker(loss=loss, eval_metric=metrics, max_depth=1)
+    fewer, more = (cost(model.set_params(n_estimators=n), y, **arguments) for n in (1, 2))
+    assert (more - fewer)[1] == (1 if metrics else 0)
