@@ -29,7 +29,10 @@ from gpuensemble.objectives.base import LOSSES, BaseLoss
 from gpuensemble.objectives.ranking import GAIN, TRUNCATION, Gain
 from gpuensemble.objectives.ranking_metrics import ranking_score
 
-PENALTY_ROWS = 10
+# A query's Hessians add up to about as much as this many rows' under a pointwise loss, whatever
+# its size. So the longer the queries, the less the penalty that suits them.
+ROWS_PER_QUERY = 10
+MIN_CHILD_WEIGHT = 1e-3
 
 DOC = """
 Parameters
@@ -53,7 +56,7 @@ class GradientBoostingRanker(GradientBoosting):
     """LambdaMART: histogram gradient boosting of scores that order the rows of each query.
 
     The metrics are "ndcg", "map" and "mrr", each with a cutoff if need be, as in "ndcg@5". The
-    default is "map" under that loss, and else "ndcg@10".
+    default `eval_metric` is "map" under that loss, and else "ndcg".
 
     Parameters
     ----------
@@ -69,7 +72,7 @@ class GradientBoostingRanker(GradientBoosting):
     min_child_weight : float or "auto"
         The least sum of Hessians in a leaf. Plain: 0.001.
     reg_lambda : float or "auto"
-        The L2 penalty on leaf values. "auto" follows the mean size of the queries.
+        The L2 penalty on leaf values. Plain: 10 over the mean size of the queries, and at most 1.
 
     Attributes
     ----------
@@ -225,17 +228,13 @@ class GradientBoostingRanker(GradientBoosting):
         return hold_out._replace(strata=queries.by_row(queries.spread(to_single(varies))))
 
     def _defaults(self, loss: BaseLoss, data: Dataset) -> list[auto.Choices]:
-        """A query's Hessians add up to about the same whatever its size, so a row has little."""
         n_queries = int(backend_of(data.queries).xp.max(data.queries)) + 1
-        factor = min(PENALTY_ROWS * n_queries / data.n_rows, 1.0)
-        return [
-            one
-            | {
-                "reg_lambda": one["reg_lambda"] * factor,
-                "min_child_weight": one["min_child_weight"] * 1e-3,
-            }
-            for one in super()._defaults(loss, data)
-        ]
+        factors = {
+            "reg_lambda": min(ROWS_PER_QUERY * n_queries / data.n_rows, 1.0),
+            "min_child_weight": MIN_CHILD_WEIGHT,
+        }
+        defaults = super()._defaults(loss, data)
+        return [one | {name: one[name] * x for name, x in factors.items()} for one in defaults]
 
     def _scores(self, backend: Backend, raw: Array) -> Array:
         return raw[0, :]

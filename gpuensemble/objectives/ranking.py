@@ -47,7 +47,9 @@ def discounts(n_ranks: int, k: int | None) -> np.ndarray:
 class RankingLoss(BaseLoss):
     """Its parameter is the truncation level. The gain also applies to the metric NDCG."""
 
-    task, metric, rules = "ranking", "ndcg@10", ArrayLoss.rules
+    task, metric, rules = "ranking", "ndcg", ArrayLoss.rules
+    # A fit stops by whole queries, as the top of a long one may be perfect after a round or two.
+    score_metric: ClassVar[str] = "ndcg@10"
     is_scale_free, bytes_per_row = False, 176
     needs: ClassVar[str] = "two different relevances"
 
@@ -177,7 +179,7 @@ class Ndcg(RankingLoss):
 
 
 class MeanAveragePrecision(RankingLoss):
-    name, metric = "map", "map"
+    name = metric = score_metric = "map"
     needs = "both a relevant row (above 0) and an irrelevant one (0)"
 
     def grades(self, backend: Backend, relevance: Array) -> Array:

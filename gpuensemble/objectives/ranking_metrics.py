@@ -120,7 +120,7 @@ def ranking_score(
 ) -> Callable[[Array], float]:
     """A metric, by default the loss's, as a function of raw scores that are `like` the given."""
     require_groups(groups, "A ranker's score needs groups")
-    name = loss.metric if name is None else name
+    name = cast(RankingLoss, loss).score_metric if name is None else name
     if not isinstance(name, str) or (metric := named_metric("ranking", name)) is None:
         raise ValueError(
             "A ranker's metric must be 'ndcg', 'map' or 'mrr', perhaps with a cutoff as in "

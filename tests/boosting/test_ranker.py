@@ -64,7 +64,7 @@ def test_the_defaults_learn_even_from_rows_sorted_by_relevance(loss):
 
 def test_a_single_long_query_is_divided_for_the_search():
     X, y, ids = queries([5000])
-    assert quality(ranker(n_estimators="auto").fit(X, y, groups=ids)) > 0.84
+    assert quality(ranker(n_estimators="auto").fit(X, y, groups=ids)) > 0.88
 
 
 def test_neither_the_type_of_the_ids_nor_the_form_of_the_rows_matters():
