@@ -85,10 +85,13 @@ class ValidationMonitor:
     def record(self, raws: list[Array], n_rounds: int) -> None:
         """Take each set's raw scores. All metrics are launched before any is waited for."""
         by_set = dict(zip(self._measures, raws, strict=True))
-        raw, results = by_set[self._name], {}
+        raw = by_set[self._name]
         robust = {m: self._without_outliers(m, raw) for m in self._steering if self._clips(m)}
-        for own, measures in self._measures.items():
-            results |= {(own, metric): measure(by_set[own]) for metric, measure in measures.items()}
+        results = {
+            (own, metric): measure(by_set[own])
+            for own, measures in self._measures.items()
+            for metric, measure in measures.items()
+        }
         values = {key: result() for key, result in results.items()}
         for own, history in self.history.items():
             for name, metric in self.stopping.metrics.items():

@@ -92,7 +92,7 @@ def _prepare(
     scorer: Function, by_index: bool, backend: Backend, loss: BaseLoss, data: Dataset
 ) -> Measure:
     function, arguments = scorer_parts(scorer)
-    if not data.classes and "predict" not in np.atleast_1d(arguments["response_method"]):
+    if not data.classes and "predict" not in np.array(arguments["response_method"], ndmin=1):
         raise ValueError(f"eval_metric {name_of(function)!r} is for classifiers.")
     _check_weights(function, data)
     scoring = _Scoring(scorer, by_index, backend, data)

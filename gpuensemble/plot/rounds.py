@@ -82,11 +82,8 @@ def training_curves(
             top = ax.twinx()
             top.spines["top"].set_visible(False)
             ax.yaxis.label.set_color("C0")
-            as_written(
-                top.set_ylabel(
-                    f"validation {metric}", **({"color": "C1"} if len(results) == 1 else {})
-                )
-            )
+            color = "C1" if len(results) == 1 else ax.xaxis.label.get_color()
+            as_written(top.set_ylabel(f"validation {metric}", color=color))
         if search_step is not None:
             label, stride = "held out in the search", SEARCH_STRIDE * search_step
             lines.append(_curve(top, history[metric], stride, stride, color="C1", label=label))

@@ -118,6 +118,18 @@ def test_boosting_options(client, parameters, more):
     assert_same(booster(**parameters).fit(X, Y, **more), booster(**parameters).fit(**lazy))
 
 
+def test_several_validation_sets(client):
+    own, far, near = (X, Y), (X[::3], Y[::3], SPREAD[::3]), (X[:2], Y[:2])
+    model = booster(eval_metric=["mape", "r2"], early_stopping_rounds=1)
+    expected = clone(model).fit(*own, eval_set=[near, far, own])
+    own, far = (tuple(spread(client, x) for x in rows) for rows in (own, far))
+    model.fit(*own, eval_set=[near, far, own])
+    assert (model.evals_result_, model.best_score_) == (
+        expected.evals_result_,
+        expected.best_score_,
+    )
+
+
 def test_automatic_rounds(client):
     model = ge.GradientBoostingRegressor(learning_rate=1.0, max_depth=2, random_state=0)
     assert_as_in_memory(client, model, X[:200], Y[:200], n_workers=2)

@@ -55,6 +55,9 @@ def test_one_more_round(cost, model, y, arguments, most):
     assert (more - fewer <= most).all(), more - fewer
 
 
+OF_CLASSES = ["auc", "average_precision", "f1", "balanced_accuracy", "error", "log_loss"]
+
+
 def regressor(**parameters):
     return ge.GradientBoostingRegressor(max_depth=1, **parameters)
 
@@ -66,11 +69,11 @@ def classifier(**parameters):
 @pytest.mark.parametrize(
     ("model", "y"),
     [
-        (regressor(eval_metric=["rmse", "mae"]), np.c_[Y, Y]),
+        (regressor(eval_metric=["rmse", "mae", "mape", "rmsle", "r2"]), np.c_[Y, Y] ** 2),
         (regressor(loss="quantile", quantile=[0.2, 0.8]), Y),
         (regressor(loss="tweedie"), abs(Y)),
-        (classifier(eval_metric=["auc", "error", "log_loss"]), Y > 0),
-        (classifier(eval_metric=["auc", "error", "log_loss"]), np.arange(300) % 3),
+        (classifier(eval_metric=OF_CLASSES), Y > 0),
+        (classifier(eval_metric=OF_CLASSES), np.arange(300) % 3),
         (classifier(loss="exponential"), Y > 0),
     ],
     ids=["regression", "quantile", "tweedie", "binary", "softmax", "exponential"],
