@@ -103,6 +103,19 @@ class Data:
             raise ValueError(f"The data has no features named {unknown}.")
         return [names.index(f) if isinstance(f, str) else int(f) for f in features]
 
+    def check(self) -> None:
+        """Refuse labels and weights from which no initial score could be computed."""
+        n_rows, weights = self.data.shape[0], self.row_weights
+        if self.label is None:
+            raise ValueError("Training requires y to be passed, but the target y is None.")
+        for name, x in {"labels": self.label, "weights": weights}.items():
+            if x is not None and (x.shape[:1] != (n_rows,) or not n_rows):
+                raise ValueError(f"There are {n_rows} rows, and {name} of shape {x.shape}.")
+        if np.isnan(self.label).any() or (self.label.ndim == 1 and np.isinf(self.label).any()):
+            raise ValueError("The labels have NaN or infinity.")
+        if weights is not None and not (weights.min() >= 0 and 0 < weights.max() < np.inf):
+            raise ValueError("The weights must be finite, not negative, and not all zero.")
+
     def _take(self, rows: ArrayLike) -> Self:
         part, rows = copy.copy(self), np.asarray(rows)
         part.data = _safe_indexing(self.data.tocsr() if issparse(self.data) else self.data, rows)

@@ -14,7 +14,7 @@ from gpuensemble.boosting import CustomMetric
 from gpuensemble.compat.booster import BaseBooster, as_offset
 from gpuensemble.compat.data import Data, on_host
 from gpuensemble.compat.objectives import LINKS, GivenDerivatives, Pair, quantile
-from gpuensemble.compat.parameters import Parameters, Plan
+from gpuensemble.compat.parameters import Parameters, Plan, weigh
 from gpuensemble.objectives.tweedie import LOW_QUANTILE, loss_divisor
 
 # A user's functions, of the predictions or raw scores and the data.
@@ -113,10 +113,12 @@ def _take_turns(
 
 def _fit(run: Run, n_rounds: int, on_round: Callable[[list[EvalResult]], bool]) -> None:
     booster, train, earlier = run.booster, run.train, run.booster._estimator
-    if train.label is None or any(data.label is None for data, _ in run.evals):
-        raise ValueError("The training and validation data must have labels.")
+    for data in [train, *(data for data, _ in run.evals)]:
+        data.check()
     if earlier is None:
         booster._learn_features(train)
+    elif isinstance(getattr(earlier, "classes_", None), np.ndarray):
+        train = _with_every_class(train, len(earlier.classes_))
     plan = booster._plan(train, run.objective is not None)
     objective, n_outputs = plan.objective, plan.target[0].size
     is_ours = run.objective is None and _has_our_loss(run, plan)
@@ -159,6 +161,18 @@ def _fit(run: Run, n_rounds: int, on_round: Callable[[list[EvalResult]], bool]) 
     if not is_ours:
         estimator.set_params(loss=GivenDerivatives())
     booster._keep(estimator)
+
+
+def _with_every_class(data: Data, n_classes: int) -> Data:
+    """With a row of next to no weight for each class that has none, as a warm start needs."""
+    absent, n_rows = np.setdiff1d(np.arange(n_classes), data.label), len(data.label)
+    if not len(absent) or data.label.min() < 0 or (data.label % 1).any():
+        return data
+    padded = data._take(np.arange(n_rows + len(absent)) % n_rows)
+    padded.label[n_rows:] = absent
+    return padded.set_weight(
+        weigh(padded.weight, np.where(np.arange(len(padded.label)) < n_rows, 1, 1e-12))
+    )
 
 
 def _has_our_loss(run: Run, plan: Plan) -> bool:

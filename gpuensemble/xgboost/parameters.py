@@ -195,6 +195,8 @@ def plan_of(given: Parameters, train: Data, is_custom: bool) -> Plan:
         y = np.tile(y[:, None], len(q)) if len(q) > 1 else y
     elif objective.derivatives is o.logistic and not is_custom and not 0 <= y.min() <= y.max() <= 1:
         raise ValueError(f"The labels of {name} must be between 0 and 1.")
+    if name.startswith("rank:") and weights is not None:
+        weights = weights / train.weight.mean()
     factor = float(given["scale_pos_weight"])
     is_scaled = factor != 1 and objective.derivatives in (o.logistic, o.squared_error)
     if is_scaled and not is_custom:
@@ -257,6 +259,17 @@ def metrics_of(given: Parameters) -> dict[str, Metric]:
     return {name: _metric(name, given) for name in names}
 
 
+def _without_queries(metric: Metric) -> Metric:
+    def function(p: np.ndarray, data: Data) -> float:
+        if data.group is not None:
+            raise ValueError(
+                "gpuensemble does not support auc and aucpr by query. Use ndcg or map."
+            )
+        return metric.function(p, data)
+
+    return metric._replace(function=function)
+
+
 def _metric(name: str, given: Parameters) -> Metric:
     kind, _, number = name.removesuffix("-").partition("@")
     slope, if_empty = float(given["huber_slope"]), 0.0 if name.endswith("-") else 1.0
@@ -273,8 +286,8 @@ def _metric(name: str, given: Parameters) -> Metric:
         "error": Metric(m.error_at(float(number))) if number else m.ERROR,
         "mlogloss": m.MULTI_LOG_LOSS,
         "merror": m.MULTI_ERROR,
-        "auc": m.AUC,
-        "aucpr": m.AVERAGE_PRECISION,
+        "auc": _without_queries(m.AUC),
+        "aucpr": _without_queries(m.AVERAGE_PRECISION),
         "poisson-nloglik": Metric(m.mean_of(lambda p, y: gammaln(y + 1) + p - y * m.log(p))),
         "gamma-nloglik": m.GAMMA_LIKELIHOOD,
         "gamma-deviance": Metric(m.mean_of(lambda p, y: 2 * m.gamma_half_deviance(p, y))),

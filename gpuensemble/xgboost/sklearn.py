@@ -248,6 +248,10 @@ class XGBModel(PeerEstimator):
         self.objective = self._Booster.params.get("objective")
 
 
+def _classes_of(booster: Booster) -> np.ndarray:
+    return np.array(booster._classes or range(max(int(booster.params.get("num_class", 0)), 2)))
+
+
 def _call(function: Any, prediction: np.ndarray, data: DMatrix) -> Any:
     weights = {} if data.weight is None else {"sample_weight": data.weight}
     return function(data.label, prediction, **weights)
@@ -297,6 +301,14 @@ class XGBClassifier(ClassifierMixin, XGBModel):
         self, X: TableLike, y: ArrayLike, given: Parameters, eval_set: EvalSet, *more: Any
     ) -> Self:
         classes, name = classes_of(y), self.objective
+        earlier = more[-1].get_booster() if isinstance(more[-1], XGBModel) else more[-1]
+        if earlier is not None:  # these rows may lack some of its classes
+            earlier = Booster(model_file=earlier)
+            known = _classes_of(earlier)
+            classes, more = (
+                known if np.isin(classes, known).all() else classes,
+                (*more[:-1], earlier),
+            )
         settled: Parameters = {"objective": name if isinstance(name, str) else "binary:logistic"}
         if len(classes) > 2:
             kind = name if name == "multi:softmax" else "multi:softprob"
@@ -310,8 +322,8 @@ class XGBClassifier(ClassifierMixin, XGBModel):
     def load_model(self, fname: File | bytes | bytearray) -> None:
         """Load a model that gpuensemble or XGBoost has saved."""
         super().load_model(fname)
-        self.n_classes_ = max(int(self._Booster.params.get("num_class", 0)), 2)
-        self.classes_ = np.array(self._Booster._classes or range(self.n_classes_))
+        self.classes_ = _classes_of(self._Booster)
+        self.n_classes_ = len(self.classes_)
 
     def predict_proba(
         self,

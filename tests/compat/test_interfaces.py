@@ -96,6 +96,15 @@ def test_what_cannot_be_done_is_refused(model, message):
     assert not hasattr(model, "n_features_in_")
 
 
+@pytest.mark.parametrize(
+    ("labels", "weights", "message"),
+    [(y[1:], None, "labels of shape"), (y.where(y > 0), None, "NaN"), (y, 0 * y, "not all zero")],
+)
+def test_bad_labels_and_weights_are_named(labels, weights, message):
+    with pytest.raises(ValueError, match=message):
+        lgb.LGBMRegressor().fit(X, labels, weights)
+
+
 def test_only_parameters_that_cannot_matter_pass_in_silence():
     xgb.XGBRegressor(n_estimators=1, verbosity=0, tree_method="hist", nthread=1).fit(X, y)
     lgb.LGBMRegressor(n_estimators=1, force_col_wise=True, extra_trees="false").fit(X, y)

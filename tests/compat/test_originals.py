@@ -147,6 +147,9 @@ def test_xgboost_estimators_stop_continue_and_take_margins_and_functions():
         model.fit(*sets[0], eval_set=sets, verbose=False)
         more = xgb.XGBClassifier(n_estimators=2, n_jobs=1, **PENALTIES)
         more.fit(X, Y.binary, xgb_model=model.get_booster()[:2])
+        ones = Y.classes < 2
+        partly = xgb.XGBClassifier(n_estimators=2, **PENALTIES).fit(X, Y.classes)
+        partly.fit(X[ones], Y.classes[ones], xgb_model=partly.get_booster())
         custom = xgb.XGBClassifier(
             objective=logistic, eval_metric=brier, n_estimators=3, **PENALTIES
         )
@@ -162,6 +165,7 @@ def test_xgboost_estimators_stop_continue_and_take_margins_and_functions():
             "classes": model.predict(X),
             "importances": model.feature_importances_,
             "continued": more.predict(X, output_margin=True),
+            "lacking a class": partly.predict_proba(X),
             "custom": custom.predict_proba(X),
             "custom metrics": list(flat(custom.evals_result()).values()),
             "with margin": offset.predict(X, base_margin=X[:, 4]),
@@ -254,7 +258,15 @@ def test_rankers_learn_and_measure_alike(objective):
         metrics = ["ndcg@5", "ndcg-"] + ["map@3", "map", "pre@2"] * (objective == "rank:map")
         model = xgb.XGBRanker(objective=objective, n_estimators=4, eval_metric=metrics, **STUMPS)
         sets = {"eval_set": [(X, y)], "eval_group": [group], "base_margin_eval_set": [untied]}
-        model.fit(X, y, group=group, base_margin=untied, verbose=False, **sets)
+        model.fit(
+            X,
+            y,
+            group=group,
+            base_margin=untied,
+            sample_weight=WEIGHTS[1:61] + 1,
+            verbose=False,
+            **sets,
+        )
         return flat(model.evals_result()) | {"scores": model.predict(X)}
 
     def of_lightgbm(lgb):
