@@ -168,6 +168,18 @@ def platforms(session, target):
     session.run(*python, *probe, "check", folder, env=env, external=True)
 
 
+@nox.session(name="scikit-learn")
+def scikit_learn(session):
+    """Run scikit-learn's own ensemble tests on `gpuensemble.sklearn`."""
+    # The expected failures are those of this release's tests.
+    session.install("-e", ".", "scikit-learn==1.10.*", *groups("test"))
+    hist = "sklearn.ensemble._hist_gradient_boosting.tests.test_"
+    parts = "gradient_boosting", "warm_start", "monotonic_constraints"
+    modules = ["sklearn.ensemble.tests", *(hist + part for part in parts)]
+    pytest = "python", "-m", "pytest", "-c", os.devnull, "--rootdir", session.create_tmp()
+    session.run(*pytest, "-p", "tests.sklearn.swap", "--pyargs", *modules, *session.posargs)
+
+
 @nox.session
 def examples(session):
     """Run every example."""

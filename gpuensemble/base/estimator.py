@@ -215,6 +215,12 @@ class Estimator(BaseEstimator):
         return {feature: list(one.names) for feature, one in self._encoding.categories.items()}
 
     @property
+    def is_categorical_(self) -> np.ndarray | None:
+        """Which features are categorical; None if none is."""
+        features = list(self.categories_)
+        return np.isin(np.arange(self.n_features_in_), features) if features else None
+
+    @property
     def columns_(self) -> Columns:
         """What the fit learnt of the columns of X and y. `gpuensemble.io` reads and sets it."""
         self._check_fitted()

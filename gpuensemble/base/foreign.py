@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
 from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.data.arrays import as_host_table, has_no_rows
+from gpuensemble.data.arrays import as_host_table, check_shape, has_no_rows
 from gpuensemble.data.frames import frame_columns, is_frame
 from gpuensemble.data.labels import positions_among
 from gpuensemble.data.matrix import host_rows
@@ -19,6 +20,14 @@ from gpuensemble.tree.sampling import member_seed
 
 # Pairs of a row and a member from which threads pay for joblib's polling.
 THREADS_WORTHWHILE = 50_000
+
+
+def member_table(X: TableLike) -> TableLike:
+    """`as_host_table`, but a CSC matrix stays one, and an array may have more axes."""
+    if not (X.format == "csc" if issparse(X) else isinstance(X, np.ndarray) and X.ndim > 2):
+        return as_host_table(X)
+    check_shape(X.shape[:2], "X", fitting=False)
+    return X
 
 
 def seeded_clone(estimator: EstimatorLike, seed: int, number: int) -> EstimatorLike:
@@ -84,7 +93,7 @@ class ForeignMembers:
         if has_no_rows(X):
             classes = [] if self.labels is None else [self.labels]
             return (empty_answer(method, classes, self.outputs.n_outputs) for _ in members)
-        X = as_host_table(X)
+        X = member_table(X)
 
         def call_one(member: int) -> ArrayLike:
             columns = None if self.columns is None else self.columns[member]

@@ -57,12 +57,23 @@ def score_out_of_bag(
         missed = _missed_classes(backend, data, target, truth)
         message = f"No row of the classes {missed} was ever out of bag, so oob_score_ is NaN."
         warnings.warn(f"{message} They need more rows, or the model more members.", stacklevel=2)
-    elif metric is not None:
+    else:
+        _warn_if_some_are_missed(n_rows - truth.shape[0])
+    if metric is not None and truth.shape[0] > 0 and has_every_class:
         pair = (backend.to_host(x[:, 0] if x.shape[1] == 1 else x) for x in (truth, predicted))
         score = metric(*pair)
     predictions = _by_row(outputs, backend.to_host(mean))
     predictions[~backend.to_host(is_predicted)] = np.nan
     return OutOfBag(data.among_given(predictions, np.nan), score, np.array(curve))
+
+
+def _warn_if_some_are_missed(n_missed: int) -> None:
+    if n_missed:
+        warnings.warn(
+            f"Some inputs do not have OOB scores: {n_missed:,} rows were never out of bag. They "
+            "are NaN, and oob_score_ leaves them out. More members would reach them.",
+            stacklevel=3,
+        )
 
 
 def _missed_classes(backend: Backend, data: Dataset, labels: Array, scored: Array) -> list[object]:

@@ -66,8 +66,10 @@ class BaseEnsemble(MemberEnsemble, Streaming):
             if progress.advance(len(trees)):
                 break
         table = Trees.concatenate(tables)
+        views = dict(self._members._views) if self._member_batches else {}
         self._keep_batch(batch, len(table))
         self._members = TreeMembers(table, self._member_batches, classes, votes)
+        self._members._views = views  # the earlier members stay the same objects
 
     def _keep_batch(self, batch: MemberBatch, n_members: int) -> None:
         fitted = batch._replace(numbers=range(batch.numbers.start, n_members))

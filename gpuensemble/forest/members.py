@@ -11,6 +11,7 @@ from gpuensemble.aliases import Array, EstimatorLike, Seed
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.averaging import Averager
 from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.base.members import MemberSequence
 from gpuensemble.base.parameters import Valid
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.forest.trees import BaseDecisionTree
@@ -100,7 +101,7 @@ class TreeMembers(Sequence[BaseDecisionTree]):
         self.scoring.predictor(backend).add(backend, X, raw, first, stop)
 
 
-class MemberEnsemble(Averager):
+class MemberEnsemble(MemberSequence, Averager):
     """An estimator whose members are `TreeMembers` or `ForeignMembers`."""
 
     _valid: ClassVar[dict[str, Valid]]

@@ -13,9 +13,8 @@ from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.backends.rules.splits import N_BINS
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.base.foreign import ForeignMembers
+from gpuensemble.base.foreign import ForeignMembers, member_table
 from gpuensemble.base.parameters import CategoricalFeatures
-from gpuensemble.data.arrays import as_host_table
 from gpuensemble.data.binning import MAX_BINS
 from gpuensemble.data.encoding import PLAIN, Encoding
 from gpuensemble.data.matrix import Features, as_features
@@ -56,11 +55,16 @@ class MetaEnsemble(MemberEnsemble):
         super()._set_members(members, batches)
         self._is_foreign = isinstance(members, ForeignMembers)
 
+    @property
+    def _estimator(self) -> EstimatorLike:
+        """`estimator`, or what a subclass fits in its place."""
+        return self.estimator
+
     def _given_estimator(self) -> EstimatorLike:
-        return type(self)._default_estimator() if self.estimator is None else self.estimator
+        return type(self)._default_estimator() if self.estimator is None else self._estimator
 
     def _foreign_tags(self) -> Tags | None:
-        is_foreign = self.estimator is not None and not is_grown(self.estimator)
+        is_foreign = self.estimator is not None and not is_grown(self._estimator)
         return get_tags(self.estimator) if is_foreign and ESTIMATOR.holds(self.estimator) else None
 
     def __sklearn_tags__(self) -> Tags:
@@ -101,32 +105,32 @@ class MetaEnsemble(MemberEnsemble):
 
     @property
     def _categorical_features(self) -> CategoricalFeatures:
-        if self.categorical_features is None and is_grown(self.estimator):
-            return self.estimator.categorical_features
+        if self.categorical_features is None and is_grown(self._estimator):
+            return self._estimator.categorical_features
         return self.categorical_features
 
     @property
     def _refuses_unseen(self) -> bool:
         return super()._refuses_unseen or (
-            is_grown(self.estimator) and self.estimator._refuses_unseen
+            is_grown(self._estimator) and self._estimator._refuses_unseen
         )
 
     @property
     def _device(self) -> str:
-        is_left_open = self.device == "auto" and is_grown(self.estimator)
-        return self.estimator.device if is_left_open else self.device
+        is_left_open = self.device == "auto" and is_grown(self._estimator)
+        return self._estimator.device if is_left_open else self.device
 
     def _choose_backend(self, X: Array | Features, template: EstimatorLike) -> Backend:
         device = "cpu" if self._is_foreign else template.device
         return as_features(X).choose_backend(device, self.n_jobs)
 
     def _learn_table(self, X: TableLike) -> tuple[TableLike, Encoding]:
-        return (as_host_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)
+        return (member_table(X), PLAIN) if self._is_foreign else super()._learn_table(X)
 
     def _as_table(self, X: TableLike, name: str, fitting: bool) -> Array:
         if not self._is_foreign:
             return super()._as_table(X, name, fitting)
-        return as_host_table(X.as_table() if isinstance(X, Records) else X)
+        return member_table(X.as_table() if isinstance(X, Records) else X)
 
     def _read_cells(self, X: TableLike, name: str = "X") -> np.ndarray | None:
         return None if self._is_foreign else super()._read_cells(X, name)

@@ -23,9 +23,9 @@ from gpuensemble.base.sklearn_private import RecursivePartialDependence
 from gpuensemble.data.binning import MAX_BINS, find_bins, refine_bins
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.dataset import Dataset
-from gpuensemble.data.features import read_features
 from gpuensemble.forest import parameters
 from gpuensemble.forest.pilot import needs_fine_bins
+from gpuensemble.model.dependence import partial_dependence
 from gpuensemble.model.ensemble import TreeEnsemble
 from gpuensemble.model.outputs import Outputs
 from gpuensemble.model.tree_arrays import TreeArrays
@@ -335,5 +335,4 @@ class DecisionTreeRegressor(RecursivePartialDependence, AveragingRegressor, Base
         self._keep_parameters(locals())
 
     def _partial_dependence(self, grid: np.ndarray, features: list[int]) -> np.ndarray:
-        rows = read_features(grid, "The grid", self._encoding.of_columns(features))
-        return np.array([self.tree_.mean_given(np.array(features), values) for values in rows])
+        return partial_dependence(self._members, self._encoding, grid, features)

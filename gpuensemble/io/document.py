@@ -133,7 +133,7 @@ class FileWriter(Writer):
         return {"object": number}
 
     def _write_estimator(self, model: Estimator) -> Record:
-        if type(model) not in estimators.KINDS.values():
+        if estimators.tag_of(type(model)) is None:
             raise TypeError(
                 f"{name_of(model)} cannot be saved: a subclass is code, and a file holds none. Use "
                 "gpuensemble's own class, or pickle."

@@ -3,6 +3,7 @@
 A new parameter needs nothing here, nor does a new class in one of the families.
 """
 
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -32,6 +33,27 @@ KINDS: dict[str, EstimatorLike] = {
     for name in package.__all__
     if isinstance(kind := getattr(package, name), type) and issubclass(kind, Estimator)
 }
+# Begins the names of the classes of `gpuensemble.sklearn`, which is imported only for those.
+SKLEARN = "sklearn."
+
+
+@cache
+def _sklearn_kinds() -> dict[str, EstimatorLike]:
+    package = importlib.import_module("gpuensemble.sklearn")
+    kinds = {SKLEARN + name: getattr(package, name) for name in package.__all__}
+    return {tag: kind for tag, kind in kinds.items() if issubclass(kind, Estimator)}
+
+
+def kinds_like(tag: str) -> dict[str, EstimatorLike]:
+    """The classes among which that name would be."""
+    return _sklearn_kinds() if tag.startswith(SKLEARN) else KINDS
+
+
+def tag_of(kind: type) -> str | None:
+    """The name of a public class in the format; None for any other."""
+    tag = SKLEARN * kind.__module__.startswith("gpuensemble.sklearn") + kind.__name__
+    return tag if kinds_like(tag).get(tag) is kind else None
+
 
 # The public fitted attributes that `state_` does not give: each one's field, and its type or, for
 # an array of float64, its shape. Those that a model may lack have a field that ends in "?".
@@ -50,6 +72,17 @@ _BOOSTER: Attributes = _DEVICE | {
     "best_score_": ("best_score?", float | None),
     "evals_result_": ("evals_result", dict),
     "search_learning_rate_": ("search_learning_rate?", float | None),
+}
+_SKLEARN_BOOSTER: Attributes = _BOOSTER | {
+    "train_score_": ("reported_train_score", (None,)),
+    "validation_score_": ("validation_score?", (None,)),
+    "do_early_stopping_": ("do_early_stopping?", bool),
+    "init_estimator_": ("init_estimator?", object),
+    "max_features_": ("max_features?", int),
+    "node_statistics_": ("node_statistics?", (None, 2)),
+    "oob_improvement_": ("oob_improvement?", (None,)),
+    "oob_scores_": ("oob_scores?", (None,)),
+    "oob_score_": ("oob_score?", float),
 }
 _TREE: Attributes = _DEVICE | {"max_features_": ("max_features", int)}
 _ISOLATION: Attributes = _DEVICE | {
@@ -113,6 +146,8 @@ def with_attributes(kind: EstimatorLike, attributes: Record) -> EstimatorLike:
 
 
 def _family(model: Estimator) -> Family:
+    if isinstance(model, GradientBoosting) and type(model) not in KINDS.values():
+        return FAMILIES[GradientBoosting]._replace(attributes=_SKLEARN_BOOSTER)
     return next(family for kind, family in FAMILIES.items() if isinstance(model, kind))
 
 
@@ -123,7 +158,7 @@ def _check_in_use(model: Estimator) -> None:
 def write(model: EstimatorLike, writer: Writer) -> tuple[Record, Record]:
     """The record of one of the `KINDS`, and the attributes that it does not hold."""
     kind: EstimatorLike = type(model)
-    tag, family, others = kind.__name__, _family(model), dict(vars(model))
+    tag, family, others = tag_of(kind), _family(model), dict(vars(model))
     names = sorted(parameters_of(kind).keys() & others.keys())
     parameters = {name: writer.parameter(others.pop(name), f"{tag}.{name}") for name in names}
     record = {"type": tag, "parameters": parameters, "fitted": None}
@@ -149,7 +184,8 @@ def write(model: EstimatorLike, writer: Writer) -> tuple[Record, Record]:
 
 def read(fields: Fields, attributes: Record) -> EstimatorLike:
     """`attributes` are those that a pickle holds beside the record."""
-    kind, given = KINDS[fields.choice("type", KINDS)], fields.raw("parameters", dict)
+    kinds = kinds_like(fields.raw("type", str))
+    kind, given = kinds[fields.choice("type", kinds)], fields.raw("parameters", dict)
     if unknown := sorted(given.keys() - parameters_of(kind)):
         raise RefusedError(
             f"is newer than this release of gpuensemble, whose {kind.__name__} has no parameter "

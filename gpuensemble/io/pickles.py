@@ -23,7 +23,7 @@ def register(unpickle: Callable[..., object]) -> None:
         if kind is not None and isinstance(state, dict):
             record, others = estimators.write(estimators.with_attributes(kind, state), Writer())
             contents = {"version": versions.newest(), "record": record, "attributes": others}
-        target = kind.__name__ if kind is type(model) else type(model)
+        target = estimators.tag_of(type(model)) or type(model)
         return unpickle, (target,), contents, None, None, unpickle
 
     def reduce_helper(helper: object) -> tuple[Callable[..., object], tuple[str, Record]]:
@@ -41,7 +41,9 @@ def restore(target: EstimatorLike, contents: Record) -> object:
     if isinstance(target, str) and target in legacy.HELPERS:
         return legacy.HELPERS[target](**contents)
     if isinstance(target, str | type):
-        kind: EstimatorLike = estimators.KINDS[target] if isinstance(target, str) else target
+        kind: EstimatorLike = (
+            estimators.kinds_like(target)[target] if isinstance(target, str) else target
+        )
         return kind.__new__(kind)
     target.__setstate__(_attributes(contents) if "record" in contents else contents["attributes"])
     return target
@@ -57,7 +59,7 @@ def _attributes(contents: Record) -> Record:
 
 
 def _public_base(kind: type) -> EstimatorLike | None:
-    return next((base for base in kind.__mro__ if base in estimators.KINDS.values()), None)
+    return next(filter(estimators.tag_of, kind.__mro__), None)
 
 
 def _set_state(model: Estimator, state: Record) -> None:

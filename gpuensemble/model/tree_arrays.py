@@ -5,7 +5,10 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuensemble.backends.rules.splits import category_bin, value_goes_left
+from gpuensemble.aliases import TableLike
+from gpuensemble.backends import prediction_backend
+from gpuensemble.data.encoding import PLAIN
+from gpuensemble.data.features import read_features
 from gpuensemble.model.structure import (
     Layers,
     add_up,
@@ -122,18 +125,28 @@ class TreeArrays:
         entries = np.ones_like(path), path, np.concatenate([[0], ends])
         return csr_array(entries, shape=(len(leaves), self.node_count))
 
-    def mean_given(self, features: list[int] | np.ndarray, values: np.ndarray) -> float:
-        """The mean prediction with some features fixed, and the others spread as in training."""
-        nodes, cover = self.trees.nodes, self.trees.cover
-        given, is_given = np.zeros(self.n_features), np.zeros(self.n_features, dtype=bool)
-        given[features], is_given[features] = values, True
-        goes_left = value_goes_left(given[nodes.feature], nodes.threshold, nodes.missing_left)
-        bins = category_bin(given[nodes.feature[nodes.has_bitset]])
-        goes_left[nodes.has_bitset] = unpack_bitsets(nodes.sets)[np.arange(len(bins)), bins]
-        reach = np.ones(self.node_count)
-        for parents, children in self.layers:
-            by_cover = cover[children] / cover[parents]
-            fraction = np.where(is_given[nodes.feature[parents]], goes_left[parents], by_cover)
-            reach[children] = reach[parents] * fraction
-            reach[children + 1] = reach[parents] * (1.0 - fraction)
-        return float(reach[nodes.is_leaf] @ self.value[nodes.is_leaf, 0, 0])
+    def apply(self, X: TableLike) -> np.ndarray:
+        """The leaf that each row reaches. X has numbers, as the tree sees them."""
+        matrix = read_features(X, "X", PLAIN)
+        if matrix.shape[1] != self.n_features:
+            raise ValueError(f"X has {matrix.shape[1]} features; the tree has {self.n_features}.")
+        with (backend := prediction_backend("auto", matrix, None)).active():
+            leaves = self.trees.predictor(backend).leaves(backend, matrix, 0, 1)
+            return backend.to_host(leaves)[:, 0].astype(np.intp)
+
+    def decision_path(self, X: TableLike) -> csr_array:
+        """For each row, the nodes that it passes."""
+        return self.paths_to(self.apply(X))
+
+    def predict(self, X: TableLike) -> np.ndarray:
+        """The `value` of each row's leaf, with an axis for the outputs if there are several."""
+        values = self.value[self.apply(X)]
+        return values[:, 0] if self.n_outputs == 1 else values
+
+    def compute_feature_importances(self, normalize: bool = True) -> np.ndarray:
+        """Each feature's decrease in the tree's impurity, or its fraction of the total."""
+        if normalize:
+            return self.trees.importances(self.n_features)
+        cover, gain = self.trees.cover_and_gain()
+        is_split = self.feature >= 0
+        return np.bincount(self.feature[is_split], gain[is_split], self.n_features) / cover[0]

@@ -131,6 +131,7 @@ class StackingClassifier(Classifier, Stack):
 
     _valid = _VALID | {"stack_method": valid.one_of("auto", *METHODS)}
     _default_final = LogisticRegression
+    _class_of_label = -1  # whose probability `predict_proba` gives, for each of several labels
 
     stack_method: str
 
@@ -245,8 +246,8 @@ class StackingClassifier(Classifier, Stack):
         if not isinstance(proba, list):
             return _like_input(backend, proba, X)
         with backend.active():
-            last = [move(part, backend)[:, -1] for part in proba]
-            return like(backend.xp.stack(last, axis=1), X)
+            chosen = [move(part, backend)[:, self._class_of_label] for part in proba]
+            return like(backend.xp.stack(chosen, axis=1), X)
 
     @available_if(_final_has("decision_function"))
     @document(X_DOC)

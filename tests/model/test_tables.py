@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuensemble.backends import backend_of
 from gpuensemble.data.binning import find_bins
+from gpuensemble.data.encoding import PLAIN
 from gpuensemble.data.weights import Weights
+from gpuensemble.model.dependence import partial_dependence
 from gpuensemble.model.tree_arrays import TreeArrays
 from gpuensemble.model.trees import Trees
 from gpuensemble.tree.forest_grower import ForestGrower, ForestParameters
@@ -99,7 +101,8 @@ def test_the_view_tells_where_categories_go():
     is_known = ~np.isnan(categories)
     went_left = view.paths_to(leaves).toarray()[is_known, view.children_left[0]] == 1
     assert_array_equal(view.left_levels[0][categories[is_known].astype(int)], went_left)
-    assert_allclose([view.mean_given(np.arange(4), row) for row in X], view.value[leaves, 0, 0])
+    assert_array_equal(view.apply(X), leaves)
+    assert_allclose(partial_dependence(table, PLAIN, X, [0, 1, 2, 3]), view.predict(X).T)
 
 
 def test_rare_categories_do_not_fit_noise():
