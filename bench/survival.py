@@ -75,7 +75,7 @@ def run(library, loss, splits, threads, **parameters):
     """The mean seconds of a fit, and the mean concordance."""
     fit = fit_xgboost if library == "xgboost" else fit_ours
     clock = time.process_time if threads == 1 else time.perf_counter
-    fit(splits[0][0][:500], splits[0][1][:500], loss, threads, **parameters)
+    fit(splits[0][0][:20_000], splits[0][1][:20_000], loss, threads, **parameters)
     results = []
     for X, y, X_test, y_test in splits:
         start = clock()

@@ -112,7 +112,7 @@ class GradientBoostingSurvival(GradientBoosting):
             raise ValueError(f"y_format='bounds' is for loss='aft'; got loss={self.loss!r}.")
 
     def _times(self, y: ArrayLike, name: str, is_fitting: bool = True) -> Columns:
-        is_aft = self.loss == "aft"
+        is_aft = (self.loss if is_fitting else self._loss.name) == "aft"
         takes_zero = not (is_aft and is_fitting)
         return read_times(y, name, self.y_format, takes_bounds=is_aft, takes_zero=takes_zero)
 
@@ -294,10 +294,12 @@ def _with_estimated_scale(plan: Plan, data: Dataset) -> AcceleratedFailureTime:
     """
     backend, n_features = plan.backend, data.features.shape[1]
     loss = cast(AcceleratedFailureTime, plan.loss).without_features(backend, data)
-    mean_weight = data.weights.total(data.n_rows) / data.n_rows
-    per_row = max(mean_weight * data.n_copies - (LARGEST_COUNT - 1.0), 1.0)
+    if (weights := data.weights).values is None:  # small whole weights count rows
+        per_row = max(weights.total(data.n_rows) / data.n_rows - (LARGEST_COUNT - 1.0), 1.0)
+    else:
+        per_row = weights.mean(weights.values) * weights.scale
     # About the largest of a node's chi-squared gains, at a dozen independent thresholds a feature.
-    noise = 2.0 * float(log(12.0 * n_features)) * per_row
+    noise = 2.0 * float(log(12.0 * n_features)) * per_row * data.n_copies
     usual = {"max_leaf_nodes": None, "min_samples_leaf": 1, "reg_alpha": 0.0}
     usual |= {"colsample_bytree": 1.0, "colsample_bylevel": 1.0, "max_bins": plan.settings.max_bins}
     for _ in range(PILOT_STAGES):

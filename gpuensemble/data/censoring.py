@@ -1,12 +1,14 @@
 """Censored times: from the forms in which users have them to the target of a `Dataset`."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuensemble.aliases import Array, ArrayLike
 from gpuensemble.data.arrays import Columns, host_columns, to_numbers
+from gpuensemble.data.columns import is_missing
 
 FORMATS = "auto", "event_time", "time_event", "bounds"
 # A first column of whole numbers up to this may be a status, such as R's 1 and 2.
@@ -64,6 +66,7 @@ def read_times(
 
 def as_days(x: np.ndarray, name: str) -> np.ndarray:
     """Numbers as float64, and durations as their number of days."""
+    x = _typed(x)
     if x.dtype.kind == "M":
         raise ValueError(f"{name} has dates, but needs durations. Subtract each row's start.")
     return x / np.timedelta64(1, "D") if x.dtype.kind == "m" else to_numbers(x, name)
@@ -78,8 +81,19 @@ def _two_columns(y: ArrayLike, name: str) -> list[np.ndarray]:
             f"{name} must have two columns or fields, the event and the time or else the lower "
             f"and the upper bound; it has {len(columns)}."
         )
-    # Columns of objects get the dtype that they would have had alone.
-    return [np.array(x.tolist()) if x.dtype.kind == "O" else x for x in columns]
+    columns = list(map(_typed, columns))
+    if any(column.dtype.kind in "SU" for column in columns):
+        raise ValueError(f"{name} has text. Give the events as booleans, and the times as numbers.")
+    return columns
+
+
+def _typed(x: np.ndarray) -> np.ndarray:
+    """Objects in the dtype that they would have had in a column of their own."""
+    if x.dtype.kind != "O":
+        return x
+    values = [np.nan if is_missing(value) else value for value in x.ravel().tolist()]
+    is_duration = all(isinstance(value, timedelta) for value in values)
+    return np.array(values, dtype="m8[us]" if is_duration else None)
 
 
 def _find_format(

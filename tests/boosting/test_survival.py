@@ -56,6 +56,8 @@ def test_the_scale_is_estimated_from_intervals_and_survives_overfitting():
     X, y = censored(1000)
     model = survival("normal", n_estimators=60, max_depth=8, learning_rate=0.5)
     assert model.fit(X, intervals(y)).aft_scale_ == pytest.approx(0.5, rel=0.1)
+    weights = np.random.default_rng(0).lognormal(size=1000)
+    assert model.fit(X, y, weights).aft_scale_ == pytest.approx(0.5, rel=0.15)
 
 
 def test_without_splits_the_curve_is_nelson_aalens_and_stays_compact():
@@ -75,6 +77,8 @@ def test_every_form_of_the_data_gives_one_model(loss):
     forms += [np.c_[TIME, np.where(EVENT, TIME, np.inf)]] * (loss != "cox")
     for y in forms:
         assert_same(model, survival(loss).fit(X, y))
+    curve = model.predict_survival_function(X, pd.Timedelta(weeks=1))
+    assert_array_equal(curve, model.predict_survival_function(X, 7))
     assert_same(model, survival(loss).fit(sparse.csr_array(X), Y))
     parts = slice(70), slice(70, None)
     assert_same(model, survival(loss).fit_batches(lambda: [(X[s], forms[0][s]) for s in parts]))
@@ -155,6 +159,8 @@ def with_first(event, time):
         ("cox", with_first(0, np.inf), "infinite time"),
         ("cox", with_first(2, 5), "events that are 0 or 1"),
         ("cox", Y * [0, 1], "no event at all"),
+        ("cox", pd.DataFrame({"e": pd.array([None, *EVENT[1:]], "boolean"), "t": TIME}), "missing"),
+        ("cox", pd.DataFrame({"e": np.where(EVENT, "dead", "alive"), "t": TIME}), "has text"),
         ("cox", TIME, "two columns"),
         ("cox", Y[:9], "9 entries"),
         ("cox", intervals(Y), "loss='aft'"),

@@ -1,12 +1,14 @@
 """The primitives of survival analysis."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuensemble.aliases import FloatPointer
 from gpuensemble.backends.cpu.runtime.intrinsics import get, put
-from gpuensemble.backends.cpu.runtime.jit import Kernel
-from gpuensemble.backends.cpu.runtime.records import Pointer
+from gpuensemble.backends.cpu.runtime.jit import Direct, Kernel
+from gpuensemble.backends.cpu.runtime.records import Borrowed
 from gpuensemble.backends.cpu.runtime.thread_pool import Threaded
 from gpuensemble.backends.rules.ops import minimum
 from gpuensemble.backends.rules.survival import (
@@ -21,8 +23,7 @@ ROWS_PER_TASK = 1 << 14
 
 
 class Accumulating(NamedTuple):
-    x: Pointer
-    length: int
+    x: FloatPointer  # borrowed
 
 
 class TakingTerms(NamedTuple):
@@ -43,14 +44,14 @@ class Dominance(NamedTuple):
 @Kernel
 def accumulate_all(job: Accumulating, task: int, thread: int) -> int:
     stride = 1
-    while stride <= job.length:
-        n_entries = job.length // stride
+    while stride <= len(job.x):
+        n_entries = len(job.x) // stride
         for chunk in range(n_entries // CHUNK + 1):
             sum_chunk(job.x, n_entries, stride, chunk)
         stride *= CHUNK
     while stride > 1:
         stride //= CHUNK
-        n_entries = job.length // stride
+        n_entries = len(job.x) // stride
         for chunk in range(n_entries // CHUNK + 1):
             carry_into_chunk(job.x, n_entries, stride, chunk)
     return 0
@@ -86,8 +87,14 @@ def sum_dominated(job: Dominance, task: int, thread: int) -> int:
     return 0
 
 
+@cache
+def _accumulator() -> Direct:
+    return accumulate_all.direct(Accumulating(Borrowed(np.empty(0))))
+
+
 def accumulate(backend: Threaded, x: np.ndarray) -> None:
-    accumulate_all(Accumulating(Pointer(x), len(x)))()
+    run, pack = _accumulator()
+    run(pack(id(x)), None, None)
 
 
 def interval_terms(backend: Threaded, loss: IntervalLoss, raw: np.ndarray, out: Terms) -> None:
