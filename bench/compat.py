@@ -1,4 +1,4 @@
-"""Ordinary XGBoost and LightGBM scripts, run with only their import changed.
+"""Ordinary XGBoost, LightGBM and scikit-learn scripts, run with only their import changed.
 
     python -m bench.compat [--only NAME...] [--rows N] [--seeds N]
 
@@ -21,6 +21,7 @@ from sklearn import metrics
 from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 from bench import tables
 
@@ -85,6 +86,18 @@ def queries(n, seed):
     X, y = tables.synthetic(2 * n, 30, 0, seed=seed)
     y = np.digitize(y, np.quantile(y, [0.6, 0.85, 0.95]))
     return X[:n], X[n:], y[:n], y[n:]
+
+
+def real(name, categorical=()):
+    """Up to 2n rows of a real table. Its text is coded, and those columns are categories."""
+
+    def data(n, seed):
+        X, y = tables.real(name)
+        X = pd.DataFrame(X).astype(dict.fromkeys(categorical, "category")).add_prefix("x")
+        rows = np.random.default_rng(seed).permutation(len(y))[: 2 * n]
+        return halves(X.iloc[rows], y[rows], seed)
+
+    return data
 
 
 def rmse(y, prediction):
@@ -282,9 +295,84 @@ def lgb_ranking(lgb, X, X_test, y, y_test):
     return ndcg_loss(y_test, ranker.predict(X_test))
 
 
+@script(real("flights"))
+def skl_hist_tutorial(ensemble, X, X_test, y, y_test):
+    model = ensemble.HistGradientBoostingClassifier(random_state=0).fit(X, y)
+    return metrics.log_loss(y_test, model.predict_proba(X_test))
+
+
+@script(real("diamonds", categorical=[1, 2, 3]))
+def skl_hist_categories(ensemble, X, X_test, y, y_test):
+    model = ensemble.HistGradientBoostingRegressor("gamma", max_iter=200, random_state=0)
+    return metrics.mean_gamma_deviance(y_test, model.fit(X, y).predict(X_test))
+
+
+@script(real("hotel_rates"))
+def skl_hist_quantile(ensemble, X, X_test, y, y_test):
+    model = ensemble.HistGradientBoostingRegressor("quantile", quantile=0.9, random_state=0)
+    return metrics.mean_pinball_loss(y_test, model.fit(X, y).predict(X_test), alpha=0.9)
+
+
+@script(real("credit_data"))
+def skl_hist_early_stopping(ensemble, X, X_test, y, y_test):
+    model = ensemble.HistGradientBoostingClassifier(
+        learning_rate=0.05,
+        max_iter=300,
+        max_depth=4,
+        l2_regularization=1.0,
+        class_weight="balanced",
+        early_stopping=True,
+        scoring="neg_log_loss",
+        random_state=0,
+    ).fit(X, y)
+    print(model.n_iter_, model.validation_score_[-1])
+    return metrics.log_loss(y_test, model.predict_proba(X_test))
+
+
+@script(real("hpc_data"))
+def skl_hist_search(ensemble, X, X_test, y, y_test):
+    model = ensemble.HistGradientBoostingClassifier(max_iter=40)
+    search = GridSearchCV(model, {"max_leaf_nodes": [4, 16]}, cv=2, scoring="neg_log_loss")
+    return metrics.log_loss(y_test, search.fit(X, y).predict_proba(X_test))
+
+
+@script(real("cells"))
+def skl_boosting_tutorial(ensemble, X, X_test, y, y_test):
+    model = ensemble.GradientBoostingClassifier(random_state=0).fit(X, y)
+    return metrics.log_loss(y_test, model.predict_proba(X_test))
+
+
+@script(real("ames"))
+def skl_boosting_stages(ensemble, X, X_test, y, y_test):
+    model = ensemble.GradientBoostingRegressor(
+        loss="huber", n_estimators=200, max_depth=4, min_samples_split=5, learning_rate=0.05
+    ).fit(X, np.log(y))
+    return min(rmse(np.log(y_test), p) for p in model.staged_predict(X_test))
+
+
+@script(real("diamonds"))
+def skl_boosting_stochastic(ensemble, X, X_test, y, y_test):
+    model = ensemble.GradientBoostingRegressor(subsample=0.8, max_features="sqrt", max_depth=5)
+    return rmse(y_test, model.set_params(random_state=0).fit(X, y).predict(X_test))
+
+
+@script(real("hotel_rates"))
+def skl_forest(ensemble, X, X_test, y, y_test):
+    model = ensemble.RandomForestRegressor(random_state=0)
+    return rmse(y_test, model.fit(X, y).predict(X_test))
+
+
+@script(real("lending_club"))
+def skl_adaboost(ensemble, X, X_test, y, y_test):
+    model = ensemble.AdaBoostClassifier(DecisionTreeClassifier(max_depth=2), random_state=0)
+    return metrics.log_loss(y_test, model.fit(X, y).predict_proba(X_test))
+
+
 def run(name, prefix, data):
     """The script's loss and seconds, with the library from that package."""
-    library = importlib.import_module(prefix + {"xgb": "xgboost", "lgb": "lightgbm"}[name[:3]])
+    scikit_learn = "sklearn" if prefix else "sklearn.ensemble"
+    modules = {"xgb": "xgboost", "lgb": "lightgbm", "skl": scikit_learn}
+    library = importlib.import_module(prefix + modules[name[:3]])
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("default" if prefix else "ignore")
         began = time.perf_counter()
