@@ -15,6 +15,7 @@ from gpuensemble.backends.rules.ops import to_int
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Regressor
+from gpuensemble.base.log_probabilities import logarithm
 from gpuensemble.base.progress import Callbacks
 from gpuensemble.data.arrays import as_finite, target_columns
 from gpuensemble.data.frames import warn_if_misaligned
@@ -242,12 +243,33 @@ class StackingClassifier(Classifier, Stack):
         proba : array of shape (n_samples, n_classes) or (n_samples, n_outputs)
             On the device of X. For several outputs, the probability of each one's last class.
         """
-        backend, proba = self._call_final("predict_proba", X)
+        return _like_input(*self._by_class("predict_proba", X), X)
+
+    @available_if(_final_has("predict_proba"))
+    @document(X_DOC)
+    def predict_log_proba(self, X: TableLike) -> Array:
+        """Predict the logarithms of the class probabilities, by the final estimator if it can.
+
+        Returns
+        -------
+        log_proba : array of shape (n_samples, n_classes) or (n_samples, n_outputs)
+            The columns are those of `predict_proba`.
+        """
+        if _final_has("predict_log_proba")(self):
+            with np.errstate(divide="ignore"):
+                return _like_input(*self._by_class("predict_log_proba", X), X)
+        backend, proba = self._by_class("predict_proba", X)
+        with backend.active():
+            return like(logarithm(backend, move(proba, backend)), X)
+
+    def _by_class(self, method: str, X: TableLike) -> tuple[Backend, Array]:
+        """As `_call_final`. A list by output becomes a column for each."""
+        backend, proba = self._call_final(method, X)
         if not isinstance(proba, list):
-            return _like_input(backend, proba, X)
+            return backend, proba
         with backend.active():
             chosen = [move(part, backend)[:, self._class_of_label] for part in proba]
-            return like(backend.xp.stack(chosen, axis=1), X)
+            return backend, backend.xp.stack(chosen, axis=1)
 
     @available_if(_final_has("decision_function"))
     @document(X_DOC)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_expit
 from sklearn import metrics as sk
+from sklearn.svm import SVC
 
 import gpuensemble as ge
 from gpuensemble.backends import backend_of
@@ -213,3 +214,11 @@ def test_log_probabilities_are_accurate_at_both_ends(place):
     raw = model.decision_function(X, offset=offset)
     gap, logs = raw[:, 0] - raw[:, 1], model.predict_log_proba(place.put(X), offset=offset)
     assert_allclose(place.get(logs)[:, :2], log_expit(np.c_[gap, -gap]), rtol=1e-14, atol=1e-300)
+
+
+def test_stacks_have_log_probabilities_if_they_have_probabilities():
+    members, y = [("a", booster(3)), ("b", booster(3, max_depth=1))], TARGETS["classes"]
+    for final in (None, ge.SuperLearnerClassifier()):
+        stack = ge.StackingClassifier(members, final_estimator=final, cv=2).fit(X, y)
+        assert_allclose(np.exp(stack.predict_log_proba(X)), stack.predict_proba(X))
+    assert not hasattr(stack.set_params(final_estimator=SVC()).fit(X, y), "predict_log_proba")
