@@ -181,6 +181,14 @@ def scikit_learn(session):
 
 
 @nox.session
+def integrations(session):
+    """Test with Optuna, MLflow, MAPIE and shap, and run the manual's programs that need them."""
+    session.install("-e", ".[skops]", *groups("test", "integrations"))
+    pages = (f"tests/test_docs.py::test_snippets_run[{name}.md]" for name in ("tasks", "serving"))
+    session.run("pytest", "--backend", "numpy", "tests/test_integrations.py", *pages)
+
+
+@nox.session
 def examples(session):
     """Run every example."""
     session.install("-e", ".[plot]")

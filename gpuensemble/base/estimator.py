@@ -1,6 +1,7 @@
 """The base classes of all estimators: input validation and `score`."""
 
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
@@ -13,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 
-from gpuensemble.aliases import Array, ArrayLike, TableLike
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor, like
 from gpuensemble.backends.portable.empty import EmptyBackend
@@ -56,9 +57,15 @@ def all_or_nothing(fit: Fit) -> Fit:
     names = list(inspect.signature(fit).parameters)[1:]
 
     @wraps(fit)
-    def fit_a_copy(self: object, *args: object, **kwargs: object) -> object:
+    def fit_a_copy(self: EstimatorLike, *args: object, **kwargs: object) -> object:
         if not HINTS.keys().isdisjoint(kwargs):
             refuse_peer_names(TypeError, type(self), kwargs, fit)
+        if "mlflow.sklearn" in sys.modules:
+            from gpuensemble.base.mlflow_private import join_autolog
+
+            # A subclass's own `fit` must not run twice.
+            if join_autolog() and type(self).__module__.startswith("gpuensemble."):
+                return self.fit(*args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         for_validation = {name: given.pop(name) for name in list(given) if name.endswith("_val")}
         for name, own in {"X": given, "X_val": for_validation}.items():

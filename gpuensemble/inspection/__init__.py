@@ -1,6 +1,7 @@
 """Why a fitted model predicts as it does."""
 
 from gpuensemble.inspection.decomposition import bias_variance
+from gpuensemble.inspection.explainer import TreeExplainer
 from gpuensemble.inspection.importances import feature_importances
 from gpuensemble.inspection.permutation import permutation_importance
 from gpuensemble.inspection.results import BiasVariance, Importances, NodeTable, ShapValues
@@ -12,6 +13,7 @@ __all__ = [
     "Importances",
     "NodeTable",
     "ShapValues",
+    "TreeExplainer",
     "bias_variance",
     "feature_importances",
     "permutation_importance",

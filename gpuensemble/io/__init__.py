@@ -23,7 +23,8 @@ def save(model: EstimatorLike, path: File, *, trusted: Iterable[str | type] = ()
     Parameters
     ----------
     model : estimator
-        A fitted estimator of gpuensemble. Members from other libraries need the "skops" extra.
+        A fitted estimator of gpuensemble, or one of scikit-learn around it, such as a `Pipeline`
+        or a `CalibratedClassifierCV`. Parts from other libraries need the "skops" extra.
     path : str, path-like or binary file object
         The file to write or replace. An object is written from its position, and left open.
     trusted : list of types or their names, default=()
@@ -83,5 +84,5 @@ def unpickle(target: object, contents: dict[str, object] | None = None) -> objec
     return pickles.restore(target, contents or {})
 
 
-pickles.register(unpickle)
+pickles.register(unpickle, save, load)
 legacy.register()

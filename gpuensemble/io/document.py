@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from gpuensemble.aliases import EstimatorLike
+from gpuensemble.base import parameters as valid
 from gpuensemble.base import sklearn_private
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.io import estimators, foreign, randomness
@@ -51,12 +52,13 @@ class FileWriter(Writer):
         self._parts: list[list[int]] = [[]]  # of each object that is being written
 
     def tensors_of(self, model: object) -> Tensors:
-        if not isinstance(model, Estimator):
+        if valid.is_estimator(model):
+            self.value(model)
+        if not any("fitted" in record for record in self._objects):
             raise TypeError(
-                f"save takes one of gpuensemble's estimators; got {name_of(model)}. Of a pipeline "
-                "or a search, pass the fitted estimator inside."
+                "save takes one of gpuensemble's estimators, or a pipeline or the like around "
+                f"one; got {name_of(model)}."
             )
-        self.value(model)
         tensors: Tensors = {}
 
         def store(tensor: np.ndarray) -> str:
@@ -68,7 +70,8 @@ class FileWriter(Writer):
                 return part.item()
             return (part if isinstance(part, Packed) else pack(part)).entry(store)
 
-        if self._objects[-1]["fitted"] is None:
+        holders = self._objects[-1:] if isinstance(model, Estimator) else self._objects
+        if not any(record.get("fitted") for record in holders):
             raise NotFittedError(f"This {type(model).__name__} is not fitted yet. Call fit first.")
         document = {"objects": self._objects}
         text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=describe)
@@ -168,7 +171,8 @@ class FileReader(Reader):
                 sklearn_private.set_settings(thing, output, fields.raw("requests", dict))
             nesting.add(self._parts)
             self._objects.append(thing)
-        is_model = isinstance(thing, Estimator) and fields.has("fitted")
+        holders = [fields] if isinstance(thing, Estimator) else records
+        is_model = valid.is_estimator(thing) and any(one.has("fitted") for one in holders)
         whole.require(is_model, "there is no fitted model")
         return thing
 

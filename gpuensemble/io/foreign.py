@@ -5,6 +5,7 @@ the end of a pipeline. It is then checked on loading, and outlasts changes to it
 """
 
 import copy
+import importlib
 import io
 import zipfile
 from collections.abc import Callable, Iterable
@@ -12,6 +13,8 @@ from enum import Enum
 from types import FunctionType, ModuleType
 
 import numpy as np
+from narwhals.dependencies import get_pandas
+from sklearn.metrics import get_scorer, get_scorer_names
 
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.extras import needs_extra
@@ -21,7 +24,22 @@ from gpuensemble.io.fields import Fields, Record, Writer
 from gpuensemble.io.values import Value
 
 TAG = "skops"
-PLACEHOLDER = "gpuensemble-object:"
+# What stands in an archive for a value that was taken out, by how that is put back.
+PLACEHOLDER, INDEX, SCORER = (f"gpuensemble-{kind}:" for kind in ("object", "index", "scorer"))
+# Parts of ordinary pipelines, calibrators and searches that skops does not list. None has code that
+# runs as it is built, indexes memory with its state, or calls a method that its state names.
+HARMLESS = {
+    *("builtins.object", "builtins.range", "numpy.dtype", "numpy.number"),
+    "sklearn.calibration._CalibratedClassifier",
+    "sklearn.calibration._SigmoidCalibration",
+    "sklearn.calibration._TemperatureScaling",
+    "sklearn.compose._column_transformer.make_column_selector",
+    "sklearn.feature_selection._univariate_selection.chi2",
+    "sklearn.feature_selection._univariate_selection.f_classif",
+    "sklearn.feature_selection._univariate_selection.f_regression",
+    "sklearn.metrics._scorer._PassthroughScorer",
+    "sklearn.utils._bunch.Bunch",
+}
 
 
 def type_names(trusted: Iterable[str | type]) -> set[str]:
@@ -47,10 +65,16 @@ def write(thing: Value, writer: Writer, must_equal: bool) -> tuple[Record, list[
     skops = _skops(f"Saving {name}")
 
     def take_out(part: Value) -> Value:
-        if not isinstance(part, Estimator) and not randomness.is_known(part):
+        if isinstance(part, Estimator) or randomness.is_known(part):
+            prefix = PLACEHOLDER
+        elif (pandas := get_pandas()) and type(part) is pandas.Index:  # as columns are often chosen
+            prefix, part = INDEX, part.tolist()
+        elif scorer := _scorer_name(part):
+            prefix, part = SCORER, scorer
+        else:
             return part
         inside.append(writer.value(part))
-        return f"{PLACEHOLDER}{len(inside) - 1}"
+        return f"{prefix}{len(inside) - 1}"
 
     # skops cannot make a member of an enumeration, but it can name the class.
     is_enum = isinstance(thing, Enum)
@@ -66,7 +90,15 @@ def write(thing: Value, writer: Writer, must_equal: bool) -> tuple[Record, list[
     if must_equal and twin != hollow:
         raise TypeError(f"A category or label of type {name} cannot be saved: no copy equals it.")
     data = np.frombuffer(archive, np.uint8)
-    return {"type": TAG, "class": name, "archive": data, "inside": inside, "enum": is_enum}, needed
+    record = {"type": TAG, "class": name, "archive": data, "inside": inside, "enum": is_enum}
+    return record, sorted(set(needed) - HARMLESS)
+
+
+def _scorer_name(part: Value) -> str | None:
+    """The name by which `get_scorer` makes one like it. A scorer's own state needs trust."""
+    if type(part).__module__ != get_scorer.__module__ or isinstance(part, type | FunctionType):
+        return None
+    return next((name for name in get_scorer_names() if vars(get_scorer(name)) == vars(part)), None)
 
 
 def _ours(names: list[str]) -> list[str]:
@@ -86,13 +118,23 @@ def read_archive(fields: Fields) -> tuple[bytes, list[str]]:
     except Exception as error:
         raise ValueError(f"a skops archive is bad: {error!r}") from error
     fields.require(not _ours(needed), "the archive holds gpuensemble's own types")
-    return archive, needed
+    return archive, sorted(set(needed) - HARMLESS)
 
 
 def read(fields: Fields, archive: bytes, trusted: set[str]) -> Value:
-    inside = {f"{PLACEHOLDER}{i}": part for i, part in enumerate(fields.value("inside", list))}
+    inside = {str(i): part for i, part in enumerate(fields.value("inside", list))}
+
+    def put_back(part: Value) -> Value:
+        if type(part) is not str or (number := part.rpartition(":")[2]) not in inside:
+            return part
+        prefix, value = part.removesuffix(number), inside[number]
+        if prefix == INDEX:
+            fields.require(type(value) is list, "an index is not a list")
+            return importlib.import_module("pandas").Index(value)
+        return value if prefix == PLACEHOLDER else get_scorer(value) if prefix == SCORER else part
+
     try:
-        thing = _skops("Loading").loads(archive, trusted=sorted(trusted))
+        thing = _skops("Loading").loads(archive, trusted=sorted(trusted | HARMLESS))
     except (ImportError, Warning):
         raise
     except Exception as error:
@@ -100,9 +142,7 @@ def read(fields: Fields, archive: bytes, trusted: set[str]) -> Value:
     if fields.flag("enum"):
         fields.require(issubclass(thing[0], Enum), "the archive holds no enumeration")
         return thing[0](thing[1])
-    if not inside:
-        return thing
-    return _replaced(thing, lambda part: inside.get(part, part) if type(part) is str else part, {})
+    return _replaced(thing, put_back, {}) if inside else thing
 
 
 def _replaced(thing: Value, replace: Callable[[Value], Value], seen: dict[int, Value]) -> Value:

@@ -6,19 +6,27 @@ members and all else that may be code stay Python objects there, which pickle it
 
 import copy
 import copyreg
+import io
 from collections.abc import Callable
+
+import numpy as np
 
 from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base.estimator import Estimator
-from gpuensemble.io import estimators, legacy, versions
+from gpuensemble.io import ensembles, estimators, legacy, versions
 from gpuensemble.io.fields import Fields, Reader, Record, RefusedError, Writer
 
+# The only key of the state that skops stores, for which MLflow asks by default.
+FILE = "gpuensemble_file"
 
-def register(unpickle: Callable[..., object]) -> None:
+
+def register(
+    unpickle: Callable[..., object], save: Callable[..., None], load: Callable[..., object]
+) -> None:
     """Give `Estimator` its methods of pickling, which need packages that lie above its own."""
 
     def reduce(model: Estimator) -> tuple[object, ...]:
-        kind, state = _public_base(type(model)), model.__getstate__()
+        kind, state = _public_base(type(model)), _own_state(model)
         contents: Record = {"attributes": state}
         if kind is not None and isinstance(state, dict):
             record, others = estimators.write(estimators.with_attributes(kind, state), Writer())
@@ -30,8 +38,23 @@ def register(unpickle: Callable[..., object]) -> None:
         fields = helper._asdict() if hasattr(helper, "_asdict") else vars(helper)
         return unpickle, (type(helper).__name__, fields)
 
-    methods = {"reduce": reduce, "setstate": _set_state, "copy": _copy, "deepcopy": _copy}
-    for name, method in methods.items():
+    def get_state(model: Estimator) -> Record:
+        """Pickle and copy never ask this of a fitted model. skops does, and gets it as a file."""
+        if type(model) not in estimators.KINDS.values() or not ensembles.is_fitted(model):
+            return super(Estimator, model).__getstate__()
+        save(model, file := io.BytesIO())
+        return {FILE: np.frombuffer(file.getvalue(), np.uint8)}
+
+    def set_state(model: Estimator, state: Record) -> None:
+        if FILE not in state:
+            _set_state(model, state)
+        elif type(loaded := load(io.BytesIO(state[FILE].tobytes()))) is type(model):
+            model.__dict__ = loaded.__dict__
+        else:
+            raise ValueError(f"The state of a {type(model).__name__} holds another estimator.")
+
+    states = {"reduce": reduce, "getstate": get_state, "setstate": set_state}
+    for name, method in (states | {"copy": _copy, "deepcopy": _copy}).items():
         setattr(Estimator, f"__{name}__", method)
     for helper in legacy.HELPERS.values():
         copyreg.pickle(helper, reduce_helper)
@@ -58,6 +81,12 @@ def _attributes(contents: Record) -> Record:
         raise ValueError(f"The pickle {error}") from None
 
 
+def _own_state(model: Estimator) -> Record:
+    """Its attributes, or what a subclass makes of them."""
+    is_exact = type(model) in estimators.KINDS.values()
+    return super(Estimator, model).__getstate__() if is_exact else model.__getstate__()
+
+
 def _public_base(kind: type) -> EstimatorLike | None:
     return next(filter(estimators.tag_of, kind.__mro__), None)
 
@@ -73,7 +102,7 @@ def _set_state(model: Estimator, state: Record) -> None:
 
 def _copy(model: Estimator, memo: dict[int, object] | None = None) -> Estimator:
     """A shallow copy, or with a memo a deep one. Neither needs a record."""
-    twin, state = type(model).__new__(type(model)), model.__getstate__()
+    twin, state = type(model).__new__(type(model)), _own_state(model)
     if memo is not None:
         memo[id(model)] = twin
     twin.__setstate__(copy.copy(state) if memo is None else copy.deepcopy(state, memo))

@@ -341,7 +341,7 @@ def stack_of(member):
         (Subclass(), "Subclass cannot be saved"),
         (stack_of(make_pipeline(Subclass())), "Subclass cannot be saved"),
         (stack_of(make_pipeline(FunctionTransformer(lambda x: x), Ridge())), "Pipeline cannot"),
-        (make_pipeline(tree()), "takes one of gpuensemble's estimators; got sklearn.*Pipeline"),
+        (make_pipeline(Ridge()), "takes one of gpuensemble's .* got sklearn.*Pipeline"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(model, message, tmp_path):
