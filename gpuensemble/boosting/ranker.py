@@ -19,7 +19,10 @@ from gpuensemble.base.streaming import takes_dask
 from gpuensemble.boosting import auto, parameters
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.hold_out import HoldOut
+from gpuensemble.boosting.loop import Plan
 from gpuensemble.boosting.model import Checkpoint
+from gpuensemble.boosting.stopping import Sets, StoppingRule
+from gpuensemble.boosting.training import FitResult
 from gpuensemble.boosting.validation import EvalSet, ValidationSet, gather_sets
 from gpuensemble.data.dataset import Dataset, read_dataset
 from gpuensemble.data.frames import warn_if_misaligned
@@ -235,6 +238,18 @@ class GradientBoostingRanker(GradientBoosting):
         }
         defaults = super()._defaults(loss, data)
         return [one | {name: one[name] * x for name, x in factors.items()} for one in defaults]
+
+    def _train(
+        self,
+        plans: list[Plan],
+        stopping: StoppingRule,
+        data: Dataset,
+        validation: Sets,
+        hold_out: HoldOut | None,
+    ) -> FitResult:
+        """A ranking metric moves in jumps, so a search must not give up at its first dip."""
+        stopping = stopping._replace(least_distance=auto.PLAIN_DISTANCE)
+        return super()._train(plans, stopping, data, validation, hold_out)
 
     def _scores(self, backend: Backend, raw: Array) -> Array:
         return raw[0, :]
