@@ -22,6 +22,7 @@ SECTIONS = {
     "stacking": ("Stacking", "stacking"),
     "base": ("Progress", "boosting"),
     "io": ("Files", "saving"),
+    "importing": ("Models of other libraries", "importing"),
     "export": ("gpuensemble.export", "export"),
     "inspection": ("gpuensemble.inspection", "inspection"),
     "plot": ("gpuensemble.plot", "plots"),

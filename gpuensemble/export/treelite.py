@@ -117,7 +117,8 @@ def _header(
     yield _array(is_score.shape if has_vectors else (1, 1), "<i4")
     yield _array(target, "<i4")
     yield _array(label, "<i4")
-    yield _text(POSTPROCESSORS[ensemble.link.name])
+    is_one_vs_all = ensemble.link.name == "sigmoid" and is_score.shape[1] > 1
+    yield _text("multiclass_ova" if is_one_vs_all else POSTPROCESSORS[ensemble.link.name])
     yield struct.pack("<2f", 1.0, 1.0)  # the postprocessors' own factors, which are only float32
     yield _array(baseline, "<f8")
     yield _text(attributes)

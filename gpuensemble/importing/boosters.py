@@ -22,6 +22,11 @@ from gpuensemble.objectives.imported import LINKS, ImportedLoss
 MOST_FEATURES = 2**31 - 1
 # SHAP values divide by covers, of which other libraries allow 0.
 LEAST_COVER = 2.0**-100
+_KINDS: dict[str, EstimatorLike] = {
+    "regression": boosting.GradientBoostingRegressor,
+    "ranking": boosting.GradientBoostingRanker,
+    "survival": boosting.GradientBoostingSurvival,
+}
 
 
 class Wrapper(NamedTuple):
@@ -36,8 +41,11 @@ class Objective(NamedTuple):
     link: str = "identity"  # one of `LINKS`
     loss: str | None = None  # the same loss among ours, if there is one
     has_classes: bool = False  # unless a wrapper says otherwise
-    options: Mapping[str, float | list[float]] = MappingProxyType({})  # the parameters of that loss
+    options: Mapping[str, str | float | list[float]] = MappingProxyType(
+        {}
+    )  # the parameters of that loss
     scale: float = 1.0  # of the raw scores, before the link
+    task: str | None = None  # "ranking" or "survival", which have estimators of their own
 
 
 class Booster(NamedTuple):
@@ -67,9 +75,11 @@ def make_booster(source: Booster, wrapper: Wrapper | None) -> EstimatorLike:
     table = make_table(trees, columns.n_features)
     nodes, encoding = _encode(table, columns, source.categories)
     nodes = nodes._replace(output=np.arange(len(trees), dtype=np.int32) % len(baseline))
-    loss, parameters = _loss(objective, task_of(classes), len(baseline))
-    kind = boosting.GradientBoostingClassifier if classes else boosting.GradientBoostingRegressor
-    model: EstimatorLike = kind(n_estimators=len(trees) // len(baseline), **parameters)
+    task = objective.task if objective.task and not classes else task_of(classes)
+    require(len(baseline) == 1 or not objective.task, "it has too many outputs")
+    kind = _KINDS.get(task, boosting.GradientBoostingClassifier)
+    model = kind(n_estimators=len(trees) // len(baseline))
+    loss = _choose_loss(model, objective, task, len(baseline))
     model.columns_ = columns._replace(classes=classes, encoding=encoding)
     model.state_ = Checkpoint(
         Trees(nodes, np.maximum(table.cover, LEAST_COVER), table.gain),
@@ -102,17 +112,20 @@ def _classes(objective: Objective, wrapper: Wrapper | None, n_outputs: int) -> l
     ]
 
 
-def _loss(objective: Objective, task: str, n_outputs: int) -> tuple[BaseLoss, dict[str, object]]:
-    """Our own loss if it predicts the same, so that a fit can go on; and its parameters."""
+def _choose_loss(model: EstimatorLike, objective: Objective, task: str, n_outputs: int) -> BaseLoss:
+    """Our own if it predicts the same, so that a fit can go on. The model gets its parameters."""
     link = replace(LINKS[objective.link], scale=objective.scale)
     if (kind := LOSSES[task].get(objective.loss or "")) and all(
         kind.options[name].holds(value) for name, value in objective.options.items()
     ):
         is_list = any(isinstance(value, list) for value in objective.options.values())
-        loss = kind.create(1 if is_list else n_outputs, objective.options)
+        options = {name: x for name, x in vars(model).items() if x is not None}
+        loss = kind.create(1 if is_list else n_outputs, options | dict(objective.options))
         if loss.link == link and loss.n_outputs == n_outputs:
-            return loss, {"loss": objective.loss, **objective.options}
-    return ImportedLoss(link, task, n_outputs), {}
+            model.set_params(loss=objective.loss, **objective.options)
+            return loss
+    require(task not in ("ranking", "survival"), "a parameter of its objective is bad")
+    return ImportedLoss(link, task, n_outputs)
 
 
 def _encode(table: Table, columns: Columns, names: Names) -> tuple[Nodes, Encoding]:

@@ -36,8 +36,8 @@ OBJECTIVES = {
     "multiclassova": Objective("sigmoid", has_classes=True),
     "cross_entropy": Objective("sigmoid", "log_loss"),
     "cross_entropy_lambda": Objective("softplus"),
-    "lambdarank": Objective(),
-    "rank_xendcg": Objective(),
+    "lambdarank": Objective(loss="ndcg", task="ranking"),
+    "rank_xendcg": Objective(loss="ndcg", task="ranking"),
     "custom": Objective(),
 }
 
@@ -67,10 +67,10 @@ def read(text: str, wrapper: Wrapper | None) -> EstimatorLike:
     if with_zero and with_nan:
         raise UnsupportedError("zero_as_missing changed between its rounds.")
     objective = _objective(header.get("objective", "custom"), parameters)
-    if objective == OBJECTIVES["custom"]:
+    if header.get("objective", "custom") == "custom":
         wrapper = None  # a classifier too predicts raw scores then
     if "average_output" in header:
-        objective = objective._replace(scale=objective.scale * n_outputs / n_trees)
+        objective = objective._replace(scale=objective.scale * n_outputs / n_trees, task=None)
     is_sound = lists is None or all(type(x) in (str, int, float, bool) for y in lists for x in y)
     require(
         is_sound and all(type(x) is list for x in [lists or [], *(lists or [])]),

@@ -23,6 +23,8 @@ from gpuensemble.model.ensemble import Columns
 
 Json = dict[str, Any]
 
+# By its number for the type of an array.
+UNSIGNED_BITS = {10: 8, 12: 16, 14: 32}
 OBJECTIVES = {
     "reg:squarederror": Objective(loss="squared_error"),
     "reg:linear": Objective(loss="squared_error"),
@@ -30,6 +32,7 @@ OBJECTIVES = {
     "reg:quantileerror": Objective(loss="quantile"),
     "reg:squaredlogerror": Objective(),
     "reg:pseudohubererror": Objective(),
+    "reg:expectileerror": Objective(),
     "reg:logistic": Objective("sigmoid", "log_loss"),
     "binary:logistic": Objective("sigmoid", "log_loss", has_classes=True),
     "binary:logitraw": Objective(loss="log_loss"),
@@ -40,10 +43,10 @@ OBJECTIVES = {
     "reg:gamma": Objective("exp", "gamma"),
     "reg:tweedie": Objective("exp", "tweedie"),
     "survival:cox": Objective("exp"),
-    "survival:aft": Objective("exp"),
-    "rank:pairwise": Objective(),
-    "rank:ndcg": Objective(),
-    "rank:map": Objective(),
+    "survival:aft": Objective("exp", "aft", task="survival"),
+    "rank:pairwise": Objective(loss="pairwise", task="ranking"),
+    "rank:ndcg": Objective(loss="ndcg", task="ranking"),
+    "rank:map": Objective(loss="map", task="ranking"),
 }
 
 
@@ -55,8 +58,8 @@ def read(data: bytes, wrapper: Wrapper | None, rounds: str, missing: float | Non
     document = document.get("Model", document)  # a snapshot also has the configuration
     learner, version = document["learner"], [*map(int, document["version"])]
     sizes, attributes = learner["learner_model_param"], learner.get("attributes", {})
-    if "scikit_learn" in attributes:
-        saved = json.loads(attributes["scikit_learn"])
+    saved = json.loads(attributes.get("scikit_learn", "{}"))
+    if saved:
         wrapper = wrapper or _saved_wrapper(saved)
         missing = saved.get("missing") if missing is None else missing
 
@@ -67,8 +70,9 @@ def read(data: bytes, wrapper: Wrapper | None, rounds: str, missing: float | Non
     n_outputs = max(int(sizes["num_class"]), int(sizes.get("num_target", 1)), 1)
     n_parallel = int(model["gbtree_model_param"].get("num_parallel_tree", 1))
     best = attributes.get("best_iteration")
-    # Up to release 1.7 every fit set it. Before 1.6, only the second tells the parallel trees.
-    n_best = best and int(attributes.get("best_ntree_limit") or (int(best) + 1) * n_parallel)
+    # Before release 1.6, only this limit tells how many parallel trees a round has.
+    limit = attributes.get("best_ntree_limit") or saved.get("best_ntree_limit")
+    n_best = int(limit or (int(best) + 1) * n_parallel) if best else None
     weights = booster.get("weight_drop", model.get("weight_drop"))
     trees = _trees_by_output(model, weights, n_outputs)
     require(n_best is None or 0 < n_best <= len(trees[0]), "best_iteration is out of range")
@@ -121,6 +125,13 @@ def _objective(record: Json, version: list[int]) -> Objective:
     if name == "reg:tweedie":
         power = record["tweedie_regression_param"]["tweedie_variance_power"]
         return objective._replace(options={"tweedie_power": _numbers(power)[0]})
+    if name == "survival:aft":
+        own = record["aft_loss_param"]
+        scale = _numbers(own["aft_loss_distribution_scale"])[0]
+        options = {"aft_distribution": own["aft_loss_distribution"], "aft_scale": scale}
+        return objective._replace(options=options)
+    if name == "reg:expectileerror" and "," in record["expectile_loss_param"]["expectile_alpha"]:
+        raise UnsupportedError("each of its expectiles is computed from the one before.")
     if name == "reg:quantileerror":
         alphas = _numbers(record["quantile_loss_param"]["quantile_alpha"])
         if len(alphas) == 1:
@@ -217,6 +228,8 @@ def _names(column: Json, version: list[int]) -> list[Cell] | None:
     if "offsets" not in column:
         values = np.asarray(column["values"])
         require(values.ndim == 1 and values.dtype.kind in "iuf", "a category's name is bad")
+        if bits := UNSIGNED_BITS.get(column["type"]):  # it saves those as signed
+            values = values.astype(np.int64) % 2**bits
         return values.tolist()
     text, ends = (
         _integers(column["values"]).astype(np.uint8).tobytes(),

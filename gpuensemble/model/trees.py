@@ -143,6 +143,8 @@ class Trees:
                 left[n_nodes : n_nodes + len(shift)] += shift
             own_leaves.append(Leaves(value[n_shared:], is_mixed[n_shared:], *rest))
             n_nodes, n_values = n_nodes + len(table.cover), n_values + len(value) - n_shared
+        n_samples = min(own.samples.shape[1] for own in own_leaves)  # imported trees have none
+        own_leaves = [own._replace(samples=own.samples[:, :n_samples]) for own in own_leaves]
         leaves = Leaves(*map(np.concatenate, zip(*own_leaves, strict=True)))
         start = np.cumulative_sum(sizes, include_initial=True)
         nodes = Nodes(start, output, feature, threshold, missing_left, left, leaves.value)

@@ -257,5 +257,6 @@ class AcceleratedFailureTime(SurvivalLoss):
         if not is_known or len(scales) != 1 or not SCALES.holds(scales[0]):
             raise ValueError("the distribution of the errors is bad")
         loss = cls(scales, str(distribution))
-        loss.times = saved_vector(state, "times")
+        if len(state.get("times", [0.0])):  # an imported model has none
+            loss.times = saved_vector(state, "times")
         return loss

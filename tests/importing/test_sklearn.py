@@ -79,6 +79,9 @@ def test_a_weighted_tree_keeps_its_statistics_and_shap_values():
     with pytest.raises(ValueError, match="imported"):
         model.predict_quantiles(X)
     assert not hasattr(model, "estimators_samples_")
+    model.set_params(warm_start=True, n_estimators=7).fit(X, y)
+    assert_close(model.estimators_[4].predict(X), forest[4].predict(X))
+    assert_survives_storage(model, X)
 
 
 @pytest.mark.parametrize("n_categories", [7, 255])

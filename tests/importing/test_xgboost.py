@@ -80,14 +80,18 @@ def test_the_softmax_of_two_classes_ranking_and_survival():
     options = {"nthread": 1, "max_depth": 3}
     rows = xgb.DMatrix(X, target(y, "binary"), qid=np.arange(len(y)) // 20)
     ranker = xgb.train(options | {"objective": "rank:ndcg"}, rows, 3)
-    assert_close(import_model(ranker).predict(X), ranker.predict(rows))
+    assert_close((model := import_model(ranker)).predict(X), ranker.predict(rows))
+    assert model.score(X, target(y, "binary"), groups=np.arange(len(y)) // 20) > 0.8
+    assert_survives_storage(model, X)
     rows = xgb.DMatrix(X, target(y, "binary"))
     softmax = xgb.train(options | {"objective": "multi:softprob", "num_class": 2}, rows, 3)
     assert_close(import_model(softmax).predict_proba(X), softmax.predict(rows))
     times = target(y, "positive")
     rows = xgb.DMatrix(X, label_lower_bound=times, label_upper_bound=times)
     survival = xgb.train(options | {"objective": "survival:aft"}, rows, 3)
-    assert_close(import_model(survival).predict(X), survival.predict(rows))
+    assert_close((model := import_model(survival)).predict(X), survival.predict(rows))
+    assert_close(model.predict_survival_function(X[:1], model.predict(X[:1])), [[0.5]])
+    assert_survives_storage(model, X)
 
 
 def test_early_stopping_counts_as_in_the_original(tmp_path):
@@ -149,6 +153,15 @@ def test_categories_by_name_and_by_code(n_categories):
     assert_survives_storage(model, codes)
     with pytest.warns(UserWarning, match="has feature names"):
         assert_close(model.predict(X), unnamed.predict(codes_of(X)))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.int8])
+def test_the_largest_integers_as_names(dtype):
+    y = np.arange(90) % 3
+    names = np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype)
+    X = frame(n_rows=90)[0][["a b"]].assign(code=names[y]).astype({"code": "category"})
+    original = xgb.XGBRegressor(**SMALL, enable_categorical=True).fit(X, y)
+    assert_same_predictions(import_model(original), original, X)
 
 
 def test_a_fit_goes_on_from_an_imported_model():
