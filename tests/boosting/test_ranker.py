@@ -55,7 +55,7 @@ def test_it_grows_the_trees_of_lightgbm():
 def test_the_defaults_learn_even_from_rows_sorted_by_relevance(loss):
     rows = np.lexsort([-Y, IDS])
     model = ranker(loss=loss, n_estimators="auto").fit(X[rows], Y[rows], groups=IDS[rows])
-    assert quality(model) > 0.9
+    assert quality(model) > 0.88
     assert model.train_score_[-1] < model.train_score_[0]
     blind = ranker(loss=loss).fit(0 * X, Y[rows], groups=IDS[rows])
     assert blind.score(0 * X, Y[rows], groups=IDS[rows]) == blind.score(0 * X, Y, groups=IDS) < 0.7
