@@ -116,3 +116,14 @@ def test_concordance_counts_every_pair(place, has_intervals):
     found = concordance_index(bounds if has_intervals else y, place.put(risk), weights)
     assert found == pytest.approx(expected, rel=1e-9)
     assert found == concordance_index(bounds, risk, weights)
+
+
+@pytest.mark.parametrize("length", [1, 32, 33, 64, 1024, 2049, 3100])
+def test_running_sums_have_one_order(place, length):
+    x = np.random.default_rng(0).lognormal(0, 9, length)
+    on_cpu, placed = x.copy(), place.put(x.copy())
+    for own in on_cpu, placed:
+        with (backend := backend_of(own, 1)).active():
+            backend.accumulate(own)
+    assert_array_equal(place.get(placed), on_cpu)
+    assert_allclose(on_cpu, np.cumsum(x), rtol=1e-13)

@@ -61,6 +61,7 @@ class CpuBackend(NumpyBackend):
     deferred_sum = metrics.deferred_sum
     neighbour_sums = neighbours.neighbour_sums
     accumulate = survival.accumulate
+    cox_terms = survival.cox_terms
     interval_terms = survival.interval_terms
     dominance_sums = survival.dominance_sums
     sort_queries = ranking.sort_queries

@@ -41,6 +41,7 @@ class PortableBackend:
     curve_areas = reductions.curve_areas
     neighbour_sums = neighbours.neighbour_sums
     accumulate = survival.accumulate
+    cox_terms = survival.cox_terms
     interval_terms = survival.interval_terms
     dominance_sums = survival.dominance_sums
     sort_queries = ranking.sort_queries

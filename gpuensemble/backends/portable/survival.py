@@ -2,7 +2,16 @@
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.backends.rules.survival import CHUNK, IntervalLoss, Terms, strides
+from gpuensemble.backends.rules.elementary import log
+from gpuensemble.backends.rules.survival import (
+    CHUNK,
+    CoxTerms,
+    IntervalLoss,
+    RiskSets,
+    Terms,
+    relative_risk,
+    strides,
+)
 
 
 def accumulate(backend: Backend, x: Array) -> None:
@@ -20,6 +29,20 @@ def accumulate(backend: Backend, x: Array) -> None:
     for stride in reversed(strides(x.shape[0])):
         for place in range(CHUNK, 2 * CHUNK - 1):
             add(stride, place, CHUNK - 1)
+
+
+def cox_terms(backend: Backend, sets: RiskSets, raw: Array) -> CoxTerms:
+    def accumulated(x: Array) -> Array:
+        backend.accumulate(x)
+        return x
+
+    xp, scores = backend.xp, raw[0, :] - backend.xp.max(raw)
+    risks = backend.map(relative_risk, scores)
+    sums = xp.take(accumulated(xp.take(risks, sets.order) * sets.weights), sets.ends)
+    hazards = accumulated(xp.concat([xp.zeros_like(scores[:1]), sets.n_events / sums]))
+    of_sets = accumulated(backend.map(log, sums) * sets.n_events)[-1:]
+    loss = of_sets - accumulated(scores * sets.event_weights)[-1:]
+    return CoxTerms(risks * xp.take(hazards, sets.n_passed), hazards, loss)
 
 
 def interval_terms(backend: Backend, loss: IntervalLoss, raw: Array, out: Terms) -> None:

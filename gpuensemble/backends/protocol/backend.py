@@ -20,7 +20,7 @@ from gpuensemble.backends.protocol.predict import Nodes, Predictor
 from gpuensemble.backends.protocol.ranking import PairWeights, QueryLayout
 from gpuensemble.backends.protocol.shap import Explainer
 from gpuensemble.backends.protocol.shards import Shard
-from gpuensemble.backends.rules.survival import IntervalLoss, Terms
+from gpuensemble.backends.rules.survival import CoxTerms, IntervalLoss, RiskSets, Terms
 
 # Binned rows, in a layout that only their backend knows.
 BinnedMatrix: TypeAlias = Array
@@ -165,6 +165,9 @@ class Backend(Protocol):
 
     def accumulate(self, x: Array) -> None:
         """Turn a contiguous float64 vector into its running sums, as `rules.survival` adds them."""
+
+    def cox_terms(self, sets: RiskSets, raw: Array) -> CoxTerms:
+        """The partial likelihood of raw scores (1, n_rows), with sums by `accumulate`."""
 
     def interval_terms(self, loss: IntervalLoss, raw: Array, out: Terms) -> None:
         """Write each row's terms of the loss. All arrays have the shape (1, n_rows)."""

@@ -1,4 +1,4 @@
-"""Running sums in a fixed order, and the result of a loss of censored times.
+"""Running sums in a fixed order, and the arguments of the losses of censored times.
 
 A risk set's sum must keep a small risk beside those that have left it, however large they were.
 No integer has that range, so these sums are of floats, added in one order on every backend: in
@@ -8,10 +8,13 @@ chunks, then the chunks' totals in chunks, and so on, and back down again.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuensemble.aliases import Float, FloatPointer
-from gpuensemble.backends.rules.ops import minimum
+from gpuensemble.aliases import Float, FloatPointer, IntPointer
+from gpuensemble.backends.rules.elementary import exp
+from gpuensemble.backends.rules.ops import maximum, minimum
 
 CHUNK = 32
+# Raw scores count down to this far below the highest, so that no sum of reciprocals overflows.
+SCORE_RANGE = 600.0
 
 
 class Terms(NamedTuple):
@@ -30,6 +33,29 @@ class IntervalLoss(NamedTuple):
     scale: float
     lower: FloatPointer  # float64 (1, n_rows)
     upper: FloatPointer
+
+
+class RiskSets(NamedTuple):
+    """Rows put latest first, so that the risk set of each distinct time of events is a prefix."""
+
+    order: IntPointer
+    weights: FloatPointer  # in that order
+    ends: IntPointer  # by time, from the earliest: the last place of its set
+    n_events: FloatPointer  # by time, their weight
+    n_passed: IntPointer  # by row, the times up to its own
+    event_weights: FloatPointer  # by row; 0 if it is censored
+
+
+class CoxTerms(NamedTuple):
+    """Risks are relative to the highest."""
+
+    expected: FloatPointer  # by row, its risk times the cumulative hazard at its time
+    hazards: FloatPointer  # Breslow's cumulative hazard before the first time, and at each
+    loss: FloatPointer  # (1,): the negative log partial likelihood
+
+
+def relative_risk(below_highest: Float) -> Float:
+    return exp(maximum(below_highest, -SCORE_RANGE))
 
 
 def strides(length: int) -> list[int]:
