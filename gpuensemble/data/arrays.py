@@ -105,11 +105,15 @@ def target_names(y: ArrayLike) -> list[str] | None:
     return list(map(str, names)) if names[1:] and names != list(range(len(names))) else None
 
 
+def is_column(value: Cell) -> bool:
+    return isinstance(value, list) or len(getattr(value, "shape", ())) == 1
+
+
 def has_no_rows(X: TableLike) -> bool:
     if type(X) in (list, tuple):
         return not X
     if type(X) is dict:  # a row, unless it has columns
-        return bool(X) and all(type(value) is list and not value for value in X.values())
+        return bool(X) and all(is_column(value) and len(value) == 0 for value in X.values())
     return not frames.is_dask(X) and getattr(X, "shape", ())[:1] == (0,)
 
 

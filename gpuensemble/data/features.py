@@ -22,7 +22,7 @@ from gpuensemble.data.encoding import (
     DatetimeEncoding,
     Encoding,
 )
-from gpuensemble.data.records import Records
+from gpuensemble.data.records import Records, is_records
 from gpuensemble.data.sparse import as_sparse, is_sparse
 from gpuensemble.data.text import inference
 from gpuensemble.data.text.format import TextFormat
@@ -42,6 +42,8 @@ def learn_features(
     One batch cannot say what a column of text holds. Its values are counted into `undecided`, if
     that is given, and are missing in the matrix.
     """
+    if is_records(X):
+        raise ValueError("fit takes no dicts. Make a frame of them, as pandas.DataFrame(X) does.")
     X, names = _open(X, "X", fitting=True)
     declared = _read_categorical_features(categorical_features, names, X.shape[1])
     if is_sparse(X) and declared:

@@ -16,7 +16,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from gpuensemble.aliases import TableLike
-from gpuensemble.data.arrays import as_array
+from gpuensemble.data.arrays import as_array, is_column
 from gpuensemble.data.column_labels import Label, as_label, check_none_missing
 from gpuensemble.data.columns import DATETIMES, TIMES, Cell, is_missing, split_time
 from gpuensemble.data.encoding import DatetimeEncoding, Encoding
@@ -77,15 +77,11 @@ def match(X: TableLike, labels: list[Label] | None, n_features: int, name: str) 
         except KeyError:
             where = f"Row {len(rows)} of {name}" if given is X else name
             rows.append(_find(row, names, labels is not None, where))
-    if given is not X and all(map(_is_column, rows[0])):
+    if given is not X and all(map(is_column, rows[0])):
         if len(set(map(len, rows[0]))) > 1:
             raise ValueError(f"The columns of {name} have different lengths.")
         rows = list(zip(*rows[0], strict=True))
     return Records(rows, names, labels is not None)
-
-
-def _is_column(value: Cell) -> bool:
-    return isinstance(value, list) or getattr(value, "ndim", 0) == 1
 
 
 def _find(row: Mapping[Cell, Cell], names: list[Label], has_labels: bool, where: str) -> list[Cell]:

@@ -212,11 +212,5 @@ def read(fields: Fields, attributes: Record) -> EstimatorLike:
             else:
                 setattr(model, name, fitted.value(field, of_type))
     family.read(model, fitted)
-    if columns.target_names is not None:
-        n_targets = len(columns.classes) or getattr(model, "n_outputs_", 0)
-        n_targets = n_targets or getattr(model.state_, "n_outputs", len(columns.target_names))
-        fitted.require(
-            len(columns.target_names) == n_targets, "target_names do not fit the outputs"
-        )
     model.__dict__.update(attributes)
     return model

@@ -145,6 +145,11 @@ def read(fields: Fields, archive: bytes, trusted: set[str]) -> Value:
     return _replaced(thing, put_back, {}) if inside else thing
 
 
+def _is_pandas(thing: Value) -> bool:
+    """Its objects need their own indexes to be built."""
+    return type(thing).__module__.partition(".")[0] == "pandas"
+
+
 def _replaced(thing: Value, replace: Callable[[Value], Value], seen: dict[int, Value]) -> Value:
     """The object with some parts replaced, at any depth. Only what holds those is copied."""
     if id(thing) in seen:
@@ -159,7 +164,7 @@ def _replaced(thing: Value, replace: Callable[[Value], Value], seen: dict[int, V
         parts = thing
     elif isinstance(thing, list | tuple) or is_objects:
         parts = dict(np.ndenumerate(thing) if is_objects else enumerate(thing))
-    elif not isinstance(thing, type | ModuleType | FunctionType):
+    elif not isinstance(thing, type | ModuleType | FunctionType) and not _is_pandas(thing):
         parts = getattr(thing, "__dict__", {})
     after = {key: _replaced(part, replace, seen) for key, part in parts.items()}
     if not (changed := {key: part for key, part in after.items() if part is not parts[key]}):

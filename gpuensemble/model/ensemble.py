@@ -60,10 +60,10 @@ class TreeEnsemble:
         """Of the raw scores. Where every target has two classes, only the second has one."""
         if self.names is not None:
             return list(self.names)
-        targets = self.columns.classes
-        names = self.columns.target_names or [
-            f"y{k}" for k in range(len(targets) or self.n_outputs)
-        ]
+        targets, names = self.columns.classes, self.columns.target_names or []
+        # The columns of y need not be outputs: a survival model's are an event and a time.
+        if len(names) != (n_targets := len(targets) or self.n_outputs):
+            names = [f"y{k}" for k in range(n_targets)]
         if not targets:
             return list(names) if self.n_outputs > 1 else ["y"]
         skipped = int(all(len(classes) == 2 for classes in targets))

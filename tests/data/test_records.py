@@ -94,7 +94,7 @@ def test_dicts_and_empty_batches_give_the_answer_of_a_frame(model):
     assert_answers(model, {"extra": [1], **dict(reversed(ROWS[1].items()))}, expected, slice(1, 2))
     assert_answers(model, X[:12].to_dict("list"), expected, slice(None))
     assert_answers(model, X[2:4], expected, slice(2, 4))
-    for empty in ([], X[:0], pd.DataFrame([]), pl.from_pandas(X[:0])):
+    for empty in ([], X[:0], pd.DataFrame([]), pl.from_pandas(X[:0]), dict(X[:0].items())):
         assert_answers(model, empty, expected, slice(0))
     with pytest.raises(ValueError, match="now missing:\n- city\nRow 1 of X lacks"):
         model.predict([ROWS[0], {k: v for k, v in ROWS[1].items() if k != "city"}])
@@ -179,6 +179,8 @@ def test_bad_dicts_name_their_fault(booster):
     ]:
         with pytest.raises(ValueError, match=message):
             booster.predict(ROWS[0] | change)
+    with pytest.raises(ValueError, match="fit takes no dicts"):
+        clone(booster).fit(ROWS, Y[:12])
     with pytest.raises(ValueError, match="lacks 7 of 7"):
         booster.predict(collections.defaultdict(float))
     with pytest.raises(TypeError, match="Row 1 of X is a list"):
@@ -191,6 +193,13 @@ def test_formats_and_labels_of_the_fit_apply_to_dicts():
     assert tree.predict(json.loads(table.to_json(orient="records"))).tolist() == [1, 2, 3]
     with pytest.raises(ValueError, match="bare numbers"):
         tree.predict({2021: 0.2, "price": 3})
+
+
+def test_durations_may_come_as_json_writes_them():
+    table = pd.DataFrame({"stay": pd.to_timedelta([0.5, 90, 3600, 90_000], "s")})
+    tree = ge.DecisionTreeRegressor().fit(table, [0, 1, 2, 3])
+    rows = json.loads(table.to_json(orient="records", date_format="iso"))
+    assert tree.predict([*rows, {"stay": "PT1H"}, {"stay": "-P2D"}]).tolist() == [0, 1, 2, 3, 2, 0]
 
 
 def test_members_that_read_dicts_themselves_get_them():
@@ -210,13 +219,16 @@ def test_only_one_row_of_zeros_stands_for_a_row_without_categories(booster):
 
 def test_outputs_have_the_names_of_the_targets():
     y = pd.DataFrame({"rent": Y, "price": -Y})
+    times = pd.DataFrame({"event": Y > 4, "time": Y})
     streamed = clone(_booster).fit_batches(lambda: [(X[:60], y[:60]), (X[60:], y[60:])])
     for model, names in [
         (streamed, ["rent", "price"]),
         (ge.RandomForestRegressor(2).fit(X, pl.from_pandas(y)), ["rent", "price"]),
         (ge.DecisionTreeClassifier().fit(X, y.abs() > 5), ["rent=True", "price=True"]),
         (clone(_booster).fit(X, y).fit(X, y.to_numpy()), ["y0", "y1"]),
+        (ge.GradientBoostingSurvival(n_estimators=2).fit(X, times), None),
     ]:
         ge.save(model, file := io.BytesIO())
         for one in (model, ge.load(io.BytesIO(file.getvalue()))):
-            assert ge.inspection.shap_values(one, ROWS[0]).output_names == names
+            found = ge.inspection.shap_values(one, ROWS[0]).output_names
+            assert found == names or (names is None and len(found) == 1)

@@ -32,6 +32,9 @@ _NAMED_FORMATS = {
     "4b": "%Y %b",
 }
 _DURATION = re.compile(r"(?:(-?\d{1,6}) days?,? \+?)?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
+_ISO_DURATION = re.compile(
+    r"(-?)p(?=t?\d)(?:(\d{1,6})d)?(?:t(?:(\d{1,6})h)?(?:(\d{1,9})m)?(?:(\d{1,9}(?:\.\d+)?)s)?)?"
+)
 _LONGEST = 64
 
 
@@ -73,6 +76,11 @@ def parse_durations(texts: list[str], known: TextFormat | None) -> Parsed:
         if match := _DURATION.fullmatch(stripped):
             days, hours, minutes, seconds = map(float, match.groups("0"))
             values[text] = timedelta(days, seconds, minutes=minutes, hours=hours)
+        # As JSON has them. Only in a column of durations is "P1D" surely no code.
+        elif known and (match := _ISO_DURATION.fullmatch(stripped)):
+            days, hours, minutes, seconds = map(float, match.groups("0")[1:])
+            length = timedelta(days, seconds, minutes=minutes, hours=hours)
+            values[text] = -length if match[1] else length
         elif _TIME.match(stripped):
             with suppress(ValueError):
                 of_day = _split_time(stripped)[1].replace(tzinfo=None)
