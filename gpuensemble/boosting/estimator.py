@@ -301,8 +301,9 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
             raise ValueError("validation_fraction has no effect on a splitter. Leave it at 'auto'.")
 
     def _earlier_model(self) -> Checkpoint | None:
-        if self.warm_start and self._is_auto:
-            raise ValueError("warm_start needs a whole number for n_estimators; got 'auto'.")
+        for name in "warm_start", "learning_rate_schedule":
+            if getattr(self, name) and self._is_auto:
+                raise ValueError(f"{name} needs a whole number for n_estimators; got 'auto'.")
         if not self.warm_start or not hasattr(self, "_model"):
             return None
         if self._trees.nodes.sets.shape[1] > BITSET_WORDS:

@@ -12,6 +12,7 @@ from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules import record
 from gpuensemble.backends.rules.fixed_point import LOSS_UNIT, MAX_SUM_BITS
 from gpuensemble.backends.rules.sampling import draw
+from gpuensemble.base import parameters as valid
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridSampler
@@ -137,6 +138,10 @@ class Booster:
         depth, rate, n_outputs = params.max_depth, plan.settings.learning_rate, plan.loss.n_outputs
         if plan.settings.start_depth is not None:
             depth = min(plan.settings.start_depth + auto.added_depth(self.n_rounds * rate), depth)
+        factor = 1.0
+        if (schedule := plan.settings.learning_rate_schedule) is not None:
+            factor = float(schedule(self.n_rounds))
+            valid.check_argument("The result of learning_rate_schedule", factor, valid.NON_NEGATIVE)
         for output in range(n_outputs):
             tree = self.n_rounds * n_outputs + output
             sample = draw_sample(plan.seed, tree, plan.edges.features, params)
@@ -148,7 +153,10 @@ class Booster:
             steps = self.steps.line_search(workspace, output, params)
             if steps is not None and (most := plan.settings.max_delta_step or math.inf) < math.inf:
                 steps = plan.backend.xp.clip(steps, -float(most), float(most))
-            workspace.keep_tree(None if steps is None else steps * rate)
+            values = None if steps is None else steps * (rate * factor)
+            if values is None and factor != 1.0:
+                values = plan.backend.from_host(workspace.current_tree().values * factor)
+            workspace.keep_tree(values)
         self.n_rounds += 1
         self._take_gradients()
 

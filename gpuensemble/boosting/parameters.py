@@ -57,6 +57,7 @@ class BoostingParameters:
     loss: str | CustomLoss
     n_estimators: int | str = "auto"
     learning_rate: float | str = "auto"
+    learning_rate_schedule: Callable[[int], float] | None = None
     max_depth: int | str | None = "auto"
     start_depth: int | str | None = "auto"
     max_leaf_nodes: int | None = None
@@ -96,6 +97,7 @@ class BoostingParameters:
 VALID = {
     "n_estimators": valid.integer(1) | AUTO,
     "learning_rate": valid.POSITIVE | AUTO,
+    "learning_rate_schedule": valid.NONE | valid.Valid("a function", callable),
     "max_depth": valid.integer(1) | valid.NONE | AUTO,
     "start_depth": valid.integer(1) | valid.NONE | AUTO,
     "max_leaf_nodes": valid.integer(2) | valid.NONE,
@@ -131,6 +133,9 @@ n_estimators : int or "auto"
     given below.
 learning_rate : float or "auto"
     The factor on every leaf value. Plain: 0.1.
+learning_rate_schedule : callable or None
+    Gives a further factor for each round, of its number from 0. It needs a whole number for
+    `n_estimators`.
 max_depth : int, None or "auto"
     The most splits from root to leaf. Plain: 6. None sets no limit, nor does "auto" beside
     `max_leaf_nodes`.

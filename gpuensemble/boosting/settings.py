@@ -1,6 +1,7 @@
 """The settings of a fit, and their form for the backends."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     max_bins: int | str
     max_delta_step: float | None = None
     subsample_freq: int = 1
+    learning_rate_schedule: Callable[[int], float] | None = None
     count_by_hessian: bool = False
     quantile_shift: float | list[float] | None = None  # None for none, or one still to be found
 

@@ -70,15 +70,20 @@ def boost(
             results[number], params = own, booster.params
             booster._n_rounds += 1
             wait()
-            return is_over or booster.params is not params
+            return is_over or (booster.params is not params and _needs_new_fit(booster, params))
 
-        while not is_over:  # again whenever a callback has changed a parameter
+        while not is_over:  # again whenever a callback has changed another parameter than the rate
             _fit(runs[number], n_rounds - done, on_round)
 
     if len(runs) == 1:
         complete(0, end_round)
     else:
         _take_turns(len(runs), complete, end_round)
+
+
+def _needs_new_fit(booster: BaseBooster, before: Parameters) -> bool:
+    changed = {name for name, value in booster.params.items() if value is not before.get(name)}
+    return not changed <= set(booster._table.names["learning_rate"].split())
 
 
 def _take_turns(
@@ -142,8 +147,17 @@ def _fit(run: Run, n_rounds: int, on_round: Callable[[list[EvalResult]], bool]) 
     weights, weight_factor = _scaled_weights(None if run.objective else plan.weights)
     parameters, booster._units = _rescaled(plan, is_ours, weight_factor)
     watch = _Watch(run, plan, KINDS.get(objective.loss) if is_ours else None)
+    first = booster.params
+
+    def schedule(this_round: int) -> float:
+        if booster.params is first:
+            return 1.0
+        rate = float(booster._table.read(booster.params)["learning_rate"])
+        return rate / plan.parameters["learning_rate"]
+
     estimator.set_params(
         **parameters,
+        learning_rate_schedule=schedule,
         initial_score=baseline.tolist(),
         n_estimators=booster._n_rounds + n_rounds,
         warm_start=earlier is not None,
@@ -157,7 +171,9 @@ def _fit(run: Run, n_rounds: int, on_round: Callable[[list[EvalResult]], bool]) 
         for data, _ in run.evals
     ]
     estimator.fit(**training, eval_set=sets or None)
-    estimator.set_params(eval_metric=None, callbacks=None, warm_start=False)
+    estimator.set_params(
+        learning_rate_schedule=None, eval_metric=None, callbacks=None, warm_start=False
+    )
     if not is_ours:
         estimator.set_params(loss=GivenDerivatives())
     booster._keep(estimator)

@@ -74,6 +74,7 @@ class NewtonSteps:
     def __init__(self, backend: Backend, data: Dataset, objective: Objective) -> None:
         self.backend, self.data, self.objective = backend, data, objective
         self.raw = objective.scores
+        self._means: list[float] = []  # callbacks ask for them every round
 
     def prepare(self, this_round: int) -> None:
         """Bring the objective up to date, before that round's gradients are taken."""
@@ -86,7 +87,8 @@ class NewtonSteps:
 
     def mean_losses(self, workspace: BoostingWorkspace, unit: float) -> list[float]:
         """The loss before each round so far, given what 1 in the workspace's log stands for."""
-        return [total * unit for total in workspace.losses()]
+        self._means += [total * unit for total in workspace.losses()[len(self._means) :]]
+        return self._means
 
 
 class BaseLoss:

@@ -32,6 +32,9 @@ PARAMETERS = st.fixed_dictionaries(
         "colsample_bylevel": st.floats(0.01, 1),
         "colsample_bynode": st.floats(0.01, 1),
         "max_bins": st.integers(2, 256),
+        "max_delta_step": st.floats(0.01, 2),
+        "initial_score": st.floats(-1, 1),
+        "learning_rate_schedule": st.just([0.5, 1, 2].__getitem__),
     },
 )
 

@@ -16,6 +16,8 @@ def test_steps_from_the_initial_score_are_limited(loss):
     options = {"initial_score": -500, "max_delta_step": 3, "learning_rate": 0.5}
     model = ge.GradientBoostingRegressor(loss=loss, n_estimators=2, **options).fit(X, y)
     assert_allclose(model.predict(X), -497)
+    model.set_params(learning_rate_schedule=[2, 4].__getitem__)
+    assert_allclose(model.fit(X, y).predict(X), -491)
 
 
 def test_a_sample_of_rows_is_kept_for_some_rounds():

@@ -189,7 +189,7 @@ def test_lightgbm_estimators_stop_continue_and_take_scores_and_functions():
         )
         more = lgb.LGBMClassifier(n_estimators=2, **options).fit(X, Y.binary, init_model=model)
         custom = lgb.LGBMRegressor(objective=logistic, n_estimators=3, **options).fit(X, Y.binary)
-        rates = [lgb.reset_parameter(learning_rate=[0.1, 0.5, 0.2])]
+        rates = [lgb.reset_parameter(learning_rate=[0.1, 0.5, 0.2], reg_lambda=[8, 8, 0])]
         offset = lgb.LGBMRegressor(n_estimators=3, **options)
         offset.fit(X, Y.real, init_score=X[:, 4], callbacks=rates)
         return flat(model.evals_result_) | {
