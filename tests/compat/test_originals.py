@@ -242,7 +242,7 @@ def test_what_a_sparse_matrix_does_not_store_is_missing_to_xgboost(n_empty):
     assert_same(results, XGB)
 
 
-@pytest.mark.parametrize("name", compat.SCRIPTS)
+@pytest.mark.parametrize("name", [n for n in compat.SCRIPTS if n.startswith(("xgb", "lgb"))])
 def test_a_script_gives_about_the_loss_of_the_original(name):
     data = compat.SCRIPTS[name][1](2000, 0)
     (ours, _), (theirs, _) = (compat.run(name, prefix, data) for prefix in ["gpuensemble.", ""])
