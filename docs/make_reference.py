@@ -12,7 +12,8 @@ INTRODUCTION = """# API reference
 
 Every public name. The guides explain the parameters, and so does `help()` on a class. Estimators
 also have scikit-learn's `get_params` and `set_params`. `python docs/make_reference.py` writes this
-page from the source."""
+page from the source. [Another page](coming-from.md) has `gpuensemble.xgboost` and
+`gpuensemble.lightgbm`, whose interfaces are those of the originals."""
 # A package, its heading and its guide.
 SECTIONS = {
     "boosting": ("Gradient boosting", "boosting"),
