@@ -15,7 +15,7 @@ from gpuensemble.backends.cpu.binning.encode import (
     encode_sparse_rows,
     make_encoder,
 )
-from gpuensemble.backends.cpu.predict import binned, traversal
+from gpuensemble.backends.cpu.predict import binned, traversal, wide
 from gpuensemble.backends.cpu.predict.bitvectors import BITMAP_ROWS, MAX_TOP_LEAVES
 from gpuensemble.backends.cpu.predict.thresholds import EDGES_PER_COLUMN, BinnedModel, bin_model
 from gpuensemble.backends.cpu.predict.traversal import PackedTrees, Traversal, traverse_rows
@@ -85,7 +85,7 @@ class CpuPredictor:
         self._nodes, self.n_trees = nodes, len(nodes.output)
         self._mean_size = len(nodes.feature) // self.n_trees
         self._n_paths = 0
-        self._encoders: dict[np.dtype, Record[Encoder]] = {}
+        self._encoders: dict[np.dtype, Record] = {}
         self._traversals: dict[np.dtype, Direct] = {}
         # Making a plan takes as long as predicting a small batch, so the last one is kept.
         self._idle_plan: dict[tuple, tuple[Record[BinnedPlan], Direct]] = {}
@@ -158,14 +158,22 @@ class CpuPredictor:
         self, model: BinnedModel, X: Matrix, trees: range, adds: bool, shape: tuple[int, int, int]
     ) -> Record[BinnedPlan]:
         n_threads, n_columns, n_rows = shape
+        encode, lookups = (
+            encode_sparse_rows if isinstance(X, Sparse) else encode_rows,
+            model.lookups,
+        )
         if X.dtype not in self._encoders:
-            self._encoders[X.dtype] = make_encoder(model.edges, X.dtype)
+            self._encoders[X.dtype] = (
+                make_encoder(model.edges, X.dtype)
+                if lookups is None
+                else wide.make_wide_encoder(model.edges, lookups, X.dtype)
+            )
         n_batched = min(len(trees), TREES_PER_BATCH)
         n_splits = n_batched * min(self._mean_size // 2, MAX_TOP_LEAVES)
         is_indexed = n_columns <= min(n_splits // SPLITS_PER_INDEXED_COLUMN, MAX_INDEXED_COLUMNS)
         lines = self._nodes.output if adds else np.arange(trees.stop, dtype=np.int32) - trees.start
         plan = BinnedPlan(
-            encode_rows=encode_sparse_rows if isinstance(X, Sparse) else encode_rows,
+            encode_rows=encode if lookups is None else wide.encode_wide_rows,
             finish=binned.add_tree if adds else binned.write_leaves,
             encoder=self._encoders[X.dtype].nested,
             trees=model.trees.nested,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.backends.cpu.predict import binned
+from gpuensemble.backends.cpu.predict import binned, wide
 from gpuensemble.backends.cpu.predict.binned import BITSET_HIGH, BITSET_LOW, BinnedTrees, pack_split
 from gpuensemble.backends.cpu.runtime.intrinsics import bits_of
 from gpuensemble.backends.cpu.runtime.jit import Kernel
@@ -23,6 +23,7 @@ EMPTY = -1
 class BinnedModel(NamedTuple):
     edges: Edges
     trees: Record[BinnedTrees]
+    lookups: wide.Lookups | None  # for its last columns
 
 
 class DistinctSplits(NamedTuple):
@@ -92,9 +93,12 @@ def pack_tree(job: Packing, tree: int, thread: int) -> int:
 
 
 def bin_model(nodes: Nodes, max_thresholds: int) -> BinnedModel | None:
-    """None if the model has more distinct thresholds than that, or more categories than bins."""
-    if nodes.sets.shape[1] > BITSET_WORDS:
-        return None
+    """None if the model has more distinct thresholds than that."""
+    lookups = None
+    if wide.is_wide(nodes):
+        if 64 * nodes.sets.size > wide.MOST_BITS:
+            return None
+        nodes, lookups = wide.narrowed(nodes)
     limit = min(max_thresholds, len(nodes.feature))
     table_bits = limit.bit_length() + 1
     first_node = np.full(1 << table_bits, EMPTY, dtype=np.int64)
@@ -116,7 +120,7 @@ def bin_model(nodes: Nodes, max_thresholds: int) -> BinnedModel | None:
     job = pack_tree(Packing(nodes, trees.nested, column, high))
     for tree in range(len(nodes.output)):
         job(tree)
-    return BinnedModel(edges, trees)
+    return BinnedModel(edges, trees, lookups)
 
 
 def _edges(nodes: Nodes, feature: np.ndarray, threshold: np.ndarray, firsts: np.ndarray) -> Edges:
