@@ -148,6 +148,7 @@ class _GradientBoosting(MemberSequence, BaseBooster):
             data = self._encode_categories(backend, data)
             self.max_features_ = count_features(self.max_features, self.n_features_in_)
             self.device_, self.auto_parameters_, self.evals_result_ = backend.name, {}, {}
+            self.search_learning_rate_ = self.best_score_ = None
             if earlier is None:
                 self._begin(backend, loss, data, rows.weights)
             stages = Stages(
@@ -293,6 +294,15 @@ class _GradientBoosting(MemberSequence, BaseBooster):
         if self.init_estimator_ is not None:
             warnings.warn("Partial dependence by recursion leaves out init.", stacklevel=2)
         return super()._partial_dependence(grid, features)
+
+    def slice_rounds(self, start: int, stop: int) -> Self:
+        """Make a model of only the rounds from `start` to `stop - 1`."""
+        part, model = super().slice_rounds(start, stop), self._model
+        first, end = model.trees.nodes.start[[start * model.n_outputs, stop * model.n_outputs]]
+        part.node_statistics_ = self.node_statistics_[first:end]
+        for name in vars(self).keys() & {"train_score_", "oob_scores_", "oob_improvement_"}:
+            setattr(part, name, getattr(self, name)[start:stop])
+        return part
 
     @property
     def tree_ensemble_(self) -> TreeEnsemble:
