@@ -344,6 +344,7 @@ def skl_boosting_tutorial(ensemble, X, X_test, y, y_test):
 
 @script(real("ames"))
 def skl_boosting_stages(ensemble, X, X_test, y, y_test):
+    X, X_test = X.fillna(-1), X_test.fillna(-1)
     model = ensemble.GradientBoostingRegressor(
         loss="huber", n_estimators=200, max_depth=4, min_samples_split=5, learning_rate=0.05
     ).fit(X, np.log(y))

@@ -1,9 +1,11 @@
 """BaggingClassifier and BaggingRegressor."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from gpuensemble.aliases import Array, EstimatorLike, Seed, TableLike
+from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, Seed, TableLike
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.bagging.fitting import fit_members
@@ -45,6 +47,7 @@ n_jobs : int
 class _Bagging(MetaEnsemble, BaseBagging):
     max_features: float
     bootstrap_features: bool
+    _fit_metadata: Mapping[str, ArrayLike] = {}  # for the members' `fit`
 
     def _make_template(self) -> EstimatorLike:
         if self._member_batches and is_grown(self._given_estimator()) == self._is_foreign:
@@ -75,7 +78,7 @@ class _Bagging(MetaEnsemble, BaseBagging):
             super()._fit_batch(backend, data, batch, progress)
             return
         fitted = list(self._members.estimators) if self._member_batches else []
-        fitted += fit_members(backend, data, batch, self.n_jobs, progress)
+        fitted += fit_members(backend, data, batch, self.n_jobs, progress, self._fit_metadata)
         self._keep_batch(batch, len(fitted))
         self._members = ForeignMembers(
             fitted,

@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from gpuensemble.aliases import EstimatorLike, TableLike
+from gpuensemble.aliases import ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends.jobs import within_reason
 from gpuensemble.backends.protocol.backend import Backend
-from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns
+from gpuensemble.base.foreign import fit_to_repeats, seeded_clone, take_columns, take_metadata
 from gpuensemble.base.progress import Progress
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.forest.members import MemberBatch
@@ -24,12 +25,18 @@ START_SECONDS = 2.0
 
 
 def fit_members(
-    backend: Backend, data: Dataset, batch: MemberBatch, n_jobs: int | None, progress: Progress
+    backend: Backend,
+    data: Dataset,
+    batch: MemberBatch,
+    n_jobs: int | None,
+    progress: Progress,
+    metadata: Mapping[str, ArrayLike],
 ) -> list[EstimatorLike]:
     """The members in order, as many as `progress` allows. Classifiers learn class indices."""
     # Cancelling joblib's work kills its processes, so it is given no more and left to finish.
     wanted = takewhile(lambda _: not progress.is_over, batch.numbers)
-    fitted, members = [], _members(backend, data, batch, wanted, n_jobs)
+    fit = partial(_fit, take_metadata(dict(metadata), data.n_given, data.kept_on_host()))
+    fitted, members = [], _members(backend, data, batch, wanted, n_jobs, fit)
     progress.start(len(batch.numbers), "member")
     try:
         for member in members:
@@ -44,7 +51,12 @@ def fit_members(
 
 
 def _members(
-    backend: Backend, data: Dataset, batch: MemberBatch, numbers: Iterator[int], n_jobs: int | None
+    backend: Backend,
+    data: Dataset,
+    batch: MemberBatch,
+    numbers: Iterator[int],
+    n_jobs: int | None,
+    fit: Callable[..., EstimatorLike],
 ) -> Generator[EstimatorLike, None, None]:
     y = data.y.astype(np.int64) if data.classes else data.y
     y = y[:, 0] if y.shape[1] == 1 else y
@@ -67,19 +79,24 @@ def _members(
         # The second fit tells the time, as the first may load libraries.
         for number in islice(numbers, 2):
             began = time.perf_counter()
-            yield _fit(*arguments(number))
+            yield fit(*arguments(number))
         n_jobs = -1 if (time.perf_counter() - began) * len(batch.numbers[2:]) > START_SECONDS else 1
     yield from Parallel(within_reason(n_jobs), return_as="generator")(
-        delayed(_fit)(*arguments(n)) for n in numbers
+        delayed(fit)(*arguments(n)) for n in numbers
     )
 
 
 def _fit(
-    member: EstimatorLike, X: TableLike, y: np.ndarray, weights: np.ndarray, columns: np.ndarray
+    metadata: dict[str, ArrayLike],
+    member: EstimatorLike,
+    X: TableLike,
+    y: np.ndarray,
+    weights: np.ndarray,
+    columns: np.ndarray,
 ) -> EstimatorLike:
     X = take_columns(X, columns)
     if has_fit_parameter(member, "sample_weight"):
-        member.fit(X, y, sample_weight=weights)
+        member.fit(X, y, sample_weight=weights, **metadata)
     else:
-        fit_to_repeats(member, X, y, weights)
+        fit_to_repeats(member, X, y, weights, **metadata)
     return member

@@ -1,7 +1,7 @@
 """Ensemble members from other libraries: any scikit-learn estimator, fitted on the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.sparse import issparse
@@ -37,10 +37,12 @@ def seeded_clone(estimator: EstimatorLike, seed: int, number: int) -> EstimatorL
     return member.set_params(**{n: member_seed(seed, number, i) for i, n in enumerate(names)})
 
 
-def fit_to_repeats(member: EstimatorLike, X: TableLike, y: np.ndarray, counts: np.ndarray) -> None:
+def fit_to_repeats(
+    member: EstimatorLike, X: TableLike, y: np.ndarray, counts: np.ndarray, **metadata: ArrayLike
+) -> None:
     """Fit a member to a table that has each row that many times."""
     rows = np.repeat(np.arange(len(counts)), counts)
-    member.fit(host_rows(X, rows), y[rows])
+    member.fit(host_rows(X, rows), y[rows], **take_metadata(metadata, len(counts), rows))
 
 
 def empty_answer(method: str, classes: list[np.ndarray], n_outputs: int) -> np.ndarray:
@@ -50,6 +52,18 @@ def empty_answer(method: str, classes: list[np.ndarray], n_outputs: int) -> np.n
         width = 1 if method == "decision_function" and len(classes[0]) == 2 else len(classes[0])
     dtype = np.int64 if classes and method == "predict" else np.float64
     return np.empty((0, width) if width > 1 or method == "predict_proba" else 0, dtype)
+
+
+def take_metadata(
+    metadata: dict[str, ArrayLike], n_rows: int, rows: np.ndarray | None
+) -> dict[str, ArrayLike]:
+    """Those rows of the arguments that have an entry for each row; all of them for None."""
+    return {
+        name: np.asarray(value)[rows]
+        if rows is not None and np.shape(value)[:1] == (n_rows,)
+        else value
+        for name, value in metadata.items()
+    }
 
 
 def take_columns(X: TableLike, columns: np.ndarray | None) -> TableLike:
@@ -76,6 +90,7 @@ class ForeignMembers:
     n_jobs: int | None
     columns: list[np.ndarray] | None = None  # each member's
     factors: np.ndarray | None = None  # on each member's scores
+    metadata: dict[str, ArrayLike] = field(default_factory=dict)  # for every call of a member
 
     def __len__(self) -> int:
         return len(self.estimators)
@@ -97,7 +112,9 @@ class ForeignMembers:
 
         def call_one(member: int) -> ArrayLike:
             columns = None if self.columns is None else self.columns[member]
-            return getattr(self.estimators[member], method)(take_columns(X, columns))
+            return getattr(self.estimators[member], method)(
+                take_columns(X, columns), **self.metadata
+            )
 
         if len(members) == 1 or len(members) * X.shape[0] < THREADS_WORTHWHILE:
             return map(call_one, members)

@@ -12,6 +12,7 @@ from gpuensemble.forest.estimators import BaseForest
 from gpuensemble.forest.meta import MetaEnsemble
 from gpuensemble.model.dependence import partial_dependence
 from gpuensemble.sklearn.namesake import namesake
+from gpuensemble.sklearn.routing import RoutingBagging, RoutingBaggingClassifier
 
 OUR_TREES = {
     sklearn.tree.DecisionTreeClassifier: forest.DecisionTreeClassifier,
@@ -74,12 +75,12 @@ class IsolationForest(forest.IsolationForest):
 
 
 @namesake
-class BaggingClassifier(_GrowsTrees, bagging.BaggingClassifier):
+class BaggingClassifier(_GrowsTrees, RoutingBaggingClassifier, bagging.BaggingClassifier):
     pass
 
 
 @namesake
-class BaggingRegressor(_GrowsTrees, bagging.BaggingRegressor):
+class BaggingRegressor(_GrowsTrees, RoutingBagging, bagging.BaggingRegressor):
     pass
 
 

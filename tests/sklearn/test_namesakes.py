@@ -9,6 +9,7 @@ import pytest
 import sklearn.ensemble as theirs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn import config_context
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.inspection import partial_dependence
 from sklearn.naive_bayes import MultinomialNB
@@ -174,3 +175,21 @@ def test_a_bagged_member_gets_the_sparse_format_that_was_given(form):
     model = ge.BaggingRegressor(FormatRecorder(), 2, max_features=2).fit(matrix, VALUE)
     assert model[0].format_ == form
     assert model.predict(matrix).all()
+
+
+class Shifted(RegressorMixin, BaseEstimator):
+    def fit(self, X, y, copy_of_y=None):
+        self.is_aligned_ = np.array_equal(y, copy_of_y)
+        return self
+
+    def predict(self, X, shift=0.0):
+        return np.full(len(X), shift)
+
+
+@config_context(enable_metadata_routing=True)
+def test_metadata_reaches_bagged_members_row_for_row():
+    member = Shifted().set_fit_request(copy_of_y=True).set_predict_request(shift=True)
+    model = ours.BaggingRegressor(member, 2, n_jobs=1)
+    assert model.fit(X, VALUE, WEIGHTS > 0.5, copy_of_y=VALUE)[1].is_aligned_
+    assert_array_equal(model.predict(X, shift=3.0), 3.0)
+    assert_array_equal(model.predict(X), 0.0)
