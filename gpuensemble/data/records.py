@@ -54,8 +54,8 @@ class Records(NamedTuple):
 
             return pandas.DataFrame(self.rows, columns=self.names)
         columns = dict(zip(map(str, self.names), self.as_objects().T.tolist(), strict=True))
-        library = "polars" if find_spec("polars") else "pyarrow"
-        return nw.from_dict(columns, backend=library).to_native()
+        library = nw.Implementation.from_string("polars" if find_spec("polars") else "pyarrow")
+        return nw.from_dict(columns, backend=library.to_native_namespace()).to_native()
 
 
 def is_records(X: TableLike) -> bool:

@@ -10,6 +10,7 @@ import io
 from collections.abc import Callable
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from gpuensemble.aliases import EstimatorLike
 from gpuensemble.base.estimator import Estimator
@@ -41,7 +42,7 @@ def register(
     def get_state(model: Estimator) -> Record:
         """Pickle and copy never ask this of a fitted model. skops does, and gets it as a file."""
         if type(model) not in estimators.KINDS.values() or not ensembles.is_fitted(model):
-            return super(Estimator, model).__getstate__()
+            return BaseEstimator.__getstate__(model)
         save(model, file := io.BytesIO())
         return {FILE: np.frombuffer(file.getvalue(), np.uint8)}
 
@@ -81,10 +82,10 @@ def _attributes(contents: Record) -> Record:
         raise ValueError(f"The pickle {error}") from None
 
 
-def _own_state(model: Estimator) -> Record:
+def _own_state(model: EstimatorLike) -> Record:
     """Its attributes, or what a subclass makes of them."""
     is_exact = type(model) in estimators.KINDS.values()
-    return super(Estimator, model).__getstate__() if is_exact else model.__getstate__()
+    return BaseEstimator.__getstate__(model) if is_exact else model.__getstate__()
 
 
 def _public_base(kind: type) -> EstimatorLike | None:
