@@ -1,6 +1,6 @@
 """Survival models against XGBoost's: time at equal settings, and concordance on held-out rows.
 
-python -m bench.survival [--rows 300000] [--threads N] [--avx2] [--only synthetic|public]
+python -m bench.survival [--rows 200000] [--threads N] [--avx2] [--only synthetic|public]
 """
 
 import argparse
@@ -78,9 +78,12 @@ def run(library, loss, splits, threads, **parameters):
     fit(splits[0][0][:20_000], splits[0][1][:20_000], loss, threads, **parameters)
     results = []
     for X, y, X_test, y_test in splits:
-        start = clock()
-        predict = fit(X, y, loss, threads, **parameters)
-        results.append((clock() - start, concordance(y_test, predict(X_test), loss)))
+        times = []
+        while sum(times) < 0.1 and len(times) < 3:  # a short fit counts at its best
+            start = clock()
+            predict = fit(X, y, loss, threads, **parameters)
+            times.append(clock() - start)
+        results.append((min(times), concordance(y_test, predict(X_test), loss)))
     return np.mean(results, axis=0)
 
 
@@ -90,7 +93,7 @@ def run_all(library, cases, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--threads", type=int, help="all by default; 1 measures processor time")
     parser.add_argument("--only", choices=["synthetic", "public"])
     measure.add_avx2_option(parser)

@@ -300,7 +300,7 @@ def _with_estimated_scale(plan: Plan, data: Dataset) -> AcceleratedFailureTime:
         per_row = weights.mean(weights.values) * weights.scale
     # About the largest of a node's chi-squared gains, at a dozen independent thresholds a feature.
     noise = 2.0 * float(log(12.0 * n_features)) * per_row * data.n_copies
-    usual = {"max_leaf_nodes": None, "min_samples_leaf": 1, "reg_alpha": 0.0}
+    usual: auto.Choices = {"max_leaf_nodes": None, "min_samples_leaf": 1, "reg_alpha": 0.0}
     usual |= {"colsample_bytree": 1.0, "colsample_bylevel": 1.0, "max_bins": plan.settings.max_bins}
     for _ in range(PILOT_STAGES):
         own = {"learning_rate": 0.5, "gamma": noise * loss.scale * loss.scale}
