@@ -1,4 +1,4 @@
-"""Deep comparison of models, and files taken apart and put together as docs/saving.md says."""
+"""Deep comparison of models, and files taken apart and put together as docs/format.md says."""
 
 import json
 import pickle

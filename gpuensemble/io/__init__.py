@@ -1,4 +1,4 @@
-"""Saving, loading and pickling models, in the format that docs/saving.md describes."""
+"""Saving, loading and pickling models, in the format that docs/format.md describes."""
 
 import warnings
 from collections.abc import Iterable

@@ -1,6 +1,6 @@
 """The version of the format, and the steps from each older one to the next.
 
-docs/saving.md says which changes take a new version. A step rewrites an estimator's record of the
+docs/format.md says which changes take a new version. A step rewrites an estimator's record of the
 version before, from a file or a pickle, so the readers need to know only the newest.
 """
 
