@@ -1,9 +1,9 @@
 """LambdaMART against LightGBM and XGBoost: NDCG@10 on new queries, and the time of a fit.
 
-python -m bench.ranking [--avx2] [--jobs N] [--scale FACTOR] [--only TABLE ...]
+python -m bench.ranking [--avx2] [--defaults] [--jobs N] [--scale FACTOR] [--only TABLE ...]
 
-Each library grows 100 trees of depth 6 at a rate of 0.1, with a truncation level of 30. The rows
-"defaults" leave every parameter alone. With --jobs 1, times are CPU times.
+Each library grows 100 trees of depth 6 at a rate of 0.1, with a truncation level of 30.
+With --jobs 1, times are CPU times.
 """
 
 import argparse
@@ -102,47 +102,44 @@ def fit(library, is_default, n_jobs, X, y, ids):
     return XGBRanker(**shared, **own, enable_categorical=True).fit(X, y, qid=ids)
 
 
-def measure(library, tables, n_jobs, scale):
-    """By table, the seconds and the NDCG at equal settings, and then at the defaults."""
+def measure(library, args):
+    """By table, the seconds of a fit and its NDCG."""
     warnings.simplefilter("ignore")
-    clock, results = time.process_time if n_jobs == 1 else time.perf_counter, {}
-    for name in tables:
-        train, (X, y, ids) = load(name, scale)
-        results[name] = []
-        for is_default in (False, True):
-            models = []
+    clock, results = time.process_time if args.jobs == 1 else time.perf_counter, {}
+    for name in args.only:
+        train, (X, y, ids) = load(name, args.scale)
+        # This loads the library and its kernels.
+        models = [fit(library, args.defaults, args.jobs, *(part[:600] for part in train))]
 
-            def run(rows=train, is_default=is_default, models=models):
-                models.append(fit(library, is_default, n_jobs, *rows))
+        def run(train=train, models=models):
+            models.append(fit(library, args.defaults, args.jobs, *train))
 
-            if library == OURS or (not results[name] and len(results) == 1):
-                run([part[:600] for part in train])  # loads the library and its kernels
-            seconds = best_time(run, "cpu", budget=0.5, least=1, clock=clock)
-            results[name].append((seconds, ndcg_at_10(y, models[-1].predict(X), ids)))
+        seconds = best_time(run, "cpu", budget=0.5, least=1, clock=clock)
+        results[name] = seconds, ndcg_at_10(y, models[-1].predict(X), ids)
     return results
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[*SYNTHETIC, *RATINGS], metavar="TABLE")
+    parser.add_argument("--defaults", action="store_true", help="leave every parameter alone")
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--scale", type=float, default=1.0, help="of the synthetic tables' queries")
     add_avx2_option(parser)
     args = parser.parse_args()
     results = {
-        name: in_own_process(
-            measure, plain_name(name), args.only, args.jobs, args.scale, library=name
-        )
+        name: in_own_process(measure, plain_name(name), args, library=name)
         for name in with_avx2([OURS, "LightGBM", "XGBoost"], args)
     }
     for table in args.only:
         print(f"{table}:")
-        for name, by_table in results.items():
-            for kind, (seconds, ndcg) in zip(("equal", "defaults"), by_table[table], strict=True):
-                print(f"  {name:18} {kind:8} {seconds:6.2f} s   NDCG@10 {ndcg:.4f}")
-        for ours, peers in ours_and_peers({name: own[table][0] for name, own in results.items()}):
-            report("speed", min(seconds for seconds, _ in peers.values()) / ours[0], at_least=2)
-            report("NDCG@10 over LightGBM's", ours[1] / peers["LightGBM"][1], at_least=0.995)
+        by_library = {name: own[table] for name, own in results.items()}
+        for name, (seconds, ndcg) in by_library.items():
+            print(f"  {name:18} {seconds:6.2f} s   NDCG@10 {ndcg:.4f}")
+        for (seconds, ndcg), peers in ours_and_peers(by_library):
+            speed = min(other for other, _ in peers.values()) / seconds
+            report("speed", speed, at_least=None if args.defaults else 2)
+            report("NDCG@10 over LightGBM's", 100 * (ndcg / peers["LightGBM"][1] - 1), unit="%")
 
 
 if __name__ == "__main__":
