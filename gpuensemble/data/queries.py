@@ -36,7 +36,7 @@ def with_queries(backend: Backend, data: Dataset, groups: ArrayLike, name: str) 
                 f"{name} seems to hold the sizes of {len(sizes)} queries, but must have each row's "
                 "query id. Pass np.repeat(np.arange(len(sizes)), sizes)."
             )
-    ids = read_group_ids(labels, data.n_given, data.kept_on_host(), name)
+    ids = np.asarray(read_group_ids(labels, data.n_given, data.kept_on_host(), name))
     return data._replace(queries=backend.from_host(ids))
 
 
@@ -50,7 +50,7 @@ def weights_by_row(weights: ArrayLike, groups: ArrayLike, suffix: str = "") -> A
     if labels.ndim != 1 or getattr(given, "shape", ())[:1] == labels.shape:
         return weights
     labels = on_host(labels)
-    ids = read_group_ids(labels, len(labels), None, f"groups{suffix}")
+    ids = np.asarray(read_group_ids(labels, len(labels), None, f"groups{suffix}"))
     distinct = list(labels[np.unique(ids, return_index=True)[1]])
     if hasattr(weights, "to_dict") and set(distinct) == set(weights.to_dict()):
         given = weights.to_dict()  # a pandas series by id

@@ -67,7 +67,7 @@ class RankingLoss(BaseLoss):
 
     @classmethod
     def from_state(cls, state: ByName) -> Self:
-        parameters, gain = state["parameters"], state.get("gain")
+        parameters, gain = state["parameters"], state.get("gain", "")
         if len(parameters) != 1 or not 1 <= parameters[0] <= 2**31 or not GAIN.holds(gain):
             raise ValueError("the truncation level or the gain is bad")
         return cls(parameters, gain)

@@ -41,6 +41,14 @@ def test_derivatives_match_swapping_each_pair(place, name):
     assert derivatives(np.asarray, np.asarray, loss, y, y, ids)[1] == pytest.approx(0, abs=1e-12)
 
 
+def test_threads_give_the_portable_bits_for_long_queries_and_ties():
+    strict = pytest.importorskip("array_api_strict")
+    X, y, ids = cases.queries([3000, 1, 9000, *[33] * 200])
+    arguments = make_loss("map", truncation_level=5), y, X[:, 0].round(1), ids
+    expected = derivatives(strict.asarray, np.from_dlpack, *arguments)
+    np.testing.assert_equal(derivatives(np.asarray, np.asarray, *arguments), expected)
+
+
 def test_queries_are_sorted_stably_whatever_their_size(place):
     rng = np.random.default_rng(0)
     ids = rng.permutation(np.repeat(np.arange(6), [1, 8, 9, 256, 257, 800]))
