@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuensemble.aliases import Float
 from gpuensemble.backends.cpu.boosting.state import (
+    BYTE_LANES,
     HALF_CAPACITY,
     LANES,
-    PARTITION_ROWS,
     WIDE,
     GrowingTree,
 )
@@ -28,14 +28,19 @@ from gpuensemble.backends.cpu.runtime.jit import BoundKernel, Kernel, routine
 from gpuensemble.backends.cpu.runtime.lowering import SMALL_INTEGER
 from gpuensemble.backends.protocol.boosting import Objective
 from gpuensemble.backends.rules import fixed_point
-from gpuensemble.backends.rules.fixed_point import N_MAGNITUDES, magnitude, to_statistic
+from gpuensemble.backends.rules.fixed_point import N_MAGNITUDES, to_statistic
 from gpuensemble.backends.rules.losses import identity
 from gpuensemble.backends.rules.ops import maximum, minimum, power_of_two, to_float, where
 from gpuensemble.backends.rules.record import write_penalties, write_root
 from gpuensemble.backends.rules.sampling import DRAW_RANGE, is_sampled
 
 BATCH_ROWS = 2048
-BYTE_LANES = 64
+# Several registers at once, so that the long chains of exp and log overlap.
+RULE_LANES = 16
+# Of a float32. The byte above these bits is its `magnitude`.
+MANTISSA_BITS = 23
+# Row numbers are made from these, since LLVM would count lane by lane.
+FIRST_ROWS = np.arange(BATCH_ROWS, dtype=np.uint32)
 # Statistics share a word if each fits its half, and if a half holds about a thousand average rows.
 LARGEST_PACKED = 2.0**30
 LARGEST_PACKED_MEAN = 2.0**21
@@ -58,7 +63,7 @@ class GradientJob(NamedTuple):
     statistics: np.ndarray  # int64 (n_outputs, n_rows): gradient and Hessian by `join_floats`
     loss: np.ndarray  # by thread: the sums of the high and the low part of `fixed_loss`
     counts: np.ndarray  # (n_threads, n_outputs, 2 * N_MAGNITUDES)
-    predictions: np.ndarray  # (n_threads, BATCH_ROWS), scratch
+    predictions: np.ndarray  # (n_threads, 2, BATCH_ROWS), scratch: those, and the targets
     magnitudes: np.ndarray  # uint8 (n_threads, 2, BATCH_ROWS), scratch
     scratch: np.ndarray  # (n_threads, n_outputs + 1, SOFTMAX_ROWS), for the softmax
 
@@ -90,6 +95,20 @@ def count_magnitudes(
         m -= 1
 
 
+def add_losses(job: GradientJob, begin: int, values: np.ndarray, thread: int, weigh: bool) -> None:
+    """`weigh` is a constant, so that plain rows get a loop without masks and products."""
+    weighted, repeated = weigh and len(job.weights) > 0, weigh and len(job.repeats) > 0
+    loss_high = loss_low = 0
+    for i in range(len(values)):
+        weight = get(job.weights, begin + i) if weighted else 1.0
+        loss = fixed_point.fixed_loss(get(values, i), weight)
+        times = get(job.repeats, begin + i) if repeated else 1
+        loss_high += (loss >> fixed_point.LOSS_LOW_BITS) * times
+        loss_low += (loss & fixed_point.LOSS_LOW_MASK) * times
+    job.loss[thread, 0] += loss_high
+    job.loss[thread, 1] += loss_low
+
+
 @routine
 def write_statistics(
     job: GradientJob, output: int, begin: int, scores: np.ndarray, target: np.ndarray, thread: int
@@ -97,33 +116,31 @@ def write_statistics(
     """Handle the rows from `begin` on, whose scores and targets are given."""
     statistics = job.statistics[output][begin:]
     of_gradients, of_hessians = job.magnitudes[thread, 0], job.magnitudes[thread, 1]
-    weighted, repeated = len(job.weights) > 0, len(job.repeats) > 0
-    parameter = job.parameters[output]
+    weighted, parameter = len(job.weights) > 0, job.parameters[output]
     # Each loop is short, so that the processor overlaps the long chains of many rows.
-    predictions = job.predictions[thread]
-    for i in range(len(scores)):
-        put(predictions, i, job.inverse_link(get(scores, i)))
-    for i in range(len(scores)):
+    predictions, targets, n = job.predictions[thread, 0], job.predictions[thread, 1], len(scores)
+    for i in range(n):
+        put(predictions, i, get(scores, i))
+        put(targets, i, to_float(get(target, i)))
+    for i in range(0, n, RULE_LANES):
+        put(predictions, i, job.inverse_link(load(predictions, i, RULE_LANES)))
+    for i in range(n):
         weight = get(job.weights, begin + i) if weighted else 1.0
-        prediction, y = get(predictions, i), to_float(get(target, i))
+        prediction, y = get(predictions, i), get(targets, i)
         slope = job.gradient(prediction, y, parameter)
         gradient = to_statistic(slope, weight * job.gradient_factor)
         hessian = to_statistic(job.hessian(prediction, y, parameter), weight * job.hessian_factor)
         put(statistics, i, join_floats(gradient, hessian))
-        put(of_gradients, i, magnitude(gradient))
-        put(of_hessians, i, magnitude(hessian))
-    for i in range(len(scores)):
-        y = to_float(get(target, i))
-        put(predictions, i, job.value(get(predictions, i), y, parameter, job.loss_factor))
-    loss_high = loss_low = 0
-    for i in range(len(scores)):
-        weight = get(job.weights, begin + i) if weighted else 1.0
-        loss = fixed_point.fixed_loss(get(predictions, i), weight)
-        times = get(job.repeats, begin + i) if repeated else 1
-        loss_high += (loss >> fixed_point.LOSS_LOW_BITS) * times
-        loss_low += (loss & fixed_point.LOSS_LOW_MASK) * times
-    job.loss[thread, 0] += loss_high
-    job.loss[thread, 1] += loss_low
+    for i in range(n):
+        put(of_gradients, i, get(statistics, i) >> (32 + MANTISSA_BITS))
+        put(of_hessians, i, get(statistics, i) >> MANTISSA_BITS)
+    for i in range(0, n, RULE_LANES):
+        some, ys = load(predictions, i, RULE_LANES), load(targets, i, RULE_LANES)
+        put(predictions, i, job.value(some, ys, parameter, job.loss_factor))
+    if weighted or len(job.repeats) > 0:
+        add_losses(job, begin, predictions[:n], thread, True)
+    else:
+        add_losses(job, begin, predictions[:n], thread, False)
     for which in range(2):
         counts = job.counts[thread, output][which * N_MAGNITUDES :]
         count_magnitudes(job.magnitudes[thread, which], len(scores), job.repeats[begin:], counts)
@@ -174,7 +191,7 @@ def gradient_job(objective: Objective, n_threads: int, rows_per_task: int) -> Bo
         statistics=buffers.empty(objective.scores.shape, np.int64),
         loss=buffers.zeros((n_threads, buffers.CACHE_LINE // 8), np.int64),
         counts=buffers.zeros((n_threads, n_outputs, 2 * N_MAGNITUDES), np.int64),
-        predictions=buffers.empty((n_threads, BATCH_ROWS), np.float64),
+        predictions=buffers.zeros((n_threads, 2, BATCH_ROWS), np.float64),
         magnitudes=buffers.empty((n_threads, 2, BATCH_ROWS), np.uint8),
         scratch=buffers.empty((n_threads, n_outputs + 1, SOFTMAX_ROWS), np.float64),
     )
@@ -226,11 +243,11 @@ def round_statistics(tree: GrowingTree, task: int, thread: int) -> int:
     statistics, is_packed, row_key = tree.statistics[state.output], state.is_packed, state.row_key
     per_gradient = 1.0 / tree.penalties.gradient_unit
     per_hessian = power_of_two(-count_bits) / tree.penalties.hessian_unit
-    times, sampled = tree.row_scratch[thread, 0], tree.row_scratch[thread, 1]
+    times, sampled = tree.row_scratch[thread], tree.row_scratch[thread, BATCH_ROWS:]
     gradient_sum = hessian_sum = 0
     last = minimum((task + 1) * tree.rows_per_task, len(statistics))
-    for begin in range(task * tree.rows_per_task, last, PARTITION_ROWS):
-        n = minimum(PARTITION_ROWS, last - begin)
+    for begin in range(task * tree.rows_per_task, last, BATCH_ROWS):
+        n = minimum(BATCH_ROWS, last - begin)
         if tree.params.row_threshold < DRAW_RANGE:
             for i in range(n):
                 put(times, i, is_in_sample(tree, row_key, begin + i))
@@ -244,7 +261,7 @@ def round_statistics(tree: GrowingTree, task: int, thread: int) -> int:
         else:
             for i in range(n):
                 put(times, i, 1)
-                put(tree.rows, begin + i, begin + i)
+                put(tree.rows, begin + i, begin + get(FIRST_ROWS, i))
         if len(repeats) > 0:
             for i in range(n):
                 put(times, i, get(times, i) * get(repeats, begin + i))

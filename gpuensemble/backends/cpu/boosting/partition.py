@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuensemble.aliases import Int
 from gpuensemble.backends.cpu.binning.columns import RowRange
 from gpuensemble.backends.cpu.boosting.state import (
-    PARTITION_ROWS,
+    BYTE_LANES,
+    MIN_CHUNK_ROWS,
     PREFETCH_ROWS,
-    ROW_LANES,
+    SCRATCH_ROWS,
     DenseTree,
     GrowingTree,
 )
@@ -17,35 +17,44 @@ from gpuensemble.backends.cpu.predict import binned
 from gpuensemble.backends.cpu.runtime.intrinsics import (
     SHUFFLE_BYTES,
     add_to_field,
-    as_bits,
     count_bits,
     get,
     load,
     look_up,
+    on_stack,
     prefetch,
     put,
+    splat,
 )
 from gpuensemble.backends.cpu.runtime.jit import Kernel
-from gpuensemble.backends.rules.ops import maximum, minimum
+from gpuensemble.backends.rules.ops import maximum, minimum, where
 from gpuensemble.backends.rules.record import BITSET, BY_BITSET, Node
-from gpuensemble.backends.rules.splits import LEAF, goes_left, is_in_bitset
+from gpuensemble.backends.rules.splits import LEAF, N_BINS, is_in_bitset
 
-# Below this depth, the rows of a node lie too far apart for the processor to foresee.
-NEAR_DEPTH = 3
 # Only AVX-512 can move chosen lanes to the front of a vector, but all can shuffle bytes. So rows
-# move in fours, and a table has the shuffle for each choice among four.
+# move in fours. For each choice among four, a table has the shuffle that puts the chosen first, and
+# then the others in reverse.
 SHUFFLED_ROWS = SHUFFLE_BYTES // 4
-ALL_ROWS = (1 << SHUFFLED_ROWS) - 1
-_CHOSEN = np.arange(ALL_ROWS + 1)[:, None] >> np.arange(SHUFFLE_BYTES) // 4 & 1
-CHOSEN_FIRST = np.argsort(1 - _CHOSEN, stable=True).astype(np.uint8)
+_LANES = np.arange(SHUFFLE_BYTES) // 4
+_CHOSEN = np.arange(1 << SHUFFLED_ROWS)[:, None] >> _LANES & 1
+CHOSEN_FIRST = np.argsort(np.where(_CHOSEN, -SHUFFLED_ROWS, -_LANES), stable=True).astype(np.uint8)
+ALL_BINS = np.arange(N_BINS, dtype=np.uint8)
+# Below this depth, the rows of a node lie too far apart for the processor to foresee. A row takes
+# under a nanosecond, so its bin is prefetched many rows ahead.
+NEAR_DEPTH = 4
+BINS_AHEAD = 256
+# Few, since a node of several chunks costs a copy.
+TASKS_PER_THREAD = 3
 NODES_PER_TASK = 32
 NODE_WORDS = Node.dtype.itemsize // 8
 
 
-def append_chosen(out: np.ndarray, n_out: int, rows: Int, chosen: int) -> None:
-    """Write those of four rows whose bits are set to out[n_out:], and the others after them."""
-    shuffle = load(CHOSEN_FIRST, chosen * SHUFFLE_BYTES, SHUFFLE_BYTES)
-    put(out, 4 * n_out, look_up(rows, shuffle))
+def chunk_rows(tree: GrowingTree, node: int) -> int:
+    """How many of a node's rows one task partitions."""
+    size = tree.places[node].end - tree.places[node].begin
+    most = maximum(tree.places[0].end // (tree.n_threads * TASKS_PER_THREAD), MIN_CHUNK_ROWS)
+    is_whole = tree.n_threads == 1 or size <= most
+    return maximum(size, 1) if is_whole else minimum(most, SCRATCH_ROWS)
 
 
 @Kernel
@@ -65,61 +74,76 @@ def plan_partition(dense: DenseTree, task: int, thread: int) -> int:
             left.begin = left.end = place.begin
             right.begin = right.end = place.end
             left.side = right.side = state.depth % 2
-            by_column[node.feature + 1] += -((place.begin - place.end) // PARTITION_ROWS)
+            by_column[node.feature + 1] += -((place.begin - place.end) // chunk_rows(tree, parent))
     for column in range(1, len(by_column)):
         by_column[column] += by_column[column - 1]
     for parent in range(state.first_parent, state.first):
         column, end = tree.nodes[parent].feature, tree.places[parent].end
         if column != LEAF:
-            for begin in range(tree.places[parent].begin, end, PARTITION_ROWS):
+            step = chunk_rows(tree, parent)
+            for begin in range(tree.places[parent].begin, end, step):
                 chunk = dense.chunks[by_column[column]]
                 chunk.node, chunk.begin = parent, begin
-                chunk.end = minimum(begin + PARTITION_ROWS, end)
+                chunk.end = minimum(begin + step, end)
                 by_column[column] += 1
     return by_column[-1]
+
+
+def partition_rows(dense: DenseTree, node: Node, rows: np.ndarray, out: np.ndarray) -> int:
+    """Fill `out` from the front with the rows that go left, and return their number.
+
+    The others fill it from the back. So rows that are sorted, up or down, stay so in both children,
+    and the processor can foresee what is read next.
+    """
+    column, is_left = dense.columns[node.feature], on_stack(np.uint8, N_BINS)
+    if node.high == BY_BITSET:
+        for bin_ in range(N_BINS):
+            put(is_left, bin_, is_in_bitset(get(node.bitset, bin_ >> 6), bin_))
+    else:
+        low, span = np.uint8(node.low), np.uint8(node.high - node.low)
+        for first in range(0, N_BINS, BYTE_LANES):
+            # Bytes wrap around, so one comparison tests both ends of the range.
+            goes = load(ALL_BINS, first, BYTE_LANES) - low <= span
+            put(is_left, first, where(goes, splat(np.uint8(1), BYTE_LANES), 0))
+    # Each row is written at both ends of the gap, which then closes over the wrong one.
+    n_left, n_single = 0, len(rows) % SHUFFLED_ROWS
+    for i in range(n_single):
+        put(out, n_left, get(rows, i))
+        put(out, n_left + len(rows) - i - 1, get(rows, i))
+        n_left += get(is_left, get(column, get(rows, i)))
+    row_bytes, out_bytes = rows.view(np.uint8), out.view(np.uint8)
+    last, is_far = len(rows) - SHUFFLED_ROWS, dense.tree.state.depth > NEAR_DEPTH
+    for first in range(n_single, len(rows), SHUFFLED_ROWS):
+        if is_far:
+            for i in range(SHUFFLED_ROWS):
+                prefetch(column, get(rows, minimum(first + BINS_AHEAD, last) + i))
+        chosen = 0
+        for i in range(SHUFFLED_ROWS):
+            chosen += get(is_left, get(column, get(rows, first + i))) << i
+        shuffle = load(CHOSEN_FIRST, chosen * SHUFFLE_BYTES, SHUFFLE_BYTES)
+        four = look_up(load(row_bytes, 4 * first, SHUFFLE_BYTES), shuffle)
+        put(out_bytes, 4 * n_left, four)
+        put(out_bytes, 4 * (n_left + last - first), four)
+        n_left += count_bits(chosen)
+    return n_left
 
 
 @Kernel
 def partition_chunk(dense: DenseTree, task: int, thread: int) -> int:
     """Chunks land in whatever order they finish: exact sums make the order of rows irrelevant."""
     tree, chunk = dense.tree, dense.chunks[dense.first_chunk[0] + task]
-    node, depth = tree.nodes[chunk.node], tree.state.depth
-    column, low, span = dense.columns[node.feature], node.low, node.high - node.low
-    rows = tree.rows[1 - depth % 2][chunk.begin : chunk.end]
-    lefts, rights = tree.row_scratch[thread, 0], tree.row_scratch[thread, 1]
-    bins = tree.row_scratch[thread, 2].view(np.uint8)
-    n_prefetched = maximum(len(rows) - PREFETCH_ROWS, 0) if depth > NEAR_DEPTH else 0
-    for i in range(n_prefetched):
-        prefetch(column, get(rows, i + PREFETCH_ROWS))
-        put(bins, i, get(column, get(rows, i)))
-    for i in range(n_prefetched, len(rows)):
-        put(bins, i, get(column, get(rows, i)))
-    if node.high == BY_BITSET:
-        low, span = 1, 0
-        for i in range(len(rows)):
-            put(bins, i, is_in_bitset(get(node.bitset, get(bins, i) >> 6), get(bins, i)))
-    n_left, n_whole = 0, len(rows) - len(rows) % ROW_LANES
-    row_bytes = rows.view(np.uint8)
-    left_bytes, right_bytes = lefts.view(np.uint8), rights.view(np.uint8)
-    for first in range(0, n_whole, ROW_LANES):
-        # Bytes wrap around, so one comparison tests both ends of the range.
-        go_left = as_bits(load(bins, first, ROW_LANES) - low <= span)
-        for i in range(0, ROW_LANES, SHUFFLED_ROWS):
-            four, chosen = load(row_bytes, 4 * (first + i), SHUFFLE_BYTES), go_left >> i & ALL_ROWS
-            append_chosen(left_bytes, n_left, four, chosen)
-            append_chosen(right_bytes, first + i - n_left, four, chosen ^ ALL_ROWS)
-            n_left += count_bits(chosen)
-    for i in range(n_whole, len(rows)):
-        put(lefts, n_left, get(rows, i))
-        put(rights, i - n_left, get(rows, i))
-        n_left += goes_left(get(bins, i), low, low + span)
-    n_right, out = len(rows) - n_left, tree.rows[depth % 2]
+    node, place, side = tree.nodes[chunk.node], tree.places[chunk.node], tree.state.depth % 2
+    rows, out = tree.rows[1 - side][chunk.begin : chunk.end], tree.rows[side]
+    is_whole = len(rows) == place.end - place.begin
+    own = out[chunk.begin :] if is_whole else tree.row_scratch[thread]
+    n_left = partition_rows(dense, node, rows, own)
     left_at = add_to_field(tree.places[node.left], "end", n_left)
-    right_at = add_to_field(tree.places[node.left + 1], "begin", -n_right) - n_right
-    for i in range(n_left):
-        put(out, left_at + i, get(lefts, i))
-    for i in range(n_right):
-        put(out, right_at + i, get(rights, i))
+    right_at = add_to_field(tree.places[node.left + 1], "begin", n_left - len(rows)) - len(rows)
+    if not is_whole:
+        for i in range(n_left):
+            put(out, left_at + i, get(own, i))
+        for i in range(n_left, len(rows)):
+            put(out, right_at + i, get(own, i))
     return 0
 
 

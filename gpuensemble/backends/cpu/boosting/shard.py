@@ -13,7 +13,13 @@ from gpuensemble.backends.cpu.boosting import split
 from gpuensemble.backends.cpu.boosting.feature_blocks import chunk_and_block
 from gpuensemble.backends.cpu.boosting.histogram import read_cell, subtract, sum_rows
 from gpuensemble.backends.cpu.boosting.scan import Group
-from gpuensemble.backends.cpu.boosting.state import GROUP_WORDS, LANES, WIDE, FeatureBlocks
+from gpuensemble.backends.cpu.boosting.state import (
+    GROUP_WORDS,
+    LANES,
+    MIN_CHUNK_ROWS,
+    WIDE,
+    FeatureBlocks,
+)
 from gpuensemble.backends.cpu.boosting.workspace import DenseBoosting
 from gpuensemble.backends.cpu.runtime import buffers
 from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, put, splat
@@ -45,7 +51,7 @@ def plan_batch(job: Exchange, task: int, thread: int) -> int:
         place = tree.places[tree.state.first + job.batch[slot, 0]]
         n_rows += place.end - place.begin
     chunk_rows = n_rows * dense.blocks.blocks_at_once // (tree.n_threads * split.TASKS_PER_THREAD)
-    chunk_rows = maximum(chunk_rows, split.MIN_CHUNK_ROWS)
+    chunk_rows = maximum(chunk_rows, MIN_CHUNK_ROWS)
     for slot in range(job.batch_size[0]):
         place = tree.places[tree.state.first + job.batch[slot, 0]]
         size = place.end - place.begin

@@ -13,7 +13,13 @@ import numpy as np
 from gpuensemble.backends.cpu.boosting.feature_blocks import chunk_and_block
 from gpuensemble.backends.cpu.boosting.histogram import subtract, sum_rows
 from gpuensemble.backends.cpu.boosting.scan import Group
-from gpuensemble.backends.cpu.boosting.state import LANES, NOWHERE, DenseTree, GrowingTree
+from gpuensemble.backends.cpu.boosting.state import (
+    LANES,
+    MIN_CHUNK_ROWS,
+    NOWHERE,
+    DenseTree,
+    GrowingTree,
+)
 from gpuensemble.backends.cpu.runtime.intrinsics import fetch_add, get, load, put, splat
 from gpuensemble.backends.cpu.runtime.jit import Kernel, routine
 from gpuensemble.backends.rules import best_first, record
@@ -23,7 +29,6 @@ from gpuensemble.backends.rules.splits import LEAF, N_BINS, NO_SPLIT
 
 # Below this many rows, summing a child is as cheap as keeping histograms to subtract from.
 MIN_KEPT_ROWS = 256
-MIN_CHUNK_ROWS = 4096
 TASKS_PER_THREAD = 6
 FAN_IN = 4  # partial histograms that one task adds up
 

@@ -18,8 +18,9 @@ GROUP_WORDS = N_BINS * WIDE
 LOW_HALF = (1 << 32) - 1
 HALF_CAPACITY = (1 << 31) - 1
 
-PARTITION_ROWS = 4096
-ROW_LANES = 16
+BYTE_LANES = 64
+MIN_CHUNK_ROWS = 4096
+SCRATCH_ROWS = 32768
 # Rows are prefetched this far ahead. The lists of rows have as many spare entries at their end.
 PREFETCH_ROWS = 48
 NOWHERE = -1  # in place of a slot or a node
@@ -90,7 +91,7 @@ class GrowingTree(NamedTuple):
     repeats: np.ndarray
     max_repeats: int
     rows: np.ndarray  # uint32 (2, n_rows): levels take turns
-    row_scratch: np.ndarray  # uint32 (n_threads, 3, PARTITION_ROWS + ROW_LANES)
+    row_scratch: np.ndarray  # uint32 (n_threads, SCRATCH_ROWS)
 
     features: np.ndarray  # the tree's
     draws: np.ndarray  # uint32 of the same length, scratch

@@ -93,7 +93,7 @@ class CpuBoosting:
         if params.max_leaves:
             n_leaves = min(n_leaves, params.max_leaves * min(params.max_leaves, params.max_depth))
             n_searched = min(n_searched, 2 * params.max_leaves)
-        n_nodes, n_scratch = 2 * n_leaves, state.PARTITION_ROWS + state.ROW_LANES
+        n_nodes = 2 * n_leaves
         return GrowingTree(
             params=params.for_rules(np.asarray),
             penalties=np.empty((), Penalties.dtype),
@@ -115,7 +115,7 @@ class CpuBoosting:
             repeats=self._gradients.repeats,
             max_repeats=int(self._gradients.repeats.max(initial=1)),
             rows=buffers.empty((2, n_rows + state.PREFETCH_ROWS), np.uint32),
-            row_scratch=buffers.empty((n_threads, 3, n_scratch), np.uint32),
+            row_scratch=buffers.empty((n_threads, state.SCRATCH_ROWS), np.uint32),
             features=np.empty(params.n_tree_features, np.int64),
             draws=np.empty(params.n_tree_features, np.uint32),
             scores=np.empty((n_searched, n_blocks)),
@@ -244,7 +244,7 @@ class DenseBoosting(CpuBoosting):
         slot_words = len(self._store.blocks.group_bins) * GROUP_WORDS
         n_slots = min(n_searched // 2, self._pool_bytes // (8 * slot_words))
         n_partials = 3 * n_threads * split.TASKS_PER_THREAD
-        n_chunks = n_searched + max(n_partials, binned.n_rows // state.PARTITION_ROWS)
+        n_chunks = n_searched + max(n_partials, binned.n_rows // state.MIN_CHUNK_ROWS)
         return state.DenseTree(
             tree=self._record.nested,
             blocks=self._store.packed,

@@ -261,7 +261,7 @@ def _abs(context: Context, builder: IRBuilder, kinds: tuple, values: list) -> Va
     return _call_llvm(builder, "fabs", values[0])
 
 
-@_define(ops.rint, 1, lambda x: types.float64, [(types.float64,)])
+@_define(ops.rint, 1, lambda x: like(x, types.float64), [(types.float64,), (Vector,)])
 def _rint(context: Context, builder: IRBuilder, kinds: tuple, values: list) -> Value:
     return _call_llvm(builder, "rint", values[0])
 
