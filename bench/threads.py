@@ -48,6 +48,18 @@ class Timeline:
             self.elapsed_seconds += max(busy)
             self.skipped_seconds += time.perf_counter() - entered
 
+    def chain(self, n_threads, *steps):
+        def run_in_turn():
+            result = 0
+            for job, n_tasks, planned in steps:
+                if n_tasks == 1 and not planned:
+                    result = job()
+                else:
+                    self.run(job, n_tasks * (result if planned else 1), n_threads)
+            return result
+
+        return run_in_turn
+
     def executor(self, n_threads):
         """For the sorts, whose threads share a queue: the first to start empties it here."""
 
@@ -70,6 +82,7 @@ def run_case(name):
     with (
         mock.patch.object(joblib, "cpu_count", return_value=N_THREADS),
         mock.patch.object(ThreadPool, "run", timeline.run),
+        mock.patch.object(ThreadPool, "chain", timeline.chain),
         mock.patch.object(cuts, "ThreadPoolExecutor", timeline.executor),
     ):
         began = time.perf_counter()

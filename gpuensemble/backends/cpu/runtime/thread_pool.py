@@ -31,7 +31,8 @@ from gpuensemble.backends.jobs import count_threads
 KERNEL, RECORD, N_TASKS, CLOSED = 0, 1, 2, 3
 UNCLAIMED = 8  # in its low half; the high half says how many threads may claim
 UNFINISHED = 16
-QUEUE_WORDS = 24
+NEXT_STEP = 24  # of a chain
+QUEUE_WORDS = 32
 LOW_HALF = (1 << 32) - 1
 
 # A waiting thread polls this often, for about 0.1 ms, and then gives its core away and sleeps.
@@ -100,6 +101,31 @@ def run_chain(chain: Chain, task: int, thread: int) -> int:
     return result
 
 
+class SharedChain(NamedTuple):
+    steps: np.ndarray  # as in `Chain`
+    queue: np.ndarray
+    poll: int  # the address of `poll_tasks`
+    shared: int  # and of its record
+    n_threads: int
+
+
+@Kernel
+def post_chain(chain: SharedChain, task: int, thread: int) -> int:
+    """Run the steps from NEXT_STEP on, until one keeps this thread waiting for too long."""
+    steps, queue, result = chain.steps, chain.queue, 0
+    for step in range(queue[NEXT_STEP], len(steps)):
+        n_tasks = steps[step, 2] * (result if steps[step, 3] else 1)
+        queue[NEXT_STEP] = step + 1
+        if n_tasks == 1:
+            result = call_kernel(steps[step, 0], steps[step, 1], 0, 0)
+        elif n_tasks > 1:
+            queue[KERNEL], queue[RECORD] = steps[step, 0], steps[step, 1]
+            if call_kernel(chain.poll, chain.shared, chain.n_threads << 32 | n_tasks, 0) != OVER:
+                return result
+    queue[NEXT_STEP] = 0
+    return result
+
+
 class ThreadPool:
     """The calling thread and, within `with`, worker threads that start when first needed."""
 
@@ -117,8 +143,12 @@ class ThreadPool:
         return 1 if n_threads <= 1 else min(n_threads, self.size)
 
     @cached_property
+    def _queue(self) -> np.ndarray:
+        return buffers.zeros((QUEUE_WORDS,), np.int64)
+
+    @cached_property
     def _poll(self) -> BoundKernel:
-        return poll_tasks(TaskQueue(buffers.zeros((QUEUE_WORDS,), np.int64)))
+        return poll_tasks(TaskQueue(self._queue))
 
     def run(self, job: BoundKernel, n_tasks: int, n_threads: int | None = None) -> None:
         """Run all of a job's tasks, on threads numbered below `n_threads` and below `size`."""
@@ -126,47 +156,56 @@ class ThreadPool:
             for task in range(n_tasks):
                 job(task)
             return
-        poll = self._poll
-        n_threads = min(n_threads or self.size, self.size)
-        while len(self._workers) + 1 < min(n_threads, n_tasks):
-            worker = threading.Thread(
-                target=self._work, args=(len(self._workers) + 1,), daemon=True
-            )
-            worker.start()
-            self._workers.append(worker)
-        self._job = job  # its arrays must outlive the workers' work, even after an interrupt
-        queue = poll.record.fields.words
-        queue[KERNEL] = job.address
-        queue[RECORD] = job.record.address
-        outcome = poll(n_threads << 32 | n_tasks)
-        while outcome != OVER:
-            time.sleep(SLEEP_SECONDS)
-            outcome = poll()
+        poll, n_threads = self._poll, min(n_threads or self.size, self.size)
+        self._start_workers(min(n_threads, n_tasks))
+        self._job: object = (
+            job  # its arrays must outlive the workers' work, even after an interrupt
+        )
+        self._queue[KERNEL] = job.address
+        self._queue[RECORD] = job.record.address
+        if poll(n_threads << 32 | n_tasks) != OVER:
+            self._wait()
         del self._job
 
     def chain(self, n_threads: int, *steps: Step) -> Callable[[], int]:
         """A function that runs the steps in turn. If the last has one task, it returns its result.
 
-        On one thread that is a single call, as a small tree's steps take less time than calls.
+        That is a single call, as a small tree's steps take less time than calls.
         """
-        if n_threads > 1:
-            return partial(self._run_in_turn, n_threads, steps)
         table = np.array(
             [(job.address, job.record.address, *more) for job, *more in steps], np.int64
         )
+        if n_threads > 1 and not any(step.planned for step in steps):
+            n_threads = min(n_threads, max(step.n_tasks for step in steps))
+        if n_threads > 1 and self.size > 1:
+            poll, n_threads = poll_tasks(TaskQueue(self._queue)), min(n_threads, self.size)
+            chain = SharedChain(table, self._queue, poll.address, poll.record.address, n_threads)
+            return partial(self._post, post_chain(chain), (poll, steps))
         run, pack = run_chain.direct(Chain(Borrowed(table)))
         call = partial(run, pack(id(table)), None, None)
         vars(call)["keeps_alive"] = table, steps
         return call
 
-    def _run_in_turn(self, n_threads: int, steps: tuple[Step, ...]) -> int:
-        result = 0
-        for job, n_tasks, planned in steps:
-            if n_tasks == 1 and not planned:
-                result = job()
-            else:
-                self.run(job, n_tasks * (result if planned else 1), n_threads)
+    def _post(self, chain: BoundKernel, kept_alive: object) -> int:
+        self._start_workers(chain.record.fields.n_threads)
+        self._job = kept_alive
+        result = chain()
+        while self._queue[NEXT_STEP]:
+            self._wait()
+            result = chain()
+        del self._job
         return result
+
+    def _start_workers(self, n_threads: int) -> None:
+        while (thread := len(self._workers) + 1) < n_threads:
+            worker = threading.Thread(target=self._work, args=(thread,), daemon=True)
+            worker.start()
+            self._workers.append(worker)
+
+    def _wait(self) -> None:
+        time.sleep(SLEEP_SECONDS)
+        while self._poll() != OVER:
+            time.sleep(SLEEP_SECONDS)
 
     def _work(self, thread: int) -> None:
         poll, pause_seconds = self._poll, SLEEP_SECONDS
@@ -183,10 +222,11 @@ class ThreadPool:
 
     def __exit__(self, *exception: object) -> None:
         if self._workers:
-            self._poll.record.fields.words[CLOSED] = 1
+            self._queue[CLOSED] = 1
             for worker in self._workers:
                 worker.join()
             self._workers.clear()
+            self._queue.fill(0)
             del self._poll
 
 
