@@ -117,7 +117,7 @@ def _tree(section: Section) -> tuple[SourceTree, list[set[int]]]:
         raise UnsupportedError("its leaves are linear models (linear_tree).")
 
     def numbers(name: str, dtype: type, size: int) -> np.ndarray:
-        values = np.array(section[name].split() if size else [], dtype=dtype)
+        values: np.ndarray = np.array(section[name].split() if size else [], dtype=dtype)
         require(len(values) == size, f"{name} does not have {size} entries")
         return values
 

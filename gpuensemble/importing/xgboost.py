@@ -25,6 +25,7 @@ Json = dict[str, Any]
 
 # By its number for the type of an array.
 UNSIGNED_BITS = {10: 8, 12: 16, 14: 32}
+LEAST_PROBABILITY = np.float32(1e-6)  # of a base score
 OBJECTIVES = {
     "reg:squarederror": Objective(loss="squared_error"),
     "reg:linear": Objective(loss="squared_error"),
@@ -153,6 +154,8 @@ def _baseline(text: str, objective: Objective, version: list[int]) -> np.ndarray
     with np.errstate(all="ignore"):
         was_logistic = objective == OBJECTIVES["binary:logitraw"] and version < [1, 3]
         if objective.link == "sigmoid" or was_logistic:
+            if version >= [3, 2]:
+                score = np.clip(score, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
             # In float32 as there, which matters for a score near 1.
             return -np.log(np.float32(1.0) / score - np.float32(1.0), dtype=np.float64)
         return np.log(score, dtype=np.float64) if objective.link == "exp" else score

@@ -94,6 +94,13 @@ def test_the_softmax_of_two_classes_ranking_and_survival():
     assert_survives_storage(model, X)
 
 
+def test_a_label_that_never_varies():
+    X, y = table()
+    original = xgb.XGBClassifier(**SMALL).fit(X, np.column_stack([y > 0, y > 99, y > -99]) * 1)
+    margins = original.predict(X, output_margin=True)
+    assert_close(import_model(original).decision_function(X), margins)
+
+
 def test_early_stopping_counts_as_in_the_original(tmp_path):
     (X, y), (X_val, y_val) = table(), table(seed=1)
     original = xgb.XGBRegressor(learning_rate=1.0, early_stopping_rounds=3, n_jobs=1)
@@ -157,6 +164,7 @@ def test_categories_by_name_and_by_code(n_categories):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.int8])
 def test_the_largest_integers_as_names(dtype):
+    pytest.importorskip("xgboost", "3.4", "older releases cannot read their own such models")
     y = np.arange(90) % 3
     names = np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype)
     X = frame(n_rows=90)[0][["a b"]].assign(code=names[y]).astype({"code": "category"})

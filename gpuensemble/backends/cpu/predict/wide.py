@@ -39,7 +39,7 @@ class WideEncoder(NamedTuple):
 def narrowed(nodes: Nodes) -> tuple[Nodes, Lookups]:
     """The trees with short bitsets, on new features that follow the model's own."""
     splits, n_features = np.flatnonzero(nodes.has_bitset), len(nodes.is_categorical)
-    feature, features, tables = nodes.feature.copy(), [], []
+    feature, features, tables = nodes.feature.copy(), list[int](), []
     goes_left = np.zeros((len(nodes.sets), N_BINS), dtype=np.bool_)
     for own in np.unique(feature[splits]).tolist():
         every = splits[nodes.feature[splits] == own]

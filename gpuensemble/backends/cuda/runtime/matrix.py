@@ -24,7 +24,8 @@ class Matrix(NamedTuple):
 def matrix_of(gpu: Gpu, X: Array | Sparse) -> Matrix:
     if isinstance(X, Sparse):
         unstored = gpu.upload(np.full(1, X.unstored, X.dtype)) if X.unstored else None
-        return Matrix(X.data, *X.shape, 0, 0, *map(gpu.contiguous, X[1:3]), unstored)
+        indices, indptr = gpu.contiguous(X.indices), gpu.contiguous(X.indptr)
+        return Matrix(X.data, *X.shape, 0, 0, indices, indptr, unstored)
     row_step, column_step = (stride // X.itemsize for stride in X.strides)
     return Matrix(X[:1, :1], X.shape[0], X.shape[1], row_step, column_step, None, None, None)
 
