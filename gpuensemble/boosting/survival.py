@@ -303,7 +303,7 @@ def _with_estimated_scale(plan: Plan, data: Dataset) -> AcceleratedFailureTime:
     usual: auto.Choices = {"max_leaf_nodes": None, "min_samples_leaf": 1, "reg_alpha": 0.0}
     usual |= {"colsample_bytree": 1.0, "colsample_bylevel": 1.0, "max_bins": plan.settings.max_bins}
     for _ in range(PILOT_STAGES):
-        own = {"learning_rate": 0.5, "gamma": noise * loss.scale * loss.scale}
+        own: auto.Choices = {"learning_rate": 0.5, "gamma": noise * loss.scale * loss.scale}
         settings = Settings(**auto.PLAIN | usual | own)
         booster = make_booster(plan._replace(loss=loss, settings=settings), data)
         for _ in range(PILOT_ROUNDS):

@@ -42,5 +42,6 @@ def _walk(trees: Trees, features: list[int], points: np.ndarray) -> np.ndarray:
         share = np.where(own >= 0, goes_left, cover[left] / (cover[left] + cover[left + 1]))
         reach = np.concatenate([reach * share, reach * (1.0 - share)])
         node, tree, point = np.concatenate([left, left + 1]), np.tile(tree, 2), np.tile(point, 2)
-        tree, point, node, reach = (x[reach > 0.0] for x in (tree, point, node, reach))
+        goes_on = reach > 0.0
+        tree, point, node, reach = tree[goes_on], point[goes_on], node[goes_on], reach[goes_on]
     return sums
