@@ -17,6 +17,7 @@ from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.boosting.model import Checkpoint
 from gpuensemble.data.arrays import as_array, as_finite, on_host
 from gpuensemble.model.dependence import partial_dependence
+from gpuensemble.objectives.base import BaseLoss
 from gpuensemble.stacking.tables import as_table, take
 
 VALID = {
@@ -63,6 +64,12 @@ class Rows(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Rows":
         return Rows(*(take(part, np.sort(rows)) for part in self))
+
+
+def without_trees(loss: BaseLoss, baseline: np.ndarray, seed: int) -> Checkpoint:
+    """A model of no rounds, for a fit to start from."""
+    rest = {"train_score": np.empty(0), "seed": seed, "loss_parameters": loss.parameters}
+    return Checkpoint(None, baseline, loss=loss, **rest)  # type: ignore[arg-type]
 
 
 class BaseBooster(RecursivePartialDependence, GradientBoosting):
