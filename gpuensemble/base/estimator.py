@@ -124,7 +124,7 @@ class Estimator(FittedReader):
 
     def _read_training_features(self, X: TableLike, y: ArrayLike, goes_on: bool = False) -> Matrix:
         """X for `_encode_categories`. A warm start (`goes_on`) keeps its columns and categories."""
-        is_plain = type(X) is np.ndarray and X.dtype in FLOATS
+        is_plain = type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2
         if is_plain and self._categorical_features is None and not goes_on:
             matrix = as_matrix(X, fitting=True)
             self._note_columns(X, matrix.shape[1], PLAIN, y)
