@@ -29,7 +29,9 @@ from gpuensemble.backends.rules.ops import to_int, where
 from gpuensemble.backends.rules.splits import LEAF
 
 MIN_ENTRIES = 20_000
-ENTRIES_PER_BIN = 2
+# A column needs this many entries for each bin. Shallow trees have few histograms to scan, so there
+# one entry pays for about BINS_PER_ENTRY of their bins at each level.
+ENTRIES_PER_BIN, BINS_PER_ENTRY = 2, 6
 # Kept histograms may take this much. Columns are taken while that leaves so many slots, or
 # as many as a tree needs. Levels that need more are searched like the other columns.
 POOL_BYTES = 128 << 20
@@ -204,7 +206,9 @@ class FrequentColumns:
         self._thread_pool, self._n_threads = thread_pool, tree.n_threads
         n_needed = max(len(tree.scores) // 2, 1)
         most_bins = POOL_BYTES // (WIDE * 8 * (min(n_needed, LEAST_SLOTS) + self._n_threads))
-        columns, n_bins = _choose(binned, most_bins * LANES)
+        n_nodes = len(tree.scores)  # of the widest level
+        density = min(ENTRIES_PER_BIN, n_nodes / (BINS_PER_ENTRY * n_nodes.bit_length()))
+        columns, n_bins = _choose(binned, most_bins * LANES, density)
         self.is_frequent = np.zeros(len(binned.zero_bins), np.bool_)
         self.is_frequent[columns] = True
         self._n_blocks = min(self._n_threads, tree.scores.shape[1], -(-len(columns) // LANES))
@@ -253,7 +257,7 @@ class FrequentColumns:
         return True
 
 
-def _choose(binned: SparseBins, most_cells: int) -> tuple[np.ndarray, np.ndarray]:
+def _choose(binned: SparseBins, most_cells: int, density: float) -> tuple[np.ndarray, np.ndarray]:
     """The columns with the most entries for each bin, from the most bins down, and their bins."""
     stored = np.flatnonzero(lengths := np.diff(binned.start))
     if binned.start[-1] < MIN_ENTRIES:
@@ -261,7 +265,7 @@ def _choose(binned: SparseBins, most_cells: int) -> tuple[np.ndarray, np.ndarray
     n_bins = binned.zero_bins + 1
     highest = np.maximum.reduceat(binned.bins[: binned.start[-1]], binned.start[stored])
     n_bins[stored] = np.maximum(n_bins[stored], highest.astype(np.int64) + 1)
-    columns = np.flatnonzero(lengths >= ENTRIES_PER_BIN * n_bins)
+    columns = np.flatnonzero(lengths >= np.maximum(density * n_bins, 1))
     columns = columns[np.argsort(-lengths[columns] / n_bins[columns], stable=True)]
     columns = columns[n_bins[columns].cumsum() <= most_cells]
     if lengths[columns].sum() < binned.n_rows:  # a pass over the rows would cost more than it saves
