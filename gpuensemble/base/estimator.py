@@ -15,7 +15,7 @@ from sklearn.utils.validation import validate_data
 from gpuensemble.aliases import Array, ArrayLike, EstimatorLike, TableLike
 from gpuensemble.backends import backend_of, choose_backend, is_device_dtype, prediction_backend
 from gpuensemble.backends.dlpack import adopt, is_cupy_sparse, is_tensor, like
-from gpuensemble.backends.portable.empty import EmptyBackend
+from gpuensemble.backends.empty import EmptyBackend
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.constraints import MonotonicConstraints, check_directions, read_directions

@@ -174,7 +174,7 @@ def test_a_trees_boxes_do_not_overlap(max_depth, size):
 def test_names_stay_text():
     X, y = table(n_classes=5)
     frame, labels = pd.DataFrame(X, columns=NAMES), np.array(NAMES)[y]
-    forest = ge.RandomForestClassifier(5, oob_score=True, random_state=0).fit(frame, labels)
+    forest = ge.RandomForestClassifier(30, oob_score=True, random_state=0).fit(frame, labels)
     gain, pair = inspection.feature_importances(forest), frame[NAMES[1::2]]
     for ax in (
         plot.importances(gain),
