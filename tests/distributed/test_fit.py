@@ -12,6 +12,8 @@ from numpy.testing import assert_array_equal
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
+pytest.importorskip("distributed")
+
 import gpuensemble as ge
 from gpuensemble.distributed import boosting, workers
 from gpuensemble.distributed.allreduce import RingCommunicator

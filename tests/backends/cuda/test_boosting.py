@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuensemble.backends import cuda
-from gpuensemble.backends.cuda.binning.encode import BLOCK_CELLS
 from gpuensemble.backends.portable.backend import PortableBackend
 from gpuensemble.backends.protocol.boosting import Objective, TreeParameters
 from gpuensemble.backends.protocol.matrices import Sparse
@@ -22,7 +21,7 @@ from gpuensemble.tree.grower import draw_sample, grow
 from tests import simulator
 from tests.boosting_cases import RULES, to_sparse
 
-pytest.importorskip("cupy")
+encode = pytest.importorskip("gpuensemble.backends.cuda.binning.encode", exc_type=ImportError)
 pytestmark = pytest.mark.parametrize("place", ["cupy"], indirect=True)
 
 ORACLE = PortableBackend(array_api_compat.numpy, "cpu")
@@ -250,7 +249,7 @@ def limit_pool(monkeypatch, n_kept, n_blocks):
     from gpuensemble.backends.cuda.boosting import dense
     from gpuensemble.backends.cuda.runtime import device
 
-    free = (3 * n_kept + 1) * n_blocks * 8 * BLOCK_CELLS
+    free = (3 * n_kept + 1) * n_blocks * 8 * encode.BLOCK_CELLS
     monkeypatch.setattr(device.Gpu, "free_bytes", lambda gpu: free / dense.POOL_FRACTION)
 
 
@@ -468,7 +467,7 @@ def test_a_million_mostly_empty_columns(place):
     (expected,), _, _ = boost(ORACLE, narrow)
     backend, spread = cuda.backend_on(None), 199_999
     with backend.active():
-        data, indices, indptr, _ = to_sparse(X, backend.from_host)
+        data, indices, indptr = to_sparse(X, backend.from_host)[:3]
         rows = Sparse(data, indices * spread, indptr, (300, 10**6))
         codes = backend.encode(rows, byte_columns(find_bins(backend, rows, Weights(), 256)))
         raw, *inputs = map(backend.from_host, (np.zeros((1, 300)), target[None, :], np.zeros(1)))
