@@ -31,7 +31,7 @@ def derivatives(put, get, name, options, y, raw, weights=None):
 
 def use_survival_kernels(cupy):
     at, y = (cupy.asarray, cupy.asnumpy), np.array([[1, 2], [1, 3]])
-    derivatives(*at, "cox", {}, y, np.zeros(2))
+    derivatives(*at, "cox", {}, y[:, ::-1], np.zeros(2))
     derivatives(*at, "aft", {}, y, np.zeros(2))
 
 
