@@ -76,6 +76,12 @@ def flat(log):
     ],
 )
 def test_xgboost_grows_the_same_trees(objective, y, more, weights):
+    clips_steps = objective == "count:poisson" or {"monotone_constraints", "max_delta_step"} & {
+        *more
+    }
+    if clips_steps or objective in ("reg:absoluteerror", "reg:quantileerror"):
+        pytest.importorskip("xgboost", "3.4")  # which we follow, and which changed these
+
     def results(xgb):
         data, log = xgb.DMatrix(X, y, weight=weights), {}
         params = {"objective": objective, "nthread": 1, **PENALTIES, **more}

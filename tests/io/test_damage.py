@@ -350,6 +350,7 @@ def exercise(model, X, y):
             inspection.permutation_importance(model, X[:20], y[:20], n_repeats=1, random_state=0)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.parametrize("name", make.CASES)
 def test_mutated_files_are_refused_or_safe(name, load):
     data, rng = data_of(name), random.Random(name)
