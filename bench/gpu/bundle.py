@@ -13,7 +13,7 @@ from bench import tables
 from bench.gpu import BUNDLE, FLIGHTS, ROOT
 
 # Later wheels of XGBoost exceed the limit.
-REQUIREMENTS = ["array-api-compat", "array-api-strict", "xgboost==3.4.1"]
+REQUIREMENTS = ["array-api-compat", "array-api-strict", "safer", "safetensors", "xgboost==3.4.1"]
 # pip matches a platform's tag exactly.
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 40)]
 MIB = 1 << 20
