@@ -471,7 +471,9 @@ def test_a_million_mostly_empty_columns(place):
         rows = Sparse(data, indices * spread, indptr, (300, 10**6))
         codes = backend.encode(rows, byte_columns(find_bins(backend, rows, Weights(), 256)))
         raw, *inputs = map(backend.from_host, (np.zeros((1, 300)), target[None, :], np.zeros(1)))
-        objective = Objective(narrow.loss, raw, *inputs, None, None, 0.75, 1.0, 1.0, MAX_SUM_BITS)
+        objective = Objective(
+            RULES[narrow.loss], raw, *inputs, None, None, 0.75, 1.0, 1.0, MAX_SUM_BITS
+        )
         workspace = backend.boosting_workspace(codes, raw, objective, parameters_of(wide), [])
         workspace.take_gradients()
         grow_tree(workspace, wide, 0)
