@@ -145,8 +145,8 @@ def platforms(session, target):
     shutil.rmtree(prefix, ignore_errors=True)
     create = f"micromamba create -qy --no-pyc -c conda-forge --platform {conda} python=3.12"
     session.run(*create.split(), *more, "-p", prefix, external=True)
-    install = f"uv pip install -r pyproject.toml --python-version 3.12 --python-platform {wheels}"
-    session.run(*install.split(), "--only-binary", ":all:", "--target", packages)
+    install = f"uv pip install --only-binary :all: --python-version 3.12 --python-platform {wheels}"
+    session.run(*install.split(), "--target", packages, "-r", "pyproject.toml")
     probe = "-m", "tests.platforms.probe"
     session.run("python", *probe, "record", folder)
     env = {"GPUENSEMBLE_COMPILE_FIRST": "1", "NUMBA_CACHE_DIR": str(folder / "numba")}
@@ -157,6 +157,8 @@ def platforms(session, target):
     else:
         shutil.rmtree(prefix / "lib", ignore_errors=True)  # Wine would take it for Lib
         (prefix / "DLLs/_wmi.pyd").unlink()  # Wine 8 cannot run it
+        # Later releases need bcryptprimitives.dll, which Wine 8 lacks.
+        session.run(*install.split(), "--target", packages, "safetensors==0.4.3")
         env |= {"PYTHONPATH": f"Z:{packages}", "WINEPATH": f"Z:{prefix};Z:{prefix}/Library/bin"}
         env |= {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all"}
         env |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml="}
