@@ -7,6 +7,7 @@ the search can take long steps and the final fit short ones.
 import math
 from typing import Any
 
+from gpuensemble.boosting.linear_start import MOST_FEATURES
 from gpuensemble.objectives.base import BaseLoss
 
 # Values of the estimators' parameters, by name.
@@ -22,8 +23,10 @@ PLAIN: Choices = {
     "colsample_bynode": 1.0,
     "start_depth": None,
     "max_bins": 256,
+    "linear_start": 0.0,
 }
 PLAIN_DISTANCE = 10.0  # that of 100 such rounds
+TRIAL_DISTANCE = 4.0  # after which a search without the linear start must be ahead, or end
 
 SMALL_TABLE = 2_000  # rows
 LARGE_TABLE = 30_000
@@ -38,8 +41,8 @@ def n_distinct(n_rows: int, n_copies: float) -> int:
 
 
 def start_depth(n_rows: int) -> int:
-    """2 below 2,048 rows, and one more for each doubling, up to 8."""
-    return min(max(n_rows.bit_length() - 9, 2), 8)
+    """3 below 2,048 rows, and one more for each doubling, up to 8."""
+    return min(max(n_rows.bit_length() - 8, 3), 8)
 
 
 def added_depth(distance: float) -> int:
@@ -56,8 +59,8 @@ def candidates(
     """
     n_rows = n_distinct(n_rows, n_copies)
     # Sampling then varies a row's total weight as much as it would without the copies.
-    subsample = 0.7 / (0.7 + 0.3 * n_copies)
-    penalty = min(max(n_rows / 2_500, 3.0), 200.0) * weight * n_copies * (subsample / 0.7)
+    subsample = 0.8 / (0.8 + 0.2 * n_copies)
+    penalty = min(max(n_rows / 2_500 - 1.0, 1.5), 200.0) * weight * n_copies * (subsample / 0.8)
     depth = start_depth(n_rows)
     usual = {
         "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2 if n_rows < HUGE_TABLE else 0.25,
@@ -67,11 +70,12 @@ def candidates(
         # Each of many classes has only a fraction of the Hessian.
         "reg_lambda": penalty / (10 if loss.is_softmax else 1),
         "subsample": subsample,
-        "colsample_bynode": math.ceil(2 * n_features / 5) / n_features,
+        "colsample_bynode": math.ceil(3 * n_features / 5) / n_features,
         # A small table gains by `grids`, and can afford them.
         "max_bins": "staggered" if n_rows < SMALL_TABLE and n_features <= 500 else 256,
+        "linear_start": 0.9 * (loss.takes_linear_start and n_features <= MOST_FEATURES),
     }
-    sharp = usual | {"max_bins": 256}
+    sharp = usual | {"max_bins": 256, "linear_start": 0.0}
     deep = sharp | {"start_depth": max(depth, PLAIN["max_depth"]), "colsample_bynode": 1.0}
     unsampled = deep | {"subsample": 1.0, "reg_lambda": weight * n_copies}
     return [usual, deep, sharp, unsampled]
@@ -96,14 +100,14 @@ def patience(best_rounds: int, learning_rate: float) -> int:
 
 
 def rounds_for_all_rows(best_rounds: int) -> int:
-    return round(1.1 * best_rounds)
+    return round(1.2 * best_rounds)
 
 
 def finer_rounds(n_rounds: int, n_rows: int) -> int:
     """Into how many steps the final fit divides the distance of that many."""
     if n_rows >= HUGE_TABLE:
         return max(n_rounds, min(5 * n_rounds, ROUND_BUDGET - n_rounds))
-    return max(n_rounds, min(3 * n_rounds, 300 if n_rows < SMALL_TABLE else 600))
+    return max(n_rounds, min(4 * n_rounds, 600 if n_rows < SMALL_TABLE else 1_000))
 
 
 def is_worth_a_final_fit(n_rounds: int, n_rows: int) -> bool:

@@ -20,6 +20,7 @@ from gpuensemble.base.streaming import Streaming, as_table, home_of, takes_dask
 from gpuensemble.boosting import auto, parameters
 from gpuensemble.boosting.categories import Orders
 from gpuensemble.boosting.hold_out import HoldOut, split_by
+from gpuensemble.boosting.linear_start import check_linear_start
 from gpuensemble.boosting.loop import Plan
 from gpuensemble.boosting.memory import within_limit
 from gpuensemble.boosting.model import Checkpoint
@@ -369,9 +370,13 @@ class GradientBoosting(parameters.BoostingParameters, BoostedTrees, Streaming):
         self, loss: BaseLoss, data: Dataset, earlier: Checkpoint | None
     ) -> list[Settings]:
         """The settings that the fit may try. A whole number of rounds has just one."""
-        kept = {} if earlier is None else self.auto_parameters_
+        kept, given = {} if earlier is None else self.auto_parameters_, self._given
+        if self.initial_score is not None:
+            given = {"linear_start": 0.0, **given}
+        if given.get("linear_start"):
+            check_linear_start(loss, data.features.shape[1])
         return fill_in(
-            self._given,
+            given,
             [one | {k: kept[k] for k in one if k in kept} for one in self._defaults(loss, data)],
         )
 

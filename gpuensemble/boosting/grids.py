@@ -12,8 +12,8 @@ from gpuensemble.backends.protocol.matrices import Edges
 from gpuensemble.backends.rules.record import SOURCE
 from gpuensemble.backends.rules.sampling import DRAW_MASK, draw
 
-N_GRIDS = 32
-GRID_EDGES = 3
+N_GRIDS = 24
+GRID_EDGES = 7
 MAX_BINS = N_GRIDS * GRID_EDGES + 1
 # The index of the grids' key under the seed. Trees take those from 0 up.
 GRIDS_INDEX = DRAW_MASK - 1

@@ -16,9 +16,11 @@ from gpuensemble.base import parameters as valid
 from gpuensemble.boosting import auto
 from gpuensemble.boosting.categories import CategoryColumns
 from gpuensemble.boosting.grids import GRIDS_INDEX, GridSampler
+from gpuensemble.boosting.linear_start import fit_linear_start
 from gpuensemble.boosting.model import Checkpoint, start_scores
 from gpuensemble.boosting.settings import Settings, tree_parameters
 from gpuensemble.data.dataset import Dataset
+from gpuensemble.model.structure import with_bitsets
 from gpuensemble.model.trees import Trees
 from gpuensemble.objectives.base import BaseLoss, InitialScores
 from gpuensemble.tree.grower import draw_sample, grow, row_key_of
@@ -49,6 +51,17 @@ class Plan(NamedTuple):
     def at_rate(self, learning_rate: float) -> "Plan":
         return self._replace(settings=self.settings._replace(learning_rate=learning_rate))
 
+    def linear_start(self, data: Dataset, initial: InitialScores) -> Trees | None:
+        """It leaves out the features that are split into sets, or must be monotonic."""
+        if not self.settings.linear_start or self.earlier is not None:
+            return None
+        is_free = ~self.is_categorical & (self.feature_metadata[:, record.DIRECTION] == 0)
+        arguments = np.flatnonzero(is_free), self.seed, float(self.settings.linear_start)
+        trees = fit_linear_start(self.backend, self.loss, data, initial, *arguments)
+        if trees is not None:
+            trees.nodes = with_bitsets(trees.nodes, self.is_categorical, trees.nodes.sets)
+        return trees
+
     def most_rounds(self, data: Dataset) -> int:
         return auto.most_rounds(data.n_rows, self.settings.learning_rate)
 
@@ -61,6 +74,7 @@ class DerivedParameters(NamedTuple):
     extra_bits: int  # as in `Objective`
     loss_unit: float  # what 1 in the workspace's log of losses stands for
     units: tuple[float, float]  # of the trees, as in `Trees`
+    linear_start: Trees | None
 
 
 def make_booster(plan: Plan, data: Dataset, *validation: Dataset) -> "Booster":
@@ -78,7 +92,8 @@ def make_booster(plan: Plan, data: Dataset, *validation: Dataset) -> "Booster":
     total_weight = weights.total(data.n_rows) / weights.scale
     loss_unit = LOSS_UNIT / (total_weight * loss.n_outputs) * initial.loss_unit
     units = weights.scale * initial.divisor, initial.gradient_scale * initial.gradient_scale
-    derived = DerivedParameters(initial, tree, extra_bits, loss_unit, units)
+    start = plan.linear_start(data, initial)
+    derived = DerivedParameters(initial, tree, extra_bits, loss_unit, units, start)
     return data.features.make_trainer(Booster, plan, derived, data, *validation)
 
 
@@ -93,7 +108,7 @@ class Booster:
     ) -> None:
         backend, loss, initial, earlier = plan.backend, plan.loss, derived.initial, plan.earlier
         self.plan, self.baseline, self.loss_unit = plan, initial.baseline, derived.loss_unit
-        self.units = derived.units
+        self.units, self.linear_start = derived.units, derived.linear_start
         self.n_rounds = 0 if earlier is None else earlier.n_rounds
         self.params, self.grids = derived.tree, None
         if plan.settings.max_bins == "staggered":
@@ -124,8 +139,13 @@ class Booster:
     def _raw_scores(self, data: Dataset) -> Array:
         backend, earlier = self.plan.backend, self.plan.earlier
         raw = start_scores(backend, self.baseline, data.n_rows, data.offset)
-        if earlier is not None and data.n_rows > 0:
-            data.features.add_scores(backend, earlier.add, raw, range(earlier.trees.n_trees))
+        if data.n_rows == 0:
+            return raw
+        if (start := self.linear_start) is not None:
+            data.features.add_scores(backend, start.add, raw, range(start.n_trees))
+        if earlier is not None:
+            for trees in filter(None, (earlier.start_trees, earlier.round_trees)):
+                data.features.add_scores(backend, earlier.add, raw, trees)
         return raw
 
     def _take_gradients(self) -> None:
@@ -180,6 +200,8 @@ class Booster:
         self.discard()  # the table's temporaries should not add to the peak
         ranks = plan.categories.ranks if plan.categories else {}
         table = Trees.from_grown(trees, plan.edges, plan.is_categorical, n_outputs, ranks)
+        if self.linear_start is not None:
+            table = Trees.concatenate([table, self.linear_start])
         table.units[:] = self.units
         model = Checkpoint(
             table,

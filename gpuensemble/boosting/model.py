@@ -16,7 +16,7 @@ from gpuensemble.objectives.base import BaseLoss
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Checkpoint(TreeEnsemble):
-    """Boosted trees, one for each round and output, and what a warm start needs to go on."""
+    """Boosted trees, with one for each round and output, and what a warm start needs to go on."""
 
     loss: BaseLoss
     train_score: np.ndarray  # (n_rounds,)
@@ -31,6 +31,15 @@ class Checkpoint(TreeEnsemble):
     def n_rounds(self) -> int:
         return len(self.train_score)
 
+    @property
+    def round_trees(self) -> range:
+        return range(self.n_rounds * self.n_outputs)
+
+    @property
+    def start_trees(self) -> range:
+        """Those of a linear start. They come last, so that a tree's number tells its round."""
+        return range(self.round_trees.stop, self.trees.n_trees)
+
     def raw_scores(self, backend: Backend, X: Matrix, offset: Array | None) -> Array:
         raw = start_scores(backend, self.baseline, X.shape[0], offset)
         self.trees.add(backend, X, raw, 0, self.trees.n_trees)
@@ -43,6 +52,9 @@ class Checkpoint(TreeEnsemble):
     def after(self, earlier: "Checkpoint") -> Self:
         """The earlier model's rounds, and then these."""
         trees = Trees.concatenate([earlier.trees, self.trees])
+        if earlier.start_trees:
+            new = range(earlier.trees.n_trees, trees.n_trees)
+            trees = trees.select([earlier.round_trees, new, earlier.start_trees])
         scores = np.concatenate([earlier.train_score, self.train_score])
         return replace(self, trees=trees, train_score=scores)
 

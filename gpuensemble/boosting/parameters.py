@@ -75,6 +75,7 @@ class BoostingParameters:
     colsample_bynode: float | str = "auto"
     max_bins: int | str = "auto"
     initial_score: float | Sequence[float] | None = None
+    linear_start: float | str = "auto"
     categorical_features: valid.CategoricalFeatures = None
     handle_unknown: str = "missing"
     monotonic_cst: MonotonicConstraints = None
@@ -110,6 +111,7 @@ VALID = {
     "max_delta_step": valid.NONE | valid.number("(]", 0, math.inf),
     "subsample_freq": valid.integer(1),
     "initial_score": valid.NONE | SHIFTS,
+    "linear_start": valid.number("[]", 0, 1) | AUTO,
     "subsample": valid.PROPORTION | AUTO,
     "colsample_bytree": valid.PROPORTION,
     "colsample_bylevel": valid.PROPORTION,
@@ -165,6 +167,10 @@ subsample_freq : int
     The rounds for which a sample of the rows is kept.
 initial_score : float, list of floats or None
     The raw score that boosting starts from, or one for each output. None finds the best constant.
+linear_start : float or "auto"
+    The fraction of a ridge regression that is added to that constant before the first round. It
+    is kept as one more tree for each feature, after those of the rounds. It takes the squared
+    error or the log loss, one raw score, and up to 256 features. Plain: 0.
 subsample : float or "auto"
     Each row's probability of being used for a tree. Plain: 1.
 colsample_bytree : float
@@ -176,7 +182,7 @@ colsample_bynode : float or "auto"
 max_bins : int, "staggered" or "auto"
     Bins per column, from 2 to 65,535. Plain: 256, of which missing values take one. Each
     further 254 bins of a column cost the time and memory of another column. "staggered" deals
-    96 thresholds out to grids of three, of which each tree draws one.
+    168 thresholds out to grids of seven, of which each tree draws one.
 monotonic_cst : list, dict or None
     1 where predictions may only rise with a feature, -1 where only fall, else 0: an entry for
     each feature, or a dict by position or name. Of categories, only ordered ones take one.

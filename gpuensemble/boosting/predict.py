@@ -71,8 +71,9 @@ class BoostedTrees(Estimator):
             The node numbers, with a last axis if there are several raw scores.
         """
         backend, matrix = self._prepare(X)
+        n_trees = len(self._model.round_trees)
         with backend.active():
-            leaves = self._trees.predictor(backend).leaves(backend, matrix, 0, self._trees.n_trees)
+            leaves = self._trees.predictor(backend).leaves(backend, matrix, 0, n_trees)
             if self._model.loss.n_outputs > 1:
                 shape = matrix.shape[0], self.n_estimators_, self._model.loss.n_outputs
                 leaves = backend.xp.reshape(leaves, shape)
@@ -80,6 +81,8 @@ class BoostedTrees(Estimator):
 
     def slice_rounds(self, start: int, stop: int) -> Self:
         """Make a model of only some of the rounds. It starts from the same constant.
+
+        Any linear start goes with round 0.
 
         Parameters
         ----------
@@ -97,7 +100,7 @@ class BoostedTrees(Estimator):
         valid.check_argument("start", start, valid.integer(0, model.n_rounds - 1))
         valid.check_argument("stop", stop, valid.integer(start + 1, model.n_rounds))
         numbers = range(start * model.n_outputs, stop * model.n_outputs)
-        trees = model.trees.slice(numbers, np.arange(self.n_features_in_))
+        trees = model.trees.select([numbers] if start else [numbers, model.start_trees])
         part = object.__new__(type(self))
         part.__dict__.update(vars(self))
         part.state_ = replace(model, trees=trees, train_score=model.train_score[start:stop])
@@ -161,11 +164,19 @@ class BoostedTrees(Estimator):
         with backend.active():
             offset = _read_offset(backend, loss, offset, matrix.shape[0])
             raw = start_scores(backend, baseline, matrix.shape[0], offset)
+            if first := self._model.start_trees:
+                linear = backend.xp.zeros_like(raw)
+                trees.add(backend, matrix, linear, first.start, first.stop)
         rounds = trees.add_in_turn(backend, matrix, raw, loss.n_outputs)
-        for _ in range(self.n_estimators_):
+        for done in range(1, self.n_estimators_ + 1):
             with backend.active():
                 next(rounds)
-                answer = like(finish(backend, backend.xp.asarray(raw, copy=True)), X)
+                scores = backend.xp.asarray(raw, copy=True)
+                if first and done == self.n_estimators_:  # in the order of `predict`, to the bit
+                    trees.add(backend, matrix, scores, first.start, first.stop)
+                elif first:
+                    scores += linear
+                answer = like(finish(backend, scores), X)
             yield answer
 
 

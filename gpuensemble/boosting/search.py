@@ -82,6 +82,11 @@ def _choose(
     if progress.is_over and not progress.is_cancelled and len(monitor.losses) < 2:
         message = "time_limit ended the fit as its search began, so the model has learned little."
         warnings.warn(message, ConvergenceWarning, stacklevel=7)
+    if best.model.start_trees and len(plans) > 1 and not plans[1].settings.linear_start:
+        plain = plans[0]._replace(settings=plans[0].settings._replace(linear_start=0.0))
+        result = best if progress.is_over else run(plain, stopping._replace(rival=monitor.losses))
+        if monitor.lowest - _monitor(result).lowest > LEAST_GAIN * abs(monitor.lowest):
+            best, monitor = result, _monitor(result)
     if progress.is_over or not others:
         others = []
     # Where targets span scales, sampled trees may apply the steps of small ones to large ones.

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     colsample_bynode: float
     start_depth: int | None
     max_bins: int | str
+    linear_start: float = 0.0
     max_delta_step: float | None = None
     subsample_freq: int = 1
     learning_rate_schedule: Callable[[int], float] | None = None

@@ -1,7 +1,7 @@
 """When a fit ends: after a given number of rounds, or once its validation rows stop improving."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gpuensemble.aliases import Array
@@ -24,6 +24,7 @@ class StoppingRule(NamedTuple):
     progress: Progress  # whose callbacks and time limit can end the fit too
     training_sets: Collection[str] = ()  # the validation sets that are the training rows
     least_distance: float = 0.0  # before which "auto" rounds do not stall
+    rival: Mapping[int, float] | None = None  # another search's `losses`, to be overtaken early
 
     def deciding_set(self, sets: Sets) -> str:
         """The last that is not the training rows, or else the last."""
@@ -118,7 +119,10 @@ class ValidationMonitor:
                 self.best_raw = self.backend.xp.asarray(raw, copy=True)
 
     def has_stalled(self, n_rounds: int) -> bool:
-        patience = self.stopping.patience
+        patience, rival = self.stopping.patience, self.stopping.rival
+        if rival and n_rounds in self.losses and n_rounds * self.learning_rate >= auto.TRIAL_DISTANCE:
+            if self.losses[n_rounds] > min(x for n, x in rival.items() if n <= n_rounds):
+                return True
         if patience is None and self._is_search:
             if n_rounds * self.learning_rate < self.stopping.least_distance:
                 return False

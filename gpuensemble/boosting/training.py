@@ -19,6 +19,19 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.objectives.base import BaseLoss
 
+# The settings that limit every tree, with the values at which they do not, or as if at "auto".
+# The trees of a linear start would break such a limit.
+TREE_LIMITS: Choices = {
+    "max_depth": None,
+    "max_leaf_nodes": None,
+    "min_samples_leaf": 1,
+    "min_child_weight": 0.0,
+    "reg_alpha": 0.0,
+    "gamma": 0.0,
+    "max_delta_step": None,
+    "max_bins": "staggered",
+}
+
 
 class FitResult(NamedTuple):
     model: Checkpoint
@@ -34,6 +47,8 @@ def fill_in(given: Choices, defaults: list[Choices]) -> list[Settings]:
     """The distinct settings that complete the user's by each of the defaults."""
     if given["max_leaf_nodes"] is not None:
         given = {"max_depth": None, **given}
+    if any(given.get(name, free) != free for name, free in TREE_LIMITS.items()):
+        given = {"linear_start": 0.0, **given}
     if "max_depth" in given:
         given = {"start_depth": None, **given}
     start_depth = given.get("start_depth") or 0

@@ -63,11 +63,12 @@ def _with_edges(
         # Adding 0.0 turns -0.0, which a sort may or may not have put first, into 0.0.
         below[chunk] += 0.0
         above[chunk] += 0.0
-        edges[chunk] = _midway(below[chunk], above[chunk]) + 0.0
+        edges[chunk] = midway(below[chunk], above[chunk]) + 0.0
     return Bins(below, above, edges, start, exact_thresholds)
 
 
-def _midway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+def midway(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """Thresholds that part neighbouring values."""
     with np.errstate(invalid="ignore", under="ignore"):
         middle = below / 2 + above / 2
     # Beside an infinity, or between adjacent floats, nothing lies midway.

@@ -66,7 +66,9 @@ def read(model: GradientBoosting, fields: Fields) -> None:
     )
     if not fields.reader.is_file:
         return
-    fields.require(len(state.trees) == state.n_rounds * loss.n_outputs, "a round is not whole")
+    n_more = len(state.trees) - len(state.round_trees)
+    most = model.n_features_in_ if loss.takes_linear_start else 0
+    fields.require(0 <= n_more <= most, "a round is not whole")
     fields.require(_is_finite(state), "a value is not finite")
     is_same = np.array_equal(loss.parameters, state.loss_parameters)
     fields.require(is_same or loss.adapts_parameters, "last_loss_parameters is bad")

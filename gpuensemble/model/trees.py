@@ -172,6 +172,11 @@ class Trees:
         statistics = self.cover[own], self.gain[own], self.n_rows[own], leaves
         return Trees(nodes, *statistics, self.units[numbers.start : numbers.stop], self.outputs)
 
+    def select(self, parts: Sequence[range]) -> "Trees":
+        """Those ranges of trees, in that order."""
+        columns = np.arange(max(len(self.nodes.is_categorical), self.nodes.feature.max() + 1, 1))
+        return Trees.concatenate([self.slice(part, columns) for part in parts if part])
+
     def scoring(self, votes: bool, factors: np.ndarray | None) -> "Trees":
         """The trees with leaves that vote for their best class, or scaled by a factor a tree."""
         if not votes and factors is None:

@@ -155,6 +155,11 @@ class BaseLoss:
     def has_constant_hessian(self) -> bool:
         return self.rules.hessian is unit_hessian
 
+    @property
+    def takes_linear_start(self) -> bool:
+        """Whether boosting can start from a linear model: least squares or logistic regression."""
+        return self.n_outputs == 1 and self.saved_name() in ("squared_error", "log_loss")
+
     def is_like(self, other: "BaseLoss") -> bool:
         """Whether the raw scores of the two mean the same."""
         is_same_kind = self.saved_name() == other.saved_name()

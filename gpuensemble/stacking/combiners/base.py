@@ -19,7 +19,7 @@ from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.dataset import read_dataset
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.weights import Weights
-from gpuensemble.stacking.combiners.algebra import sum_first_axis
+from gpuensemble.base.algebra import sum_first_axis
 
 # How far from [0, 1] a float32 member's probabilities may stray.
 ROUNDING = 1e-5

@@ -9,7 +9,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base.docstrings import document
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
-from gpuensemble.stacking.combiners.algebra import gram, solve_non_negative
+from gpuensemble.base.algebra import gram, solve_non_negative
 
 _DOC = """
 Attributes
