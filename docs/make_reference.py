@@ -21,6 +21,7 @@ SECTIONS = {
     "bagging": ("Bagging", "bagging"),
     "adaboost": ("AdaBoost", "adaboost"),
     "stacking": ("Stacking", "stacking"),
+    "automl": ("Automatic ensembles", "auto-ensemble"),
     "base": ("Progress", "boosting"),
     "io": ("Files", "saving"),
     "importing": ("Models of other libraries", "importing"),

@@ -4,6 +4,7 @@ import importlib
 import types
 
 from gpuensemble.adaboost import AdaBoostClassifier, AdaBoostRegressor
+from gpuensemble.automl import AutoEnsembleClassifier, AutoEnsembleRegressor, DerivedFeatures
 from gpuensemble.bagging import BaggingClassifier, BaggingRegressor
 from gpuensemble.base.progress import Report
 from gpuensemble.boosting import (
@@ -40,12 +41,15 @@ from gpuensemble.stacking import (
 __all__ = [
     "AdaBoostClassifier",
     "AdaBoostRegressor",
+    "AutoEnsembleClassifier",
+    "AutoEnsembleRegressor",
     "BaggingClassifier",
     "BaggingRegressor",
     "CustomLoss",
     "CustomMetric",
     "DecisionTreeClassifier",
     "DecisionTreeRegressor",
+    "DerivedFeatures",
     "DynamicSelectionClassifier",
     "DynamicSelectionRegressor",
     "ExtraTreesClassifier",

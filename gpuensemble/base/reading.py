@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from gpuensemble.aliases import TableLike
+from gpuensemble.aliases import ArrayLike, TableLike
 from gpuensemble.backends.protocol.matrices import Matrix
 from gpuensemble.base.parameters import HANDLE_UNKNOWN, check_argument
 from gpuensemble.data import column_labels, records
@@ -140,6 +140,21 @@ class FittedReader(BaseEstimator):
         """Those of the frame that was fitted, if it was one."""
         names = self.__dict__.get("feature_names_in_")
         return self._frame_labels if names is None else names.tolist()
+
+    def _names_in(self, input_features: ArrayLike | None = None) -> list[str]:
+        """For `get_feature_names_out`: the given names, or those of the fit, or x0, x1, ..."""
+        generated = (f"x{i}" for i in range(getattr(self, "n_features_in_", 0)))
+        names = list(getattr(self, "feature_names_in_", generated))
+        if input_features is None:
+            return names
+        if hasattr(self, "feature_names_in_") and list(input_features) != names:
+            raise ValueError("input_features is not equal to feature_names_in_.")
+        if names and len(input_features) != len(names):
+            raise ValueError(
+                f"input_features should have length equal to the {len(names)} features of X; "
+                f"got {len(input_features)}."
+            )
+        return list(input_features)
 
     def _labels_among(self, given: Iterable[Hashable]) -> list[Label] | None:
         """`_column_labels`, with the given ones' spaces where LightGBM saved underscores."""

@@ -40,6 +40,10 @@ def n_distinct(n_rows: int, n_copies: float) -> int:
     return round(n_rows / n_copies)
 
 
+def search_rate(n_rows: int) -> float:
+    return 0.1 if n_rows < LARGE_TABLE else 0.2 if n_rows < HUGE_TABLE else 0.25
+
+
 def start_depth(n_rows: int) -> int:
     """3 below 2,048 rows, and one more for each doubling, up to 8."""
     return min(max(n_rows.bit_length() - 8, 3), 8)
@@ -63,7 +67,7 @@ def candidates(
     penalty = min(max(n_rows / 2_500 - 1.0, 1.5), 200.0) * weight * n_copies * (subsample / 0.8)
     depth = start_depth(n_rows)
     usual = {
-        "learning_rate": 0.1 if n_rows < LARGE_TABLE else 0.2 if n_rows < HUGE_TABLE else 0.25,
+        "learning_rate": search_rate(n_rows),
         "start_depth": depth,
         "max_depth": min(depth + 4, 10 if n_rows < HUGE_TABLE else 9),
         "min_child_weight": 0.0,

@@ -68,7 +68,7 @@ class HoldOut(NamedTuple):
         else:
             key = draw(plan.seed, HOLD_OUT_INDEX)
             strata = data.target[0, :] if self.strata is None else self.strata
-            masks = _stratified(backend, data, strata, self.fraction, self.n_folds, key)
+            masks = stratified_masks(backend, data, strata, self.fraction, self.n_folds, key)
         pairs = [(xp.nonzero(~is_held)[0], xp.nonzero(is_held)[0]) for is_held in masks]
         folds = [pair for pair in pairs if all(side.shape[0] for side in pair)]
         if not folds and data.groups is not None:
@@ -112,9 +112,10 @@ def split_by(
     X: TableLike,
     y: ArrayLike,
     groups: ArrayLike,
+    name: str = "validation_split",
 ) -> list[Fold]:
     """The folds of a splitter. X and y are as given; `groups` are the user's, of the kept rows."""
-    name, ids = "validation_split", None if data.groups is None else backend.to_host(data.groups)
+    ids = None if data.groups is None else backend.to_host(data.groups)
     if is_stock(cv):
         return stock_folds(cv, name, backend.to_host(data.y[:, 0]), data.n_rows, groups, ids)
     labels = () if groups is None else (data.among_given(groups, -1),)
@@ -131,7 +132,7 @@ def _last(backend: Backend, data: Dataset, fraction: float) -> Array:
     return data.groups >= max(int(xp.sort(data.groups, stable=False)[cut]), 1)
 
 
-def _stratified(
+def stratified_masks(
     backend: Backend, data: Dataset, target: Array, fraction: float, n_folds: int, key: int
 ) -> list[Array]:
     """For each fold, whether each row is held out."""

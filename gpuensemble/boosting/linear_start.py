@@ -246,7 +246,9 @@ def _as_trees(terms: list[_Term], constant: float, scale: float) -> Trees:
         feature=np.where(is_split, np.array([x.feature for x in terms])[tree], LEAF).astype("i4"),
         threshold=threshold,
         missing_left=is_split & (threshold < np.inf) & (left >= right),
-        left=np.where(is_split, left_children(start, is_split), np.cumsum(~is_split) - 1).astype("i4"),
+        left=np.where(is_split, left_children(start, is_split), np.cumsum(~is_split) - 1).astype(
+            "i4"
+        ),
         value=(values[begin[~is_split], None] + constant) * scale,
     )
     return Trees(nodes, left + right, gap * gap * left * right / (left + right))

@@ -120,7 +120,11 @@ class ValidationMonitor:
 
     def has_stalled(self, n_rounds: int) -> bool:
         patience, rival = self.stopping.patience, self.stopping.rival
-        if rival and n_rounds in self.losses and n_rounds * self.learning_rate >= auto.TRIAL_DISTANCE:
+        if (
+            rival
+            and n_rounds in self.losses
+            and n_rounds * self.learning_rate >= auto.TRIAL_DISTANCE
+        ):
             if self.losses[n_rounds] > min(x for n, x in rival.items() if n <= n_rounds):
                 return True
         if patience is None and self._is_search:

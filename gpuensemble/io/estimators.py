@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from sklearn.base import ClassifierMixin
 
-from gpuensemble import adaboost, bagging, boosting, forest, stacking
+from gpuensemble import adaboost, automl, bagging, boosting, forest, stacking
 from gpuensemble.aliases import EstimatorLike
+from gpuensemble.automl.estimators import AutoEnsemble
+from gpuensemble.automl.member import Member, MemberClassifier, MemberRegressor
 from gpuensemble.base import parameters as valid
 from gpuensemble.base.estimator import Estimator
 from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.forest.bag import BaseBagging
 from gpuensemble.forest.meta import MetaEnsemble
 from gpuensemble.forest.trees import BaseDecisionTree
+from gpuensemble.io import automl as auto
 from gpuensemble.io import boosters, ensembles, stacks
 from gpuensemble.io.columns import read_columns, write_columns
 from gpuensemble.io.fields import Fields, Record, RefusedError, Shape, Writer
@@ -29,10 +32,10 @@ from gpuensemble.stacking.stack import Stack
 # By their names, which belong to the format as they do to the API.
 KINDS: dict[str, EstimatorLike] = {
     name: kind
-    for package in (adaboost, bagging, boosting, forest, stacking)
+    for package in (adaboost, automl, bagging, boosting, forest, stacking)
     for name in package.__all__
     if isinstance(kind := getattr(package, name), type) and issubclass(kind, Estimator)
-}
+} | {kind.__name__: kind for kind in (MemberClassifier, MemberRegressor)}
 # Begins the names of the classes of `gpuensemble.sklearn`, which is imported only for those.
 SKLEARN = "sklearn."
 
@@ -107,6 +110,10 @@ _COMBINER: Attributes = {
     "coef_": ("coefficients?", (None, None)),
     "intercept_": ("intercept?", (None,)),
 }
+_AUTO_ENSEMBLE: Attributes = {
+    "leaderboard_": ("leaderboard", dict),
+    "best_score_": ("best_score", float),
+}
 # The first that an estimator is an instance of.
 FAMILIES: dict[type, Family] = {
     GradientBoosting: Family(boosters.write, boosters.read, _BOOSTER),
@@ -116,6 +123,9 @@ FAMILIES: dict[type, Family] = {
     Stack: Family(stacks.write_stack, stacks.read_stack, _STACK),
     Combiner: Family(stacks.write_combiner, stacks.read_combiner, _COMBINER),
     MetaEnsemble: Family(ensembles.write_members, ensembles.read_adaboost, _ADABOOST),
+    AutoEnsemble: Family(auto.write_ensemble, auto.read_ensemble, _AUTO_ENSEMBLE),
+    Member: Family(auto.write_member, auto.read_member, {"penalty_": ("penalty?", float)}),
+    automl.DerivedFeatures: Family(auto.write_derived, auto.read_derived, {}),
 }
 
 # The parameters that a fitted model reads. The others are judged by the next fit.

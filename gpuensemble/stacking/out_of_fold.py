@@ -70,7 +70,7 @@ def fit_members(
         for spec in specs:
             if progress.is_over:
                 return
-            yield from (delayed(_fit)(spec, data, fold, refit) for fold in steps)
+            yield from (delayed(fit_fold)(spec, data, fold, refit) for fold in steps)
 
     progress.start(len(specs) * len(steps), "fit")
     # Device memory belongs to this process.
@@ -91,7 +91,7 @@ def fit_members(
             models, by_fold = [], []
 
 
-def _fit(
+def fit_fold(
     spec: MemberSpec, data: FitData, fold: Fold | None, refit: bool
 ) -> tuple[FittedModel | None, Array | None]:
     """The model if the stack keeps it, and its scores for the held-out rows if there are any."""

@@ -355,10 +355,6 @@ class Stack(LayeredDiagram, TransformerMixin, OutOfFoldResults, NamedMembers):
         meta = HostCache(self._meta_features(X)).read_by(final)
         return table_backend(X), getattr(final, method)(meta, **arguments)
 
-    def _names_in(self) -> list[str]:
-        generated = (f"x{i}" for i in range(getattr(self, "n_features_in_", 0)))
-        return list(getattr(self, "feature_names_in_", generated))
-
     def _names_out(self, names_in: list[str]) -> list[str]:
         names = [
             f"{type(self).__name__.lower()}_{name}{i if width > 1 else ''}"
@@ -385,17 +381,7 @@ class Stack(LayeredDiagram, TransformerMixin, OutOfFoldResults, NamedMembers):
             ``stackingclassifier_<member>`` and the like, then the names passed through.
         """
         self._check_fitted()
-        names = self._names_in()
-        if input_features is not None:
-            if hasattr(self, "feature_names_in_") and list(input_features) != names:
-                raise ValueError("input_features is not equal to feature_names_in_.")
-            if names and len(input_features) != len(names):
-                raise ValueError(
-                    f"input_features should have length equal to the {len(names)} features of X; "
-                    f"got {len(input_features)}."
-                )
-            names = list(input_features)
-        return np.array(self._names_out(names), dtype=object)
+        return np.array(self._names_out(self._names_in(input_features)), dtype=object)
 
 
 def combiners_in(final: EstimatorLike) -> list[Combiner]:

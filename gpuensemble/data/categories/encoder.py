@@ -111,6 +111,17 @@ def encode_frequencies(backend: Backend, data: Dataset, encoding: Encoding) -> E
     return replace(encoding, categories=fitted)
 
 
+def encode_ordinals(backend: Backend, data: Dataset, encoding: Encoding) -> Encoding:
+    """Without targets: a category becomes its index, in order of first appearance unless ordered."""
+    xp, fitted = backend.xp, {}
+    for feature, known in encoding.categories.items():
+        known, categories = _read_column(backend, data.features, feature, known)
+        values = xp.where(categories < 0, np.nan, xp.astype(categories, xp.float32))
+        data.features.set_categorical(backend, feature, values)
+        fitted[feature] = replace(known, numbers=CategoryEncoding.ordered(known.names).numbers)
+    return replace(encoding, categories=fitted)
+
+
 class CategoryEncoder:
     """The categorical columns of the training rows. Known categories keep their codes."""
 

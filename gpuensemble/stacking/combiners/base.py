@@ -12,6 +12,7 @@ from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.backends.protocol.matrices import Sparse
 from gpuensemble.backends.rules.ops import to_float
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.algebra import sum_first_axis
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.estimator import Classifier, Estimator, Regressor, all_or_nothing
 from gpuensemble.base.log_probabilities import logarithm
@@ -19,7 +20,6 @@ from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.dataset import read_dataset
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.weights import Weights
-from gpuensemble.base.algebra import sum_first_axis
 
 # How far from [0, 1] a float32 member's probabilities may stray.
 ROUNDING = 1e-5

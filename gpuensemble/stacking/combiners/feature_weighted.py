@@ -7,11 +7,11 @@ import numpy as np
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
 from gpuensemble.base import parameters as valid
+from gpuensemble.base.algebra import gram, solve, sum_first_axis
 from gpuensemble.base.docstrings import document
 from gpuensemble.base.metrics import root_mean_square
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
-from gpuensemble.base.algebra import gram, solve, sum_first_axis
 
 # Values of the design matrix at a time. It orders the sums, so all devices share it.
 CHUNK_VALUES = 1 << 21

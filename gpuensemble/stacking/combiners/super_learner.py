@@ -6,10 +6,10 @@ import numpy as np
 
 from gpuensemble.aliases import Array
 from gpuensemble.backends.protocol.backend import Backend
+from gpuensemble.base.algebra import gram, solve_non_negative
 from gpuensemble.base.docstrings import document
 from gpuensemble.data.weights import Weights
 from gpuensemble.stacking.combiners import base
-from gpuensemble.base.algebra import gram, solve_non_negative
 
 _DOC = """
 Attributes
