@@ -35,6 +35,7 @@ QUICK_SIMULATION = [
 QUICK = [
     "tests/test_docstrings.py",
     "tests/adaboost",
+    "tests/automl/test_networks.py",
     "tests/backends/test_devices.py",
     "tests/base/test_progress.py",
     "tests/bagging",

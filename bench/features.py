@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from bench import boosters, defaults, measure, tables
+from bench import boosters, measure, public_tables, tables
 from bench.measure import OURS, report
 
 ROUNDS = 100
@@ -18,7 +18,7 @@ N_COLUMNS = 28
 
 
 def flights():
-    return defaults.load("flights")
+    return public_tables.load("flights")
 
 
 def sparse():

@@ -13,7 +13,7 @@ from unittest import mock
 import joblib
 
 import gpuensemble as ge
-from bench import defaults, tables
+from bench import public_tables, tables
 from gpuensemble.backends.cpu.binning import cuts
 from gpuensemble.backends.cpu.runtime.thread_pool import ThreadPool
 
@@ -23,7 +23,7 @@ CASES = {
     "tall": (BOOSTER, partial(tables.synthetic, 1_000_000, 28)),
     "medium": (BOOSTER, partial(tables.synthetic, 100_000, 40)),
     "wide": (partial(BOOSTER, max_depth=6), partial(tables.synthetic, 20_000, 500)),
-    "frame": (BOOSTER, partial(defaults.load, "flights")),
+    "frame": (BOOSTER, partial(public_tables.load, "flights")),
     "default": (ge.GradientBoostingClassifier, partial(tables.synthetic, 100_000, 37)),
     "forest": (partial(ge.RandomForestClassifier, 32), partial(tables.synthetic, 200_000, 28)),
 }

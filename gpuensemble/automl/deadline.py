@@ -24,6 +24,10 @@ class Deadline:
         excused = max(self.compiling.seconds - MOST_LOADING * self.limit, 0.0)
         return self.limit * (1.0 - WRAP_UP) - (time.perf_counter() - self._began - excused)
 
+    def has_passed(self) -> bool:
+        """Whether the time for wrapping up is gone too."""
+        return self.seconds_left() < -WRAP_UP * self.limit
+
 
 class Allowance:
     """The seconds of one fit, which asks for them at every step."""

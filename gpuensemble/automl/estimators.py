@@ -1,20 +1,23 @@
 """AutoEnsembleClassifier and AutoEnsembleRegressor."""
 
+import warnings
 from collections.abc import Iterable
-from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar, Self
 
 import numpy as np
 from scipy.sparse import issparse
+from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
 from gpuensemble.aliases import Array, ArrayLike, Seed, TableLike
-from gpuensemble.automl import fitting
 from gpuensemble.automl.deadline import Deadline
+from gpuensemble.automl.fitting import fit_stack, make_candidates
+from gpuensemble.automl.member import MemberClassifier, MemberRegressor
 from gpuensemble.automl.portfolio import PORTFOLIO, choose_entries
-from gpuensemble.automl.search import Search
-from gpuensemble.automl.table import TableReader, host_backend, sample_rows, target_of
+from gpuensemble.automl.search import Candidate, Search
+from gpuensemble.automl.table import TableReader, host_backend
+from gpuensemble.automl.task import Task, affordable_rows, make_task
 from gpuensemble.backends import choose_backend
 from gpuensemble.backends.dlpack import like
 from gpuensemble.backends.jobs import count_threads
@@ -26,19 +29,13 @@ from gpuensemble.base.estimator import Classifier, Regressor, all_or_nothing
 from gpuensemble.base.log_probabilities import logarithm
 from gpuensemble.base.progress import Callbacks, Progress
 from gpuensemble.boosting.parameters import SPLITTER, EvalMetric
-from gpuensemble.data.copies import copies_in
-from gpuensemble.data.dataset import Dataset
-from gpuensemble.data.groups import by_first_appearance, read_group_ids, with_groups
+from gpuensemble.data.groups import read_group_ids
 from gpuensemble.data.labels import labels_at
 from gpuensemble.data.matrix import row_chunks
-from gpuensemble.objectives.base import LOSSES, task_of
-from gpuensemble.objectives.eval_metric import choose_metrics
 from gpuensemble.stacking.folds import CrossValidation
 from gpuensemble.stacking.stack import Stack
 
 DEFAULT_SECONDS = 60.0
-# With less time than this for each value of X, a sample of the rows gives the better model.
-VALUES_PER_THREAD_SECOND, LEAST_ROWS = 1_500_000, 2_000
 
 VALID = {
     "time_limit": valid.POSITIVE | valid.NONE | valid.one_of("auto"),
@@ -159,48 +156,33 @@ class AutoEnsemble(TableReader):
             device = choose_backend(self.device, matrix, 1).name
             data = self._read_dataset(matrix, y, sample_weight, isinstance(self, Classifier))
             del matrix
-            groups = read_group_ids(groups, data.n_given, data.kept_on_host())
+            groups = read_group_ids(groups, data.n_given, data.kept)
             if self.cv is None:
-                data, groups = _affordable(data, groups, deadline.limit * n_threads, seed)
-            task = self._task(data, groups)
-            folds, rows = (
-                fitting.make_folds(task, self.cv, X, y, seed),
-                fitting.member_rows(task.data),
+                data, groups = affordable_rows(data, groups, deadline.limit * n_threads, seed)
+            task = make_task(self, data, groups)
+            folds, candidates = (
+                task.folds(self.cv, X, y, seed),
+                self._candidates(task, seed, device),
             )
-            entries = choose_entries(self.n_members, issparse(rows.X), [*task.metrics][-1])
-            device = device if device.startswith("cuda") else "cpu"
-            template = fitting.member_template(task, seed, self.n_jobs, device)
-            search = partial(
-                Search,
-                may_skip_folds=self.cv is None,
-                selector=task.selector,
-                deadline=deadline,
-                n_threads=n_threads,
-            )
-            found = fitting.fit_stack(
-                task, rows, folds, entries, template, search, deadline, progress
-            )
-        self.stack_, self.leaderboard_, self.best_score_ = found
+            if deadline.seconds_left() <= 0.0:
+                message = "time_limit had passed when X was read, so the model has learned little."
+                warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            search = Search(task, candidates, folds, self.cv is None, deadline, n_threads)
+            self.stack_, self.leaderboard_, self.best_score_ = fit_stack(task, search, progress)
         if data.classes:
             (self.classes_,) = data.classes
         return self
 
-    def _task(self, data: Dataset, groups: np.ndarray | None) -> fitting.Task:
-        host, kind = host_backend(), task_of(data.classes)
-        n_outputs = len(data.classes[0]) if kind == "multiclass" else 1
-        loss = LOSSES[kind]["log_loss" if data.classes else "squared_error"].create(n_outputs, {})
-        data = with_groups(host, data, groups, copies_in(data))
-        if data.classes:
-            data = data._replace(target=data.target.astype(np.float32))
-        metrics = choose_metrics(self, loss, host)
-        few = data.without_features().take(
-            host, sample_rows(target_of(data), min(data.n_rows, 10_000), 0)
+    def _candidates(self, task: Task, seed: int, device: str) -> list[Candidate]:
+        shared = (MemberClassifier if task.data.classes else MemberRegressor)(
+            categorical=self._schema.categorical,
+            dates=list(self._schema.dates.items()),
+            random_state=seed,
+            n_jobs=self.n_jobs,
+            device=device if device.startswith("cuda") else "cpu",
         )
-        for name, metric in metrics.items():  # what is wrong with one shows before the search
-            if metric.resolve:
-                metrics[name] = metric.resolve(host, loss, few, name == [*metrics][-1])
-            metrics[name].prepare(host, loss, few)
-        return fitting.Task(data, groups, self._schema, loss, metrics)
+        entries = choose_entries(self.n_members, issparse(task.rows.X), [*task.metrics][-1])
+        return make_candidates(task, entries, shared)
 
     @property
     def state_(self) -> Stack:
@@ -228,18 +210,6 @@ class AutoEnsemble(TableReader):
         chunks = row_chunks(host_backend(), matrix, min(matrix.shape[1], 1_000))
         with (home := self._home(X)).active():
             return home, home.from_host(np.concatenate(list(map(call, chunks))))
-
-
-def _affordable(
-    data: Dataset, groups: np.ndarray | None, thread_seconds: float, seed: int
-) -> tuple[Dataset, np.ndarray | None]:
-    most = max(thread_seconds * VALUES_PER_THREAD_SECOND / data.features.values_per_row, LEAST_ROWS)
-    if data.n_rows <= most:
-        return data, groups
-    rows = sample_rows(target_of(data), int(most), seed)
-    kept = rows if data.kept is None else data.kept[rows]
-    sample = data.take(host_backend(), rows)._replace(kept=kept, n_dropped=data.n_given - len(rows))
-    return sample, None if groups is None else by_first_appearance(groups[rows])
 
 
 @document(DOC)

@@ -59,9 +59,7 @@ def fit_inputs(
     """The inputs from those columns, and their values for the rows, with out-of-fold means."""
     entries: list[tuple[int, int, float, float, float]] = []  # a size of 0 is still to be found
     tables, out_of_fold, n_means = [np.zeros(0)], [], 0
-    target, weights = rows.standard_target()[0].T, rows.relative_weights()
-    target = target[np.argsort(-target.sum(axis=1), kind="stable")]
-    target = target[: 1 if len(target) == 2 else MOST_MEANS]
+    target, weights = rows.outputs(MOST_MEANS), rows.relative_weights()
     # By the numbers, so that copies of a row share a fold.
     folds = draw(seed, _row_keys(rows.X)) % N_FOLDS
     for j in columns:

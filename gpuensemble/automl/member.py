@@ -1,6 +1,7 @@
 """A member of an automatic ensemble: derived features, and then one model of the portfolio."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -45,7 +46,7 @@ class Member(Estimator):
         settings: Mapping[str, Any] | None = None,
         n_derived: int | None = None,
         categorical: Sequence[int] = (),
-        dates: Sequence[Sequence[int]] = (),
+        dates: Sequence[tuple[int, int]] = (),
         random_state: int = 0,
         n_jobs: int | None = None,
         device: str = "auto",
@@ -76,7 +77,7 @@ class Member(Estimator):
         if self.kind in ("linear", "mlp"):  # before the derived columns take time and memory
             rows = rows.sample(self._most_rows(X.shape[1]), seed)
         if self.n_derived is not None and not issparse(X):
-            schema = Schema(list(self.categorical), {column: start for column, start in self.dates})
+            schema = Schema(list(self.categorical), dict(self.dates))
             recipes = choose_recipes(rows, schema, self.n_derived, -math.inf, seed)
         rows = rows._replace(X=with_derived(rows.X, recipes))
         if held_out is not None:
@@ -119,7 +120,7 @@ class Member(Estimator):
             importances = rank_columns(rows, seed)
         columns = sorted(np.argsort(-importances, kind="stable")[:MOST_COLUMNS].tolist())
         inputs, values = fit_inputs(rows, columns, categorical, settings.n_ramps, seed)
-        _, centre, scale = rows.standard_target()
+        centre, scale = rows.centre_and_scale()
 
         def batch(own: Rows, values: np.ndarray) -> Batch:
             target = own.y if rows.n_classes else (own.y - centre) / (scale or 1.0)
@@ -145,15 +146,14 @@ class Member(Estimator):
         layers, direct, self.penalty_ = train_linear(*problem, time_used, seed)
         return Network(inputs, _stored(layers), "cosine", direct, centre, scale)
 
-    def settings_for_all_rows(self, by_fold: Sequence["Member"], n_rows: int) -> dict | None:
-        """What its folds' models have learned of the settings. None if those are better kept."""
-        settings = dict(self.settings or {})
+    def learn_settings(self, by_fold: Sequence["Member"], n_rows: int, is_leisurely: bool) -> None:
+        """Take what the folds' models have found, for a fit that holds out no rows."""
+        found = {}
         if self.kind == "booster":
-            return settings | refit_settings([member.state_.model for member in by_fold], n_rows)
-        if self.kind == "linear":
-            penalties = sorted(member.penalty_ for member in by_fold)
-            return settings | {"penalty": penalties[len(penalties) // 2]}
-        return None if self.kind == "mlp" else settings
+            found = refit_settings([one.state_.model for one in by_fold], n_rows, is_leisurely)
+        elif self.kind == "linear":
+            found = {"penalty": statistics.median_low(one.penalty_ for one in by_fold)}
+        self.settings = {**(self.settings or {}), **found}
 
     def use_threads(self, n_jobs: int | None) -> None:
         """For prediction, as a fit may have had only its share."""

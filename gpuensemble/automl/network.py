@@ -79,10 +79,12 @@ class Network(NamedTuple):
 
     def importances(self, rows: Rows, seed: int) -> np.ndarray:
         """Each column's share of the squared changes in the scores when one is shuffled."""
-        X, columns = rows.sample(SHUFFLED_ROWS, seed).X, np.unique(self.inputs.sources)
-        stack = np.repeat(X[None], len(columns) + 1, axis=0)
-        stack[np.arange(len(columns)), :, columns] = np.roll(X, len(X) // 2, axis=0).T[columns]
-        scores = self.scores(stack.reshape(-1, X.shape[1])).reshape(len(stack), -1)
-        changes = np.zeros(X.shape[1])
+        columns, sources = np.unique(self.inputs.sources, return_inverse=True)
+        X = rows.sample(SHUFFLED_ROWS, seed).X[:, columns]
+        stack, each = np.repeat(X[None], len(columns) + 1, axis=0), np.arange(len(columns))
+        stack[each, :, each] = np.roll(X, len(X) // 2, axis=0).T
+        narrow = self._replace(inputs=self.inputs._replace(sources=sources))
+        scores = narrow.scores(np.concatenate(stack)).reshape(len(stack), -1)
+        changes = np.zeros(rows.X.shape[1])
         changes[columns] = ((scores[:-1] - scores[-1]) ** 2).sum(axis=1)
         return changes / (changes.sum() or 1.0)

@@ -90,20 +90,16 @@ class ResidualTest:
     def __init__(self, rows: Rows, schema: Schema, seed: int) -> None:
         kind = GradientBoostingClassifier if rows.n_classes else GradientBoostingRegressor
         pilot = kind(n_estimators=40, learning_rate=0.3, max_depth=1, colsample_bynode=0.6)
-        pilot.set_params(categorical_features=schema.categorical or None, n_jobs=1)
-        target = rows.standard_target()[0]
-        if rows.n_classes:
-            frequent = np.argsort(-target.sum(axis=0), kind="stable")[:MOST_OUTPUTS]
-            is_frequent = rows.y[:, None] == frequent
-            y = np.where(is_frequent.any(axis=1), is_frequent.argmax(axis=1), MOST_OUTPUTS)
-            pilot.set_params(random_state=seed).fit(rows.X, y, rows.weights)
-            n_outputs = 1 if len(pilot.classes_) == 2 else MOST_OUTPUTS
-            fitted = pilot.predict_proba(rows.X).T[:n_outputs]
-            residuals = is_frequent.T[:n_outputs] - fitted
+        pilot.set_params(categorical_features=schema.categorical or None)
+        pilot.set_params(random_state=seed, n_jobs=1)
+        target = rows.outputs(MOST_OUTPUTS)
+        if rows.n_classes:  # the other classes count as one
+            y = np.where(target.any(axis=0), target.argmax(axis=0), len(target))
+            fitted = pilot.fit(rows.X, y, rows.weights).predict_proba(rows.X).T[: len(target)]
+            residuals = target - fitted
             hessians = np.maximum(fitted * (1.0 - fitted), 1e-3)
         else:
-            pilot.set_params(random_state=seed).fit(rows.X, target[:, 0], rows.weights)
-            residuals = target.T - pilot.predict(rows.X)
+            residuals = target - pilot.fit(rows.X, target[0], rows.weights).predict(rows.X)
             residuals = residuals.clip(*np.quantile(residuals, [0.005, 0.995]))
             hessians = np.ones_like(residuals)
         weights = rows.relative_weights()

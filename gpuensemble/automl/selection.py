@@ -8,7 +8,7 @@ import numpy as np
 from gpuensemble.automl.table import host_backend, rows_of
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.objectives.base import BaseLoss
-from gpuensemble.objectives.metrics import Measure, Metric, default_metric
+from gpuensemble.objectives.metrics import Measure, Metric
 
 N_STEPS = 20
 # Steps by the log loss that come before those by another metric of classes, which is noisier.
@@ -27,10 +27,6 @@ class Selector:
         rows = rows_of(data)
         self._y, self._shares = rows.y, rows.relative_weights() / len(rows.y)
         self._unit = 1.0 if data.classes else np.abs(rows.y).max() or 1.0
-
-    @property
-    def has_own_metric(self) -> bool:
-        return [*self._metrics.values()][-1] != default_metric(self._loss)
 
     @cached_property
     def measures(self) -> dict[str, Measure]:
@@ -68,12 +64,11 @@ class Selector:
     def weights(
         self,
         predictions: Sequence[np.ndarray],
-        by_metric: bool = True,
+        by_metric: bool,
         is_late: Callable[[], bool] = lambda: False,
     ) -> np.ndarray:
         """The best that the steps pass through, by the last metric and among equals by the loss."""
         name, metric = list(self._metrics.items())[-1]
-        by_metric = by_metric and self.has_own_metric
         n_smooth = N_STEPS if not by_metric else SMOOTH_STEPS if self._data.classes else 0
         errors, counts = np.array(list(map(self._errors, predictions))), np.zeros(len(predictions))
         best, lowest = counts, (np.inf, np.inf)

@@ -52,15 +52,24 @@ class Rows(NamedTuple):
         weights = self.weights / self.weights.max()
         return weights / weights.mean()
 
-    def standard_target(self) -> tuple[np.ndarray, float, float]:
-        """A column for each class, or else the standardised values, their mean and deviation."""
+    def centre_and_scale(self) -> tuple[float, float]:
+        """The mean and the deviation of a numeric target."""
         if self.n_classes:
-            return (self.y[:, None] == np.arange(self.n_classes)).astype(np.float32), 0.0, 1.0
+            return 0.0, 1.0
         unit, weights = np.abs(self.y).max() or 1.0, self.relative_weights()
         mean = np.average(self.y / unit, weights=weights)
         deviation = np.sqrt(np.average((self.y / unit - mean) ** 2, weights=weights))
-        standard = (self.y / unit - mean) / (deviation or 1.0)
-        return standard[:, None], float(mean * unit), float(deviation * unit)
+        return float(mean * unit), float(deviation * unit)
+
+    def outputs(self, most: int) -> np.ndarray:
+        """A row of standardised targets, or of indicators for each of the commonest classes."""
+        if not self.n_classes:
+            centre, scale = self.centre_and_scale()
+            return (self.y[None] - centre) / (scale or 1.0)
+        commonest = np.argsort(-np.bincount(self.y), kind="stable")[
+            : most if self.n_classes > 2 else 1
+        ]
+        return (self.y == commonest[:, None]).astype(np.float64)
 
 
 def sample_rows(y: np.ndarray, size: int, seed: int) -> np.ndarray:

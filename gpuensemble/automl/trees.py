@@ -43,12 +43,14 @@ def fit_booster(
     return _fit_in_time(model, rows, seconds_left, groups=groups, **validation)
 
 
-def refit_settings(by_fold: Sequence[EstimatorLike], n_rows: int) -> dict[str, Any]:
-    """The settings of the fold with the median distance, for a little more than the mean."""
+def refit_settings(
+    by_fold: Sequence[EstimatorLike], n_rows: int, is_leisurely: bool
+) -> dict[str, Any]:
+    """Those of the fold with the median distance, for a little more than the mean distance."""
     distances = [model.n_estimators_ * model.learning_rate for model in by_fold]
     middle = by_fold[distances.index(statistics.median_low(distances))]
     coarse = auto.rounds_for_all_rows(math.ceil(statistics.fmean(distances) / middle.learning_rate))
-    n_rounds = min(auto.finer_rounds(coarse, n_rows), 2 * coarse)
+    n_rounds = min(auto.finer_rounds(coarse, n_rows), 2 * coarse) if is_leisurely else coarse
     rate = middle.learning_rate * coarse / n_rounds
     return middle.auto_parameters_ | {"n_estimators": n_rounds, "learning_rate": rate}
 

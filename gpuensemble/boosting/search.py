@@ -2,7 +2,8 @@
 
 The first candidate suits most tables. Its shallow trees and staggered grids can miss an interaction
 or a sharp rule, though, so a few deep trees probe what it leaves unexplained. Only if they find
-something are the other candidates tried.
+something are the other candidates tried. A linear start can harm too, so the first candidate is
+also tried without it, for as long as that is ahead.
 """
 
 import math
@@ -82,9 +83,10 @@ def _choose(
     if progress.is_over and not progress.is_cancelled and len(monitor.losses) < 2:
         message = "time_limit ended the fit as its search began, so the model has learned little."
         warnings.warn(message, ConvergenceWarning, stacklevel=7)
-    if best.model.start_trees and len(plans) > 1 and not plans[1].settings.linear_start:
+    is_optional = any(not plan.settings.linear_start for plan in others)
+    if best.model.start_trees and is_optional and not progress.is_over:
         plain = plans[0]._replace(settings=plans[0].settings._replace(linear_start=0.0))
-        result = best if progress.is_over else run(plain, stopping._replace(rival=monitor.losses))
+        result = run(plain, stopping._replace(rival=monitor.losses))
         if monitor.lowest - _monitor(result).lowest > LEAST_GAIN * abs(monitor.lowest):
             best, monitor = result, _monitor(result)
     if progress.is_over or not others:

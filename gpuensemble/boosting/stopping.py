@@ -119,19 +119,20 @@ class ValidationMonitor:
                 self.best_raw = self.backend.xp.asarray(raw, copy=True)
 
     def has_stalled(self, n_rounds: int) -> bool:
-        patience, rival = self.stopping.patience, self.stopping.rival
-        if (
-            rival
-            and n_rounds in self.losses
-            and n_rounds * self.learning_rate >= auto.TRIAL_DISTANCE
-        ):
-            if self.losses[n_rounds] > min(x for n, x in rival.items() if n <= n_rounds):
-                return True
+        if self._trails_rival(n_rounds):
+            return True
+        patience = self.stopping.patience
         if patience is None and self._is_search:
             if n_rounds * self.learning_rate < self.stopping.least_distance:
                 return False
             patience = auto.patience(self.best_rounds, self.learning_rate)
         return patience is not None and 0 < self.best_rounds <= n_rounds - patience
+
+    def _trails_rival(self, n_rounds: int) -> bool:
+        rival, distance = self.stopping.rival, n_rounds * self.learning_rate
+        if not rival or n_rounds not in self.losses or distance < auto.TRIAL_DISTANCE:
+            return False
+        return self.losses[n_rounds] > min(x for n, x in rival.items() if n <= n_rounds)
 
     def loss_at(self, raw: Array) -> float:
         """As it would stand in `losses`."""

@@ -19,8 +19,8 @@ from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.encoding import Encoding
 from gpuensemble.objectives.base import BaseLoss
 
-# The settings that limit every tree, with the values at which they do not, or as if at "auto".
-# The trees of a linear start would break such a limit.
+# The settings that limit every tree, with the values at which they do not. The trees of a linear
+# start would break such a limit.
 TREE_LIMITS: Choices = {
     "max_depth": None,
     "max_leaf_nodes": None,

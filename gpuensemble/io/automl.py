@@ -55,10 +55,10 @@ def _write_recipes(recipes: list[Recipe]) -> Record:
 def _read_recipes(fields: Fields, n_features: int) -> list[Recipe]:
     recipes = []
     for n_columns, one in enumerate(fields.records("derived"), n_features):
-        operands = (one.integer(name, 0, n_columns - 1) for name in ("left", "right"))
+        left, right = (one.integer(name, 0, n_columns - 1) for name in ("left", "right"))
         factor, keys = one.array("factor", "f8", (1,)).item(), one.array("keys", "f8", (None,))
         counts = one.array("counts", "f8", keys.shape)
-        recipes.append(Recipe(one.choice("operation", FORMATS), *operands, factor, keys, counts))  # type: ignore[call-arg]
+        recipes.append(Recipe(one.choice("operation", FORMATS), left, right, factor, keys, counts))
     return recipes
 
 

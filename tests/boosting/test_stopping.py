@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.model_selection import cross_val_score
 
-from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor
+from gpuensemble import GradientBoostingClassifier, GradientBoostingRegressor, inspection
 from gpuensemble.boosting import CustomMetric
 from tests.support import assert_same_trees, booster, table
 
@@ -110,10 +110,10 @@ def test_auto_deepens_its_trees_and_staggers_their_thresholds(place):
     model = GradientBoostingRegressor(learning_rate=0.5, subsample=1.0, random_state=0)
     model.set_params(callbacks=[lambda report: report.done == 12])
     nodes = model.fit(place.put(X), y, X_val=X, y_val=y)._trees.nodes
-    assert np.diff(nodes.start).max() == 7
-    assert len(set(nodes.threshold)) > 12
+    assert np.diff(nodes.start).max() == 15
+    assert len(set(nodes.threshold)) > 20
     fine = model.set_params(max_bins=256).fit(place.put(X), y, X_val=X, y_val=y)
-    assert np.diff(fine._trees.nodes.start).tolist()[4:6] == [7, 15]
+    assert [inspection.tree_table(fine, i).depth.max() for i in (4, 5)] == [3, 4]
     assert_array_equal(
         fine.evals_result_["validation"]["rmse"],
         fine.fit(X, y, X_val=X, y_val=y).evals_result_["validation"]["rmse"],

@@ -42,9 +42,10 @@ def tree(**parameters):
 def test_every_public_estimator_has_a_tag_and_a_file_of_version_1():
     public = [getattr(ge, name) for name in ge.__all__]
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, BaseEstimator)}
-    assert kinds == set(estimators.KINDS.values())
+    assert kinds == {kind for tag, kind in estimators.KINDS.items() if "Member" not in tag}
     documents = [take_apart(path.read_bytes())[0] for path in make.FOLDER.glob("*.gem")]
     newer = {"GradientBoostingRanker", "GradientBoostingSurvival"}
+    newer |= {tag for tag, kind in estimators.KINDS.items() if "automl" in kind.__module__}
     assert {one["type"] for d in documents for one in d["objects"]} | newer >= set(estimators.KINDS)
 
 

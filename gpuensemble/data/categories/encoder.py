@@ -112,7 +112,7 @@ def encode_frequencies(backend: Backend, data: Dataset, encoding: Encoding) -> E
 
 
 def encode_ordinals(backend: Backend, data: Dataset, encoding: Encoding) -> Encoding:
-    """Without targets: a category becomes its index, in order of first appearance unless ordered."""
+    """Without targets: a category becomes its index among those of the fit."""
     xp, fitted = backend.xp, {}
     for feature, known in encoding.categories.items():
         known, categories = _read_column(backend, data.features, feature, known)
