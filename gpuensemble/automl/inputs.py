@@ -122,7 +122,8 @@ def _ramps(values: np.ndarray, n_ramps: int) -> list[tuple[float, float, float]]
     top, bottom = (unit.mean() + sign * MOST_DEVIATIONS * unit.std() for sign in (1, -1))
     ramps = [(low + max(bottom, 0.0) * (high - low), high - max(1 - top, 0.0) * (high - low), 0.0)]
     first, last = at(0.1, 0.9)
-    if first < last and values.clip(first, last).std() < SKEWED * unit.std() * (high - low):
+    middle = (values.clip(first, last) - low) / (high - low)
+    if first < last and middle.std() < SKEWED * unit.std():
         ramps.append((first, last, 0.0))
     knots = sorted(set(at(*np.linspace(0.0, 1.0, n_ramps + 1))))
     ramps += [(a, b, RAMP_SIZE) for a, b in pairwise(knots) if len(knots) > 2]

@@ -146,11 +146,11 @@ class Member(Estimator):
         layers, direct, self.penalty_ = train_linear(*problem, time_used, seed)
         return Network(inputs, _stored(layers), "cosine", direct, centre, scale)
 
-    def learn_settings(self, by_fold: Sequence["Member"], n_rows: int, is_leisurely: bool) -> None:
+    def learn_settings(self, by_fold: Sequence["Member"], rows: Rows, is_leisurely: bool) -> None:
         """Take what the folds' models have found, for a fit that holds out no rows."""
         found = {}
         if self.kind == "booster":
-            found = refit_settings([one.state_.model for one in by_fold], n_rows, is_leisurely)
+            found = refit_settings([one.state_.model for one in by_fold], rows, is_leisurely)
         elif self.kind == "linear":
             found = {"penalty": statistics.median_low(one.penalty_ for one in by_fold)}
         self.settings = {**(self.settings or {}), **found}

@@ -130,7 +130,7 @@ class Search:
                 is_leisurely = left > 2 * self._refit_seconds([candidate, *queue])
                 by_fold = [model.estimator for model in candidate.models]
                 template = clone(candidate.spec.template)
-                template.learn_settings(by_fold, len(self._rows.y), is_leisurely)
+                template.learn_settings(by_fold, self._rows, is_leisurely)
                 candidate.spec = candidate.spec._replace(template=template)
                 return Job(candidate, None, math.inf)
             return None

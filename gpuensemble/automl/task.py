@@ -15,6 +15,7 @@ from gpuensemble.data.copies import copies_in
 from gpuensemble.data.dataset import Dataset
 from gpuensemble.data.folds import Fold, read_folds, with_whole_groups
 from gpuensemble.data.groups import by_first_appearance, with_groups
+from gpuensemble.data.labels import require_two_classes
 from gpuensemble.objectives.base import LOSSES, BaseLoss, task_of
 from gpuensemble.objectives.eval_metric import choose_metrics
 from gpuensemble.objectives.metrics import Metric, default_metric
@@ -61,17 +62,24 @@ class Task(NamedTuple):
             size = (1 / int(cv), int(cv)) if cv else (fraction, N_FOLDS)
             masks = stratified_masks(host, data, data.target[0], *size, seed)
             folds = [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in masks]
-            return [fold for fold in folds if len(fold.train) and len(fold.test)]
+            return list(filter(self._is_usable, folds))
         if hasattr(cv, "split"):
             folds = split_by(host, cv, data, X, y, self.groups, "cv")
         else:
             folds = read_folds(cv, "cv", data.n_given, data.kept)
             folds = folds if data.groups is None else with_whole_groups(folds, data.groups, "cv")
-        return HoldOut.of_splitter(folds, data.n_rows).chosen or []
+        return list(filter(self._is_usable, HoldOut.of_splitter(folds, data.n_rows).chosen or []))
+
+    def _is_usable(self, fold: Fold) -> bool:
+        if len(fold.train) == 0 or len(fold.test) == 0:
+            return False
+        return not self.rows.n_classes or bool(np.ptp(self.rows.y[fold.train]))
 
 
 def make_task(estimator: EstimatorLike, data: Dataset, groups: np.ndarray | None) -> Task:
     """The metrics are the estimator's. What is wrong with one shows here, before any search."""
+    if data.classes:
+        require_two_classes(data.classes[0])
     host, kind = host_backend(), task_of(data.classes)
     n_outputs = len(data.classes[0]) if kind == "multiclass" else 1
     loss = LOSSES[kind]["log_loss" if data.classes else "squared_error"].create(n_outputs, {})

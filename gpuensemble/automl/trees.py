@@ -44,15 +44,17 @@ def fit_booster(
 
 
 def refit_settings(
-    by_fold: Sequence[EstimatorLike], n_rows: int, is_leisurely: bool
+    by_fold: Sequence[EstimatorLike], rows: Rows, is_leisurely: bool
 ) -> dict[str, Any]:
     """Those of the fold with the median distance, for a little more than the mean distance."""
     distances = [model.n_estimators_ * model.learning_rate for model in by_fold]
     middle = by_fold[distances.index(statistics.median_low(distances))]
     coarse = auto.rounds_for_all_rows(math.ceil(statistics.fmean(distances) / middle.learning_rate))
-    n_rounds = min(auto.finer_rounds(coarse, n_rows), 2 * coarse) if is_leisurely else coarse
-    rate = middle.learning_rate * coarse / n_rounds
-    return middle.auto_parameters_ | {"n_estimators": n_rounds, "learning_rate": rate}
+    n_rounds = min(auto.finer_rounds(coarse, len(rows.y)), 2 * coarse) if is_leisurely else coarse
+    found = {"n_estimators": n_rounds, "learning_rate": middle.learning_rate * coarse / n_rounds}
+    if rows.n_classes > 2:  # the fold may have had only two
+        found["linear_start"] = 0.0
+    return middle.auto_parameters_ | found
 
 
 def fit_forest(

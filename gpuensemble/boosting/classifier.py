@@ -18,7 +18,7 @@ from gpuensemble.boosting.estimator import GradientBoosting
 from gpuensemble.data.arrays import target_columns
 from gpuensemble.data.class_weights import weigh_classes
 from gpuensemble.data.dataset import Dataset, read_dataset
-from gpuensemble.data.labels import labels_at
+from gpuensemble.data.labels import labels_at, require_two_classes
 from gpuensemble.data.matrix import Features
 from gpuensemble.objectives.base import LOSSES, by_row
 from gpuensemble.objectives.classification import class_totals
@@ -85,9 +85,8 @@ class GradientBoostingClassifier(Classifier, GradientBoosting):
         data = read_dataset(backend, X, y, weights, labelled=True, multi_output=has_labels)
         if has_labels:
             data = _as_indicators(backend, data)
-        elif len(data.classes[0]) < 2:
-            only = data.classes[0].item(0)
-            raise ValueError(f"y has only one class, {only!r}; it needs at least two.")
+        else:
+            require_two_classes(data.classes[0])
         if goes_on and not np.array_equal(data.classes, self._classes_by_output()):
             raise ValueError("warm_start needs y to have the classes of the earlier fit.")
         self.classes_ = data.classes if has_labels else data.classes[0]

@@ -45,6 +45,11 @@ def check_class_count(classes: np.ndarray, name: str) -> None:
         )
 
 
+def require_two_classes(classes: np.ndarray) -> None:
+    if len(classes) < 2:
+        raise ValueError(f"y has only one class, {classes.item(0)!r}; it needs at least two.")
+
+
 def positions_among(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Return the index of each label in `classes`, or -1."""
     position = {label: i for i, label in enumerate(classes.tolist())}

@@ -45,7 +45,7 @@ def raw_frame(n_rows=400, seed=0):
             "noise": rng.normal(size=n_rows),
         }
     )
-    signal = X["size"].fillna(1) + 2 * (X.city == "Lima") + 3 * (X.day.dt.weekday > 4)
+    signal = X["size"].fillna(1) + 2 * (X.city == "Lima") + 3 * (X.day.dt.day_of_week > 4)
     return X, (signal + 0.2 * rng.normal(size=n_rows)).to_numpy()
 
 
@@ -178,6 +178,8 @@ def test_folds_in_time_order_may_lack_a_class():
     model = auto(3, cv=TimeSeriesSplit(3)).fit(X, y)
     assert np.isnan(model.stack_.oof_predictions_[:50]).all()
     assert model.predict_proba(X)[y == 2, 2].mean() > 0.2
+    y[:50] = 0
+    assert np.isnan(model.fit(X, y).stack_.oof_predictions_[:100]).all()
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])
@@ -189,12 +191,17 @@ def test_odd_tables(case, n_classes, monkeypatch):
     wild[:2, 2] = np.inf, -np.inf
     X, y = {
         "one row": (X[:1], y[:1]),
-        "three rows": (X[:3], y[:3]),
+        "three rows": (X[:3], np.array([0, 1, 1], y.dtype)),
         "one target": (X, np.ones_like(y)),
         "no signal": (np.ones_like(X), y),
         "wild": (wild, y if n_classes else y * 1e200),
     }[case]
-    model = auto(n_classes, cv=None if "row" in case else 2).fit(X, y)
+    model = auto(n_classes, cv=None if "row" in case else 2)
+    if n_classes and np.ptp(y) == 0:
+        with pytest.raises(ValueError, match=r"only one class, \d; it needs at least two.$"):
+            model.fit(X, y)
+        return
+    model.fit(X, y)
     assert np.isfinite(answers(model, X)).all()
     assert np.isfinite(model.feature_importances_).all()
     if case in ("one row", "one target"):

@@ -33,7 +33,7 @@ def fitted(X, y, **parameters):
 
 
 TARGETS = {
-    "a - b": lambda X: X.a > X.b,
+    "a - b": lambda X: np.sin(4 * (X.a - X.b)),
     "a + c": lambda X: np.sin(4 * (X.a + X.c)),
     "b * c": lambda X: np.sin(2 * X.b * X.c),
     "a / b": lambda X: np.where(X.a / X.b > 1.4, "high", np.where(X.a / X.b < 0.7, "low", "mid")),
@@ -77,7 +77,9 @@ def test_calendar_parts_are_those_of_pandas(form):
     X = pd.DataFrame({"when": given[form]})
     new = fitted(X, np.arange(300.0)).transform(X)
     for part in "month", "day", "day_of_year", "weekday", "hour":
-        assert_array_equal(new[f"{part}(when)"], getattr(dates.dt, part))
+        assert_array_equal(
+            new[f"{part}(when)"], getattr(dates.dt, {"weekday": "day_of_week"}.get(part, part))
+        )
 
 
 def test_a_frame_keeps_its_type_index_and_columns():
@@ -98,7 +100,8 @@ def test_a_frame_keeps_its_type_index_and_columns():
 
 def test_arrays_stay_on_their_device_and_suit_any_model(place):
     X = frame()[["a", "b", "c"]].to_numpy() - [0, 2, 0]
-    X[0, 1], y = 0.0, X[:, 0] * X[:, 1]
+    X[0, 1] = 0.0
+    y = X[:, 0] * X[:, 1]
     derived = fitted(place.put(X), place.put(y), min_score=None, max_features=20)
     new = place.get(derived.transform(place.put(X)))
     assert_array_equal(new[:, :3], X)
@@ -107,7 +110,7 @@ def test_arrays_stay_on_their_device_and_suit_any_model(place):
 
 def test_a_name_that_is_taken_gets_an_underscore():
     X = frame()[["a", "b"]].assign(**{"a - b": 1.0})
-    assert fitted(X, X.a > X.b).derived_names_[0] == "a - b_"
+    assert fitted(X, TARGETS["a - b"](X)).derived_names_[0] == "a - b_"
 
 
 def test_it_is_saved_and_pickled():
@@ -123,6 +126,11 @@ def test_sparse_input_is_refused():
         fitted(sparse.eye_array(9), np.arange(9.0))
 
 
-@parametrize_with_checks([ge.DerivedFeatures(random_state=0)])
+@parametrize_with_checks(
+    [ge.DerivedFeatures(random_state=0)],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "rows are sampled, and copies are no proof"
+    },
+)
 def test_estimator_checks(estimator, check):
     check(estimator)

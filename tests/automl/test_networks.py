@@ -42,14 +42,14 @@ def test_gradients_are_the_slopes_of_the_loss(activation, n_classes):
 
 @pytest.mark.parametrize("n_classes", [0, 3])
 def test_a_linear_model_is_scikit_learns(n_classes):
-    rows, settings = batch(n_classes), LinearSettings(penalty=2.0)
+    rows, settings = batch(n_classes), LinearSettings(penalty=1.0)
     layers = train_linear(rows, None, n_classes, settings, np.ones(4), lambda: 0.0, 0).layers
     scores = forward(rows.inputs, layers, "relu")
     if n_classes:
-        expected = LogisticRegression(C=0.5, tol=1e-8).fit(*rows).predict_proba(rows.inputs)
+        expected = LogisticRegression(tol=1e-8).fit(*rows).predict_proba(rows.inputs)
         assert_allclose(softmax(scores), expected, atol=0.01)
     else:
-        assert_allclose(scores[:, 0], Ridge(2.0).fit(*rows).predict(rows.inputs), atol=1e-4)
+        assert_allclose(scores[:, 0], Ridge(1.0).fit(*rows).predict(rows.inputs), atol=1e-4)
 
 
 def test_inputs_are_bounded_and_the_same_for_fit_and_prediction():

@@ -67,7 +67,7 @@ def test_a_weak_member_is_dropped_after_one_fold(monkeypatch):
 def test_an_error_in_a_member_ends_the_fit_and_its_threads(monkeypatch):
     monkeypatch.setattr(Member, "_fit_network", lambda *_: 1 / 0)
     model, before = ge.AutoEnsembleRegressor(n_members=4), threading.active_count()
-    with pytest.raises(ZeroDivisionError, match="member '(kernel_ridge|mlp)'"):
+    with pytest.raises(ZeroDivisionError, match=r"member '(kernel_ridge|mlp)'"):
         model.fit(*table())
     assert threading.active_count() <= before
     assert not hasattr(model, "n_features_in_")
