@@ -160,10 +160,8 @@ class AutoEnsemble(TableReader):
             if self.cv is None:
                 data, groups = affordable_rows(data, groups, deadline.limit * n_threads, seed)
             task = make_task(self, data, groups)
-            folds, candidates = (
-                task.folds(self.cv, X, y, seed),
-                self._candidates(task, seed, device),
-            )
+            folds = task.folds(self.cv, X, y, seed)
+            candidates = self._candidates(task, seed, device)
             if deadline.seconds_left() <= 0.0:
                 message = "time_limit had passed when X was read, so the model has learned little."
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)

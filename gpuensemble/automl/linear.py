@@ -40,37 +40,33 @@ def train_linear(
     seed: int,
 ) -> LinearFit:
     """The random features vary along each input in proportion to its `relevance`."""
-    hidden, sizes, n_inputs = [], np.ones(len(relevance), np.float32), len(relevance)
+    hidden: list[Layer] = []
+    sizes, n_inputs = np.ones(len(relevance), np.float32), len(relevance)
     if n := settings.n_components:
-        rng, length = (
-            np.random.default_rng(seed),
-            math.sqrt(relevance**2 @ train.inputs.var(axis=0)),
-        )
-        spread = (
-            settings.frequency * relevance[:, None] / (length or 1.0) * rng.lognormal(0.0, 0.3, n)
-        )
-        phases = rng.uniform(0.0, 2 * math.pi, n)
-        hidden = [(np.float32(rng.normal(size=spread.shape) * spread), np.float32(phases))]
-        sizes = np.float32([DIRECT_SIZE] * n_inputs + [FOURIER_SIZE / math.sqrt(n)] * n)
+        rng = np.random.default_rng(seed)
+        length = math.sqrt(relevance**2 @ train.inputs.var(axis=0)) or 1.0
+        spread = settings.frequency * relevance[:, None] / length * rng.lognormal(0.0, 0.3, n)
+        phases = rng.uniform(0.0, 2 * math.pi, n).astype(np.float32)
+        hidden = [((rng.normal(size=spread.shape) * spread).astype(np.float32), phases)]
+        sizes = np.array([DIRECT_SIZE] * n_inputs + [FOURIER_SIZE / math.sqrt(n)] * n, np.float32)
 
     def design(x: np.ndarray) -> np.ndarray:
         return np.hstack([x, *(cosine(x @ weights + biases) for weights, biases in hidden)]) * sizes
 
     X = design(train.inputs)
-    centres = np.float32(train.weights @ X / len(X))
+    centres = (train.weights @ X / len(X)).astype(np.float32)
     X -= centres
     rooted = X * np.sqrt(train.weights)[:, None]
-    rooted = np.float32(rooted) if n_classes else rooted
-    variances, axes = np.linalg.eigh(np.float64(rooted.T @ rooted))
-    variances, penalties = variances.clip(0.0), settings.penalty and np.array([settings.penalty])
+    rooted = rooted.astype(np.float32) if n_classes else rooted
+    variances, axes = np.linalg.eigh((rooted.T @ rooted).astype(np.float64))
+    variances, path = variances.clip(0.0), LOGISTIC_PENALTIES if n_classes else RIDGE_PENALTIES
+    path = path if settings.penalty is None else np.array([settings.penalty])
     if n_classes:
         held = held_out and held_out._replace(inputs=design(held_out.inputs) - centres)
-        path = LOGISTIC_PENALTIES if penalties is None else penalties
         problem = train._replace(inputs=X), held, n_classes, variances, axes
         weights, biases, penalty = _logistic(*problem, path, time_used)
     else:
         target = train.target * np.sqrt(train.weights)
-        path = RIDGE_PENALTIES if penalties is None else penalties
         solution, penalty = _ridge(target @ rooted @ axes, target, variances, path)
         weights, biases = (axes @ solution)[:, None], np.zeros(1)
     weights, biases = weights * sizes[:, None], biases - centres @ weights
@@ -113,9 +109,8 @@ def _logistic(
         trial = flat.reshape(units.shape) * units
         proba = softmax(X @ np.float32(axes @ trial[:-1]) + trial[-1])
         errors = (proba - is_own) * train.weights[:, None]
-        loss = penalty / 2 * (trial[:-1] ** 2).sum() - train.weights @ np.log(
-            proba[is_own] + 1e-300
-        )
+        likelihood = train.weights @ np.log(proba[is_own] + 1e-300)
+        loss = penalty / 2 * (trial[:-1] ** 2).sum() - likelihood
         slopes = axes.T @ (X.T @ np.float32(errors)) + penalty * trial[:-1]
         return loss, (np.vstack([slopes, errors.sum(axis=0)]) * units).ravel()
 

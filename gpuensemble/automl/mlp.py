@@ -72,30 +72,20 @@ def train_mlp(
     values.factors[:], rates.flat[:], rates.factors[:] = 1.0, 1.0, FACTOR_RATE
     decays.flat[:] = settings.decay * math.sqrt(DECAY_ROWS / max(n_rows, DECAY_ROWS / 20))
     for (weights, _), (_, of_biases) in zip(values.layers, decays.layers, strict=True):
-        weights[:], of_biases[:] = (
-            rng.normal(size=weights.shape) / math.sqrt(len(weights) or 1),
-            0.0,
-        )
+        weights[:] = rng.normal(size=weights.shape) / math.sqrt(len(weights) or 1)
+        of_biases[:] = 0.0
     values.layers[-1][0][:] *= 0.1
-    target = np.float32(
-        train.target[:, None] == range(n_classes) if n_classes else train.target[:, None]
-    )
+    target = train.target[:, None]
+    target = (target == range(n_classes) if n_classes else target).astype(np.float32)
     if n_classes:
         values.layers[-1][1][:] = np.log(train.weights @ target / n_rows + 1e-6)
     is_kept = rng.random((N_MASKS + size, max(settings.hidden)), np.float32) >= settings.dropout
-    masks, shares = (
-        is_kept / np.float32(1 - settings.dropout),
-        np.float32(train.weights[:, None] / size),
-    )
+    masks = is_kept / np.float32(1 - settings.dropout)
+    shares = (train.weights[:, None] / size).astype(np.float32)
 
     mean, square, step = np.zeros((3, len(values.flat)), np.float32)
-    best, lowest, order, n_looks, g = (
-        values.folded(),
-        math.inf,
-        np.zeros(0, np.intp),
-        0,
-        gradients.flat,
-    )
+    best, lowest, n_looks = values.folded(), math.inf, 0
+    order, g = np.zeros(0, np.intp), gradients.flat
     for number in count(1):
         if len(order) < size:
             order = rng.permutation(n_rows)

@@ -51,7 +51,7 @@ ABSOLUTE_ERRORS = "mae", "neg_mean_absolute_error", "mean_absolute_error"
 
 def choose_entries(n_members: int | None, is_sparse: bool, metric: str) -> dict[str, Entry]:
     """A sparse matrix gets only the members that take it as it is."""
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, entry in PORTFOLIO.items():
         if entry.kind == "booster" and entries and metric in ABSOLUTE_ERRORS:
             entry = entry._replace(settings=entry.settings | {"loss": "absolute_error"})

@@ -87,6 +87,11 @@ def choose_recipes(
 class ResidualTest:
     """The residuals of boosted stumps, in units in which a sum's variance is its Hessians' sum."""
 
+    residuals: np.ndarray  # these two have a row for each output
+    hessians: np.ndarray
+    priors: np.ndarray
+    importances: np.ndarray
+
     def __init__(self, rows: Rows, schema: Schema, seed: int) -> None:
         kind = GradientBoostingClassifier if rows.n_classes else GradientBoostingRegressor
         pilot = kind(n_estimators=40, learning_rate=0.3, max_depth=1, colsample_bynode=0.6)

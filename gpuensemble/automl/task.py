@@ -88,7 +88,7 @@ def make_task(estimator: EstimatorLike, data: Dataset, groups: np.ndarray | None
         data = data._replace(target=data.target.astype(np.float32))
     rows = rows_of(data)
     if issparse(rows.X) and math.prod(rows.X.shape) <= MOST_DENSE_CELLS:
-        rows = rows._replace(X=rows.X.toarray())
+        rows = rows._replace(X=rows.X.toarray())  # type: ignore[attr-defined]
     few = sample_rows(rows.y, min(data.n_rows, METRIC_TRIAL_ROWS), 0)
     at = host, loss, data.without_features().take(host, few)
     metrics = choose_metrics(estimator, loss, host)

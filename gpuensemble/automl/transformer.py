@@ -67,7 +67,6 @@ class DerivedFeatures(TransformerMixin, TableReader):
     min_score: float | None
     target_type: str
     random_state: Seed
-    state_: list[Recipe]
 
     def __init__(
         self,
@@ -113,12 +112,20 @@ class DerivedFeatures(TransformerMixin, TableReader):
             )
             has_classes = not is_numeric or len(set(y.tolist())) <= MOST_INTEGER_CLASSES
         rows = rows_of(self._read_dataset(matrix, y, sample_weight, has_classes))
-        least, seed = (
-            -math.inf if self.min_score is None else self.min_score,
-            valid.draw_seed(self.random_state),
-        )
-        self.state_ = choose_recipes(rows, self._schema, int(self.max_features), least, seed)
+        least = -math.inf if self.min_score is None else self.min_score
+        seed = valid.draw_seed(self.random_state)
+        self._recipes = choose_recipes(rows, self._schema, int(self.max_features), least, seed)
         return self
+
+    @property
+    def state_(self) -> list[Recipe]:
+        """How each added column is computed. `gpuensemble.io` reads and sets it."""
+        self._check_fitted()
+        return self._recipes
+
+    @state_.setter
+    def state_(self, recipes: list[Recipe]) -> None:
+        self._recipes = recipes
 
     def _as_table(self, X: TableLike, name: str, fitting: bool) -> Matrix:
         return _dense(super()._as_table(X, name, fitting))
@@ -153,8 +160,9 @@ class DerivedFeatures(TransformerMixin, TableReader):
                 labels = np.array([None, *(f"pair {i}" for i in range(len(recipe.keys)))])
                 texts = labels[np.nan_to_num(values + 1.0).astype(np.intp)].tolist()
                 series = nw.new_series(name, texts, nw.String(), backend=frame.implementation)
-                values = series.cast(nw.Categorical())
-            frame = frame.with_columns(**{name: values})
+                frame = frame.with_columns(series.cast(nw.Categorical()))
+            else:
+                frame = frame.with_columns(**{name: values})
         return frame.to_native()
 
     @property

@@ -91,11 +91,12 @@ def read_member(member: Member, fields: Fields) -> None:
 
 def _read_network(fields: Fields, n_columns: int, n_scores: int) -> Network:
     inputs, records = _read_inputs(fields.record("inputs"), n_columns), fields.records("layers", 1)
-    sizes = [len(inputs.kinds), *(len(one.array("biases", "f8", (None,))) for one in records)]
+    biases = [one.array("biases", "f8", (None,)) for one in records]
+    sizes = [len(inputs.kinds), *map(len, biases)]
     fields.require(sizes[-1] == n_scores, "the last layer does not fit the classes")
     layers = [
-        (one.array("weights", "f4", shape), one.array("biases", "f8", shape[1:]))
-        for one, shape in zip(records, pairwise(sizes), strict=True)
+        (one.array("weights", "f4", shape), own)
+        for one, own, shape in zip(records, biases, pairwise(sizes), strict=True)
     ]
     direct = fields.array("direct", "f8", (sizes[0], n_scores)) if fields.has("direct") else None
     centre, scale = fields.array("target", "f8", (2,)).tolist()

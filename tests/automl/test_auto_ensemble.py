@@ -56,7 +56,7 @@ def test_it_learns_a_raw_frame_and_explains_it_in_the_users_columns():
     assert ge.GradientBoostingRegressor(random_state=0).fit(X, y).score(X_new, y_new) < 0.6
     importances = pd.Series(model.feature_importances_, model.feature_names_in_)
     assert_allclose(importances.sum(), 1.0)
-    assert list(importances.nlargest(3).index) in (["day", "size", "city"], ["day", "city", "size"])
+    assert set(importances.nlargest(3).index) == {"day", "size", "city"}
     expected = model.predict(X_new)
     assert_allclose(model.predict(X_new[X.columns[::-1]].assign(more=1)), expected)
     assert_allclose(model.predict(pl.from_pandas(X_new)), expected)

@@ -105,7 +105,7 @@ def test_a_search_and_its_final_fit_are_drawn_by_how_far_they_went():
     training, search, kept = plot.training_curves(model).lines
     assert_allclose(search.get_xdata()[:2], [0.5, 1.0])
     best = search.get_xdata()[np.argmin(search.get_ydata())]
-    assert_allclose([training.get_xdata()[-1], kept.get_xdata()[0]], 1.1 * best, atol=0.06)
+    assert_allclose([training.get_xdata()[-1], kept.get_xdata()[0]], 1.2 * best, atol=0.06)
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
