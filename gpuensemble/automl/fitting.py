@@ -55,6 +55,7 @@ def fit_stack(task: Task, search: Search, progress: Progress) -> Fitted:
         selector = task.selector(search.coverage.rows)
         predictions = [candidate.prediction for candidate in search.fitted]
         weights = selector.weights(predictions, by_metric, search.deadline.has_passed)
+        weights = selector.hedged(weights)
         return weights, selector.scores(blend(predictions, weights))
 
     def report() -> None:

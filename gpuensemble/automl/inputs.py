@@ -107,7 +107,8 @@ def _row_keys(X: np.ndarray) -> np.ndarray:
 
 def _ramps(values: np.ndarray, n_ramps: int) -> list[tuple[float, float, float]]:
     """The ends of each ramp, and its size."""
-    values = values[np.abs(values) < 1e300].astype(np.float64)
+    values = values.astype(np.float64)
+    values = values[np.abs(values) < 1e300]
     if len(values) == 0 or (least := values.min()) == (most := values.max()):
         return []
     values = np.sort(values[:: len(values) // QUANTILE_ROWS + 1])

@@ -1,7 +1,8 @@
 """The members that an automatic ensemble tries, in order.
 
-The order is that in which they lowered the test loss most for their time, when added one by one
-on the tables that `bench/public_tables.py` lists as tuned on. The last ones pay on large tables.
+The order follows that in which they lowered the test loss most for their time, when added one by
+one on the tables that `bench/public_tables.py` lists as tuned on. The first two networks are moved
+forward, so that a short fit has every kind of model. The last five only add variety to a long one.
 """
 
 from typing import Any, NamedTuple

@@ -30,6 +30,7 @@ MOST_WORKERS = 4  # beyond these, threads would mostly wait for Python's lock
 SECONDS_PER_CELL, MOST_CELLS = 1e-6, 20_000_000
 # A fold of the first few members takes about this many times that of the first, and more by row.
 BOOSTER_FITS, SECONDS_PER_ROW, MOST_ROWS = 3.0, 1e-4, 25_000
+LEAST_HELD_OUT = 600  # below so many rows, a further fold is worth more than a further member
 # The most of the remaining time that a member may take: the first, and any other.
 FIRST_SHARE, SHARE = 0.9, 0.6
 # A member with no weight is dropped if its loss is this far above that of those before it.
@@ -224,7 +225,9 @@ class Search:
             if candidate is self.candidates[0] and self._may_skip_folds:
                 seconds = self.deadline.seconds_left() * self._n_workers * (1 - REFIT_SHARE)
                 affordable = seconds / (BOOSTER_FITS * candidate.seconds + self._row_seconds)
-                self.folds = self.folds[: int(min(max(affordable, 1), len(self.folds)))]
+                wanted = math.ceil(LEAST_HELD_OUT / len(self.folds[0].test))
+                needed = min(wanted, seconds / (2 * candidate.seconds + self._row_seconds))
+                self.folds = self.folds[: int(min(max(affordable, needed, 1), len(self.folds)))]
             self._judge(candidate)
 
     def _judge(self, candidate: Candidate) -> None:
@@ -242,7 +245,8 @@ class Search:
         candidate.is_accepted = True
         self._complete(candidate)
         if (limit := self.deadline.limit) < math.inf:
-            refits = self._refit_seconds(list(compress(rivals, weights)))
+            chosen = list(compress(rivals, selector.hedged(weights)))
+            refits = self._refit_seconds(chosen) + 2 * self._longest_step
             self._reserve = min(refits, REFIT_SHARE * limit) if refits < limit / 2 else 0.0
             self._reserve += METRIC_SHARE * limit * task.has_own_metric
 

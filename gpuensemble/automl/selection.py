@@ -14,6 +14,8 @@ N_STEPS = 20
 # Steps by the log loss that come before those by another metric of classes, which is noisier.
 SMOOTH_STEPS = 8
 LEAST_PROBABILITY = 1e-9
+# For classes, the first member is worth this many held-out rows, and at most this weight, a priori.
+PRIOR_ROWS, MOST_PRIOR = 100, 0.4
 
 
 class Selector:
@@ -92,6 +94,12 @@ class Selector:
             if step >= n_smooth and is_late():
                 break
         return best / best.sum()
+
+    def hedged(self, weights: np.ndarray) -> np.ndarray:
+        """Few rows may not show a member's rare, confident mistakes, which the first then bounds."""
+        share = min(PRIOR_ROWS / (PRIOR_ROWS + len(self._y)), MOST_PRIOR) * bool(self._data.classes)
+        share = round(share * N_STEPS) / N_STEPS
+        return (1.0 - share) * weights + share * np.eye(len(weights))[0]
 
 
 def blend(predictions: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:

@@ -183,7 +183,9 @@ def test_folds_in_time_order_may_lack_a_class():
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])
-@pytest.mark.parametrize("case", ["one row", "three rows", "one target", "no signal", "wild"])
+@pytest.mark.parametrize(
+    "case", ["one row", "three rows", "one target", "no signal", "wild", "float32"]
+)
 def test_odd_tables(case, n_classes, monkeypatch):
     monkeypatch.setattr(task.Selector, "weights", lambda _, x, *a, **k: np.ones(len(x)) / len(x))
     X, y = table(60, n_classes=n_classes)
@@ -194,6 +196,7 @@ def test_odd_tables(case, n_classes, monkeypatch):
         "three rows": (X[:3], np.array([0, 1, 1], y.dtype)),
         "one target": (X, np.ones_like(y)),
         "no signal": (np.ones_like(X), y),
+        "float32": (X.astype(np.float32), y),
         "wild": (wild, y if n_classes else y * 1e200),
     }[case]
     model = auto(n_classes, cv=None if "row" in case else 2)

@@ -89,6 +89,13 @@ def test_weights_follow_the_errors_and_the_rows_weights():
     assert_allclose(selector(y, None, np.repeat([4, 1], 100)).weights(halves, False), [0.8, 0.2])
 
 
+@pytest.mark.parametrize(("n_rows", "share"), [(20, 0.4), (400, 0.2), (5_000, 0.0)])
+def test_few_rows_of_classes_leave_the_first_member_a_share(n_rows, share):
+    y, weights = np.arange(n_rows) % 2, np.array([0.0, 1.0])
+    assert_allclose(selector(y).hedged(weights), [share, 1 - share])
+    assert_allclose(selector(y * 1.0).hedged(weights), weights)
+
+
 def test_the_users_metric_decides():
     y = np.random.default_rng(0).normal(size=200)
     members = [(y + 1.0)[:, None], (y + 30.0 * (np.arange(200) < 2))[:, None]]
