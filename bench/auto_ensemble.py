@@ -96,6 +96,9 @@ def main():
     parser.add_argument("--results", type=Path, help="a JSON file of runs, to read and to add to")
     args = parser.parse_args()
     known = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    for name in defaults.WARM_UP if {"10s", "60s", "booster"} & set(args.models) else ():
+        data = public_tables.split(*public_tables.load(name), 0, 500)
+        ours(3, *data, 0, args.n_jobs)
     for title, names in public_tables.chosen(parser, args).items():
         for name in names:
             data = public_tables.split(*public_tables.load(name), 0, args.rows)

@@ -10,6 +10,8 @@ from bench import public_tables
 from bench.measure import report
 from bench.public_tables import load, split
 
+WARM_UP = "iris", "house_prices", "mortgages", "wage"  # these tables load the kernels
+
 
 def loss_of(y, prediction):
     if y.dtype.kind == "f":
@@ -112,7 +114,7 @@ def main():
     if args.intervals:
         run_intervals([name for names in groups.values() for name in names], args)
         return
-    for name in "iris", "house_prices", "mortgages", "wage":  # they load the kernels
+    for name in WARM_UP:
         ours(*split(*load(name), 0, args.rows), 0, args.n_jobs)
     for title, names in groups.items():
         run_group(title, names, args)

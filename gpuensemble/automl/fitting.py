@@ -1,10 +1,12 @@
 """From a search to a fitted stack and its leaderboard."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.exceptions import UndefinedMetricWarning
 
 from gpuensemble.automl.member import Member
 from gpuensemble.automl.portfolio import Entry
@@ -55,7 +57,7 @@ def fit_stack(task: Task, search: Search, progress: Progress) -> Fitted:
         selector = task.selector(search.coverage.rows)
         predictions = [candidate.prediction for candidate in search.fitted]
         weights = selector.weights(predictions, by_metric, search.deadline.has_passed)
-        weights = selector.hedged(weights)
+        weights = selector.hedged(predictions, weights)
         return weights, selector.scores(blend(predictions, weights))
 
     def report() -> None:
@@ -68,6 +70,9 @@ def fit_stack(task: Task, search: Search, progress: Progress) -> Fitted:
     chosen = {own: w for own, w in zip(search.fitted, weights.tolist(), strict=True) if w}
     selector = task.selector(covered := search.coverage.rows)
     scores = {own: selector.scores(own.prediction) for own in search.fitted}
+    for name, reason in selector.failures.items():
+        message = f"{name!r} is NaN for some members, and did not weigh those: {reason}"
+        warnings.warn(message, UndefinedMetricWarning, stacklevel=4)
     search.refit(sorted(chosen, key=chosen.__getitem__, reverse=True))
     stack, predictions = _assemble(task, chosen), [own.prediction for own in chosen]
     stack._record_out_of_fold(
@@ -110,7 +115,9 @@ def _leaderboard(
     scores: dict[Candidate, dict[str, float]],
 ) -> Leaderboard:
     name, metric = list(task.metrics.items())[-1]
-    order = sorted(scores, key=lambda own: scores[own][name] * metric.sign)
+    order = sorted(
+        scores, key=lambda own: np.nan_to_num(scores[own][name] * metric.sign, nan=np.inf)
+    )
     order += [candidate for candidate in search.candidates if candidate not in scores]
     return {
         "member": [own.name for own in order],

@@ -19,14 +19,24 @@ def relu(z: np.ndarray) -> np.ndarray:
 
 
 def logistic(z: np.ndarray) -> np.ndarray:
-    return np.tanh(z * 0.5) * 0.5 + 0.5
+    values = np.multiply(z, 0.5, dtype=np.float32)
+    np.tanh(values, out=values)
+    values += 1.0
+    values *= 0.5
+    return values
 
 
 def cosine(z: np.ndarray) -> np.ndarray:
-    return np.cos(z, dtype=np.float32)  # ten times as fast as in float64
+    return np.cos(z, dtype=np.float32)
 
 
-ACTIVATIONS = {"relu": relu, "silu": lambda z: z * logistic(z), "cosine": cosine}
+def silu(z: np.ndarray) -> np.ndarray:
+    z *= logistic(z)
+    return z
+
+
+# They may overwrite their argument. Their curves are in float32, which is up to ten times as fast.
+ACTIVATIONS = {"relu": relu, "silu": silu, "cosine": cosine}
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:

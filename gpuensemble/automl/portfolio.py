@@ -51,13 +51,13 @@ ABSOLUTE_ERRORS = "mae", "neg_mean_absolute_error", "mean_absolute_error"
 
 
 def choose_entries(n_members: int | None, is_sparse: bool, metric: str) -> dict[str, Entry]:
-    """A sparse matrix gets only the members that take it as it is."""
+    """A sparse matrix gets only boosters. One full tree on it can take longer than the limit."""
     entries: dict[str, Entry] = {}
     for name, entry in PORTFOLIO.items():
         if entry.kind == "booster" and entries and metric in ABSOLUTE_ERRORS:
             entry = entry._replace(settings=entry.settings | {"loss": "absolute_error"})
         if not is_sparse:
             entries[name] = entry
-        elif entry.kind not in ("linear", "mlp") and name != "booster_derived":
+        elif entry.kind == "booster" and name != "booster_derived":
             entries[name] = entry._replace(n_derived=None)
     return dict(list(entries.items())[:n_members])

@@ -245,7 +245,7 @@ class Search:
         candidate.is_accepted = True
         self._complete(candidate)
         if (limit := self.deadline.limit) < math.inf:
-            chosen = list(compress(rivals, selector.hedged(weights)))
+            chosen = list(compress(rivals, selector.hedged(trials, weights)))
             refits = self._refit_seconds(chosen) + 2 * self._longest_step
             self._reserve = min(refits, REFIT_SHARE * limit) if refits < limit / 2 else 0.0
             self._reserve += METRIC_SHARE * limit * task.has_own_metric

@@ -1,7 +1,7 @@
 """Caruana's ensemble selection: add the member that most improves the mean, again and again."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +16,7 @@ SMOOTH_STEPS = 8
 LEAST_PROBABILITY = 1e-9
 # For classes, the first member is worth this many held-out rows, and at most this weight, a priori.
 PRIOR_ROWS, MOST_PRIOR = 100, 0.4
+CONFIDENT_MISTAKE = 7.0  # its log loss: that weight may cost the held-out rows no more in total
 
 
 class Selector:
@@ -29,14 +30,22 @@ class Selector:
         rows = rows_of(data)
         self._y, self._shares = rows.y, rows.relative_weights() / len(rows.y)
         self._unit = 1.0 if data.classes else np.abs(rows.y).max() or 1.0
-
-    @cached_property
-    def measures(self) -> dict[str, Measure]:
-        at = host_backend(), self._loss, self._data
-        return {name: metric.prepare(*at) for name, metric in self._metrics.items()}
+        self._measures: dict[str, Measure] = {}
+        self.failures: dict[str, str] = {}  # by metric, why it was last undefined
 
     def scores(self, prediction: np.ndarray) -> dict[str, float]:
-        return {name: measure(self._raw(prediction))() for name, measure in self.measures.items()}
+        return {name: self._score(name, prediction) for name in self._metrics}
+
+    def _score(self, name: str, prediction: np.ndarray) -> float:
+        """NaN if it is undefined for these rows or predictions, which must not cost the search."""
+        try:
+            if name not in self._measures:
+                at = host_backend(), self._loss, self._data
+                self._measures[name] = self._metrics[name].prepare(*at)
+            return self._measures[name](self._raw(prediction))()
+        except ValueError as error:
+            self.failures[name] = str(error)
+            return math.nan
 
     def _raw(self, prediction: np.ndarray) -> np.ndarray:
         """The raw scores of a booster that predicts the same."""
@@ -76,7 +85,7 @@ class Selector:
         best, lowest = counts, (np.inf, np.inf)
 
         def badness(counts: np.ndarray) -> float:
-            value = self.measures[name](self._raw(blend(predictions, counts)))() * metric.sign
+            value = self._score(name, blend(predictions, counts)) * metric.sign
             return np.inf if np.isnan(value) else value
 
         for step in range(N_STEPS):
@@ -95,11 +104,15 @@ class Selector:
                 break
         return best / best.sum()
 
-    def hedged(self, weights: np.ndarray) -> np.ndarray:
-        """Few rows may not show a member's rare, confident mistakes, which the first then bounds."""
+    def hedged(self, predictions: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """Few rows may not show a member's rare, confident mistakes, which the first can bound."""
         share = min(PRIOR_ROWS / (PRIOR_ROWS + len(self._y)), MOST_PRIOR) * bool(self._data.classes)
-        share = round(share * N_STEPS) / N_STEPS
-        return (1.0 - share) * weights + share * np.eye(len(weights))[0]
+        most = self.loss(blend(predictions, weights)) + CONFIDENT_MISTAKE / len(self._y)
+        for n_steps in range(round(share * N_STEPS), 0, -1):
+            mixed = weights + (np.eye(len(weights))[0] - weights) * n_steps / N_STEPS
+            if self.loss(blend(predictions, mixed)) <= most:
+                return mixed
+        return weights
 
 
 def blend(predictions: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:

@@ -62,6 +62,8 @@ class Task(NamedTuple):
             size = (1 / int(cv), int(cv)) if cv else (fraction, N_FOLDS)
             masks = stratified_masks(host, data, data.target[0], *size, seed)
             folds = [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in masks]
+            if self.rows.n_classes:  # a short search takes only the first
+                folds.sort(key=lambda fold: -np.count_nonzero(np.bincount(self.rows.y[fold.test])))
             return list(filter(self._is_usable, folds))
         if hasattr(cv, "split"):
             folds = split_by(host, cv, data, X, y, self.groups, "cv")

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn import metrics
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
+from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.model_selection import GroupKFold, TimeSeriesSplit
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -114,11 +115,11 @@ def test_answers_come_on_the_device_of_x(place):
     assert model.score(place.put(X), place.put(y)) == expected.score(X, y)
 
 
-def test_a_large_sparse_matrix_goes_to_the_trees_as_it_is(monkeypatch):
+def test_a_large_sparse_matrix_goes_to_the_boosters_as_it_is(monkeypatch):
     monkeypatch.setattr(task, "MOST_DENSE_CELLS", 0)
     X, y = table(n_classes=2)
     model = auto(2, n_members=3).fit(sparse.csr_array(X), y)
-    assert set(model.leaderboard_["member"]) == {"booster", "extra_trees", "booster_shallow"}
+    assert set(model.leaderboard_["member"]) == {"booster", "booster_shallow", "booster_leafwise"}
     assert_array_equal(model.predict_proba(sparse.csr_array(X)), model.predict_proba(X))
     assert model.score(X, y) > 0.8
 
@@ -137,6 +138,23 @@ def test_the_leaderboard_has_the_out_of_fold_metrics():
         assert_allclose(board.loc[name, ["f1", "loss"]].astype(float), expected, rtol=1e-6)
     mean = held_out @ board.weight[held_out.columns]
     assert_allclose([board.weight.sum(), model.best_score_], [1, metrics.roc_auc_score(y, mean)])
+
+
+def test_a_metric_that_is_undefined_on_the_held_out_rows_does_not_cost_the_fit():
+    X, y = table(200, n_classes=2)
+    model = auto(2, n_members=2, eval_metric="auc")
+    model.set_params(cv=[(np.append(np.flatnonzero(y), y.argmin()), np.flatnonzero(y == 0)[1:])])
+    with pytest.warns(UndefinedMetricWarning, match="'auc' is NaN.*at least two classes"):
+        model.fit(X, y)
+    assert np.isnan(model.best_score_)
+    assert sum(model.leaderboard_["weight"]) == pytest.approx(1)
+
+
+def test_the_first_fold_holds_out_a_rare_class(monkeypatch):
+    once = iter([True])
+    monkeypatch.setattr(task.Task, "_is_usable", lambda *_: next(once, False))
+    X, y = table(200)[0], np.isin(np.arange(200), [7, 150])
+    assert 0 <= auto(2, n_members=1, cv=10, eval_metric="auc").fit(X, y).best_score_ <= 1
 
 
 def test_the_absolute_error_gets_medians():

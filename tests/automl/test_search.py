@@ -89,11 +89,15 @@ def test_weights_follow_the_errors_and_the_rows_weights():
     assert_allclose(selector(y, None, np.repeat([4, 1], 100)).weights(halves, False), [0.8, 0.2])
 
 
-@pytest.mark.parametrize(("n_rows", "share"), [(20, 0.4), (400, 0.2), (5_000, 0.0)])
-def test_few_rows_of_classes_leave_the_first_member_a_share(n_rows, share):
+@pytest.mark.parametrize(
+    ("n_rows", "error", "share"),
+    [(20, 0.05, 0.4), (400, 0.05, 0.2), (400, 0.5, 0.0), (5_000, 0.001, 0.0)],
+)
+def test_few_rows_of_classes_leave_the_first_member_a_share_if_it_is_cheap(n_rows, error, share):
     y, weights = np.arange(n_rows) % 2, np.array([0.0, 1.0])
-    assert_allclose(selector(y).hedged(weights), [share, 1 - share])
-    assert_allclose(selector(y * 1.0).hedged(weights), weights)
+    members = [np.abs(y - error)[:, None], y[:, None] * 1.0]
+    assert_allclose(selector(y).hedged(members, weights), [share, 1 - share])
+    assert_allclose(selector(y * 1.0).hedged(members, weights), weights)
 
 
 def test_the_users_metric_decides():
