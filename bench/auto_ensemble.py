@@ -62,6 +62,13 @@ MODELS = {
 def summarise(results):
     """`results` has, by table and model, the loss, the fit's seconds and perhaps prediction's."""
     models = [name for name in MODELS if all(name in own for own in results.values())]
+    timed = [name for name in ("10s", "60s") if name in models]
+    for name in timed:
+        longest = max(own[name][1] for own in results.values()) / int(name[:-1])
+        report(f"{name}: longest fit over its limit", longest, at_most=1.1)
+        if "booster" in models:
+            worst = max(own[name][0] / own["booster"][0] for own in results.values())
+            report(f"{name}: worst loss over the default booster's", worst, at_most=1.02)
     if "catboost" not in models:
         return
     print(f"{'loss / CatBoost':18}" + "".join(f"{name:>11}" for name in models[1:]))
@@ -73,17 +80,11 @@ def summarise(results):
     for name, row in (dict(zip(results, ratios, strict=True)) | summary).items():
         print(f"  {name:16}" + "".join(f"{ratio:11.3f}" for ratio in row))
     means = dict(zip(models[1:], means, strict=True))
-    for name in {"10s", "60s"}.intersection(models):
-        longest = max(own[name][1] for own in results.values()) / int(name[:-1])
-        report(f"{name}: longest fit over its limit", longest, at_most=1.1)
-        if "booster" in models:
-            worst = max(own[name][0] / own["booster"][0] for own in results.values())
-            report(f"{name}: worst loss over the default booster's", worst, at_most=1.02)
-        if "autogluon" in models:
-            report(f"{name}: loss over AutoGluon's", means[name] / means["autogluon"], at_most=1.0)
-            speeds = [own["autogluon"][2] / own[name][2] for own in results.values()]
-            report(f"{name}: prediction's speed", np.exp(np.log(speeds).mean()), at_least=10)
-            report(f"{name}: the least of those", min(speeds))
+    for name in timed if "autogluon" in models else ():
+        report(f"{name}: loss over AutoGluon's", means[name] / means["autogluon"], at_most=1.0)
+        speeds = [own["autogluon"][2] / own[name][2] for own in results.values()]
+        report(f"{name}: prediction's speed", np.exp(np.log(speeds).mean()), at_least=10)
+        report(f"{name}: the least of those", min(speeds))
     if "60s" in models:
         report("60s: loss over CatBoost's", means["60s"], at_most=0.94)
 

@@ -80,8 +80,14 @@ TINY = {
 }
 # Made from a seed: one with interactions and much noise, and one smooth with little.
 SYNTHETIC = {"interactions": None, "friedman": None}
-GROUPS = {"tuned on": TUNED_ON, "kept out": KEPT_OUT, "tiny": TINY, "synthetic": SYNTHETIC}
-TABLES = TUNED_ON | KEPT_OUT | TINY | SYNTHETIC
+GROUPS = {
+    "tuned on": TUNED_ON,
+    "kept out": KEPT_OUT,
+    "tiny": TINY,
+    "synthetic": SYNTHETIC,
+    "large": {"million": None},
+}
+TABLES = {name: table for group in GROUPS.values() for name, table in group.items()}
 MOST_TEST_ROWS = 50_000
 
 
@@ -92,8 +98,8 @@ def load(name):
     if name == "flights":
         frame = tables.flights()
         return frame, frame.pop("is_late").to_numpy(np.int64)
-    if name == "interactions":
-        X, y = tables.synthetic(400_000, 37)
+    if name in ("interactions", "million"):
+        X, y = tables.synthetic(*((400_000, 37) if name == "interactions" else (1_333_334, 28)))
         return pd.DataFrame(X), y
     if name == "friedman":
         X, y = sklearn.datasets.make_friedman1(200_000, 20, noise=1.0, random_state=0)
@@ -123,7 +129,7 @@ def split(frame, y, seed, most_rows):
 
 def add_arguments(parser, default):
     parser.add_argument("tables", nargs="*", help=f"tables or groups; by default {default}")
-    parser.add_argument("--rows", type=int, default=500_000, help="the most rows to train on")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="the most rows to train on")
     parser.add_argument("--n-jobs", type=int, default=-1)
     parser.set_defaults(default_groups=default)
 
