@@ -28,7 +28,7 @@ MANY_ROWS, MOST_HELD_OUT = 8_000, 25_000
 # A sparse matrix of no more cells is made dense, so that every member can take it.
 MOST_DENSE_CELLS = 1 << 24
 # With less time than this for each value of X, a sample of the rows gives the better model.
-VALUES_PER_THREAD_SECOND, LEAST_ROWS = 1_500_000, 2_000
+VALUES_PER_THREAD_SECOND, LEAST_ROWS = 750_000, 2_000
 METRIC_TRIAL_ROWS = 10_000
 
 
