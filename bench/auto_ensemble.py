@@ -80,13 +80,15 @@ def summarise(results):
     for name, row in (dict(zip(results, ratios, strict=True)) | summary).items():
         print(f"  {name:16}" + "".join(f"{ratio:11.3f}" for ratio in row))
     means = dict(zip(models[1:], means, strict=True))
-    for name in timed if "autogluon" in models else ():
+    if "60s" in models:
+        report("60s: loss over CatBoost's", means["60s"], at_most=0.94)
+    if "autogluon" not in models:
+        return
+    for name in timed:
         report(f"{name}: loss over AutoGluon's", means[name] / means["autogluon"], at_most=1.0)
         speeds = [own["autogluon"][2] / own[name][2] for own in results.values()]
         report(f"{name}: prediction's speed", np.exp(np.log(speeds).mean()), at_least=10)
         report(f"{name}: the least of those", min(speeds))
-    if "60s" in models:
-        report("60s: loss over CatBoost's", means["60s"], at_most=0.94)
 
 
 def main():
@@ -97,9 +99,9 @@ def main():
     parser.add_argument("--results", type=Path, help="a JSON file of runs, to read and to add to")
     args = parser.parse_args()
     known = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
-    for name in defaults.WARM_UP if {"10s", "60s", "booster"} & set(args.models) else ():
-        data = public_tables.split(*public_tables.load(name), 0, 500)
-        ours(3, *data, 0, args.n_jobs)
+    if {"10s", "60s", "booster"} & set(args.models):
+        for name in defaults.WARM_UP:
+            ours(3, *public_tables.split(*public_tables.load(name), 0, 500), 0, args.n_jobs)
     for title, names in public_tables.chosen(parser, args).items():
         for name in names:
             data = public_tables.split(*public_tables.load(name), 0, args.rows)

@@ -80,6 +80,7 @@ TINY = {
 }
 # Made from a seed: one with interactions and much noise, and one smooth with little.
 SYNTHETIC = {"interactions": None, "friedman": None}
+SYNTHETIC_SHAPES = {"interactions": (400_000, 37), "million": (1_333_334, 28)}
 GROUPS = {
     "tuned on": TUNED_ON,
     "kept out": KEPT_OUT,
@@ -98,8 +99,8 @@ def load(name):
     if name == "flights":
         frame = tables.flights()
         return frame, frame.pop("is_late").to_numpy(np.int64)
-    if name in ("interactions", "million"):
-        X, y = tables.synthetic(*((400_000, 37) if name == "interactions" else (1_333_334, 28)))
+    if name in SYNTHETIC_SHAPES:
+        X, y = tables.synthetic(*SYNTHETIC_SHAPES[name])
         return pd.DataFrame(X), y
     if name == "friedman":
         X, y = sklearn.datasets.make_friedman1(200_000, 20, noise=1.0, random_state=0)

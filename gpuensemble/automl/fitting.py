@@ -57,7 +57,7 @@ def fit_stack(task: Task, search: Search, progress: Progress) -> Fitted:
         selector = task.selector(search.coverage.rows)
         predictions = [candidate.prediction for candidate in search.fitted]
         weights = selector.weights(predictions, by_metric, search.deadline.has_passed)
-        weights = selector.hedged(predictions, weights)
+        weights = selector.shrink_to_first(predictions, weights)
         return weights, selector.scores(blend(predictions, weights))
 
     def report() -> None:

@@ -223,12 +223,16 @@ class Search:
             if candidate.is_accepted or candidate.status == DROPPED:
                 continue
             if candidate is self.candidates[0] and self._may_skip_folds:
-                seconds = self.deadline.seconds_left() * self._n_workers * (1 - REFIT_SHARE)
-                affordable = seconds / (BOOSTER_FITS * candidate.seconds + self._row_seconds)
-                wanted = math.ceil(LEAST_HELD_OUT / len(self.folds[0].test))
-                needed = min(wanted, seconds / (2 * candidate.seconds + self._row_seconds))
-                self.folds = self.folds[: int(min(max(affordable, needed, 1), len(self.folds)))]
+                self.folds = self.folds[: self._n_affordable_folds(candidate.seconds)]
             self._judge(candidate)
+
+    def _n_affordable_folds(self, first_seconds: float) -> int:
+        """As many as several members have time for; two members, if few rows are held out."""
+        seconds = self.deadline.seconds_left() * self._n_workers * (1 - REFIT_SHARE)
+        for_several = seconds / (BOOSTER_FITS * first_seconds + self._row_seconds)
+        for_two = seconds / (2 * first_seconds + self._row_seconds)
+        wanted = math.ceil(LEAST_HELD_OUT / len(self.folds[0].test))
+        return int(min(max(for_several, min(wanted, for_two), 1), len(self.folds)))
 
     def _judge(self, candidate: Candidate) -> None:
         task, held_out = self._task, self.folds[0].test
@@ -245,7 +249,7 @@ class Search:
         candidate.is_accepted = True
         self._complete(candidate)
         if (limit := self.deadline.limit) < math.inf:
-            chosen = list(compress(rivals, selector.hedged(trials, weights)))
+            chosen = list(compress(rivals, selector.shrink_to_first(trials, weights)))
             refits = self._refit_seconds(chosen) + 2 * self._longest_step
             self._reserve = min(refits, REFIT_SHARE * limit) if refits < limit / 2 else 0.0
             self._reserve += METRIC_SHARE * limit * task.has_own_metric

@@ -104,9 +104,11 @@ class Selector:
                 break
         return best / best.sum()
 
-    def hedged(self, predictions: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    def shrink_to_first(self, predictions: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
         """Few rows may not show a member's rare, confident mistakes, which the first can bound."""
-        share = min(PRIOR_ROWS / (PRIOR_ROWS + len(self._y)), MOST_PRIOR) * bool(self._data.classes)
+        if not self._data.classes:
+            return weights
+        share = min(PRIOR_ROWS / (PRIOR_ROWS + len(self._y)), MOST_PRIOR)
         most = self.loss(blend(predictions, weights)) + CONFIDENT_MISTAKE / len(self._y)
         for n_steps in range(round(share * N_STEPS), 0, -1):
             mixed = weights + (np.eye(len(weights))[0] - weights) * n_steps / N_STEPS

@@ -96,8 +96,8 @@ def test_weights_follow_the_errors_and_the_rows_weights():
 def test_few_rows_of_classes_leave_the_first_member_a_share_if_it_is_cheap(n_rows, error, share):
     y, weights = np.arange(n_rows) % 2, np.array([0.0, 1.0])
     members = [np.abs(y - error)[:, None], y[:, None] * 1.0]
-    assert_allclose(selector(y).hedged(members, weights), [share, 1 - share])
-    assert_allclose(selector(y * 1.0).hedged(members, weights), weights)
+    assert_allclose(selector(y).shrink_to_first(members, weights), [share, 1 - share])
+    assert_allclose(selector(y * 1.0).shrink_to_first(members, weights), weights)
 
 
 def test_the_users_metric_decides():
